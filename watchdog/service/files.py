@@ -1,0 +1,114 @@
+"""The unit, the config and the key under one root. Everything is checked before anything is written."""
+
+import os
+import secrets
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from watchdog.daemon.config import SYSTEM_CONFIG, ConfigError, load_settings, read_file
+from watchdog.daemon.keys import read_keys
+from watchdog.service import shipped, unit
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    data: bytes | None  # None keeps what is there.
+    mode: int = 0o600
+    replaces: bool = False
+
+    def write(self) -> None:
+        """A reader never sees half of it."""
+        if self.data is None:
+            return
+        _make_folder(self.path.parent)
+        with tempfile.TemporaryDirectory(prefix=".meshdog-", dir=self.path.parent) as folder:
+            with open(draft := Path(folder, "draft"), "wb") as file:
+                os.fchmod(file.fileno(), self.mode)
+                file.write(self.data)
+                file.flush()
+                os.fsync(file.fileno())
+            (os.replace if self.replaces else os.link)(draft, self.path)
+
+
+def under(root: Path, path: str) -> Path:
+    return root / path.lstrip("/")
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir()
+        folder.chmod(0o755)  # Whatever the umask.
+
+
+def plan_unit(root: Path, text: str, replace_edited: bool) -> list[File]:
+    path = under(root, unit.PATH)
+    if path.is_symlink() and os.readlink(path) == os.devnull:
+        raise ConfigError("the service is masked; run `systemctl unmask meshdog` first")
+    new = File(path, text.encode(), 0o644, replaces=True)
+    if not path.exists():
+        return [new]
+    if (old := path.read_bytes()) == new.data:
+        return [File(path, None)]
+    if unit.is_untouched(old.decode(errors="replace")):
+        return [new]
+    if not replace_edited:
+        raise ConfigError(
+            f"{path} was edited, or written by hand. Move your changes to `systemctl edit meshdog`,"
+            " then add --replace-unit, which keeps a copy"
+        )
+    number = 1
+    while os.path.lexists(copy := path.with_name(f"{path.name}.~{number}~")):
+        number += 1
+    return [File(copy, old, path.stat().st_mode & 0o666), new]
+
+
+def plan_config(root: Path, mode: str | None) -> tuple[File, str, str | None]:
+    """With the mode that the daemon will have, and the key file that the config names."""
+    path = under(root, SYSTEM_CONFIG)
+    if not os.path.lexists(path):
+        text = shipped.path("systemd/meshdog.toml").read_text()
+        text = text.replace('#mode = "enforce"', f'mode = "{mode}"') if mode else text
+        return File(path, text.encode()), mode or "enforce", None
+    settings = load_settings({"config": str(path)}, {})
+    if mode not in (None, settings.mode):
+        raise ConfigError(
+            f'{path} has mode "{settings.mode}", and a config is never overwritten; write mode = "{mode}" in it,'
+            " or leave out --mode"
+        )
+    return File(path, None), settings.mode, settings.key_file
+
+
+def plan_key(root: Path, source: str | None) -> File:
+    path = under(root, unit.KEY_PATH)
+    given, keys = (None, None) if source is None else _read_key(source)
+    if not os.path.lexists(path):
+        return File(path, given or f"{secrets.token_hex(32)}\n".encode())
+    installed = read_keys(str(path))
+    if keys is not None and keys != installed:
+        raise ConfigError(
+            f"{path} holds another key than the one given, and a key is never overwritten. Remove it if it is"
+            " the wrong one; to change the key under running jobs, see docs/operations.md"
+        )
+    return File(path, None)
+
+
+def _read_key(source: str) -> tuple[bytes, list[bytes]]:
+    """The file, and the keys in it. They are read from a copy, since a pipe can be read only once."""
+    data = sys.stdin.buffer.read() if source == "-" else read_file("key_file", source)
+    with tempfile.NamedTemporaryFile(buffering=0) as copy:
+        copy.write(data)
+        try:
+            return data, read_keys(copy.name)
+        except ConfigError as error:
+            raise ConfigError(str(error).replace(copy.name, "standard input" if source == "-" else source)) from None
+
+
+def enable_in_image(root: Path) -> None:
+    link = under(root, unit.PATH).parent / "multi-user.target.wants/meshdog.service"
+    _make_folder(link.parent)
+    if not os.path.lexists(link):
+        link.symlink_to(unit.PATH)
