@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import sys
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import click
 
 from watchdog.cli.client import Failure, ask, ask_or_read, ask_status, fetch
+from watchdog.cli.install import install
 from watchdog.hook.durations import parse_duration
 
 _LONGEST_PAUSE_S = 30 * 86400
@@ -26,6 +28,9 @@ def main() -> None:
     logging.basicConfig(format="meshdog: %(message)s")
 
 
+main.add_command(install)
+
+
 @main.command()
 @click.option("--config", metavar="FILE", help="A TOML file of settings.")
 @click.option("--node", metavar="NAME", help="This node's name. Default: the host name.")
@@ -36,12 +41,20 @@ def main() -> None:
 @click.option("--state-dir", metavar="DIR", help="Where incidents are kept.")
 @click.option("--key-file", metavar="FILE", help="The mesh's key. Without one the mesh stays on loopback.")
 @click.option("--mode", metavar="MODE", help="enforce, or observe: the same verdicts with no signals.")
-def daemon(**flags: Any) -> None:
-    """Watch the jobs on this node."""
+@click.option("--check", is_flag=True, help="Only read the settings and the key, and say what is wrong with them.")
+def daemon(check: bool, **flags: Any) -> None:
+    """Watch the jobs on this node. SIGHUP reloads the settings."""
     from watchdog.daemon.config import ConfigError, load_settings, unknown_variables
 
     try:
         settings = load_settings(flags, os.environ)
+        if check:
+            from watchdog.daemon.keys import read_keys
+
+            if settings.key_file:
+                read_keys(settings.key_file)
+            click.echo("The settings are good.")
+            return
         import asyncio
 
         from watchdog.daemon.node import serve
@@ -49,7 +62,7 @@ def daemon(**flags: Any) -> None:
         logging.getLogger("watchdog").setLevel(logging.INFO)
         for warning in unknown_variables(os.environ):
             logging.warning("%s", warning)
-        asyncio.run(serve(settings))
+        asyncio.run(serve(settings, lambda: load_settings(flags, os.environ)))
     except ConfigError as error:
         raise Failure(str(error)) from None
 
@@ -114,9 +127,20 @@ def _print(result: Any, as_json: bool, view: str) -> None:
 @_json
 @_socket
 @_host
-def status(as_json: bool, socket: str | None, host: str | None) -> None:
+@click.option("--watch", is_flag=True, help="Keep the view up to date, until Ctrl-C.")
+@click.option("--interval", metavar="TIME", default="2s", show_default=True, help="Between updates of --watch.")
+def status(as_json: bool, socket: str | None, host: str | None, watch: bool, interval: str) -> None:
     """Show each job that has ranks on this node, across all its nodes."""
-    _print(fetch(host, "status") if host else ask_status(socket), as_json, "show_status")
+
+    def read() -> Any:
+        return fetch(host, "status") if host else ask_status(socket)
+
+    if watch:
+        from watchdog.cli.watch import watch_status
+
+        watch_status(read, interval, as_json)
+    else:
+        _print(read(), as_json, "show_status")
 
 
 @main.command()
@@ -124,10 +148,42 @@ def status(as_json: bool, socket: str | None, host: str | None) -> None:
 @_socket
 @_host
 @_state_dir
-def incidents(as_json: bool, socket: str | None, host: str | None, state_dir: str | None) -> None:
-    """List verdicts and warnings, oldest first."""
+@click.option(
+    "--job", metavar="NAME", help="Only this job's: a name, a pattern such as 'llama-*', or a scheduler's id."
+)
+@click.option("--node", metavar="NAME", help="Only those that blame this node: a name or a pattern.")
+@click.option("--since", metavar="TIME", help="How long ago, as 90m or 7d, or a date, as 2025-03-01T14:00.")
+@click.option("--until", metavar="TIME", help="Likewise.")
+@click.option("--blamed", is_flag=True, help="List only the nodes that were blamed more than once.")
+def incidents(as_json: bool, socket: str | None, host: str | None, state_dir: str | None, **only: Any) -> None:
+    """List verdicts and warnings, oldest first, and the nodes that are blamed again and again."""
+    from watchdog.cli import incident_views
+
+    since = incident_views.parse_time("--since", only["since"]) if only["since"] is not None else -math.inf
+    until = incident_views.parse_time("--until", only["until"]) if only["until"] is not None else math.inf
+    if since > until:
+        raise Failure("--since is later than --until; swap them")
     found = fetch(host, "incidents") if host else ask_or_read(socket, state_dir, "incidents")
-    _print(found, as_json, "show_incidents")
+    found = incident_views.chosen(found, only["job"], only["node"], since, until)
+    blamed = incident_views.blamed_repeatedly(found)
+    if only["blamed"] and not as_json:
+        incident_views.show_blamed(blamed, None)
+        return
+    _print(blamed if only["blamed"] else found, as_json, "show_incidents")
+    if blamed and not as_json:
+        click.echo()
+        incident_views.show_blamed(blamed)
+
+
+@main.command("alert-test")
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+@click.option("--config", metavar="FILE", help="The TOML file with the webhooks. Default: the daemon's.")
+@click.option("--severity", type=click.Choice(["critical", "warning", "info"]), default="info", show_default=True)
+def alert_test(names: tuple[str, ...], config: str | None, severity: str) -> None:
+    """Send a sample alert to every webhook, or to the webhooks and commands that are named, whatever their filters."""
+    from watchdog.cli.alert_test import send_samples
+
+    sys.exit(not send_samples(config, names, severity))
 
 
 @main.command()

@@ -121,6 +121,7 @@ class JobGossip:
 
     def issue(self, finding: Finding, about: Round, now: float, stay: bool = False) -> None:
         observe = self.observe and finding.kind is not Kind.MANUAL
+        finding = replace(finding, cancelled=True) if self.members.were_cancelled(finding) else finding
         verdict = Verdict(about.attempt, self.id, finding, observe, stay and not observe)
         if round := self.attempts.condemn(verdict, now):
             few = finding.cause < Cause.INFERRED and len(self.members.cards) > _FIRST_FANOUT
@@ -133,6 +134,12 @@ class JobGossip:
         self.paused_until = now + seconds
         for member in self.members.cards:
             self._send(member, now)
+
+    def note_cancelled(self, cancelled: bool, now: float) -> None:
+        if cancelled != self.members.me.cancelled:
+            self.members.describe_me(cancelled=cancelled)
+            for member in self.detector.sample(_FIRST_FANOUT):
+                self._send(member, now)
 
     def leave(self, now: float) -> None:
         """Say goodbye, so that nobody takes the silence for a lost node."""

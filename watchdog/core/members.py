@@ -5,9 +5,11 @@ import math
 import zlib
 from collections.abc import Iterable
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from watchdog.core.wire import BUCKETS, Card, Spans, Standing
+from watchdog.core.verdicts import Finding, Kind
+from watchdog.core.wire import BUCKETS, Address, Card, Spans, Standing
 
 MAX_MEMBERS = 8192
 _MAX_RUMOURS = 64
@@ -22,6 +24,13 @@ def overlap(ours: Spans, theirs: Spans) -> bool:
 
 def numbers(slots: Spans) -> Iterable[int]:
     return itertools.chain.from_iterable(range(low, high + 1) for low, high in slots)
+
+
+class Line(Struct, frozen=True, omit_defaults=True):
+    """The order in which nodes take on what only one of them should do."""
+
+    position: int = 0
+    others: tuple[Address, ...] = ()
 
 
 class Members:
@@ -55,6 +64,19 @@ class Members:
 
     def present(self) -> list[Card]:
         return [card for card in self.cards.values() if card.present]
+
+    def line(self) -> Line:
+        """The absent come last, and are asked in case they are back."""
+        cards = sorted(self.cards.values(), key=lambda card: (card.standing, card.id))
+        ahead = sum(card.standing is Standing.ALIVE and card.id < self.me.id for card in cards)
+        return Line(ahead, tuple(dict.fromkeys(card.address for card in cards if card.standing is not Standing.LEFT)))
+
+    def were_cancelled(self, finding: Finding) -> bool:
+        """Whether this node, or all that it blames, had been signalled to end. With no culprit, any node counts."""
+        signalled = {card.node for card in self.cards.values() if card.cancelled and not self._is_replaced(card)}
+        blamed = {culprit.node for culprit in finding.culprits}
+        explained = self.me.cancelled or (bool(signalled) and blamed <= signalled)
+        return explained and finding.kind not in (Kind.GPU_FAULT, Kind.ABORT, Kind.MANUAL)
 
     def describe_me(self, **changes: object) -> None:
         self._count(self.me, -1)

@@ -38,6 +38,7 @@ class Mustered(Struct, frozen=True, omit_defaults=True):
     incident: _Text = ""
     checks: tuple[Check, ...] | None = None
     observe: bool = False  # Some node only observes, so all do.
+    addresses: tuple[tuple[str, int], ...] = ()  # Of some that have come, to agree with on who sends an alert.
 
 
 class MusterList:

@@ -7,6 +7,8 @@ from msgspec import Meta, Struct
 
 from watchdog.core.samples import RankReport
 
+SEVERITIES = ("critical", "warning", "info", "silent")
+
 
 class Kind(str, Enum):
     CRASH = "crash"
@@ -61,10 +63,19 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     cause: Cause = Cause.TIMEOUT
     restart: bool = True
     sure: bool = True
+    infrastructure: bool = False  # Hardware or the network is at fault, and not the job.
+    cancelled: bool = False  # A person or a scheduler had asked the job to leave.
 
     @property
     def summary(self) -> str:
         return f"{self.headline}: {self.detail}" if self.detail else self.headline
+
+    def severity(self, is_warning: bool) -> str:
+        if self.cancelled:
+            return "silent"
+        if self.infrastructure or self.kind in (Kind.GPU_FAULT, Kind.NODE_LOST):
+            return "critical"
+        return "warning" if is_warning else "info"
 
 
 class Attempt(Struct, frozen=True, array_like=True):

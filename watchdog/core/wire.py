@@ -60,6 +60,7 @@ class Card(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     address: tuple[Name, Annotated[int, Meta(ge=0, lt=2**16)]] = ("", 0)  # Filled in by whoever hears from it.
     standing: Standing = Standing.ALIVE
     accuser: Name = ""
+    cancelled: bool = False  # Its sidecar has lately been signalled to end.
 
     @property
     def present(self) -> bool:
@@ -170,9 +171,16 @@ class Echo(Request, frozen=True):
     """Asks whether that member is at this address."""
 
 
-AnyRequest = (
-    RollCall | FetchEvidence | Announce | FetchCards | Knock | Bequest | Compare | Muster | Describe | Reach | Echo
-)
+class AlertClaim(Request, frozen=True):
+    """Asks to be the one that sends an alert, or says that it is done."""
+
+    keys: Annotated[tuple[Annotated[str, Meta(max_length=128)], ...], Meta(min_length=1, max_length=64)]
+    position: int = 0
+    done: bool = False
+
+
+_ForAJob = RollCall | FetchEvidence | Announce | FetchCards | Knock | Bequest | Compare | Describe | Reach | Echo
+AnyRequest = _ForAJob | Muster | AlertClaim
 
 
 def seal(message: object, keys: Sequence[bytes], context: bytes = b"") -> bytes:

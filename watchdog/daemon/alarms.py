@@ -46,14 +46,14 @@ class Alarms:
     def adopt(self, alarms: tuple[Alarm, ...]) -> None:
         job = self._job
         for resolved in self._open.keys() - {alarm.id for alarm in alarms}:
-            job.store.put(replace(self._open.pop(resolved)[1], resolved=time.time()))
+            job.record(replace(self._open.pop(resolved)[1], resolved=time.time()))
         for alarm in alarms:
             if alarm.id not in self._open:
                 incident = job.incident(alarm.id, alarm.finding, "warned", job.current)
                 here = job.report(job.current)
                 incident = replace(incident, evidence=evidence.of_hardware({here.node: here.hardware}, here.ranks))
                 self._open[alarm.id] = (alarm, incident)
-                job.store.put(incident)
+                job.record(incident)
                 job.store.counts[incident.kind, incident.action] += 1
                 log.warning("job %s: %s: %s", job.name, incident.kind, incident.headline)
                 text = notices.compose(f"warning for job {job.name} ({incident.kind})", alarm.finding, alarm.id)

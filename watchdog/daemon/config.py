@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from watchdog.core.limits import TIMEOUTS, Limits, variable
 from watchdog.core.wire import Address
 from watchdog.core.words import printable
+from watchdog.daemon.alerts.targets import Target, parse_targets
 from watchdog.daemon.paths import default_socket, default_state_dir
 from watchdog.hook.durations import parse_duration
 
@@ -53,6 +54,8 @@ class Settings:
     nccl_ras: bool = False
     key: str | None = field(default=None, repr=False)
     ports: tuple[int, ...] = ()  # A sidecar takes the first that is free, and looks for its peers on all.
+    webhooks: tuple[Target, ...] = ()
+    commands: tuple[Target, ...] = ()
 
     @property
     def keyed(self) -> bool:
@@ -165,6 +168,7 @@ _PORTLESS: dict[str, Callable[[object], Any]] = {
 _VARIABLES = {
     variable(name.partition(".")[2]) if "." in name else f"MESHDOG_{name.upper()}": name for name in _SETTINGS
 }
+_TABLES = ("webhooks", "commands")  # Only a file can give these.
 _OTHER_VARIABLES = ("MESHDOG_CONFIG", "MESHDOG_JOB", "MESHDOG_DISABLE", "MESHDOG_KEY", "MESHDOG_TERMINATION_LOG")
 
 
@@ -195,8 +199,8 @@ def _from_file(path: str) -> dict[str, object]:
     if not isinstance(timeouts, dict):
         raise ConfigError(f'timeouts in {path}: not a table; write [timeouts], then lines such as stall = "2m"')
     found = document | {f"timeouts.{name}": value for name, value in timeouts.items()}
-    for name in found.keys() - _SETTINGS.keys():
-        raise ConfigError(f"{name} in {path}: no such setting; {_suggest(name, _SETTINGS)}")
+    for name in found.keys() - {*_SETTINGS, *_TABLES}:
+        raise ConfigError(f"{name} in {path}: no such setting; {_suggest(name, [*_SETTINGS, *_TABLES])}")
     return found
 
 
@@ -231,7 +235,11 @@ def load_settings(
     for name, source, value in given:
         with _reported(on_error):
             try:
-                values[name] = _key(value) if name == "key" else readers[name](value)
+                if name in _TABLES:
+                    others = (target for table in _TABLES for target in values.get(table, ()))
+                    values[name] = parse_targets(name, value, os.path.abspath(path), others)
+                else:
+                    values[name] = _key(value) if name == "key" else readers[name](value)
             except ValueError as error:
                 raise ConfigError(f"{source}: {error}") from None
             values |= {"key_file": None} if name == "key" else {}  # The variable outranks the file's key_file.

@@ -1,5 +1,6 @@
 """What the parts that serve one job on this node have in common."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -9,6 +10,7 @@ from watchdog.core.attempts import Holder, Round
 from watchdog.core.claims import Claims
 from watchdog.core.gossip import JobGossip
 from watchdog.core.limits import Limits, most_patient
+from watchdog.core.members import Line
 from watchdog.core.samples import RankReport
 from watchdog.core.verdicts import Finding
 from watchdog.core.view import NodeReport
@@ -20,6 +22,8 @@ from watchdog.daemon.rank import Host, Rank
 from watchdog.daemon.rendezvous import JobKey
 from watchdog.daemon.store import Store
 
+Alerter = Callable[[Incident, Callable[[], Line]], None]
+
 
 @dataclass
 class JobContext:
@@ -30,6 +34,8 @@ class JobContext:
     mesh: Mesh
     store: Store
     limits: Limits
+    alert: Alerter = lambda incident, line: None
+    scheduler_job: str = ""
     ranks: dict[Holder, Rank] = field(default_factory=dict)
     unanswering: dict[str, None] = field(default_factory=dict)  # Members that missed this node's last roll call.
     bequests: WeakKeyDictionary[Round, dict[int, tuple[RankReport, float]]] = field(default_factory=WeakKeyDictionary)
@@ -67,4 +73,9 @@ class JobContext:
 
     def incident(self, incident_id: str, finding: Finding, action: str, round: Round) -> Incident:
         incident = incident_of(incident_id, finding, action, self.host.node, self.key.uid)
-        return replace(incident, job=self.name, attempt=round.attempt.number, world_size=self.key.world_size)
+        incident = replace(incident, attempt=round.attempt.number, world_size=self.key.world_size)
+        return replace(incident, job=self.name, scheduler_job=self.scheduler_job)
+
+    def record(self, incident: Incident) -> None:
+        self.store.put(incident)
+        self.alert(incident, self.gossip.members.line)

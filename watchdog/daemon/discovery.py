@@ -19,17 +19,24 @@ _LOOK_UP_INTERVAL_S = 10
 class Discovery:
     def __init__(self, settings: Settings, mesh: Mesh, troubles: Troubles) -> None:
         self._settings, self._mesh, self._troubles = settings, mesh, troubles
-        self._looking: dict[Job, asyncio.Task[None]] = {}
+        self._looking: dict[Job, tuple[asyncio.Task[None], tuple[str, ...]]] = {}
 
     def introduce(self, job: Job, hosts: Iterable[str]) -> None:
         key = job.context.key
         if key.world_size > 1:
             self._name(job, [])
-            self._looking[job] = spawn(self._keep_looking(job, tuple(hosts)))
+            hosts = tuple(hosts)
+            self._looking[job] = (spawn(self._keep_looking(job, hosts)), hosts)
+
+    def configure(self, settings: Settings) -> None:
+        before, self._settings = self._settings, settings
+        for job, (task, hosts) in list(self._looking.items()) if settings.peers != before.peers else ():
+            task.cancel()
+            self.introduce(job, hosts)
 
     def forget_all_but(self, jobs: Iterable[Job]) -> None:
         for job in self._looking.keys() - set(jobs):
-            self._looking.pop(job).cancel()
+            self._looking.pop(job)[0].cancel()
 
     def _name(self, job: Job, addresses: list[str]) -> None:
         if host := job.context.key.host:

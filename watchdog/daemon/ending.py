@@ -216,7 +216,7 @@ class Ending:
             log.warning("job %s: %s, incident %s: %s", incident.job, incident.kind, incident.id, incident.headline)
         if incident != before:
             self._incident = incident
-            self._job.store.put(incident)
+            self._job.record(incident)
 
 
 def _evidence(view: View, verdict: Verdict) -> Evidence:

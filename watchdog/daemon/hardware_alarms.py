@@ -5,7 +5,7 @@ import math
 import os
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
@@ -25,8 +25,8 @@ KINDS = {"gpu": Kind.GPU_WARNING, "link": Kind.LINK_WARNING}
 
 
 class HardwareAlarms:
-    def __init__(self, host: Host, store: Store) -> None:
-        self._host, self._store = host, store
+    def __init__(self, host: Host, store: Store, alert: Callable[[Incident], None] = lambda incident: None) -> None:
+        self._host, self._store, self._alert = host, store, alert
         self._open: dict[Entry, dict[Job | None, Incident | None]] = {}
 
     def tend(self, jobs: Collection[Job], now: float) -> None:
@@ -52,12 +52,17 @@ class HardwareAlarms:
 
     def _resolve(self, *incidents: Incident | None) -> None:
         for incident in filter(None, incidents):
-            self._store.put(replace(incident, resolved=time.time()))
+            self._record(replace(incident, resolved=time.time()))
+
+    def _record(self, incident: Incident) -> None:
+        self._store.put(incident)
+        self._alert(incident)
 
     def _raise(self, concern: Concern, job: Job | None, ranks: list[Rank], now: float) -> Incident:
         node, incident_id = self._host.node, secrets.token_hex(5)
         users = [rank.report(now) for rank in ranks if rank.tenancy.uuids[:1] == (concern.gpu,)]
         finding = Finding(KINDS[concern.part], f"on {node}, {concern.text}", blame(*users), advice=concern.advice)
+        finding = replace(finding, infrastructure=concern.severity in (Severity.NODE, Severity.FABRIC))
         if job is None:
             incident = incident_of(incident_id, finding, "warned", node, os.geteuid())
         else:
@@ -65,7 +70,7 @@ class HardwareAlarms:
             opening = f"warning for job {incident.job} ({incident.kind})"
             spawn(notices.tell(ranks, notices.compose(opening, finding, incident_id)))
         state = evidence.of_hardware({node: self._host.hardware.report(now)}, users)
-        self._store.put(incident := replace(incident, evidence=state))
+        self._record(incident := replace(incident, evidence=state))
         self._store.counts[incident.kind, incident.action] += 1
         log.warning("%s%s: %s", f"job {incident.job}: " if job else "", incident.kind, incident.headline)
         return incident

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from watchdog.core.evidence import Evidence
 from watchdog.core.verdicts import Culprit, Finding
+from watchdog.daemon.files import write_whole
 
 log = logging.getLogger(__name__)
 FORMAT = 1
@@ -39,6 +40,8 @@ class Incident(Struct, frozen=True, kw_only=True):
     attempt: int = 1
     world_size: int = 1
     aliases: tuple[str, ...] = ()  # Ids that it was given before the nodes agreed.
+    severity: str = ""  # Empty in those that were stored before there were alerts.
+    scheduler_job: str = ""
     aftermath: tuple[str, ...] = ()  # Of the kill on this node: interrupted phases, survivors, GPU memory.
     evidence: Evidence | None = None
 
@@ -66,6 +69,7 @@ def incident_of(incident_id: str, finding: Finding, action: str, node: str, uid:
         notes=finding.notes,
         advice=finding.advice,
         restart=finding.restart,
+        severity=finding.severity(action == "warned"),
         time=time.time(),
         uid=uid,
         node=node,
@@ -115,23 +119,7 @@ def read_all(folder: str) -> list[Incident]:
 
 
 def write(folder: str, incident: Incident) -> None:
-    path = _path(folder, incident.id)
-    draft = f"{path}.{os.urandom(4).hex()}.tmp"
-    os.makedirs(folder, 0o700, exist_ok=True)
-    try:
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW, 0o600)) as file:
-            file.write(msgspec.json.encode(incident) + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(draft)
-    folder_fd = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(folder_fd)
-    finally:
-        os.close(folder_fd)
+    write_whole(_path(folder, incident.id), msgspec.json.encode(incident) + b"\n")
 
 
 def remove(folder: str, incident_id: str) -> None:

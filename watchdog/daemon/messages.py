@@ -25,6 +25,7 @@ class Identity(Struct, frozen=True):
     variables: Annotated[dict[Short, Short], Meta(max_length=256)] = {}  # CUDA's and NCCL's.
     versions: Annotated[dict[Short, Short], Meta(max_length=16)] = {}
     run: Short = ""  # Of the mpirun or srun, where there is neither a name nor a rendezvous.
+    scheduler_job: Short = ""  # Only for people: `scheduler` is what tells jobs apart.
     restarts_left: bool = False
     peers: Annotated[tuple[Short, ...], Meta(max_length=8)] = ()
 

@@ -3,15 +3,18 @@
 import asyncio
 import contextlib
 import logging
+import os
 import resource
 import signal
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from watchdog.core.wire import Address, Request
+from watchdog.core.wire import Address, AlertClaim, Request
 from watchdog.core.words import address_text
 from watchdog.daemon import routing, startup
+from watchdog.daemon.alerts.desk import Desk
+from watchdog.daemon.alerts.metrics import AlertMetrics
 from watchdog.daemon.background import spawn, until
 from watchdog.daemon.config import Settings
 from watchdog.daemon.control import Control
@@ -20,12 +23,15 @@ from watchdog.daemon.hardware import Monitor
 from watchdog.daemon.hardware_alarms import HardwareAlarms
 from watchdog.daemon.keys import follow_keys, keys_of
 from watchdog.daemon.local import Connection, LocalServer
+from watchdog.daemon.losses import Losses
 from watchdog.daemon.mesh import Mesh
 from watchdog.daemon.messages import AnyLine, Command, Hello
 from watchdog.daemon.metrics import build_registry
 from watchdog.daemon.rank import Host
+from watchdog.daemon.reloading import Reloader
 from watchdog.daemon.roster import Roster
 from watchdog.daemon.store import Store
+from watchdog.daemon.systemd import Notifier
 from watchdog.daemon.troubles import Troubles
 from watchdog.daemon.web import Web
 
@@ -36,8 +42,9 @@ _FINISH_S = 15  # For a kill that is under way when the daemon is told to stop.
 
 
 class Node:
-    def __init__(self, settings: Settings, local: LocalServer) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, local: LocalServer, notifier: Notifier | None = None) -> None:
+        self._settings, self._notifier = settings, notifier or Notifier({})
+        self.alerts_patience_s = 0.0  # How long to deliver before leaving. The service's wait for its next start.
         self.name, self.limits, self.is_ready = settings.node, settings.limits, False
         self.handlers: dict[type[Request], Callable[[Request], Awaitable[object]]] = {}  # For what is no job's.
         self._troubles = Troubles()
@@ -47,7 +54,11 @@ class Node:
         self._hardware = Monitor(settings)
         host = Host(settings.node, self._hardware)
         self.roster = Roster(settings, self.mesh, self.store, self._discovery, host)
-        self._hardware_alarms = HardwareAlarms(host, self.store)
+        self.alerts = Desk(settings.state_dir, self.mesh, self.store.all)
+        self.roster.alert, self.handlers[AlertClaim] = self.alerts.tell, self.alerts.turns.serve
+        self._hardware_alarms = HardwareAlarms(host, self.store, self.alerts.tell)
+        self.reloader = Reloader(settings, self._configure, self._troubles, self._notifier)
+        self._losses = Losses()
         self._control = Control(host, self.roster, self.store, self._troubles)
         self._local = local
         self._ticked_at = time.monotonic()
@@ -57,7 +68,9 @@ class Node:
         async with contextlib.AsyncExitStack() as stack:
             http = "off"
             if settings.http is not None:
-                registry = build_registry(self.roster, self.mesh, self.store, self._hardware)
+                registry = build_registry(self.roster, self.mesh, self.store, self._hardware, self._losses)
+                registry.register(AlertMetrics(self.alerts.outbox))
+                registry.register(self.reloader)
                 web = Web(self._control, registry, self._is_healthy)
                 stack.push_async_callback(web.close)
                 http = address_text(await web.start(settings.http))
@@ -71,6 +84,8 @@ class Node:
             stack.callback(self.mesh.close)
             stack.push_async_callback(self._hardware.close)
             stack.callback(spawn(self._hardware.run()).cancel)
+            self.alerts.configure((*settings.webhooks, *settings.commands))
+            stack.push_async_callback(self.alerts.close)
             self._local.start(self._on_first_line)
             log.info(
                 "node %s is ready: mode %s, socket %s, mesh %s, http %s",
@@ -78,13 +93,23 @@ class Node:
             )
             ticker = spawn(self._tick_for_ever())
             self.is_ready = True
+            self._notifier.tell("READY=1")
             await stop.wait()
+            self._notifier.tell("STOPPING=1")
             await until(lambda: not any(job.is_ending for job in jobs), _FINISH_S)
             ticker.cancel()
             for job in jobs:
                 job.leave()
             self._hardware_alarms.resolve_all()
+            self.mesh.on_gossip = lambda message, address: None  # Nobody would act on a verdict now.
             await self.store.flush(2)
+            if self.alerts_patience_s:
+                await self.alerts.deliver_all(self.alerts_patience_s)
+
+    def _configure(self, settings: Settings) -> None:
+        self.roster.configure(settings)
+        self._discovery.configure(settings)
+        self.alerts.configure((*settings.webhooks, *settings.commands))
 
     async def _tick_for_ever(self) -> None:
         while True:
@@ -92,7 +117,12 @@ class Node:
                 self.roster.tick()
                 self._discovery.forget_all_but(self.roster.jobs.values())
                 self._hardware_alarms.tend(self.roster.jobs.values(), time.monotonic())
+                self._losses.tend(self.roster.jobs.values(), time.monotonic())
                 self._ticked_at = time.monotonic()
+                self._notifier.ticked(len(self.roster.jobs), self._ticked_at)
+                self.reloader.remind()
+                for name, text in self.alerts.outbox.troubles.items():
+                    self._troubles.note(("alerts", name), text)
             except Exception:
                 log.exception("internal error")
             await asyncio.sleep(TICK_S)
@@ -130,13 +160,15 @@ def allow_many_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-async def serve(settings: Settings) -> None:
-    """Until SIGTERM or SIGINT. Raises ConfigError if the daemon cannot start."""
+async def serve(settings: Settings, reread: Callable[[], Settings] | None = None) -> None:
+    """Until SIGTERM or SIGINT. SIGHUP calls `reread`. Raises ConfigError if the daemon cannot start."""
     allow_many_files()
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    # Sent to ask for a reload, it must not end the daemon. The key file is followed without being asked.
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: None)
+    signal.signal(signal.SIGHUP, lambda *_: None)  # One that comes early must not end the daemon.
     with contextlib.closing(LocalServer(settings.socket)) as local:
-        await Node(settings, local).run(stop)
+        node = Node(settings, local, Notifier(os.environ))
+        reload = partial(node.reloader.reload, reread or (lambda: settings))
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: spawn(reload()))
+        await node.run(stop)

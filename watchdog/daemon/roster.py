@@ -1,6 +1,7 @@
 """Every process that has registered on this node, and which of them holds which rank of which job."""
 
 import logging
+import math
 import os
 import random
 import time
@@ -11,8 +12,9 @@ from collectors.processes import Process
 from watchdog.core.attempts import Holder
 from watchdog.core.gossip import JobGossip
 from watchdog.core.limits import MAX_WORLD_SIZE
+from watchdog.core.words import printable
 from watchdog.daemon.config import Settings, job_settings, wants_ras
-from watchdog.daemon.context import JobContext
+from watchdog.daemon.context import Alerter, JobContext
 from watchdog.daemon.discovery import Discovery
 from watchdog.daemon.job import Job
 from watchdog.daemon.local import Connection
@@ -25,6 +27,7 @@ from watchdog.hook.record import PROTOCOL
 
 log = logging.getLogger(__name__)
 MAX_RANKS_PER_USER = 4096  # The dead count too, until their job is forgotten.
+_CANCELLED_FOR_S = 600  # A job that runs on for longer has taken the signal for something else.
 
 
 @dataclass
@@ -37,9 +40,11 @@ class Entry:
 
 class Roster:
     def __init__(self, settings: Settings, mesh: Mesh, store: Store, discovery: Discovery, host: Host) -> None:
+        self.alert: Alerter = lambda incident, line: None
         self.jobs: dict[JobKey, Job] = {}
         self._settings, self._mesh, self._store, self._discovery = settings, mesh, store, discovery
         self._host = host
+        self._cancelled_until = -math.inf
         self._entries: dict[Process, Entry] = {}
         # A sidecar is a rank's descendant if that rank adopts orphans.
         host.seated.update(filter(None, [processes.find(os.getpid())]))
@@ -83,6 +88,11 @@ class Roster:
         if entry.job is not None:
             entry.job.tick()
 
+    def note_cancelled(self) -> None:
+        """The sidecar was signalled to end, so whatever becomes of its jobs now is nobody's fault."""
+        self._cancelled_until = time.monotonic() + _CANCELLED_FOR_S
+        self.tick()
+
     def tick(self) -> None:
         now = time.monotonic()
         self._host.processes.expire()
@@ -95,6 +105,7 @@ class Roster:
                 self._forget(entry)
         for key, job in list(self.jobs.items()):
             try:
+                job.gossip.note_cancelled(now < self._cancelled_until, now)
                 job.tick()
             except Exception:  # One job must not take the others' watchdog with it.
                 log.exception("internal error in job %s", job.context.name)
@@ -147,13 +158,23 @@ class Roster:
                     " give each run its own MESHDOG_JOB"
                 )
 
+    def configure(self, settings: Settings) -> None:
+        self._settings = settings
+        for entry in self._entries.values():
+            self._apply_settings(entry.rank)
+        for job in self.jobs.values():
+            job.context.update_settings()
+
+    def _apply_settings(self, rank: Rank) -> None:
+        rank.limits, rank.observe, warnings = job_settings(self._settings, rank.identity.settings)
+        rank.wants_ras = wants_ras(self._settings, rank.identity.settings)
+        for warning in warnings:
+            rank.warn_once(warning)
+
     def _identify(self, entry: Entry) -> None:
         rank, identity = entry.rank, entry.rank.identity
         entry.identity = identity
-        rank.limits, rank.observe, warnings = job_settings(self._settings, identity.settings)
-        rank.wants_ras = wants_ras(self._settings, identity.settings)
-        for warning in warnings:
-            rank.warn_once(warning)
+        self._apply_settings(rank)
         elders = [elder for elder in self._elders(rank) if elder.rank.uid == rank.uid]
         if identity.world_size > MAX_WORLD_SIZE:
             rank.warn_once(f"this rank is not watched: its world size is over {MAX_WORLD_SIZE}; correct WORLD_SIZE")
@@ -192,7 +213,9 @@ class Roster:
     def _new_job(self, key: JobKey, rank: Rank) -> Job:
         gossip = JobGossip(key.label, key.world_size, self._host.node, random.SystemRandom(), time.monotonic())
         name = job_name(rank.identity, rank.process)
-        job = self.jobs[key] = Job(JobContext(key, name, gossip, self._host, self._mesh, self._store, rank.limits))
+        context = JobContext(key, name, gossip, self._host, self._mesh, self._store, rank.limits, self.alert)
+        context.scheduler_job = printable(rank.identity.scheduler_job or rank.identity.scheduler, 200)
+        job = self.jobs[key] = Job(context)
         self._discovery.introduce(job, rank.identity.peers)
         log.info("watching job %s of uid %d, with world size %d", name, key.uid, key.world_size)
         return job

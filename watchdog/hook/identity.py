@@ -42,6 +42,7 @@ class Identity:
             "name": _text(name),
             "nickname": _text(env.get("SLURM_JOB_NAME") or ("" if run_id == "none" else run_id)),
             "scheduler": _text(scheduler),
+            "scheduler_job": _text(launchers.scheduler_job(env)),
             "run": _text(launchers.run_id(env)) if not (port or name) else "",
             "host": _text(host),
             "port": _text(port),

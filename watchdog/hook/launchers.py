@@ -70,6 +70,10 @@ def run_id(env: Env) -> str:
     return found or env.get("SLURM_STEP_ID", "")
 
 
+def scheduler_job(env: Env) -> str:
+    return next((env[name] for name in ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID") if env.get(name)), "")
+
+
 def hosts(env: Env) -> list[str]:
     """The first of the job's hosts, or else the one on which mpirun runs."""
     if listed := env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("TPU_WORKER_HOSTNAMES"):

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from watchdog.core import words
 from watchdog.core.limits import variable
 from watchdog.core.muster import Launcher
+from watchdog.core.rules.deaths import ASKED_TO_LEAVE
 from watchdog.core.samples import Exit
 from watchdog.core.verdicts import Cause, Culprit, Finding, Kind, blame
 from watchdog.core.wire import Muster
@@ -22,7 +23,7 @@ from watchdog.daemon.enforce import launcher_of
 from watchdog.daemon.incidents import incident_of
 from watchdog.daemon.job import Job
 from watchdog.daemon.node import TICK_S, Node
-from watchdog.hook import stderr
+from watchdog.hook import launchers, stderr
 from watchdog.sidecar import parting
 from watchdog.sidecar.command import Command
 from watchdog.sidecar.launch import Launch
@@ -154,7 +155,9 @@ class Custody:
         answer, node, self._judged = self._muster.answer, self._node, True
         observed = self._observes() or (answer is not None and answer.observe)
         incident = incident_of(incident_id, finding, "observed" if observed else "killed", node.name, os.geteuid())
-        node.store.put(replace(incident, job=self._launch.name))
+        scheduler_job = words.printable(launchers.scheduler_job(os.environ), 200)
+        node.store.put(incident := replace(incident, job=self._launch.name, scheduler_job=scheduler_job))
+        node.alerts.tell(incident, self._muster.line)
         reason = notices.compose(
             f"{'would end' if observed else 'ending'} job {self._launch.name}", finding, incident_id
         )
@@ -189,7 +192,9 @@ class Custody:
     def _early_death(self) -> Finding:
         culprits = tuple(Culprit(rank, self._node.name) for rank in self._launch.ranks)
         advice = "Look at the end of that launcher's output."
-        return Finding(Kind.CRASH, f"{self._death()} before training began", culprits, advice=advice)
+        cancelled = self._command.status in ASKED_TO_LEAVE
+        headline = f"{self._death()} before training began"
+        return Finding(Kind.CRASH, headline, culprits, advice=advice, cancelled=cancelled)
 
     def _describe(self) -> Launcher:
         state: Literal["waiting", "training", "gone", "failed"] = "training" if self._has_trained else "waiting"

@@ -32,6 +32,7 @@ from watchdog.sidecar.signals import ENDING, PASSED_ON
 
 _FIRST_RANK_S, _NEXT_RANK_S = 60, 10
 _STALE_S = 86400
+_ALERTS_S = 20  # Within the 30 s that Slurm and Kubernetes leave between SIGTERM and SIGKILL.
 
 
 def _serve(main: Coroutine[Any, Any, None]) -> None:
@@ -62,6 +63,7 @@ async def _running(settings: Settings) -> AsyncIterator[Node]:
     _sweep()
     with contextlib.closing(LocalServer(settings.socket)) as local:
         node, stop = Node(settings, local), asyncio.Event()
+        node.alerts_patience_s = _ALERTS_S
         running = asyncio.ensure_future(node.run(stop))
         try:
             await until(lambda: node.is_ready or running.done(), float("inf"))
@@ -119,6 +121,7 @@ async def _follow(reader: asyncio.StreamReader, command: Command, node: Node, te
             message = json.loads(line)
             if "signalled" in message:
                 command.signalled = True
+                node.roster.note_cancelled()
                 for rank in parting.live_ranks(node) if command.status is not None else ():
                     rank.process.send(message["signalled"])  # They have no launcher left to pass it on.
             command.status = message.get("status", command.status)
@@ -147,6 +150,17 @@ def serve_ranks(path: str) -> None:
     _serve(_for_ranks(path))
 
 
+async def _note_cancelled(node: Node, signalled: asyncio.Event) -> None:
+    await signalled.wait()
+    node.roster.note_cancelled()
+
+
+async def _is_wanted(node: Node, signalled: asyncio.Event, patience_s: float) -> bool:
+    if not await until(lambda: node.roster.has_processes or signalled.is_set(), patience_s):
+        await node.alerts.deliver_all(_ALERTS_S)  # While it still watches, since a rank may come meanwhile.
+    return node.roster.has_processes or signalled.is_set()
+
+
 async def _for_ranks(path: str) -> None:
     settings = dataclasses.replace(sidecar_settings({}, False, say), socket=path)
     signalled = asyncio.Event()
@@ -155,7 +169,8 @@ async def _for_ranks(path: str) -> None:
     async with _running(settings) as node:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Whoever reads the first rank's stderr must see it end.
         patience_s = _FIRST_RANK_S
-        while await until(lambda: node.roster.has_processes or signalled.is_set(), patience_s):
+        spawn(_note_cancelled(node, signalled))
+        while await _is_wanted(node, signalled, patience_s):
             await until(lambda: not node.roster.has_processes, float("inf"))
             await parting.part(node, lambda: signalled.is_set() or node.roster.has_processes)
             patience_s = _NEXT_RANK_S

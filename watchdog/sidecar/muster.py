@@ -2,9 +2,13 @@
 
 import asyncio
 import contextlib
+import itertools
 import secrets
 from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
+
+from watchdog.core.members import Line
 from watchdog.core.muster import Launcher, Mustered, MusterList
 from watchdog.core.wire import Address, Muster, Refused, Request
 from watchdog.core.words import ranges
@@ -14,6 +18,7 @@ from watchdog.sidecar.launch import Launch
 
 _TIMEOUT_S = 1.5
 _AT_ONCE = 8
+_MAX_ADDRESSES = 32
 _S_PER_LAUNCHER = 0.004
 
 
@@ -37,7 +42,15 @@ class MusterCall:
         return self._hear(request.launcher)
 
     def _hear(self, launcher: Launcher) -> Mustered:
-        return self.amend(launcher, self.list.hear(launcher))
+        answer = self.list.hear(launcher)
+        if answer.incident:
+            answer = replace(answer, addresses=tuple(itertools.islice(self.addresses.values(), _MAX_ADDRESSES)))
+        return self.amend(launcher, answer)
+
+    def line(self) -> Line:
+        """The keeper comes first, since it alone knows all the others."""
+        others = (*filter(None, [self._keeper]), *self.addresses.values(), *(self.answer or Mustered(0)).addresses)
+        return Line(0 if self.addresses else 1 + (self._me().place or 0), tuple(dict.fromkeys(others)))
 
     async def report(self) -> Mustered | None:
         """To the first that answers, in an order that is the same on every node."""

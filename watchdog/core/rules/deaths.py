@@ -12,7 +12,7 @@ from watchdog.core.view import View
 from watchdog.core.waits import Graph, quiet_s
 
 _SIGABRT, _SIGKILL = 6, 9
-_ASKED_TO_LEAVE = (-15, 143, -2, 130, -1, 129)  # SIGTERM, SIGINT and SIGHUP, directly or through a shell.
+ASKED_TO_LEAVE = (-15, 143, -2, 130, -1, 129)  # SIGTERM, SIGINT and SIGHUP, directly or through a shell.
 _SHORTEST_COLLECTIVE_TIMEOUT_S = 2
 
 
@@ -51,7 +51,7 @@ def _own_failure(rank: RankReport) -> Finding | None:
 
 
 def _is_hard(exit: Exit) -> bool:
-    return not exit.orderly and exit.status not in (None, 0, *_ASKED_TO_LEAVE)
+    return not exit.orderly and exit.status not in (None, 0, *ASKED_TO_LEAVE)
 
 
 def is_bad(exit: Exit) -> bool:
@@ -99,7 +99,9 @@ def _died(rank: RankReport, exit: Exit, cause: Cause) -> Finding:
     if cause is Cause.TIMEOUT:
         advice += " To give the others longer, raise MESHDOG_TIMEOUT_DEADLOCK."
     headline = f"{words.who(rank)} {words.ending(exit)} {words.at_step(rank)}"
-    return Finding(Kind.CRASH, headline, blame(rank), advice=advice, cause=cause)
+    return Finding(
+        Kind.CRASH, headline, blame(rank), advice=advice, cause=cause, cancelled=exit.status in ASKED_TO_LEAVE
+    )
 
 
 def departed(view: View) -> list[RankReport]:
@@ -119,6 +121,7 @@ def left_early(ranks: list[RankReport], notes: tuple[str, ...], advice: str, cau
         notes=notes,
         advice=f"Give every rank the same number of batches and the same reasons to stop. {advice}".strip(),
         cause=cause,
+        cancelled=first.exit.status in ASKED_TO_LEAVE,
     )
 
 
@@ -189,6 +192,7 @@ def _unexplained(first: RankReport, suspects: tuple[int, ...], notes: tuple[str,
         notes=notes,
         advice="Check the network between the nodes, and any ranks that no daemon watches.",
         cause=Cause.COMMUNICATION,
+        infrastructure=not suspects,
     )
 
 

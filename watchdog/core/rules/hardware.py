@@ -82,7 +82,8 @@ def with_hardware(finding: Finding, view: View) -> Finding:
         notes += [note for note, _ in links]
         if links and transport:
             headline = f"{finding.headline}; {links[0][0]}"
-            finding = replace(finding, headline=headline, advice=f"{links[0][1].advice} {finding.advice}")
+            advice = f"{links[0][1].advice} {finding.advice}"
+            finding = replace(finding, headline=headline, advice=advice, infrastructure=True)
             notes.remove(links[0][0])
     return replace(finding, notes=(*finding.notes, *notes)) if notes else finding
 
@@ -93,7 +94,7 @@ def _with_bearing(ranks: list[RankReport], bearing: str) -> list[RankReport]:
 
 def _with_silent_gpus(finding: Finding, silent: list[RankReport]) -> Finding:
     first = silent[0]
-    finding = replace(finding, advice=f"{_concern(first).advice} {finding.advice}")
+    finding = replace(finding, advice=f"{_concern(first).advice} {finding.advice}", infrastructure=True)
     if finding.culprits:
         return finding
     if len(silent) > 1:

@@ -88,7 +88,12 @@ def _finding(view: View, graph: Graph, roots: list[RankReport], unseen: frozense
         advice=advice if culprits or suspects else f"Check the network and the GPUs. {advice}",
         restart=not finishing,
         sure=sure,
+        infrastructure=kind is Kind.HANG and not (culprits or suspects) and _in_one_collective(graph),
     )
+
+
+def _in_one_collective(graph: Graph) -> bool:
+    return len(graph.waits) == 1 and not graph.blind
 
 
 def _single_out(
@@ -127,7 +132,7 @@ def _headline(
         return f"{words.who(culprits[0])} hung{inside} {words.at_step(culprits[0])}"
     if suspects:
         return f"no progress{inside} for {gap}, and no one rank stands out; suspects: {words.ranks(suspects)}"
-    if len(graph.waits) == 1 and not graph.blind:
+    if _in_one_collective(graph):
         return f"all ranks wait in one collective, {graph.waits[0].name}, which has not moved for {gap}"
     return f"every rank waits in communication, and nothing has moved for {gap}"
 

@@ -1,0 +1,55 @@
+"""Reading the settings again on SIGHUP. Bad ones change nothing."""
+
+import asyncio
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator
+
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from watchdog.daemon.background import in_thread
+from watchdog.daemon.config import ConfigError, Settings
+from watchdog.daemon.systemd import Notifier
+from watchdog.daemon.troubles import Troubles
+
+log = logging.getLogger(__name__)
+_LIVE = ("mode", "limits", "nccl_ras", "peers", "webhooks", "commands")
+_READ_S = 10
+
+
+class Reloader(Collector):
+    def __init__(
+        self, settings: Settings, apply: Callable[[Settings], None], troubles: Troubles, notifier: Notifier
+    ) -> None:
+        self._settings, self._apply, self._troubles, self._notifier = settings, apply, troubles, notifier
+        self._trouble, self._succeeded = "", True
+        self._one_at_a_time = asyncio.Lock()
+
+    async def reload(self, read: Callable[[], Settings]) -> None:
+        async with self._one_at_a_time:
+            self._notifier.tell("RELOADING=1")
+            self._troubles.clear("reload")
+            try:
+                self._adopt(await asyncio.wait_for(in_thread(read), _READ_S))
+            except (ConfigError, asyncio.TimeoutError) as error:
+                why = str(error) or "config: reading it hangs; check its file system"
+                self._trouble, self._succeeded = f"not reloaded, so the old settings stay: {why}", False
+            finally:
+                self._notifier.tell("READY=1")
+            self.remind()
+
+    def _adopt(self, new: Settings) -> None:
+        self._settings = dataclasses.replace(self._settings, **{name: getattr(new, name) for name in _LIVE})
+        self._apply(self._settings)
+        fixed = [name for name, value in vars(new).items() if value != getattr(self._settings, name)]
+        self._trouble = f"{', '.join(fixed)}: changed, but only a restart applies that" if fixed else ""
+        self._succeeded = True
+        log.info("reloaded the settings: mode %s", new.mode)
+
+    def remind(self) -> None:
+        if self._trouble:
+            self._troubles.note("reload", self._trouble)
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("meshdog_config_reload_success", "Whether the last reload worked.", self._succeeded)
