@@ -1,13 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Without npm, the test of the dashboards against Grafana's schema skips.
+GRAFANA_SCHEMA := $(if $(shell command -v npm),tests/grafana/node_modules/.package-lock.json)
 
 .PHONY: demo test lint simulate bench bench-scale bench-daemons setup
 
 demo: setup
 	$(BIN)/meshdog demo $(ARGS)
 
-test: $(VENV)/.launchers
+test: $(VENV)/.launchers $(GRAFANA_SCHEMA)
 	$(BIN)/python -m compileall -q watchdog collectors tests
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
@@ -39,3 +41,6 @@ $(VENV)/.installed: pyproject.toml install/meshdog.pth install/_meshdog_finder.p
 $(VENV)/.launchers: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable '.[torch,launchers]'
 	touch $@
+
+tests/grafana/node_modules/.package-lock.json: tests/grafana/package-lock.json
+	npm ci --prefix tests/grafana --ignore-scripts --no-audit --no-fund

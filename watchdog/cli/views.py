@@ -27,11 +27,11 @@ def line(*parts: str | tuple[str, str]) -> None:
     _console.print(Text.assemble(*safe))
 
 
-def _badge(word: str) -> tuple[str, str]:
+def badge(word: str) -> tuple[str, str]:
     return word, f"bold {_COLOURS.get(word, 'yellow')}"
 
 
-def _ranks(numbers: str) -> str:
+def ranks_text(numbers: str) -> str:
     return f"rank{'s' * (not numbers.isdigit())} {numbers if len(numbers) < 60 else numbers[:57] + '...'}"
 
 
@@ -39,38 +39,45 @@ def _when(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
 
+def budget_text(budget: Json) -> str:
+    limit = words.duration(budget["limit_s"]) if budget["limit_s"] is not None else "no limit"
+    return f"budget: {budget['name']}, {words.duration(budget['used_s'])} of {limit}"
+
+
 def show_status(status: Json) -> None:
     if not status["jobs"]:
         line(f"No jobs on node {status['node']}. A job appears at its first watchdog.beat().")
     for job in status["jobs"]:
-        line((job["job"], "bold"), "  ", _badge(job["state"]), f"  {job['summary']}")
+        line((job["job"], "bold"), "  ", badge(job["state"]), f"  {job['summary']}")
         line(
             f"  {job['ranks_seen']} of {job['world_size']} ranks on {len(job['nodes'])} node(s),"
             f" attempt {job['attempt']} ({job['id']}), mode {job['mode']}"
+            + (f", scheduler job {job['scheduler_job']}" if job.get("scheduler_job") else "")
         )
-        if (budget := job["budget"]) and job["state"] != "running":
-            limit = words.duration(budget["limit_s"]) if budget["limit_s"] is not None else "no limit"
-            line(f"  budget: {budget['name']}, {words.duration(budget['used_s'])} of {limit}")
+        if job["budget"] and job["state"] != "running":
+            line(f"  {budget_text(job['budget'])}")
         for warning in job["warnings"][:_MAX_ROWS]:
-            line("  ", _badge(warning["kind"]), f": {warning['summary']}")
+            line("  ", badge(warning["kind"]), f": {warning['summary']}")
         _show_states(job["ranks"])
+        if job.get("unseen_ranks"):
+            line(f"    {ranks_text(job['unseen_ranks'])}: not seen")
         for text in hardware_views.nodes(job.get("node_details", [])):
             line(f"    {text}")
         if silent := job.get("silent_nodes"):
             line(f"    silent: {', '.join(silent[:_MAX_ROWS])}" + ", ..." * (len(silent) > _MAX_ROWS))
     for concern in status.get("concerns", ()) if not status["jobs"] else ():
-        line(_badge(f"{concern['part']}_warning"), f": {hardware_views.concern(concern)}")
+        line(badge(f"{concern['part']}_warning"), f": {hardware_views.concern(concern)}")
     for each in status.get("collectors", ()):
         if each["state"] in ("failed", "hung") and "detail" in each:
-            line(_badge("trouble"), f": collector {each['name']} {each['state']}: {each['detail']}")
+            line(badge("trouble"), f": collector {each['name']} {each['state']}: {each['detail']}")
     for trouble in status.get("troubles", ()):
-        line(_badge("trouble"), f": {trouble}")
+        line(badge("trouble"), f": {trouble}")
 
 
 def _show_states(states: list[Json]) -> None:
     for alike in states[:_MAX_ROWS]:
         step = "" if alike["step"] is None else f" at step {alike['step']}"
-        line(f"    {_ranks(alike['ranks'])} ({', '.join(alike['nodes'])}): {alike['state']}{step}")
+        line(f"    {ranks_text(alike['ranks'])} ({', '.join(alike['nodes'])}): {alike['state']}{step}")
     if len(states) > _MAX_ROWS:
         line(f"    and {len(states) - _MAX_ROWS} more sets of ranks; --json has them")
 
@@ -82,7 +89,7 @@ def show_incidents(incidents: list[Json]) -> None:
         resolved = " (resolved)" if each["resolved"] else ""
         line(
             (f"{each['id']}  {_when(each['time'])}  ", "dim"),
-            _badge(each["action"]),
+            badge(each["action"]),
             f"  {each['kind']}{resolved}  ",
             (each["job"] or each["node"], "bold"),
             f": {each['summary']}",
@@ -111,7 +118,7 @@ def show_evidence(evidence: Json) -> None:
     _show_states(_heading("Ranks", evidence["states"]))
     for alike in _heading("Exceptions", evidence["exceptions"]):
         error = alike["error"]
-        line(f"  {_ranks(alike['ranks'])}, {'uncaught' if alike['uncaught'] else 'being handled'}: {error['type']}")
+        line(f"  {ranks_text(alike['ranks'])}, {'uncaught' if alike['uncaught'] else 'being handled'}: {error['type']}")
         for text in error.get("message", "").splitlines():
             line(f"    {text}")
         _show_stack(error.get("stack", []))
@@ -119,10 +126,10 @@ def show_evidence(evidence: Json) -> None:
         pids = ", ".join(map(str, alike["pids"][:4])) + ", ..." * (alike["count"] > 4)
         owner = f"{alike['count']} child process(es) of " if alike.get("worker") else ""
         channel = f" ({alike['wait_channel']})" if alike.get("wait_channel") else ""
-        line(f"  {owner}{_ranks(alike['ranks'])}, pid {pids}: {alike['state']}{channel}")
+        line(f"  {owner}{ranks_text(alike['ranks'])}, pid {pids}: {alike['state']}{channel}")
         _show_stack(alike["stack"])
     for alike in _heading("Last collectives", evidence["collectives"]):
-        line(f"  {_ranks(alike['ranks'])}, group {alike['group']}: {', '.join(alike['latest'])}")
+        line(f"  {ranks_text(alike['ranks'])}, group {alike['group']}: {', '.join(alike['latest'])}")
     for text in hardware_views.evidence(_heading("GPUs and links", evidence.get("hardware", []))):
         line(f"  {text}")
     for report in _heading("NCCL's own report", [evidence["nccl"]] if evidence.get("nccl") else []):
@@ -149,6 +156,6 @@ def show_checks(report: Json) -> None:
     for (level, topic, text, mend), nodes in sorted(alike.items(), key=lambda item: _LEVELS.index(item[0][0])):
         names = list(dict.fromkeys(filter(None, nodes)))
         where = f" [{words.some(names, 3)}]"
-        line(_badge(level), f"{'':{8 - len(level)}}{topic}{where * bool(names and report['nodes'] > 1)}: {text}")
+        line(badge(level), f"{'':{8 - len(level)}}{topic}{where * bool(names and report['nodes'] > 1)}: {text}")
         if mend:
             line(f"        {mend}")

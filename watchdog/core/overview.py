@@ -26,7 +26,9 @@ def suspicion(view: View, decision: Decision, warned: bool) -> Finding | None:
         return None
     if warned or decision.state in _BROKEN:
         return finding
-    if decision.state not in ("waiting", "uneven") or budget is None or budget.name.startswith("phase "):
+    if decision.state not in ("waiting", "uneven") or budget is None:
+        return None
+    if budget.name == "busy" or budget.name.startswith("phase "):  # The awaited rank has an excuse.
         return None
     return finding if budget.used_s > 2 * max(rank.step_s for rank in view.ranks.values()) else None
 

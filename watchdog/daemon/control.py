@@ -8,11 +8,12 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from watchdog.core import evidence, words
+from watchdog.core import evidence, overview, words
 from watchdog.core.verdicts import Cause, Finding, Kind
 from watchdog.core.wire import Purpose
 from watchdog.daemon import incidents, roll
 from watchdog.daemon.background import REST_PER_WORK
+from watchdog.daemon.board import Board, incident_in_brief
 from watchdog.daemon.job import Job
 from watchdog.daemon.messages import Command
 from watchdog.daemon.rank import Host
@@ -22,13 +23,15 @@ from watchdog.daemon.store import Store
 from watchdog.daemon.troubles import Troubles
 
 ANYBODY = -1
+_LATEST_INCIDENTS = 20
 
 
 class Control:
     def __init__(self, host: Host, roster: Roster, store: Store, troubles: Troubles) -> None:
         self._host, self._roster, self._store, self._troubles = host, roster, store, troubles
         self._surveys: WeakKeyDictionary[Job, Survey] = WeakKeyDictionary()
-        self._turns: dict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._boards: WeakKeyDictionary[Job, Board] = WeakKeyDictionary()
+        self._turns: dict[tuple[int, bool], asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def run(self, command: Command, uid: int) -> dict[str, Any]:
         try:
@@ -39,13 +42,16 @@ class Control:
     async def _run(self, command: Command, uid: int) -> object:
         if command.name == "status":
             return await self.status(uid)
-        async with self._turns[uid]:  # One at a time, with a rest after, so that a flood delays only its own user.
+        # One at a time, with a rest after, so that a flood delays only its own user. No kill queues behind a watch.
+        async with self._turns[uid, command.name == "overview"]:
             began = time.thread_time()
             result = await self._run_in_turn(command, uid)
             await asyncio.sleep(min((time.thread_time() - began) * REST_PER_WORK, 1))
         return result
 
     async def _run_in_turn(self, command: Command, uid: int) -> object:
+        if command.name == "overview":
+            return await self.overview(uid)
         if command.name == "incidents":
             return self.incidents(uid)
         if command.name == "explain":
@@ -83,6 +89,28 @@ class Control:
         shown = [with_verdict(each, job, uid) for job, each in zip(jobs, found, strict=True) if each is not None]
         hardware = hardware_status(self._host.hardware.report(time.monotonic()))
         return {"node": self._host.node, "jobs": shown, "troubles": self._troubles.current, **hardware}
+
+    async def overview(self, uid: int) -> dict[str, Any]:
+        """All that a live view shows, small enough to be asked for again and again."""
+        jobs = list(self._roster.jobs.values())
+        found = await asyncio.gather(*(self._boards.setdefault(job, Board()).read(job) for job in jobs))
+        stored = self._store.all()
+        return {
+            "node": self._host.node,
+            "time": time.time(),
+            "jobs": [with_verdict(each, job, uid) for job, each in zip(jobs, found, strict=True) if each is not None],
+            "troubles": self._troubles.current,
+            "machine": overview.machine(self._host.hardware.report(time.monotonic())),
+            "incidents": [incident_in_brief(each, uid in (0, each.uid)) for each in stored[-_LATEST_INCIDENTS:]],
+            "incidents_stored": len(stored),
+        }
+
+    async def node(self, job_id: str, name: str) -> dict[str, Any]:
+        """One node's share of a job. Raises LookupError."""
+        job = next((each for each in self._roster.jobs.values() if id_of(each) == job_id), None)
+        if job is None:
+            raise LookupError("no job has that id here; api/v1/overview lists them")
+        return await self._boards.setdefault(job, Board()).node(job, name)
 
     def incidents(self, uid: int) -> list[dict[str, Any]]:
         return [each.shown(private=uid in (0, each.uid)) for each in self._store.all()]

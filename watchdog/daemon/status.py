@@ -9,10 +9,11 @@ from typing import Any
 
 import msgspec
 
-from watchdog.core import evidence
+from watchdog.core import evidence, overview, words
 from watchdog.core.hardware import Hardware, is_healthy
 from watchdog.core.judge import judge
 from watchdog.core.samples import RankReport
+from watchdog.core.verdicts import Finding, Kind
 from watchdog.core.view import View
 from watchdog.core.wire import Purpose
 from watchdog.daemon import roll
@@ -67,16 +68,20 @@ def with_verdict(status: dict[str, Any], job: Job, uid: int) -> dict[str, Any]:
     return status | {"summary": ending.verdict.finding.summary}
 
 
-def _status(job: Job, view: View) -> dict[str, Any]:
+def heading(job: Job, view: View) -> tuple[dict[str, Any], Finding | None]:
+    """What `status` and the overview both say of a job, and the finding that they point by."""
     context = job.context
     decision = judge(view) if view.ranks else None
     state, summary = (decision.state, decision.summary) if decision else ("starting", "no rank has registered")
     budget = decision and (decision.outer or decision.budget)
+    alarms = [alarm.finding for alarm in job.alarms.active]
     if (ending := job.endings.get(context.current)) is not None:
         summary, budget = ending.verdict.finding.headline, None
         state = "observed" if ending.observed else "ending" if view.live else "ended"
-    warnings = [{"kind": alarm.finding.kind.value, "summary": alarm.finding.headline} for alarm in job.alarms.active]
-    return {
+    warned = any(each.kind is Kind.STALL for each in alarms)
+    finding = ending.verdict.finding if ending else decision and overview.suspicion(view, decision, warned)
+    warnings = [{"kind": each.kind.value, "summary": each.headline} for each in alarms]
+    fields = {
         "job": context.name,
         "id": id_of(job),
         "state": state,
@@ -87,11 +92,24 @@ def _status(job: Job, view: View) -> dict[str, Any]:
         "attempt": context.current.attempt.number,
         "mode": "observe" if job.gossip.observe else "enforce",
         "uid": context.key.uid,
-        "nodes": sorted({rank.node for rank in view.ranks.values()}),
-        "silent_nodes": sorted({absence.node for absence in view.absences}),
+        "scheduler_job": context.scheduler_job,
+        "verdict": ending and ending.verdict.finding.kind.value,
         "budget": budget
         and {"name": budget.name, "limit_s": _finite(budget.limit_s), "used_s": _finite(budget.used_s)},
         "warnings": warnings + _hardware_warnings(view),
+    }
+    return fields, finding
+
+
+def _status(job: Job, view: View) -> dict[str, Any]:
+    fields, finding = heading(job, view)
+    return fields | {
+        "culprits": msgspec.to_builtins(list(finding.culprits)) if finding else [],
+        "suspects": list(finding.suspects) if finding else [],
+        "nodes": sorted({rank.node for rank in view.ranks.values()}),
+        "silent_nodes": sorted({absence.node for absence in view.absences}),
+        "unseen_ranks": words.ranges(view.unseen),
+        "silent_ranks": words.ranges(number for absence in view.absences for number in absence.ranks),
         "ranks": msgspec.to_builtins(evidence.alike_states(view)),
         "node_details": _node_details(view),
     }
@@ -119,14 +137,14 @@ def hardware_status(hardware: Hardware) -> dict[str, Any]:
 def _node_details(view: View) -> list[dict[str, Any]]:
     states, by_node = evidence.rank_states(view), defaultdict(list)
     for rank in view.among(view.ranks):
-        by_node[rank.node].append(_rank_details(rank, states[rank.rank]))
+        by_node[rank.node].append(rank_details(rank, states[rank.rank]))
     return [
         {"node": node, "ranks": ranks, **hardware_status(view.hardware.get(node, Hardware()))}
         for node, ranks in sorted(by_node.items())
     ]
 
 
-def _rank_details(rank: RankReport, state: str) -> dict[str, Any]:
+def rank_details(rank: RankReport, state: str) -> dict[str, Any]:
     return {
         "rank": rank.rank,
         "pid": rank.pid,

@@ -3,8 +3,11 @@
 import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+import msgspec
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
@@ -15,17 +18,34 @@ from watchdog.daemon.config import ConfigError
 from watchdog.daemon.control import ANYBODY, Control
 
 _STATUS_KEPT_S = 0.5  # Each status is a roll call, which strangers must not be able to multiply.
+_PAGE = Path(__file__).with_name("page")
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self';"
+    " connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none';"
+    " require-trusted-types-for 'script'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
 
 
 class Web:
     def __init__(self, control: Control, registry: CollectorRegistry, is_healthy: Callable[[], bool]) -> None:
         self._control, self._registry, self._is_healthy = control, registry, is_healthy
         self._status: tuple[float, asyncio.Task[dict[str, Any]]] | None = None
+        self._overview: asyncio.Task[tuple[float, bytes]] | None = None
         app = web.Application()
         app.router.add_get("/healthz", self._healthz)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/api/v1/status", self._api_status)
         app.router.add_get("/api/v1/incidents", self._api_incidents)
+        app.router.add_get("/api/v1/overview", self._api_overview)
+        app.router.add_get("/api/v1/node", self._api_node)
+        for file in _PAGE.iterdir():  # Read now, so that an upgrade on the disk cannot pair a new page with old routes.
+            if file.suffix in _TYPES:
+                path = "/" if file.name == "index.html" else f"/page/{file.name}"
+                app.router.add_get(path, partial(_serve, file.read_bytes(), _TYPES[file.suffix]))
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5)
 
     async def start(self, address: Address) -> Address:
@@ -56,3 +76,27 @@ class Web:
 
     async def _api_incidents(self, request: web.Request) -> web.Response:
         return web.json_response(self._control.incidents(ANYBODY))
+
+    async def _api_overview(self, request: web.Request) -> web.Response:
+        task = self._overview
+        if task is None or (task.done() and (task.exception() or time.monotonic() > task.result()[0])):
+            task = self._overview = spawn(self._encode_overview())
+        return await _serve((await asyncio.shield(task))[1], "application/json", request)
+
+    async def _encode_overview(self) -> tuple[float, bytes]:
+        """With the time until which it is served."""
+        body = msgspec.json.encode(await self._control.overview(ANYBODY))
+        return time.monotonic() + _STATUS_KEPT_S, body
+
+    async def _api_node(self, request: web.Request) -> web.Response:
+        if not {"job", "name"} <= request.query.keys():
+            raise web.HTTPBadRequest(text="give ?job=ID&name=NODE; api/v1/overview lists both\n")
+        try:
+            found = await self._control.node(request.query["job"], request.query["name"])
+        except LookupError as error:
+            raise web.HTTPNotFound(text=f"{error}\n") from None
+        return await _serve(msgspec.json.encode(found), "application/json", request)
+
+
+async def _serve(body: bytes, content_type: str, request: web.Request) -> web.Response:
+    return web.Response(body=body, content_type=content_type, charset="utf-8", headers=_HEADERS)

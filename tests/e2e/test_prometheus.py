@@ -1,0 +1,223 @@
+"""Real Prometheus scrapes two daemons with stand-in GPUs through a hang. The tests share that one story."""
+
+import http.server
+import math
+import os
+import pwd
+import re
+import shutil
+import tempfile
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from harness.hardware import GIB, Machine, take_gpus
+from harness.jobs import SHORT, UNTIL_TOLD, Job
+from harness.processes import ending_what_is_started, free_port, wait_for
+from harness.prometheus import ROOT, Prometheus, Viewer, dashboards, need, promtool, rules
+from prometheus_client.parser import text_string_to_metric_families
+
+NAME = r"""<script>"a" 'b' \n\ {c="d"} (e|.*)+ $job</script>"""
+STALL_S = 4
+HANG = """
+    for step in steps():
+        if LAST and os.path.exists("strike"):
+            mark("fault")
+            sleep_for_ever()
+"""
+
+
+class Sink(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_response(204)
+        self.end_headers()
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture(scope="module")
+def story(nvml_library, forks):
+    need("prometheus")
+    folder = Path(tempfile.mkdtemp(prefix="md-"))
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Sink) as sink, ending_what_is_started():
+        threading.Thread(target=sink.serve_forever, daemon=True).start()
+        config = folder / "meshdog.toml"
+        config.write_text(f'[[webhooks]]\nurl = "http://127.0.0.1:{sink.server_port}/"\nformat = "json"\n')
+        config.chmod(0o600)
+        port, machines = free_port(), [Machine(folder, f"node{n}", nvml_library, gpus=4) for n in range(2)]
+        machines[0].gpu(3, utilization=90, rows="1 0 1 0")
+        for number, machine in enumerate(machines):
+            machine.env["MESHDOG_COLLECT_INTERVAL"] = "300ms"
+            machine.start(host=f"127.0.0.{number + 2}", port=port, flags=["--config", config])
+        yield play(folder, machines, forks)
+        sink.shutdown()
+    for machine in machines:
+        assert "Traceback" not in machine.daemon.log
+    shutil.rmtree(folder)
+
+
+def play(folder, machines, forks):
+    nodes = [machine.daemon for machine in machines]
+    prometheus = Prometheus(folder, [node.http for node in nodes])
+    fresh = machines[0].ready().daemon.get("/metrics")
+    machines[1].ready()
+    start = math.floor(time.time())
+
+    def rendezvous(first_elsewhere):
+        return lambda rank: {"MASTER_ADDR": "127.0.0.2" if rank >= first_elsewhere else "localhost"}
+
+    options = {"name": NAME, "timeouts": SHORT | {"stall": STALL_S}, "env": {"SLURM_JOB_ID": 77}}
+    hung = take_gpus(Job(folder, nodes, HANG, forks=forks, rank_env=rendezvous(2), **options), machines)
+    body = UNTIL_TOLD.replace("None", "None, pace=0.02")
+    nameless = Job(folder, nodes, body, size=2, timeouts={}, env={"MESHDOG_JOB": ""}, rank_env=rendezvous(1))
+    for rank, machine in enumerate(machines):
+        machine.gpu(2, processes=f"{nameless.pid(rank)} {GIB}")
+    prometheus.wait("count(meshdog_rank_step_duration_seconds) == 6 and count(meshdog_job_peers == 1) == 4")
+    machines[1].port("mlx5_0", **{"counters/symbol_error": 45})
+
+    hung.touch("strike")
+    hung.statuses()
+    verdict = hung.verdict("hang", [3])
+    prometheus.wait(
+        'count(meshdog_incident_culprit_info) == 2 and count(meshdog_incidents_total{kind="hang"} > 0) == 2'
+    )
+    prometheus.wait('sum(meshdog_alerts_total{outcome="delivered"}) > 0')
+    end = wait_for(lambda: a_second_with_every_daemon_scraped(prometheus), "both daemons to be scraped")
+    key = prometheus.query('meshdog_job_info{scheduler_job="77"}', time=end)[0]["metric"]["job_key"]
+    views = {
+        name: Viewer(prometheus, dashboard, start, end, job=key, node=nodes[1].http)
+        for name, dashboard in dashboards().items()
+    }
+    scrape, query = nodes[1].get("/metrics"), views["fleet"].run
+    nameless.touch("finish")
+    return SimpleNamespace(**locals())
+
+
+def a_second_with_every_daemon_scraped(prometheus):
+    second = math.ceil(time.time())
+    prometheus.wait(f"min(timestamp(up)) > {second}")
+    return values(prometheus.query("up", time=second)) == [1, 1] and second
+
+
+def samples(text):
+    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+
+def values(results):
+    return [float(each["value"][1]) for each in results]
+
+
+def test_promtool_accepts_a_scrape_in_which_the_name_stays_text(story):
+    done = promtool("check", "metrics", input=story.scrape)
+    assert (done.returncode, done.stdout + done.stderr) == (0, "")
+    infos = [each["metric"] for each in story.query(f'meshdog_job_info{{job_key="{story.key}"}}')]
+    owner = pwd.getpwuid(os.getuid()).pw_name
+    assert [(each["job_name"], each["owner"], each["mode"]) for each in infos] == [(NAME, owner, "enforce")] * 2
+
+
+def test_the_page_lists_exactly_the_metrics_and_labels_of_a_scrape(story):
+    page = (ROOT / "docs" / "metrics.md").read_text()
+    rows = re.findall(r"^\| `(meshdog_\w+)` \|([^|]*)\|", page, re.MULTILINE)
+    groups = {"job": "`job_name` `job_key`", "rank": "`job_name` `job_key` `rank`", "GPU": "`gpu` `uuid`"}
+    listed = {
+        name: set(re.findall(r"`(\w+)`", re.sub(r"\*(\w+)\*", lambda found: groups[found[1]], labels)))
+        for name, labels in rows
+    }
+    assert listed == {each.name: set(each.labels) for each in samples(story.scrape) if each.name.startswith("meshdog_")}
+
+
+def test_counters_are_there_from_the_start_so_that_increase_sees_the_first_incident(story):
+    def counters(text):
+        found = (
+            each for each in samples(text) if each.name in ("meshdog_incidents_total", "meshdog_mesh_dropped_total")
+        )
+        return {(each.name, *each.labels.values()): each.value for each in found}
+
+    assert counters(story.fresh) == dict.fromkeys(counters(story.scrape), 0)
+    assert len(story.query('increase(meshdog_incidents_total{kind="hang", action="killed"}[5m]) > 0')) == 2
+
+
+@pytest.mark.parametrize("name", ["fleet", "job", "node"])
+def test_every_query_of_a_dashboard_returns_data(story, name):
+    view, empty = story.views[name], []
+    panels = [panel for panel in view.dashboard["panels"] if panel["type"] != "row"]
+    for panel in panels:
+        labels = set()
+        for target in panel["targets"]:
+            results = view.run(target["expr"].removesuffix(" or vector(0)"), target.get("instant"))
+            found = {label for each in results for label in each["metric"]}
+            if not results or not found >= set(re.findall(r"{{(\w+)}}", target.get("legendFormat", ""))):
+                empty.append((panel["title"], target["expr"]))
+            labels |= found
+        for each in panel.get("transformations", ()):
+            if each["id"] == "organize":
+                assert {name for name in each["options"]["renameByName"] if not name.startswith("Value")} <= labels
+    assert len(panels) > 15
+    assert empty == []
+    assert view.marks("Warnings")
+
+
+def test_the_rules_evaluate_and_use_only_metrics_that_exist(story):
+    loaded = [rule for group in story.prometheus.api("rules")["groups"] for rule in group["rules"]]
+    assert {rule["name"]: rule["health"] for rule in loaded} == {rule["alert"]: "ok" for rule in rules()}
+    used = {name for rule in rules() for name in re.findall(r"meshdog_\w+", rule["expr"])}
+    assert used <= {each.name for each in samples(story.scrape)}
+    for name in ("MeshdogBusyGpusUnwatched", "MeshdogGpuUnhealthy"):
+        pending = story.prometheus.wait(f'ALERTS{{alertname="{name}"}}')
+        assert [each["metric"]["instance"] for each in pending] == [story.nodes[0].http]
+
+
+def test_a_job_is_one_although_its_first_node_spells_the_rendezvous_localhost(story):
+    assert story.views["job"].choices("job")[f"{NAME} {story.key}"] == story.key
+    assert story.views["node"].choices("node") == {f"{node.name} {node.http}": node.http for node in story.nodes}
+    assert len({each["metric"]["job_name"] for each in story.query("meshdog_job_info")}) == 3
+    assert values(story.query("count by (job_key) (meshdog_job_info)")) == [2, 2]
+    assert len(story.views["fleet"].panel("Jobs")) == 2
+    assert len(story.views["job"].panel("Ranks that stand out")) == 4
+
+
+def test_an_incident_that_both_nodes_hold_is_shown_once(story):
+    assert values(story.views["fleet"].panel("Verdicts")) == [1]
+    (blamed,) = story.views["fleet"].panel("Nodes blamed")
+    assert (blamed["metric"]["instance"], values([blamed])) == (story.nodes[1].http, [1])
+    for view in story.views.values():
+        ((at, labels),) = view.marks("Verdicts")
+        assert at == pytest.approx(story.verdict["time"], abs=STALL_S / 2)
+        said = [labels[name] for name in ("id", "job_name", "kind", "culprit")]
+        assert said == [story.verdict["id"], NAME, "hang", "rank 3 on node1"]
+    stalls = {each["id"] for node in story.nodes for each in node.warnings(story.hung, "stall")}
+    marked = [labels["id"] for _, labels in story.views["job"].marks("Warnings") if labels["kind"] == "stall"]
+    assert sorted(marked) == sorted(stalls) != []
+
+
+def test_states_single_out_the_culprit_while_the_job_hangs(story):
+    def seen(metric, label):
+        found = story.query(f'max_over_time({metric}{{job_key="{story.key}"}}[5m]) == 1')
+        return {(each["metric"][label], each["metric"]["state"]) for each in found}
+
+    assert seen("meshdog_rank_state", "rank") >= {("0", "waiting"), ("2", "waiting"), ("3", "idle"), ("3", "failed")}
+    assert {state for _, state in seen("meshdog_job_state", "job_key")} >= {"running", "stalled", "ended"}
+    assert values(story.query("sum without (state) (meshdog_rank_state)")) == [1] * 6
+
+
+def test_the_hang_costs_its_four_gpus_their_time_and_the_healthy_job_nothing(story):
+    lost = {
+        each["metric"]["job_key"]: values([each])[0]
+        for each in story.query("sum by (job_key) (meshdog_job_stall_gpu_seconds_total)")
+    }
+    hung_s = story.hung.ended_at - float(story.hung.read("fault"))
+    assert values(story.query("sum(meshdog_stall_gpu_seconds_total)")) == pytest.approx([lost[story.key]])
+    assert 4 * (STALL_S - 0.5) < lost.pop(story.key) < 4 * (hung_s + 0.5)
+    assert list(lost.values()) == [0]
+    assert values(story.query("resets(meshdog_stall_gpu_seconds_total[5m])")) == [0, 0]
+
+
+def test_series_go_with_their_job_and_its_gpus_are_no_longer_watched(story):
+    (key,) = {each["metric"]["job_key"] for each in story.query("meshdog_job_info")} - {story.key}
+    assert values(story.query("sum(meshdog_gpu_watched)")) == [2]
+    story.prometheus.wait(f'absent({{job_key="{key}", id=""}}) and on () sum(up) == 2')
+    assert [node.metric("meshdog_gpu_watched") for node in story.nodes] == [0, 0]

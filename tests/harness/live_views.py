@@ -1,0 +1,213 @@
+"""A real browser and a real terminal, and a job of 16,384 made-up ranks behind the daemon's own HTTP server."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import select
+import shutil
+import struct
+import subprocess
+import termios
+import threading
+from types import SimpleNamespace
+from unittest import mock
+
+import pyte
+import pytest
+
+from harness.daemons import MESHDOG
+from harness.processes import clean_env, wait_for
+from watchdog.core.hardware import Concern, Gpu, GpuUse, Hardware, Link, Reading, Severity
+from watchdog.core.samples import Collective, Counters, Group, RankReport, Snapshot
+from watchdog.core.verdicts import Attempt
+from watchdog.core.view import Absence, View
+from watchdog.daemon import roll
+from watchdog.daemon.control import Control
+from watchdog.daemon.store import Store
+from watchdog.daemon.troubles import Troubles
+from watchdog.daemon.web import Web
+
+_QUIET = "disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+_COUNTERS = (
+    "throttle_reasons pcie_replays ecc_corrected ecc_uncorrected nvlinks_active nvlink_errors remapped_corrected"
+    " remapped_uncorrected remap_pending remap_failed fabric_state fabric_unhealthy recovery_action mig_enabled"
+)
+
+
+@contextlib.contextmanager
+def chromium():
+    browser, driver = shutil.which("chromium") or shutil.which("chromium-browser"), shutil.which("chromedriver")
+    if not browser or not driver:
+        pytest.skip("needs chromium and chromedriver")
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions()
+    options.binary_location = browser
+    for flag in ["headless", "no-proxy-server", *_QUIET.split(), *["no-sandbox"] * (os.geteuid() == 0)]:
+        options.add_argument(f"--{flag}")
+    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as session:
+        yield Browser(session)
+
+
+class Browser:
+    def __init__(self, session):
+        self.session, self.run = session, session.execute_script
+
+    def open(self, address, path="/"):
+        self.look()
+        self.session.get_log("browser")
+        self.session.get(f"http://{address}{path}")
+
+    def look(self, width=1200, height=900, scheme="light"):
+        metrics = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        self.session.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+        features = [{"name": "prefers-color-scheme", "value": scheme}]
+        self.session.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
+
+    def texts(self, selector):
+        script = "return [...document.querySelectorAll(arguments[0])].filter(e => e.checkVisibility())"
+        return self.run(f"{script}.map(e => e.innerText.replace(/\\s+/g, ' ').trim())", selector)
+
+    def shows(self, selector, words):
+        def found():
+            return next((text for text in self.texts(selector) if words in text), None)
+
+        return wait_for(found, lambda: f"{words!r} in {selector}: {self.texts('body')}", interval=0.1)
+
+    def mouse(self, x, y, click=False):
+        for kind in ["mouseMoved", *["mousePressed", "mouseReleased"] * click]:
+            event = {"type": kind, "x": x, "y": y, "button": "left" if click else "none", "clickCount": 1}
+            self.session.execute_cdp_cmd("Input.dispatchMouseEvent", event)
+
+    def requests(self):
+        return self.run("return performance.getEntriesByType('resource').map(e => e.toJSON())")
+
+    def complaints(self):
+        return [each["message"] for each in self.session.get_log("browser")]
+
+
+class Terminal:
+    def __init__(self, *arguments, columns=100, lines=30, **env):
+        self._master, slave = os.openpty()
+        self.screen, self.output, self.process = pyte.Screen(columns, lines), b"", None
+        self._stream = pyte.ByteStream(self.screen)
+        self.resize(columns, lines)
+        self.process = subprocess.Popen(
+            [*MESHDOG, "status", "--watch", "--interval", "200ms", *arguments],
+            stdin=slave,
+            stdout=slave,
+            stderr=slave,
+            env=clean_env(**{"TERM": "xterm-256color", "NO_COLOR": "", "PYTHONIOENCODING": "utf-8"} | env),
+            start_new_session=True,
+            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+        )
+        os.close(slave)
+
+    def resize(self, columns, lines):
+        self.screen.resize(lines, columns)
+        self.screen.reset()
+        fcntl.ioctl(self._master, termios.TIOCSWINSZ, struct.pack("HHHH", lines, columns, 0, 0))
+
+    def type(self, keys):
+        os.write(self._master, keys)
+
+    def text(self):
+        with contextlib.suppress(OSError):
+            while select.select([self._master], [], [], 0.02)[0]:
+                self.output += (data := os.read(self._master, 65536))
+                self._stream.feed(data)
+        return "\n".join(line.rstrip() for line in self.screen.display)
+
+    def shows(self, *phrases):
+        def found():
+            return all(each in text for each in phrases) and text if (text := self.text()) else None
+
+        return wait_for(found, lambda: f"{phrases} in\n{self.text()}")
+
+    def status(self):
+        wait_for(lambda: (self.text(), self.process.poll())[1] is not None, "the watch to end")
+        self.text()
+        os.close(self._master)
+        return self.process.returncode
+
+
+def node_of(rank):
+    return f"gpu-{rank // 8:04}"
+
+
+def large_view(size=16384, hung=9137, silent=(), unseen=(), hot=None):
+    """Nodes of eight ranks and eight GPUs. With `hung`, every other rank has waited 47 s for that one."""
+    values = dict.fromkeys(_COUNTERS.split(), 0) | {"memory_used_bytes": 71 * 2**30, "memory_total_bytes": 80 * 2**30}
+    busy, idle = (
+        {name: Reading("value", value) for name, value in (values | each).items()}
+        for each in (
+            {"utilization_ratio": 1, "temperature_celsius": 58, "power_watts": 142},
+            {"utilization_ratio": 0, "temperature_celsius": 36, "power_watts": 71},
+        )
+    )
+    quiet_s = 0.1 if hung is None else 47
+    ages = dict.fromkeys(("quiet_s", "beat_age_s", "stride_age_s"), quiet_s)
+    ranks, gpus = {}, {}
+    for rank in sorted(set(range(size)) - {*silent, *unseen}):
+        waits = hung not in (None, rank)
+        groups = (Group("0", (), (Collective(900 + waits, "all_reduce", pending=waits),)),)
+        ranks[rank] = RankReport(
+            rank,
+            node_of(rank),
+            pid=4100 + rank % 8,
+            step=18250,
+            beats=18250,
+            step_s=1.5,
+            snapshot=Snapshot((("secret_train.py", 88, "main"),), waits, groups),
+            counters=Counters(900 + waits, 900, waits, quiet_s, 0.1),
+            gpu=GpuUse((f"GPU-{rank:036}",)),
+            **ages,
+        )
+        gpu = Gpu(rank % 8, f"GPU-{rank:036}", "Stand-in H100", readings=idle if rank == hung else busy)
+        gpus.setdefault(node_of(rank), []).append(gpu)
+    links = tuple(Link(f"mlx5_{index}:1", "active", rate_gbps=400) for index in range(8))
+    concerns = {}
+    if hot is not None:
+        text = f"GPU {hot % 8} is slowed by heat"
+        concerns[node_of(hot)] = (Concern("gpu", Severity.WARNING, text, gpu=f"GPU-{hot:036}"),)
+    hardware = {node: Hardware(concerns.get(node, ()), tuple(its), links) for node, its in gpus.items()}
+    absences = (Absence(node_of(silent[0]), tuple(silent)),) if silent else ()
+    return View(size, ranks, absences=absences, hardware=hardware)
+
+
+class MadeUpJob:
+    def __init__(self, view, name):
+        current = mock.Mock(attempt=Attempt(1, "0123456789"), verdict=None)
+        key = SimpleNamespace(world_size=view.world_size, uid=1207)
+        self.context = SimpleNamespace(name=name, key=key, current=current, scheduler_job="881204")
+        self.gossip, self.alarms, self.endings = SimpleNamespace(observe=False), SimpleNamespace(active=[], ids=()), {}
+
+
+@contextlib.contextmanager
+def serving(view, folder, name="pretrain-70b"):
+    """The production Control and Web. Only the job, and the roll call that gives its view, are made up."""
+    served = SimpleNamespace(view=view, roll_calls=0, store=Store(str(folder)), troubles=Troubles())
+
+    async def call_roll(job, purpose):
+        served.roll_calls += 1
+        return roll.Roll(served.view, False, set())
+
+    here = SimpleNamespace(report=lambda now: view.hardware.get(node_of(0), Hardware()))
+    roster = SimpleNamespace(jobs={name: MadeUpJob(view, name)})
+    served.control = Control(SimpleNamespace(node=node_of(0), hardware=here), roster, served.store, served.troubles)
+    web, loop = Web(served.control, None, lambda: True), asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    served.wait = lambda coroutine: asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+    with mock.patch.object(roll, "call_roll", call_roll):
+        served.http = f"127.0.0.1:{served.wait(web.start(('127.0.0.1', 0)))[1]}"
+        try:
+            yield served
+        finally:
+            served.wait(web.close())
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join()
+            loop.close()

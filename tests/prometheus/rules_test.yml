@@ -1,0 +1,209 @@
+# promtool test rules tests/prometheus/rules_test.yml
+# Each case lists all that fires, by any rule. Its other series are the look-alikes for which nothing may.
+rule_files:
+  - ../../dashboards/prometheus/meshdog.rules.yml
+
+tests:
+  - name: a dead daemon warns, and neither a restart nor another exporter does
+    interval: 1m
+    input_series:
+      - { series: 'up{job="meshdog", instance="dead"}', values: 1 0x20 }
+      - { series: 'up{job="meshdog", instance="restarted"}', values: 1x17 0 0 0 1 }
+      - { series: 'up{job="other", instance="other"}', values: 0x20 }
+    promql_expr_test:
+      - expr: &firing group without (alertstate, job) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - { labels: '{alertname="MeshdogDaemonDown", instance="dead", severity="warning"}', value: 1 }
+    alert_rule_test:
+      - alertname: MeshdogDaemonDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { job: meshdog, instance: dead, severity: warning }
+            exp_annotations:
+              summary: The daemon at dead does not answer, so no job there is watched.
+              next_action: Check that the node is up, then run `systemctl status meshdog` on it.
+
+  - name: three dead daemons page only once they are over a quarter of all
+    interval: 1m
+    input_series:
+      - { series: 'up{job="meshdog", instance="a"}', values: 0x40 }
+      - { series: 'up{job="meshdog", instance="b"}', values: 0x40 }
+      - { series: 'up{job="meshdog", instance="c"}', values: 0x40 }
+      - { series: 'up{job="meshdog", instance="d"}', values: 1x20 0x20 }
+      - { series: 'up{job="meshdog", instance="e"}', values: 1x40 }
+      - { series: 'up{job="meshdog", instance="f"}', values: 1x40 }
+      - { series: 'up{job="meshdog", instance="g"}', values: 1x40 }
+      - { series: 'up{job="meshdog", instance="h"}', values: 1x40 }
+      - { series: 'up{job="meshdog", instance="i"}', values: 1x40 }
+      - { series: 'up{job="meshdog", instance="j"}', values: 1x40 }
+      - { series: 'up{job="meshdog", instance="k"}', values: 1x40 }
+      - { series: 'up{job="meshdog", instance="l"}', values: 1x40 }
+    promql_expr_test:
+      - expr: &paging group by (alertname) (ALERTS{alertstate="firing", severity="critical"})
+        eval_time: 20m
+        exp_samples: []
+      - expr: *paging
+        eval_time: 40m
+        exp_samples:
+          - { labels: '{alertname="MeshdogManyDaemonsDown"}', value: 1 }
+
+  - name: a scrape job of another name warns
+    interval: 1m
+    input_series:
+      - { series: 'up{job="watchdogs", instance="a"}', values: 1x20 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - { labels: '{alertname="MeshdogNotScraped", severity="warning"}', value: 1 }
+
+  - name: a loop that has stopped warns, and neither a slow nor a restarted one does
+    interval: 15s
+    input_series:
+      - { series: 'up{job="meshdog", instance="stuck"}', values: 1x40 }
+      - { series: 'meshdog_ticks_total{job="meshdog", instance="stuck"}', values: 0+150x8 1200x32 }
+      - { series: 'up{job="meshdog", instance="slow"}', values: 1x40 }
+      - { series: 'meshdog_ticks_total{job="meshdog", instance="slow"}', values: 0+45x40 }
+      - { series: 'up{job="meshdog", instance="restarted"}', values: 1x40 }
+      - { series: 'meshdog_ticks_total{job="meshdog", instance="restarted"}', values: 90000+150x20 0+150x20 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - { labels: '{alertname="MeshdogNotJudging", instance="stuck", severity="warning"}', value: 1 }
+
+  - name: a daemon's troubles warn when they last, and not while they are brief
+    interval: 1m
+    input_series:
+      - &up { series: 'up{job="meshdog", instance="a"}', values: 1x120 }
+      - { series: 'meshdog_collector_success{instance="a", collector="nvml"}', values: 1 0x20 }
+      - { series: 'meshdog_collector_success{instance="b", collector="nvml"}', values: 1x17 0x3 }
+      - { series: 'meshdog_config_reload_success{instance="a"}', values: 1 0x20 }
+      - { series: 'meshdog_config_reload_success{instance="b"}', values: 0x10 1x7 0x2 }
+      - { series: 'meshdog_incidents_unsaved{instance="a"}', values: 0 2x20 }
+      - { series: 'meshdog_incidents_unsaved{instance="b"}', values: 0x19 1 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - labels: '{alertname="MeshdogCollectorFailing", instance="a", collector="nvml", severity="warning"}'
+            value: 1
+          - { labels: '{alertname="MeshdogReloadFailed", instance="a", severity="warning"}', value: 1 }
+          - { labels: '{alertname="MeshdogIncidentsUnsaved", instance="a", severity="warning"}', value: 1 }
+
+  - name: another key warns, and neither a stray packet nor a starting job does
+    interval: 1m
+    input_series:
+      - *up
+      - { series: 'meshdog_mesh_dropped_total{instance="a", reason="key"}', values: 0+12x20 }
+      - { series: 'meshdog_mesh_dropped_total{instance="b", reason="key"}', values: 0x9 3x10 }
+      - { series: 'meshdog_mesh_dropped_total{instance="b", reason="no_job"}', values: 0+500x20 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - { labels: '{alertname="MeshdogWrongKey", instance="a", severity="warning"}', value: 1 }
+
+  - name: failing deliveries page once for the fleet, and a retry that works does not
+    interval: 1m
+    input_series:
+      - *up
+      - { series: 'meshdog_alert_delay_seconds{instance="a", target="slack"}', values: 0+60x20 }
+      - { series: 'meshdog_alert_delay_seconds{instance="b", target="slack"}', values: 0+60x20 }
+      - { series: 'meshdog_alert_delay_seconds{instance="a", target="json"}', values: 0x16 30+60x3 }
+      - { series: 'meshdog_alerts_total{instance="a", target="teams", outcome="failed"}', values: 0x10 1x50 }
+      - { series: 'meshdog_alerts_total{instance="b", target="teams", outcome="failed"}', values: 0x10 1x50 }
+      - { series: 'meshdog_alerts_total{instance="a", target="drain", outcome="dropped"}', values: 0x10 1x50 }
+      - { series: 'meshdog_alerts_total{instance="a", target="json", outcome="delivered"}', values: 0+1x60 }
+      - { series: 'meshdog_alerts_total{instance="b", target="json", outcome="by_peer"}', values: 0+1x60 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - { labels: '{alertname="MeshdogAlertsDelayed", target="slack", severity="critical"}', value: 1 }
+          - { labels: '{alertname="MeshdogAlertsLost", target="teams", severity="critical"}', value: 1 }
+          - { labels: '{alertname="MeshdogAlertsLost", target="drain", severity="critical"}', value: 1 }
+      - { expr: *firing, eval_time: 60m, exp_samples: [] }
+
+  - name: busy GPUs with no job inform, and idle, watched and starting ones do not
+    interval: 1m
+    input_series:
+      - *up
+      - { series: 'meshdog_gpu_utilization_ratio{instance="a", gpu="0"}', values: 0.9x40 }
+      - { series: 'meshdog_gpu_watched{instance="a", gpu="0"}', values: 0x40 }
+      - { series: 'meshdog_gpu_utilization_ratio{instance="a", gpu="1"}', values: 0.9x40 }
+      - { series: 'meshdog_gpu_watched{instance="a", gpu="1"}', values: 0x40 }
+      - { series: 'meshdog_gpu_utilization_ratio{instance="a", gpu="2"}', values: 0.9x40 }
+      - { series: 'meshdog_gpu_watched{instance="a", gpu="2"}', values: 1x40 }
+      - { series: 'meshdog_gpu_utilization_ratio{instance="idle", gpu="0"}', values: 0x40 }
+      - { series: 'meshdog_gpu_watched{instance="idle", gpu="0"}', values: 0x40 }
+      - { series: 'meshdog_gpu_utilization_ratio{instance="watched", gpu="0"}', values: 1x40 }
+      - { series: 'meshdog_gpu_watched{instance="watched", gpu="0"}', values: 1x40 }
+      - { series: 'meshdog_gpu_utilization_ratio{instance="compiling", gpu="0"}', values: 0x24 1x15 }
+      - { series: 'meshdog_gpu_watched{instance="compiling", gpu="0"}', values: 0x40 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 40m
+        exp_samples:
+          - { labels: '{alertname="MeshdogBusyGpusUnwatched", instance="a", severity="info"}', value: 1 }
+    alert_rule_test:
+      - alertname: MeshdogBusyGpusUnwatched
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: { instance: a, severity: info }
+            exp_annotations:
+              summary: 2 busy GPUs at a belong to no job that its daemon watches.
+              next_action: >-
+                Find the owner with `nvidia-smi`. The job needs watchdog.beat(), and a way to the daemon's socket.
+
+  - name: lasting hardware trouble warns, and one Xid, a flap or a port that was always down does not
+    interval: 1m
+    input_series:
+      - *up
+      - { series: 'meshdog_gpu_healthy{instance="a", gpu="0"}', values: 1 0x20 }
+      - { series: 'meshdog_gpu_healthy{instance="a", gpu="1"}', values: 1x9 0x10 }
+      - { series: 'meshdog_link_up{instance="a", link="cut"}', values: 1x5 0x15 }
+      - { series: 'meshdog_link_up{instance="a", link="flapped"}', values: 1x18 0 0 1 }
+      - { series: 'meshdog_link_up{instance="a", link="unused"}', values: 0x20 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - labels: '{alertname="MeshdogGpuUnhealthy", instance="a", gpu="0", severity="warning", also_by_webhook="true"}'
+            value: 1
+          - labels: '{alertname="MeshdogLinkDown", instance="a", link="cut", severity="warning", also_by_webhook="true"}'
+            value: 1
+
+  - name: three blames warn, and neither one on three nodes, a restart loop nor users' crashes do
+    interval: 1m
+    input_series:
+      - *up
+      - series: 'meshdog_incident_culprit_info{instance="a", id="1", job_key="j", kind="gpu_fault", culprit_node="bad"}'
+        values: 1x9
+      - series: 'meshdog_incident_culprit_info{instance="a", id="2", job_key="j", kind="node_lost", culprit_node="bad"}'
+        values: _x20 1x9
+      - series: 'meshdog_incident_culprit_info{instance="a", id="3", job_key="k", kind="hang", culprit_node="bad"}'
+        values: _x40 1x9
+      - series: 'meshdog_incident_culprit_info{instance="a", id="4", job_key="l", kind="gpu_fault", culprit_node="once"}'
+        values: 1x9
+      - series: 'meshdog_incident_culprit_info{instance="b", id="4", job_key="l", kind="gpu_fault", culprit_node="once"}'
+        values: 1x9
+      - series: 'meshdog_incident_culprit_info{instance="c", id="4", job_key="l", kind="gpu_fault", culprit_node="once"}'
+        values: 1x9
+      - series: 'meshdog_incident_culprit_info{instance="a", id="5", job_key="m", kind="hang", culprit_node="loop"}'
+        values: 1x9
+      - series: 'meshdog_incident_culprit_info{instance="a", id="6", job_key="m", kind="hang", culprit_node="loop"}'
+        values: 1x9
+      - series: 'meshdog_incident_culprit_info{instance="a", id="7", job_key="m", kind="hang", culprit_node="loop"}'
+        values: 1x9
+      - series: 'meshdog_incident_culprit_info{instance="a", id="8", job_key="n", kind="crash", culprit_node="loop"}'
+        values: 1x9
+      - series: 'meshdog_incident_culprit_info{instance="a", id="9", job_key="o", kind="crash", culprit_node="loop"}'
+        values: 1x9
+    promql_expr_test:
+      - { expr: *firing, eval_time: 35m, exp_samples: [] }
+      - expr: *firing
+        eval_time: 2h
+        exp_samples:
+          - { labels: '{alertname="MeshdogNodeBlamedRepeatedly", culprit_node="bad", severity="warning"}', value: 1 }
