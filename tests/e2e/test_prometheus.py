@@ -63,8 +63,8 @@ def story(nvml_library, forks):
 def play(folder, machines, forks):
     nodes = [machine.daemon for machine in machines]
     prometheus = Prometheus(folder, [node.http for node in nodes])
-    fresh = machines[0].ready().daemon.get("/metrics")
-    machines[1].ready()
+    machines[0].ready()
+    fresh = machines[1].ready().daemon.get("/metrics")
     start = math.floor(time.time())
 
     def rendezvous(first_elsewhere):

@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 from watchdog.core.hardware import Gpu, Link, is_healthy
 from watchdog.core.health.gpus import THROTTLES, throttle_reasons
 from watchdog.daemon.hardware import Monitor
+from watchdog.daemon.roster import Roster
 
 _GPU = ["gpu", "uuid"]
 _GAUGES = {
@@ -36,12 +37,13 @@ _COUNTERS = {
 
 
 class HardwareMetrics(Collector):
-    def __init__(self, monitor: Monitor) -> None:
-        self._monitor = monitor
+    def __init__(self, monitor: Monitor, roster: Roster) -> None:
+        self._monitor, self._roster = monitor, roster
 
     def collect(self) -> Iterator[Metric]:
         monitor, now = self._monitor, time.monotonic()
-        families = (*self._collectors(), *self._gpus(monitor.gpus(now), now), *_links(monitor.links(now)))
+        gpus = monitor.gpus(now)
+        families = (*self._collectors(), *self._gpus(gpus, now), *self._uses(gpus), *_links(monitor.links(now)))
         return (family for family in families if family.samples)
 
     def _collectors(self) -> Iterator[Metric]:
@@ -73,6 +75,16 @@ class HardwareMetrics(Collector):
             for reason in THROTTLES.values() if gpu.value("throttle_reasons") is not None else ():
                 throttled.add_metric([*labels, reason.replace(" ", "_")], reason in throttle_reasons(gpu))
         yield from (healthy, age, throttled)
+
+    def _uses(self, gpus: list[Gpu]) -> Iterator[Metric]:
+        info = GaugeMetricFamily("meshdog_gpu_info", "Its model and PCI address.", labels=[*_GPU, "model", "pci"])
+        watched = GaugeMetricFamily("meshdog_gpu_watched", "Whether a watched rank uses it.", labels=_GPU)
+        ranks = (rank for job in self._roster.jobs.values() for rank in job.context.ranks.values() if rank.alive)
+        used = {uuid for rank in ranks for uuid in rank.tenancy.uuids}
+        for gpu in gpus:
+            info.add_metric([str(gpu.index), gpu.uuid, gpu.name, gpu.pci], 1)
+            watched.add_metric([str(gpu.index), gpu.uuid], gpu.uuid in used)
+        yield from (info, watched)
 
 
 def _links(links: list[Link]) -> Iterator[Metric]:

@@ -5,6 +5,7 @@ import hashlib
 import ipaddress
 import os
 import socket
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
@@ -28,9 +29,15 @@ class JobKey:
     world_size: int
     kin: str = ""  # The label without the world size, on which ranks may wrongly disagree.
 
-    @property
-    def short(self) -> str:
-        return hashlib.sha256(f"{self.label}{self.host}".encode()).hexdigest()[:8]
+    def short(self, hosts: Iterable[str]) -> str:
+        """Alike on all its nodes, once they have told each other their `hosts`: their names for the rendezvous host."""
+        host = min(hosts, key=_unfitness, default=self.host)
+        return hashlib.sha256(f"{self.label}{host}".encode()).hexdigest()[:8]
+
+
+def _unfitness(name: str) -> tuple[bool, bool, bool, str]:
+    """A name is known to more nodes than an address, and loopback may be known to only one."""
+    return name.startswith("localhost@"), "@" in name, is_numeric(name), name
 
 
 def job_key(identity: Identity, process: Process, uid: int) -> JobKey:

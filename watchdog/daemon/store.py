@@ -5,6 +5,7 @@ import errno
 import logging
 import os
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 
 from msgspec.structs import replace
@@ -25,6 +26,7 @@ class Store:
         self.counts: Counter[tuple[str, str]] = Counter()
         self.failing = False
         self.added: set[str] = set()  # Those that it holds and did not find on the disk.
+        self.listeners: list[Callable[[Incident], None]] = []  # Told of each incident, and of each change to it.
         self._folder, self._kept = incident_folder(state_dir), kept
         self._unsaved: dict[str, Incident] = {}
         self._expired: list[str] = []
@@ -65,6 +67,11 @@ class Store:
             self._drop(alike.pop(next(index for index, each in enumerate(alike) if each.uid == uid)).id)
         if self._saving is None or self._saving.done():
             self._saving = spawn(self._save())
+        for listener in self.listeners:
+            try:
+                listener(incident)
+            except Exception:  # A kill may be waiting for this call.
+                log.exception("internal error")
 
     def _drop(self, incident_id: str) -> None:
         self._unsaved.pop(incident_id, None)

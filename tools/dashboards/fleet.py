@@ -1,0 +1,156 @@
+"""Every node and job. Graphs show aggregates, and tables only what is wrong or the worst few."""
+
+from panels import Column, dashboard, graph, row, stat, table
+from queries import (
+    LINK_ERRORS,
+    RANGE,
+    VERDICTS,
+    annotations,
+    deliveries,
+    incident_table,
+    incidents,
+    losses,
+    ranks_by_state,
+    with_job_name,
+    with_node_name,
+)
+
+_UP = 'up{job="meshdog"}'
+_BUSY_UNWATCHED = "(meshdog_gpu_utilization_ratio > bool 0.5) * (1 - meshdog_gpu_watched)"
+_CULPRITS = f"group by (id, kind, culprit_node) (last_over_time(meshdog_incident_culprit_info{RANGE}))"
+_BLAMES = f"count by (culprit_node, kind) ({_CULPRITS})"
+_BLAMED = f'label_replace(topk(50, {_BLAMES}), "node_name", "$1", "culprit_node", "(.*)")'
+_INSTANCES = f"topk by (node_name) (1, last_over_time(meshdog_node_info{RANGE}))"
+_JOB_STATE = "topk by (job_key) (1, count by (job_key, state) (meshdog_job_state == 1))"
+_JOB_OWNER = "topk by (job_key) (1, count by (job_key, job_name, owner, scheduler_job, mode) (meshdog_job_info)) ^ 0"
+_JOB_AGE = "min by (job_key) (meshdog_rank_beat_age_seconds)"
+
+
+def _trouble(what: str, query: str) -> str:
+    return f'label_replace(count by (instance) ({query}), "trouble", "{what}", "", "")'
+
+
+_TROUBLES = " or ".join(
+    _trouble(what, query)
+    for what, query in {
+        "daemon down": f"{_UP} == 0",
+        "collector failing": "meshdog_collector_success == 0",
+        "GPU unhealthy": "meshdog_gpu_healthy == 0",
+        "GPU busy, unwatched": f"{_BUSY_UNWATCHED} == 1",
+        "link went down": f"meshdog_link_up == 0 and max_over_time(meshdog_link_up{RANGE}) == 1",
+        "incidents unsaved": "meshdog_incidents_unsaved > 0",
+        "reload failed": "meshdog_config_reload_success == 0",
+    }.items()
+)
+
+FLEET = dashboard(
+    "fleet",
+    "Every job and node that meshdog watches. Click a job's key or a node's instance for its own dashboard.",
+    [],
+    annotations(),
+    [
+        stat("Daemons up", "Those that answered the last scrape.", f"sum({_UP})"),
+        stat("Daemons down", "No job is watched on these nodes.", f"sum(1 - {_UP})", bad_from=1),
+        stat(
+            "Jobs alive",
+            "Those with a living rank.",
+            "count(count by (job_key) (meshdog_rank_up == 1)) or vector(0)",
+        ),
+        stat("GPUs watched", "Those that a watched rank uses.", "sum(meshdog_gpu_watched)"),
+        stat("Busy, unwatched", "GPUs over 50 % busy with no watched rank.", f"sum({_BUSY_UNWATCHED})", bad_from=1),
+        stat("GPUs unhealthy", "With an open warning or fault.", "sum(1 - meshdog_gpu_healthy)", bad_from=1),
+        stat("Verdicts", "In the time range, each counted once.", f"count({incidents(VERDICTS)}) or vector(0)"),
+        stat(
+            "GPU time lost",
+            "To stalls, in the time range.",
+            "sum(increase(meshdog_stall_gpu_seconds_total[$__range]))",
+            "s",
+        ),
+        row("Jobs"),
+        table(
+            "Jobs",
+            "Those that have gone longest without a beat come first. The state is the one that most nodes see.",
+            ["job_name", "job_key", "owner", "scheduler_job", "mode", "state"],
+            [
+                Column(
+                    "Since a beat",
+                    f"{_JOB_AGE} * on (job_key) group_left (state) ({_JOB_STATE} ^ 0)"
+                    f" * on (job_key) group_left (job_name, owner, scheduler_job, mode) ({_JOB_OWNER})",
+                    "s",
+                ),
+                Column("Ranks", "max by (job_key) (meshdog_job_world_size)"),
+                Column("Nodes", "count by (job_key) (meshdog_job_world_size)"),
+                Column("Step", "max by (job_key) (meshdog_rank_step)"),
+                Column("Step time", "quantile by (job_key) (0.5, meshdog_rank_step_duration_seconds)", "s"),
+                Column("GPU time lost", "sum by (job_key) (meshdog_job_stall_gpu_seconds_total)", "s"),
+            ],
+            width=24,
+        ),
+        ranks_by_state(),
+        losses("meshdog"),
+        row("Incidents"),
+        incident_table(),
+        table(
+            "Nodes blamed",
+            "Verdicts in the time range whose culprit ran on the node. A job's own bug blames a node too.",
+            ["node_name", "instance", "kind"],
+            [
+                Column(
+                    "Verdicts",
+                    f"{_BLAMED} * on (node_name) group_left (instance) {_INSTANCES} or on (node_name, kind) {_BLAMED}",
+                )
+            ],
+        ),
+        table(
+            "Jobs that lost most",
+            "The 20 that lost most GPU time to stalls in the time range.",
+            ["job_name", "job_key"],
+            [
+                Column(
+                    "GPU time lost",
+                    with_job_name(
+                        "topk(20, sum by (job_key) (increase(meshdog_job_stall_gpu_seconds_total[$__range])) > 0)"
+                    ),
+                    "s",
+                )
+            ],
+        ),
+        row("Nodes"),
+        table(
+            "Nodes in trouble",
+            "What is wrong now, and with how many of the node's parts. At most 200 rows.",
+            ["instance", "trouble"],
+            [Column("Count", f"topk(200, {_TROUBLES})")],
+        ),
+        table(
+            "Links with errors",
+            "The 50 ports with most new errors in the last 15 minutes. Congestion is left out.",
+            ["node_name", "instance", "link", "event"],
+            [
+                Column(
+                    "Errors",
+                    with_node_name(f"topk(50, increase(meshdog_link_events_total{{{LINK_ERRORS}}}[15m]) > 0)"),
+                    "short",
+                )
+            ],
+        ),
+        graph(
+            "GPUs",
+            "Busy is the sum of their utilisation. NCCL's waiters spin, so a hung job's GPUs look busy.",
+            {
+                "all": "count(meshdog_gpu_watched)",
+                "watched": "sum(meshdog_gpu_watched)",
+                "busy": "sum(meshdog_gpu_utilization_ratio)",
+            },
+            "none",
+        ),
+        graph(
+            "Mesh messages refused",
+            "`no_job` and `stale` are usual as jobs start and end. `key` and `version` are not.",
+            {"{{reason}}": "sum by (reason) (rate(meshdog_mesh_dropped_total[$__rate_interval]))"},
+            "cps",
+        ),
+        row("Alert delivery"),
+        *deliveries(),
+    ],
+)
