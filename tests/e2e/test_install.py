@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from harness.processes import clean_env
 
+CLONE = Path(__file__).parents[2]
 OURS = "import watchdog; watchdog.beat(1); watchdog.phase, watchdog.abort; import watchdog.hook.record"
 THEIRS = "from watchdog.observers import Observer; from watchdog.events import FileSystemEventHandler"
 
@@ -25,9 +26,20 @@ def pip(environment, *arguments):
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
+    """Built from the sdist, which must therefore hold all that it needs."""
     folder = tmp_path_factory.mktemp("wheel")
-    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder, cwd=Path(__file__).parents[2])
+    run(sys.executable, "-m", "hatchling", "build", "-t", "sdist", "-d", folder, cwd=CLONE)
+    run("tar", "--extract", "--strip-components=1", "--file", next(folder.glob("*.tar.gz")), cwd=folder)
+    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder, cwd=folder)
     return next(folder.glob("*.whl"))
+
+
+def test_the_wheel_hands_out_the_unit_the_config_the_dashboards_and_the_example(wheel, folder):
+    shutil.unpack_archive(wheel, folder / "site", "zip")
+    command = [sys.executable, "-m", "watchdog.cli", "install", "--copy-extras", folder / "extras"]
+    run(*command, cwd=folder / "site")
+    for name in ("systemd", "dashboards", "examples/drain_slurm_node.py"):
+        run("diff", "--recursive", CLONE / name, folder / "extras" / name)
 
 
 @pytest.mark.parametrize("removed", ["meshdog", "watchdog"])
@@ -48,7 +60,7 @@ def test_both_watchdogs_work_in_either_order_and_after_either_is_removed(wheel, 
 def test_an_ordinary_user_without_torch_runs_the_bare_daemon_status_and_the_demo(wheel, folder):
     run("/usr/bin/python3", "-m", "venv", "--without-pip", folder / "env")
     pip(folder / "env", "install", wheel)
-    shutil.copy(Path(__file__).parents[2] / "examples/plain.py", folder)
+    shutil.copy(CLONE / "examples/plain.py", folder)
     (folder / "home").mkdir()
     os.chown(folder / "home", 61003, 61003)
     script = """

@@ -34,7 +34,10 @@ class File:
 
 
 def under(root: Path, path: str) -> Path:
-    return root / path.lstrip("/")
+    found = root / path.lstrip("/")
+    if not found.parent.resolve().is_relative_to(root.resolve()):
+        raise ConfigError(f"a link leads {found} out of {root}; run this in a chroot, with --root /")
+    return found
 
 
 def _make_folder(folder: Path) -> None:

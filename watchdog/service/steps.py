@@ -5,6 +5,7 @@ import shlex
 import stat
 import sys
 import sysconfig
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,10 +83,11 @@ def _activate(wishes: Wishes) -> str:
     if not wishes.start:
         return "To run the service: systemctl enable meshdog && systemctl restart meshdog."
     systemd.systemctl("enable", "meshdog.service")
+    began = time.time()
     try:
         systemd.systemctl("restart", "meshdog.service")
     except ConfigError:
-        for line in dict.fromkeys(systemd.last_words()):
+        for line in systemd.last_words(since=began):
             say(line.removeprefix("meshdog: "))
         raise ConfigError(
             "the service is installed but did not start; `journalctl -u meshdog` says why."

@@ -37,11 +37,12 @@ def systemctl(*arguments: str) -> str:
     return done.stdout
 
 
-def last_words() -> list[str]:
+def last_words(since: float) -> list[str]:
     """Of the daemon itself, since `systemctl` only says that it failed."""
-    command = ["journalctl", "--identifier=meshdog", "--since=-90s", "--lines=3", "--output=cat", "--quiet"]
+    command = ["journalctl", "--identifier=meshdog", f"--since=@{since:.6f}", "--output=cat", "--quiet"]
     try:
         subprocess.run(["journalctl", "--sync"], capture_output=True, timeout=10)
-        return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=10).stdout.splitlines()
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=10)
     except (OSError, subprocess.TimeoutExpired):
         return []
+    return list(dict.fromkeys(done.stdout.splitlines()[-3:]))
