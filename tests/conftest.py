@@ -1,3 +1,4 @@
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -7,6 +8,11 @@ from harness.daemons import start_nodes
 from harness.hardware import Machine, build_library, start_machines, take_gpus
 from harness.jobs import ForkServer, Job
 from harness.processes import ending_what_is_started
+
+
+def pytest_configure():
+    """Here and not in the harness, whose benchmarks must time ranks as they are."""
+    os.environ["PYTHONPATH"] = str(Path(__file__).parent / "harness/quick_torch")
 
 
 def _short_folder():
