@@ -108,3 +108,21 @@ def test_when_ranks_fail_on_every_node_at_once_few_nodes_call_the_roll():
         with count_roll_calls() as calls:
             cluster.seconds_until(lambda: not cluster.launch.living(), 5)
         assert 0 < calls.call_count < 10
+
+
+def test_a_node_that_vanishes_during_a_survey_is_still_named_when_connections_to_it_break():
+    with simulation(0, 3) as world:
+        cluster = Cluster(world)
+        cluster.form()
+        cluster.launch.broken = True
+        lost, _, caller = world.machines
+        lost.daemon.jobs[cluster.spec].gossip.pause(0, lost.daemon.loop.time())  # Its last word is fresh.
+        cluster.wait(0.01)
+        lost.kill_daemon()
+        cluster.call_roll(urgent=False)
+        victim = caller.processes[0]
+        victim.error = Error("RuntimeError", "Connection reset by peer", origin="collective")
+        caller.notice(victim)
+        current = caller.daemon.jobs[cluster.spec].context.current
+        cluster.seconds_until(lambda: current.verdict, 10)
+        assert current.verdict.finding.kind == "node_lost"

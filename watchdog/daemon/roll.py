@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from watchdog.core import rollcall
 from watchdog.core.attempts import Round
 from watchdog.core.hardware import GpuUse
+from watchdog.core.rules.absences import SILENT_S
 from watchdog.core.samples import RankReport
 from watchdog.core.view import NodeReport, View
 from watchdog.core.wire import Card, Purpose, Request, RollCall, Standing
@@ -33,7 +34,7 @@ _MAX_MISSING = 64
 @dataclasses.dataclass(frozen=True)
 class Roll:
     view: View
-    newly_silent: bool  # A node has failed to answer for the first time, so the view does not yet list it as absent.
+    newly_silent: bool  # A node has only just stopped answering, so the judge would not yet count it as gone.
     alarms: set[tuple[str, ...]]  # The sets of warnings that the other nodes hold open.
 
 
@@ -136,7 +137,8 @@ async def call_roll(job: JobContext, purpose: Purpose, urgent: bool = False) -> 
     words = [*gossip.links.last_words(silent, now), *(word for each in others.values() for word in each.last_words)]
     absences = rollcall.absences(view, members, silent, words, now)
     view = dataclasses.replace(view, absences=absences, has_advanced=round.advanced)
-    return Roll(view, len(silent) < len(unanswering), {report.alarms for report in others.values() if report.ranks})
+    newly_silent = len(silent) < len(unanswering) or any(each.word and each.word.age_s <= SILENT_S for each in absences)
+    return Roll(view, newly_silent, {report.alarms for report in others.values() if report.ranks})
 
 
 def view_of(job: JobContext, reports: list[NodeReport]) -> View:
