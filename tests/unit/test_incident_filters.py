@@ -1,0 +1,65 @@
+"""`meshdog incidents`, on a folder of stored ones."""
+
+import json
+import time
+from datetime import datetime
+
+import pytest
+from click.testing import CliRunner
+
+from watchdog.cli.main import main
+from watchdog.core.verdicts import Culprit
+from watchdog.daemon import incidents
+from watchdog.daemon.incidents import Incident
+
+HOUR = 3600
+STORED = [
+    (72, "llama-a", "gpu_fault", "gpu-02", {"severity": "critical"}),
+    (30, "llama-b", "hang", "gpu-02", {"scheduler_job": "4711"}),
+    (20, "bert[1]", "crash", "gpu-01", {}),
+    (10, "bert[1]", "crash", "gpu-01", {}),
+    (5, "", "gpu_warning", None, {"node": "gpu-02", "action": "warned"}),
+    (3, "t5", "crash", "gpu-03", {"severity": "silent"}),
+    (2, "t5", "stall", "gpu-03", {"action": "warned"}),
+    (1, "t5", "hang", "gpu-03", {}),
+]
+
+
+@pytest.fixture
+def listed(tmp_path):
+    for number, (hours, job, kind, node, more) in enumerate(STORED):
+        fields = {"action": "killed", "node": "gpu-09", "culprits": (Culprit(0, node),) * bool(node)} | more
+        when = time.time() - hours * HOUR
+        incident = Incident(format=1, id=f"{number:010}", job=job, kind=kind, summary="s", time=when, **fields)
+        incidents.write(str(tmp_path / "incidents"), incident)
+    return lambda *flags: CliRunner().invoke(main, ["incidents", "--state-dir", str(tmp_path), *flags])
+
+
+@pytest.mark.parametrize(
+    ("flags", "numbers"),
+    [
+        ("--job llama-*", [0, 1]),
+        ("--job bert[1]", [2, 3]),
+        ("--job 4711", [1]),
+        ("--node gpu-02", [0, 1, 4]),
+        ("--node gpu-09", []),
+        ("--since 2d --until 4h", [1, 2, 3, 4]),
+        ("--since 1d12h --node gpu-0[12] --job *b*", [1, 2, 3]),
+        (f"--until {datetime.fromtimestamp(time.time() - 50 * HOUR):%Y-%m-%dT%H:%M}", [0]),
+    ],
+)
+def test_filters(listed, flags, numbers):
+    assert [int(each["id"]) for each in json.loads(listed("--json", *flags.split()).stdout)] == numbers
+
+
+@pytest.mark.parametrize("text", ["yesterday", "7", "2025-13-01", "off", ""])
+def test_what_is_not_a_time_names_the_mend(listed, text, capfd):
+    assert listed("--since", text).exit_code == 1
+    assert "write how long ago" in capfd.readouterr().err
+
+
+def test_nodes_that_are_blamed_again_and_again_come_with_the_hardware_first(listed):
+    blamed = json.loads(listed("--blamed", "--json").stdout)
+    assert [(each["node"], each["incidents"], each["jobs"]) for each in blamed] == [("gpu-02", 3, 2), ("gpu-01", 2, 1)]
+    assert "gpu-01: 2 crash; in 1 job(s)" in listed().stdout
+    assert "gpu-02" not in listed("--since", "1d", "--blamed").stdout
