@@ -58,7 +58,6 @@ class Browser:
 
     def open(self, address, path="/"):
         self.look()
-        self.session.get_log("browser")
         self.session.get(f"http://{address}{path}")
 
     def look(self, width=1200, height=900, scheme="light"):

@@ -24,7 +24,7 @@ from watchdog.hook.durations import parse_duration
 
 Json = dict[str, Any]
 _SHORTEST_S, _LONGEST_S = 0.1, 3600
-_REST_PER_READ = 4  # An answer that takes long was hard work for the daemon.
+_REST_S_PER_RANK = 0.002  # After a whole status, which for a large job is hard work for the daemon.
 _OVERDUE_S = 4
 _PIPED_WIDTH = 120
 
@@ -61,7 +61,8 @@ def _answers(read: Callable[[], Json], interval_s: float) -> Iterator[Json | Fai
             answer = failure
         took_s = time.monotonic() - began
         yield answer
-        rest_s = 0 if isinstance(answer, Failure) else min(took_s * _REST_PER_READ, 60)
+        jobs = [] if isinstance(answer, Failure) else answer["jobs"]
+        rest_s = sum(job["ranks_seen"] for job in jobs if "ranks" in job) * _REST_S_PER_RANK
         if output.poll(1000 * max(interval_s - took_s, rest_s, _SHORTEST_S / 2)):
             return
 

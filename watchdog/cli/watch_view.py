@@ -124,7 +124,7 @@ def _job(job: Json, width: int, grid_rows: int, unicode: bool) -> Iterator[Row]:
         f"attempt {job['attempt']}",
     ]
     name = (_name(job["job"], width), "bold")
-    yield Need.TITLE, [name, "  ", badge(job["state"]), ("  " + ", ".join(filter(None, facts)), "dim")]
+    yield Need.TITLE, [name, "  ", badge(job["state"]), ("  " + ", ".join(fact for fact in facts if fact), "dim")]
     if marked := set(numbers(job["marked"])):
         nodes = [node for node, ranges in job["placement"] if not marked.isdisjoint(numbers(ranges))]
         title = job["marked_as"].upper() + "S" * (len(marked) > 1)

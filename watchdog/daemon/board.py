@@ -47,7 +47,7 @@ class Board:
 
     async def read(self, job: Job) -> dict[str, Any] | None:
         reading = await self._latest(job)
-        return reading and reading.entry | {"age_s": round(time.monotonic() - reading.taken_at, 1)}
+        return reading.entry | {"age_s": round(time.monotonic() - reading.taken_at, 1)} if reading else None
 
     async def node(self, job: Job, name: str) -> dict[str, Any]:
         reading = self._reading or await self._latest(job)

@@ -23,6 +23,7 @@ from watchdog.daemon.job import Job
 
 log = logging.getLogger(__name__)
 _STATUS_SPACING_S = 0.05
+_NODES_AT_A_STRETCH = 64
 
 
 class Survey:
@@ -44,7 +45,7 @@ class Survey:
             try:
                 view = (await roll.call_roll(job.context, Purpose.STATUS)).view
                 began = time.monotonic()
-                status = _status(job, view)
+                status = await _status(job, view)
             except Exception:  # One job must not hide the others.
                 log.exception("internal error in job %s", job.context.name)
                 return None
@@ -79,7 +80,7 @@ def heading(job: Job, view: View) -> tuple[dict[str, Any], Finding | None]:
         summary, budget = ending.verdict.finding.headline, None
         state = "observed" if ending.observed else "ending" if view.live else "ended"
     warned = any(each.kind is Kind.STALL for each in alarms)
-    finding = ending.verdict.finding if ending else decision and overview.suspicion(view, decision, warned)
+    suspicion = overview.suspicion(view, decision, warned) if decision else None
     warnings = [{"kind": each.kind.value, "summary": each.headline} for each in alarms]
     fields = {
         "job": context.name,
@@ -98,10 +99,10 @@ def heading(job: Job, view: View) -> tuple[dict[str, Any], Finding | None]:
         and {"name": budget.name, "limit_s": _finite(budget.limit_s), "used_s": _finite(budget.used_s)},
         "warnings": warnings + _hardware_warnings(view),
     }
-    return fields, finding
+    return fields, ending.verdict.finding if ending else suspicion
 
 
-def _status(job: Job, view: View) -> dict[str, Any]:
+async def _status(job: Job, view: View) -> dict[str, Any]:
     fields, finding = heading(job, view)
     return fields | {
         "culprits": msgspec.to_builtins(list(finding.culprits)) if finding else [],
@@ -111,7 +112,7 @@ def _status(job: Job, view: View) -> dict[str, Any]:
         "unseen_ranks": words.ranges(view.unseen),
         "silent_ranks": words.ranges(number for absence in view.absences for number in absence.ranks),
         "ranks": msgspec.to_builtins(evidence.alike_states(view)),
-        "node_details": _node_details(view),
+        "node_details": await _node_details(view),
     }
 
 
@@ -134,14 +135,16 @@ def hardware_status(hardware: Hardware) -> dict[str, Any]:
     }
 
 
-def _node_details(view: View) -> list[dict[str, Any]]:
+async def _node_details(view: View) -> list[dict[str, Any]]:
     states, by_node = evidence.rank_states(view), defaultdict(list)
     for rank in view.among(view.ranks):
         by_node[rank.node].append(rank_details(rank, states[rank.rank]))
-    return [
-        {"node": node, "ranks": ranks, **hardware_status(view.hardware.get(node, Hardware()))}
-        for node, ranks in sorted(by_node.items())
-    ]
+    details = []
+    for node, ranks in sorted(by_node.items()):
+        details.append({"node": node, "ranks": ranks, **hardware_status(view.hardware.get(node, Hardware()))})
+        if len(details) % _NODES_AT_A_STRETCH == 0:
+            await asyncio.sleep(0)  # The same loop judges.
+    return details
 
 
 def rank_details(rank: RankReport, state: str) -> dict[str, Any]:

@@ -1,0 +1,252 @@
+"""The status page in headless Chromium, and `status --watch` on a real terminal and into pipes."""
+
+import http.server
+import json
+import signal
+import subprocess
+import sys
+import threading
+import urllib.error
+import urllib.request
+import zipfile
+from pathlib import Path
+
+import psutil
+import pytest
+from harness.daemons import MESHDOG, Daemon, meshdog
+from harness.hardware import take_gpus
+from harness.jobs import SHORT, UNTIL_TOLD, Job
+from harness.live_views import Terminal, chromium, large_view, serving
+from harness.processes import clean_env, wait_for
+
+ROOT = Path(__file__).parents[2]
+ONERROR = "<img src=x onerror=alert(1)>"
+PATIENT = SHORT | {"stall": 600, "uneven": 600, "deadlock": 600, "busy": 600}
+RESTORED = b"\x1b[?1049l\x1b[?25h"
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+# Where the two lines in the suspect's colour cross, on the screen.
+FIND_THE_CROSSHAIR = """
+    const canvas = document.querySelector("canvas"), { width, height } = canvas;
+    const pixels = canvas.getContext("2d").getImageData(0, 0, width, height).data;
+    const red = (x, y) => pixels[4 * (y * width + x)] > 200 && pixels[4 * (y * width + x) + 1] < 130;
+    const most = (count, along, test) => {
+        const sums = Array.from({ length: count }, (_, a) => Array.from({ length: along }, (_, b) => test(a, b)));
+        return sums.map((each) => each.filter(Boolean).length).findIndex((sum) => sum > along * 0.8);
+    };
+    const box = canvas.getBoundingClientRect();
+    return [box.left + most(width, height, red), box.top + most(height, width, (y, x) => red(x, y))];
+"""
+# Timers run a hundred times as fast, and each answer takes three of the page's intervals.
+HURRY = """
+    const [later, ask] = [setTimeout, fetch];
+    Object.assign(window, { asked: 0, open_now: 0, most_open: 0, after: later.bind(window) });
+    window.setTimeout = (call, ms) => later(call, ms / 100);
+    window.fetch = async (...all) => {
+        asked++, (most_open = Math.max(most_open, ++open_now));
+        await new Promise((done) => later(done, 60));
+        return ask(...all).finally(() => open_now--);
+    };
+    window.hide = (hidden) => {
+        Object.defineProperty(document, "hidden", { value: hidden, configurable: true });
+        document.dispatchEvent(new Event("visibilitychange"));
+    };
+    hide(false);
+"""
+
+
+@pytest.fixture
+def browser(folder):
+    """One for each test, since `folder` ends whatever a test has started, a shared browser's renderers too."""
+    with chromium() as started:
+        yield started
+
+
+@pytest.fixture
+def proxy():
+    """Starts a server that passes `routes(path)` on, and answers 404 where that gives None."""
+    servers = []
+
+    def start(address, routes):
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def do_GET(self):
+                if (path := routes(self.path)) is None:
+                    return self.send_error(404)
+                with DIRECT.open(f"http://{address}{path}") as answer:
+                    self.send_response(200)
+                    for name, value in answer.headers.items():
+                        self.send_header(name, value)
+                    self.end_headers()
+                    return self.wfile.write(answer.read())
+
+            def log_message(self, *_):
+                pass
+
+        servers.append(server := http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        return f"127.0.0.1:{server.server_port}"
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+def test_page_and_watch_follow_a_real_hang_of_a_job_named_script(browser, folder, machines, forks, proxy):
+    nodes = [machine.daemon for machine in machines]
+    browser.open(nodes[0].http)
+    browser.shows(".empty", "No jobs on node0")
+    browser.shows("#machine li", "GPU 2 0% 0/80 GiB · 55 °C")
+    job = Job(folder, nodes, "train_until_told()", forks=forks, name="<script>", timeouts=PATIENT)
+    Job(folder, nodes[:1], "warm_up(2, None); raise ValueError('a secret')", size=1, name=ONERROR, timeouts=PATIENT)
+    terminal = Terminal("--socket", nodes[0].socket, lines=50)
+    take_gpus(job, machines)
+    browser.shows(".job .legend", "running 4 ranks")
+    assert browser.texts(".job.good h2") == ["<script>"]
+    assert browser.texts(".job.good .is-marked, .job.good .blame") == []
+
+    machines[1].gpu(0, utilization=100)
+    job.touch("strike")
+    browser.shows(".blame", "Suspect: rank 3 on node1, idle")
+    card = f"[data-job='{nodes[0].status(job)['id']}']"
+    assert browser.texts(f"{card} h2") == ["<script>"]
+    assert browser.texts(f"{card} .tile") == [
+        "rank 0 waiting · node0",
+        "rank 1 waiting · node0",
+        "rank 2 waiting · node1",
+        "rank 3 suspect idle · node1",
+    ]
+    browser.shows(f"{card} .budget", "of 10m")
+    browser.shows(f"{card} .nodes tr.is-marked", "node1 2-3 1 idle1 waiting 3/3 healthy")
+    browser.shows(f"{card} .details tr", "#0 100%")
+    assert nodes[1].status(job)["culprits"] == [{"rank": 3, "node": "node1"}]
+    terminal.shows("<script>  waiting", "SUSPECT  rank 3 on node1", "3 X idle", "6/6 GPUs healthy", "budget: stall")
+
+    # The owner's terminal may quote an exception. The page may not, and runs nothing of a name.
+    terminal.shows("killed crash", "a secret")
+    assert "What to do: Its whole traceback" in browser.shows("#incidents li", ONERROR)
+    assert "secret" not in browser.session.page_source + nodes[0].get("/api/v1/overview")
+    assert browser.run("return [document.scripts.length, document.querySelectorAll('main img').length]") == [1, 0]
+    assert browser.complaints() == []
+    assert all(each["name"].startswith(f"http://{nodes[0].http}/") for each in browser.requests())
+
+    older = Terminal("--host", proxy(nodes[0].http, lambda path: None if "overview" in path else path), lines=50)
+    older.shows("<script>  waiting", "node1  ranks 2-3  1 waiting, 1 idle  3/3 GPUs healthy", "killed crash")
+    older.process.terminate()
+    assert (older.status(), older.output.endswith(RESTORED)) == (143, True)
+
+    job.signal(signal.SIGKILL, [3])
+    browser.shows(f"{card} .blame", "Culprit: rank 3 on node1, dead")
+    terminal.shows("CULPRIT  rank 3 on node1")
+
+    nodes[0].process.kill()
+    browser.shows("#banner", "The daemon is not answering")
+    terminal.shows("NO ANSWER: no daemon at", "<script>")
+    nodes[0].restart()
+    wait_for(lambda: not browser.texts("#banner") and browser.texts(".empty"), "the page to recover", interval=0.1)
+    terminal.shows("No jobs", "killed crash <script>")
+    assert "NO ANSWER" not in terminal.text()
+    terminal.type(b"\x03")
+    assert (terminal.status(), terminal.output.endswith(RESTORED)) == (0, True)
+
+
+def test_one_suspect_among_16384_is_found_on_a_page_behind_a_prefix_and_on_a_terminal(browser, folder, proxy):
+    with serving(large_view(), folder) as served:
+        prefixed = proxy(served.http, lambda path: path[len("/dog") :] if path.startswith("/dog/") else None)
+        browser.open(prefixed, "/dog/")
+        terminal = Terminal("--host", served.http, columns=80, lines=24)
+        browser.shows(".blame", "Suspect: rank 9137 on gpu-1142")
+        assert browser.texts(".legend li") == ["suspect rank 9137", "idle rank 9137", "waiting 16,383 ranks"]
+        x, y = browser.run(FIND_THE_CROSSHAIR)
+        browser.mouse(x, y)
+        browser.shows("#tip", "rank 9137 · gpu-1142 · idle · suspect")
+        browser.mouse(x + 8 * 4, y, click=True)
+        browser.shows(".details h3", "gpu-1143")
+        browser.session.find_element("css selector", ".more input").send_keys("16383\n")
+        browser.shows(".details h3", "gpu-2047")
+        assert browser.complaints() == []
+
+        def background():
+            return browser.run("return getComputedStyle(document.body).backgroundColor")
+
+        light = background()
+        browser.look(360, 900, "dark")
+        assert background() != light
+        wait_for(lambda: browser.run("return document.querySelector('canvas').width") < 360, "a narrow grid")
+        assert browser.run("return document.documentElement.scrollWidth") <= 360
+        browser.mouse(0, 0)
+        wait_for(lambda: not browser.texts("#tip"), "the tip to go")
+        browser.mouse(*browser.run(FIND_THE_CROSSHAIR))
+        browser.shows("#tip", "rank 9137 ")
+
+        terminal.shows("SUSPECT  rank 9137 on gpu-1142", "the worst of 32 ranks", "▬X▬", "2,048 nodes", "GPU 0")
+        terminal.resize(40, 10)
+        assert terminal.shows("the worst of 512 ranks", "X▬").startswith("meshdog on gpu-0000")
+        terminal.process.send_signal(signal.SIGTSTP)
+        wait_for(lambda: psutil.Process(terminal.process.pid).status() == psutil.STATUS_STOPPED, "it to stop")
+        terminal.text()
+        assert terminal.output.endswith(RESTORED)
+
+
+def test_the_page_asks_one_thing_at_a_time_rests_while_hidden_and_refuses_markup(browser, folder):
+    with serving(large_view(4, None), folder) as served:
+
+        async def trouble():
+            served.troubles.note("key", "the key file is <b>gone</b>")
+
+        served.wait(trouble())
+        browser.open(served.http)
+        browser.shows("#troubles", "the key file is <b>gone</b>")
+        browser.run(HURRY)
+        wait_for(lambda: browser.run("return asked") > 4, "several requests", interval=0.05)
+        assert browser.run("return most_open") == 1
+        browser.run("hide(true)")
+        wait_for(lambda: browser.run("return open_now") == 0, "the last answer")
+        asked_in_ten_turns = "const [before, done] = [asked, arguments[0]]; after(() => done(asked - before), 200)"
+        browser.session.execute_async_script(asked_in_ten_turns)  # A node's details may follow that answer.
+        assert browser.session.execute_async_script(asked_in_ten_turns) == 0
+        assert browser.run("const before = asked; hide(false); return Promise.resolve().then(() => asked > before)")
+
+        assert "TrustedHTML" in browser.run("try { document.body.innerHTML = '<b>' } catch (e) { return e.message }")
+        for query, code in [("", 400), ("?job=nope&name=gpu-0000", 404), ("?job=0123456789&name=nope", 404)]:
+            with pytest.raises(urllib.error.HTTPError) as refusal:
+                DIRECT.open(f"http://{served.http}/api/v1/node{query}")
+            assert (refusal.value.code, b"api/v1/overview lists" in refusal.value.read()) == (code, True)
+
+
+def test_into_a_pipe_the_watch_prints_plain_views_or_json_lines_and_ends_quietly_when_it_closes(folder):
+    node = Daemon(folder, "node0").ready()
+    job = Job(folder, [node], UNTIL_TOLD, size=2, name="[bold]piped", timeouts=PATIENT)
+    job.watched()
+
+    def watch(*flags):
+        command = [*MESHDOG, "status", "--watch", "--interval", "100ms", "--socket", node.socket, *flags]
+        return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=clean_env())
+
+    views, objects = watch(), watch("--json")
+    text = ""
+    while text.count("[bold]piped  running") < 2:
+        text += views.stdout.readline() or pytest.fail(views.stderr.read())
+    assert text.count("meshdog on node0, 1 job") == 2
+    assert "\x1b" not in text
+    for _ in range(2):
+        assert [each["job"] for each in json.loads(objects.stdout.readline())["jobs"]] == [job.name]
+    views.stdout.close()
+    assert (views.wait(30), views.stderr.read()) == (0, "")
+
+    node.process.kill()
+    assert objects.stderr.readline().endswith("; trying again\n")
+    objects.stdout.close()  # With nothing to write, it must still notice.
+    assert (objects.wait(30), objects.stderr.read()) == (0, "")
+
+
+@pytest.mark.parametrize("interval", ["soon", "0", "off"])
+def test_a_bad_interval_is_refused_with_the_mend(interval):
+    done = meshdog("status", "--watch", "--interval", interval, timeout=20)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr.startswith(f"meshdog: --interval: '{interval}' is ")
+
+
+def test_the_wheel_holds_the_page(tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    files = {str(each.relative_to(ROOT)) for each in (ROOT / "watchdog/daemon/page").iterdir()}
+    assert {"watchdog/daemon/page/index.html"} < files <= set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())

@@ -1,0 +1,174 @@
+"""Whom the live views point at, what asking them costs, and how the terminal's view fits."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+import pytest
+from harness.live_views import MadeUpJob, large_view, serving
+from msgspec.structs import replace
+
+from watchdog.cli.watch_source import from_status
+from watchdog.cli.watch_view import frame
+from watchdog.core import overview
+from watchdog.core.samples import Exit, Phase
+from watchdog.core.verdicts import Culprit, Finding, Kind
+from watchdog.daemon import board
+from watchdog.daemon.control import ANYBODY
+from watchdog.daemon.incidents import incident_of
+
+
+def hang(size=4, everybody=None, **last):
+    view = large_view(size, hung=size - 1)
+    view.ranks.update({number: replace(rank, **everybody or {}) for number, rank in view.ranks.items()})
+    view.ranks[size - 1] = replace(view.ranks[size - 1], **last)
+    return view
+
+
+def entry_of(view, warned=False):
+    job = MadeUpJob(view, "job")
+    job.alarms.active = [SimpleNamespace(finding=Finding(Kind.STALL, "no progress"))] * warned
+    return asyncio.run(board.summarise(job, view)).entry
+
+
+def lines_of(answer, width=100, height=40, encoding="utf-8"):
+    return frame(answer, width, height, encoding)
+
+
+def text_of(*arguments, **options):
+    return "\n".join(line.plain for line in lines_of(*arguments, **options))
+
+
+SIGHTS = {
+    "a job that runs": (large_view(4, None), "", {"running": "0-3"}),
+    "a wait as long as a usual step": (hang(everybody={"step_s": 40}), "", {"running": "0-3"}),
+    "a declared phase": (hang(phase=Phase("save")), "", {"phase": "3", "waiting": "0-2"}),
+    "a rank at work": (hang(work_age_s=0, activity_age_s=0), "", {"working": "3", "waiting": "0-2"}),
+    "a hang": (hang(), "3", {"idle": "3", "waiting": "0-2"}),
+    "a crash": (hang(alive=False, exit=Exit(-9)), "3", {"dead": "3", "waiting": "0-2"}),
+    "ranks out of sight": (
+        large_view(24, None, silent=range(8, 16), unseen=[20]),
+        "",
+        {"silent": "8-15", "unseen": "20", "running": "0-7,16-19,21-23"},
+    ),
+}
+
+
+@pytest.mark.parametrize(("view", "marked", "grid"), SIGHTS.values(), ids=SIGHTS)
+def test_a_suspect_is_marked_only_once_the_job_really_waits_and_every_slot_has_a_cell(view, marked, grid):
+    entry = entry_of(view)
+    assert (entry["marked"], entry["grid"]) == (marked, grid)
+
+
+def test_an_excuse_no_longer_hides_the_awaited_rank_once_the_stall_warning_is_out():
+    assert entry_of(hang(phase=Phase("save")), warned=True)["marked"] == "3"
+
+
+def test_to_suspect_every_rank_is_to_mark_none():
+    assert (overview.pointed_at([], (0, 1, 2), 3), overview.pointed_at([], (0, 1), 3)) == (set(), {0, 1})
+
+
+def test_status_names_the_culprit_and_the_ranks_out_of_sight(tmp_path):
+    with serving(hang(), tmp_path) as served:
+        (job,) = served.wait(served.control.status(ANYBODY))["jobs"]
+        assert (job["culprits"], job["suspects"]) == ([{"rank": 3, "node": "gpu-0000"}], [])
+        assert job["scheduler_job"] == "881204"
+        served.view = large_view(4, None, silent=[2], unseen=[3])
+        (job,) = served.wait(served.control.status(ANYBODY))["jobs"]
+        assert (job["culprits"], job["unseen_ranks"], job["silent_ranks"]) == ([], "2-3", "2")
+
+
+@pytest.mark.parametrize(
+    ("view", "cpu_s", "spacing_s"),
+    [(large_view(4, None), 0, 1), (hang(), 0, 5), (large_view(3200, None), 0, 2), (large_view(4, None), 1, 9)],
+    ids=["a moving job", "ranks that stand still", "400 nodes", "a second of work"],
+)
+def test_the_daemon_and_not_its_viewers_sets_the_pace_of_roll_calls(view, cpu_s, spacing_s, tmp_path, monkeypatch):
+    with serving(view, tmp_path) as served:
+        clock = SimpleNamespace(monotonic=lambda: now, thread_time=lambda: served.roll_calls * cpu_s)
+        monkeypatch.setattr(board, "time", clock)
+
+        async def ask():
+            await asyncio.gather(*(served.control.overview(ANYBODY) for _ in range(20)))
+            return served.roll_calls
+
+        calls = []
+        for now in (100, 100 + spacing_s * 0.9, 100 + spacing_s * 1.1):  # noqa: B007
+            calls.append(served.wait(ask()))
+        assert calls == [1, 1, 2]
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    with serving(large_view(silent=range(800, 808), hot=3021), tmp_path_factory.mktemp("large")) as served:
+        everybody = tuple(Culprit(number, None) for number in range(16384))
+        finding = Finding(Kind.STARTUP, "ranks never started", everybody, detail="a secret", advice="Look there.")
+
+        async def ask():
+            for number in range(30):
+                served.store.put(incident_of(f"{number:010x}", finding, "killed", "gpu-0000", 1207))
+                served.store._unsaved.clear()
+            return await served.control.overview(ANYBODY)
+
+        answer = served.wait(ask())
+    answer["jobs"][0]["marked"] = "9137"
+    return answer
+
+
+def test_the_overview_of_16384_ranks_is_small_and_lists_the_worst_nodes_and_the_latest_incidents(large):
+    text = json.dumps(large)
+    assert len(text) < 80_000
+    assert "secret" not in text
+    assert [each["node"] for each in large["jobs"][0]["nodes"][:4]] == ["gpu-0100", "gpu-0377", "gpu-1142", "gpu-0000"]
+    assert [each["id"] for each in large["incidents"]] == [f"{number:010x}" for number in range(10, 30)]
+
+
+@pytest.mark.parametrize(("width", "height"), [(1, 1), (20, 4), (40, 10), (80, 24), (300, 90)])
+def test_the_terminal_view_fits_any_size_and_keeps_the_suspect(large, width, height):
+    calm = large["jobs"][0] | {"job": "日本語" * 50, "marked": ""}
+    lines = lines_of(large | {"jobs": [calm, *large["jobs"]]}, width, height)
+    assert 0 < len(lines) <= height
+    assert max(line.cell_len for line in lines) <= width
+    assert any("SUSPECT" in line.plain for line in lines) == (height > 1)
+
+
+def test_a_folded_cell_shows_the_worst_of_its_ranks(large):
+    text = text_of(large, 80, 24, "ascii")
+    rows = {int(words[0]): words[1] for words in map(str.split, text.splitlines()) if words[1:] and "---" in words[1]}
+    assert "a cell is the worst of 32 ranks" in text
+    assert rows[0] == "-" * 25 + "/" + "-" * 38
+    assert rows[8192] == "-" * 29 + "X" + "-" * 34
+    for part in ("2,048 nodes, 1 silent", "GPU 0 100% 71/80 GiB 58 C", "000000001d killed startup"):
+        assert part in text
+    assert text.isascii()
+
+
+def test_control_characters_and_markup_in_any_text_stay_text(large):
+    evil = "[red]\x1b[2J\n\x9b"
+    job = large["jobs"][0] | {"job": evil, "summary": evil, "scheduler_job": evil}
+    incident = large["incidents"][0] | {"job": evil, "summary": evil, "advice": evil}
+    lines = lines_of(large | {"node": evil, "jobs": [job], "troubles": [evil], "incidents": [incident]}, 200, 60)
+    assert all(line.plain.isprintable() for line in lines)
+    assert sum(line.plain.count(r"[red]\x1b[2J\n\x9b") for line in lines) == 9
+
+
+def test_the_oldest_status_with_no_node_details_is_shown_with_the_suspect_from_its_warning():
+    job = {
+        "job": "old",
+        "id": "abcdef0123",
+        "state": "waiting",
+        "summary": "no progress",
+        "world_size": 4,
+        "ranks_seen": 3,
+        "step": 7,
+        "attempt": 1,
+        "mode": "enforce",
+        "nodes": ["a"],
+        "budget": {"name": "stall", "limit_s": None, "used_s": 12},
+        "warnings": [{"kind": "stall", "summary": "no progress"}],
+        "ranks": [{"ranks": "0-1", "state": "waiting"}, {"ranks": "2", "state": "in a debugger"}],
+    }
+    warning = incident_of("0123456789", Finding(Kind.STALL, "no progress", (Culprit(2, "a"),)), "warned", "a", 0)
+    text = text_of(from_status({"node": "a", "jobs": [job]}, [replace(warning, job="old").shown()]))
+    for part in ("SUSPECT  rank 2", "1 ▬ waiting", "2 X stopped", "3 ? unseen", "12.0s of no limit"):
+        assert part in text

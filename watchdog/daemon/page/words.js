@@ -1,0 +1,32 @@
+// How numbers, times and ranges of ranks are read and written.
+
+export const number = (value) => value.toLocaleString("en-US");
+export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
+export const percent = (ratio) => `${Math.round(ratio * 100)}%`;
+export const gibibytes = (bytes) => (bytes / 2 ** 30).toFixed(0);
+export const clock = (seconds) => new Date(seconds * 1000).toLocaleTimeString([], { hourCycle: "h23" });
+
+export function duration(seconds) {
+  const whole = Math.max(0, Math.floor(seconds));
+  const pair = (large, unit, small, next) => `${large}${unit}` + (small ? `${String(small).padStart(2, "0")}${next}` : "");
+  if (seconds < 10) return `${Math.max(0, seconds).toFixed(1)}s`;
+  if (whole < 60) return `${whole}s`;
+  if (whole < 3600) return pair(Math.floor(whole / 60), "m", whole % 60, "s");
+  if (whole < 172800) return pair(Math.floor(whole / 3600), "h", Math.floor(whole / 60) % 60, "m");
+  return `${Math.floor(whole / 86400)}d`;
+}
+
+// "0-2,7" is [[0, 2], [7, 7]].
+export function spans(ranges) {
+  return (ranges ? ranges.split(",") : []).map((part) => {
+    const [low, high = low] = part.split("-").map(Number);
+    return [low, high];
+  });
+}
+
+export const size = (ranges) => spans(ranges).reduce((sum, [low, high]) => sum + high - low + 1, 0);
+
+export function ranks(ranges, limit = 4) {
+  const parts = ranges.split(",");
+  return `rank${/[-,]/.test(ranges) ? "s" : ""} ${parts.slice(0, limit).join(", ")}${parts.length > limit ? ", …" : ""}`;
+}
