@@ -103,6 +103,16 @@ def test_work_and_phases_cost_nothing_on_any_node_although_they_are_warned_of(st
     assert (cluster.kinds, cluster.gpu_s) == ({"stall"}, [0, 0])
 
 
+def test_an_operators_pause_stops_the_count(start):
+    cluster = start()
+    cluster.hold_up(15, hung=True)
+    for daemon in cluster.losses:
+        for job in daemon.jobs.values():
+            job.gossip.pause(60, daemon.loop.time())
+    cluster.hold_up(20, hung=True)
+    assert cluster.gpu_s == each_node(2 * 15)
+
+
 def test_long_steps_cost_nothing_although_they_look_idle_and_are_warned_of(start):
     cluster = start(step_s=25)
     assert (cluster.kinds, cluster.gpu_s) == ({"stall"}, [0, 0])
