@@ -32,6 +32,8 @@ def install(copy_extras: Path | None, **options: Any) -> None:
             click.echo("\n".join(f"Copied {each}" for each in shipped.copy_extras(copy_extras)))
     except ConfigError as error:
         raise Failure(str(error)) from None
+    except BrokenPipeError:
+        raise  # Nobody reads the output, which click takes quietly.
     except OSError as error:
         where = error.filename2 or error.filename or "the files"
         raise Failure(f"cannot use {where}: {error.strerror}; mend that, and run this again") from None

@@ -44,9 +44,10 @@ def install(wishes: Wishes, tell: Callable[[str], None]) -> None:
         # A daemon that was run by hand has used it, and a new key would cut this node off from the others.
         source = str(files.under(root, str(configured_key)))
     key = files.plan_key(root, source)
-    for file in (key, config, *units):
+    planned = (key, config, *units)
+    for file in planned:
         file.write()
-        tell(f"{'Kept' if file.data is None else 'Wrote'} {file.path}")
+    tell("\n".join(f"{'Kept' if file.data is None else 'Wrote'} {file.path}" for file in planned))
     if not credential:
         tell(f"systemd {version} is too old for credentials, so the daemon reads the key file itself.")
 
