@@ -9,6 +9,7 @@ import psutil
 from collectors.processes import Process, Stat, read_stat, read_text
 
 _HAS_CHILDREN_FILES = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+_GLANCES_PER_REFRESH = 10
 
 
 class ProcessTable:
@@ -32,23 +33,20 @@ class ProcessTable:
             self._fresh = True
         return self._stats.values()
 
-    def children(self, parent: Process) -> list[Process]:
-        if _HAS_CHILDREN_FILES:
-            pids = _listed_children(parent.pid)
-        else:
+    def child_pids(self, parent: int, of_all_threads: bool = True) -> list[int]:
+        if not _HAS_CHILDREN_FILES:
             self.stats()
-            pids = self._children.get(parent.pid, [])
+            return self._children.get(parent, [])
+        try:
+            threads = os.listdir(f"/proc/{parent}/task") if of_all_threads else [str(parent)]
+        except OSError:
+            return []
+        return [int(pid) for thread in threads for pid in read_text(f"/proc/{parent}/task/{thread}/children").split()]
+
+    def children(self, parent: Process, known: Container[int] = ()) -> list[Process]:
         # Read afresh: the table may hold an earlier process with that pid.
-        stats = (read_stat(pid) for pid in pids)
+        stats = (read_stat(pid) for pid in self.child_pids(parent.pid) if pid not in known)
         return [Process(s.pid, s.started) for s in stats if s and s.parent == parent.pid and parent.stat()]
-
-
-def _listed_children(pid: int) -> list[int]:
-    try:
-        threads = os.listdir(f"/proc/{pid}/task")
-    except OSError:
-        return []
-    return [int(child) for thread in threads for child in read_text(f"/proc/{pid}/task/{thread}/children").split()]
 
 
 class Family:
@@ -57,25 +55,34 @@ class Family:
         self.head = head
         self.descendants: set[Process] = set()
         self._table, self._strangers = table, strangers
+        self._glimpsed: list[int] | None = None
+        self._glances = 0
+
+    def glance(self) -> None:
+        """A cheap `refresh`: the main thread's children are seen at once, and others within ten glances."""
+        before, self._glimpsed = self._glimpsed, self._table.child_pids(self.head.pid, of_all_threads=False)
+        self._glances += 1
+        if self._glimpsed != before or self._glances >= _GLANCES_PER_REFRESH:
+            self.refresh()
 
     def refresh(self) -> None:
-        found = {each for each in self.descendants if each.stat() and not self._is_foreign(each)}
-        queue = [self.head, *found]
+        self._glances = 0
+        found = {each for each in self.descendants if self._still_belongs(each)}
+        queue, known = [self.head, *found], {each.pid for each in found}
         while queue:
-            for child in self._table.children(queue.pop()):
+            for child in self._table.children(queue.pop(), known):
                 if child not in found and child not in self._strangers:
                     found.add(child)
                     queue.append(child)
         self.descendants = found
 
-    def _is_foreign(self, process: Process) -> bool:
-        if process in self._strangers:
-            return True
-        stat = process.stat()
-        if stat is None or stat.parent == self.head.pid:
+    def _still_belongs(self, process: Process) -> bool:
+        if process in self._strangers or (stat := process.stat()) is None:
             return False
+        if stat.parent == self.head.pid:
+            return True
         line = process.ancestors()
-        return any(each in self._strangers for each in line[: line.index(self.head) if self.head in line else 0])
+        return not any(each in self._strangers for each in line[: line.index(self.head) if self.head in line else 0])
 
     def adopt_orphans(self, is_forked_from_head: Callable[[Process], object]) -> None:
         """Find children that lost their parent before a refresh saw them."""

@@ -9,8 +9,6 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-import psutil
-
 from watchdog.core.samples import ProcessState, Usage
 
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
@@ -43,11 +41,20 @@ def open_files(pid: int) -> Iterator[tuple[str, str]]:
 
 
 def read_text(path: str) -> str:
+    """Without a file object, which costs more than the read."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read().decode(errors="replace")
+        fd = os.open(path, os.O_RDONLY)
     except OSError:
         return ""
+    try:
+        data = b""
+        while more := os.read(fd, 8192):
+            data += more
+        return data.decode(errors="replace")
+    except OSError:
+        return ""
+    finally:
+        os.close(fd)
 
 
 def read_stat(pid: int) -> Stat | None:
@@ -181,8 +188,7 @@ def read_usage(processes: Iterable[Process]) -> Usage:
             continue
         cpu_s += stat.cpu_s
         major_faults += stat.major_faults
-        with contextlib.suppress(psutil.Error, OSError, AttributeError):
-            io = psutil.Process(process.pid).io_counters()
-            file_bytes += io.read_chars + io.write_chars
-            disk_bytes += io.read_bytes + io.write_bytes
+        if len(io := read_text(f"/proc/{process.pid}/io").split()[1::2]) >= 6:
+            file_bytes += int(io[0]) + int(io[1])  # rchar and wchar.
+            disk_bytes += int(io[4]) + int(io[5])  # read_bytes and write_bytes.
     return Usage(cpu_s, file_bytes, disk_bytes, major_faults)

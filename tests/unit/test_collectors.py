@@ -47,3 +47,18 @@ def test_a_family_keeps_its_orphans_and_leaves_out_other_ranks(folder):
     wait_for(lambda: worker.stat().parent != head.pid, "the worker to be orphaned")
     family.refresh()
     assert family.descendants == {worker}
+
+
+def test_a_glance_finds_a_new_child_at_once_and_its_children_within_ten(folder):
+    script = "read a; (read b <&3; sleep 60 & echo; wait) 3<&4 & echo; wait"
+    with subprocess.Popen(["sh", "-c", f"exec 4<&0; {script}"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as head:
+        family = Family(processes.find(head.pid), table := ProcessTable(), ())
+        family.glance()
+        for count, glances in ((1, 1), (2, 10)):
+            os.write(head.stdin.fileno(), b"\n")
+            head.stdout.readline()
+            for _ in range(glances):
+                table.expire()
+                family.glance()
+            assert len(family.descendants) == count
+        head.kill()

@@ -1,7 +1,6 @@
 """One rank's timers: when it last made progress, worked, and how long it has been left behind."""
 
 import math
-import statistics
 from collections import deque
 
 from watchdog.core.limits import Limits
@@ -37,7 +36,8 @@ class RankTimers:
         self.progress_at = self.beat_at = self.ticked_at = self.stride_at = self._counted_at = self._heard_at = now
         self.step_s = self.lull_s = 0.0  # Of recent steps: their length, and their longest time without progress.
         self._moves = deque([now], _MOVES_PER_STRIDE)
-        self._steps: deque[tuple[float, float]] = deque(maxlen=_STEPS_KEPT)
+        self._steps: deque[float] = deque(maxlen=_STEPS_KEPT)
+        self._lulls: deque[float] = deque(maxlen=_STEPS_KEPT)
         self._lull_s = 0.0
         self.work, self.activity, self.traffic = WorkMeter(), WorkMeter(), WorkMeter(("socket_bytes",))
         self._usage: tuple[Usage, float] | None = None
@@ -81,7 +81,7 @@ class RankTimers:
             self.ticked_at = now
         if heartbeat.collective_changes != before.collective_changes:
             self._counted_at = now
-        if _progress(heartbeat) != _progress(before):
+        if heartbeat.beats != before.beats or _progress(heartbeat) != _progress(before):
             if before.beats:
                 self.longest_gap_s = max(self.longest_gap_s, now - self.progress_at)
                 self._lull_s = max(self._lull_s, now - self.progress_at)
@@ -95,10 +95,12 @@ class RankTimers:
         return heartbeat.beats != before.beats
 
     def _note_step(self, step_s: float) -> None:
-        self._steps.append((step_s, self._lull_s))
+        self._steps.append(step_s)
+        self._lulls.append(self._lull_s)
         self._lull_s = 0
         if len(self._steps) > 1:  # The first alone may be one of compiling.
-            self.step_s, self.lull_s = (statistics.median_low(each) for each in zip(*self._steps, strict=True))
+            middle = (len(self._steps) - 1) // 2
+            self.step_s, self.lull_s = sorted(self._steps)[middle], sorted(self._lulls)[middle]
 
     def hold(self, held: bool, now: float) -> None:
         """Coming back from a stop counts as progress: a resumed job starts with full budgets."""
@@ -158,7 +160,7 @@ class RankTimers:
             quiet_s=now - self.progress_at,
             beat_age_s=now - self.beat_at,
             stride_age_s=now - self.stride_at,
-            earlier_beat_age_s=now - self.beat_at + self._steps[-1][0] if self._steps else math.inf,
+            earlier_beat_age_s=now - self.beat_at + self._steps[-1] if self._steps else math.inf,
             mute=self.mute,
             step_s=self.step_s,
             work_age_s=now - self.work.worked_at,
@@ -187,8 +189,8 @@ class RankTimers:
 
 
 def _progress(heartbeat: Heartbeat) -> tuple[int, ...]:
+    """Of any kind but a beat."""
     return (
-        heartbeat.beats,
         heartbeat.collective_changes,
         heartbeat.phase_changes,
         heartbeat.done,

@@ -162,24 +162,31 @@ class Rank:
             self._exited()
             return
         collectors = self._host.hardware.collectors
-        with collectors.timed("heartbeats"):
+        if now - self._census_at < _CENSUS_INTERVAL_S:
             self._read_heartbeat(now)
-        self.tenancy.refresh(self.identity)
-        if now - self._census_at >= _CENSUS_INTERVAL_S:
+        else:
+            with collectors.timed("heartbeats"):
+                self._read_heartbeat(now)
             with collectors.timed("processes"):
                 self._take_census(now)
-        interval_s = min(max(min(self.limits.stall, self.limits.deadlock) / 8, 0.09), 0.5)
-        if now - self.timers.progress_at < _QUIET_S:
+        self.tenancy.refresh(self.identity)
+        if (quiet_s := now - self.timers.progress_at) < _QUIET_S:
             self._state = None
-        elif now - self._measured_at >= interval_s:
+        elif self._is_due_for_measuring(quiet_s, now):
             with collectors.timed("processes"):
                 self._measure(now)
 
+    def _is_due_for_measuring(self, quiet_s: float, now: float) -> bool:
+        """A lull that every step brings is let pass, so long as two readings still come before any rule asks."""
+        interval_s = min(max(min(self.limits.stall, self.limits.deadlock) / 8, 0.09), 0.5)
+        usual_s = min(1.5 * self.timers.lull_s, min(self.limits.shortest_s, 5) / 4 - interval_s - 0.1)
+        return quiet_s >= usual_s and now - self._measured_at >= interval_s
+
     def _take_census(self, now: float) -> None:
         self._census_at = now
-        self.family.refresh()
+        self.family.glance()
         oom_kills = memory.oom_kills(self._oom_path)
-        if self.timers.ticking() and self.process.is_alive():
+        if oom_kills != self._oom_kills and self.timers.ticking() and self.process.is_alive():
             self._oom_kills = oom_kills
 
     def _measure(self, now: float) -> None:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     R = TypeVar("R")
 
 _cells: Any = None  # None until the hook starts, so that the first beat falls into the slow path.
+_beats = 0  # As in the cells, from which it is slow to read.
 _link: Link | None = None
 _starting = _thread.allocate_lock()
 _forked = False
@@ -27,13 +28,13 @@ _forked = False
 
 def beat(step: object = None) -> None:
     """Say that this rank has made progress. The step is only a label: it may repeat or go back."""
-    cells = _cells
+    global _beats
     try:
         if type(step) is int:
-            cells[STEP] = step
+            _cells[STEP] = step
         elif step is not None:
-            cells[STEP] = _label(step)
-        cells[BEATS] += 1
+            _cells[STEP] = _label(step)
+        _cells[BEATS] = _beats = _beats + 1
         return
     except (TypeError, ValueError):  # Not started yet, or the step needs more than 64 bits.
         pass
@@ -41,7 +42,7 @@ def beat(step: object = None) -> None:
     if _cells is not None:
         label = _label(step)
         _cells[STEP] = label if abs(label) < 2**63 else record.NO_STEP
-        _cells[BEATS] += 1
+        _cells[BEATS] = _beats = _beats + 1
 
 
 def _label(step: Any) -> int:
@@ -82,9 +83,9 @@ def current_link() -> Link | None:
 
 def _become_a_rank() -> None:
     """A forked child of a rank is inert until it asks not to be."""
-    global _cells, _forked
+    global _cells, _beats, _forked
     if _forked:
-        _cells, _forked = None, False
+        _cells, _beats, _forked = None, 0, False
 
 
 def done() -> None:
