@@ -12,7 +12,8 @@ from harness.processes import ending_what_is_started
 
 def pytest_configure():
     """Here and not in the harness, whose benchmarks must time ranks as they are."""
-    os.environ["PYTHONPATH"] = str(Path(__file__).parent / "harness/quick_torch")
+    folders = [str(Path(__file__).parent / "harness/quick_torch"), *os.environ.get("PYTHONPATH", "").split(":")]
+    os.environ["PYTHONPATH"] = ":".join(dict.fromkeys(filter(None, folders)))
 
 
 def _short_folder():

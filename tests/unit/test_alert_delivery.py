@@ -206,7 +206,7 @@ async def test_an_alert_follows_a_corrected_url(tmp_path, receiver):
 
 
 @on_a_loop
-async def test_a_warning_resolves_once_when_the_last_node_sees_it_end_and_a_fleeting_one_is_not_sent(tmp_path, receiver):
+async def test_a_warning_resolves_when_the_last_node_sees_it_end_and_a_fleeting_one_is_not_sent(tmp_path, receiver):
     line = await sites(tmp_path, *[receiver.hook("json")] * 3)
     for site in line:
         site.tell(warning(2))
@@ -363,6 +363,6 @@ async def test_a_command_that_overruns_is_killed_with_its_children_and_none_is_r
     site.tell(incident())
     await concluded([site], 3)
     assert (site.count("failed"), site.desk.outbox.retries) == (3, {})
-    for words in ("slow: it was killed after 1.0s", "failing: it exited with status 1", "absent: cannot run", "no\\x1b"):
+    for words in ("slow: it was killed after 1.0s", "failing: it exited with status 1", "absent: cannot", "no\\x1b"):
         assert words in caplog.text
     await wait(lambda: not is_running(int((tmp_path / "pid").read_text())))

@@ -154,6 +154,7 @@ def _stall(decision: Decision, longest_gap_s: float) -> Finding | None:
         finding.suspects,
         notes=finding.notes,
         advice=how_to_allow(budget),
+        budget=budget.name,
     )
 
 

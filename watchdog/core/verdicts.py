@@ -63,6 +63,7 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     cause: Cause = Cause.TIMEOUT
     restart: bool = True
     sure: bool = True
+    budget: str = ""  # For a `stall` warning, the name of the one that runs.
     infrastructure: bool = False  # Hardware or the network is at fault, and not the job.
     cancelled: bool = False  # A person or a scheduler had asked the job to leave.
 

@@ -4,16 +4,14 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from watchdog.core.rules.suspects import how_to_allow
-from watchdog.core.verdicts import Budget, Kind
+from watchdog.core.verdicts import Kind
 from watchdog.daemon.ending import Ending
 from watchdog.daemon.job import Job
 from watchdog.daemon.pace import Pace
 from watchdog.daemon.rank import Rank
 
 _WAITS = (Kind.HANG, Kind.DESYNC, Kind.NODE_LOST, Kind.LEFT_EARLY, Kind.STARTUP, Kind.TEARDOWN)
-# Only a warning's advice tells another node which budget runs. Under these two, the awaited rank is idle.
-_IDLE_BUDGETS = {how_to_allow(Budget(name, 0, 0)): name for name in ("stall", "uneven")}
+_IDLE_BUDGETS = ("stall", "uneven")  # Under these, the awaited rank is idle.
 _LEAST_GAP_S = 10
 _USUAL_LULLS = 2
 
@@ -96,8 +94,8 @@ def _follow(rank: Rank, account: RankAccount, ending: Ending | None, now: float)
 def _stalled_gaps(job: Job) -> tuple[float, float]:
     """The shortest and the longest time without progress that an open warning now shows to be a stall."""
     for alarm in job.alarms.active:
-        if alarm.finding.kind is Kind.STALL and (name := _IDLE_BUDGETS.get(alarm.finding.advice)):
-            limit_s = getattr(job.context.limits, name)
+        if alarm.finding.budget in _IDLE_BUDGETS:
+            limit_s = getattr(job.context.limits, alarm.finding.budget)
             lulls = (rank.timers.lull_s for rank in job.context.ranks.values() if rank.timers.step_s)
             # A gap that outlasts its limit with no verdict shows that somebody has begun to work.
             return max(min(_LEAST_GAP_S, limit_s / 2), _USUAL_LULLS * max(lulls, default=math.inf)), limit_s

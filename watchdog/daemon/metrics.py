@@ -23,7 +23,7 @@ _DROP_REASONS = ("malformed", "key", "version", "oversized", "replay", "stale", 
 class _NodeMetrics(Collector):
     def __init__(self, roster: Roster, mesh: Mesh, losses: Losses) -> None:
         self._roster, self._mesh, self._losses = roster, mesh, losses
-        self._info = [printable(roster._host.node), _version()]  # Now: an upgrade changes the files under a daemon.
+        self._info = [printable(roster.host.node), _version()]  # Now: an upgrade changes the files under a daemon.
 
     def collect(self) -> Iterator[Metric]:
         info = GaugeMetricFamily(

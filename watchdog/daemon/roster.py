@@ -43,7 +43,7 @@ class Roster:
         self.alert: Alerter = lambda incident, line: None
         self.jobs: dict[JobKey, Job] = {}
         self._settings, self._mesh, self._store, self._discovery = settings, mesh, store, discovery
-        self._host = host
+        self.host = host
         self._cancelled_until = -math.inf
         self._entries: dict[Process, Entry] = {}
         # A sidecar is a rank's descendant if that rank adopts orphans.
@@ -72,7 +72,7 @@ class Roster:
         else:
             if entry is not None:
                 self._forget(entry)
-            entry = self._entries[process] = Entry(Rank(process, connection.uid, hello, fds, self._host))
+            entry = self._entries[process] = Entry(Rank(process, connection.uid, hello, fds, self.host))
         entry.rank.attach(connection)
         entry.rank.on_change = lambda: self._changed(entry)
         entry.rank.sample(time.monotonic())
@@ -95,8 +95,8 @@ class Roster:
 
     def tick(self) -> None:
         now = time.monotonic()
-        self._host.processes.expire()
-        self._host.sockets.expire()
+        self.host.processes.expire()
+        self.host.sockets.expire()
         for entry in list(self._entries.values()):
             try:
                 self._tend(entry, now)
@@ -131,7 +131,7 @@ class Roster:
     def _unseat(self, entry: Entry) -> None:
         if entry.job is not None:
             entry.job.withdraw(entry.rank)
-            self._host.seated.discard(entry.rank.process)
+            self.host.seated.discard(entry.rank.process)
             entry.job = None
 
     def _elders(self, rank: Rank) -> list[Entry]:
@@ -147,7 +147,7 @@ class Roster:
             rank.holder = Holder(slot, rank.holder.started_at)
             if job.seat(rank):
                 entry.job = job
-                self._host.seated.add(rank.process)
+                self.host.seated.add(rank.process)
                 for elder in self._elders(rank):
                     if _is_only_a_parent(elder.rank):
                         self._unseat(elder)
@@ -211,9 +211,9 @@ class Roster:
         return not rank.is_helper or any(elder.rank.alive for elder in self._elders(rank))
 
     def _new_job(self, key: JobKey, rank: Rank) -> Job:
-        gossip = JobGossip(key.label, key.world_size, self._host.node, random.SystemRandom(), time.monotonic())
+        gossip = JobGossip(key.label, key.world_size, self.host.node, random.SystemRandom(), time.monotonic())
         name = job_name(rank.identity, rank.process)
-        context = JobContext(key, name, gossip, self._host, self._mesh, self._store, rank.limits, self.alert)
+        context = JobContext(key, name, gossip, self.host, self._mesh, self._store, rank.limits, self.alert)
         context.scheduler_job = printable(rank.identity.scheduler_job or rank.identity.scheduler, 200)
         job = self.jobs[key] = Job(context)
         self._discovery.introduce(job, rank.identity.peers)
