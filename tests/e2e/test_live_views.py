@@ -100,14 +100,12 @@ def test_page_and_watch_follow_a_real_hang_of_a_job_named_script(browser, folder
     Job(folder, nodes[:1], "warm_up(2, None); raise ValueError('a secret')", size=1, name=ONERROR, timeouts=PATIENT)
     terminal = Terminal("--socket", nodes[0].socket, lines=50)
     take_gpus(job, machines)
-    browser.shows(".job .legend", "running 4 ranks")
-    assert browser.texts(".job.good h2") == ["<script>"]
-    assert browser.texts(".job.good .is-marked, .job.good .blame") == []
+    card = f"[data-job='{nodes[0].status(job)['id']}']"
+    assert "suspect" not in browser.shows(f"{card}.good", "running 4 ranks").lower()
 
     machines[1].gpu(0, utilization=100)
     job.touch("strike")
     browser.shows(".blame", "Suspect: rank 3 on node1, idle")
-    card = f"[data-job='{nodes[0].status(job)['id']}']"
     assert browser.texts(f"{card} h2") == ["<script>"]
     assert browser.texts(f"{card} .tile") == [
         "rank 0 waiting · node0",
@@ -138,6 +136,9 @@ def test_page_and_watch_follow_a_real_hang_of_a_job_named_script(browser, folder
     browser.shows(f"{card} .blame", "Culprit: rank 3 on node1, dead")
     terminal.shows("CULPRIT  rank 3 on node1")
 
+    job.statuses()
+    stored = nodes[0].state_dir / f"incidents/{job.verdict('crash', [3])['id']}.json"
+    wait_for(stored.exists, "the incident to be saved")
     nodes[0].process.kill()
     browser.shows("#banner", "The daemon is not answering")
     terminal.shows("NO ANSWER: no daemon at", "<script>")
@@ -153,7 +154,6 @@ def test_one_suspect_among_16384_is_found_on_a_page_behind_a_prefix_and_on_a_ter
     with serving(large_view(), folder) as served:
         prefixed = proxy(served.http, lambda path: path[len("/dog") :] if path.startswith("/dog/") else None)
         browser.open(prefixed, "/dog/")
-        terminal = Terminal("--host", served.http, columns=80, lines=24)
         browser.shows(".blame", "Suspect: rank 9137 on gpu-1142")
         assert browser.texts(".legend li") == ["suspect rank 9137", "idle rank 9137", "waiting 16,383 ranks"]
         x, y = browser.run(FIND_THE_CROSSHAIR)
@@ -178,9 +178,10 @@ def test_one_suspect_among_16384_is_found_on_a_page_behind_a_prefix_and_on_a_ter
         browser.mouse(*browser.run(FIND_THE_CROSSHAIR))
         browser.shows("#tip", "rank 9137 ")
 
-        terminal.shows("SUSPECT  rank 9137 on gpu-1142", "the worst of 32 ranks", "▬X▬", "2,048 nodes", "GPU 0")
+        terminal = Terminal("--host", served.http, columns=80, lines=24)
+        terminal.shows("SUSPECT  rank 9137 on gpu-1142", "the worst of 32 ranks", "□X□", "2,048 nodes", "GPU 0")
         terminal.resize(40, 10)
-        assert terminal.shows("the worst of 512 ranks", "X▬").startswith("meshdog on gpu-0000")
+        assert terminal.shows("the worst of 512 ranks", "X□").startswith("meshdog on gpu-0000")
         terminal.process.send_signal(signal.SIGTSTP)
         wait_for(lambda: psutil.Process(terminal.process.pid).status() == psutil.STATUS_STOPPED, "it to stop")
         terminal.text()

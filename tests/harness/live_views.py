@@ -95,7 +95,7 @@ class Terminal:
         self._stream = pyte.ByteStream(self.screen)
         self.resize(columns, lines)
         self.process = subprocess.Popen(
-            [*MESHDOG, "status", "--watch", "--interval", "200ms", *arguments],
+            [*MESHDOG, "status", "--watch", "--interval", "500ms", *arguments],
             stdin=slave,
             stdout=slave,
             stderr=slave,

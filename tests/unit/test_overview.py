@@ -170,5 +170,5 @@ def test_the_oldest_status_with_no_node_details_is_shown_with_the_suspect_from_i
     }
     warning = incident_of("0123456789", Finding(Kind.STALL, "no progress", (Culprit(2, "a"),)), "warned", "a", 0)
     text = text_of(from_status({"node": "a", "jobs": [job]}, [replace(warning, job="old").shown()]))
-    for part in ("SUSPECT  rank 2", "1 ▬ waiting", "2 X stopped", "3 ? unseen", "12.0s of no limit"):
+    for part in ("SUSPECT  rank 2", "1 □ waiting", "2 X stopped", "3 ? unseen", "12.0s of no limit"):
         assert part in text

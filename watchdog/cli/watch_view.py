@@ -26,7 +26,7 @@ _LOOKS = {  # A glyph, its stand-in for terminals without Unicode, and a style.
     "idle": ("o", "o", "bold yellow"),
     "phase": ("◆", "p", "magenta"),
     "working": ("▲", "^", "cyan"),
-    "waiting": ("▬", "-", "blue"),
+    "waiting": ("□", "-", "blue"),
     "starting": ("·", ".", ""),
     "running": ("■", "#", "green"),
     "done": ("✓", "v", "green"),

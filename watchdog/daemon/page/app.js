@@ -18,7 +18,7 @@ let choices = 0;
 
 async function get(path) {
   const response = await fetch(`api/v1/${path}`, { signal: AbortSignal.timeout(TIMEOUT_MS) });
-  if (!response.ok) throw new Error(`HTTP status ${response.status}`);
+  if (!response.ok) throw new Error(`HTTP status ${response.status}`, { cause: response.status });
   return response.json();
 }
 
@@ -28,22 +28,25 @@ async function openNode(job) {
   const known = opened.get(job.id);
   const readAt = overview.time - job.age_s;
   if (known?.name === name && known.details && Math.abs(known.readAt - readAt) < 0.5) return;
-  const details = await get(`node?${new URLSearchParams({ job: job.id, name })}`).catch(() => null);
+  const details = await get(`node?${new URLSearchParams({ job: job.id, name })}`).catch((error) => {
+    if (error.cause !== 404) throw error;
+  });
   opened.set(job.id, { name, details, readAt, note: `There is no report from ${name}.` });
 }
 
 async function refresh() {
   try {
     overview = await get("overview");
+    for (const job of overview.jobs) await openNode(job);
   } catch (error) {
-    const reason = { TimeoutError: "it is frozen or overloaded", TypeError: "no connection" }[error.name] ?? error.message;
+    const reason =
+      { TimeoutError: "it is frozen or overloaded", TypeError: "no connection" }[error.name] ?? error.message;
     const stale = answeredAt ? ` What you see is from ${clock(answeredAt)}.` : "";
     return warn(`The daemon is not answering (${reason}).${stale} Trying again…`);
   }
   answeredAt = Date.now() / 1000;
   warn("");
   for (const each of [chosen, opened]) for (const id of each.keys()) if (!jobOf(id)) each.delete(id);
-  for (const job of overview.jobs) await openNode(job);
   render();
 }
 

@@ -12,7 +12,10 @@ const KINDS = {
   silent: ["M7 0h3v3L3 10H0V7z", "Its node has stopped answering"],
   unseen: ["M0 0h10v10H0zM2 2v6h6V2z", "No daemon reports it"],
   stopped: ["M1 0h3v10H1zM6 0h3v10H6z", "Stopped by a signal, or in a debugger"],
-  idle: ["M5 0a5 5 0 1 1 0 10A5 5 0 0 1 5 0zM5 2.5a2.5 2.5 0 1 0 0 5 2.5 2.5 0 0 0 0-5z", "No progress, no work, and waiting for nobody"],
+  idle: [
+    "M5 0a5 5 0 1 1 0 10A5 5 0 0 1 5 0zM5 2.5a2.5 2.5 0 1 0 0 5 2.5 2.5 0 0 0 0-5z",
+    "No progress, no work, and waiting for nobody",
+  ],
   phase: ["M5 0 10 5 5 10 0 5z", "In a declared phase"],
   working: ["M5 0 10 10H0z", "No progress, but using CPU, disk or network"],
   waiting: ["M0 3.3h10v3.4H0z", "Waiting for other ranks"],
@@ -43,7 +46,9 @@ export function model(job) {
 
 export function describe(job, rank) {
   const { kinds, nodes, marked } = model(job);
-  return [`rank ${rank}`, nodes[rank] ?? "node unknown", kinds[rank], marked[rank] && job.marked_as].filter(Boolean).join(" · ");
+  return [`rank ${rank}`, nodes[rank] ?? "node unknown", kinds[rank], marked[rank] && job.marked_as]
+    .filter(Boolean)
+    .join(" · ");
 }
 
 export function grid(job) {
@@ -55,8 +60,17 @@ export function grid(job) {
   const tile = (kind, rank) =>
     h(
       "button",
-      { class: `tile ${kind}${marked[rank] ? " is-marked" : ""}`, "data-rank": rank, "aria-label": describe(job, rank) },
-      h("span", { class: "top" }, h("b", {}, `rank ${rank}`), marked[rank] && h("span", { class: "flag" }, job.marked_as)),
+      {
+        class: `tile ${kind}${marked[rank] ? " is-marked" : ""}`,
+        "data-rank": rank,
+        "aria-label": describe(job, rank),
+      },
+      h(
+        "span",
+        { class: "top" },
+        h("b", {}, `rank ${rank}`),
+        marked[rank] && h("span", { class: "flag" }, job.marked_as),
+      ),
       h("span", {}, shape(kind), kind, h("span", { class: "muted" }, nodes[rank] && ` · ${nodes[rank]}`)),
     );
   return h("div", { class: "tiles" }, kinds.map(tile));
@@ -66,7 +80,13 @@ export function legend(job) {
   const entry = (kind, name, ranges) => {
     const few = ranges.split(",").length <= 3 && size(ranges) < job.world_size / 2;
     const which = few ? ranks(ranges) : count(size(ranges), "rank");
-    return h("li", { title: KINDS[kind][1] }, shape(kind), h("b", {}, name), h("span", { class: "muted" }, ` ${which}`));
+    return h(
+      "li",
+      { title: KINDS[kind][1] },
+      shape(kind),
+      h("b", {}, name),
+      h("span", { class: "muted" }, ` ${which}`),
+    );
   };
   return h(
     "ul",

@@ -17,17 +17,34 @@ const advice = (text) => text && h("p", { class: "advice" }, h("b", {}, "What to
 const meter = (value, max, name) => h("progress", { value, max, "aria-label": name });
 
 function table(columns, rows) {
-  const head = h("thead", {}, h("tr", {}, columns.map((name) => name && h("th", {}, name))));
+  const head = h(
+    "thead",
+    {},
+    h(
+      "tr",
+      {},
+      columns.map((name) => name && h("th", {}, name)),
+    ),
+  );
   return h("div", { class: "scroll" }, h("table", {}, head, h("tbody", {}, rows)));
 }
 
-const row = (attributes, ...cells) => h("tr", attributes, cells.map((cell) => cell !== false && h("td", {}, cell)));
+const row = (attributes, ...cells) =>
+  h(
+    "tr",
+    attributes,
+    cells.map((cell) => cell !== false && h("td", {}, cell)),
+  );
 
 export function page(overview, opened) {
   const urgency = (job) => (job.state === "ended" ? 2 : job.marked || tone(job.state) === "bad" ? 0 : 1);
   const jobs = [...overview.jobs].sort((a, b) => urgency(a) - urgency(b));
   return [
-    h("div", { id: "troubles" }, overview.troubles.map((text) => notice("trouble", text))),
+    h(
+      "div",
+      { id: "troubles" },
+      overview.troubles.map((text) => notice("trouble", text)),
+    ),
     h("div", { id: "jobs" }, jobs.length ? jobs.map((job) => jobCard(job, opened.get(job.id))) : empty(overview)),
     incidents(overview),
     machineCard(overview),
@@ -46,7 +63,9 @@ function empty(overview) {
 
 function jobCard(job, open) {
   const facts = dotted(
-    job.ranks_seen === job.world_size ? count(job.world_size, "rank") : `${number(job.ranks_seen)} of ${count(job.world_size, "rank")} seen`,
+    job.ranks_seen === job.world_size
+      ? count(job.world_size, "rank")
+      : `${number(job.ranks_seen)} of ${count(job.world_size, "rank")} seen`,
     job.step != null && `step ${job.step}`,
     job.scheduler_job && `scheduler job ${job.scheduler_job}`,
     `uid ${job.uid}`,
@@ -60,7 +79,12 @@ function jobCard(job, open) {
     { class: `card job ${job.marked ? "bad" : tone(job.state)}`, "data-job": job.id },
     h("div", { class: "title" }, h("h2", {}, job.job), badge(job.state), h("span", { class: "muted facts" }, facts)),
     h("div", { class: "lead" }, h("div", {}, verdict(job), h("p", { class: "summary" }, job.summary)), budget(job)),
-    h("div", {}, job.warnings.map((each) => notice(each.kind, each.summary)), hidden > 0 && muted(`and ${count(hidden, "more warning")}`)),
+    h(
+      "div",
+      {},
+      job.warnings.map((each) => notice(each.kind, each.summary)),
+      hidden > 0 && muted(`and ${count(hidden, "more warning")}`),
+    ),
     grid(job),
     legend(job),
     h("div", { class: "split" }, nodes(job, open), nodeDetails(job, open)),
@@ -70,11 +94,23 @@ function jobCard(job, open) {
 function verdict(job) {
   if (!job.marked) return null;
   const { kinds, nodes } = model(job);
-  const names = [...new Set(spans(job.marked).flatMap(([low, high]) => nodes.slice(low, high + 1)).filter(Boolean))];
+  const names = [
+    ...new Set(
+      spans(job.marked)
+        .flatMap(([low, high]) => nodes.slice(low, high + 1))
+        .filter(Boolean),
+    ),
+  ];
   const where = names.length > 2 ? count(names.length, "node") : names.join(" and ");
   const single = size(job.marked) === 1;
   const title = `${job.marked_as === "culprit" ? "Culprit" : "Suspect"}${single ? "" : "s"}`;
-  return h("p", { class: "blame" }, `${title}: ${ranks(job.marked)}`, where && ` on ${where}`, single && `, ${kinds[Number(job.marked)]}`);
+  return h(
+    "p",
+    { class: "blame" },
+    `${title}: ${ranks(job.marked)}`,
+    where && ` on ${where}`,
+    single && `, ${kinds[Number(job.marked)]}`,
+  );
 }
 
 function budget({ budget, state, mode }) {
@@ -84,14 +120,22 @@ function budget({ budget, state, mode }) {
   return h(
     "div",
     { class: "budget" },
-    h("p", {}, h("b", {}, budget.name), " budget: ", `${duration(budget.used_s)} of ${limited ? duration(budget.limit_s) : "no limit"}`),
+    h(
+      "p",
+      {},
+      h("b", {}, budget.name),
+      " budget: ",
+      `${duration(budget.used_s)} of ${limited ? duration(budget.limit_s) : "no limit"}`,
+    ),
     limited && meter(budget.used_s, budget.limit_s, "Budget used"),
     limited && muted(`${duration(budget.limit_s - budget.used_s)} until ${end}`),
   );
 }
 
 function fraction(part, whole, word) {
-  return whole ? h("span", { class: part < whole && word === "healthy" && "alarm" }, `${number(part)}/${number(whole)} ${word}`) : "–";
+  return whole
+    ? h("span", { class: part < whole && word === "healthy" && "alarm" }, `${number(part)}/${number(whole)} ${word}`)
+    : "–";
 }
 
 function nodes(job, open) {
@@ -105,7 +149,12 @@ function nodes(job, open) {
   const line = (node) =>
     row(
       { class: `${node.marked ? "is-marked" : ""} ${node.node === open?.name ? "is-open" : ""}` },
-      h("button", { class: "link", "data-node": node.node, title: node.problems.join("\n") || false }, node.node, node.problems.length > 0 && " ⚠"),
+      h(
+        "button",
+        { class: "link", "data-node": node.node, title: node.problems.join("\n") || false },
+        node.node,
+        node.problems.length > 0 && " ⚠",
+      ),
       node.ranks,
       Object.entries(node.states).map(([kind, many]) => h("span", { class: "state" }, shape(kind), `${many} ${kind}`)),
       hardware.gpus > 0 && fraction(node.gpus_healthy, node.gpus, "healthy"),
@@ -128,7 +177,12 @@ function nodes(job, open) {
 
 function nodeDetails(job, open) {
   const node = open?.details;
-  if (!node) return h("div", { class: "details" }, h("p", { class: "muted" }, open?.note ?? "Choose a rank or a node to see its processes and GPUs."));
+  if (!node)
+    return h(
+      "div",
+      { class: "details" },
+      h("p", { class: "muted" }, open?.note ?? "Choose a rank or a node to see its processes and GPUs."),
+    );
   const { marked } = model(job);
   const gpus = new Map(node.gpus.map((gpu) => [gpu.uuid, gpu]));
   const line = (rank) => {
@@ -163,10 +217,22 @@ function readings(gpu) {
 }
 
 const gpuFlag = (gpu) => (!gpu.healthy ? badge("unhealthy", "bad") : gpu.stale && badge("stale"));
-const busy = (gpu) => gpu.utilization_ratio != null && [meter(gpu.utilization_ratio, 1, "Busy"), h("span", { class: "ratio" }, percent(gpu.utilization_ratio))];
+const busy = (gpu) =>
+  gpu.utilization_ratio != null && [
+    meter(gpu.utilization_ratio, 1, "Busy"),
+    h("span", { class: "ratio" }, percent(gpu.utilization_ratio)),
+  ];
 
 function gpuInBrief(gpu) {
-  return gpu ? h("span", { class: "gpu", title: gpu.uuid }, `#${gpu.index}`, busy(gpu), gpuFlag(gpu) || muted(dotted(...readings(gpu)))) : "–";
+  return gpu
+    ? h(
+        "span",
+        { class: "gpu", title: gpu.uuid },
+        `#${gpu.index}`,
+        busy(gpu),
+        gpuFlag(gpu) || muted(dotted(...readings(gpu))),
+      )
+    : "–";
 }
 
 function machineCard({ node, machine }) {
@@ -203,13 +269,20 @@ function incidents({ incidents, incidents_stored, time }) {
         each.resolved ? badge("resolved", "good") : badge(each.action),
         h("b", {}, each.kind.replaceAll("_", " ")),
         h("span", { class: "name" }, each.job || each.node),
-        h("span", { class: "muted", title: new Date(each.time * 1000).toLocaleString() }, dotted(each.action !== "warned" && each.severity, `${duration(time - each.time)} ago`)),
+        h(
+          "span",
+          { class: "muted", title: new Date(each.time * 1000).toLocaleString() },
+          dotted(each.action !== "warned" && each.severity, `${duration(time - each.time)} ago`),
+        ),
         h("code", { class: "facts" }, `meshdog explain ${each.id}`),
       ),
       h("p", {}, each.summary),
       advice(each.advice),
     );
-  const note = incidents_stored > incidents.length ? `The latest ${incidents.length} of ${number(incidents_stored)}` : !incidents.length && "None so far";
+  const note =
+    incidents_stored > incidents.length
+      ? `The latest ${incidents.length} of ${number(incidents_stored)}`
+      : !incidents.length && "None so far";
   return h(
     "section",
     { class: "card", id: "incidents" },

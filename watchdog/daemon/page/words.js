@@ -8,7 +8,8 @@ export const clock = (seconds) => new Date(seconds * 1000).toLocaleTimeString([]
 
 export function duration(seconds) {
   const whole = Math.max(0, Math.floor(seconds));
-  const pair = (large, unit, small, next) => `${large}${unit}` + (small ? `${String(small).padStart(2, "0")}${next}` : "");
+  const pair = (large, unit, small, next) =>
+    `${large}${unit}` + (small ? `${String(small).padStart(2, "0")}${next}` : "");
   if (seconds < 10) return `${Math.max(0, seconds).toFixed(1)}s`;
   if (whole < 60) return `${whole}s`;
   if (whole < 3600) return pair(Math.floor(whole / 60), "m", whole % 60, "s");
