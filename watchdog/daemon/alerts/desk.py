@@ -114,7 +114,8 @@ class Desk:
                 yield parcel
 
     def _resolutions(self, case: _Case) -> Iterator[Parcel]:
-        for parcel in case.told.values() if case.incident.action == "warned" else ():
+        # A grave fault's warning also ends with its job or its daemon, neither of which mends a GPU.
+        for parcel in case.told.values() if case.incident.severity == "warning" else ():
             if not isinstance(self.outbox.target_of(parcel), Command):
                 yield replace(parcel, alert=replace(parcel.alert, status="resolved", resolved=case.incident.resolved))
 
