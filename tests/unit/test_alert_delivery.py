@@ -1,7 +1,5 @@
-"""Desks on real mesh sockets and a real HTTP server, in one process and with short waits."""
+"""An alert on its way: retries, the queue, the spool and commands that fail."""
 
-import asyncio
-import functools
 import json
 import shutil
 import sys
@@ -9,148 +7,12 @@ import time
 from pathlib import Path
 
 import pytest
+from harness.desks import Site, concluded, incident, on_a_loop, sites, wait, warning
+from harness.desks import receiver_for_desks as receiver_for_desks
 from harness.processes import free_port, is_running
-from harness.receivers import TOKEN, Receiver, toml
-from msgspec.structs import replace
+from harness.receivers import TOKEN, toml
 
-from watchdog.core.members import Line
-from watchdog.core.verdicts import Culprit
-from watchdog.daemon.alerts import desk, outbox, sending, turns
-from watchdog.daemon.alerts.desk import Desk
-from watchdog.daemon.background import until
-from watchdog.daemon.config import load_settings
-from watchdog.daemon.incidents import Incident
-from watchdog.daemon.mesh import Mesh
-from watchdog.daemon.troubles import Troubles
-
-
-@pytest.fixture
-def receiver(monkeypatch, caplog):
-    for module, name, seconds in [
-        (desk, "SETTLE_S", 0.05),
-        (desk, "REFRESH_S", 0.3),
-        (turns, "LEASE_S", 0.3),
-        (turns, "_TURN_S", 0.05),
-        (outbox, "_FIRST_RETRY_S", 0.05),
-    ]:
-        monkeypatch.setattr(module, name, seconds)
-    caplog.set_level("INFO")
-    with Receiver() as started:
-        yield started
-    log = "\n".join(caplog.handler.format(each) for each in caplog.get_records("call"))
-    assert TOKEN not in log
-    assert "internal error" not in log, log
-
-
-def on_a_loop(test):
-    return functools.wraps(test)(lambda **fixtures: asyncio.run(test(**fixtures)))
-
-
-def incident(number=1, **fields):
-    found = {"job": "j", "kind": "hang", "action": "killed", "severity": "info", "summary": "s", "time": time.time()}
-    return Incident(format=1, id=f"{number:010x}", **found | fields)
-
-
-def warning(number=1, **fields):
-    return incident(number, **{"kind": "stall", "action": "warned", "severity": "warning"} | fields)
-
-
-class Site:
-    def __init__(self, folder, name, line=()):
-        self.name, self.folder, self.history, self._line = name, folder, {}, line
-        self.mesh = Mesh(("127.0.0.1", free_port()), [b"k" * 16], True, Troubles())
-        self.desk = Desk(str(folder / name), self.mesh, lambda: list(self.history.values()))
-
-    async def start(self, config):
-        await self.mesh.start(self.desk.turns.serve)
-        self.configure(config)
-        return self
-
-    def configure(self, config):
-        (self.folder / "config").write_text(config)
-        settings = load_settings({"config": str(self.folder / "config")}, {})
-        self.desk.configure((*settings.webhooks, *settings.commands))
-
-    def tell(self, incident, position=None):
-        others = tuple(each.mesh.address for each in self._line if each is not self)
-        place = position if position is not None else self._line.index(self) if others else 0
-        self.history[incident.id] = incident = replace(incident, node=self.name)
-        self.desk.tell(incident, lambda: Line(place, others))
-
-    def count(self, outcome):
-        return sum(count for (_, each), count in self.desk.outbox.outcomes.items() if each == outcome)
-
-    async def stop(self):
-        await self.desk.close()
-        self.mesh.close()
-
-
-async def sites(folder, *configs):
-    line = []
-    for number, config in enumerate(configs):
-        line.append(await Site(folder, f"n{number}", line).start(config))
-    return line
-
-
-async def wait(condition):
-    assert await until(condition, 30)
-
-
-async def concluded(line, count):
-    await wait(lambda: sum(site.desk.outbox.outcomes.total() for site in line) == count)
-
-
-@pytest.mark.parametrize("position", [None, 0], ids=["in their turns", "all at once"])
-@on_a_loop
-async def test_of_many_nodes_one_sends(tmp_path, receiver, position):
-    line = await sites(tmp_path, *[receiver.hook("json")] * 12)
-    for number in range(3):
-        for site in line:
-            site.tell(incident(number, job=f"job{number}"), position)
-    await concluded(line, 36)
-    assert sorted(each["job"] for each in receiver.alerts()) == ["job0", "job1", "job2"]
-
-
-@on_a_loop
-async def test_a_latecomer_and_a_node_that_knew_another_id_send_nothing(tmp_path, receiver):
-    line = await sites(tmp_path, *[receiver.hook("json")] * 2)
-    line[0].tell(incident(1))
-    await concluded(line, 1)
-    line.append(await Site(tmp_path, "late", line).start(receiver.hook("json")))
-    line[1].tell(incident(2, aliases=(incident(1).id,)))
-    line[2].tell(incident(1))
-    await concluded(line, 3)
-    assert len(receiver.alerts()) == 1
-
-
-@on_a_loop
-async def test_a_slow_answer_makes_no_other_node_send(tmp_path, receiver):
-    receiver.replies["json"] = lambda request: time.sleep(5 * turns.LEASE_S) or (200, {}, "")
-    line = await sites(tmp_path, *[receiver.hook("json")] * 3)
-    for site in line:
-        site.tell(incident())
-    await concluded(line, 3)
-    assert len(receiver.requests["json"]) == 1
-
-
-@on_a_loop
-async def test_the_only_node_that_has_a_webhook_sends_though_it_is_last(tmp_path, receiver):
-    line = await sites(tmp_path, "", "", receiver.hook("json"))
-    for site in line:
-        site.tell(incident())
-    await concluded(line, 1)
-    assert [each["node"] for each in receiver.alerts()] == ["n2"]
-
-
-@on_a_loop
-async def test_nodes_with_no_route_give_way_to_the_one_that_has(tmp_path, receiver, monkeypatch):
-    send, cut_off = sending.send, sending.Reply("unreachable", "network is unreachable")
-    monkeypatch.setattr(sending, "send", lambda alert, target: send(alert, target) if alert.node == "n3" else cut_off)
-    line = await sites(tmp_path, *[receiver.hook("json")] * 4)
-    for site in line:
-        site.tell(incident())
-    await concluded(line, 4)
-    assert [each["node"] for each in receiver.alerts()] == ["n3"]
+from watchdog.daemon.alerts import outbox, sending
 
 
 @pytest.mark.parametrize(
@@ -203,83 +65,6 @@ async def test_an_alert_follows_a_corrected_url(tmp_path, receiver):
     await wait(lambda: "connection refused" in site.desk.outbox.troubles.get("json", ""))
     site.configure(receiver.hook("json"))
     await wait(receiver.alerts)
-
-
-@on_a_loop
-async def test_a_warning_resolves_when_the_last_node_sees_it_end_and_a_fleeting_one_is_not_sent(tmp_path, receiver):
-    line = await sites(tmp_path, *[receiver.hook("json")] * 3)
-    for site in line:
-        site.tell(warning(2))
-        site.tell(warning(2, resolved=time.time()))
-        site.tell(warning(1))
-    await concluded(line, 3)
-    line[0].tell(warning(1, resolved=time.time()))  # As a daemon does that is told to stop.
-    await concluded(line, 4)
-    assert len(receiver.alerts()) == 1
-    for site in line[1:]:
-        site.tell(warning(1, resolved=time.time()))
-    await concluded(line, 6)
-    assert [(each["id"][-1], each["status"]) for each in receiver.alerts()] == [("1", "firing"), ("1", "resolved")]
-
-
-@on_a_loop
-async def test_a_warning_that_ends_while_the_service_is_down_arrives_before_its_end(tmp_path, receiver):
-    receiver.answer("json", 503)
-    (site,) = await sites(tmp_path, receiver.hook("json"))
-    site.tell(warning())
-    await wait(lambda: site.desk.outbox.retries["json"] >= 3)
-    receiver.answer("json", 200)
-    site.tell(warning(resolved=time.time()))
-    await concluded([site], 2)
-    assert [each["status"] for each in receiver.alerts()] == ["firing", "resolved"]
-
-
-@on_a_loop
-async def test_alertmanager_is_reminded_of_a_warning_even_after_its_sender_is_lost(tmp_path, receiver):
-    first, second = await sites(tmp_path, *[receiver.hook("alertmanager")] * 2)
-    for site in (first, second):
-        site.tell(warning())
-    await wait(lambda: len(receiver.accepted("alertmanager")) >= 2)
-    await first.stop()
-    before = len(receiver.accepted("alertmanager"))
-    await wait(lambda: len(receiver.accepted("alertmanager")) >= before + 2)
-    second.tell(warning(resolved=time.time()))
-    await wait(lambda: not second.desk.outbox.waiting)
-
-
-@on_a_loop
-async def test_a_restart_loop_is_told_twice_and_then_once_for_each_window(tmp_path, receiver):
-    line = await sites(tmp_path, *[receiver.hook("json", group_for="1h")] * 2)
-    began = time.time() - 100
-    for number in range(6):
-        for site in line:
-            site.tell(warning(100 + number, time=began + number - 0.5))
-            site.tell(incident(number, time=began + number, culprits=(Culprit(number, f"node{number}"),)))
-    for site in line:
-        site.tell(incident(50, job="another"))
-    await concluded(line, 10)
-    assert sorted(each["id"][-2:] for each in receiver.alerts()) == ["00", "01", "32", "64", "65"]
-    await asyncio.gather(*(site.desk.deliver_all(30) for site in line))
-    assert [(each["repeats"], each["group"]) for each in receiver.alerts()[5:]] == [(6, incident(0).id)]
-
-
-@on_a_loop
-async def test_each_broken_node_of_a_loop_pages_by_itself(tmp_path, receiver):
-    (site,) = await sites(tmp_path, receiver.hook("pagerduty"))
-    for number, node in enumerate("abca"):
-        site.tell(incident(number, kind="gpu_fault", severity="critical", culprits=(Culprit(0, node),)))
-    await concluded([site], 4)
-    assert sorted(each["dedup_key"][-1] for each in receiver.accepted("pagerduty")) == ["0", "0", "1", "2"]
-
-
-@on_a_loop
-async def test_a_graver_cause_that_comes_late_still_pages(tmp_path, receiver):
-    (site,) = await sites(tmp_path, receiver.hook("json") + receiver.hook("pagerduty"))
-    site.tell(incident(kind="crash"))
-    await concluded([site], 1)
-    site.tell(incident(kind="gpu_fault", severity="critical"))
-    await concluded([site], 2)
-    assert [len(receiver.accepted(name)) for name in ("json", "pagerduty")] == [1, 1]
 
 
 @on_a_loop
@@ -339,20 +124,6 @@ async def test_a_full_disk_loses_no_alert(tmp_path, receiver, caplog):
     (site,) = await sites(tmp_path, receiver.hook("json"))
     site.tell(incident())
     await wait(lambda: receiver.alerts() and "keeping them in memory" in caplog.text)
-
-
-@pytest.mark.parametrize(("where", "nodes"), [("once", 1), ("culprits", ["n2"]), ("everywhere", ["n0", "n1", "n2"])])
-@on_a_loop
-async def test_a_command_gets_the_incident_as_json_where_it_is_asked_for(tmp_path, receiver, monkeypatch, where, nodes):
-    monkeypatch.setenv("MESHDOG_KEY", "a key that no command should see")
-    run = ["sh", "-c", 'test -z "$MESHDOG_KEY" && cat >> "$0"', str(tmp_path / "given")]
-    line = await sites(tmp_path, *[toml("commands", run=run, where=where)] * 3)
-    for site in line:
-        site.tell(incident(job="$(touch x); `y`", culprits=(Culprit(5, "n2"),)))
-    await concluded(line, 1 if where == "culprits" else 3)
-    given = [json.loads(text) for text in (tmp_path / "given").read_text().splitlines()]
-    assert len(given) == nodes or sorted(each["node"] for each in given) == nodes
-    assert (given[0]["job"], given[0]["culprits"]) == ("$(touch x); `y`", [{"rank": 5, "node": "n2"}])
 
 
 @on_a_loop

@@ -1,0 +1,79 @@
+"""Which node sends an alert, or runs a command."""
+
+import json
+import time
+
+import pytest
+from harness.desks import Site, concluded, incident, on_a_loop, sites
+from harness.desks import receiver_for_desks as receiver_for_desks
+from harness.receivers import toml
+
+from watchdog.core.verdicts import Culprit
+from watchdog.daemon.alerts import sending, turns
+
+
+@pytest.mark.parametrize("position", [None, 0], ids=["in their turns", "all at once"])
+@on_a_loop
+async def test_of_many_nodes_one_sends(tmp_path, receiver, position):
+    line = await sites(tmp_path, *[receiver.hook("json")] * 12)
+    for number in range(3):
+        for site in line:
+            site.tell(incident(number, job=f"job{number}"), position)
+    await concluded(line, 36)
+    assert sorted(each["job"] for each in receiver.alerts()) == ["job0", "job1", "job2"]
+
+
+@on_a_loop
+async def test_a_latecomer_and_a_node_that_knew_another_id_send_nothing(tmp_path, receiver):
+    line = await sites(tmp_path, *[receiver.hook("json")] * 2)
+    line[0].tell(incident(1))
+    await concluded(line, 1)
+    line.append(await Site(tmp_path, "late", line).start(receiver.hook("json")))
+    line[1].tell(incident(2, aliases=(incident(1).id,)))
+    line[2].tell(incident(1))
+    await concluded(line, 3)
+    assert len(receiver.alerts()) == 1
+
+
+@on_a_loop
+async def test_a_slow_answer_makes_no_other_node_send(tmp_path, receiver):
+    receiver.replies["json"] = lambda request: time.sleep(5 * turns.LEASE_S) or (200, {}, "")
+    line = await sites(tmp_path, *[receiver.hook("json")] * 3)
+    for site in line:
+        site.tell(incident())
+    await concluded(line, 3)
+    assert len(receiver.requests["json"]) == 1
+
+
+@on_a_loop
+async def test_the_only_node_that_has_a_webhook_sends_though_it_is_last(tmp_path, receiver):
+    line = await sites(tmp_path, "", "", receiver.hook("json"))
+    for site in line:
+        site.tell(incident())
+    await concluded(line, 1)
+    assert [each["node"] for each in receiver.alerts()] == ["n2"]
+
+
+@on_a_loop
+async def test_nodes_with_no_route_give_way_to_the_one_that_has(tmp_path, receiver, monkeypatch):
+    send, cut_off = sending.send, sending.Reply("unreachable", "network is unreachable")
+    monkeypatch.setattr(sending, "send", lambda alert, target: send(alert, target) if alert.node == "n3" else cut_off)
+    line = await sites(tmp_path, *[receiver.hook("json")] * 4)
+    for site in line:
+        site.tell(incident())
+    await concluded(line, 4)
+    assert [each["node"] for each in receiver.alerts()] == ["n3"]
+
+
+@pytest.mark.parametrize(("where", "nodes"), [("once", 1), ("culprits", ["n2"]), ("everywhere", ["n0", "n1", "n2"])])
+@on_a_loop
+async def test_a_command_gets_the_incident_as_json_where_it_is_asked_for(tmp_path, receiver, monkeypatch, where, nodes):
+    monkeypatch.setenv("MESHDOG_KEY", "a key that no command should see")
+    run = ["sh", "-c", 'test -z "$MESHDOG_KEY" && cat >> "$0"', str(tmp_path / "given")]
+    line = await sites(tmp_path, *[toml("commands", run=run, where=where)] * 3)
+    for site in line:
+        site.tell(incident(job="$(touch x); `y`", culprits=(Culprit(5, "n2"),)))
+    await concluded(line, 1 if where == "culprits" else 3)
+    given = [json.loads(text) for text in (tmp_path / "given").read_text().splitlines()]
+    assert len(given) == nodes or sorted(each["node"] for each in given) == nodes
+    assert (given[0]["job"], given[0]["culprits"]) == ("$(touch x); `y`", [{"rank": 5, "node": "n2"}])
