@@ -3,7 +3,6 @@
 import codecs
 import contextlib
 import difflib
-import math
 import os
 import socket
 import sys
@@ -18,6 +17,22 @@ from watchdog.core.wire import Address
 from watchdog.core.words import printable
 from watchdog.daemon.alerts.targets import Target, parse_targets
 from watchdog.daemon.paths import default_socket, default_state_dir
+from watchdog.daemon.values import HTTP_PORT as HTTP_PORT
+from watchdog.daemon.values import MESH_PORT as MESH_PORT
+from watchdog.daemon.values import SHORTEST_KEY as SHORTEST_KEY
+from watchdog.daemon.values import parse_address as parse_address
+from watchdog.daemon.values import (
+    parse_key,
+    parse_mode,
+    parse_node,
+    parse_path,
+    parse_path_or_off,
+    parse_period,
+    parse_skew,
+    parse_switch,
+    parse_timeout,
+)
+from watchdog.daemon.values import parse_peers as parse_peers
 from watchdog.hook.durations import parse_duration
 
 if sys.version_info >= (3, 11):
@@ -25,9 +40,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-MESH_PORT, HTTP_PORT = 7947, 9847
 SYSTEM_CONFIG = "/etc/meshdog/meshdog.toml"
-SHORTEST_KEY = 16
 _MAX_FILE_BYTES = 1 << 20
 
 
@@ -62,103 +75,25 @@ class Settings:
         return bool(self.key_file or self.key)
 
 
-def parse_address(value: object, default_port: int = MESH_PORT) -> Address:
-    text = value.strip() if isinstance(value, str) else ""
-    if text.startswith("[") and "]" in text:
-        host, _, port = text[1:].partition("]")
-        port = port.removeprefix(":")
-    else:
-        host, _, port = text.partition(":") if text.count(":") == 1 else (text, "", "")
-    host_is_sane = len(host) < 254 and all(char.isascii() and (char.isalnum() or char in ".-_:%") for char in host)
-    port_is_sane = not port or (port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536)
-    if not (text and host_is_sane and port_is_sane):
-        raise ValueError(f"{value!r} is not an address; write HOST:PORT, such as 127.0.0.1:{default_port or MESH_PORT}")
-    return host or "0.0.0.0", int(port or default_port)
-
-
-def parse_peers(value: object, default_port: int = MESH_PORT) -> tuple[Address, ...]:
-    items = value.replace(",", " ").split() if isinstance(value, str) else value
-    if not isinstance(items, (list, tuple)):
-        raise ValueError(f'{value!r} is not a list; write ["HOST:PORT", ...]')
-    return tuple(parse_address(item, default_port) for item in items)
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str) or not value.strip() or not value.isprintable():
-        raise ValueError(f"{value!r} is not usable; write printable text in quotes")
-    return value
-
-
-def _node(value: object) -> str:
-    if len(_text(value).encode()) > 64:
-        raise ValueError("the name is too long; use at most 64 bytes")
-    return _text(value)
-
-
-def _path(value: object) -> str:
-    return os.path.abspath(os.path.expanduser(_text(value)))
-
-
-def _path_or_off(value: object) -> str | None:
-    return None if value is False or str(value).strip().lower() == "off" else _path(value)
-
-
-def _switch(value: object) -> bool:
-    if (text := str(value).strip().lower()) not in ("on", "true", "yes", "1", "off", "false", "no", "0"):
-        raise ValueError(f"{value!r} is neither on nor off; write one of those")
-    return text in ("on", "true", "yes", "1")
-
-
-def _period(value: object) -> float:
-    if not 0.1 <= (seconds := parse_duration(value)) <= 3600:
-        raise ValueError(f"{value!r} is out of range; write a time from 100ms to 1h")
-    return seconds
-
-
-def _key(value: object) -> str:
-    if len(key := str(value).strip()) < SHORTEST_KEY or not key.isprintable():
-        raise ValueError(f"it is not one line of {SHORTEST_KEY} characters or more; make one with `meshdog keygen`")
-    return key
-
-
-def _mode(value: object) -> str:
-    if (mode := str(value).strip().lower()) not in ("enforce", "observe"):
-        raise ValueError(f"{value!r} is not a mode; write enforce or observe")
-    return mode
-
-
-def _timeout(value: object) -> float:
-    if (seconds := parse_duration(value)) == 0:
-        raise ValueError("0 would end every job; write a longer time, or off")
-    return seconds
-
-
-def _skew(value: object) -> float:
-    text = str(value).strip().lower()
-    if text != "off" and not (text.isascii() and text.isdigit() and len(text) < 19):
-        raise ValueError(f"{value!r} is not a number of steps; write a whole number, or off")
-    return math.inf if text == "off" else int(text)
-
-
 _JOB_SETTINGS: dict[str, Callable[[object], Any]] = {
-    "mode": _mode,
-    "max_step_skew": _skew,
-    "nccl_ras": _switch,
-    **{f"timeouts.{name}": parse_duration if name == "grace" else _timeout for name in TIMEOUTS},
+    "mode": parse_mode,
+    "max_step_skew": parse_skew,
+    "nccl_ras": parse_switch,
+    **{f"timeouts.{name}": parse_duration if name == "grace" else parse_timeout for name in TIMEOUTS},
 }
 _SETTINGS: dict[str, Callable[[object], Any]] = {
-    "node": _node,
+    "node": parse_node,
     "bind": parse_address,
     "peers": parse_peers,
     "http": lambda value: None if value == "off" else parse_address(value, HTTP_PORT),
-    "socket": _path,
-    "state_dir": _path,
-    "key_file": _path,
-    "nvml": _switch,
-    "kernel_log": _path_or_off,
-    "infiniband": _path_or_off,
-    "collect_interval": _period,
-    "collect_timeout": _period,
+    "socket": parse_path,
+    "state_dir": parse_path,
+    "key_file": parse_path,
+    "nvml": parse_switch,
+    "kernel_log": parse_path_or_off,
+    "infiniband": parse_path_or_off,
+    "collect_interval": parse_period,
+    "collect_timeout": parse_period,
     **_JOB_SETTINGS,
 }
 _PORTLESS: dict[str, Callable[[object], Any]] = {
@@ -239,7 +174,7 @@ def load_settings(
                     others = (target for table in _TABLES for target in values.get(table, ()))
                     values[name] = parse_targets(name, value, os.path.abspath(path), others)
                 else:
-                    values[name] = _key(value) if name == "key" else readers[name](value)
+                    values[name] = parse_key(value) if name == "key" else readers[name](value)
             except ValueError as error:
                 raise ConfigError(f"{source}: {error}") from None
             values |= {"key_file": None} if name == "key" else {}  # The variable outranks the file's key_file.
@@ -271,9 +206,8 @@ def unknown_variables(env: Iterable[str]) -> list[str]:
     ]
 
 
-def job_settings(settings: Settings, env: Mapping[str, str]) -> tuple[Limits, bool, list[str]]:
-    """A job's limits, whether it is only observed, and a warning for each of its variables that is wrong."""
-    values, warnings = {}, unknown_variables(env)
+def _job_values(env: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
+    values, warnings = {}, []
     for source, value in env.items():
         name = _VARIABLES.get(source, "")
         try:
@@ -281,11 +215,15 @@ def job_settings(settings: Settings, env: Mapping[str, str]) -> tuple[Limits, bo
                 values[name] = _JOB_SETTINGS[name](value)
         except ValueError as error:
             warnings.append(f"{source}: {error}. Using the daemon's setting.")
-    return _with_limits(settings.limits, values), "observe" in (settings.mode, values.get("mode")), warnings
+    return values, warnings
+
+
+def job_settings(settings: Settings, env: Mapping[str, str]) -> tuple[Limits, bool, list[str]]:
+    """A job's limits, whether it is only observed, and a warning for each of its variables that is wrong."""
+    values, warnings = _job_values(env)
+    observed = "observe" in (settings.mode, values.get("mode"))
+    return _with_limits(settings.limits, values), observed, unknown_variables(env) + warnings
 
 
 def wants_ras(settings: Settings, env: Mapping[str, str]) -> bool:
-    try:
-        return _switch(env.get("MESHDOG_NCCL_RAS") or settings.nccl_ras)
-    except ValueError:  # `job_settings` has warned of it.
-        return settings.nccl_ras
+    return bool(_job_values(env)[0].get("nccl_ras", settings.nccl_ras))
