@@ -34,7 +34,7 @@ def _sidecars() -> list[str]:
     return []
 
 
-def _answers(socket_path: str | None, name: str, **arguments: object) -> Iterator[Any]:
+def ask_each(socket_path: str | None, name: str, **arguments: object) -> Iterator[Any]:
     """Of the daemon that is named, or else of the node's and then of this user's sidecars. A refusal is a Failure."""
     path, found = socket_path or os.environ.get("MESHDOG_SOCKET"), False
     first = sockets.connect(path) if path else sockets.find_daemon()
@@ -70,7 +70,7 @@ def ask(socket_path: str | None, name: str, **arguments: object) -> Any:
             names = ", ".join(f"{job['job']} ({job['id']})" for job in live)
             raise Failure(f"several jobs match: {names}; name one, or give its id")
     failures = []
-    for answer in _answers(socket_path, name, **arguments):
+    for answer in ask_each(socket_path, name, **arguments):
         if not isinstance(answer, Failure):
             return answer
         failures.append(answer)
@@ -78,16 +78,20 @@ def ask(socket_path: str | None, name: str, **arguments: object) -> Any:
 
 
 def ask_status(socket_path: str | None) -> Any:
-    answers = list(_answers(socket_path, "status"))
+    answers = list(ask_each(socket_path, "status"))
     if not (found := [each for each in answers if not isinstance(each, Failure)]):
         raise answers[0]
     return found[0] | {"jobs": list({job["id"]: job for each in found for job in each["jobs"]}.values())}
 
 
+def read_status(socket_path: str | None, host: str | None) -> Any:
+    return fetch(host, "status") if host else ask_status(socket_path)
+
+
 def fetch(host: str, name: str) -> Any:
     import http.client
 
-    from watchdog.daemon.config import HTTP_PORT, parse_address
+    from watchdog.daemon.values import HTTP_PORT, parse_address
 
     try:
         address = parse_address(host.removeprefix("http://").rstrip("/"), HTTP_PORT)

@@ -10,10 +10,10 @@ from datetime import datetime
 from typing import Any
 
 from watchdog.cli.client import Failure
+from watchdog.core.verdicts import blamed_nodes
 from watchdog.hook.durations import parse_duration
 
 Json = dict[str, Any]
-_OF_A_NODE = ("gpu_warning", "link_warning")
 _NO_NODES_FAULT = ("abort", "manual", "stall", "step_skew", "unwatched")
 _MAX_NODES = 10
 
@@ -29,10 +29,8 @@ def parse_time(flag: str, text: str) -> float:
     raise Failure(f"{flag}: {text!r} is not a time; write how long ago, as 90m or 7d, or a date, as 2025-03-01T14:00")
 
 
-def _nodes(incident: Json) -> set[str]:
-    if incident["kind"] in _OF_A_NODE:
-        return {incident["node"]}
-    return {culprit["node"] for culprit in incident["culprits"] if culprit["node"]}
+def _nodes(incident: Json) -> tuple[str, ...]:
+    return blamed_nodes(incident["kind"], incident["node"], (culprit["node"] for culprit in incident["culprits"]))
 
 
 def _matches(name: str, wanted: str) -> bool:

@@ -9,11 +9,12 @@ from typing import Any
 
 import click
 
-from watchdog.cli.client import Failure, ask, ask_or_read, ask_status, fetch
+from watchdog.cli.client import Failure, ask, ask_or_read, fetch, read_status
 from watchdog.cli.install import install
 from watchdog.hook.durations import parse_duration
 
 _LONGEST_PAUSE_S = 30 * 86400
+_config = click.option("--config", metavar="FILE", help="A TOML file of settings.")
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _socket = click.option("--socket", metavar="PATH", help="The daemon's socket.")
 _host = click.option("--host", metavar="HOST[:PORT]", help="Ask that daemon over HTTP.")
@@ -32,7 +33,7 @@ main.add_command(install)
 
 
 @main.command()
-@click.option("--config", metavar="FILE", help="A TOML file of settings.")
+@_config
 @click.option("--node", metavar="NAME", help="This node's name. Default: the host name.")
 @click.option("--bind", metavar="HOST:PORT", help="The mesh's address, UDP and TCP. Default port: 7947.")
 @click.option("--peer", "peers", metavar="HOST:PORT", multiple=True, help="Another daemon to try. Repeatable.")
@@ -68,7 +69,7 @@ def daemon(check: bool, **flags: Any) -> None:
 
 
 @main.command(context_settings={"allow_interspersed_args": False})
-@click.option("--config", metavar="FILE", help="A TOML file of settings.")
+@_config
 @click.option("--node", metavar="NAME", help="This node's name. Default: Slurm's, or the host name.")
 @click.option(
     "--bind", metavar="HOST[:PORT]", help="The mesh's address. Default: every one, and a port in 21000-21511."
@@ -98,7 +99,7 @@ def run(command: tuple[str, ...], auto: bool, **flags: Any) -> None:
 @click.option("--node", metavar="NAME", help="This node's name.")
 @click.option("--bind", metavar="HOST[:PORT]", help="As for `meshdog run`.")
 @click.option("--key-file", metavar="FILE", help="As for `meshdog run`.")
-@click.option("--config", metavar="FILE", help="A TOML file of settings.")
+@_config
 @_json
 @_socket
 def doctor(nodes: int | None, wait: str, as_json: bool, **flags: Any) -> None:
@@ -131,16 +132,12 @@ def _print(result: Any, as_json: bool, view: str) -> None:
 @click.option("--interval", metavar="TIME", default="2s", show_default=True, help="Between updates of --watch.")
 def status(as_json: bool, socket: str | None, host: str | None, watch: bool, interval: str) -> None:
     """Show each job that has ranks on this node, across all its nodes."""
-
-    def read() -> Any:
-        return fetch(host, "status") if host else ask_status(socket)
-
     if watch:
         from watchdog.cli.watch import watch_status
 
-        watch_status(read, interval, as_json)
+        watch_status(socket, host, interval, as_json)
     else:
-        _print(read(), as_json, "show_status")
+        _print(read_status(socket, host), as_json, "show_status")
 
 
 @main.command()

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from rich.console import Console
@@ -11,6 +12,7 @@ from watchdog.cli import hardware_views
 from watchdog.core import words
 
 Json = dict[str, Any]
+Part = str | tuple[str, str]  # A text, or a text and its style.
 _COLOURS = {
     **dict.fromkeys(("running", "finished", "finishing", "ok"), "green"),
     **dict.fromkeys(("failed", "failing", "deadlocked", "ending", "ended", "killed", "problem"), "red"),
@@ -20,11 +22,14 @@ _LEVELS = ("ok", "note", "problem")
 _console = Console(highlight=False, soft_wrap=True)
 
 
-def line(*parts: str | tuple[str, str]) -> None:
+def safe_text(parts: Iterable[Part], encoding: str) -> Text:
     styled = [(part, "") if isinstance(part, str) else part for part in parts]
-    encoding = sys.stdout.encoding or "utf-8"
     safe = [(words.printable(t).encode(encoding, "backslashreplace").decode(encoding), style) for t, style in styled]
-    _console.print(Text.assemble(*safe))
+    return Text.assemble(*safe)
+
+
+def line(*parts: Part) -> None:
+    _console.print(safe_text(parts, sys.stdout.encoding or "utf-8"))
 
 
 def badge(word: str) -> tuple[str, str]:

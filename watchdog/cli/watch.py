@@ -11,14 +11,15 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from rich.console import Console
 from rich.control import Control
 from rich.text import Text
 
-from watchdog.cli.client import Failure
-from watchdog.cli.watch_source import overview_reader
+from watchdog.cli.client import Failure, read_status
+from watchdog.cli.watch_source import read_overview
 from watchdog.cli.watch_view import frame
 from watchdog.hook.durations import parse_duration
 
@@ -29,7 +30,7 @@ _OVERDUE_S = 4
 _PIPED_WIDTH = 120
 
 
-def watch_status(read: Callable[[], Json], interval: str, as_json: bool) -> None:
+def watch_status(socket: str | None, host: str | None, interval: str, as_json: bool) -> None:
     try:
         if not _SHORTEST_S <= (interval_s := parse_duration(interval)) <= _LONGEST_S:
             raise ValueError(f"{interval!r} is out of range; give a time from 100ms to 1h")
@@ -38,18 +39,18 @@ def watch_status(read: Callable[[], Json], interval: str, as_json: bool) -> None
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         if as_json:
-            _print_json(read, interval_s)
+            _print_json(partial(read_status, socket, host), interval_s)
         elif sys.stdout.isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
-            _Screen(overview_reader(read), interval_s).run()
+            _Screen(partial(read_overview, socket, host), interval_s).run()
         else:
-            _print_views(overview_reader(read), interval_s)
+            _print_views(partial(read_overview, socket, host), interval_s)
     except KeyboardInterrupt:
         pass
     except BrokenPipeError:  # Or Python would complain as it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _answers(read: Callable[[], Json], interval_s: float) -> Iterator[Json | Failure]:
+def _keep_asking(read: Callable[[], Json], interval_s: float) -> Iterator[Json | Failure]:
     """Until nobody reads our output."""
     output = select.poll()
     output.register(sys.stdout.fileno(), 0)  # Errors and hang-ups are reported without being asked for.
@@ -70,7 +71,7 @@ def _answers(read: Callable[[], Json], interval_s: float) -> Iterator[Json | Fai
 def _successes(read: Callable[[], Json], interval_s: float) -> Iterator[Json]:
     """Each outage is told once, on stderr."""
     failing = False
-    for answer in _answers(read, interval_s):
+    for answer in _keep_asking(read, interval_s):
         if not isinstance(answer, Failure):
             yield answer
         elif not failing:
@@ -128,7 +129,7 @@ class _Screen:
 
     def _ask(self) -> None:
         try:
-            for answer in _answers(self._timed_read, self._interval_s):
+            for answer in _keep_asking(self._timed_read, self._interval_s):
                 self._events.put(answer)
             self._events.put(None)
         except Exception as error:

@@ -2,10 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
 from typing import Any
-
-import click
 
 from watchdog.cli import client
 from watchdog.core import overview, words
@@ -14,26 +11,19 @@ Json = dict[str, Any]
 _TOO_OLD = ("has no command", "HTTP status 404")
 
 
-def overview_reader(read_status: Callable[[], Json]) -> Callable[[], Json]:
-    """Of the daemon that the command's --socket or --host names."""
-    flags = click.get_current_context().params
-    socket, host = flags["socket"], flags["host"]
-
-    def read() -> Json:
-        try:
-            return client.fetch(host, "overview") if host else _ask_all(socket)
-        except client.Failure as failure:
-            if not any(sign in failure.message for sign in _TOO_OLD):
-                raise
-        incidents = client.fetch(host, "incidents") if host else client.ask(socket, "incidents")
-        return from_status(read_status(), incidents)
-
-    return read
+def read_overview(socket: str | None, host: str | None) -> Json:
+    try:
+        return client.fetch(host, "overview") if host else _ask_all(socket)
+    except client.Failure as failure:
+        if not any(sign in failure.message for sign in _TOO_OLD):
+            raise
+    incidents = client.fetch(host, "incidents") if host else client.ask(socket, "incidents")
+    return from_status(client.read_status(socket, host), incidents)
 
 
 def _ask_all(socket: str | None) -> Json:
     """The node's daemon and this user's sidecars, as one."""
-    answers = list(client._answers(socket, "overview"))
+    answers = list(client.ask_each(socket, "overview"))
     failures = [each for each in answers if isinstance(each, client.Failure)]
     too_old = [each for each in failures if _TOO_OLD[0] in each.message]
     found: list[Json] = [each for each in answers if not isinstance(each, client.Failure)]
@@ -42,16 +32,6 @@ def _ask_all(socket: str | None) -> Json:
     jobs = {job["id"]: job for each in found for job in each["jobs"]}
     incidents = {incident["id"]: incident for each in found for incident in each["incidents"]}
     return found[0] | {"jobs": list(jobs.values()), "incidents": sorted(incidents.values(), key=lambda e: e["time"])}
-
-
-def spans(ranges: str) -> Iterator[range]:
-    for part in filter(None, ranges.split(",")):
-        low, _, high = part.partition("-")
-        yield range(int(low), int(high or low) + 1)
-
-
-def numbers(ranges: str) -> list[int]:
-    return [number for span in spans(ranges) for number in span]
 
 
 def from_status(status: Json, incidents: list[Json]) -> Json:
@@ -77,7 +57,7 @@ def _job(job: Json, incidents: list[Json]) -> Json:
     """Such a status names no suspect, but the incident of its verdict or its stall does."""
     details = job.get("node_details", [])
     kinds = dict.fromkeys(range(job["world_size"]), "unseen")
-    kinds |= {n: overview.kind_of(alike["state"]) for alike in job["ranks"] for n in numbers(alike["ranks"])}
+    kinds |= {n: overview.kind_of(alike["state"]) for alike in job["ranks"] for n in words.numbers_in(alike["ranks"])}
     kinds |= {rank["rank"]: overview.kind_of(rank["state"]) for node in details for rank in node["ranks"]}
     verdicts = [each for each in incidents if each["id"] == job["id"]]
     stalls = [

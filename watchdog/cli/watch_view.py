@@ -10,13 +10,11 @@ from typing import Any
 from rich.cells import cell_len
 from rich.text import Text
 
-from watchdog.cli.views import badge, budget_text, ranks_text
-from watchdog.cli.watch_source import numbers, spans
+from watchdog.cli.views import Part, badge, budget_text, ranks_text, safe_text
 from watchdog.core import words
 from watchdog.core.overview import KINDS
 
 Json = dict[str, Any]
-Part = str | tuple[str, str]
 _LOOKS = {  # A glyph, its stand-in for terminals without Unicode, and a style.
     "marked": ("X", "X", "bold bright_white on red"),
     "dead": ("!", "!", "bold red"),
@@ -68,10 +66,7 @@ def frame(overview: Json | None, width: int, height: int | None, encoding: str, 
 
 
 def _text(parts: list[Part], width: int | None, encoding: str) -> Text:
-    styled = [(part, "") if isinstance(part, str) else part for part in parts]
-    text = Text.assemble(
-        *((words.printable(t).encode(encoding, "backslashreplace").decode(encoding), style) for t, style in styled)
-    )
+    text = safe_text(parts, encoding)
     if width is not None:
         text.truncate(width, overflow="ellipsis" if encoding.lower().startswith("utf") else "crop")
     return text
@@ -125,8 +120,8 @@ def _job(job: Json, width: int, grid_rows: int, unicode: bool) -> Iterator[Row]:
     ]
     name = (_name(job["job"], width), "bold")
     yield Need.TITLE, [name, "  ", badge(job["state"]), ("  " + ", ".join(fact for fact in facts if fact), "dim")]
-    if marked := set(numbers(job["marked"])):
-        nodes = [node for node, ranges in job["placement"] if not marked.isdisjoint(numbers(ranges))]
+    if marked := set(words.numbers_in(job["marked"])):
+        nodes = [node for node, ranges in job["placement"] if not marked.isdisjoint(words.numbers_in(ranges))]
         title = job["marked_as"].upper() + "S" * (len(marked) > 1)
         where = f" on {words.some(nodes, 2)}" * bool(nodes)
         yield Need.TITLE, ["  ", (f" {title} ", _LOOKS["marked"][2]), (f" {words.ranks(marked)}{where}", "bold")]
@@ -155,7 +150,7 @@ def _grid(job: Json, marked: set[int], width: int, max_rows: int, unicode: bool)
     size = job["world_size"]
     found = {kind: job["grid"][kind] for kind in KINDS if kind in job["grid"]}
     if size <= _MAX_TILES and size <= max_rows * (across := (width - 2) // 15):
-        kinds = {number: kind for kind, ranges in found.items() for number in numbers(ranges)}
+        kinds = {number: kind for kind, ranges in found.items() for number in words.numbers_in(ranges)}
         tiles = [_tile(number, kinds.get(number, "unseen"), number in marked, unicode) for number in range(size)]
         for first in range(0, size, across):
             yield Need.GRID, ["  ", *(part for tile in tiles[first : first + across] for part in tile)]
@@ -165,7 +160,7 @@ def _grid(job: Json, marked: set[int], width: int, max_rows: int, unicode: bool)
     fold = 2 ** max(0, math.ceil(math.log2(size / (columns * max_rows))))
     cells = ["unseen"] * math.ceil(size / fold)
     for kind, ranges in (*reversed(found.items()), ("marked", job["marked"])):  # The worst is written last.
-        for span in spans(ranges):
+        for span in words.spans_in(ranges):
             for cell in range(span[0] // fold, span[-1] // fold + 1):
                 cells[cell] = kind
     for first in range(0, len(cells), columns):
@@ -176,7 +171,7 @@ def _grid(job: Json, marked: set[int], width: int, max_rows: int, unicode: bool)
         yield Need.GRID, [*parts, (note if label + 3 + columns + len(note) <= width else note[:2], "bold red")]
     entries: list[list[Part]] = [[_glyph("marked", unicode), f" {job['marked_as']} "]] if marked else []
     for kind, ranges in found.items():
-        many = sum(map(len, spans(ranges)))
+        many = sum(map(len, words.spans_in(ranges)))
         which = ranks_text(ranges) if len(ranges) < 12 and many < size / 2 else f"{many:,}"
         entries.append([_glyph(kind, unicode), f" {kind}", (f": {which} ", "dim")])
     if fold > 1:

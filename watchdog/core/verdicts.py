@@ -1,5 +1,6 @@
 """What the judge concludes, and the order that lets every node settle on the same conclusion."""
 
+from collections.abc import Iterable
 from enum import Enum, IntEnum
 from typing import Annotated
 
@@ -50,6 +51,13 @@ class Culprit(Struct, frozen=True):
 
 def blame(*ranks: RankReport) -> tuple[Culprit, ...]:
     return tuple(Culprit(rank.rank, rank.node) for rank in sorted(ranks, key=lambda each: each.rank))
+
+
+def blamed_nodes(kind: str, node: str, culprit_nodes: Iterable[str | None]) -> tuple[str, ...]:
+    """Of an incident. A warning about hardware is about the `node` that raised it, whoever uses that hardware."""
+    if kind in (Kind.GPU_WARNING, Kind.LINK_WARNING):
+        return (node,)
+    return tuple(sorted(set(filter(None, culprit_nodes))))
 
 
 class Finding(Struct, frozen=True, omit_defaults=True):

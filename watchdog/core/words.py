@@ -1,7 +1,7 @@
 """How ranks, times, stacks and users' own text are written for people."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from watchdog.core.samples import Error, Exit, RankReport, Stack
 
@@ -31,6 +31,17 @@ def spans(numbers: Iterable[int]) -> tuple[tuple[int, int], ...]:
 def ranges(numbers: Iterable[int], limit: int = 1_000_000) -> str:
     parts = [str(low) if low == high else f"{low}-{high}" for low, high in spans(numbers)]
     return ",".join(parts[:limit] + ["..."] * (len(parts) > limit))
+
+
+def spans_in(text: str) -> Iterator[range]:
+    """Of what `ranges` has written."""
+    for part in filter(None, text.split(",")):
+        low, _, high = part.partition("-")
+        yield range(int(low), int(high or low) + 1)
+
+
+def numbers_in(text: str) -> list[int]:
+    return [number for span in spans_in(text) for number in span]
 
 
 def ranks(numbers: Iterable[int]) -> str:
