@@ -12,6 +12,7 @@ from watchdog.core.detector import Detector
 from watchdog.core.limits import Limits
 from watchdog.core.links import Links
 from watchdog.core.members import Members, overlap
+from watchdog.core.relays import Relays
 from watchdog.core.samples import Activity, Pulse
 from watchdog.core.verdicts import Cause, Finding, Kind, Verdict
 from watchdog.core.wire import MAX_SPANS, Address, Card, Gossip, Refused, Standing, fit
@@ -22,8 +23,6 @@ _FIRST_FANOUT = 64  # For what many nodes may say at once: every rank can raise 
 _RUMOURS_PER_MESSAGE = 6
 _GREETINGS_PER_ROUND = 4  # To the likeliest seeds, and as many to others.
 _MAX_HOST_NAMES = 6
-_MAX_RELAYS = 64
-_RELAY_S = 1.0
 _PAUSE_STEP = 1 << 22  # More than the seconds of the longest pause.
 _FORGET_AFTER_S = 600
 _OWN_STALL_S, _DEAF_S = 1.0, 0.05
@@ -48,7 +47,7 @@ class JobGossip:
         self.pulse = Pulse()
         self.node_lost_s = Limits().node_lost
         self._agreement = Agreement(self.attempts, self.members, self.links)
-        self._relays: dict[tuple[str, str], float] = {}
+        self._relays = Relays()
         self._pause_serial = self._seq = 0
         self._ticked_at = self._deaf_until = self._seek_at = self._seeking_since = self._tidy_at = now
         self._compare_at, self._compare_every_s = now, _COMPARE_EVERY_S[0]
@@ -150,7 +149,7 @@ class JobGossip:
             self._send(member, now)
 
     def compared(self, source: Card, cards: Iterable[Card], now: float) -> None:
-        learnt = sum(self.members.learn(_as_seen_from(source.address, card), now, retell=False) for card in cards)
+        learnt = sum(self.members.learn(card.as_told_by(source.address), now, retell=False) for card in cards)
         soonest, latest = _COMPARE_EVERY_S
         self._compare_every_s = soonest if learnt > _RUMOURS_PER_MESSAGE else min(self._compare_every_s * 2, latest)
         self._compare_at = now + self._compare_every_s
@@ -197,7 +196,7 @@ class JobGossip:
         if latest and (known := members.cards.get(sender)) is not None and known.address != address:
             members.cards[sender] = replace(known, address=address)
         for rumour in message.rumours:
-            members.learn(_as_seen_from(address, rumour), now)
+            members.learn(rumour.as_told_by(address), now)
             if rumour.standing is Standing.SUSPECT:
                 self.detector.note_accusation(rumour)
         if (earlier := members.cards.get(message.instead_of)) is not None and earlier.address == address:
@@ -216,14 +215,9 @@ class JobGossip:
     def _relay(self, message: Gossip, now: float) -> None:
         """Indirect probes: probe a member for the asker, and tell the asker once that member is heard."""
         sender = message.card.id
-        if self._relays:
-            for (asker, target), until in list(self._relays.items()):
-                if target == sender or now > until:
-                    del self._relays[asker, target]
-                    if now <= until:
-                        self._send(asker, now, vouches=target)
-        if message.about in self.members.cards and len(self._relays) < _MAX_RELAYS:
-            self._relays[sender, message.about] = now + _RELAY_S
+        for asker in self._relays.heard(sender, now):
+            self._send(asker, now, vouches=sender)
+        if message.about in self.members.cards and self._relays.begin(sender, message.about, now):
             self._send(message.about, now, wants_answer=True)
 
     def _hear_of_job(self, message: Gossip, refuted: bool, now: float) -> None:
@@ -308,10 +302,3 @@ class JobGossip:
             pause=(self._pause_serial, max(0.0, self.paused_until - now)) if self._pause_serial else (0, 0),
             **fields,  # type: ignore[arg-type]
         )
-
-
-def _as_seen_from(teller: Address, card: Card) -> Card:
-    """A loopback address in a rumour is on the teller's machine."""
-    if card.address[0].startswith(("127.", "::1")) and not teller[0].startswith(("127.", "::1")):
-        return replace(card, address=(teller[0], card.address[1]))
-    return card

@@ -66,6 +66,12 @@ class Card(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     def present(self) -> bool:
         return self.standing <= Standing.SUSPECT
 
+    def as_told_by(self, teller: Address) -> "Card":
+        """A loopback address in a rumour is on the teller's machine."""
+        if self.address[0].startswith(("127.", "::1")) and not teller[0].startswith(("127.", "::1")):
+            return replace(self, address=(teller[0], self.address[1]))
+        return self
+
 
 class Gossip(Message, frozen=True, array_like=True):
     """Sent as an array, so new fields go at the end, where older readers ignore them."""
