@@ -53,7 +53,9 @@ def row(title: str) -> Json:
     return {"type": "row", "title": title, "collapsed": False, "panels": [], "gridPos": {"w": 24, "h": 1}}
 
 
-def stat(title: str, description: str, query: str, unit: str = "none", bad_from: float | None = None, name: str = ""):
+def stat(
+    title: str, description: str, query: str, unit: str = "none", bad_from: float | None = None, name: str = ""
+) -> Json:
     """With `name`, it shows those labels and not the value."""
     steps = [{"color": "text", "value": None}] + [{"color": "red", "value": bad_from}] * (bad_from is not None)
     defaults = {"unit": unit, "color": {"mode": "thresholds"}, "thresholds": {"mode": "absolute", "steps": steps}}
@@ -73,7 +75,9 @@ def stat(title: str, description: str, query: str, unit: str = "none", bad_from:
     return _panel("stat", title, description, (3, 4), targets, fieldConfig=config, options=options)
 
 
-def graph(title: str, description: str, queries: dict[str, str], unit: str, width: int = 12, states: bool = False):
+def graph(
+    title: str, description: str, queries: dict[str, str], unit: str, width: int = 12, states: bool = False
+) -> Json:
     """`queries` are by legend. With `states`, series are stacked, and coloured by the state that names them."""
     custom = {"drawStyle": "line", "fillOpacity": 0, "showPoints": "never", "axisSoftMin": 0}
     overrides = []
@@ -95,7 +99,9 @@ def graph(title: str, description: str, queries: dict[str, str], unit: str, widt
     return _panel("timeseries", title, description, (width, 8), targets, **rest)
 
 
-def table(title: str, description: str, labels: list[str], columns: list[Column], width: int = 12, rising=False):
+def table(
+    title: str, description: str, labels: list[str], columns: list[Column], width: int = 12, rising: bool = False
+) -> Json:
     """Rows are joined on the labels that all the columns have, and sorted by the first column."""
     values = {f"Value #{chr(ord('A') + index)}" if columns[1:] else "Value": each for index, each in enumerate(columns)}
     titles = {label: _TITLES.get(label, label.replace("_", " ").capitalize()) for label in labels}

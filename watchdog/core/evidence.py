@@ -12,6 +12,7 @@ from watchdog.core.samples import Error, ProcessState, RankReport, Sample, Stack
 from watchdog.core.view import View
 from watchdog.core.waits import build_graph
 
+MOVING_S, WORKED_S = 0.5, 3  # A rank counts as running this long after progress, and as working after work.
 _MAX_SETS = 64
 _MAX_PIDS = 16
 _MAX_NODES = 8
@@ -75,7 +76,7 @@ def of_hardware(nodes: Mapping[str, Hardware], ranks: Iterable[RankReport], firs
     found = []
     for node in sorted(nodes, key=lambda node: (node not in blamed, not nodes[node].concerns, node))[:_MAX_NODES]:
         its = nodes[node]
-        failing = tuple(each for each in its.collectors if each.state in ("failed", "hung"))
+        failing = tuple(each for each in its.collectors if each.is_failing)
         if its.concerns or its.gpus or its.links or failing:
             numbers = {uuid: words.ranges(each) for uuid, each in users[node].items()}
             found.append(NodeHardware(node, its.concerns, its.gpus, numbers, its.links, failing))
@@ -98,9 +99,9 @@ def state_of(rank: RankReport, waiting: bool) -> str:
         return f"in phase {rank.phase.name}"
     if rank.finished:
         return "done"
-    if rank.quiet_s < 0.5:
+    if rank.quiet_s < MOVING_S:
         return "running" if rank.beats else "starting"
-    return "waiting" if waiting else "working" if rank.activity_age_s < min(rank.quiet_s, 3) else "idle"
+    return "waiting" if waiting else "working" if rank.activity_age_s < min(rank.quiet_s, WORKED_S) else "idle"
 
 
 def alike_states(view: View) -> tuple[AlikeStates, ...]:

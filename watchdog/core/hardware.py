@@ -126,6 +126,10 @@ class CollectorState(Fact, frozen=True):
     duration_s: float = 0
     detail: str = ""
 
+    @property
+    def is_failing(self) -> bool:
+        return self.state in ("failed", "hung")
+
 
 class Hardware(Fact, frozen=True):
     concerns: tuple[Concern, ...] = ()

@@ -80,7 +80,7 @@ def placement(view: View) -> dict[str, list[int]]:
 
 
 def problems(hardware: Hardware) -> list[str]:
-    failing = (each for each in hardware.collectors if each.state in ("failed", "hung"))
+    failing = (each for each in hardware.collectors if each.is_failing)
     return [each.text for each in hardware.concerns if each.warns] + [f"collector {c.name} {c.state}" for c in failing]
 
 

@@ -64,13 +64,13 @@ class Trends:
         unjudged_skew = open_now.get(Kind.STEP_SKEW) if len(self._spreads) < _SKEW_SURVEYS else None
         found = (
             _stall(decision, longest_gap_s),
-            self._unwatched(view, decision, now),
+            self._unwatched(view, now),
             self._find_straggler(view, decision),
             self._step_skew(view) or _collective_skew(view) or unjudged_skew,
         )
         return [finding for finding in found if finding is not None]
 
-    def _unwatched(self, view: View, decision: Decision, now: float) -> Finding | None:
+    def _unwatched(self, view: View, now: float) -> Finding | None:
         if self._advanced_at is None or now - self._advanced_at < min(_UNWATCHED_AFTER_S, view.limits.stall):
             return None
         if view.unseen:

@@ -1,7 +1,25 @@
-"""Private files that are replaced whole or not at all."""
+"""The state folder's files: private, replaced whole or not at all, and each with the number of its format."""
 
 import contextlib
 import os
+from typing import TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def read_stored(path: str, kind: type[T], latest_format: int) -> T:
+    """Raises OSError, ValueError or DecodeError."""
+    with open(path, "rb") as file:
+        data = file.read()
+    if (version := msgspec.json.decode(data, type=_Versioned).format) > latest_format:
+        raise ValueError(f"format {version} is from a later meshdog; upgrade this one to read it")
+    return msgspec.json.decode(data, type=kind)
 
 
 def write_whole(path: str, data: bytes) -> None:

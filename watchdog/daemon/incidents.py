@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from watchdog.core.evidence import Evidence
 from watchdog.core.verdicts import Culprit, Finding
-from watchdog.daemon.files import write_whole
+from watchdog.daemon.files import read_stored, write_whole
 
 log = logging.getLogger(__name__)
 FORMAT = 1
@@ -97,18 +97,10 @@ def _path(folder: str, incident_id: str) -> str:
 
 def read_one(folder: str, incident_id: str) -> Incident | None:
     try:
-        with open(_path(folder, incident_id), "rb") as file:
-            data = file.read()
-        if (version := msgspec.json.decode(data, type=_Versioned).format) > FORMAT:
-            raise ValueError(f"format {version} is from a later meshdog; upgrade this one to read it")
-        return msgspec.json.decode(data, type=Incident)
+        return read_stored(_path(folder, incident_id), Incident, FORMAT)
     except (OSError, ValueError, msgspec.DecodeError) as error:
         log.warning("skipped %s.json in %s, and left it as it is: %s", incident_id, folder, error)
         return None
-
-
-class _Versioned(Struct):
-    format: int
 
 
 def read_all(folder: str) -> list[Incident]:

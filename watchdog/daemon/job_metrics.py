@@ -10,6 +10,7 @@ from functools import partial
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from watchdog.core.evidence import MOVING_S, WORKED_S
 from watchdog.core.verdicts import Kind
 from watchdog.core.wire import Standing
 from watchdog.core.words import printable
@@ -22,7 +23,6 @@ from watchdog.daemon.roster import Roster
 JOB_STATES = ("starting", "running", "stalled", "paused", "observed", "ending", "ended")
 RANK_STATES = ("starting", "running", "waiting", "working", "idle", "phase", "held", "done", "failed", "exited")
 JOB_WARNINGS = (Kind.STALL, Kind.STRAGGLER, Kind.STEP_SKEW, Kind.UNWATCHED)
-_MOVING_S, _WORKED_S = 0.5, 3  # As in `meshdog status`.
 
 # Prometheus keeps the label `job` for itself. The key tells apart runs that share a name.
 _JOB = ("job_name", "job_key")
@@ -161,14 +161,14 @@ def rank_state(rank: Rank, now: float) -> str:
         return "failed"
     if rank.exit is not None:
         return "exited" if rank.exit.status == 0 or (rank.exit.status is None and rank.exit.orderly) else "failed"
-    if heartbeat.debugger or (timers.held and quiet_s >= _MOVING_S):
+    if heartbeat.debugger or (timers.held and quiet_s >= MOVING_S):
         return "held"
     if heartbeat.phase is not None:
         return "phase"
     if heartbeat.done or heartbeat.shutting_down:
         return "done"
-    if quiet_s < _MOVING_S:
+    if quiet_s < MOVING_S:
         return "running" if heartbeat.beats else "starting"
     if heartbeat.waiting and timers.ticking():
         return "waiting"
-    return "working" if now - timers.activity.worked_at < min(quiet_s, _WORKED_S) else "idle"
+    return "working" if now - timers.activity.worked_at < min(quiet_s, WORKED_S) else "idle"

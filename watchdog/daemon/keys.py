@@ -20,10 +20,14 @@ _MAX_KEYS = 16
 _REREAD_S = 1
 
 
+def new_key() -> str:
+    return secrets.token_hex(32) + "\n"
+
+
 def write_key(path: str) -> None:
     """Raises FileExistsError rather than replace a key. A reader never sees half a file."""
     with tempfile.NamedTemporaryFile("w", dir=os.path.dirname(os.path.abspath(path))) as file:
-        file.write(secrets.token_hex(32) + "\n")
+        file.write(new_key())
         file.flush()
         os.fsync(file.fileno())
         os.link(file.name, path)

@@ -1,14 +1,13 @@
 """The unit, the config and the key under one root. Everything is checked before anything is written."""
 
 import os
-import secrets
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from watchdog.daemon.config import SYSTEM_CONFIG, ConfigError, load_settings, read_file
-from watchdog.daemon.keys import read_keys
+from watchdog.daemon.keys import new_key, read_keys
 from watchdog.service import shipped, unit
 
 
@@ -89,7 +88,7 @@ def plan_key(root: Path, source: str | None) -> File:
     path = under(root, unit.KEY_PATH)
     given, keys = (None, None) if source is None else _read_key(source)
     if not os.path.lexists(path):
-        return File(path, given or f"{secrets.token_hex(32)}\n".encode())
+        return File(path, given or new_key().encode())
     installed = read_keys(str(path))
     if keys is not None and keys != installed:
         raise ConfigError(
