@@ -49,8 +49,10 @@ def _version() -> str:
         return ""
 
 
-def build_registry(roster: Roster, mesh: Mesh, store: Store, hardware: Monitor, losses: Losses) -> CollectorRegistry:
-    registry = CollectorRegistry()
+def build_registry(
+    roster: Roster, mesh: Mesh, store: Store, hardware: Monitor, losses: Losses | None = None
+) -> CollectorRegistry:
+    registry, losses = CollectorRegistry(), losses or Losses()
     registry.register(_NodeMetrics(roster, mesh, losses))
     registry.register(JobMetrics(roster, losses))
     registry.register(IncidentMetrics(roster, store))
