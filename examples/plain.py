@@ -1,6 +1,6 @@
 """A job of plain Python processes: no torch, no launcher, no root.
 
-meshdog daemon &
+meshdog daemon & sleep 2
 export MESHDOG_JOB=plain WORLD_SIZE=3 MESHDOG_TIMEOUT_STALL=3s
 folder=$(mktemp -d)
 for rank in 0 1 2; do RANK=$rank python examples/plain.py --folder "$folder" --hang 2 & done
