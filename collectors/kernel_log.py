@@ -3,6 +3,8 @@
 import errno
 import os
 import re
+import select
+import stat
 import time
 
 from watchdog.core.hardware import Absent, XidEvent
@@ -40,8 +42,19 @@ class KernelLog:
     def __init__(self, path: str) -> None:
         self._path = path
         self._fd: int | None = None
+        self._is_device = False
         self._unfinished = b""
         self._drained_at = 0.0
+
+    def is_drained(self) -> bool:
+        """Never blocks. Only a device can say so: a file always seems to have more, and may be on a hung mount."""
+        began, poller = time.monotonic(), select.poll()
+        if self._fd is None or not self._is_device:
+            return False
+        poller.register(self._fd, select.POLLIN)
+        if drained := not poller.poll(0):
+            self._drained_at = began
+        return drained
 
     def read(self) -> list[XidEvent]:
         """Events are dated by when the log was last empty: its own clock drifts from every clock that we can read."""
@@ -71,6 +84,7 @@ class KernelLog:
             raise Absent(f"cannot read {self._path}: {error.strerror}{mend}") from None
         try:
             os.lseek(fd, 0, os.SEEK_END)
+            self._is_device = stat.S_ISCHR(os.fstat(fd).st_mode)
         except OSError:
             os.close(fd)
             raise

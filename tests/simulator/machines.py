@@ -19,8 +19,8 @@ from watchdog.daemon.config import Settings
 from watchdog.daemon.context import JobContext
 from watchdog.daemon.hardware import Monitor
 from watchdog.daemon.job import Job
-from watchdog.daemon.node import TICK_S
 from watchdog.daemon.rendezvous import JobKey
+from watchdog.daemon.tempo import TICK_S, next_tick_s
 
 _STACK = tuple((f"/env/lib/site-packages/library/module_{n * 7919 % 101}.py", n * 37, f"call_{n}") for n in range(24))
 _HUNG_STACK = (("data.py", 88, "__getitem__"), *_STACK[:8])
@@ -45,6 +45,8 @@ class Rank:
     @property
     def alive(self):
         return self.exit is None
+
+    tells_its_exit = alive
 
     def sample(self, now):
         process, launch = self.process, self.process.launch
@@ -143,13 +145,13 @@ class Daemon:
 
     def _tick(self):
         if self.running:
-            self.loop.call_later(TICK_S, self._tick)
             for spec, job in list(self.jobs.items()):
                 job.tick()
                 if job.is_over(self.loop.time()):
                     del self.jobs[spec]
                     job.leave()
                 job.release()
+            self.loop.call_later(next_tick_s(self.jobs.values(), self.loop.time()), self._tick)
 
     def notice(self, process):
         spec, rank = process.launch.spec, self.ranks.get(process)

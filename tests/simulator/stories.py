@@ -1,6 +1,8 @@
 """What a seed stands for: a cluster, a network, and a few disturbances and faults, with what must follow each."""
 
+import math
 import random
+from unittest import mock
 
 from simulator.training import JobSpec, Launch
 from simulator.world import simulation
@@ -266,7 +268,9 @@ def run(seed):
     nodes = rng.choice([2, 2, 3, 3, 4, 5, 8])
     network = {"loss": rng.choice([0, 0, 0.05, 0.3]), "duplication": rng.choice([0, 0.2])}
     network |= {"delay_s": (0.0002, rng.choice([0.002, 0.03])), "straggling": rng.choice([0, 0, 0.05])}
-    with simulation(seed, nodes + 1, **network) as world:
+    # A daemon ticks slowly only beside longer timeouts than these, so every other seed makes it do so anyway.
+    tempo = mock.patch("watchdog.daemon.tempo._PATIENT_S", 0 if seed % 2 else math.inf)
+    with tempo, simulation(seed, nodes + 1, **network) as world:
         world.tell(f"{nodes} nodes, {network}")
         try:
             Story(world, nodes).tell()

@@ -51,6 +51,10 @@ class Detector:
         self._rota_drawn_from = 0
         self._probe_at = self._heard_at = now
 
+    @property
+    def is_uneasy(self) -> bool:
+        return any(probe.tries > 1 for probe in self._probes.values())
+
     def hasten(self, now: float) -> None:
         self._probe_at = now
 

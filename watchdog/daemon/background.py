@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import queue
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
@@ -11,6 +12,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 REST_PER_WORK = 4  # After heavy work for one job or user, so that most of the loop is left to the others.
 _tasks: set[asyncio.Task[Any]] = set()
+_calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+_idle = threading.Semaphore(0)  # Threads that wait, less the calls that are on their way to them.
+_IDLE_S = 5
 
 
 def clock() -> float:
@@ -47,11 +51,24 @@ def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
         except Exception as error:
             settle(future.set_exception, error)
 
-    threading.Thread(target=run, daemon=True).start()
+    _calls.put(run)
+    if not _idle.acquire(blocking=False):
+        threading.Thread(target=_work, daemon=True).start()
     return future
 
 
-async def until(condition: Callable[[], object], timeout_s: float) -> bool:
+def _work() -> None:
+    """It stays for the next call, since starting a thread costs more than most of them."""
+    while True:
+        try:
+            _calls.get(timeout=_IDLE_S)()
+            _idle.release()
+        except queue.Empty:
+            if _idle.acquire(blocking=False):  # Otherwise a call has just been promised this thread.
+                return
+
+
+async def until(condition: Callable[[], object], timeout_s: float, slowest_s: float = 0.1) -> bool:
     """Looks often at first, since most waits here are over in milliseconds."""
     loop = asyncio.get_running_loop()
     began = loop.time()
@@ -59,5 +76,5 @@ async def until(condition: Callable[[], object], timeout_s: float) -> bool:
         waited_s = loop.time() - began
         if waited_s >= timeout_s:
             return False
-        await asyncio.sleep(min(0.005 + waited_s / 10, 0.1, timeout_s - waited_s))
+        await asyncio.sleep(min(0.005 + waited_s / 10, slowest_s, timeout_s - waited_s))
     return True

@@ -98,7 +98,7 @@ class Monitor:
         self.health.hear(event, list(self.latest.values()), time.monotonic())
 
     async def _read_log(self, kernel_log: KernelLog) -> None:
-        for event in await in_thread(kernel_log.read):
+        for event in [] if kernel_log.is_drained() else await in_thread(kernel_log.read):
             self._take_xid(event)
 
     async def _read_links(self) -> None:

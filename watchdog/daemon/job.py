@@ -46,6 +46,7 @@ class Job:
         self.inquiry = Inquiry(context, self.alarms, self._sample, self.condemn)
         self.endings: dict[Round, Ending] = {}
         self.host_names: set[str] = set()
+        self.slack_s = 0.0  # How much later than usual the next tick is planned.
         self._round = context.current
         self._beats_seen = 0
         self._sampled_at = self._alive_at = self._had_ranks_at = clock()
@@ -106,7 +107,7 @@ class Job:
         now, gossip = clock(), self.gossip
         lost_s, self._sampled_at = now - self._sampled_at, now
         ranks = list(self.context.ranks.values())
-        if lost_s > _LATE_S:
+        if lost_s > _LATE_S + self.slack_s:
             self._wake(ranks, lost_s, now)
         for rank in ranks:
             if now < gossip.paused_until:
@@ -131,7 +132,7 @@ class Job:
 
     def _wake(self, ranks: list[Rank], lost_s: float, now: float) -> None:
         self.gossip.attempts.stood_still(now - lost_s, now)
-        if lost_s > _OWN_STALL_S:
+        if lost_s > _OWN_STALL_S + self.slack_s:
             self.inquiry.own_stalls += 1
             for rank in ranks:
                 rank.timers.skip(lost_s, now)
@@ -144,7 +145,7 @@ class Job:
 
     def receive(self, message: Gossip, address: Address) -> None:
         """Raises Refused for a replay."""
-        if clock() - self._sampled_at > _LATE_S:
+        if clock() - self._sampled_at > _LATE_S + self.slack_s:
             self._sample()
         try:
             self.gossip.receive(message, address, clock())

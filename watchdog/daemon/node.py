@@ -32,11 +32,11 @@ from watchdog.daemon.reloading import Reloader
 from watchdog.daemon.roster import Roster
 from watchdog.daemon.store import Store
 from watchdog.daemon.systemd import Notifier
+from watchdog.daemon.tempo import TICK_S, next_tick_s
 from watchdog.daemon.troubles import Troubles
 from watchdog.daemon.web import Web
 
 log = logging.getLogger(__name__)
-TICK_S = 0.1
 _UNHEALTHY_AFTER_S = 5
 _FINISH_S = 15  # For a kill that is under way when the daemon is told to stop.
 
@@ -91,13 +91,13 @@ class Node:
                 "node %s is ready: mode %s, socket %s, mesh %s, http %s",
                 *(settings.node, settings.mode, settings.socket, address_text(self.mesh.address), http),
             )
-            ticker = spawn(self._tick_for_ever())
+            self._ticker: asyncio.Handle = asyncio.get_running_loop().call_soon(self._tick)
             self.is_ready = True
             self._notifier.tell("READY=1")
             await stop.wait()
             self._notifier.tell("STOPPING=1")
             await until(lambda: not any(job.is_ending for job in jobs), _FINISH_S)
-            ticker.cancel()
+            self._ticker.cancel()
             for job in jobs:
                 job.leave()
             self._hardware_alarms.resolve_all()
@@ -111,21 +111,21 @@ class Node:
         self._discovery.configure(settings)
         self.alerts.configure((*settings.webhooks, *settings.commands))
 
-    async def _tick_for_ever(self) -> None:
-        while True:
-            try:
-                self.roster.tick()
-                self._discovery.forget_all_but(self.roster.jobs.values())
-                self._hardware_alarms.tend(self.roster.jobs.values(), time.monotonic())
-                self._losses.tend(self.roster.jobs.values(), time.monotonic())
-                self._ticked_at = time.monotonic()
-                self._notifier.ticked(len(self.roster.jobs), self._ticked_at)
-                self.reloader.remind()
-                for name, text in self.alerts.outbox.troubles.items():
-                    self._troubles.note(("alerts", name), text)
-            except Exception:
-                log.exception("internal error")
-            await asyncio.sleep(TICK_S)
+    def _tick(self) -> None:
+        rest_s, jobs = TICK_S, self.roster.jobs.values()
+        try:
+            self.roster.tick()
+            self._discovery.forget_all_but(jobs)
+            self._hardware_alarms.tend(jobs, time.monotonic())
+            self._losses.tend(jobs, now := time.monotonic())
+            self._ticked_at, rest_s = now, next_tick_s(jobs, now)
+            self._notifier.ticked(len(jobs), now)
+            self.reloader.remind()
+            for name, text in self.alerts.outbox.troubles.items():
+                self._troubles.note(("alerts", name), text)
+        except Exception:
+            log.exception("internal error")
+        self._ticker = asyncio.get_running_loop().call_later(rest_s, self._tick)
 
     async def _answer(self, request: Request) -> object:
         handler = self.handlers.get(type(request)) or partial(routing.answer, self.roster.jobs.values())

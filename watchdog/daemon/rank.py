@@ -20,6 +20,7 @@ from watchdog.core.limits import Limits
 from watchdog.core.samples import Abort, Error, Exit, ProcessState, RankReport, Snapshot, Stack
 from watchdog.core.timers import RankTimers
 from watchdog.daemon.background import in_thread
+from watchdog.daemon.family_stacks import FamilyStacks
 from watchdog.daemon.hardware import Monitor
 from watchdog.daemon.local import Connection
 from watchdog.daemon.messages import Aborted, AnyLine, Crashed, Hello, IdentityChanged, SnapshotTaken
@@ -27,7 +28,6 @@ from watchdog.daemon.tenancy import Tenancy
 
 _QUIET_S = 0.2  # From here on a rank's work is measured. A rank that makes progress costs one read.
 _CENSUS_INTERVAL_S = 1.0
-_MAX_WORKERS = 64
 _STDERR_KEPT_S = 10
 
 
@@ -67,7 +67,7 @@ class Rank:
         self._memory_file = os.fstat(self._memory_fd)
         self._snapshot: tuple[Snapshot, float] | None = None
         self._asked = 0
-        self._stacks: dict[Process, Stack] = {}
+        self._stacks = FamilyStacks(self.family)
         self._state: ProcessState | None = None
         self._traffic = Traffic(host.sockets)
         self._measured_at = self._census_at = self._exited_at = -math.inf
@@ -81,6 +81,11 @@ class Rank:
     @property
     def alive(self) -> bool:
         return self.exit is None
+
+    @property
+    def tells_its_exit(self) -> bool:
+        """It lives, and nobody has to poll to learn of its end."""
+        return self._pidfd is not None
 
     def attach(self, connection: Connection) -> None:
         self.connection, self._asked = connection, 0
@@ -227,29 +232,17 @@ class Rank:
 
     async def take_stacks(self, by_signal: bool, timeout_s: float) -> None:
         """Of its workers, and of itself if its hook is silent."""
-        self._stacks = {}
-        self.family.refresh()
-        silent = [self.process] if self.alive and not self.timers.ticking() else []
-        for process in silent + self._workers():
-            stack: Stack = ()
-            if by_signal and process.belongs_to(self.uid) and self.shares_memory(process):
-                self.disturbed = True
-                stack = await stacks.dump_by_signal(process, self._hello.dump_signal, self._dump_fd)
-            self._stacks[process] = stack or await stacks.spy(process, timeout_s)
 
-    def _workers(self) -> list[Process]:
-        return sorted(self.family.descendants)[:_MAX_WORKERS]
+        async def by_its_signal(process: Process) -> Stack:
+            if not (by_signal and process.belongs_to(self.uid) and self.shares_memory(process)):
+                return ()
+            self.disturbed = True
+            return await stacks.dump_by_signal(process, self._hello.dump_signal, self._dump_fd)
+
+        await self._stacks.take(self.alive and not self.timers.ticking(), by_its_signal, timeout_s)
 
     def with_stacks(self, report: RankReport) -> RankReport:
-        def stacked(process: Process, state: ProcessState) -> ProcessState:
-            return replace(state, stack=self._stacks.get(process, ()))
-
-        workers = [stacked(each, state) for each in self._workers() if (state := each.state())]
-        return replace(
-            report,
-            process=stacked(self.process, report.process) if report.process else None,
-            workers=tuple(worker for worker in workers if worker.state != "zombie"),
-        )
+        return self._stacks.added_to(report)
 
     def report(self, now: float) -> RankReport:
         if self.alive and now - self.timers.progress_at >= _QUIET_S:

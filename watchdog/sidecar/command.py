@@ -1,5 +1,6 @@
 """The command of `meshdog run`, with all that it has started."""
 
+import asyncio
 import signal
 
 from collectors.families import Family, ProcessTable
@@ -17,6 +18,7 @@ class Command:
     def __init__(self, pid: int, supervisor: Process, spared: set[Process], now: float) -> None:
         self.process = find(pid) if pid else None
         self.status: int | None = None
+        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.signalled = False  # Somebody has asked it to end, so its end is no failure.
         self._table = ProcessTable()
         self._family = Family(supervisor, self._table, spared)  # Orphans become the supervisor's.
@@ -24,6 +26,11 @@ class Command:
         self._usage, self._measured_at, self._active_at = read_usage(()), now, now
         self._agents: dict[Process, bool] = {}
         self._search_at = now
+
+    def note_status(self, status: int) -> None:
+        if self.status is None:
+            self.status = status
+            self.ended.set_result(None)
 
     def _living(self) -> list[Process]:
         self._table.expire()

@@ -22,13 +22,15 @@ from watchdog.daemon.ending import Ending
 from watchdog.daemon.enforce import launcher_of
 from watchdog.daemon.incidents import incident_of
 from watchdog.daemon.job import Job
-from watchdog.daemon.node import TICK_S, Node
+from watchdog.daemon.node import Node
+from watchdog.daemon.tempo import TICK_S
 from watchdog.hook import launchers, stderr
 from watchdog.sidecar import parting
 from watchdog.sidecar.command import Command
 from watchdog.sidecar.launch import Launch
 from watchdog.sidecar.muster import MusterCall
 
+_CALM_S = 1.0
 _LEFT_ALONE = "This command is idle, but is not seen to wait for that, so it is left alone."
 
 
@@ -65,7 +67,8 @@ class Custody:
             self._look()
             if self._should_end_command(clock()):
                 await self._command.end(self._settings.limits.grace)
-            await until(lambda: self._command.status is not None, TICK_S)
+            calm = self._has_trained and self._ending is None
+            await asyncio.wait([self._command.ended], timeout=_CALM_S if calm else TICK_S)
         for job in list(self._node.roster.jobs.values()):
             job.catch_up()
         self._look()

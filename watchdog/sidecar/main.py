@@ -32,6 +32,7 @@ from watchdog.sidecar.signals import ENDING, PASSED_ON
 
 _FIRST_RANK_S, _NEXT_RANK_S = 60, 10
 _STALE_S = 86400
+_LOOK_S = 0.5  # For the end of a job that may run for weeks.
 _ALERTS_S = 20  # Within the 30 s that Slurm and Kubernetes leave between SIGTERM and SIGKILL.
 
 
@@ -122,12 +123,14 @@ async def _follow(reader: asyncio.StreamReader, command: Command, node: Node, te
             if "signalled" in message:
                 command.signalled = True
                 node.roster.note_cancelled()
+                node.alerts.is_abandoned = command.status is not None and message["signalled"] == signal.SIGINT
                 for rank in parting.live_ranks(node) if command.status is not None else ():
                     rank.process.send(message["signalled"])  # They have no launcher left to pass it on.
-            command.status = message.get("status", command.status)
+            if "status" in message:
+                command.note_status(message["status"])
     # The supervisor was killed, and the command runs on.
     await until(lambda: command.process is None or not command.process.is_alive(), float("inf"))
-    command.status = command.status or 0
+    command.note_status(0)
 
 
 async def _reassure(command: Command, tell: Callable[..., None]) -> None:
@@ -171,7 +174,7 @@ async def _for_ranks(path: str) -> None:
         patience_s = _FIRST_RANK_S
         spawn(_note_cancelled(node, signalled))
         while await _is_wanted(node, signalled, patience_s):
-            await until(lambda: not node.roster.has_processes, float("inf"))
+            await until(lambda: not node.roster.has_processes, float("inf"), _LOOK_S)
             await parting.part(node, lambda: signalled.is_set() or node.roster.has_processes)
             patience_s = _NEXT_RANK_S
             if signalled.is_set() and not node.roster.has_processes:
