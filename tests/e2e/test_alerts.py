@@ -183,8 +183,24 @@ def test_run_delivers_before_it_exits(folder, receiver):
     launch = sidecars(folder, receiver.hook("slack"))
     (launch.folder / "strike").touch()
     launch.assert_ended("crash", [1])
-    (message,) = receiver.accepted("slack")
-    assert "ValueError: &lt;!channel&gt;" in message["text"]
+    assert len(messages := receiver.accepted("slack")) == 1, messages
+    assert "ValueError: &lt;!channel&gt;" in messages[0]["text"]
+
+
+def test_ctrl_c_ends_the_wait_for_a_failing_webhook_and_the_next_run_delivers(folder, receiver):
+    receiver.answer("json", 503)
+    launch = Launch(
+        folder, "import watchdog; watchdog.beat(); 1 / 0", MESHDOG_CONFIG=configured(folder, receiver.hook("json"))[1]
+    )
+    launch.start(*RUN, sys.executable, "train.py", node="same")
+    launch.wait(lambda: "Ctrl-C leaves it" in launch.log(), "the notice")
+    launch.processes[0].send_signal(signal.SIGINT)
+    assert launch.statuses() == [75]
+    assert "HTTP status 503. The alert waits in" in launch.log()
+    assert len(receiver.requests["json"]) < 5, "it went on trying"
+    receiver.answer("json", 200)
+    assert launch.start(*RUN, "true", node="same").statuses() == [75, 0]
+    assert [each["kind"] for each in receiver.alerts()] == ["crash"]
 
 
 def test_a_launcher_that_dies_before_any_rank_is_one_alert(folder, receiver):

@@ -137,3 +137,24 @@ async def test_a_command_that_overruns_is_killed_with_its_children_and_none_is_r
     for words in ("slow: it was killed after 1.0s", "failing: it exited with status 1", "absent: cannot", "no\\x1b"):
         assert words in caplog.text
     await wait(lambda: not is_running(int((tmp_path / "pid").read_text())))
+
+
+@on_a_loop
+async def test_the_alerts_of_a_webhook_that_is_removed_do_not_pass_to_the_next(tmp_path, receiver):
+    first, second = (toml("webhooks", url=receiver.url(name)) for name in ("first", "second"))
+    receiver.answer("first", 503)
+    (site,) = await sites(tmp_path, first + second + 'kinds = ["crash"]\n')
+    site.tell(incident())
+    await wait(lambda: site.desk.outbox.retries)
+    site.configure(second)
+    await site.desk.deliver_all(30)
+    assert receiver.requests["second"] == []
+
+
+@on_a_loop
+async def test_two_tenants_at_one_url_are_both_told(tmp_path, receiver):
+    hooks = (toml("webhooks", url=receiver.url("json")) + f'headers = {{ Tenant = "{each}" }}\n' for each in "ab")
+    (site,) = await sites(tmp_path, "".join(hooks))
+    site.tell(incident())
+    await concluded([site], 2)
+    assert sorted(each.headers["Tenant"] for each in receiver.requests["json"]) == ["a", "b"]

@@ -7,6 +7,7 @@ from harness.desks import concluded, incident, on_a_loop, sites, wait, warning
 from harness.desks import receiver_for_desks as receiver_for_desks
 
 from watchdog.core.verdicts import Culprit
+from watchdog.daemon.alerts import desk
 
 
 @on_a_loop
@@ -82,5 +83,25 @@ async def test_a_graver_cause_that_comes_late_still_pages(tmp_path, receiver):
     site.tell(incident(kind="crash"))
     await concluded([site], 1)
     site.tell(incident(kind="gpu_fault", severity="critical"))
-    await concluded([site], 2)
-    assert [len(receiver.accepted(name)) for name in ("json", "pagerduty")] == [1, 1]
+    await concluded([site], 3)
+    assert [len(receiver.accepted(name)) for name in ("json", "pagerduty")] == [2, 1]
+    assert len({each.headers["webhook-id"] for each in receiver.requests["json"]}) == 2
+
+
+@on_a_loop
+async def test_a_dead_gpus_page_stays_open_when_its_warning_ends(tmp_path, receiver):
+    (site,) = await sites(tmp_path, receiver.hook("pagerduty"))
+    site.tell(warning(kind="gpu_warning", severity="critical"))
+    await concluded([site], 1)
+    site.tell(warning(kind="gpu_warning", severity="critical", resolved=time.time()))
+    await site.desk.deliver_all(30)
+    assert [each["event_action"] for each in receiver.accepted("pagerduty")] == ["trigger"]
+
+
+@on_a_loop
+async def test_a_sidecar_does_not_wait_for_alertmanagers_next_reminder(tmp_path, receiver, monkeypatch):
+    monkeypatch.setattr(desk, "REFRESH_S", 60)
+    (site,) = await sites(tmp_path, receiver.hook("alertmanager"))
+    site.tell(warning())
+    await site.desk.deliver_all(2)
+    assert len(receiver.requests["alertmanager"]) == 1

@@ -1,15 +1,18 @@
 """Which node sends an alert, or runs a command."""
 
 import json
+import socket
 import time
 
 import pytest
-from harness.desks import Site, concluded, incident, on_a_loop, sites
+from harness.desks import Site, concluded, incident, on_a_loop, sites, wait
 from harness.desks import receiver_for_desks as receiver_for_desks
 from harness.receivers import toml
 
+from watchdog.core.members import Line
 from watchdog.core.verdicts import Culprit
 from watchdog.daemon.alerts import sending, turns
+from watchdog.daemon.alerts.targets import Webhook
 
 
 @pytest.mark.parametrize("position", [None, 0], ids=["in their turns", "all at once"])
@@ -56,12 +59,17 @@ async def test_the_only_node_that_has_a_webhook_sends_though_it_is_last(tmp_path
 
 @on_a_loop
 async def test_nodes_with_no_route_give_way_to_the_one_that_has(tmp_path, receiver, monkeypatch):
-    send, cut_off = sending.send, sending.Reply("unreachable", "network is unreachable")
-    monkeypatch.setattr(sending, "send", lambda alert, target: send(alert, target) if alert.node == "n3" else cut_off)
-    line = await sites(tmp_path, *[receiver.hook("json")] * 4)
-    for site in line:
-        site.tell(incident())
-    await concluded(line, 4)
+    monkeypatch.setattr(sending, "_CONNECT_S", 0.3)
+    receiver.replies["json"] = lambda request: time.sleep(0.6) or (200, {}, "")
+    # A listener whose queue is full drops connections, as a firewall does.
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as full, socket.create_connection(full.getsockname()):
+        send, walled = sending.send, Webhook(url=f"http://127.0.0.1:{full.getsockname()[1]}/")
+        monkeypatch.setattr(sending, "send", lambda alert, hook: send(alert, hook if alert.node == "n3" else walled))
+        line = await sites(tmp_path, *[receiver.hook("json")] * 4)
+        for site in line:
+            site.tell(incident())
+        await concluded(line, 4)
+    assert [site.desk.outbox.retries["json"] for site in line] == [1, 1, 1, 0]
     assert [each["node"] for each in receiver.alerts()] == ["n3"]
 
 
@@ -77,3 +85,25 @@ async def test_a_command_gets_the_incident_as_json_where_it_is_asked_for(tmp_pat
     given = [json.loads(text) for text in (tmp_path / "given").read_text().splitlines()]
     assert len(given) == nodes or sorted(each["node"] for each in given) == nodes
     assert (given[0]["job"], given[0]["culprits"]) == ("$(touch x); `y`", [{"rank": 5, "node": "n2"}])
+
+
+@on_a_loop
+async def test_an_alert_that_has_waited_long_is_claimed_ever_more_seldom():
+    turn = turns.Turn(("key",), Line())
+    assert [turn.lease_s(turn.since + waited_s) for waited_s in (1, 100, 86400)] == [turns.LEASE_S, 25, 120]
+
+
+@on_a_loop
+async def test_a_node_that_the_sender_had_not_met_is_told_too_before_the_sender_leaves(tmp_path, receiver):
+    receiver.answer("json", 503)
+    (sender,) = line = await sites(tmp_path, receiver.hook("json"))
+    sender.tell(incident())
+    await wait(lambda: receiver.requests["json"])
+    line.append(stranger := await Site(tmp_path, "stranger", line).start(receiver.hook("json")))
+    stranger.tell(incident())
+    await wait(lambda: any(stranger.desk.turns.is_anothers(each.turn) for each in stranger.desk.outbox.waiting))
+    receiver.answer("json", 200)
+    await sender.desk.deliver_all(30)
+    await sender.stop()
+    await concluded(line, 2)
+    assert len(receiver.alerts()) == 1

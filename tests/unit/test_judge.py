@@ -223,6 +223,9 @@ CASES = {
         "node_lost",
         [1],
     ),
+    "a launcher that ended its rank as a node vanished": (alone(3, silent(3.2), **dead(-15)), "node_lost", [1]),
+    "a rank that finished as a node vanished": (alone(3, silent(3.2), **dead(0, True)), ALIVE, []),
+    "a rank that was ended long after a node fell silent": (alone(3, silent(99), **dead(-15)), ALIVE, []),
     "a silent node, and two slow steps since": (alone(31, silent(45), step_s=10, earlier_beat_age_s=41), ALIVE, []),
     "the only rank that beats is unwatched": (
         view(9999, rank(**STARTING, mute=True), None, has_advanced=True),
@@ -280,3 +283,26 @@ def test_a_thousand_alike_stacks_are_shown_once_after_the_odd_one():
         ("613", 1, ELSEWHERE),
         ("0-612,614-1000", 1000, HERE),
     ]
+
+
+def failed(message):
+    return rank(error=Error("DistBackendError", message, origin="collective"))
+
+
+@pytest.mark.parametrize(
+    ("seen", "severity"),
+    [
+        (view(121, waits(), waits()), "critical"),
+        (view(1, failed("NCCL error: NET/IB : Got completion from peer 10.0.0.2 with error 12"), waits()), "critical"),
+        (alone(31, silent(31.2)), "critical"),
+        (view(121, *[rank(pending(operation="broadcast"))] * 2), "info"),
+        (view(1, failed("Timed out waiting"), failed("Timed out waiting")), "info"),
+        (view(1, failed("NCCL error: Message truncated"), waits()), "info"),
+        (view(121, waits(), absent()), "info"),
+        (view(0, runs(), dead(-9)), "info"),
+        (view(6, waits(), dead(-15)), "silent"),
+        (view(6, waits(), dead(130, True)), "silent"),
+    ],
+)
+def test_only_evidence_against_the_infrastructure_is_critical(seen, severity):
+    assert judge(seen).verdict.severity(is_warning=False) == severity

@@ -51,10 +51,8 @@ def ask_each(socket_path: str | None, name: str, **arguments: object) -> Iterato
 
 def _ask(connection: socket.socket, name: str, arguments: dict[str, object]) -> Any:
     try:
-        with connection, connection.makefile("rb") as stream:
-            connection.settimeout(_TIMEOUT_S)
-            connection.sendall(json.dumps({"type": "command", "name": name, **arguments}).encode() + b"\n")
-            answer = json.loads(stream.readline())
+        command = json.dumps({"type": "command", "name": name, **arguments}).encode()
+        answer = json.loads(sockets.exchange(connection, command, _TIMEOUT_S))
     except (OSError, ValueError) as error:
         raise Failure(f"the daemon gave no answer ({error}); see whether it is stopped, and read its log") from None
     if "result" not in answer:

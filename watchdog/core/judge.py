@@ -38,7 +38,7 @@ def _decide(view: View) -> Decision:
     if (decision := deaths.judge_victims(view, graph)) is not None:
         return decision
     if not view.live:
-        return Decision("finished", "every rank has exited")
+        return deaths.judge_exited(view)
     if (decision := _hold(view)) is not None:
         return decision
     decisions = [decision for rule in _TIMED_RULES if (decision := rule(view, graph)) is not None]
@@ -46,7 +46,7 @@ def _decide(view: View) -> Decision:
     nearest = min(decisions, key=lambda decision: max(decision.left_s, 0))
     brief = nearest.budget is not None and nearest.budget.used_s < min(_BRIEF_S, nearest.budget.limit_s / 2)
     if nearest.state in ("waiting", "uneven", "deadlocked") and brief and view.gap_s < _BRIEF_S:
-        front = min(view.live, key=lambda rank: rank.beat_age_s if rank.beats else float("inf"))
+        front = view.front(view.live)
         return Decision("running", f"training {words.at_step(front)}", nearest.finding, nearest.budget)
     return nearest
 

@@ -21,6 +21,7 @@ class Explanation(NamedTuple):
     notes: tuple[str, ...]
     advice: str
     blames: str  # "rank" if the fault is the rank's own, "network", or "" if another rank may be behind it.
+    infrastructure: bool = False
 
 
 class _Known(NamedTuple):
@@ -118,7 +119,7 @@ def explain(rank: RankReport, hardware: Mapping[str, Hardware]) -> Explanation |
     if peer := _PEER.search(error.message):
         note += f"; the other end is {_owner(peer[1], rank, hardware)}"
     settings = (f"its settings: {_settings(rank, known.settings)}",) if known.settings else ()
-    return Explanation((note, *settings), known.advice, known.blames)
+    return Explanation((note, *settings), known.advice, known.blames, known.settings == _IB_SETTINGS)
 
 
 def _failed_connect(rank: RankReport, found: re.Match[str], hardware: Mapping[str, Hardware]) -> Explanation:
@@ -127,7 +128,7 @@ def _failed_connect(rank: RankReport, found: re.Match[str], hardware: Mapping[st
     notes.append(f"its settings: {_settings(rank, _SOCKET_SETTINGS)}")
     if own := hardware.get(rank.node, Hardware()).addresses:
         notes.append(f"{rank.node} has " + ", ".join(f"{interface} {address}" for interface, address in own[:8]))
-    return Explanation(tuple(notes), f"{_CHOOSE}, and open all TCP ports between them on it.", "network")
+    return Explanation(tuple(notes), f"{_CHOOSE}, and open all TCP ports between them on it.", "network", True)
 
 
 def _owner(address: str, asker: RankReport, hardware: Mapping[str, Hardware]) -> str:

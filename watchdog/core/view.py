@@ -60,6 +60,11 @@ class View:
         """Since any rank made progress."""
         return min((rank.quiet_s for rank in self.ranks.values()), default=0)
 
+    @staticmethod
+    def front(ranks: Iterable[RankReport]) -> RankReport:
+        """The one that has beaten last."""
+        return min(ranks, key=lambda rank: rank.beat_age_s if rank.beats else float("inf"))
+
     def among(self, numbers: Iterable[int]) -> list[RankReport]:
         return [self.ranks[number] for number in sorted(numbers) if number in self.ranks]
 

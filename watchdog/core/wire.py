@@ -182,6 +182,7 @@ class AlertClaim(Request, frozen=True):
 
     keys: Annotated[tuple[Annotated[str, Meta(max_length=128)], ...], Meta(min_length=1, max_length=64)]
     position: int = 0
+    port: Annotated[int, Meta(ge=0, lt=2**16)] = 0  # At which the asker wants to hear that it is done.
     done: bool = False
 
 

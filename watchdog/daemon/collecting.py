@@ -23,7 +23,7 @@ class Collectors:
         if state.detail and (before is None or before.state != state.state):
             level = logging.INFO if state.state == "absent" else logging.WARNING
             log.log(level, "collector %s is %s: %s", state.name, state.state, state.detail)
-        elif before is not None and before.state in ("failed", "hung") and state.state == "ok":
+        elif before is not None and before.is_failing and state.state == "ok":
             log.info("collector %s works again", state.name)
 
     @contextlib.contextmanager

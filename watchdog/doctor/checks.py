@@ -70,11 +70,8 @@ def _daemon(socket_path: str | None) -> Check:
     if connection is None:
         return Check("daemon", "note", "none runs here", "Start jobs with `meshdog run`, or start `meshdog daemon`.")
     try:
-        with connection, connection.makefile("rb") as stream:
-            owner = sockets.peer_credentials(connection)[1]
-            connection.settimeout(5)
-            connection.sendall(b'{"type": "command", "name": "status"}\n')
-            status = json.loads(stream.readline())["result"]
+        owner = sockets.peer_credentials(connection)[1]
+        status = json.loads(sockets.exchange(connection, b'{"type": "command", "name": "status"}', 5))["result"]
     except (OSError, ValueError, LookupError):
         return Check("daemon", "problem", "it does not answer", "See whether it is stopped, and read its log.")
     if status["troubles"]:

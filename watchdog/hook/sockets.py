@@ -55,6 +55,14 @@ def connect(path: str) -> socket.socket | None:
     return None
 
 
+def exchange(connection: socket.socket, line: bytes, timeout_s: float) -> bytes:
+    """One line each way, and then it is closed."""
+    with connection, connection.makefile("rb") as stream:
+        connection.settimeout(timeout_s)
+        connection.sendall(line + b"\n")
+        return stream.readline()
+
+
 def find_daemon() -> socket.socket | None:
     for path in (os.environ.get("MESHDOG_SOCKET"), user_socket(), SYSTEM_SOCKET, ABSTRACT_SOCKET):
         if path and (connection := connect(path)):

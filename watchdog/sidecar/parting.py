@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Callable
 
+from watchdog.core.rules.deaths import is_bad
+from watchdog.core.wire import Standing
 from watchdog.daemon import bequests
 from watchdog.daemon.background import until
 from watchdog.daemon.job import Job
@@ -30,7 +32,9 @@ def _is_needed(job: Job) -> bool:
         return False
     failed = job.context.current.verdict is not None or any(rank.error for rank in ranks)
     never_met = len(gossip.members.cards) == 1 and gossip.incomplete and not gossip.trained and failed
-    return never_met or (job.context.current.verdict is None and (failed or gossip.others_alive))
+    lost = any(card.running and card.standing is Standing.LOST for card in gossip.members.cards.values())
+    bereft = lost and any(rank.exit is not None and is_bad(rank.exit) for rank in ranks)
+    return never_met or (job.context.current.verdict is None and (failed or bereft or gossip.others_alive))
 
 
 async def part(node: Node, hurried: Callable[[], object]) -> None:

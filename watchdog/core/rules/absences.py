@@ -56,7 +56,7 @@ def node_lost(view: View, lost: list[Absence], notes: tuple[str, ...], cause: Ca
     names = sorted({each.node for each in lost})
     nodes = f"node{'s' * (len(names) > 1)} {words.some(names, 3)}"
     culprits = {number: Culprit(number, each.node) for each in lost for number in each.ranks}
-    front = min(view.ranks.values(), key=lambda rank: rank.beat_age_s if rank.beats else float("inf"))
+    front = view.front(view.ranks.values())
     advice = "Check power, kernel log and network there. After a network split, each side names the other."
     return Finding(
         Kind.NODE_LOST,

@@ -86,7 +86,8 @@ def _raised(rank: RankReport, cause: Cause) -> Finding:
 def _with_nccl(finding: Finding, explained: nccl_errors.Explanation | None) -> Finding:
     if explained is None:
         return finding
-    return replace(finding, notes=(*explained.notes, *finding.notes), advice=explained.advice)
+    finding = replace(finding, notes=(*explained.notes, *finding.notes), advice=explained.advice)
+    return replace(finding, infrastructure=explained.infrastructure)
 
 
 def _died(rank: RankReport, exit: Exit, cause: Cause) -> Finding:
@@ -192,8 +193,15 @@ def _unexplained(first: RankReport, suspects: tuple[int, ...], notes: tuple[str,
         notes=notes,
         advice="Check the network between the nodes, and any ranks that no daemon watches.",
         cause=Cause.COMMUNICATION,
-        infrastructure=not suspects,
     )
+
+
+def judge_exited(view: View) -> Decision:
+    """torchrun ends its workers when the node that keeps its store is lost, before any of them has noticed."""
+    if bad_leavers(view) and (lost := absences.fallen(view)):
+        finding = absences.node_lost(view, lost, ("the ranks that were left have exited since",), Cause.INFERRED)
+        return Decision("failed", finding.headline, finding)
+    return Decision("finished", "every rank has exited")
 
 
 def judge_bad_exit(view: View, graph: Graph) -> Decision | None:

@@ -8,6 +8,8 @@ from watchdog.core.verdicts import Budget, Cause, Culprit, Decision, Finding, Ki
 from watchdog.core.view import View
 from watchdog.core.waits import Graph
 
+_ROOTED = ("broadcast", "reduce", "gather", "scatter")
+
 
 def judge_stall(view: View, graph: Graph) -> Decision:
     roots = [rank for rank in view.live if rank.rank in graph.roots]
@@ -88,12 +90,19 @@ def _finding(view: View, graph: Graph, roots: list[RankReport], unseen: frozense
         advice=advice if culprits or suspects else f"Check the network and the GPUs. {advice}",
         restart=not finishing,
         sure=sure,
-        infrastructure=kind is Kind.HANG and not (culprits or suspects) and _in_one_collective(graph),
+        infrastructure=kind is Kind.HANG and not (culprits or suspects) and _is_the_transports(graph),
     )
 
 
 def _in_one_collective(graph: Graph) -> bool:
     return len(graph.waits) == 1 and not graph.blind
+
+
+def _is_the_transports(graph: Graph) -> bool:
+    """Ranks that disagree on a collective's root, which is not recorded, wait in just the same way."""
+    if not _in_one_collective(graph):
+        return False
+    return not any(each.operation in _ROOTED for each in graph.waits[0].issued.values())
 
 
 def _single_out(

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from watchdog.core import words
-from watchdog.core.verdicts import Culprit
+from watchdog.core.verdicts import Culprit, blamed_nodes
 from watchdog.daemon.incidents import Incident
 
 _MAX_CULPRITS, _MAX_NOTES = 64, 6
@@ -53,6 +53,11 @@ class Alert(Struct, frozen=True, kw_only=True):
     def is_warning(self) -> bool:
         return self.action == "warned"
 
+    @property
+    def event(self) -> str:
+        """What is told of an incident once. One that turns out to be critical is told again."""
+        return "critical" if (self.status, self.severity) == ("firing", "critical") else self.status
+
     def fields(self) -> dict[str, Any]:
         found: dict[str, Any] = msgspec.to_builtins(self)
         return found
@@ -62,9 +67,7 @@ class Alert(Struct, frozen=True, kw_only=True):
 
 
 def nodes_blamed(incident: Incident) -> tuple[str, ...]:
-    if incident.kind in ("gpu_warning", "link_warning"):
-        return (incident.node,)
-    return tuple(sorted({culprit.node for culprit in incident.culprits if culprit.node}))
+    return blamed_nodes(incident.kind, incident.node, (culprit.node for culprit in incident.culprits))
 
 
 def alert_of(incident: Incident) -> Alert:

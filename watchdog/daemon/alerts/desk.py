@@ -27,6 +27,7 @@ _REVISED_FOR_S = 120
 _SAVED_IN_LINE, _SAVED_DONE = 32, 512
 _SAVE_AGAIN_S, _DISK_S = 2, 2
 _INHERITED_S = 5
+_QUIET_WAIT_S = 5
 
 
 @dataclass(eq=False)
@@ -41,6 +42,7 @@ class Desk:
     def __init__(self, state_dir: str, mesh: Mesh, history: Callable[[], list[Incident]]) -> None:
         self.turns = Turns(mesh, self._is_still_open)
         self.outbox = Outbox(self.turns, self._changed, self._keep_alive)
+        self.is_abandoned = False  # A person does not want to wait for `deliver_all`.
         self._history, self._spool = history, Spool(state_dir)
         self._cases: dict[str, _Case] = {}
         self._saving: asyncio.Task[None] | None = None
@@ -95,9 +97,11 @@ class Desk:
     def _parcels(self, case: _Case) -> Iterator[Parcel]:
         incident = case.incident
         takers = [each for each in self.outbox.targets if each.takes(incident.kind, incident.severity)]
-        if not (takers := [each for each in takers if each.entry not in case.told]):
+        alert = alert_of(incident)
+        told = {entry for entry, each in case.told.items() if each.alert.event in (alert.event, "critical")}
+        if not (takers := [each for each in takers if each.entry not in told]):
             return
-        alert, line, history = alert_of(incident), case.line(), self._history()
+        line, history = case.line(), self._history()
         for target in takers:
             parcel = Parcel(alert, (target.id,), target.entry, line, incident.aliases)
             if isinstance(target, Command):
@@ -181,7 +185,9 @@ class Desk:
     def _owed(self) -> list[Delivery]:
         """An earlier run's alerts get one try, and do not hold this one up."""
         fresh = clock() - self._began < _INHERITED_S
-        addressed = [each for each in self.outbox.waiting if self.outbox.target_of(each.parcel)]
+        addressed = [
+            each for each in self.outbox.waiting if self.outbox.target_of(each.parcel) and not each.parcel.refresh
+        ]
         return [each for each in addressed if not each.inherited or (fresh and not (each.tries or each.is_held))]
 
     async def deliver_all(self, patience_s: float) -> None:
@@ -194,9 +200,11 @@ class Desk:
         def runs_a_command() -> bool:
             return any(isinstance(self.outbox.target_of(each.parcel), Command) for each in self._owed())
 
-        await until(is_finished, patience_s)
+        if not await until(lambda: self.is_abandoned or is_finished(), min(_QUIET_WAIT_S, patience_s)):
+            log.error("waiting to deliver an alert; Ctrl-C leaves it for the next run")
+            await until(lambda: self.is_abandoned or is_finished(), patience_s - _QUIET_WAIT_S)
         limits_s = (each.timeout for each in self.outbox.targets if isinstance(each, Command))
-        await until(lambda: not runs_a_command(), max(limits_s, default=0))
+        await until(lambda: self.is_abandoned or not runs_a_command(), max(limits_s, default=0))
         for delivery in self._owed():
             if self.turns.is_anothers(delivery.turn):
                 self.outbox.withdraw(delivery)

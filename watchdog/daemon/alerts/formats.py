@@ -143,7 +143,7 @@ def render(alert: Alert, hook: Webhook, now: float) -> tuple[bytes, dict[str, st
     body = msgspec.json.encode(_BODIES[hook.format](alert if hook.details else alert.without_details(), hook, now))
     headers = {"Content-Type": "application/json", "User-Agent": "meshdog"}
     if hook.format == "json":
-        message_id = f"msg_{alert.id}_{alert.status}"
+        message_id = f"msg_{alert.id}_{alert.event}"
         headers |= {"webhook-id": message_id, "webhook-timestamp": str(int(now))}
         if hook.secret:
             headers["webhook-signature"] = signature(hook.secret, message_id, int(now), body)

@@ -27,7 +27,6 @@ OUTCOMES = ("delivered", "by_peer", "failed", "dropped")
 _KEPT_S, _COMMAND_KEPT_S = 86400, 900  # A drain that comes hours late would hit a node that has been mended.
 _LONGEST_HOLD_S = 6 * 3600
 _FIRST_RETRY_S, _LAST_RETRY_S = 1.0, 300.0
-_STUCK_AFTER = 2
 _SPACING_S = {"slack": 1.0, "discord": 0.5, "teams": 0.25}
 _LOOK_UP_S, _NO_TARGET_S = 2, 600
 
@@ -78,8 +77,9 @@ class Outbox:
                 delivery.turn.woken.set()
 
     def target_of(self, parcel: Parcel) -> Target | None:
+        kind, severity = parcel.alert.kind, parcel.alert.severity
         same_place = (each for each in self.targets if each.id == parcel.targets[-1])
-        same_entry = (each for each in self.targets if each.entry == parcel.entry)
+        same_entry = (each for each in self.targets if each.entry == parcel.entry and each.takes(kind, severity))
         return min(same_place, key=lambda each: each.entry != parcel.entry, default=None) or next(same_entry, None)
 
     def _readdress(self, delivery: Delivery, target: Target) -> None:
@@ -116,9 +116,10 @@ class Outbox:
 
     def hurry(self) -> None:
         """Restart loops are told now."""
-        for delivery in (each for each in self.waiting if each.is_held and not each.inherited):
-            delivery.due = clock()
-            delivery.turn.woken.set()
+        for delivery in self.waiting:
+            if delivery.is_held and not (delivery.inherited or delivery.parcel.refresh):
+                delivery.due = clock()
+                delivery.turn.woken.set()
 
     async def _deliver(self, delivery: Delivery, earlier: list[asyncio.Task[None]]) -> None:
         if earlier:  # A warning's end comes after its beginning.
@@ -159,7 +160,7 @@ class Outbox:
                 return None
             if gate.gone:
                 return "failed", "it has answered 410 Gone, so nothing is sent until a reload"
-            turn.stuck, delivery.is_under_way = False, True
+            delivery.is_under_way = True
             reply = await self._try(delivery, target)
             spacing_s = _SPACING_S.get(getattr(target, "format", ""), 0)
             gate.opens_at, gate.gone = clock() + max(spacing_s, reply.retry_after_s), reply.outcome == "gone"
@@ -188,7 +189,8 @@ class Outbox:
         backoff_s = min(_FIRST_RETRY_S * 2 ** min(delivery.tries - 1, 16), _LAST_RETRY_S) * random.uniform(0.8, 1.2)
         delivery.due = clock() + max(backoff_s, reply.retry_after_s)
         delivery.failing_since, delivery.is_under_way = delivery.failing_since or clock(), False
-        delivery.turn.stuck = reply.outcome == "unreachable" and delivery.tries >= _STUCK_AFTER
+        if reply.outcome == "unreachable":
+            delivery.turn.give_way()
         self.retries[target.name] += 1
         self.troubles[target.name] = f"alerts to {target.name} are failing, and will be tried again: {reply.why}"
         if reply.retry_after_s:

@@ -25,6 +25,7 @@ from watchdog.daemon.alerts.targets import Command, Target, Webhook
 from watchdog.daemon.rendezvous import is_loopback
 
 TIMEOUT_S = 15
+_CONNECT_S = 4  # Short, since a firewall may drop what this node sends and pass what the next one does.
 _LONGEST_RETRY_AFTER_S = 3600
 _OUTPUT_KEPT = 500
 _SECRET_VARIABLES = ("MESHDOG_KEY", "CREDENTIALS_DIRECTORY")
@@ -61,6 +62,21 @@ def _address(hook: Webhook) -> tuple[str, dict[str, str]]:
     return parts.geturl(), headers
 
 
+def _handler(kind: Any) -> Any:
+    """One that is patient once it has connected."""
+
+    class Handler(kind):  # type: ignore[misc]
+        def do_open(self, connection: Any, request: Any, **options: Any) -> Any:
+            class Patient(connection):  # type: ignore[misc]
+                def connect(self) -> None:
+                    super().connect()
+                    self.sock.settimeout(TIMEOUT_S)
+
+            return super().do_open(Patient, request, **options)
+
+    return Handler()
+
+
 def _post(alert: Alert, hook: Webhook) -> Reply:
     import http.client  # With ssl, these are megabytes that a daemon with no webhook is spared.
     import urllib.error
@@ -69,11 +85,11 @@ def _post(alert: Alert, hook: Webhook) -> Reply:
     (url, credentials), (body, headers) = _address(hook), render(alert, hook, time.time())
     opener = urllib.request.OpenerDirector()  # With no handler for redirects, none is followed.
     opener.add_handler(urllib.request.ProxyHandler({} if is_loopback(urlsplit(url).hostname or "") else None))
-    opener.add_handler(urllib.request.HTTPHandler())
-    opener.add_handler(urllib.request.HTTPSHandler())
+    opener.add_handler(_handler(urllib.request.HTTPHandler))
+    opener.add_handler(_handler(urllib.request.HTTPSHandler))
     opener.add_handler(urllib.request.UnknownHandler())
     try:
-        with opener.open(urllib.request.Request(url, body, credentials | headers), timeout=TIMEOUT_S) as response:
+        with opener.open(urllib.request.Request(url, body, credentials | headers), timeout=_CONNECT_S) as response:
             return _judged(hook, response)
     except urllib.error.URLError as error:
         return Reply("unreachable", _reason(error.reason))
@@ -92,7 +108,7 @@ def _reason(error: object) -> str:
     if isinstance(error, socket.gaierror):
         return "its host has no address; check the url, or set https_proxy"
     if isinstance(error, TimeoutError):
-        return f"no answer within {TIMEOUT_S}s"
+        return "no answer in time"
     if isinstance(error, OSError) and error.errno:
         return os.strerror(error.errno).lower()
     return "no HTTP answer; check the url and any proxy"

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from watchdog.core.members import Line
 from watchdog.daemon.alerts.alert import Alert
-from watchdog.daemon.files import write_whole
+from watchdog.daemon.files import read_stored, write_whole
 
 log = logging.getLogger(__name__)
 FORMAT = 1
@@ -30,7 +30,7 @@ class Parcel(Struct, frozen=True, omit_defaults=True):
 
     @property
     def keys(self) -> tuple[str, ...]:
-        ids, event = (self.alert.id, *self.aliases[:8]), f"{self.alert.status}{self.refresh or ''}"
+        ids, event = (self.alert.id, *self.aliases[:8]), f"{self.alert.event}{self.refresh or ''}"
         return tuple(f"{each}/{event}/{target}" for each in ids for target in self.targets[-4:])
 
 
@@ -38,10 +38,6 @@ class Contents(Struct, frozen=True):
     format: int = FORMAT
     parcels: tuple[Parcel, ...] = ()
     done: tuple[str, ...] = ()
-
-
-class _Versioned(Struct):
-    format: int
 
 
 class Spool:
@@ -99,11 +95,7 @@ class Spool:
 
 def _read(path: str) -> Contents | None:
     try:
-        with open(path, "rb") as file:
-            data = file.read()
-        if (version := msgspec.json.decode(data, type=_Versioned).format) > FORMAT:
-            raise ValueError(f"format {version} is from a later meshdog; upgrade this one to send them")
-        return msgspec.json.decode(data, type=Contents)
+        return read_stored(path, Contents, FORMAT)
     except FileNotFoundError:  # Another daemon has just taken it over.
         return None
     except (OSError, ValueError, msgspec.DecodeError) as error:

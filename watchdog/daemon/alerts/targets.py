@@ -6,7 +6,7 @@ import hashlib
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -24,7 +24,7 @@ _KINDS = tuple(kind.value for kind in Kind)
 @dataclass(frozen=True, kw_only=True)
 class Target:
     name: str = ""
-    config: str = ""  # The file that names it.
+    entry: str = ""  # Its place in the config, which stays when a webhook's address is corrected.
     kinds: tuple[str, ...] = _KINDS
     severities: tuple[str, ...] = ("critical", "warning", "info")
 
@@ -32,11 +32,6 @@ class Target:
     def id(self) -> str:
         """Alike on all nodes that send to the same place, and no help in finding that place."""
         raise NotImplementedError
-
-    @property
-    def entry(self) -> str:
-        """Stays when its address is corrected."""
-        return _digest(self.config, self.name, getattr(self, "format", ""))
 
     def takes(self, kind: str, severity: str) -> bool:
         return kind in self.kinds and severity in self.severities
@@ -54,7 +49,7 @@ class Webhook(Target):
 
     @property
     def id(self) -> str:
-        return _digest(self.format, self.url, self.routing_key)
+        return _digest(self.format, self.url, self.routing_key, *map(repr, self.headers))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,12 +208,12 @@ def _command(fields: dict[str, Any]) -> Command:
     return Command(**fields)
 
 
-def _entries(table: str, value: object) -> Iterator[tuple[int, dict[str, object]]]:
+def _entries(table: str, value: object) -> list[dict[str, object]]:
     if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
         raise ValueError(f"not a list of tables; begin each with [[{table}]], in double brackets")
     if len(value) > _MAX_TARGETS:
         raise ValueError(f"there are over {_MAX_TARGETS}; remove some")
-    return enumerate(value, 1)
+    return value
 
 
 def parse_targets(table: str, value: object, config: str, others: Iterable[Target] = ()) -> tuple[Target, ...]:
@@ -226,11 +221,14 @@ def parse_targets(table: str, value: object, config: str, others: Iterable[Targe
     readers, build = (_WEBHOOK, _webhook) if table == "webhooks" else (_COMMAND, _command)
     found: list[Target] = []
     taken = {each.name for each in others}
-    for number, entry in _entries(table, value):
+    for number, entry in enumerate(entries := _entries(table, value), 1):
         try:
             fields = _fields(entry, readers)
             stem = fields.get("format", "json") if table == "webhooks" else "command"
-            target = build({"name": f"{stem}-{number}" if stem in taken else stem, "config": config} | fields)
+            name = fields.get("name") or (f"{stem}-{number}" if stem in taken else stem)
+            # A default name passes to the next entry when one is removed.
+            place = (config, name, stem, "" if "name" in fields else str(len(entries)), *fields.get("run", ()))
+            target = build(fields | {"name": name, "entry": _digest(*place)})
             if target.name in taken:
                 raise ValueError(f"name: another is called {target.name}; give each its own")
         except ValueError as error:

@@ -16,10 +16,11 @@ from typing import TypeVar
 from watchdog.core.members import Line
 from watchdog.core.wire import Address, AlertClaim, Request
 from watchdog.daemon.background import clock
-from watchdog.daemon.mesh import Mesh
+from watchdog.daemon.mesh import Mesh, caller
 
 T = TypeVar("T")
 LEASE_S = 4.0
+_LONGEST_LEASE_S = 120
 _TURN_S = 0.5
 _ANSWER_S = 2.0
 _ASKED_FIRST, _OPEN_CALLS = 8, 256
@@ -34,13 +35,24 @@ class Turn:
     since: float = field(default_factory=clock)
     claiming: bool = False
     holding: bool = False
-    stuck: bool = False  # This node cannot reach the target, so another is welcome to try.
+    held_at: float = -math.inf
+    gave_way_until: float = -math.inf
     yielded: int = 0
+    askers: set[Address] = field(default_factory=set)  # Told to wait, and perhaps not in our line.
     woken: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
     def position(self) -> int:
         return self.line.position + self.yielded * (len(self.line.others) + 1)
+
+    def give_way(self) -> None:
+        """This node cannot reach the target, so it goes to the end of the line."""
+        if self.line.others:
+            self.holding, self.yielded, self.gave_way_until = False, self.yielded + 1, clock() + LEASE_S
+
+    def lease_s(self, claimed_at: float) -> float:
+        """It grows, or a service that is down would have every alert claimed again and again."""
+        return min(max(LEASE_S, (claimed_at - self.since) / 4), _LONGEST_LEASE_S)
 
 
 class Turns:
@@ -55,7 +67,10 @@ class Turns:
         return any(key in self.done for key in turn.keys)
 
     def is_anothers(self, turn: Turn) -> bool:
-        return not (turn.holding or turn.claiming) and any(key in self._claimed_at for key in turn.keys)
+        return not (turn.holding or turn.claiming) and self._last_claimed(turn) > turn.held_at
+
+    def _last_claimed(self, turn: Turn) -> float:
+        return max(self._claimed_at.get(key, -math.inf) for key in turn.keys)
 
     def note_done(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -65,7 +80,7 @@ class Turns:
         assert isinstance(claim, AlertClaim)
         if claim.sender == self._id:
             return _GO
-        ours = [turn for turn in self.own if not set(turn.keys).isdisjoint(claim.keys)]
+        ours = [turn for turn in self.own if any(key in claim.keys for key in turn.keys)]
         if claim.done or any(key in self.done for key in claim.keys):
             self.note_done(claim.keys)
             for turn in ours:
@@ -75,10 +90,10 @@ class Turns:
             return _STILL_OPEN
         for turn in ours:
             ahead = turn.claiming and (turn.position, self._id) < (claim.position, claim.sender)
-            if ahead or (turn.holding and not turn.stuck):
+            if ahead or turn.holding:
+                turn.askers.add((caller.get(), claim.port))
                 return _WAIT
-            turn.yielded += turn.holding
-            turn.claiming = turn.holding = False
+            turn.claiming = False
         self._note_claimed(claim.keys)
         return _GO
 
@@ -91,8 +106,9 @@ class Turns:
         while not self.is_done(turn):
             if turn.holding:
                 return True
-            leases = (self._claimed_at[key] + LEASE_S for key in turn.keys if key in self._claimed_at)
-            if (left_s := max([turn.since, *leases]) + _TURN_S * math.log2(1 + turn.position) - clock()) > 0:
+            claimed_at = self._last_claimed(turn)
+            free_at = max(turn.since, turn.gave_way_until, claimed_at + turn.lease_s(claimed_at))
+            if (left_s := free_at + _TURN_S * math.log2(1 + turn.position) - clock()) > 0:
                 await self.rest(turn, left_s)
             elif _STILL_OPEN in await self._claim(turn):
                 return False  # The last node to see a warning end says so.
@@ -105,27 +121,33 @@ class Turns:
 
     async def _claim(self, turn: Turn) -> set[str | None]:
         turn.claiming, others = True, turn.line.others
-        claim = AlertClaim("", self._id, "", turn.keys, turn.position)
+        claim = AlertClaim("", self._id, "", turn.keys, turn.position, self._mesh.address[1])
         # A latecomer learns from a few that it is too late, and spares the rest.
-        answers = await self._ask(others[:_ASKED_FIRST], claim)
+        answers = set((await self._ask(others[:_ASKED_FIRST], claim)).values())
         if answers.isdisjoint((_DONE, _STILL_OPEN)):
-            answers |= await self._ask(others[_ASKED_FIRST:], claim)
+            answers.update((await self._ask(others[_ASKED_FIRST:], claim)).values())
         turn.holding, turn.claiming = turn.claiming and answers <= {_GO, None}, False
         if _DONE in answers:
             self.note_done(turn.keys)
-        elif not turn.holding:
+        elif turn.holding:
+            turn.held_at = clock()
+        else:
             self._note_claimed(turn.keys)
         return answers
 
     async def tell_done(self, turn: Turn) -> None:
-        await self._ask(turn.line.others, AlertClaim("", self._id, "", turn.keys, done=True))
+        news = AlertClaim("", self._id, "", turn.keys, done=True)
+        answers = await self._ask(list(dict.fromkeys((*turn.line.others, *turn.askers))), news)
+        # Once more, since a sidecar that has left cannot be asked.
+        await self._ask([address for address, answer in answers.items() if answer is None], news)
 
-    async def _ask(self, addresses: Sequence[Address], claim: AlertClaim) -> set[str | None]:
-        waiting, answers = deque(addresses), set()
+    async def _ask(self, addresses: Sequence[Address], claim: AlertClaim) -> dict[Address, str | None]:
+        waiting, answers = deque(addresses), {}
 
         async def work() -> None:
             while waiting:
-                answers.add(await self._mesh.call(waiting.popleft(), claim, str, _ANSWER_S))
+                address = waiting.popleft()
+                answers[address] = await self._mesh.call(address, claim, str, _ANSWER_S)
 
         await asyncio.gather(*(work() for _ in range(min(len(waiting), _OPEN_CALLS))))
         return answers
