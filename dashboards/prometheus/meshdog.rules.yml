@@ -13,7 +13,7 @@ groups:
           next_action: "Check that the node is up, then run `systemctl status meshdog` on it."
 
       - alert: MeshdogManyDaemonsDown
-        expr: count(up{job="meshdog"} == 0) >= 3 and avg(up{job="meshdog"}) < 0.75
+        expr: count(up{job="meshdog"} == 0) >= 3 and 4 * count(up{job="meshdog"} == 0) > count(up{job="meshdog"})
         for: 10m
         labels:
           severity: critical
