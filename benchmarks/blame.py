@@ -1,0 +1,16 @@
+"""Which ranks a tool's output puts forward as the cause."""
+
+import re
+
+_FIRST_CAUSES = (
+    r"Root Cause \(first observed failure\):.*?\brank +: (\d+)",  # torchrun
+    r"\[RankMonServer[^\]]*:(\d+)\] FT timeout elapsed",  # NVRx's monitors
+    r"exited with non-zero exit code: \{(\d+):",  # NVRx's launcher
+    r"srun: error: \S+ task (\d+): (?!Terminated)",
+    r"meshdog: ending job \S+ rank (\d+) \(",
+)
+
+
+def blamed_ranks(output: str) -> set[int]:
+    """Of each kind of statement only the first counts: those that follow are of its victims."""
+    return {int(found[1]) for pattern in _FIRST_CAUSES if (found := re.search(pattern, output, re.DOTALL))}

@@ -1,0 +1,188 @@
+"""The tools that are compared, and how each starts a job of two nodes with two ranks each."""
+
+import functools
+import json
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+
+from harness.daemons import Daemon, start_nodes
+from harness.processes import clean_env, free_port
+from harness.slurm import Slurm, needs_slurm
+
+HERE = Path(__file__).resolve().parent
+NODES = 2
+_TORCHRUN, _FT_LAUNCHER = "torch.distributed.run", "nvidia_resiliency_ext.fault_tolerance.launcher"
+_SHAPE = [f"--nnodes={NODES}", "--nproc-per-node=2"]
+_NVRX_TIGHT = (
+    "--ft-rank-heartbeat-timeout=1",
+    "--ft-rank-section-timeouts=step:1,pause:60",
+    "--ft-workload-check-interval=0.1",
+    "--monitor-interval=0.1",
+    "--workers-stop-timeout=1",
+)
+# Releases without the hook end the other nodes only under this policy, unless they restart the job.
+_NVRX_HOOK, _NVRX_POLICY = "--ft-install-exception-hook", "--ft-restart-policy=min-healthy"
+# The second needs a GPU. Releases differ in their flags, and each is given those that it knows.
+_NVRX_ALWAYS = ("--ignore-missing-fault-tol-cfg", "--ft-enable-nic-monitor=false")
+_NVRX_VERSION = "from importlib.metadata import version; print(version('nvidia-resiliency-ext'))"
+
+
+class Testbed:
+    """What jobs share. Each part is started when it is first needed."""
+
+    def __init__(self, folder: Path, nvrx_python: str, cold: bool) -> None:
+        self.folder, self.nvrx_python, self.cold = folder, nvrx_python, cold
+        self._forkers: dict[str, subprocess.Popen] = {}
+
+    @functools.cached_property
+    def daemons(self) -> list[Daemon]:
+        return start_nodes(self.folder, NODES)
+
+    @functools.cached_property
+    def slurm(self) -> Slurm:
+        return Slurm(self.folder)
+
+    @functools.cached_property
+    def nvrx_help(self) -> str:
+        """Empty if it cannot be imported."""
+        done = subprocess.run([self.nvrx_python, "-m", _FT_LAUNCHER, "--help"], capture_output=True, text=True)
+        return "" if done.returncode else done.stdout
+
+    def forker(self, python: str) -> subprocess.Popen:
+        if python not in self._forkers:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+            self._forkers[python] = subprocess.Popen([python, "-u", HERE / "warm.py"], env=clean_env(), **pipes)
+            if not self._forkers[python].stdout.readline():
+                sys.exit(f"{python} cannot import torch; install it there")
+        return self._forkers[python]
+
+    def launch(self, python: str, arguments: list[str], folder: Path, node: int, env: dict[str, object]) -> None:
+        log, variables = folder / f"node{node}.log", clean_env(TMPDIR=folder, **env)
+        if self.cold:
+            spawn([python, "-m", *arguments], log, variables)
+        else:
+            forker = self.forker(python)
+            request = {"arguments": arguments, "cwd": str(folder), "log": str(log), "env": variables}
+            print(json.dumps(request), file=forker.stdin, flush=True)
+            forker.stdout.readline()
+
+
+def spawn(command: list[str], log: Path, env: dict[str, str]) -> None:
+    with open(log, "ab") as file:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+        subprocess.Popen(command, cwd=log.parent, env=env, start_new_session=True, **streams)
+
+
+def _torchrun() -> list[str]:
+    return [_TORCHRUN, *_SHAPE, "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+
+
+@dataclass(frozen=True)
+class Contender:
+    """torchrun, unless a subclass says otherwise."""
+
+    label: str
+    tool: str = "bare"  # Whose lines the trainer has.
+    flags: tuple[str, ...] = ()
+    env: dict[str, object] = field(default_factory=dict)
+
+    def lacks(self, bed: Testbed) -> str:
+        """Why it cannot run, and the mend."""
+        return ""
+
+    def prepare(self, bed: Testbed) -> dict[str, str]:
+        """Starts what its jobs share, before any is timed. Returns the versions in use."""
+        if not bed.cold:
+            bed.forker(sys.executable)
+        return {"torch": version("torch")}
+
+    def imports_torch(self, bed: Testbed) -> bool:
+        return bed.cold
+
+    def start(self, bed: Testbed, folder: Path, trainer: list[str]) -> None:
+        torchrun = _torchrun()
+        for node in range(NODES):
+            arguments = [*torchrun, f"--node-rank={node}", *trainer]
+            bed.launch(sys.executable, arguments, folder, node, self._env(bed, folder, node))
+
+    def _env(self, bed: Testbed, folder: Path, node: int) -> dict[str, object]:
+        return self.env
+
+
+class Meshdog(Contender):
+    def prepare(self, bed: Testbed) -> dict[str, str]:
+        assert bed.daemons
+        return super().prepare(bed) | {"meshdog": version("meshdog")}
+
+    def _env(self, bed: Testbed, folder: Path, node: int) -> dict[str, object]:
+        return self.env | {"MESHDOG_SOCKET": bed.daemons[node].socket, "MESHDOG_JOB": folder.name}
+
+
+class Nvrx(Contender):
+    def lacks(self, bed: Testbed) -> str:
+        mend = "`pip install nvidia-resiliency-ext` beside torch in another environment, and give --nvrx-python"
+        return "" if bed.nvrx_help else f"{bed.nvrx_python} cannot import it; {mend}"
+
+    def prepare(self, bed: Testbed) -> dict[str, str]:
+        if not bed.cold:
+            bed.forker(bed.nvrx_python)
+        return {"NVRx": subprocess.check_output([bed.nvrx_python, "-c", _NVRX_VERSION], text=True).strip()}
+
+    def start(self, bed: Testbed, folder: Path, trainer: list[str]) -> None:
+        meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
+        known = [flag for flag in (*_NVRX_ALWAYS, *self.flags) if flag.partition("=")[0] in bed.nvrx_help]
+        if self.flags:
+            known.append(f"{_NVRX_HOOK}=true" if _NVRX_HOOK in bed.nvrx_help else _NVRX_POLICY)
+        for node in range(NODES):
+            flags = [*_SHAPE, *meeting, f"--rdzv-conf=is_host={int(node == 0)}", *known]
+            env = {"NVRX_ENABLE_MULTI_LAUNCHERS_PER_NODE": 1}
+            bed.launch(bed.nvrx_python, [_FT_LAUNCHER, *flags, *trainer], folder, node, env)
+
+
+class Srun(Contender):
+    """One torchrun on each node."""
+
+    def lacks(self, bed: Testbed) -> str:
+        return f"it {needs_slurm.kwargs['reason']}, which are Debian's packages" if needs_slurm.args[0] else ""
+
+    def prepare(self, bed: Testbed) -> dict[str, str]:
+        return {"Slurm": bed.slurm.ask("srun", "--version").split()[-1], "torch": version("torch")}
+
+    def imports_torch(self, bed: Testbed) -> bool:
+        return True
+
+    def start(self, bed: Testbed, folder: Path, trainer: list[str]) -> None:
+        python = [sys.executable, "-m"] if bed.cold else [sys.executable, "-u", str(HERE / "warm.py")]
+        # torchrun reads its node rank from the variable when the flag is left out.
+        task = ["sh", "-c", 'PET_NODE_RANK=$SLURM_NODEID exec "$@"', "sh", *python, *_torchrun(), *trainer]
+        self._srun(bed, folder, ["--ntasks-per-node=1", *task], "srun-nodes.log")
+
+    def _srun(self, bed: Testbed, folder: Path, task: list[str], log: str, **env: object) -> None:
+        command = ["srun", "--kill-on-bad-exit", f"--nodes={NODES}", "--output=node%n.log", *task]
+        spawn([*bed.slurm.inside, *command], folder / log, clean_env(TMPDIR=folder, **bed.slurm.env, **env))
+
+
+class SrunTasks(Srun):
+    """One task for each rank, and no launcher."""
+
+    def lacks(self, bed: Testbed) -> str:
+        return super().lacks(bed) or ("" if bed.cold else "Slurm's tasks cannot be forked warm; give --cold")
+
+    def start(self, bed: Testbed, folder: Path, trainer: list[str]) -> None:
+        task = ["--ntasks-per-node=2", sys.executable, "-u", *trainer]
+        self._srun(bed, folder, task, "all-nodes.log", MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
+
+
+CONTENDERS = {
+    "torchrun": Contender("torchrun"),
+    "torchrun-1s": Contender("torchrun, 1 s collective timeout", "timeout"),
+    "srun": Srun("srun -K, with torchrun"),
+    "srun-tasks": SrunTasks("srun -K, a task a rank"),
+    "nvrx": Nvrx("NVRx", "nvrx"),
+    "nvrx-1s": Nvrx("NVRx, 1 s", "nvrx", flags=_NVRX_TIGHT),
+    "meshdog": Meshdog("meshdog", "meshdog"),
+    "meshdog-1s": Meshdog("meshdog, 1 s", "meshdog", env={"MESHDOG_TIMEOUT_STALL": 1}),
+}
