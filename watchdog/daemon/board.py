@@ -64,7 +64,7 @@ class Board:
 
     async def _latest(self, job: Job) -> Reading | None:
         now, verdict = time.monotonic(), job.context.current.verdict
-        news = (id_of(job), verdict and verdict.tag, job.alarms.ids)
+        news = (id_of(job), verdict and verdict.tag, job.alarms.ids, now < job.gossip.paused_until)
         due = now >= self._rest_until and (now >= self._due_at or news != self._news)
         if due and (self._taking is None or self._taking.done()):
             self._news, self._taking = news, spawn(self._take(job))
