@@ -10,12 +10,13 @@ from watchdog.core.samples import Heartbeat, Phase
 from watchdog.hook import record
 
 _CELLS = struct.Struct(f"{record.CELLS}q")
+_GET_SEALS = 1034  # conda's Python lacks the name.
 
 
 def is_memory_file(fd: int) -> bool:
     """Unlike a file on a disk or a FUSE mount, such a file never blocks its reader."""
     try:
-        fcntl.fcntl(fd, fcntl.F_GET_SEALS)
+        fcntl.fcntl(fd, _GET_SEALS)
         os.pread(fd, 1, 0)
     except OSError:
         return False

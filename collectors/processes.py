@@ -3,12 +3,12 @@
 import contextlib
 import fcntl
 import os
-import signal
 import struct
 import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from collectors import pidfds
 from watchdog.core.samples import ProcessState, Usage
 
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
@@ -97,8 +97,8 @@ class Process(NamedTuple):
     def open(self) -> int | None:
         """A pidfd, where the kernel has them and the process is still the same."""
         try:
-            pidfd = os.pidfd_open(self.pid)
-        except (OSError, AttributeError):
+            pidfd = pidfds.open_pidfd(self.pid)
+        except OSError:
             return None
         if self.stat() is None:
             os.close(pidfd)
@@ -110,7 +110,7 @@ class Process(NamedTuple):
         try:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 if pidfd is not None:
-                    signal.pidfd_send_signal(pidfd, number)
+                    pidfds.send_signal(pidfd, number)
                 elif self.stat() is not None:
                     os.kill(self.pid, number)
         finally:

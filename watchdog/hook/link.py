@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import fcntl
 import json
 import mmap
 import os
@@ -16,7 +15,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from watchdog.hook import reasons, record, sockets, stacks
+from watchdog.hook import memory_files, reasons, record, sockets, stacks
 from watchdog.hook.exits import Exits
 from watchdog.hook.identity import Identity
 from watchdog.hook.phases import Phases
@@ -52,9 +51,8 @@ def _ensure_sidecar() -> None:
 
 class Link:
     def __init__(self, given: dict[str, Any]) -> None:
-        self._memory_fd = os.memfd_create("meshdog", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(self._memory_fd, record.SIZE)
-        fcntl.fcntl(self._memory_fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        self._memory_fd = memory_files.create("meshdog")
+        memory_files.fix_size(self._memory_fd, record.SIZE)
         memory = mmap.mmap(self._memory_fd, record.SIZE)
         self.cells = memoryview(memory).cast("q")
         self.cells[record.STEP] = record.NO_STEP
@@ -64,7 +62,7 @@ class Link:
         self.on_tick: Callable[[], None] = lambda: None
         self.identity = Identity(given)
         self.phases = Phases(memory, self.cells)
-        self._dump_fd = os.memfd_create("meshdog-stacks", os.MFD_CLOEXEC)
+        self._dump_fd = memory_files.create("meshdog-stacks")
         self._dump_signal = _register_stack_dump(self._dump_fd)
         self._probe = Probe(self.cells)
         self._exits = Exits(self.cells, self._report_crash, self._at_exit)
