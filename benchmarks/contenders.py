@@ -25,8 +25,12 @@ _NVRX_TIGHT = (
 )
 # Releases without the hook end the other nodes only under this policy, unless they restart the job.
 _NVRX_HOOK, _NVRX_POLICY = "--ft-install-exception-hook", "--ft-restart-policy=min-healthy"
-# The second needs a GPU. Releases differ in their flags, and each is given those that it knows.
-_NVRX_ALWAYS = ("--ignore-missing-fault-tol-cfg", "--ft-enable-nic-monitor=false")
+# Releases differ in their flags, and each is given those that it knows.
+_NVRX_ALWAYS = (
+    "--ignore-missing-fault-tol-cfg",
+    "--ft-enable-nic-monitor=false",  # It looks for GPUs and InfiniBand.
+    "--ft-rank-section-timeouts=step:none,pause:none",  # A section must be listed before it is used.
+)
 _NVRX_VERSION = "from importlib.metadata import version; print(version('nvidia-resiliency-ext'))"
 
 

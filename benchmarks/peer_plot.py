@@ -34,6 +34,8 @@ def _pauses(axes: Axes, results: Results) -> None:
             if cell := results.cell(contender, pause):
                 killed = sum(not each.finished for each in cell)
                 text = "finishes" if not killed else "killed" if killed == len(cell) else f"killed {killed}/{len(cell)}"
+                if any(each.seconds is None and not each.finished for each in cell):
+                    text = "cut off"
                 style = {"color": _KILLED, "weight": "bold"} if killed else {"color": _THEIRS}
                 axes.text(column, row, text, ha="center", va="center", fontsize=9, **style)
     axes.set_xticks(range(len(pauses)), [label.replace(", ", ",\n") for label in pauses.values()], fontsize=8)

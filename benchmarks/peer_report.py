@@ -68,6 +68,8 @@ def _named(cell: list[Outcome]) -> str:
 
 
 def _survival(cell: list[Outcome]) -> str:
+    if any(each.seconds is None and not each.finished for each in cell):
+        return f"not finished in {cell[0].cap_s:g} s"
     killed = sum(not each.finished for each in cell)
     return f"**killed**, {killed} of {len(cell)}" if killed else f"finishes, {len(cell)} of {len(cell)}"
 

@@ -30,7 +30,7 @@ def run_batch(
         if not trial.release():
             print(f"{', '.join(cell)}: the job ended before its fault, and is started again", file=sys.stderr)
             if not (trial := Trial(bed, *cell, run, options.cap)).release():
-                sys.exit(f"{trial.output()}\nIt did so again. A 1 s timeout needs a quiet machine.")
+                sys.exit(f"{trial.output()}\nIt did so again. If a timeout is the cause, use a quieter machine.")
         trial.ended_within(0 if trial.fault in PAUSES else _ALONE_S)
         waiting.append(trial)
         for each in [each for each in waiting if each.ended_within(0)]:
