@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Without npm, the test of the dashboards against Grafana's schema skips.
 GRAFANA_SCHEMA := $(if $(shell command -v npm),tests/grafana/node_modules/.package-lock.json)
 
-.PHONY: demo test lint simulate bench bench-scale bench-daemons setup
+.PHONY: demo test lint simulate bench bench-overhead bench-latency bench-scale bench-daemons setup
 
 demo: setup
 	$(BIN)/meshdog demo $(ARGS)
@@ -29,6 +29,13 @@ bench-daemons: setup
 	$(BIN)/python benchmarks/daemons.py $(ARGS)
 
 bench: setup
+	$(BIN)/python benchmarks/peers.py $(ARGS)
+	$(BIN)/python benchmarks/gossip.py
+
+bench-overhead: setup
+	$(BIN)/python benchmarks/overhead.py $(ARGS)
+
+bench-latency: setup
 	$(BIN)/python benchmarks/latency.py $(ARGS)
 
 setup: $(VENV)/.installed

@@ -1,10 +1,12 @@
 """Seconds from a fault until every rank is gone, with real daemons and torchrun launchers on loopback."""
 
 import argparse
+import signal
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -13,7 +15,7 @@ from harness.daemons import Daemon, start_nodes
 from harness.jobs import Job
 from harness.processes import ending_what_is_started
 
-from collectors.processes import find
+from collectors.processes import Process, find
 
 SIGKILL = "warm_up(3); train(lambda: os.kill(os.getpid(), 9), together=None)"
 BATCH_FEWER = """
@@ -42,30 +44,57 @@ FAULTS: dict[str, tuple[str, dict[str, int]]] = {
 }
 
 
+def wait_until_gone(job: Job, ranks: Sequence[Process | None]) -> None:
+    job.wait(lambda: not any(rank and rank.is_alive() for rank in ranks), "the ranks to end", interval=0.005)
+
+
 def measure(folder: Path, nodes: list[Daemon], body: str, timeouts: dict[str, int]) -> tuple[float, bool]:
     """The time, and whether every node blamed rank 3 alone."""
     with ending_what_is_started():
         job = Job(folder, nodes, body, timeouts=timeouts, env={"TEST_TORCH": 1}, torchrun=[])
         ranks = [find(job.pid(rank)) for rank in range(job.size)]
         fault_at = float(job.read("fault"))
-        job.wait(lambda: not any(rank and rank.is_alive() for rank in ranks), "the ranks to end", interval=0.005)
+        wait_until_gone(job, ranks)
         seconds = time.monotonic() - fault_at
         job.statuses()
     blamed = [[culprit["rank"] for each in node.verdicts(job) for culprit in each["culprits"]] for node in nodes]
     return seconds, blamed == [[3]] * len(nodes)
 
 
+def direct_kill(folder: Path) -> float:
+    """The floor for a crash: the same job with no meshdog, from SIGKILL to all its ranks at once."""
+    with ending_what_is_started():
+        body = "warm_up(3); train(lambda: None, together=None)"
+        job = Job(folder, [None, None], body, env={"TEST_TORCH": 1}, torchrun=[])
+        ranks = [find(job.pid(rank)) for rank in range(job.size)]
+        job.read("fault")
+        began = time.monotonic()
+        for rank in filter(None, ranks):
+            rank.send(signal.SIGKILL)
+        wait_until_gone(job, ranks)
+        return time.monotonic() - began
+
+
+def row(name: str, times: Sequence[float], named: str) -> str:
+    return f"| {name} | {statistics.median(times):.3f} s | {min(times):.3f}-{max(times):.3f} s | {named} |"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
-    runs = parser.parse_args().runs
+    parser.add_argument("--only", default="", help="a part of the names of the rows to run")
+    options = parser.parse_args()
+    runs = options.runs
     print("| Fault on rank 3 | Median | Range | Rank 3 named on both nodes |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder, ending_what_is_started():
         nodes = start_nodes(Path(folder))
+        if options.only in (name := "None: SIGKILL to all four, without meshdog"):
+            print(row(name, [direct_kill(Path(folder)) for _ in range(runs)], ""), flush=True)
         for name, (body, timeouts) in FAULTS.items():
+            if options.only not in name:
+                continue
             times, named = zip(*(measure(Path(folder), nodes, body, timeouts) for _ in range(runs)), strict=True)
-            spread = f"{min(times):.2f}-{max(times):.2f} s"
-            print(f"| {name} | {statistics.median(times):.2f} s | {spread} | {sum(named)} of {runs} |", flush=True)
+            print(row(name, times, f"{sum(named)} of {runs}"), flush=True)
 
 
 if __name__ == "__main__":

@@ -182,7 +182,8 @@ class MadeUpJob:
         current = mock.Mock(attempt=Attempt(1, "0123456789"), verdict=None)
         key = SimpleNamespace(world_size=view.world_size, uid=1207)
         self.context = SimpleNamespace(name=name, key=key, current=current, scheduler_job="881204")
-        self.gossip, self.alarms, self.endings = SimpleNamespace(observe=False), SimpleNamespace(active=[], ids=()), {}
+        self.gossip = SimpleNamespace(observe=False, paused_until=0)
+        self.alarms, self.endings = SimpleNamespace(active=[], ids=()), {}
 
 
 @contextlib.contextmanager

@@ -32,9 +32,9 @@ class Cluster:
         assert self.wait(limit_s, condition)
         return self.world.timeline.now - began
 
-    def form(self):
+    def form(self, step_s=1):
         """Launch the job. Returns the seconds until every node has the same table of all the others."""
-        self.launch = Launch(self.world, self.spec, self.world.machines, step_s=1, stagger_s=1)
+        self.launch = Launch(self.world, self.spec, self.world.machines, step_s, stagger_s=1)
 
         def formed():
             tables = (job and not job.gossip.incomplete and job.context.current.living() for job in self.jobs)

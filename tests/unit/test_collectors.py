@@ -2,12 +2,14 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from harness.processes import wait_for
 
 from collectors import memory, processes
 from collectors.families import Family, ProcessTable
+from collectors.kernel_log import KernelLog
 
 
 @pytest.mark.parametrize(
@@ -62,3 +64,18 @@ def test_a_glance_finds_a_new_child_at_once_and_its_children_within_ten(folder):
                 family.glance()
             assert len(family.descendants) == count
         head.kill()
+
+
+def test_only_a_device_with_nothing_to_read_counts_as_drained(tmp_path, monkeypatch):
+    """A terminal stands in for /dev/kmsg, to which no test should write."""
+    writer, device = os.openpty()
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(os, "lseek", lambda *arguments: 0)
+    log, file = KernelLog(os.ttyname(device)), KernelLog(str(tmp_path / "file"))
+    assert (log.is_drained(), log.read(), file.read()) == (False, [], [])
+    assert (log.is_drained(), file.is_drained()) == (True, False)
+    before = time.monotonic()
+    log.is_drained()
+    os.write(writer, b"4,1,1,-;NVRM: Xid (PCI:0000:1a:00): 79, fallen\n")
+    wait_for(lambda: not log.is_drained(), "the record")
+    assert [(each.code, each.after >= before) for each in log.read()] == [(79, True)]

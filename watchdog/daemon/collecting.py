@@ -42,18 +42,29 @@ class Collectors:
             if self.states[name].state == "ok":
                 wake.set()
 
-    async def run(self, name: str, collect: Callable[[], Awaitable[None]], interval_s: float, timeout_s: float) -> None:
+    async def run(
+        self,
+        name: str,
+        collect: Callable[[], Awaitable[None]],
+        interval_s: float,
+        timeout_s: float,
+        has_nothing_new: Callable[[], bool] = lambda: False,
+    ) -> None:
         """For ever. A call that hangs is waited for, so that no second one joins it."""
         wake, failures = self._wake.setdefault(name, asyncio.Event()), 0
         self.note(CollectorState(name, "starting"))
         while True:
             wake.clear()
-            state = await self._once(name, collect, timeout_s)
+            state = self.states[name]
+            if state.state != "ok" or not has_nothing_new():
+                state = await self._once(name, collect, timeout_s)
             self.note(state)
             failures = min(failures + 1, 16) if state.state == "failed" else 0
             pause_s = min(interval_s * 2**failures, _RETRY_S["failed"]) if failures else interval_s
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(wake.wait(), _RETRY_S["absent"] if state.state == "absent" else pause_s)
+            pause_s = _RETRY_S["absent"] if state.state == "absent" else pause_s
+            timer = asyncio.get_running_loop().call_later(pause_s, wake.set)
+            await wake.wait()
+            timer.cancel()
 
     async def _once(self, name: str, collect: Callable[[], Awaitable[None]], timeout_s: float) -> CollectorState:
         began, call = time.monotonic(), asyncio.ensure_future(collect())

@@ -54,8 +54,13 @@ class Monitor:
         )
         for name in (name for name, wanted, _, _ in sources if not wanted):
             self.collectors.note(CollectorState(name, "off"))
+        shortcuts = {"kernel_log": kernel_log.is_drained}
         await asyncio.gather(
-            *(self.collectors.run(name, read, every_s, self.timeout_s) for name, on, read, every_s in sources if on)
+            *(
+                self.collectors.run(name, read, every_s, self.timeout_s, shortcuts.get(name, lambda: False))
+                for name, wanted, read, every_s in sources
+                if wanted
+            )
         )
 
     async def close(self) -> None:
@@ -98,7 +103,7 @@ class Monitor:
         self.health.hear(event, list(self.latest.values()), time.monotonic())
 
     async def _read_log(self, kernel_log: KernelLog) -> None:
-        for event in [] if kernel_log.is_drained() else await in_thread(kernel_log.read):
+        for event in await in_thread(kernel_log.read):
             self._take_xid(event)
 
     async def _read_links(self) -> None:
