@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness.daemons import start_nodes
+from harness.daemons import Daemon, start_nodes
 from harness.hardware import Machine, build_library, start_machines, take_gpus
 from harness.jobs import ForkServer, Job
 from harness.processes import ending_what_is_started
@@ -14,6 +14,7 @@ def pytest_configure():
     """Here and not in the harness, whose benchmarks must time ranks as they are."""
     folders = [str(Path(__file__).parent / "harness/quick_torch"), *os.environ.get("PYTHONPATH", "").split(":")]
     os.environ["PYTHONPATH"] = ":".join(dict.fromkeys(filter(None, folders)))
+    Daemon.common_env = {"SSL_CERT_FILE": os.devnull}  # Importing aiohttp would parse every certificate, twice.
 
 
 def _short_folder():

@@ -235,7 +235,15 @@ def test_eight_tasks_that_start_at_once_beside_a_service_and_another_job_share_o
     [([(0, 3), (1, 3), (1, 3)], "more than one process is rank 1 of 3"), ([(0, 2), (1, 4)], "2 on node0, but 4 on")],
 )
 def test_duplicate_ranks_and_differing_world_sizes_are_named(folder, places, words):
-    script = "import time, watchdog; watchdog.init(); time.sleep(600)"
+    # All exist before any is heard of, as when they import torch. A later one could be a replacement.
+    script = f"""
+        import glob, os, time, watchdog
+        open(f"here-{{os.getpid()}}", "w").close()
+        while len(glob.glob("here-*")) < {len(places)}:
+            time.sleep(0.02)
+        watchdog.init()
+        time.sleep(600)
+    """
     launch = Launch(folder, script, timeouts=SHORT | {"startup": 8})
     for rank, size in places:
         launch.rank(rank, size)

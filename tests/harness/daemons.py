@@ -5,6 +5,7 @@ import subprocess
 import sys
 import urllib.request
 from pathlib import Path
+from types import MappingProxyType
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -20,12 +21,14 @@ def meshdog(*arguments, env=None, timeout=60, **options):
 
 
 class Daemon:
+    common_env = MappingProxyType({})
+
     def __init__(
         self, folder, name, peers=(), host="127.0.0.1", port=None, flags=(), command=MESHDOG, env=None, key="key"
     ):
         self.name, self.mesh, self.http = name, f"{host}:{port or free_port()}", f"127.0.0.1:{free_port()}"
         self.socket, self.state_dir = str(folder / f"{name}.sock"), folder / name
-        self._log, self._env = folder / f"{name}.log", clean_env(**env or {})
+        self._log, self._env = folder / f"{name}.log", clean_env(**self.common_env | (env or {}))
         self.key_file = folder / key
         if not self.key_file.exists():
             self.key_file.touch(0o600)

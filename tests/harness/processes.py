@@ -32,11 +32,12 @@ def free_port():
     raise AssertionError("unreachable")
 
 
-def wait_for(condition, what, timeout=60, interval=0.01):
-    deadline = time.monotonic() + timeout
+def wait_for(condition, what, timeout=60, interval=None):
+    """By default it looks less often as it waits, since many conditions are questions to a daemon."""
+    deadline = (began := time.monotonic()) + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
-        time.sleep(interval)
+        time.sleep(interval or min(0.01 + (time.monotonic() - began) / 20, 0.06))
     return result
 
 

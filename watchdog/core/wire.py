@@ -4,6 +4,7 @@ import hmac
 import zlib
 from collections.abc import Sequence
 from enum import Enum, IntEnum
+from functools import lru_cache
 from typing import Annotated, TypeVar
 
 import msgspec
@@ -229,8 +230,16 @@ def _unpack(body: bytes) -> bytes:
     return unpacked
 
 
+@lru_cache(maxsize=64)
+def _keyed(key: bytes) -> hmac.HMAC:
+    """Setting one up costs several times what a datagram's digest does."""
+    return hmac.new(key, digestmod="sha256")
+
+
 def _mac(key: bytes, context: bytes, body: bytes) -> bytes:
-    return hmac.digest(key, bytes([_VERSION, len(context)]) + context + body, "sha256")[:_MAC_BYTES]
+    mac = _keyed(key).copy()
+    mac.update(bytes([_VERSION, len(context)]) + context + body)
+    return mac.digest()[:_MAC_BYTES]
 
 
 def fit(message: Gossip) -> Gossip:

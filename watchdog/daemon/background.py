@@ -12,9 +12,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 REST_PER_WORK = 4  # After heavy work for one job or user, so that most of the loop is left to the others.
 _tasks: set[asyncio.Task[Any]] = set()
-_calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-_idle = threading.Semaphore(0)  # Threads that wait, less the calls that are on their way to them.
-_IDLE_S = 5
+_spare: list[queue.SimpleQueue[Callable[[], None]]] = []
 
 
 def clock() -> float:
@@ -51,21 +49,23 @@ def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
         except Exception as error:
             settle(future.set_exception, error)
 
-    _calls.put(run)
-    if not _idle.acquire(blocking=False):
-        threading.Thread(target=_work, daemon=True).start()
+    try:
+        _spare.pop().put(run)
+    except IndexError:
+        threading.Thread(target=_work, args=[run], daemon=True).start()
     return future
 
 
-def _work() -> None:
-    """It stays for the next call, since starting a thread costs more than most of them."""
+def _work(call: Callable[[], None]) -> None:
+    """One thread stays for the next call, since starting one costs more than most calls do."""
+    inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
     while True:
-        try:
-            _calls.get(timeout=_IDLE_S)()
-            _idle.release()
-        except queue.Empty:
-            if _idle.acquire(blocking=False):  # Otherwise a call has just been promised this thread.
-                return
+        call()
+        del call  # With it goes its result, which may be large.
+        if _spare:
+            return
+        _spare.append(inbox)
+        call = inbox.get()
 
 
 async def until(condition: Callable[[], object], timeout_s: float, slowest_s: float = 0.1) -> bool:

@@ -14,6 +14,7 @@ from watchdog.daemon.incident_metrics import IncidentMetrics
 from watchdog.daemon.job_metrics import JobMetrics
 from watchdog.daemon.losses import Losses
 from watchdog.daemon.mesh import Mesh
+from watchdog.daemon.reloading import Reloader
 from watchdog.daemon.roster import Roster
 from watchdog.daemon.store import Store
 
@@ -40,6 +41,15 @@ class _NodeMetrics(Collector):
         for reason in dict.fromkeys([*_DROP_REASONS, *self._mesh.dropped]):
             dropped.add_metric([reason], self._mesh.dropped[reason])
         yield dropped
+
+
+class ReloadMetrics(Collector):
+    def __init__(self, reloader: Reloader) -> None:
+        self._reloader = reloader
+
+    def collect(self) -> Iterator[Metric]:
+        worked = self._reloader.succeeded
+        yield GaugeMetricFamily("meshdog_config_reload_success", "Whether the last reload worked.", worked)
 
 
 def _version() -> str:

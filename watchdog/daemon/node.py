@@ -14,7 +14,6 @@ from watchdog.core.wire import Address, AlertClaim, Request
 from watchdog.core.words import address_text
 from watchdog.daemon import routing, startup
 from watchdog.daemon.alerts.desk import Desk
-from watchdog.daemon.alerts.metrics import AlertMetrics
 from watchdog.daemon.background import spawn, until
 from watchdog.daemon.config import Settings
 from watchdog.daemon.control import Control
@@ -26,7 +25,6 @@ from watchdog.daemon.local import Connection, LocalServer
 from watchdog.daemon.losses import Losses
 from watchdog.daemon.mesh import Mesh
 from watchdog.daemon.messages import AnyLine, Command, Hello
-from watchdog.daemon.metrics import build_registry
 from watchdog.daemon.rank import Host
 from watchdog.daemon.reloading import Reloader
 from watchdog.daemon.roster import Roster
@@ -34,7 +32,6 @@ from watchdog.daemon.store import Store
 from watchdog.daemon.systemd import Notifier
 from watchdog.daemon.tempo import TICK_S, next_tick_s
 from watchdog.daemon.troubles import Troubles
-from watchdog.daemon.web import Web
 
 log = logging.getLogger(__name__)
 _UNHEALTHY_AFTER_S = 5
@@ -66,14 +63,7 @@ class Node:
     async def run(self, stop: asyncio.Event) -> None:
         settings = self._settings
         async with contextlib.AsyncExitStack() as stack:
-            http = "off"
-            if settings.http is not None:
-                registry = build_registry(self.roster, self.mesh, self.store, self._hardware, self._losses)
-                registry.register(AlertMetrics(self.alerts.outbox))
-                registry.register(self.reloader)
-                web = Web(self._control, registry, self._is_healthy)
-                stack.push_async_callback(web.close)
-                http = address_text(await web.start(settings.http))
+            http = "off" if settings.http is None else address_text(await self._serve_http(settings.http, stack))
             jobs = self.roster.jobs.values()
             self.mesh.on_gossip = partial(routing.deliver, jobs)
             self.mesh.on_other_key = self._on_other_key
@@ -105,6 +95,19 @@ class Node:
             await self.store.flush(2)
             if self.alerts_patience_s:
                 await self.alerts.deliver_all(self.alerts_patience_s)
+
+    async def _serve_http(self, address: Address, stack: contextlib.AsyncExitStack) -> Address:
+        """Imported only here, since that is half of a start, and most sidecars serve none."""
+        from watchdog.daemon.alerts.metrics import AlertMetrics
+        from watchdog.daemon.metrics import ReloadMetrics, build_registry
+        from watchdog.daemon.web import Web
+
+        registry = build_registry(self.roster, self.mesh, self.store, self._hardware, self._losses)
+        registry.register(AlertMetrics(self.alerts.outbox))
+        registry.register(ReloadMetrics(self.reloader))
+        web = Web(self._control, registry, self._is_healthy)
+        stack.push_async_callback(web.close)
+        return await web.start(address)
 
     def _configure(self, settings: Settings) -> None:
         self.roster.configure(settings)

@@ -3,10 +3,7 @@
 import asyncio
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator
-
-from prometheus_client.core import GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+from collections.abc import Callable
 
 from watchdog.daemon.background import in_thread
 from watchdog.daemon.config import ConfigError, Settings
@@ -18,12 +15,12 @@ _LIVE = ("mode", "limits", "nccl_ras", "peers", "webhooks", "commands")
 _READ_S = 10
 
 
-class Reloader(Collector):
+class Reloader:
     def __init__(
         self, settings: Settings, apply: Callable[[Settings], None], troubles: Troubles, notifier: Notifier
     ) -> None:
         self._settings, self._apply, self._troubles, self._notifier = settings, apply, troubles, notifier
-        self._trouble, self._succeeded = "", True
+        self._trouble, self.succeeded = "", True
         self._one_at_a_time = asyncio.Lock()
 
     async def reload(self, read: Callable[[], Settings]) -> None:
@@ -34,7 +31,7 @@ class Reloader(Collector):
                 self._adopt(await asyncio.wait_for(in_thread(read), _READ_S))
             except (ConfigError, asyncio.TimeoutError) as error:
                 why = str(error) or "config: reading it hangs; check its file system"
-                self._trouble, self._succeeded = f"not reloaded, so the old settings stay: {why}", False
+                self._trouble, self.succeeded = f"not reloaded, so the old settings stay: {why}", False
             finally:
                 self._notifier.tell("READY=1")
             self.remind()
@@ -44,12 +41,9 @@ class Reloader(Collector):
         self._apply(self._settings)
         fixed = [name for name, value in vars(new).items() if value != getattr(self._settings, name)]
         self._trouble = f"{', '.join(fixed)}: changed, but only a restart applies that" if fixed else ""
-        self._succeeded = True
+        self.succeeded = True
         log.info("reloaded the settings: mode %s", new.mode)
 
     def remind(self) -> None:
         if self._trouble:
             self._troubles.note("reload", self._trouble)
-
-    def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("meshdog_config_reload_success", "Whether the last reload worked.", self._succeeded)
