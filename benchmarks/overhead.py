@@ -1,7 +1,10 @@
 """What meshdog costs a healthy job and its node."""
 
 import argparse
+import itertools
 import json
+import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -24,7 +27,8 @@ def empty(step): pass
 watchdog.beat(0)
 calls = [timeit.Timer("call(1234)", globals={"call": each}) for each in (watchdog.beat, empty)]
 loop = timeit.Timer("pass")
-print(*(min(timer.repeat(20, 50_000)) / 50_000 * 1e9 for timer in (*calls, loop)))
+rounds = [[timer.timeit(5000) / 5000 * 1e9 for timer in (*calls, loop)] for _ in range(300)]
+print(*map(min, zip(*rounds)))
 """
 IMPORT = """
 import sys, time
@@ -42,20 +46,23 @@ LOADERS = """
         pass
 """
 # Every rank takes 10 ms a step: a real forward, backward and all-reduce, and then a wait as for a GPU or a loader.
+# Each keeps to one core, since where the scheduler puts it changes a step more than meshdog does.
 DDP = """
-    import json
+    cores = sorted(os.sched_getaffinity(0))
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setaffinity(int(thread), [cores[RANK % len(cores)]])
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4))))
-    optimizer, batch, times = torch.optim.SGD(model.parameters(), lr=0.001), torch.randn(32, 64), []
-    for step in range({steps} + 50):
-        times.append(time.perf_counter())
-        optimizer.zero_grad()
-        model(batch).square().mean().backward()
-        optimizer.step()
-        time.sleep({wait_s})
-        watchdog.beat(step)
-    RANK or Path("step_s").write_text(str((times[-1] - times[49]) / {steps}))
-    dist.destroy_process_group()
+    optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.001), torch.randn(32, 64)
+    with open(f"times-{{RANK}}", "w", buffering=1) as times:
+        for step in range(10**9):
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+            time.sleep({wait_s})
+            watchdog.beat(step)
+            print(time.monotonic(), file=times)
 """
+_TURNS, _TURN_S = 24, 0.25
 
 
 def spread(values: Sequence[float], digits: int, unit: str) -> str:
@@ -69,37 +76,54 @@ def python(script: str, **env: str) -> list[float]:
 def hook(folder: Path, options: argparse.Namespace) -> Iterator[tuple[str, str]]:
     node = Daemon(folder, "node0").ready()
     runs = [python(BEAT, MESHDOG_SOCKET=node.socket) for _ in range(9)]
-    ratios = [(beat - loop) / (empty - loop) for beat, empty, loop in runs]
-    yield "`beat()`", f"{spread([beat - loop for beat, _, loop in runs], 0, ' ns')}"
-    yield "`beat()`, in empty calls", spread(ratios, 1, "")
+    yield "`beat()`", spread([beat for beat, _, _ in runs], 0, " ns")
+    yield "The same in empty calls", spread([beat / empty for beat, empty, _ in runs], 1, "")
+    net = [(beat - loop) / (empty - loop) for beat, empty, loop in runs]
+    yield "The same, with the timing loop taken off both", spread(net, 1, "")
     yield "`import watchdog`", spread([python(IMPORT)[0] for _ in range(15)], 1, " ms")
 
 
+def step_times(job: Job) -> list[float]:
+    path = job.folder / "times-0"
+    return list(map(float, path.read_text().split("\n")[:-1])) if path.exists() else []
+
+
+def take_turns(folder: Path, forks: ForkServer, sides: Sequence[Sequence[Daemon | None]], wait_s: float) -> list[float]:
+    """Each side's mean step. One runs while the other is stopped with its daemons, so the machine's drift cancels."""
+    with ending_what_is_started():
+        jobs = [Job(folder, nodes, DDP.format(wait_s=wait_s), forks=forks, size=2, timeouts={}) for nodes in sides]
+        for job in jobs:
+            job.wait(lambda job=job: len(step_times(job)) > 50, "the first steps")
+            assert job.nodes[0] is None or job.watched()
+        pids = [[job.pid(0), job.pid(1), *(node.process.pid for node in job.nodes if node)] for job in jobs]
+
+        def send(number: int, *chosen: list[int]) -> None:
+            for pid in itertools.chain(*chosen):
+                os.kill(pid, number)
+
+        send(signal.SIGSTOP, *pids)
+        steps: list[list[float]] = [[] for _ in jobs]
+        for side in list(range(len(jobs))) * _TURNS:
+            began = time.monotonic()
+            send(signal.SIGCONT, pids[side])
+            time.sleep(_TURN_S)
+            send(signal.SIGSTOP, pids[side])
+            times = [each for each in step_times(jobs[side]) if each > began]
+            steps[side] += [after - before for before, after in itertools.pairwise(times[1:])]
+        send(signal.SIGCONT, *pids)
+        assert all(len(job.running()) == job.size for job in jobs)
+        return [statistics.mean(each) for each in steps]
+
+
 def training(folder: Path, options: argparse.Namespace) -> Iterator[tuple[str, str]]:
-    """With the daemons stopped for the runs without meshdog, so that their CPU time counts against it."""
-    nodes, forks = start_nodes(folder), ForkServer()
-
-    def step_s(watched: bool, steps: int, wait_s: float) -> float:
-        for node in nodes:
-            (psutil.Process(node.process.pid).resume if watched else psutil.Process(node.process.pid).suspend)()
-        body = DDP.format(steps=steps, wait_s=wait_s)
-        job = Job(folder, nodes if watched else [None, None], body, forks=forks, size=2, timeouts={})
-        job.wait(lambda: not job.running(), "the job", interval=0.5)
-        assert not watched or all(f"watching job {job.name} " in node.log for node in nodes)
-        return float(job.read("step_s"))
-
-    wait_s = max(0.0, 0.01 - step_s(False, 100, 0.007) + 0.007)
-    pairs = []
-    for pair in range(options.pairs):
-        found = {watched: step_s(watched, 300, wait_s) for watched in ((False, True) if pair % 2 else (True, False))}
-        pairs.append((found[False], found[True]))
-    changes = [100 * (watched / bare - 1) for bare, watched in pairs]
+    nodes, forks, bare = start_nodes(folder), ForkServer(), [None, None]
+    wait_s = max(0.0, 0.01 + 0.007 - take_turns(folder, forks, [bare], 0.007)[0])
+    orders = ((-1) ** pair for pair in range(options.pairs))
+    pairs = [take_turns(folder, forks, [bare, nodes][::order], wait_s)[::order] for order in orders]
+    changes = [100 * (watched / alone - 1) for alone, watched in pairs]
     error = 2 * statistics.stdev(changes) / len(changes) ** 0.5
-    yield "A DDP step without meshdog", spread([bare * 1000 for bare, _ in pairs], 2, " ms")
-    yield (
-        "Its slowdown with meshdog",
-        f"{statistics.mean(changes):+.2f} % ± {error:.2f}; median {spread(changes, 2, ' %')}",
-    )
+    yield "A DDP step without meshdog", spread([alone * 1000 for alone, _ in pairs], 2, " ms")
+    yield "Its slowdown with meshdog, mean and twice its error", f"{statistics.mean(changes):+.2f} % ± {error:.2f}"
 
 
 def cpu_s(process: psutil.Process) -> float:
@@ -149,7 +173,7 @@ PARTS: dict[str, Callable[[Path, argparse.Namespace], Iterator[tuple[str, str]]]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; default: all")
-    parser.add_argument("--pairs", type=int, default=20, help="of training runs")
+    parser.add_argument("--pairs", type=int, default=12, help="of training runs")
     parser.add_argument("--seconds", type=float, default=10, help="of each of three readings of the daemon")
     parser.add_argument("--loads", type=json.loads, default="[[8,10],[8,1],[8,1000],[80,10]]", help="ranks and rates")
     options = parser.parse_args()
