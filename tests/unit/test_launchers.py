@@ -32,6 +32,26 @@ def identity(monkeypatch):
     return Identity({})
 
 
+def test_an_identity_follows_every_later_change(monkeypatch):
+    for name in ("RANK", "MESHDOG_MODE"):
+        monkeypatch.delenv(name, raising=False)
+    identity = Identity({"is_worker": True})
+    assert identity.resolve()["settings"]["MESHDOG_MODE"] == "observe"
+    identity.is_worker = False
+    assert "MESHDOG_MODE" not in identity.resolve()["settings"]
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    for rank in (1, 2):
+        monkeypatch.setenv("RANK", str(rank))
+        assert identity.resolve()["rank"] == rank
+    identity.hint = (3, 8)
+    assert identity.resolve()["rank"] == 3
+    dist = SimpleNamespace(is_initialized=lambda: True, get_rank=lambda: 4, get_world_size=lambda: 8)
+    monkeypatch.setitem(sys.modules, "torch.distributed", dist)
+    assert identity.resolve()["rank"] == 4
+    identity.override({"rank": 5})
+    assert identity.resolve()["rank"] == 5
+
+
 @pytest.mark.parametrize(
     ("text", "expected"),
     [

@@ -22,15 +22,26 @@ class Identity:
         self._store = ("", "")
         self._namespace = _pod_namespace()
         self._gpu_minors = devices.permitted_minors()
+        self._overrides = 0
+        self._kept: tuple[object, dict[str, Any]] = (None, {})
         self.override(given)
 
     def override(self, given: dict[str, Any]) -> None:
         self.hint = given.get("hint", self.hint)
         self._given = self._given | {key: value for key, value in given.items() if value is not None}
+        self._overrides += 1
 
     def resolve(self) -> dict[str, Any]:
-        env = os.environ
+        """Worked out afresh only after a change, since the trainer waits for the GIL meanwhile."""
         self._ask_torch()
+        variables = dict(getattr(os.environ, "_data", os.environ))  # Undecoded, which is far quicker.
+        sources = (variables, self._overrides, self.hint, self.is_worker, self._from_torch, self._store)
+        if sources != self._kept[0]:
+            self._kept = (sources, self._describe())
+        return self._kept[1] | {"versions": _versions()}
+
+    def _describe(self) -> dict[str, Any]:
+        env = os.environ
         place = self._place()
         host, port = launchers.rendezvous(env)
         if not host:
@@ -54,7 +65,6 @@ class Identity:
             "restarts_left": launchers.restarts_left(env),
             "gpu_minors": self._gpu_minors,
             "variables": {_text(name): _text(env.get(name, ""), 1000) for name in devices.variable_names()},
-            "versions": _versions(),
             "settings": {
                 _text(key): _text(env.get(key, ""))
                 for key in list(env)
