@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -62,7 +63,7 @@ DDP = """
             watchdog.beat(step)
             print(time.monotonic(), file=times)
 """
-_TURNS, _TURN_S = 24, 0.25
+_STEP_S, _TURNS, _TURN_S = 0.01, 24, 0.25
 
 
 def spread(values: Sequence[float], digits: int, unit: str) -> str:
@@ -88,20 +89,28 @@ def step_times(job: Job) -> list[float]:
     return list(map(float, path.read_text().split("\n")[:-1])) if path.exists() else []
 
 
-def take_turns(folder: Path, forks: ForkServer, sides: Sequence[Sequence[Daemon | None]], wait_s: float) -> list[float]:
-    """Each side's mean step. One runs while the other is stopped with its daemons, so the machine's drift cancels."""
+@dataclass(eq=False)
+class Side:
+    nodes: Sequence[Daemon | None]
+    with_daemons: bool = False  # Otherwise they stay stopped, which is as if they had a core of their own.
+
+
+def take_turns(folder: Path, forks: ForkServer, sides: Sequence[Side], wait_s: float) -> dict[Side, float]:
+    """Each side's mean step. One runs while the others are stopped, so the machine's drift cancels."""
     with ending_what_is_started():
-        jobs = [Job(folder, nodes, DDP.format(wait_s=wait_s), forks=forks, size=2, timeouts={}) for nodes in sides]
+        body = DDP.format(wait_s=wait_s)
+        jobs = [Job(folder, side.nodes, body, forks=forks, size=2, timeouts={}) for side in sides]
         for job in jobs:
             job.wait(lambda job=job: len(step_times(job)) > 50, "the first steps")
             assert job.nodes[0] is None or job.watched()
-        pids = [[job.pid(0), job.pid(1), *(node.process.pid for node in job.nodes if node)] for job in jobs]
+        daemons = [[node.process.pid for node in side.nodes if node] for side in sides]
+        pids = [[job.pid(0), job.pid(1), *daemons[n] * sides[n].with_daemons] for n, job in enumerate(jobs)]
 
         def send(number: int, *chosen: list[int]) -> None:
             for pid in itertools.chain(*chosen):
                 os.kill(pid, number)
 
-        send(signal.SIGSTOP, *pids)
+        send(signal.SIGSTOP, *pids, *daemons)
         steps: list[list[float]] = [[] for _ in jobs]
         for side in list(range(len(jobs))) * _TURNS:
             began = time.monotonic()
@@ -110,20 +119,24 @@ def take_turns(folder: Path, forks: ForkServer, sides: Sequence[Sequence[Daemon 
             send(signal.SIGSTOP, pids[side])
             times = [each for each in step_times(jobs[side]) if each > began]
             steps[side] += [after - before for before, after in itertools.pairwise(times[1:])]
-        send(signal.SIGCONT, *pids)
+        send(signal.SIGCONT, *pids, *daemons)
         assert all(len(job.running()) == job.size for job in jobs)
-        return [statistics.mean(each) for each in steps]
+        return dict(zip(sides, map(statistics.mean, steps), strict=True))
 
 
 def training(folder: Path, options: argparse.Namespace) -> Iterator[tuple[str, str]]:
-    nodes, forks, bare = start_nodes(folder), ForkServer(), [None, None]
-    wait_s = max(0.0, 0.01 + 0.007 - take_turns(folder, forks, [bare], 0.007)[0])
-    orders = ((-1) ** pair for pair in range(options.pairs))
-    pairs = [take_turns(folder, forks, [bare, nodes][::order], wait_s)[::order] for order in orders]
-    changes = [100 * (watched / alone - 1) for alone, watched in pairs]
-    error = 2 * statistics.stdev(changes) / len(changes) ** 0.5
-    yield "A DDP step without meshdog", spread([alone * 1000 for alone, _ in pairs], 2, " ms")
-    yield "Its slowdown with meshdog, mean and twice its error", f"{statistics.mean(changes):+.2f} % ± {error:.2f}"
+    (folder / "aside").mkdir()
+    bare, hooked, whole = Side([None, None]), Side(start_nodes(folder / "aside")), Side(start_nodes(folder), True)
+    forks, sides, wait_s = ForkServer(), [bare, hooked, whole], 0.007
+    rounds = [take_turns(folder, forks, [bare], wait_s)]
+    for order in itertools.islice(itertools.cycle(itertools.permutations(sides)), options.rounds):
+        wait_s = max(0.0, wait_s + (_STEP_S - rounds[-1][bare]) / 2)
+        rounds.append(take_turns(folder, forks, order, wait_s))
+    yield "A DDP step without meshdog", spread([each[bare] * 1000 for each in rounds[1:]], 2, " ms")
+    for side, name in ((hooked, "the hook alone"), (whole, "the hook, and daemons on the ranks' cores")):
+        changes = [100 * (each[side] / each[bare] - 1) for each in rounds[1:]]
+        error = 2 * statistics.stdev(changes) / len(changes) ** 0.5
+        yield f"Its slowdown with {name}", f"{statistics.mean(changes):+.2f} % ± {error:.2f}"
 
 
 def cpu_s(process: psutil.Process) -> float:
@@ -173,7 +186,9 @@ PARTS: dict[str, Callable[[Path, argparse.Namespace], Iterator[tuple[str, str]]]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; default: all")
-    parser.add_argument("--pairs", type=int, default=12, help="of training runs")
+    parser.add_argument(
+        "--rounds", type=int, default=12, help="of training runs; the error halves with four times as many"
+    )
     parser.add_argument("--seconds", type=float, default=10, help="of each of three readings of the daemon")
     parser.add_argument("--loads", type=json.loads, default="[[8,10],[8,1],[8,1000],[80,10]]", help="ranks and rates")
     options = parser.parse_args()
