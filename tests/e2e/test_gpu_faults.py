@@ -25,7 +25,7 @@ def test_a_gpu_that_falls_off_the_bus_ends_the_job_and_names_node_gpu_xid_and_re
         assert words in report
         assert words in job.log(0)
     job.wait(lambda: "node0:" in job.nodes[1].run("explain").stdout, "the other node's GPUs", interval=0.1)
-    assert "used by rank 3" in job.nodes[0].run("explain").stdout
+    job.wait(lambda: "used by rank 3" in job.nodes[0].run("explain").stdout, "the issuer's evidence", interval=0.1)
 
 
 @pytest.mark.parametrize(("files", "words"), [({"fail": LOST}, "is lost"), ({"xid": 48}, "Xid 48")])

@@ -196,6 +196,7 @@ def a_frozen_daemon_is_replaced_before_its_peer_ends_a_resting_job(host, service
         return (job.nodes[1].status(job)["budget"] or {}).get("name")
 
     assert host.show("NRestarts") == "0"
+    job.advance(15)  # A new daemon's first words say "busy", and its peer must have heard that the job moves.
     host.run("sh", "-c", 'kill -STOP "$0"; : > "$1"', host.show("MainPID"), job.folder / "rest")  # In one instant.
     job.wait(lambda: peers_budget() == "node_lost", "the peer to miss it", interval=0.5)
     job.wait(lambda: host.show("NRestarts") == "1" and host.show("SubState") == "running", "a restart", interval=0.5)
