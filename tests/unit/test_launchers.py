@@ -52,6 +52,22 @@ def test_an_identity_follows_every_later_change(monkeypatch):
     assert identity.resolve()["rank"] == 5
 
 
+def test_variables_that_a_trainer_sets_for_a_moment_do_not_stay_in_its_identity(identity, monkeypatch):
+    def place_as_the_trainer_runs(env):
+        os.environ.update(variables("RANK=0 WORLD_SIZE=1 MASTER_ADDR=other NCCL_DEBUG=INFO"))
+        return place(env)
+
+    os.environ.update(variables(f"RANK=3 WORLD_SIZE=8 {MASTER}"))
+    lasting, place = dict(os.environ), launchers.place
+    with monkeypatch.context() as meanwhile:
+        meanwhile.setattr(launchers, "place", place_as_the_trainer_runs)
+        identity.resolve()
+    os.environ.clear()
+    os.environ.update(lasting)
+    found = identity.resolve()
+    assert (found["rank"], found["world_size"], found["host"], found["variables"]) == (3, 8, "m", {})
+
+
 @pytest.mark.parametrize(
     ("text", "expected"),
     [

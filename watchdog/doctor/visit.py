@@ -64,7 +64,7 @@ class _Visit:
         self._told: set[str] = set()
 
     async def _facts(self) -> Facts:
-        variables = {name: os.environ[name] for name in devices.variable_names()}
+        variables = {name: os.environ[name] for name in devices.variable_names(os.environ)}
         return await inspection.describe(self._mesh, self._me.id, self._me.node, variables, checks.versions())
 
     async def _answer(self, request: Request) -> object:

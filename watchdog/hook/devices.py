@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Mapping
 
 NVIDIA_MAJOR = 195
 _MAX_VARIABLES = 64
@@ -18,6 +19,6 @@ def permitted_minors() -> list[int]:
     return sorted(set(minors))[:256]
 
 
-def variable_names() -> list[str]:
-    names = sorted(name for name in list(os.environ) if name.startswith("NCCL_"))[:_MAX_VARIABLES]
-    return [name for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER") if name in os.environ] + names
+def variable_names(env: Mapping[str, str]) -> list[str]:
+    names = sorted(name for name in env if name.startswith("NCCL_"))[:_MAX_VARIABLES]
+    return [name for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER") if name in env] + names

@@ -22,7 +22,7 @@ class Identity:
         self._store = ("", "")
         self._namespace = _pod_namespace()
         self._gpu_minors = devices.permitted_minors()
-        self._overrides = 0
+        self._overrides = 0  # Counted, since what was given may be tensors, which do not compare plainly.
         self._kept: tuple[object, dict[str, Any]] = (None, {})
         self.override(given)
 
@@ -37,12 +37,13 @@ class Identity:
         variables = dict(getattr(os.environ, "_data", os.environ))  # Undecoded, which is far quicker.
         sources = (variables, self._overrides, self.hint, self.is_worker, self._from_torch, self._store)
         if sources != self._kept[0]:
-            self._kept = (sources, self._describe())
+            # From the same copy, or a variable that the trainer sets for a moment would be kept for good.
+            env = {os.fsdecode(name): os.fsdecode(value) for name, value in variables.items()}
+            self._kept = (sources, self._describe(env))
         return self._kept[1] | {"versions": _versions()}
 
-    def _describe(self) -> dict[str, Any]:
-        env = os.environ
-        place = self._place()
+    def _describe(self, env: launchers.Env) -> dict[str, Any]:
+        place = self._place(env)
         host, port = launchers.rendezvous(env)
         if not host:
             host, port = self._store
@@ -64,10 +65,10 @@ class Identity:
             "local_size": local_size,
             "restarts_left": launchers.restarts_left(env),
             "gpu_minors": self._gpu_minors,
-            "variables": {_text(name): _text(env.get(name, ""), 1000) for name in devices.variable_names()},
+            "variables": {_text(name): _text(env[name], 1000) for name in devices.variable_names(env)},
             "settings": {
-                _text(key): _text(env.get(key, ""))
-                for key in list(env)
+                _text(key): _text(value)
+                for key, value in env.items()
                 if key.startswith("MESHDOG_") and key not in _NOT_FOR_THE_DAEMON
             }
             | ({"MESHDOG_MODE": "observe"} if self.is_worker and (place is None or place[1] == 1) else {}),
@@ -88,8 +89,8 @@ class Identity:
                 store = store.underlying_store
             self._store = (store.host, str(store.port)) if hasattr(store, "host") else ("", store.path)
 
-    def _place(self) -> tuple[int, int] | None:
-        found: tuple[Any, Any] = self._from_torch or self.hint or launchers.place(os.environ) or (None, None)
+    def _place(self, env: launchers.Env) -> tuple[int, int] | None:
+        found: tuple[Any, Any] = self._from_torch or self.hint or launchers.place(env) or (None, None)
         rank, size = self._given.get("rank", found[0]), self._given.get("world_size", found[1])
         if rank is None and size is None:
             return None
