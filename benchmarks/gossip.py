@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import msgspec
 import psutil
 from gossip_clusters import Cluster, MeshdogCluster, SerfCluster
-from harness.processes import ending_what_is_started, wait_for
+from harness.processes import cpu_s, ending_what_is_started, wait_for
 from peer_report import duration, table
 
 _ASK_EVERY_S, _READ_EVERY_S = 0.25, 0.002
@@ -90,17 +90,12 @@ def spread_event(cluster: Cluster, origin: int, results: Results) -> None:
 
 def idle_costs(clusters: list[Cluster], results: Results) -> None:
     agents = [(cluster, psutil.Process(cluster.pid(node))) for cluster in clusters for node in range(cluster.size)]
-    before, began = [_cpu_s(agent) for _, agent in agents], time.monotonic()
+    before, began = [cpu_s(agent.pid) for _, agent in agents], time.monotonic()
     time.sleep(_IDLE_S)
-    after, elapsed_s = [_cpu_s(agent) for _, agent in agents], time.monotonic() - began
+    after, elapsed_s = [cpu_s(agent.pid) for _, agent in agents], time.monotonic() - began
     for (cluster, agent), earlier, later in zip(agents, before, after, strict=True):
         results.add(cluster, "cpu", 100 * (later - earlier) / elapsed_s)
         results.add(cluster, "memory", agent.memory_info().rss / 2**20)
-
-
-def _cpu_s(agent: psutil.Process) -> float:
-    """From the process's own clock, since /proc counts in ticks that are as long as an idle agent's whole use."""
-    return time.clock_gettime(~agent.pid << 3 | 2)  # Linux's encoding, as clock_getcpuclockid(3) gives it.
 
 
 def settle(clusters: list[Cluster]) -> None:

@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import psutil
 from harness.daemons import MESHDOG, Daemon, start_nodes
 from harness.jobs import ForkServer, Job
-from harness.processes import clean_env, ending_what_is_started
+from harness.processes import clean_env, cpu_s, ending_what_is_started
 
 HOST_PROCESSES = 2000
 BEAT = """
@@ -104,7 +104,10 @@ def take_turns(folder: Path, forks: ForkServer, sides: Sequence[Side], wait_s: f
             job.wait(lambda job=job: len(step_times(job)) > 50, "the first steps")
             assert job.nodes[0] is None or job.watched()
         daemons = [[node.process.pid for node in side.nodes if node] for side in sides]
-        pids = [[job.pid(0), job.pid(1), *daemons[n] * sides[n].with_daemons] for n, job in enumerate(jobs)]
+        pids = [
+            [job.pid(0), job.pid(1), *(own if side.with_daemons else [])]
+            for job, side, own in zip(jobs, sides, daemons, strict=True)
+        ]
 
         def send(number: int, *chosen: list[int]) -> None:
             for pid in itertools.chain(*chosen):
@@ -139,17 +142,12 @@ def training(folder: Path, options: argparse.Namespace) -> Iterator[tuple[str, s
         yield f"Its slowdown with {name}", f"{statistics.mean(changes):+.2f} % ± {error:.2f}"
 
 
-def cpu_s(process: psutil.Process) -> float:
-    """To the nanosecond, with its threads that have ended."""
-    return time.clock_gettime(~process.pid << 3 | 2)
-
-
 def cost(node: Daemon, seconds: float) -> str:
     daemon, shares = psutil.Process(node.process.pid), []
     for _ in range(3):
-        began, used = time.monotonic(), cpu_s(daemon)
+        began, used = time.monotonic(), cpu_s(daemon.pid)
         time.sleep(seconds)
-        shares.append(100 * (cpu_s(daemon) - used) / (time.monotonic() - began))
+        shares.append(100 * (cpu_s(daemon.pid) - used) / (time.monotonic() - began))
     return f"{spread(shares, 2, ' %')} of a core, {daemon.memory_info().rss / 2**20:.0f} MiB"
 
 

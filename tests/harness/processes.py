@@ -48,6 +48,11 @@ def is_running(pid):
         return False
 
 
+def cpu_s(pid):
+    """From the process's own clock, since /proc counts in ticks that are as long as an idle daemon's whole use."""
+    return time.clock_gettime(~pid << 3 | 2)  # Linux's encoding, as clock_getcpuclockid(3) gives it.
+
+
 def descendants():
     return set(psutil.Process().children(recursive=True))
 
