@@ -1,6 +1,10 @@
-"""Forks ranks from one process that has imported torch, which saves seconds for each."""
+"""Forks ranks from one process that has imported torch, which saves seconds for each.
+
+Its arguments name more modules to import first.
+"""
 
 import ctypes
+import importlib
 import json
 import os
 import runpy
@@ -28,6 +32,8 @@ def serve():
     sys.exit()
 
 
+while len(sys.argv) > 1:
+    importlib.import_module(sys.argv.pop(1))
 request = serve()
 os.setsid()
 if namespace := request["env"].get("TEST_NETWORK"):

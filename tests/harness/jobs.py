@@ -23,10 +23,10 @@ _numbers = itertools.count()
 
 
 class ForkServer:
-    def __init__(self):
-        command = [sys.executable, HERE / "fork_server.py"]
+    def __init__(self, python=sys.executable, env=None, imports=()):
+        command = [python, HERE / "fork_server.py", *imports]
         self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=clean_env()
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=clean_env(**env or {})
         )
 
     def start(self, script, cwd, env, log):
@@ -38,6 +38,8 @@ class ForkServer:
 class Job:
     """Ranks are dealt to the nodes in order. A node that is None has no daemon."""
 
+    python = sys.executable
+
     def __init__(
         self, folder, nodes, body, *, forks=None, size=4, name=None, port=None, timeouts=SHORT, env=None, **launch
     ):
@@ -46,13 +48,16 @@ class Job:
         self.name, self.port = name or self.folder.name, port or free_port()
         self.folder.mkdir()
         self.folder.chmod(0o777)
-        shutil.copy(HERE / "trainer.py", self.folder)
+        self._prepare_folder()
         (self.folder / "train.py").write_text("from trainer import *\n" + textwrap.dedent(body))
         limits = {f"MESHDOG_TIMEOUT_{key.upper()}": value for key, value in timeouts.items()}
         common = {"MESHDOG_JOB": self.name, "TEST_STALL": timeouts.get("stall", 120), "TEST_TORCH": int(bool(forks))}
         self._env = {key: str(value) for key, value in (limits | common | (env or {})).items()}
         self.processes = []
         self.start(**launch)
+
+    def _prepare_folder(self):
+        shutil.copy(HERE / "trainer.py", self.folder)
 
     def node_index(self, rank):
         return rank * len(self.nodes) // self.size
@@ -61,21 +66,24 @@ class Job:
         node = self.nodes[index]
         return self._env | ({"MESHDOG_SOCKET": node.socket} if node else {"MESHDOG_DISABLE": "1"})
 
+    def _rank_env(self, rank):
+        return {"RANK": rank, "WORLD_SIZE": self.size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self.port}
+
     def start(self, ranks=None, torchrun=None, python=(sys.executable,), rank_env=lambda rank: {}):
         if torchrun is not None:
             self.processes += [self.torchrun(index, torchrun) for index in range(len(self.nodes))]
             return
         for rank in range(self.size) if ranks is None else ranks:
             index = self.node_index(rank)
-            place = {"RANK": rank, "WORLD_SIZE": self.size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self.port}
-            env = self._node_env(index) | {key: str(value) for key, value in (place | rank_env(rank)).items()}
+            place = self._rank_env(rank) | rank_env(rank)
+            env = self._node_env(index) | {key: str(value) for key, value in place.items()}
             if self._forks:
                 self.processes.append(self._forks.start("train.py", self.folder, env, self.folder / f"log{index}"))
             else:
                 self.processes.append(self._popen([*python, "train.py"], index, env))
 
     def torchrun(self, index, flags):
-        command = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(self.nodes)}"]
+        command = [self.python, "-m", "torch.distributed.run", f"--nnodes={len(self.nodes)}"]
         command += [f"--node-rank={index}", f"--nproc-per-node={self.size // len(self.nodes)}"]
         command += ["--master-addr=127.0.0.1", f"--master-port={self.port}", *flags, "train.py"]
         return self._popen(command, index, self._node_env(index) | {"TMPDIR": self.folder})

@@ -22,15 +22,24 @@ if os.environ["TEST_TORCH"] == "1":
     import torch
     import torch.distributed as dist
 
+    BACKEND = os.environ.get("TEST_BACKEND", "gloo")
+    DEVICE = torch.device("cpu")
+    if "nccl" in BACKEND:
+        from cuda_helpers import *  # noqa: F403
+        from cuda_helpers import choose_gpu
+        from cuda_steps import *  # noqa: F403
+
+        DEVICE = choose_gpu(RANK, WORLD)
     if os.environ.get("TEST_OWN_GROUP") != "1":
-        dist.init_process_group("gloo")
+        dist.init_process_group(BACKEND)
 
     def sync(group=None):
-        dist.all_reduce(torch.ones(4), group=group)
+        dist.all_reduce(value := torch.ones(4, device=DEVICE), group=group)
+        value.cpu()  # NCCL's call returns at once, and the rank waits only when it reads the result.
 
     def spin(group=None):
         """As NCCL's waiters do."""
-        work = dist.all_reduce(torch.ones(4), group=group, async_op=True)
+        work = dist.all_reduce(torch.ones(4, device=DEVICE), group=group, async_op=True)
         while not work.is_completed():
             pass
 else:
@@ -115,12 +124,11 @@ def die_silently(number=signal.SIGKILL):
 
 def train_until_told(fault=sleep_for_ever, together=sync, rank=WORLD - 1):
     """The file `strike` brings the fault on one rank, and the file `finish` a clean end on all."""
-    stop = torch.zeros(1)
     for _ in steps(together=together):
         if rank == RANK and os.path.exists("strike") and not os.path.exists("fault"):
             mark("fault")
             fault()
-        stop += os.path.exists("finish")
+        stop = torch.tensor([float(os.path.exists("finish"))], device=DEVICE)
         dist.all_reduce(stop)
         if stop:
             break
