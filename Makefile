@@ -3,23 +3,41 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Without npm, the test of the dashboards against Grafana's schema skips.
 GRAFANA_SCHEMA := $(if $(shell command -v npm),tests/grafana/node_modules/.package-lock.json)
+# The CUDA build of torch for the NCCL tests. Each release gets an environment of its own, of about 5 GB.
+TORCH ?= 2.14.1
+CUDA_ENV := .venv-cuda/$(TORCH)
+PYTEST := TEST_CUDA_ENV=$(CUDA_ENV) $(BIN)/pytest
+IN_PARALLEL := -n 3 --dist worksteal
 
-.PHONY: demo test lint simulate bench bench-overhead bench-latency bench-scale bench-daemons setup
+.PHONY: demo check test test-all test-nccl test-gpu lint simulate setup
+.PHONY: bench bench-overhead bench-latency bench-scale bench-daemons
 
 demo: setup
 	$(BIN)/meshdog demo $(ARGS)
 
-test: $(VENV)/.launchers $(GRAFANA_SCHEMA)
-	$(BIN)/python -m compileall -q watchdog collectors tests
-	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+check: lint
+	$(PYTEST) $(IN_PARALLEL) -m "not slow" tests/unit $(ARGS)
 
-lint: setup
+test: setup
+	$(BIN)/python -m compileall -q watchdog collectors tests
+	$(PYTEST) $(IN_PARALLEL) -m "not slow" $(ARGS)
+
+test-all: test $(VENV)/.launchers $(GRAFANA_SCHEMA) $(CUDA_ENV)/stand-in/libcuda.so.1
+	$(PYTEST) $(IN_PARALLEL) -m slow $(ARGS)
+
+test-nccl: $(VENV)/.dev $(CUDA_ENV)/stand-in/libcuda.so.1
+	$(PYTEST) $(IN_PARALLEL) -m "not gpu" tests/nccl $(ARGS)
+
+test-gpu: $(VENV)/.dev $(CUDA_ENV)/.installed
+	$(PYTEST) -m gpu $(ARGS)
+
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-simulate: setup
+simulate: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python -m simulator $(ARGS)
 
 bench-scale: setup
@@ -40,9 +58,13 @@ bench-latency: setup
 
 setup: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml install/meshdog.pth install/_meshdog_finder.py
+$(VENV)/.dev: pyproject.toml install/meshdog.pth install/_meshdog_finder.py
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[torch,stacks,dev]'
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.dev
+	$(BIN)/pip install --quiet --editable '.[torch,stacks]'
 	touch $@
 
 $(VENV)/.launchers: $(VENV)/.installed
@@ -51,3 +73,11 @@ $(VENV)/.launchers: $(VENV)/.installed
 
 tests/grafana/node_modules/.package-lock.json: tests/grafana/package-lock.json
 	npm ci --prefix tests/grafana --ignore-scripts --no-audit --no-fund
+
+$(CUDA_ENV)/.installed:
+	$(PYTHON) -m venv $(CUDA_ENV)
+	$(CUDA_ENV)/bin/pip install --quiet --no-compile torch==$(TORCH) numpy
+	touch $@
+
+$(CUDA_ENV)/stand-in/libcuda.so.1: $(CUDA_ENV)/.installed $(wildcard tests/stand_in_gpu/*)
+	tests/stand_in_gpu/build $(CUDA_ENV)/bin/python $(@D)

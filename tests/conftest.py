@@ -9,6 +9,32 @@ from harness.hardware import Machine, build_library, start_machines, take_gpus
 from harness.jobs import ForkServer, Job
 from harness.processes import ending_what_is_started
 
+# With the unit tests, these are `make test`: every verdict, and the healthy jobs. All other files are `slow`.
+MAIN_FILES = {
+    f"test_{name}.py"
+    for name in ("commands", "crashes", "desyncs", "gpu_faults", "hangs", "healthy", "hook", "lost_nodes")
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a test that skips, unless it needs a real GPU")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        tier = item.path.parent.name
+        if tier != "unit" and not (tier == "e2e" and item.path.name in MAIN_FILES):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"--no-skips forbids this: {report.longrepr}"
+    return report
+
 
 def pytest_configure():
     """Here and not in the harness, whose benchmarks must time ranks as they are."""

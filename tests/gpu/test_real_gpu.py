@@ -1,4 +1,4 @@
-"""Real NVML and a real NCCL group. `make test ARGS="-m gpu"` runs these alone."""
+"""Real NVML and a real NCCL group. `make test-gpu` runs these, and the NCCL scenarios."""
 
 import shutil
 import subprocess

@@ -31,9 +31,10 @@ def as_typescript(dashboard):
     return "import type * as schema from './schema';\n" + "\n".join(lines)
 
 
+@pytest.mark.slow
 def test_grafanas_schema_accepts_the_dashboards_and_rejects_each_mistake(tmp_path):
     if not MODULES.exists():
-        pytest.skip("needs npm, with which `make test` installs Grafana's schema")
+        pytest.skip("needs npm, with which `make test-all` installs Grafana's schema")
     (tmp_path / "node_modules").symlink_to(MODULES)
     (tmp_path / "schema.ts").write_text((MODULES.parent / "schema.ts").read_text())
     good = {f"{name}.ts": as_typescript(dashboard) for name, dashboard in dashboards().items()}

@@ -73,6 +73,7 @@ def test_an_entry_is_dated_by_when_the_log_was_last_empty_and_half_a_line_waits(
     assert began < found.after < written
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.access("/dev/kmsg", os.R_OK) or os.geteuid(), reason="needs root and /dev/kmsg")
 def test_the_real_kernel_log_is_read_without_blocking_or_replaying():
     assert kernel_log.KernelLog("/dev/kmsg").read() == []

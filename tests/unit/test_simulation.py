@@ -16,6 +16,8 @@ from watchdog.core.samples import Activity, Error, Pulse
 from watchdog.daemon import job, roll
 from watchdog.daemon.inquiry import Inquiry
 
+pytestmark = pytest.mark.slow
+
 
 def simulate(*arguments, **env):
     env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])} | env
