@@ -159,7 +159,11 @@ def test_a_peer_is_found_by_name_while_the_look_up_of_another_hangs(plain, folde
     first = Daemon(folder, "node0", port=port)
     peers = ["--peer", "hangs.invalid", "--peer", "unknown.invalid", "--peer", f"localhost:{port}"]
     second = Daemon(folder, "node1", flags=peers, command=[sys.executable, "-c", SLOW_RESOLVER])
-    plain("train(sleep_for_ever)", nodes=[first.ready(), second.ready()]).assert_ended("hang", [3])
-    assert "'unknown.invalid' has no address" in second.log
+    # A name is complained of only while ranks are missing, so the first node's start later.
+    job = plain("watchdog.init(); train(sleep_for_ever)", nodes=[first.ready(), second.ready()], ranks=[2, 3])
+    job.wait(lambda: "'unknown.invalid' has no address" in second.log, "the complaint")
+    job.start(ranks=[0, 1])
+    job.processes.sort(key=lambda process: [job.pid(rank) for rank in range(4)].index(process.pid))
+    job.assert_ended("hang", [3])
     second.process.terminate()
     assert second.process.wait(30) == 0

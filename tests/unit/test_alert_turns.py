@@ -90,6 +90,7 @@ async def test_a_command_gets_the_incident_as_json_where_it_is_asked_for(tmp_pat
 @on_a_loop
 async def test_an_alert_that_has_waited_long_is_claimed_ever_more_seldom():
     turn = turns.Turn(("key",), Line())
+    turn.since = 1000.0  # A reading of the clock would not add and subtract exactly.
     assert [turn.lease_s(turn.since + waited_s) for waited_s in (1, 100, 86400)] == [turns.LEASE_S, 25, 120]
 
 
