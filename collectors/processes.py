@@ -181,6 +181,18 @@ def find(pid: int) -> Process | None:
     return Process(pid, stat.started) if stat is not None else None
 
 
+def waits_for_io(processes: Iterable[Process]) -> bool:
+    """Return whether any thread is in uninterruptible sleep, as in fsync or one huge write, which no counter shows."""
+    for process in processes:
+        with contextlib.suppress(OSError):
+            for thread in os.listdir(f"/proc/{process.pid}/task"):
+                folder = f"/proc/{process.pid}/task/{thread}"
+                state = read_text(f"{folder}/stat").rpartition(") ")[2][:1]
+                if state == "D" and read_text(f"{folder}/wchan") not in _FREEZER_CHANNELS:
+                    return True
+    return False
+
+
 def read_usage(processes: Iterable[Process]) -> Usage:
     cpu_s = file_bytes = disk_bytes = major_faults = 0.0
     for process in processes:

@@ -134,7 +134,8 @@ def show_evidence(evidence: Json) -> None:
         line(f"  {owner}{ranks_text(alike['ranks'])}, pid {pids}: {alike['state']}{channel}")
         _show_stack(alike["stack"])
     for alike in _heading("Last collectives", evidence["collectives"]):
-        line(f"  {ranks_text(alike['ranks'])}, group {alike['group']}: {', '.join(alike['latest'])}")
+        group = alike.get("description") or alike["group"]
+        line(f"  {ranks_text(alike['ranks'])}, group {group}: {', '.join(alike['latest'])}")
     for text in hardware_views.evidence(_heading("GPUs and links", evidence.get("hardware", []))):
         line(f"  {text}")
     for report in _heading("NCCL's own report", [evidence["nccl"]] if evidence.get("nccl") else []):

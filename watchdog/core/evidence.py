@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from watchdog.core import words
 from watchdog.core.hardware import CollectorState, Concern, Gpu, Hardware, Link, RasReport
-from watchdog.core.samples import Error, ProcessState, RankReport, Sample, Stack
+from watchdog.core.samples import Error, Group, ProcessState, RankReport, Sample, Stack
 from watchdog.core.view import View
-from watchdog.core.waits import build_graph
+from watchdog.core.wait_graph import build_graph
 
 MOVING_S, WORKED_S = 0.5, 3  # A rank counts as running this long after progress, and as working after work.
 _MAX_SETS = 64
@@ -38,6 +38,7 @@ class AlikeCollectives(Sample, frozen=True):
     ranks: str
     group: str
     latest: tuple[str, ...]
+    description: str = ""
 
 
 class AlikeStates(Sample, frozen=True):
@@ -180,11 +181,17 @@ def _worker_stacks(ranks: list[RankReport], first: frozenset[int]) -> list[Alike
 
 
 def _collectives(ranks: list[RankReport]) -> tuple[AlikeCollectives, ...]:
-    sets: dict[tuple[str, tuple[str, ...]], list[RankReport]] = defaultdict(list)
+    sets: dict[tuple[str, tuple[str, ...], str], list[RankReport]] = defaultdict(list)
     for rank in ranks:
         for group in (rank.snapshot.groups or ()) if rank.snapshot else ():
-            latest = tuple(f"{c.operation} #{c.seq}{' pending' * c.pending}" for c in group.collectives[-3:])
-            if latest:
-                sets[group.name, latest].append(rank)
+            if latest := _latest(group):
+                sets[group.name, latest, group.description].append(rank)
     ordered = sorted(sets.items(), key=lambda item: len(item[1]))[:_MAX_SETS]
-    return tuple(AlikeCollectives(_numbers(alike), group, latest) for (group, latest), alike in ordered)
+    return tuple(AlikeCollectives(_numbers(alike), *state) for state, alike in ordered)
+
+
+def _latest(group: Group) -> tuple[str, ...]:
+    latest = [f"{c.operation} #{c.seq}{' pending' * c.pending}" for c in group.collectives[-3:]]
+    if not latest and group.issued:
+        latest.append(f"{group.issued} issued")
+    return (*latest, *(f"{words.transfer(each)} pending" for each in group.transfers if each.confirmed))

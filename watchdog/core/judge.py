@@ -6,15 +6,14 @@ from watchdog.core import words
 from watchdog.core.rules import absences, deadlocks, deaths, hardware, laggards, stalls
 from watchdog.core.verdicts import Decision
 from watchdog.core.view import View
-from watchdog.core.waits import build_graph
+from watchdog.core.wait_graph import build_graph
 
 _BRIEF_S = 2.0  # A shorter wait is ordinary training, and not worth a word in `status`.
 _TIMED_RULES = (
     absences.judge_node_lost,
     deaths.judge_bad_exit,
     deaths.judge_abandoned,
-    deadlocks.judge_mismatch,
-    deadlocks.judge_cycle,
+    deadlocks.judge_deadlock,
     laggards.judge_laggard,
     laggards.judge_skew,
     stalls.judge_stall,

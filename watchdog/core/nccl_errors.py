@@ -20,8 +20,11 @@ _CHOOSE = "Set NCCL_SOCKET_IFNAME on every node to an interface that reaches all
 class Explanation(NamedTuple):
     notes: tuple[str, ...]
     advice: str
-    blames: str  # "rank" if the fault is the rank's own, "network", or "" if another rank may be behind it.
+    # "rank" if the fault is on the rank's own side, "network", "mismatch" if ranks disagree on a collective,
+    # or "" if another rank may be behind it.
+    blames: str
     infrastructure: bool = False
+    whole_node: bool = False  # Any rank on that node would fail alike.
 
 
 class _Known(NamedTuple):
@@ -30,14 +33,44 @@ class _Known(NamedTuple):
     advice: str
     blames: str = "rank"
     settings: tuple[str, ...] = ()
+    infrastructure: bool = False
+    whole_node: bool = False
 
 
 _KNOWN = (
+    _Known(
+        "(?i:collective mismatch|message truncated)",
+        "received a message of another size than it expected",
+        "Every rank must issue the same collectives in the same order, on tensors of one size and type.",
+        "mismatch",
+    ),
+    _Known(
+        "retrieving ncclUniqueId",
+        "could not fetch a new communicator's ncclUniqueId, which the group's first rank puts in torch's store",
+        "That rank had died, or had not reached the group's first collective in time: look at what it was doing.",
+        "",
+    ),
+    _Known(
+        r"(?i:NVLS\b[^\n]*(fail|error)|(fail|error)[^\n]*NVLS\b|fabric ?manager)"
+        "|system not yet initialized|failure 802",
+        "could not use the node's NVSwitches, which its Fabric Manager sets up",
+        "On that node, check that nvidia-fabricmanager runs and matches the driver; then reset the GPUs and restart"
+        " it. Until then, NCCL_NVLS_ENABLE=0 may get round it.",
+        whole_node=True,
+        infrastructure=True,
+    ),
+    _Known(
+        "CUDA driver version is insufficient|CUDA driver is a stub|[Dd]river/library version mismatch",
+        "found the node's NVIDIA driver unfit for this CUDA",
+        "Update that node's driver, or reboot the node if the driver has just been updated.",
+        whole_node=True,
+    ),
     _Known(
         "no socket interface found",
         "found no network interface that it may use",
         f"{_CHOOSE}.",
         settings=_SOCKET_SETTINGS,
+        whole_node=True,
     ),
     _Known(
         "Duplicate GPU detected|Multiple Ranks are using the same GPU",
@@ -49,6 +82,7 @@ _KNOWN = (
         r"Error while \w+( to)? shared memory segment|failed to extend /dev/shm",
         "could not get shared memory in /dev/shm",
         "Make /dev/shm larger: --shm-size in Docker, or a memory-backed emptyDir in Kubernetes.",
+        whole_node=True,
     ),
     _Known(
         r"Cuda failure (\d+ )?'out of memory'|Failed to CUDA (host )?[cm]?alloc",
@@ -59,6 +93,7 @@ _KNOWN = (
         r"ibv_(reg_mr\w*|create_cq|create_qp) failed",
         "could not register memory with the InfiniBand card",
         "Lift the limit on locked memory: ulimit -l unlimited, or --ulimit memlock=-1 in Docker.",
+        whole_node=True,
     ),
     _Known(
         "ibv_modify_qp failed",
@@ -66,6 +101,7 @@ _KNOWN = (
         "Check that both nodes use cards of one fabric, and on RoCE the same kind of GID.",
         "network",
         _IB_SETTINGS,
+        infrastructure=True,
     ),
     _Known(
         "NET/IB.{0,40}Got (completion|CQE)",
@@ -73,12 +109,7 @@ _KNOWN = (
         "If no rank had died by then, check the links and switches between the two nodes.",
         "",
         _IB_SETTINGS,
-    ),
-    _Known(
-        "[Mm]essage truncated",
-        "received a message of another size than it expected",
-        "Check that all ranks pass tensors of one size, and have the same NCCL version and settings.",
-        "network",
+        infrastructure=True,
     ),
     _Known(
         "Connection closed by remote peer|ncclRemoteError|remote process exited",
@@ -87,18 +118,17 @@ _KNOWN = (
         "",
     ),
     _Known(
-        "ncclUnhandledCudaError|Cuda failure",
+        "ncclUnhandledCudaError|unhandled cuda error|Cuda failure",
         "had a CUDA call fail",
-        "Run with NCCL_DEBUG=WARN to see which, and check that the driver is new enough for this CUDA.",
-        "",
+        "An earlier kernel of that rank may have failed: CUDA_LAUNCH_BLOCKING=1 shows which. Also try NCCL_DEBUG=WARN.",
     ),
     _Known(
-        "ncclInvalidUsage|ncclInvalidArgument",
+        "ncclInvalidUsage|ncclInvalidArgument|invalid usage",
         "was called or set up wrongly",
         "Run with NCCL_DEBUG=WARN to see how.",
     ),
     _Known(
-        "ncclSystemError|ncclInternalError",
+        "ncclSystemError|ncclInternalError|unhandled system error",
         "had a system call or an internal check fail",
         "Run with NCCL_DEBUG=WARN to see which.",
         "",
@@ -119,7 +149,7 @@ def explain(rank: RankReport, hardware: Mapping[str, Hardware]) -> Explanation |
     if peer := _PEER.search(error.message):
         note += f"; the other end is {_owner(peer[1], rank, hardware)}"
     settings = (f"its settings: {_settings(rank, known.settings)}",) if known.settings else ()
-    return Explanation((note, *settings), known.advice, known.blames, known.settings == _IB_SETTINGS)
+    return Explanation((note, *settings), known.advice, known.blames, known.infrastructure, known.whole_node)
 
 
 def _failed_connect(rank: RankReport, found: re.Match[str], hardware: Mapping[str, Hardware]) -> Explanation:

@@ -5,7 +5,7 @@ Times in a report are ages at the moment of the report: no timestamp is compared
 
 import math
 from enum import IntEnum
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal
 
 from msgspec import Meta, Struct
 
@@ -67,6 +67,12 @@ class Heartbeat(Sample, frozen=True):
     pending: bool = False
     automatic: bool = False
     owes_reason: bool = False
+    still_s: float | None = None
+    spinning_groups: int = 0
+    python_cpu_s: float = 0
+    timeout_s: float | None = None
+    beats_are_collectives: bool = False
+    replays: int = 0
 
 
 class Usage(Sample, frozen=True):
@@ -78,6 +84,8 @@ class Usage(Sample, frozen=True):
     major_faults: float = 0
     socket_bytes: float = 0
     gpu_s: float = 0
+    gpu_memory_s: float = 0  # Time in which its GPU's memory was read or written.
+    kernel_io_s: float = 0  # Time in which a thread waited for I/O in the kernel, as in fsync.
 
 
 class ProcessState(Sample, frozen=True):
@@ -102,12 +110,42 @@ class Collective(Sample, frozen=True):
     pending: bool = False
     blocking: bool = False  # The rank is still inside the call that issued it.
     site: Stack = ()
+    output_elements: Int64 = 0
+    dtype: str = ""
+    started: bool | None = None  # On the GPU. Known only where torch times its collectives.
+    in_backward: bool = False
+
+
+class Transfer(Sample, frozen=True):
+    """A send or a receive that may not have finished."""
+
+    operation: str
+    peer: Int64
+    confirmed: bool = False  # The entry and the group's status agree that it is pending.
+    started: bool | None = None
 
 
 class Group(Sample, frozen=True):
     name: str
     members: tuple[Int64, ...] = ()  # Empty for the whole job.
     collectives: tuple[Collective, ...] = ()
+    transfers: tuple[Transfer, ...] = ()
+    description: str = ""  # Such as a device mesh's dimension.
+    on_gpu: bool = False
+    issued: Int64 | None = None  # NCCL's count of collectives, which is kept with the recorder off too.
+    finished: Int64 = 0  # The highest number that is known to have finished.
+    creating: bool = False  # The rank is still inside the call that creates it.
+
+
+class Call:
+    """The kinds of call that a hook sees its training thread in. They are text, so that a later hook may add more."""
+
+    COMMUNICATION: Final = "communication"
+    WAIT: Final = "wait"
+    SYNCHRONIZE: Final = "synchronize"
+    BACKWARD: Final = "backward"
+    OTHER: Final = ""
+    WAITING: Final = (COMMUNICATION, WAIT, SYNCHRONIZE)
 
 
 class Snapshot(Sample, frozen=True):
@@ -118,6 +156,8 @@ class Snapshot(Sample, frozen=True):
     groups: tuple[Group, ...] | None = None
     in_flight: Error | None = None
     marks: tuple[tuple[Int64, Int64, Int64], ...] = ()  # Beats, step, and collectives issued by then.
+    call: str = Call.OTHER
+    groups_created: Int64 = 0  # With those of which it is no member.
 
 
 class Abort(Sample, frozen=True):
@@ -130,6 +170,7 @@ class Exit(Sample, frozen=True):
     orderly: bool = False  # The interpreter had begun to shut down.
     out_of_memory: bool = False
     waited_s: float = 0  # How long it had been stuck in communication.
+    timeout_s: float = 600  # The shortest that its process groups allow a collective.
 
 
 class Counters(Sample, frozen=True):
@@ -156,7 +197,7 @@ class RankReport(Sample, frozen=True):
     step_s: float = 0  # What a step has lately taken.
     work_age_s: float = math.inf  # Since it last did sustained work.
     activity_age_s: float = math.inf  # Since it last did even a little.
-    traffic_age_s: float = math.inf  # Since its sockets last carried a real flow.
+    traffic_age_s: float = math.inf  # Since its sockets last carried a real flow, or its GPU's memory was used.
     behind_s: float = 0  # How long the others have run on while it was idle.
     ticks: int = 0
     waiting_ticks: int = 0
@@ -178,6 +219,9 @@ class RankReport(Sample, frozen=True):
     counters: Counters | None = None
     gpu: GpuUse | None = None
     variables: tuple[tuple[str, str], ...] = ()  # CUDA's and NCCL's, beside an exception.
+    still_s: float | None = None  # Since its training thread last ran Python. An older hook does not say.
+    gpu_spins: bool = False  # Its GPU is fully busy and touches no memory, as in a collective that waits.
+    beats_are_collectives: bool = False  # It has shown no training step, and may be a server.
 
     @property
     def idle_s(self) -> float:
@@ -196,6 +240,10 @@ class RankReport(Sample, frozen=True):
         if self.snapshot is not None and self.snapshot.stack:
             return self.snapshot.stack
         return self.process.stack if self.process is not None else ()
+
+    @property
+    def call(self) -> str:
+        return self.snapshot.call if self.snapshot is not None else Call.OTHER
 
     @property
     def in_flight(self) -> Error | None:

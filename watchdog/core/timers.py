@@ -7,7 +7,17 @@ from watchdog.core.limits import Limits
 from watchdog.core.samples import Counters, Heartbeat, RankReport, Usage
 
 # Up to these rates a process only polls, logs or keeps a connection alive.
-_IDLE_RATES = Usage(cpu_s=0.05, file_bytes=4096, disk_bytes=262144, major_faults=10, socket_bytes=4096, gpu_s=0.05)
+_IDLE_RATES = Usage(
+    cpu_s=0.05,
+    file_bytes=4096,
+    disk_bytes=262144,
+    major_faults=10,
+    socket_bytes=4096,
+    gpu_s=0.05,
+    gpu_memory_s=0.02,
+    kernel_io_s=0.5,
+)
+_SPINNING_CORES_PER_GROUP = 2  # A pipeline stage has a communicator, and so a thread, for each neighbour.
 _SILENT_TICK_S = 0.5
 _MOVES_PER_STRIDE = 4  # Without its peers a rank can still finish a collective, leave a phase and enter the next.
 _STEPS_KEPT = 5
@@ -30,6 +40,26 @@ class WorkMeter:
             self._excess[field] = excess
 
 
+class SpinMeter:
+    """The CPU time that NCCL's own threads burn while an operation is open, which is no work of the rank's."""
+
+    def __init__(self) -> None:
+        self.total_s = 0.0
+        self._last: tuple[float, float, float] | None = None
+
+    def add(self, process_cpu_s: float, heartbeat: Heartbeat | None, now: float) -> None:
+        """`heartbeat` is None while the hook is silent, and then all CPU time is work."""
+        if heartbeat is None or heartbeat.spinning_groups <= 0:
+            self._last = None
+            return
+        last, self._last = self._last, (process_cpu_s, heartbeat.python_cpu_s, now)
+        if last is not None:
+            native_s = (process_cpu_s - last[0]) - (heartbeat.python_cpu_s - last[1])
+            self.total_s += min(
+                max(native_s, 0), (now - last[2]) * heartbeat.spinning_groups * _SPINNING_CORES_PER_GROUP
+            )
+
+
 class RankTimers:
     def __init__(self, now: float) -> None:
         self.heartbeat = Heartbeat()
@@ -39,7 +69,7 @@ class RankTimers:
         self._steps: deque[float] = deque(maxlen=_STEPS_KEPT)
         self._lulls: deque[float] = deque(maxlen=_STEPS_KEPT)
         self._lull_s = 0.0
-        self.work, self.activity, self.traffic = WorkMeter(), WorkMeter(), WorkMeter(("socket_bytes",))
+        self.work, self.activity, self.traffic = WorkMeter(), WorkMeter(), WorkMeter(("socket_bytes", "gpu_memory_s"))
         self._usage: tuple[Usage, float] | None = None
         self.longest_gap_s = 0.0
         self.held = False
@@ -68,6 +98,12 @@ class RankTimers:
     @property
     def mute(self) -> bool:
         return not (self.heartbeat.beats or self.heartbeat.collective_changes)
+
+    @property
+    def waited_s(self) -> float:
+        """How long it had been blocked without progress at its hook's last tick. Dying may take seconds more."""
+        quiet_s, heartbeat = max(self.ticked_at - self.progress_at, 0), self.heartbeat
+        return quiet_s if heartbeat.waiting else min(quiet_s, heartbeat.still_s or 0)
 
     def ticking(self) -> bool:
         """As of the last reading: time in which the daemon did not look says nothing of the rank."""
@@ -175,7 +211,14 @@ class RankTimers:
             shutting_down=heartbeat.shutting_down,
             automatic=heartbeat.automatic,
             counters=self.counters(now),
+            still_s=self._still_s(now),
+            beats_are_collectives=heartbeat.beats_are_collectives and heartbeat.automatic,
         )
+
+    def _still_s(self, now: float) -> float | None:
+        """The hook's figure is as old as its last tick. No tick is owed for longer than `_SILENT_TICK_S`."""
+        still_s = self.heartbeat.still_s
+        return still_s + min(now - self.ticked_at, _SILENT_TICK_S) if still_s else still_s
 
     def counters(self, now: float) -> Counters | None:
         heartbeat = self.heartbeat
@@ -192,6 +235,7 @@ def _progress(heartbeat: Heartbeat) -> tuple[int, ...]:
     """Of any kind but a beat."""
     return (
         heartbeat.collective_changes,
+        heartbeat.replays,
         heartbeat.phase_changes,
         heartbeat.done,
         heartbeat.shutting_down,

@@ -1,14 +1,16 @@
 """How ranks, times, stacks and users' own text are written for people."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from watchdog.core.samples import Error, Exit, RankReport, Stack
+from watchdog.core.samples import Error, Exit, RankReport, Stack, Transfer
 
 _SIGNALS = (
     "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP TSTP TTIN TTOU"
     " URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS"
 )
+_LAST_ERROR = re.compile(r"(?:NCCL )?Last [Ee]rror:\s*(\S[^\n]*)")
 _LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/", "/lib/python", "<frozen")
 
 
@@ -87,8 +89,17 @@ def place(stack: Stack, frames: int = 3) -> str:
     return "  <-  ".join(f"{file.rpartition('/')[2]}:{line} in {function}" for file, line, function in chosen)
 
 
+def transfer(transfer: Transfer) -> str:
+    return f"send to rank {transfer.peer}" if transfer.operation == "send" else f"recv from rank {transfer.peer}"
+
+
 def exception(error: Error) -> str:
-    return printable(f"{error.type}: {error.message}" if error.message else error.type, 240)
+    """One line. NCCL's reason comes last, after a long preamble, so it is kept whatever else is cut."""
+    text = f"{error.type}: {error.message}" if error.message else error.type
+    if (reason := _LAST_ERROR.search(text)) is None:
+        return printable(text, 240)
+    opening = text[: reason.start()].strip().partition("\n")[0]
+    return f"{printable(opening, 120)} Last error: {printable(reason[1], 300)}"
 
 
 def ending(exit: Exit) -> str:

@@ -13,12 +13,12 @@ from msgspec.structs import replace
 
 from collectors import heartbeats, memory, stacks
 from collectors.families import Family, ProcessTable
-from collectors.processes import Process, read_usage
+from collectors.processes import Process, read_usage, waits_for_io
 from collectors.traffic import SocketTable, Traffic
 from watchdog.core.attempts import Holder
 from watchdog.core.limits import Limits
 from watchdog.core.samples import Abort, Error, Exit, ProcessState, RankReport, Snapshot, Stack
-from watchdog.core.timers import RankTimers
+from watchdog.core.timers import RankTimers, SpinMeter
 from watchdog.daemon.background import in_thread
 from watchdog.daemon.family_stacks import FamilyStacks
 from watchdog.daemon.hardware import Monitor
@@ -72,6 +72,7 @@ class Rank:
         self._traffic = Traffic(host.sockets)
         self._measured_at = self._census_at = self._exited_at = -math.inf
         self._skipped = 0
+        self._spin, self._kernel_io_s = SpinMeter(), 0.0
         self._oom_path = memory.counter_path(process.pid)
         self._oom_kills = memory.oom_kills(self._oom_path)
         self._pidfd = process.open()
@@ -144,8 +145,10 @@ class Rank:
             status=status or (status if heartbeat.exit_status is None else heartbeat.exit_status),
             orderly=heartbeat.shutting_down,
             out_of_memory=status == -9 and memory.oom_kills(self._oom_path) > self._oom_kills,
-            waited_s=now - self.timers.progress_at if heartbeat.waiting else 0,
+            waited_s=self.timers.waited_s,
         )
+        if heartbeat.timeout_s is not None:
+            self.exit = replace(self.exit, timeout_s=heartbeat.timeout_s)
         self.timers.restart(now)
         if self.connection is not None:
             self.connection.close()
@@ -195,7 +198,7 @@ class Rank:
             self._oom_kills = oom_kills
 
     def _measure(self, now: float) -> None:
-        self._measured_at = now
+        elapsed_s, self._measured_at = now - max(self._measured_at, self.timers.progress_at), now
         self._look(now)
         heartbeat = self.timers.heartbeat
         self._skipped = self._skipped + 1 if heartbeat.hook_busy else 0
@@ -204,10 +207,24 @@ class Rank:
         self.family.refresh()
         tree = [self.process, *self.family.descendants]
         usage = read_usage(tree)
+        # Reading every thread is slow, so it waits until the rank has long been quiet.
+        if now - self.timers.progress_at > self.limits.stall / 8 and not self.timers.held and waits_for_io(tree):
+            self._kernel_io_s += elapsed_s
         port = int(self.identity.port) if self.identity.port.isdecimal() else None
         carried = self._traffic.total_bytes(self.process, tree, port)
-        gpu_s = self.tenancy.busy_s(heartbeat.waiting, now)
-        usage = replace(usage, cpu_s=usage.cpu_s - heartbeat.hook_cpu_s, socket_bytes=carried, gpu_s=gpu_s)
+        if heartbeat.spinning_groups and self.timers.ticking():
+            self._spin.add(read_usage([self.process]).cpu_s - heartbeat.hook_cpu_s, heartbeat, now)
+        else:
+            self._spin.add(0, None, now)
+        gpu_s, gpu_memory_s = self.tenancy.busy_s(heartbeat.waiting, heartbeat.pending, now)
+        usage = replace(
+            usage,
+            cpu_s=usage.cpu_s - heartbeat.hook_cpu_s - self._spin.total_s,
+            socket_bytes=carried,
+            gpu_s=gpu_s,
+            gpu_memory_s=gpu_memory_s,
+            kernel_io_s=self._kernel_io_s,
+        )
         self.timers.use(usage, self.limits, now)
 
     def _look(self, now: float) -> None:
@@ -268,6 +285,7 @@ class Rank:
             alive=self.alive,
             carried=self.holder.origin is not None,
             gpu=self.tenancy.report(now - self.timers.beat_at, now),
+            gpu_spins=self.tenancy.spins(now),
             variables=tuple(self.identity.variables.items()) if failing else (),
         )
 

@@ -11,6 +11,7 @@ from watchdog.daemon.messages import Identity
 from watchdog.hook.devices import NVIDIA_MAJOR
 
 _CONTEXT_BYTES = 1 << 30  # A bare CUDA context takes less.
+_FULLY_BUSY = 0.95
 
 
 class Tenancy:
@@ -22,7 +23,7 @@ class Tenancy:
         self._memory: dict[str, int] = {}  # Kept while a GPU cannot be asked, since that is when it matters.
         self._peak: dict[str, int] = {}
         self._seen: tuple[object, ...] = ()
-        self._busy_s, self._busy_at = 0.0, math.inf
+        self._busy_s, self._memory_s, self._busy_at = 0.0, 0.0, math.inf
 
     @property
     def stray(self) -> tuple[str, ...]:
@@ -74,14 +75,29 @@ class Tenancy:
         if gpu and inevitable and (gpu.processes is None or (gpu.processes and not self._monitor.sees_host_pids)):
             self.sure = gpu.minor in self._process.open_devices(NVIDIA_MAJOR)
 
-    def busy_s(self, waiting: bool, now: float) -> float:
-        """A running total of its GPU's busy time. NCCL's waiters spin on the GPU, so that does not count."""
+    def busy_s(self, waiting: bool, pending: bool, now: float) -> tuple[float, float]:
+        """Return running totals of its GPU's busy time, and of the time in which that GPU's memory was in use.
+
+        A collective that waits keeps the GPU busy and leaves its memory alone, so beside one only the memory counts.
+        """
+        busy, memory = self._highest("utilization_ratio", now), self._highest("memory_utilization_ratio", now)
+        elapsed_s, self._busy_at = min(max(now - self._busy_at, 0), self._monitor.fresh_s), now
+        if not waiting and not (pending and memory is not None):
+            self._busy_s += (busy or 0) * elapsed_s
+        self._memory_s += (memory or 0) * elapsed_s
+        return self._busy_s, self._memory_s
+
+    def spins(self, now: float) -> bool:
+        """Return whether its GPU is fully busy and touches no memory."""
+        if not self.sure or (self._highest("utilization_ratio", now) or 0) < _FULLY_BUSY:
+            return False
+        return self._highest("memory_utilization_ratio", now) == 0
+
+    def _highest(self, reading: str, now: float) -> float | None:
         monitor, used = self._monitor, self.used
         fresh = (gpu for gpu in monitor.latest.values() if now - monitor.read_at[gpu.index] < monitor.fresh_s)
-        share = max((gpu.value("utilization_ratio") or 0 for gpu in fresh if gpu.uuid in used), default=0)
-        self._busy_s += 0 if waiting else share * min(max(now - self._busy_at, 0), monitor.fresh_s)
-        self._busy_at = now
-        return self._busy_s
+        values = (gpu.value(reading) for gpu in fresh if gpu.uuid in used)
+        return max((value for value in values if value is not None), default=None)
 
     def report(self, beat_age_s: float, now: float) -> GpuUse | None:
         if not self.uuids:

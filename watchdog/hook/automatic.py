@@ -23,6 +23,8 @@ class Automatic:
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._has_stepped = self._stepped_compiled = False
         self._completed = 0
+        self._capturing: weakref.ref[Any] | None = None
+        self._stepping_graphs: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
     def install(self) -> None:
         with contextlib.suppress(ImportError, AttributeError):
@@ -32,6 +34,23 @@ class Automatic:
         for name, note in (("rendezvous", self._before_rendezvous), ("_update_default_pg", self._with_group)):
             if hasattr(c10d, name):
                 setattr(c10d, name, _preceded_by(note, getattr(c10d, name)))
+        graph = getattr(sys.modules.get("torch.cuda.graphs"), "CUDAGraph", None)
+        notes = {"capture_begin": self._begin_capture, "capture_end": self._end_capture, "replay": self._before_replay}
+        for name in notes.keys() & vars(graph or object):
+            setattr(graph, name, _preceded_by(notes[name], getattr(graph, name)))
+
+    def _begin_capture(self, graph: Any, *arguments: object, **options: object) -> None:
+        self._capturing = weakref.ref(graph)
+
+    def _end_capture(self, graph: Any) -> None:
+        self._capturing = None
+
+    def _before_replay(self, graph: Any) -> None:
+        """A replay runs no Python hook and leaves no record. It is a step if it holds one, and progress otherwise."""
+        if (optimizer := self._stepping_graphs.get(graph)) is not None:
+            self._count_step(optimizer() or graph)
+        elif (link := calls.current_link()) is not None:
+            link.cells[record.REPLAYS] += 1
 
     def _before_rendezvous(self, url: str, rank: int = -1, world_size: int = -1, **options: object) -> None:
         self._join((rank, world_size) if 0 <= rank < world_size else None)
@@ -57,11 +76,17 @@ class Automatic:
                 # Tasks that share nothing but their srun are jobs of their own.
                 joined = any(name in sys.modules for name in _JOINED_WITHOUT_TORCH)
                 self._join(None if joined else _ALONE, forked_too=False)
-            self._steps[optimizer] = steps = self._steps.get(optimizer, 0) + 1
-            self._has_stepped = True
-            self._beat(steps - 1)
+            if self._capturing is not None and (graph := self._capturing()) is not None:
+                self._stepping_graphs[graph] = weakref.ref(optimizer)
+            else:
+                self._count_step(optimizer)
         except Exception:
             pass
+
+    def _count_step(self, optimizer: Any) -> None:
+        self._steps[optimizer] = steps = self._steps.get(optimizer, 0) + 1
+        self._has_stepped = True
+        self._beat(steps - 1)
 
     def _tick(self) -> None:
         """On the hook's thread. With no optimizer in sight, collectives stand for steps."""
@@ -74,6 +99,7 @@ class Automatic:
         if link.announced or link.cells[record.BEATS] > link.cells[record.AUTOMATIC]:
             link.identity.is_worker = False  # The script speaks for itself, so our guesses end.
             link.identity.hint = None if link.identity.hint is _ALONE else link.identity.hint
+        link.cells[record.BEATS_ARE_COLLECTIVES] = not (link.announced or self._has_stepped)
         if link.announced or self._has_stepped:
             return
         completed = link.cells[record.COLLECTIVES_COMPLETED]

@@ -1,144 +1,194 @@
-"""Collective state from torch's two Flight Recorders. All of it is private API, so all of it may fail."""
+"""What this rank has issued and what is pending: counters at every tick, and the entries when the daemon asks."""
 
 import contextlib
-import json
 import math
-import pickle
-import sys
-import threading
-from collections.abc import Iterator
+import time
+from collections import defaultdict
 from typing import Any
 
-from watchdog.hook.stacks import Frame, clean
+from watchdog.hook import call_kinds, entries, groups, recorders
+from watchdog.hook.entries import Entry, Status
+from watchdog.hook.groups import GLOO, LEGACY_NCCL, distributed, is_on_gpu
+from watchdog.hook.recorder_settings import why_unreadable
+from watchdog.hook.stacks import Frame
+from watchdog.hook.stderr import say_once
+from watchdog.hook.training_thread import TrainingThread
 
-_RECORDERS = ("_dump_fr_trace", "_dump_nccl_trace")  # gloo's and NCCL's.
-_RECENT = 8
-_SITE_FRAMES = 16
-
-
-def distributed() -> Any:
-    """`torch.distributed`, if the trainer has initialised it."""
-    dist: Any = sys.modules.get("torch.distributed")
-    try:
-        return dist if dist.is_initialized() else None
-    except Exception:
-        return None
-
-
-def _dump(suffix: str, *arguments: bool) -> list[bytes]:
-    native = sys.modules["torch"]._C._distributed_c10d
-    return [getattr(native, name + suffix)(*arguments) for name in _RECORDERS if hasattr(native, name + suffix)]
+_REST_PER_POLL = 200  # A large job's status takes milliseconds to dump, so polls are spaced by what they cost.
+_LONGEST_REST_S = 1.0
+_STILL_BEFORE_A_DUMP_S = 0.25
+_ISSUED_BEFORE_A_NOTICE = 3
+_DEFAULT_TIMEOUT_S = 600.0
 
 
-@contextlib.contextmanager
-def _no_lazy_imports() -> Iterator[None]:
-    """To name frames, a dump looks for `torch._inductor`, and would spend seconds importing it in the trainer."""
-    torch, thread = vars(sys.modules["torch"]), threading.get_ident()
-    lazy = torch.get("__getattr__")
+class Collectives:
+    def __init__(self, thread: TrainingThread) -> None:
+        self.enqueued = self.completed = 0  # Summed over the groups.
+        self.pending_on_cpu = False
+        self.pending_gpu_groups = 0
+        self.timeout_s = _DEFAULT_TIMEOUT_S  # The shortest of the groups' own.
+        self._thread = thread
+        self._generation: tuple[int, ...] = ()
+        self._backends: dict[str, bool] = {}  # Whether its recorder can be believed, by name.
+        self._status: dict[str, dict[int, Status]] = {}
+        self._issued_unrecorded = 0
+        self._poll_at = -math.inf
+        # A dump is slow, so each is kept until the status changes or the training thread runs.
+        self._dumps: dict[str, tuple[float, list[Entry]]] = {}
 
-    def except_for_us(name: str) -> Any:
-        if lazy is None or threading.get_ident() == thread:
-            raise AttributeError(name)
-        return lazy(name)
+    @property
+    def pending(self) -> bool:
+        return self.pending_on_cpu or self.pending_gpu_groups > 0
 
-    torch["__getattr__"] = except_for_us
-    try:
-        yield
-    finally:
-        if lazy is None:
-            del torch["__getattr__"]
-        else:
-            torch["__getattr__"] = lazy
-
-
-class Recorder:
-    def __init__(self) -> None:
-        self.pending = False
-        self.enqueued = self.completed = 0
-        self._status: list[bytes] = []
-        self._entries: list[dict[str, Any]] | None = None  # A full dump is slow, so it is kept until a change.
-
-    def poll(self) -> bool:
-        """Whether a collective was issued or has completed since the last poll."""
-        try:
-            status = _dump("_json", False, False) if distributed() else []
-            if status == self._status:
-                return False
-            counters = [group for dump in status for group in json.loads(dump)["pg_status"].values()]
-            self.pending = any(c["last_enqueued_collective"] != c["last_completed_collective"] for c in counters)
-            self.enqueued = sum(max(0, int(each["last_enqueued_collective"])) for each in counters)
-            self.completed = sum(max(0, int(each["last_completed_collective"])) for each in counters)
-        except Exception:
-            self.pending = False
+    def poll(self, now: bool = False) -> bool:
+        """Return whether a collective was issued or has completed since the last poll. This makes no CUDA call."""
+        if not now and time.monotonic() < self._poll_at:
             return False
-        self._status, self._entries = status, None
+        began_s = time.thread_time()
+        try:
+            self._find_backends()
+            status = {name: recorders.read_status(name) for name, believed in self._backends.items() if believed}
+            status = {name: counters for name, counters in status.items() if counters}
+            unrecorded = self._count_unrecorded(status)
+        except Exception:
+            self.pending_on_cpu, self.pending_gpu_groups = False, 0
+            return False
+        self._poll_at = time.monotonic() + min((time.thread_time() - began_s) * _REST_PER_POLL, _LONGEST_REST_S)
+        if (status, unrecorded) == (self._status, self._issued_unrecorded):
+            return False
+        self._status, self._issued_unrecorded, self._dumps = status, unrecorded, {}
+        counters = [(name, each) for name, by_group in status.items() for each in by_group.values()]
+        self.enqueued = unrecorded + sum(max(0, each.enqueued) for _, each in counters)
+        self.completed = unrecorded + sum(max(0, each.completed) for _, each in counters)
+        self.pending_on_cpu = any(each.is_pending for name, each in counters if not is_on_gpu(name))
+        self.pending_gpu_groups = sum(each.is_pending for name, each in counters if is_on_gpu(name))
         return True
 
-    def issued(self) -> int | None:
-        """Operations issued on the default group. gloo counts send and recv among them."""
+    def _find_backends(self) -> None:
+        if (generation := groups.generation()) == self._generation:
+            return
+        found = [each for _, backends in groups.backends() for each in backends.items()]
+        reasons = {name: why_unreadable(name) for name, _ in found if name == GLOO or is_on_gpu(name)}
+        self._backends = {name: reasons.get(name) is None for name, _ in found}
+        self.timeout_s = min(filter(None, (groups.timeout_s(each) for _, each in found)), default=self.timeout_s)
+        self._generation = generation
+        # A gloo group beside NCCL's is a side channel, and not worth a word.
+        main = [name for name in reasons if is_on_gpu(name)] or list(reasons)
+        if reason := next(filter(None, map(reasons.get, main)), None):
+            _say_unreadable(reason)
+
+    def _count_unrecorded(self, status: dict[str, dict[int, Status]]) -> int:
+        """Return how many collectives the NCCL groups have issued that no recorder shows."""
+        hidden = {name for name in self._backends if is_on_gpu(name) and name not in status}
+        if not hidden:
+            return 0
+        counts = [
+            groups.issued(backends[name]) or 0 for _, backends in groups.backends() for name in hidden & {*backends}
+        ]
+        if self._issued_unrecorded >= _ISSUED_BEFORE_A_NOTICE * len(counts) and all(map(self._backends.get, hidden)):
+            _say_unreadable("this torch records nothing of them; set TORCH_FR_BUFFER_SIZE=2000 before the job starts")
+        return sum(counts)
+
+    def issued_on_default_group(self) -> int | None:
+        dist = distributed()
+        return groups.issued(dist.group.WORLD) if dist else None
+
+    def counts_only_collectives(self, issued: int) -> bool:
+        """Return whether the default group's count is free of sends and receives, which gloo counts and NCCL does not.
+
+        Ask once, early, while gloo's ring is still short.
+        """
         try:
-            return int(distributed().group.WORLD._get_sequence_number_for_group())
+            world, backends = next(groups.backends())
+            if any(map(is_on_gpu, backends)):
+                return True
+            ring = recorders.read_entries(GLOO, with_sites=False)
+            own = [entry for entry in ring if entry["process_group"][0] == world.group_name]
+            return bool(own) and issued <= own[-1]["collective_seq_id"]
         except Exception:
+            return False
+
+    def describe(self, stack: list[Frame], newest_failed: bool = False) -> list[dict[str, Any]]:
+        """Return each of this rank's groups, with its pending and latest collectives and its transfers."""
+        try:
+            dumps = {name: self._entries(name, newest_failed) for name in self._status}
+            newest = [dump[-1] for dump in dumps.values() if dump and newest_failed]
+            failed = max(newest, key=lambda entry: entry["time_created_ns"], default=None)
+            by_group: dict[tuple[str, str], list[Entry]] = defaultdict(list)
+            for name, dump in dumps.items():
+                for entry in dump:
+                    by_group[name, entry["process_group"][0]].append(entry)
+            described = []
+            for group, backends in groups.backends():
+                name, members = str(group.group_name), groups.members(group)
+                for backend_name, backend in sorted(backends.items(), reverse=True):
+                    # The two backends of one group are told apart by a suffix on the CPU's.
+                    suffix = f":{backend_name}" if len(backends) > 1 and not is_on_gpu(backend_name) else ""
+                    description = groups.describe(name + suffix, members, getattr(group, "group_desc", None))
+                    own = by_group[backend_name, name]
+                    described.append(description | self._progress(backend_name, backend, members, own, stack, failed))
+        except Exception:
+            return []
+        return described
+
+    def _progress(
+        self,
+        name: str,
+        backend: Any,
+        members: list[int],
+        own: list[Entry],
+        stack: list[Frame],
+        failed: Entry | None,
+    ) -> dict[str, Any]:
+        issued, status = groups.issued(backend), self._status.get(name, {})
+        progress: dict[str, Any] = {"on_gpu": True, "issued": issued} if is_on_gpu(name) else {}
+        if not (own := _since_creation(own, issued)):
+            # The status does not name its groups, so look for one that has come exactly this far.
+            settled = is_on_gpu(name) and any(each.enqueued == each.completed == issued for each in status.values())
+            return progress | {"finished": issued if settled else 0}
+        found, counters = entries.operations(own), status.get(own[-1]["pg_id"], Status())
+        timed = any(each.started >= 0 for each in status.values())
+        transfers = entries.transfers(found, counters, timed, members, self._last_finished_record(name))
+        return progress | entries.collectives(found, counters, timed, stack, failed) | {"transfers": transfers}
+
+    def _last_finished_record(self, name: str) -> int | None:
+        """Return the id of the newest finished collective, for a recorder that retires batches as it issues them."""
+        if name in (GLOO, LEGACY_NCCL):
             return None
+        finished = (entry for entry in reversed(self._dumps[name][1]) if entry["retired"] and not entry["is_p2p"])
+        return next((int(entry["record_id"]) for entry in finished), -1)
 
-    def groups(self, stack: list[Frame], newest_failed: bool = False) -> list[dict[str, Any]]:
-        """Each process group of this rank, with its pending and latest collectives."""
-        try:
-            dist = distributed()
-            if self._entries is None:
-                with _no_lazy_imports():
-                    dumps = [pickle.loads(dump) for dump in _dump("", True, True, False)]
-                self._entries = [e for dump in dumps for e in dump.get("entries", ()) if not e["is_p2p"]]
-            by_name: dict[str, list[dict[str, Any]]] = {}
-            for entry in self._entries:
-                by_name.setdefault(entry["process_group"][0], []).append(entry)
-            failed = self._entries[-1] if newest_failed and self._entries else None
-            groups = []
-            for group, name in list(dist.distributed_c10d._world.pg_names.items()):
-                members = dist.get_process_group_ranks(group)
-                entries = _of_this_group(by_name.get(name, []), group)
-                pending = [e for e in entries if not e["retired"] or e is failed][:_RECENT]
-                chosen = {e["collective_seq_id"]: e for e in reversed(pending + entries[-_RECENT:])}
-                groups.append(
-                    {
-                        "name": str(name),
-                        "members": [] if len(members) == dist.get_world_size() else members,
-                        "collectives": [_collective(chosen[seq], stack, failed) for seq in sorted(chosen)],
-                    }
-                )
-        except Exception:
-            return []
-        return groups
+    def _entries(self, name: str, has_failed: bool) -> list[Entry]:
+        """Return a recorder's entries, or none if reading them might disturb the trainer."""
+        thread, status = self._thread, self._status[name].values()
+        pending = any(each.is_pending for each in status)
+        if is_on_gpu(name) and not has_failed:
+            if thread.still_s < _STILL_BEFORE_A_DUMP_S:
+                return []  # It waits for nobody, and its groups' counts say how far it has come.
+            # This dump calls CUDA, which breaks a graph capture. None is under way while work is pending or awaited.
+            is_safe = any(each.enqueued >= 0 for each in status) and (pending or thread.kind == call_kinds.SYNCHRONIZE)
+            if name == LEGACY_NCCL and not is_safe:
+                return []
+        if has_failed or name not in self._dumps or (is_on_gpu(name) and self._dumps[name][0] < thread.ran_at):
+            self._dumps[name] = time.monotonic(), recorders.read_entries(name, with_sites=pending or has_failed)
+        return self._dumps[name][1]
 
 
-def _of_this_group(entries: list[dict[str, Any]], group: Any) -> list[dict[str, Any]]:
-    # Names are reused after a re-initialisation, and the recorder still holds the old group's entries.
-    try:
-        if group._get_sequence_number_for_group() == 0:
-            return []
-    except Exception:
-        pass
-    start = len(entries) - 1
+def _since_creation(own: list[Entry], issued: int | None) -> list[Entry]:
+    """Leave out the entries of an earlier group of the same name, which the ring keeps after a re-initialisation."""
+    start = len(own) - 1
     while start > 0 and (
-        entries[start - 1]["pg_id"] == entries[start]["pg_id"]
-        and entries[start - 1]["collective_seq_id"] <= entries[start]["collective_seq_id"]
+        own[start - 1]["pg_id"] == own[start]["pg_id"]
+        and own[start - 1]["collective_seq_id"] <= own[start]["collective_seq_id"]
     ):
         start -= 1
-    return entries[start:]
+    # One may be recorded just before it is counted.
+    is_old = issued is not None and any(e["collective_seq_id"] > issued + (not e["retired"]) for e in own[-2:])
+    return [] if is_old else own[start:]
 
 
-def _collective(entry: dict[str, Any], stack: list[Frame], failed: object) -> dict[str, Any]:
-    backend, _, operation = entry["profiling_name"].partition(":")
-    site = [(clean(f["filename"], 300), f["line"], f["name"]) for f in entry.get("frames", ())[:_SITE_FRAMES]]
-    pending = not entry["retired"] or entry is failed
-    # The call issues on one line and waits on another, so only its callers' lines must match.
-    inside = bool(site and stack) and site[0][::2] == stack[0][::2] and site[1:] == stack[1 : len(site)]
-    return {
-        "seq": entry["collective_seq_id"],
-        "operation": operation or backend,
-        "elements": sum(math.prod(size) for size in entry.get("input_sizes", ())),
-        "pending": pending,
-        # An NCCL call returns before the GPU has run it, so it never proves that the rank is stuck.
-        "blocking": pending and inside and backend == "gloo" and "torch" in site[0][0],
-        "site": site,
-    }
+def _say_unreadable(reason: str) -> None:
+    """Only rank 0 speaks, so that the job says it once."""
+    with contextlib.suppress(Exception):
+        if distributed().get_rank() == 0:
+            say_once(f"this job's collectives cannot be read, so a hang is explained less well: {reason}.")

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from watchdog.hook import devices, launchers
-from watchdog.hook.collectives import distributed
+from watchdog.hook.groups import distributed
 from watchdog.hook.stderr import say_once
 
 MAX_WORLD_SIZE = 2**20

@@ -1,23 +1,28 @@
 """What the hook's thread finds out about the trainer: a little at every tick, more when asked."""
 
+import contextlib
 import threading
 from collections import deque
 from typing import Any
 
-from watchdog.hook import record, stacks
-from watchdog.hook.collectives import Recorder
+from watchdog.hook import call_kinds, groups, record, stacks
+from watchdog.hook.collectives import Collectives
 from watchdog.hook.exits import is_interactive
+from watchdog.hook.groups import distributed
+from watchdog.hook.training_thread import PythonCpu, TrainingThread
 
 _MARKS = 16
 _BEATS_BEFORE_MARKS = 3
+_STILL_S = 0.05  # Less than a tick: the training thread has not run since the last one.
 
 
 class Probe:
     def __init__(self, cells: memoryview) -> None:
         self.exiting = False
         self._cells = cells
-        self._threads = (threading.get_ident(), threading.main_thread().ident)
-        self._recorder = Recorder()
+        self._thread = TrainingThread()
+        self._python_cpu = PythonCpu()
+        self._collectives = Collectives(self._thread)
         self._in_torch = threading.RLock()
         self._marks: deque[tuple[int, int, int]] = deque(maxlen=_MARKS)
         self._counts_only_collectives: bool | None = None
@@ -29,43 +34,55 @@ class Probe:
             self._in_torch.release()
 
     def tick(self) -> None:
-        cells = self._cells
-        frame = stacks.frame_of(*self._threads)
-        waiting = stacks.is_communicating(frame)
-        cells[record.DEBUGGER] = stacks.is_debugged(frame) or is_interactive()
-        del frame  # A frame keeps its tensors alive.
+        cells, thread, collectives = self._cells, self._thread, self._collectives
         with self._in_torch:
+            has_groups = not self.exiting and distributed() is not None
+            frame = thread.look(closely=has_groups)
+            cells[record.DEBUGGER] = stacks.is_debugged(frame) or is_interactive()
+            del frame  # A frame keeps its tensors alive.
+            is_still, still_ms = thread.still_s > _STILL_S, int(thread.still_s * 1000)
             if not self.exiting:
                 self._poll()
                 self._mark()
-                waiting = waiting or self._recorder.pending
-        cells[record.WAITING] = waiting
-        cells[record.WAITING_TICKS] += waiting
+        communicating, pending = thread.kind == call_kinds.COMMUNICATION, has_groups and collectives.pending
+        cells[record.STILL_MS] = still_ms + 1 if has_groups else 0
+        cells[record.WAITING] = communicating or (pending and is_still)
+        cells[record.WAITING_TICKS] += communicating or pending
+        if may_spin := pending and is_still and thread.kind != call_kinds.BACKWARD and collectives.pending_gpu_groups:
+            cells[record.PYTHON_CPU_NS] = self._python_cpu.total_ns()
+        cells[record.SPINNING_GROUPS] = int(may_spin)
         cells[record.TICKS] += 1
 
     def snapshot(self, collectives: bool, newest_failed: bool = False) -> dict[str, Any]:
-        frame = stacks.frame_of(*self._threads)
-        stack, communicating = stacks.walk(frame), stacks.is_communicating(frame)
-        del frame
-        groups = None
+        frame = stacks.frame_of(*self._thread.idents)
+        stack, kind = stacks.walk(frame), call_kinds.kind_of(frame)
+        described, created = None, 0
         with self._in_torch:
             if collectives and not self.exiting:
-                self._poll()
-                groups = self._recorder.groups(stack, newest_failed)
-        error = stacks.exception_in_flight(self._threads[0])
+                self._poll(now=True)
+                described = self._collectives.describe(stack, newest_failed)
+                with contextlib.suppress(Exception):
+                    created = groups.created()
+                    described += filter(None, [groups.being_created(frame)])
+        del frame
+        error = stacks.exception_in_flight(self._thread.idents[0])
         return {
             "stack": stack,
-            "communicating": communicating,
-            "groups": groups,
+            "communicating": kind == call_kinds.COMMUNICATION,
+            "call": kind,
+            "groups": described,
+            "groups_created": created,
             "in_flight": stacks.describe(error) if error is not None else None,
             "marks": list(self._marks),
         }
 
-    def _poll(self) -> None:
-        cells, recorder = self._cells, self._recorder
-        cells[record.COLLECTIVE_CHANGES] += recorder.poll()
-        cells[record.COLLECTIVES_ENQUEUED], cells[record.COLLECTIVES_COMPLETED] = recorder.enqueued, recorder.completed
-        cells[record.COLLECTIVE_PENDING] = recorder.pending
+    def _poll(self, now: bool = False) -> None:
+        cells, collectives = self._cells, self._collectives
+        cells[record.COLLECTIVE_CHANGES] += collectives.poll(now)
+        cells[record.COLLECTIVES_ENQUEUED] = collectives.enqueued
+        cells[record.COLLECTIVES_COMPLETED] = collectives.completed
+        cells[record.COLLECTIVE_PENDING] = collectives.pending
+        cells[record.COLLECTIVE_TIMEOUT_MS] = int(collectives.timeout_s * 1000)
 
     def _mark(self) -> None:
         """Note how many collectives had been issued at this step, for comparison with other ranks."""
@@ -73,12 +90,9 @@ class Probe:
         automatic = self._cells[record.AUTOMATIC] == beats + 1
         if beats < _BEATS_BEFORE_MARKS or automatic or self._counts_only_collectives is False:
             return
-        if (issued := self._recorder.issued()) is None:
+        if (issued := self._collectives.issued_on_default_group()) is None:
             return
         if self._counts_only_collectives is None:
-            # Checked once, early, while a full dump is still short: send and recv spoil the count.
-            world = [group for group in self._recorder.groups([]) if not group["members"]][:1]
-            recorded = max((entry["seq"] for group in world for entry in group["collectives"]), default=0)
-            self._counts_only_collectives = issued <= recorded
+            self._counts_only_collectives = self._collectives.counts_only_collectives(issued)
         elif beats == self._cells[record.BEATS]:
             self._marks.append((beats, beats if step == record.NO_STEP else step, issued))

@@ -23,7 +23,13 @@ COLLECTIVES_COMPLETED = 17
 COLLECTIVE_PENDING = 18
 AUTOMATIC = 19  # The beat count plus one, for as long as the script has never beaten for itself.
 REASON_OWED = 20  # It has yet to leave the reason for its end where its launcher will look.
-CELLS = 21
+STILL_MS = 21  # One more than the time for which the training thread has run no Python. 0 without process groups.
+SPINNING_GROUPS = 22  # NCCL groups with work pending while that thread stands still. NCCL's threads spin for them.
+PYTHON_CPU_NS = 23  # Of Python's threads but the hook's. Kept up only while SPINNING_GROUPS is set.
+COLLECTIVE_TIMEOUT_MS = 24  # The shortest of the process groups' own.
+BEATS_ARE_COLLECTIVES = 25  # No optimizer step was seen, so the process may be a server and not a trainer.
+REPLAYS = 26  # Of CUDA graphs that hold no optimizer step, under `meshdog run`.
+CELLS = 27
 
 NO_STEP = -(2**63)
 NO_PHASE = 0

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from watchdog.hook.call_kinds import C10D
+
 MAX_FRAMES = 64
-_C10D = os.path.join("torch", "distributed", "distributed_c10d.py")
+_MAX_MESSAGE = 4000
 _POINT_TO_POINT = ("send", "recv", "isend", "irecv", "send_object_list", "recv_object_list")
 _DEBUGGER_LOOPS = {"interaction": ("pdb", "debugger"), "do_wait_suspend": ("pydevd",)}
 _COLLECTIVE_ERRORS = ("DistBackendError", "DistNetworkError", "DistStoreError")
-_COLLECTIVE_WORDS = ("gloo/transport", "NCCL error", "NCCL communicator", "monitoredBarrier")
+_COLLECTIVE_WORDS = ("gloo/transport", "NCCL error", "NCCL communicator", "NCCL Last Error", "monitoredBarrier")
 
 Frame = tuple[str, int, str]
 
@@ -29,9 +31,13 @@ def _without_gc(read: Callable[[], dict[int, Any]]) -> dict[int, Any]:
         gc.enable()
 
 
+def current_frames() -> dict[int, FrameType]:
+    return _without_gc(sys._current_frames)
+
+
 def frame_of(*threads: int | None) -> FrameType | None:
     """The innermost frame of the first of these threads that exists."""
-    frames = _without_gc(sys._current_frames)
+    frames = current_frames()
     try:
         return next((frames[thread] for thread in threads if thread in frames), None)
     finally:
@@ -52,10 +58,6 @@ def clean(text: str, limit: int) -> str:
     return text[:limit].encode(errors="backslashreplace").decode()
 
 
-def is_communicating(frame: FrameType | None) -> bool:
-    return frame is not None and frame.f_code.co_filename.endswith(_C10D)
-
-
 def is_debugged(frame: FrameType | None) -> bool:
     while frame is not None:
         for word in _DEBUGGER_LOOPS.get(frame.f_code.co_name, ()):
@@ -74,7 +76,7 @@ def exception_in_flight(thread: int) -> BaseException | None:
 
 def failed_point_to_point(error: BaseException) -> bool:
     frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return any(code.co_filename.endswith(_C10D) and code.co_name in _POINT_TO_POINT for code in frames)
+    return any(code.co_filename.endswith(C10D) and code.co_name in _POINT_TO_POINT for code in frames)
 
 
 def describe(error: BaseException) -> dict[str, Any]:
@@ -91,7 +93,7 @@ def _describe(error: BaseException) -> dict[str, Any]:
     ]
     return {
         "type": clean(type(error).__name__, 100),
-        "message": clean(_message(error), 4000),
+        "message": clean(_shortened(_message(error)), _MAX_MESSAGE),
         "stack": stack[::-1][:MAX_FRAMES],
         "origin": _origin(error),
     }
@@ -102,6 +104,14 @@ def _message(error: BaseException) -> str:
         return str(error)
     except Exception:
         return "<the exception cannot be printed>"
+
+
+def _shortened(message: str) -> str:
+    """NCCL gives its reason after "Last error", which a long C++ stack may push beyond the limit."""
+    start = message.lower().find("last error")
+    if start < _MAX_MESSAGE // 2:
+        return message
+    return f"{message[: _MAX_MESSAGE // 2]}\n{message[start:]}"
 
 
 def _origin(error: BaseException) -> str:

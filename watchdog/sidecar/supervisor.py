@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from watchdog.hook import sockets
+from watchdog.hook import recorder_settings, sockets
 from watchdog.hook.starter import import_path
 from watchdog.hook.stderr import say
 from watchdog.sidecar.signals import ENDING, PASSED_ON, Witness
@@ -101,6 +101,7 @@ class Supervisor:
             self._dismiss()
             return env
         env |= {"MESHDOG_SOCKET": ready["socket"], sockets.UNDER_RUN: str(os.getpid())}
+        recorder_settings.turn_on(env)
         if self._automatic:
             env["PYTHONPATH"] = os.pathsep.join(filter(None, (_BOOT, env.get("PYTHONPATH"))))
         return env

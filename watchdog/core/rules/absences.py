@@ -5,7 +5,7 @@ from watchdog.core.limits import variable
 from watchdog.core.samples import Activity
 from watchdog.core.verdicts import Budget, Cause, Culprit, Decision, Finding, Kind
 from watchdog.core.view import Absence, View
-from watchdog.core.waits import Graph
+from watchdog.core.wait_graph import Graph
 
 SILENT_S = 0.7  # A node that is being probed is heard more often than this.
 _SLACK_S = 0.75  # A last word precedes the silence, and ranks finish what they were at after it.

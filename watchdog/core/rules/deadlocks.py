@@ -1,65 +1,132 @@
-"""Waits that provably cannot end: different collectives at one number, and cycles across groups."""
+"""Waits that provably cannot end: groups created differently, differing collectives, and cycles across groups."""
 
 from collections import defaultdict
+from collections.abc import Hashable, Mapping
 
-from watchdog.core import words
+from msgspec.structs import replace
+
+from watchdog.core import mismatches, words
 from watchdog.core.rules.suspects import how_to_allow, minority, only_one, unfinished_exception
-from watchdog.core.samples import Collective, RankReport
+from watchdog.core.samples import Group, RankReport
 from watchdog.core.verdicts import Budget, Decision, Finding, Kind, blame
 from watchdog.core.view import View
-from watchdog.core.waits import Graph, Wait, quiet_s
+from watchdog.core.wait_graph import Graph, quiet_s
+from watchdog.core.waits import Wait, groups_of, identity, of_group, title
 
-_SAME_SIZE_ON_EVERY_RANK = ("all_reduce", "broadcast")
-
-
-def _signature(collective: Collective) -> tuple[str, int]:
-    return collective.operation, collective.elements if collective.operation in _SAME_SIZE_ON_EVERY_RANK else 0
+_MAX_NOTES = 4
 
 
-def judge_mismatch(view: View, graph: Graph) -> Decision | None:
+def judge_deadlock(view: View, graph: Graph) -> Decision | None:
+    if (found := find_deadlock(view, graph)) is None:
+        return None
+    waiters, finding = found
+    budget = Budget("deadlock", view.limits.deadlock, quiet_s(view, waiters))
+    finding = replace(finding, advice=f"{finding.advice} {how_to_allow(budget)}")
+    return Decision("deadlocked", finding.headline, finding, budget)
+
+
+def find_deadlock(view: View, graph: Graph) -> tuple[frozenset[int], Finding] | None:
+    """Return the ranks that can never go on, and why."""
+    return _created_differently(view, graph) or _mismatch(view, graph) or _cycle(view, graph)
+
+
+def _created_differently(view: View, graph: Graph) -> tuple[frozenset[int], Finding] | None:
+    """torch names a group by how many were created before it, so ranks that skip one never meet again."""
     for wait in graph.waits:
-        if len({_signature(collective) for collective in wait.issued.values()}) > 1:
-            return _mismatch(view, wait)
+        others = [rank for rank in view.among(wait.unknown & graph.waiting) if _has_passed(rank, wait.group)]
+        if not others:
+            continue
+        members = view.among(graph.waiting)
+        culprits = _odd_creators(members, wait.group.name)
+        theirs = _named(others[0], wait.group.name)
+        notes = [
+            f"for {words.ranks(wait.waiters)}, {title(wait.group)} has {_members(view, wait.group)};"
+            f" for rank {others[0].rank}, the group of that number"
+            + (f" has {_members(view, theirs)}" if theirs else " is one of which it is no member"),
+            graph.describe(view),
+        ]
+        advice = "Every rank must call new_group() for every group, in the same order, even if it is no member."
+        finding = _desync(culprits, members, "ranks have created their process groups differently", notes, advice)
+        return wait.waiters | {rank.rank for rank in others}, finding
     return None
 
 
-def _mismatch(view: View, wait: Wait) -> Decision:
+def _odd_creators(members: list[RankReport], name: str) -> list[RankReport]:
+    """The minority by how many groups they have created; in a tie, those that skipped some."""
+    counts = set(map(_created, members))
+    if len(counts) == 1:
+        return minority(members, lambda rank: _named(rank, name))
+    return minority(members, _created) or [rank for rank in members if _created(rank) == min(counts)]
+
+
+def _created(rank: RankReport) -> int:
+    return rank.snapshot.groups_created if rank.snapshot is not None else 0
+
+
+def _named(rank: RankReport, name: str) -> Group | None:
+    """Return that group's name and members alone, which all ranks should agree on."""
+    return next((Group(name, group.members) for group in groups_of(rank) if group.name == name), None)
+
+
+def _has_passed(rank: RankReport, group: Group) -> bool:
+    """Return whether the rank has given this group's name to another group, and so can never join it."""
+    if (own := _named(rank, group.name)) is not None:
+        return identity(own) != identity(group)
+    number = group.name.partition(":")[0]
+    if not groups_of(rank) or any(each.name.partition(":")[0] == number for each in groups_of(rank)):
+        return False
+    in_the_making = any(function == "new_group" for _, _, function in rank.stack)
+    is_counted = number.isdecimal() and len(number) < 10  # Other names are hashes.
+    return is_counted and _created(rank) - in_the_making > int(number)
+
+
+def _members(view: View, group: Group) -> str:
+    return words.ranks(group.members or range(view.world_size))
+
+
+def _mismatch(view: View, graph: Graph) -> tuple[frozenset[int], Finding] | None:
+    for wait in graph.waits:
+        if len(set((signatures := mismatches.signatures(wait.issued)).values())) > 1:
+            return wait.waiters, _disagreement(view, wait, signatures)
+    return None
+
+
+def called_from_different_places(view: View, graph: Graph) -> Finding | None:
+    """That is legal, and proves nothing. It explains only a wait in which all take part, and which has run out."""
+    for wait in graph.waits:
+        places = {number: mismatches.place(each) for number, each in wait.issued.items()}
+        known = all(each.site or each.in_backward for each in wait.issued.values())
+        if known and not wait.awaited and len(set(places.values())) > 1:
+            return replace(_disagreement(view, wait, places), sure=False)
+    return None
+
+
+def _disagreement(view: View, wait: Wait, traits: Mapping[int, Hashable]) -> Finding:
     members = view.among(wait.issued)
-    sides: dict[tuple[str, int], list[int]] = defaultdict(list)
-    for number, collective in sorted(wait.issued.items()):
-        sides[_signature(collective)].append(number)
-    culprits = only_one(members, lambda rank: rank.in_flight) or minority(
-        members, lambda rank: _signature(wait.issued[rank.rank])
-    )
+    sides: dict[Hashable, list[int]] = defaultdict(list)
+    for number, trait in sorted(traits.items()):
+        sides[trait].append(number)
+    culprits = only_one(members, lambda rank: rank.in_flight) or minority(members, lambda rank: traits[rank.rank])
     guessed = [] if culprits else _left_the_loop(members, wait)
-    notes = [
-        f"{words.ranks(numbers)} called {operation}{f' on {elements} elements' if elements else ''}"
-        f" in {words.place(wait.issued[numbers[0]].site)}"
-        for (operation, elements), numbers in sorted(sides.items(), key=lambda side: len(side[1]))[:4]
-    ]
-    operations = " against ".join(sorted({operation for operation, _ in sides}))
-    return _deadlock(
-        view,
-        wait.waiters,
-        culprits or guessed,
-        members,
-        f"collective #{wait.seq} differs between ranks ({operations})",
-        notes,
-        "Every member of a group must issue the same collectives in the same order; for uneven inputs use join().",
-        sure=not guessed,
-    )
+    notes = [mismatches.describe(numbers, wait.issued[numbers[0]]) for numbers in sorted(sides.values(), key=len)]
+    operations = " against ".join(sorted({mismatches.operation(each) for each in wait.issued.values()}))
+    problem = f"collective #{wait.issued[min(wait.waiters)].seq}{of_group(wait.group)} differs between ranks"
+    advice = mismatches.advice(wait.issued, members)
+    finding = _desync(culprits or guessed, members, f"{problem} ({operations})", notes[:_MAX_NOTES], advice)
+    return replace(finding, sure=not guessed)
 
 
 def _left_the_loop(members: list[RankReport], wait: Wait) -> list[RankReport]:
     """In a tie: the one rank that is at a barrier while another is inside a step of DDP."""
-    in_ddp = any("torch/nn/parallel" in file for each in wait.issued.values() for file, _, _ in each.site)
+    in_ddp = any(map(mismatches.is_in_ddp, wait.issued.values()))
     return only_one(members, lambda rank: in_ddp and "barrier" in wait.issued[rank.rank].operation)
 
 
-def judge_cycle(view: View, graph: Graph) -> Decision | None:
-    blocked = [frozenset(n for n in wait.waiters if wait.issued[n].blocking) for wait in graph.waits]
+def _cycle(view: View, graph: Graph) -> tuple[frozenset[int], Finding] | None:
+    waits = [wait for wait in graph.waits if wait.issued]
+    blocked = [frozenset(n for n in wait.waiters if wait.issued[n].blocking) for wait in waits]
     held_in = {number: index for index, numbers in enumerate(blocked) for number in numbers}
-    edges = {index: {held_in[n] for n in wait.missing if n in held_in} for index, wait in enumerate(graph.waits)}
+    edges = {index: {held_in[n] for n in wait.missing if n in held_in} for index, wait in enumerate(waits)}
     # What is left after trimming the ends is the cycle, without those that merely wait on it.
     cycle = set(edges)
     while (kept := {i for i in cycle if edges[i] & cycle} & set().union(*(edges[i] for i in cycle))) != cycle:
@@ -69,45 +136,27 @@ def judge_cycle(view: View, graph: Graph) -> Decision | None:
     involved = frozenset().union(*(blocked[index] for index in cycle))
     members = view.among(involved)
     notes = [
-        f"{words.ranks(blocked[index])} in {wait.name} for {words.ranks(wait.missing & involved)},"
+        f"the cycle: {words.ranks(blocked[index])} in {wait.name} for {words.ranks(wait.missing & involved)},"
         f" in {words.place(wait.issued[min(blocked[index])].site)}"
-        for index, wait in enumerate(graph.waits)
+        for index, wait in enumerate(waits)
         if index in cycle
     ]
-    return _deadlock(
-        view,
-        involved,
+    return involved, _desync(
         minority(members, lambda rank: held_in[rank.rank]),
         members,
         "ranks wait for each other in a cycle across process groups",
-        [f"the cycle: {note}" for note in notes[:4]],
+        notes[:_MAX_NOTES],
         "Use process groups in the same order on every rank.",
     )
 
 
-def _deadlock(
-    view: View,
-    waiters: frozenset[int],
-    culprits: list[RankReport],
-    members: list[RankReport],
-    problem: str,
-    notes: list[str],
-    mend: str,
-    sure: bool = True,
-) -> Decision:
-    budget = Budget("deadlock", view.limits.deadlock, quiet_s(view, waiters))
+def _desync(
+    culprits: list[RankReport], members: list[RankReport], problem: str, notes: list[str], advice: str
+) -> Finding:
     if len(culprits) == 1:
         problem = f"{words.who(culprits[0])} is out of step {words.at_step(culprits[0])}; {problem}"
     elif culprits:
         problem = f"{words.ranks(rank.rank for rank in culprits)} are out of step; {problem}"
     exceptions = [line for rank in members for line in unfinished_exception(rank)][:2]
-    finding = Finding(
-        Kind.DESYNC,
-        problem,
-        blame(*culprits),
-        suspects=() if culprits else tuple(rank.rank for rank in members),
-        notes=(*exceptions, *notes),
-        advice=f"{mend} {how_to_allow(budget)}",
-        sure=sure,
-    )
-    return Decision("deadlocked", problem, finding, budget)
+    suspects = () if culprits else tuple(rank.rank for rank in members)
+    return Finding(Kind.DESYNC, problem, blame(*culprits), suspects, notes=(*exceptions, *notes), advice=advice)

@@ -3,17 +3,18 @@
 from msgspec.structs import replace
 
 from watchdog.core import nccl_errors, words
-from watchdog.core.rules import absences
+from watchdog.core.rules import absences, deadlocks
 from watchdog.core.rules.hardware import gpu_fault
-from watchdog.core.rules.suspects import how_to_allow, only_one, portrait
+from watchdog.core.rules.suspects import how_to_allow, only_one, portrait, without_spinners
 from watchdog.core.samples import Exit, RankReport
 from watchdog.core.verdicts import Budget, Cause, Decision, Finding, Kind, blame
 from watchdog.core.view import View
-from watchdog.core.waits import Graph, quiet_s
+from watchdog.core.wait_graph import Graph, quiet_s
 
 _SIGABRT, _SIGKILL = 6, 9
 ASKED_TO_LEAVE = (-15, 143, -2, 130, -1, 129)  # SIGTERM, SIGINT and SIGHUP, directly or through a shell.
-_SHORTEST_COLLECTIVE_TIMEOUT_S = 2
+_BRIEF_WAIT_S = 2
+_MOST_OF_A_TIMEOUT = 0.75  # torch times a collective from its issue, which may be well before the rank's last progress.
 
 
 def first_cause(ranks: list[RankReport]) -> Finding | None:
@@ -63,9 +64,9 @@ def is_victim(rank: RankReport) -> bool:
     """It failed in a way that another rank's failure would explain."""
     if rank.error is not None:
         return rank.error.origin != "own" and not rank.done
-    # torch's NCCL watchdog aborts the process of a waiter whose collective has timed out.
+    # torch's NCCL watchdog aborts a waiter whose collective has timed out, or whose peer has gone.
     exit = rank.exit
-    return exit is not None and exit.status == -_SIGABRT and exit.waited_s > _SHORTEST_COLLECTIVE_TIMEOUT_S
+    return exit is not None and exit.status == -_SIGABRT and exit.waited_s > _BRIEF_WAIT_S
 
 
 def _raised(rank: RankReport, cause: Cause) -> Finding:
@@ -95,6 +96,8 @@ def _died(rank: RankReport, exit: Exit, cause: Cause) -> Finding:
         advice = "Give the job more host memory, or use less: fewer loader workers, smaller caches."
     elif exit.status == -_SIGKILL:
         advice = "Look on that node for what sent it: the scheduler, a launcher or a person."
+    elif exit.status == -_SIGABRT:
+        advice = "Look at the end of that rank's own output: torch aborts a process after an error in CUDA or NCCL."
     else:
         advice = "Look at the end of that rank's own output."
     if cause is Cause.TIMEOUT:
@@ -156,6 +159,8 @@ def _behind_victims(view: View, graph: Graph, victims: list[RankReport]) -> Find
     failure = words.exception(first.error) if first.error else "torch aborted it while it waited"
     note = f"rank {first.rank} failed in communication: {failure}"
     explained = [(rank, found) for rank in victims if (found := nccl_errors.explain(rank, view.hardware))]
+    if local := [(rank, found) for rank, found in explained if found.whole_node]:
+        return _failed_nodes(view, local)
     if own := [rank for rank, found in explained if found.blames == "rank"]:
         return _raised(own[0], Cause.EXCEPTION)
     if handling := [rank for rank in view.live if rank.in_flight is not None and rank.rank not in graph.waiting]:
@@ -171,7 +176,16 @@ def _behind_victims(view: View, graph: Graph, victims: list[RankReport]) -> Find
         return left_early(gone, (note,), "", Cause.INFERRED)
     if first.error is not None and first.error.origin == "connection":
         return _raised(first, Cause.COMMUNICATION)
-    roots = [rank for rank in view.live if rank.rank in graph.roots]
+    # No peer went first, so an abort before the timeout has a cause in the rank itself, such as a CUDA error.
+    if first.exit is not None and first.error is None and not _has_timed_out(first.exit):
+        return replace(_died(first, first.exit, Cause.SIGNAL), sure=False)
+    if (deadlock := deadlocks.find_deadlock(view, graph)) is not None:
+        return replace(deadlock[1], notes=(*deadlock[1].notes, note))
+    if mismatched := [(rank, found) for rank, found in explained if found.blames == "mismatch"]:
+        rank, found = mismatched[0]
+        headline = f"{words.who(rank)} and a peer passed tensors of different sizes {words.at_step(rank)}"
+        return _with_nccl(Finding(Kind.DESYNC, headline, notes=(note,), cause=Cause.INFERRED), found)
+    roots = without_spinners([rank for rank in view.live if rank.rank in graph.roots], graph)
     if not graph.roots & view.unseen and (culprits := only_one(roots, lambda _: True)):
         awaited = culprits[0]
         return Finding(
@@ -182,7 +196,25 @@ def _behind_victims(view: View, graph: Graph, victims: list[RankReport]) -> Find
             advice="If this pause is expected, raise timeout= of init_process_group() and new_group().",
         )
     suspects = tuple(sorted(graph.roots - {rank.rank for rank in victims}))
-    return _with_nccl(_unexplained(first, suspects, (note,)), explained[0][1] if explained else None)
+    finding = _unexplained(first, suspects, (note,))
+    if any(wait.missing for wait in graph.waits):  # Ranks are seen to be elsewhere, which no network explains.
+        finding = replace(finding, advice="Compare where the ranks were: some had not come to the failed collective.")
+    return _with_nccl(finding, explained[0][1] if explained else None)
+
+
+def _has_timed_out(exit: Exit) -> bool:
+    return exit.waited_s >= _MOST_OF_A_TIMEOUT * exit.timeout_s
+
+
+def _failed_nodes(view: View, failures: list[tuple[RankReport, nccl_errors.Explanation]]) -> Finding:
+    """Every rank of such a node is blamed, whichever of them has raised so far."""
+    (first, found), nodes = failures[0], sorted({rank.node for rank, _ in failures})
+    assert first.error is not None
+    culprits = blame(*(rank for rank in view.ranks.values() if rank.node in nodes))
+    where = f"{words.some(nodes, 3)} ({words.ranks(culprit.rank for culprit in culprits)})"
+    headline = f"NCCL failed on {where} {words.at_step(first)}, for a reason of that node's own"
+    finding = Finding(Kind.CRASH, headline, culprits, detail=words.exception(first.error), cause=Cause.EXCEPTION)
+    return _with_nccl(finding, found)
 
 
 def _unexplained(first: RankReport, suspects: tuple[int, ...], notes: tuple[str, ...]) -> Finding:
@@ -218,7 +250,9 @@ def judge_abandoned(view: View, graph: Graph) -> Decision | None:
     leavers = departed(view)
     for wait in graph.waits if leavers else ():
         gone = [rank for rank in leavers if rank.rank in wait.awaited]
-        if gone and wait.awaited == wait.gone and not _transfer_goes_on(view, wait.waiters):
+        # A receive may be posted and never needed, so its rank must be seen to wait for it.
+        is_proved = wait.confirmed and (bool(wait.issued) or graph.probable.isdisjoint(wait.waiters))
+        if gone and is_proved and wait.awaited == wait.gone and not _transfer_goes_on(view, wait.waiters):
             budget = Budget("deadlock", view.limits.deadlock, quiet_s(view, wait.waiters | wait.gone))
             bad = [rank for rank in bad_leavers(view) if rank in gone]
             if bad and _somebody_saves(view, graph):

@@ -7,7 +7,7 @@ from watchdog.core.rules.suspects import how_to_allow, minority, phase_budget, p
 from watchdog.core.samples import RankReport
 from watchdog.core.verdicts import Budget, Decision, Finding, Kind, blame
 from watchdog.core.view import View
-from watchdog.core.waits import Graph
+from watchdog.core.wait_graph import Graph
 
 
 def stepping(view: View) -> list[RankReport]:

@@ -1,17 +1,22 @@
 """Nobody makes progress: how long to wait, and whom to blame then."""
 
+from msgspec.structs import replace
+
 from watchdog.core import words
-from watchdog.core.rules import absences, deaths
-from watchdog.core.rules.suspects import how_to_allow, minority, only_one, phase_budget, portrait
+from watchdog.core.rules import absences, deadlocks, deaths
+from watchdog.core.rules.suspects import how_to_allow, minority, only_one, phase_budget, portrait, without_spinners
 from watchdog.core.samples import RankReport
 from watchdog.core.verdicts import Budget, Cause, Culprit, Decision, Finding, Kind, blame
 from watchdog.core.view import View
-from watchdog.core.waits import Graph
+from watchdog.core.wait_graph import ROOTED, Graph, runs_no_collective
+from watchdog.core.waits import Wait, groups_of
 
-_ROOTED = ("broadcast", "reduce", "gather", "scatter")
+_TIMING = "TORCH_NCCL_ENABLE_TIMING=1 (from torch 2.15, with TORCH_DIST_USE_NCCL2=0)"
 
 
 def judge_stall(view: View, graph: Graph) -> Decision:
+    if _may_be_a_server(view, graph):
+        return Decision("held", "timers are held: no training step has been seen, and no rank waits for another")
     roots = [rank for rank in view.live if rank.rank in graph.roots]
     unseen = graph.roots & view.unseen
     budget = max(_excuses(view, graph, roots), key=lambda each: each.left_s)
@@ -29,6 +34,13 @@ def judge_stall(view: View, graph: Graph) -> Decision:
     )
 
 
+def _may_be_a_server(view: View, graph: Graph) -> bool:
+    """An unchanged script that has only issued collectives may be idle, or busy out of sight, for good."""
+    ranks = view.ranks.values()
+    running = all(rank.exit is None and not rank.finished and not rank.stopped for rank in ranks)
+    return running and not graph.waiting and all(rank.beats_are_collectives for rank in ranks)
+
+
 def _excuses(view: View, graph: Graph, roots: list[RankReport]) -> list[Budget]:
     """The job lives for as long as any of these lasts."""
     limits, gap_s = view.limits, view.gap_s
@@ -44,20 +56,36 @@ def _excuses(view: View, graph: Graph, roots: list[RankReport]) -> list[Budget]:
         return min(Budget(idle, getattr(limits, idle), min(gap_s, active_age_s)), busy, key=lambda b: b.left_s)
 
     excuses = [budget for rank in view.live if (budget := phase_budget(rank, limits.busy, gap_s))]
-    excuses += [unless_idle(rank.work_age_s) for rank in roots if rank.phase is None]
+    working = (rank for rank in view.live if graph.counts_work_of(rank.rank))
+    excuses += [unless_idle(rank.work_age_s) for rank in working if rank.phase is None]
     # One that has finished an earlier run is still tearing down, whatever has started since.
     leaving = (rank for rank in view.live if rank.carried and rank.finished)
     excuses += [Budget("teardown", limits.teardown, rank.idle_s) for rank in leaving if rank.quiet_s < busy_s]
     # Nobody can tell whether an unwatched rank works. Before the first beat, it has just not come.
     excuses += absences.standing_excuses(view, graph, unless_idle(gap_s), busy if view.advanced else unless_idle(gap_s))
-    if not roots and not graph.roots & view.unseen:
-        # Waiters may spin, so only data on the move shows that a collective is under way.
+    if (graph.stuck_gpus or not roots) and not graph.roots & view.unseen:
+        # Waiters may spin, so only data on the move shows that a collective or a kernel is under way.
         excuses.append(unless_idle(min(rank.traffic_age_s for rank in view.live)))
+        if view.advanced and not graph.stuck_gpus and _is_out_of_sight(view, graph):
+            excuses.append(busy)
+    if stills := [rank.still_s for rank in view.among(graph.waiting) if rank.still_s is not None and rank.responsive]:
+        # The wait is only as old as the last Python that a waiter ran.
+        latest = max(excuses, key=lambda each: each.left_s)
+        excuses += [unless_idle(min(stills))] if latest.name == idle else []
     return excuses
 
 
+def _is_out_of_sight(view: View, graph: Graph) -> bool:
+    """Return whether all wait on slow work that leaves no trace: NCCL connecting, or each GPU's own kernels."""
+    waiters = view.among(graph.waiting)
+    groups = [group for rank in waiters for group in groups_of(rank)]
+    connecting = any(group.issued == 1 and not group.finished for group in groups)
+    creating = any(wait.group.creating and not wait.awaited for wait in graph.waits)
+    return connecting or creating or all(map(runs_no_collective, waiters))
+
+
 def _finding(view: View, graph: Graph, roots: list[RankReport], unseen: frozenset[int], budget: Budget) -> Finding:
-    waits = (graph.describe(view),) if graph.waiting else ()
+    waits = tuple(filter(None, [graph.describe(view)]))
     advice = how_to_allow(budget)
     if not view.advanced and view.unseen:
         return _missing_ranks(view, advice)
@@ -66,6 +94,8 @@ def _finding(view: View, graph: Graph, roots: list[RankReport], unseen: frozense
     explained = any(rank.stopped for rank in roots) or (roots and graph.waiting and not graph.blind)
     if 0 < len(gone) <= len(view.live) and not (finishing or explained) and budget.name in ("stall", "startup"):
         return deaths.left_early(gone, waits, advice, Cause.TIMEOUT)
+    if not graph.roots and not finishing and (desync := _unproved_desync(view, graph)) is not None:
+        return replace(desync, advice=f"{desync.advice} {advice}")
 
     candidates = roots if finishing else [rank for rank in roots if not rank.finished] or roots
     culprits, sure = _single_out(view, graph, candidates, budget)
@@ -75,34 +105,73 @@ def _finding(view: View, graph: Graph, roots: list[RankReport], unseen: frozense
     suspects = () if culprits else tuple(sorted({rank.rank for rank in candidates} | unseen))
     notes = [*waits]
     for rank in (culprits or candidates)[:2]:
-        notes += portrait(rank, working=rank.work_age_s < min(view.limits.stall, rank.quiet_s / 2))
+        if rank.rank in graph.stuck_gpus:
+            notes.append(f"the GPU of rank {rank.rank} {graph.stuck_gpus[rank.rank]}")
+        else:
+            notes += portrait(rank, working=rank.work_age_s < min(view.limits.stall, rank.quiet_s / 2))
     if unseen:
         silent = ", ".join(sorted(each.node for each in view.absences)[:3])
         notes.append(f"no daemon watches {words.ranks(unseen)}" + f"; silent: {silent}" * bool(silent))
     if not sure:
         notes.append("no collective is visible, so this blame is less sure: it rests on stacks and beats")
+    if graph.stuck_gpus:
+        advice = f"Look for a kernel that never ends (CUDA_LAUNCH_BLOCKING=1 shows which), then at that GPU. {advice}"
+    elif not (culprits or suspects):
+        advice = f"{_advice_with_no_suspect(view, graph)} {advice}"
     return Finding(
         kind,
         _headline(view, graph, kind, culprits, suspects, budget),
         blame(*culprits),
         suspects,
         notes=tuple(notes),
-        advice=advice if culprits or suspects else f"Check the network and the GPUs. {advice}",
+        advice=advice,
         restart=not finishing,
         sure=sure,
         infrastructure=kind is Kind.HANG and not (culprits or suspects) and _is_the_transports(graph),
     )
 
 
-def _in_one_collective(graph: Graph) -> bool:
-    return len(graph.waits) == 1 and not graph.blind
+def _unproved_desync(view: View, graph: Graph) -> Finding | None:
+    """Trouble on a link is better evidence than a difference that may be meant."""
+    concerns = (concern for node in view.hardware.values() for concern in node.concerns)
+    if any(concern.part == "link" and concern.warns for concern in concerns):
+        return None
+    return deadlocks.called_from_different_places(view, graph)
+
+
+def _shared_wait(graph: Graph) -> Wait | None:
+    """Return the collective that all its members have issued, if it is the only one that can hold the job up."""
+    full = [wait for wait in graph.waits if wait.issued and not wait.awaited]
+    running = [wait for wait in full if all(each.started for each in wait.issued.values())]
+    if running:
+        return running[0]
+    return full[0] if full and len(graph.waits) == 1 and not graph.blind else None
+
+
+def _is_rooted(wait: Wait) -> bool:
+    """Ranks that disagree on a collective's root, which is not recorded, wait just as on a broken network."""
+    return any(each.operation in ROOTED for each in wait.issued.values())
 
 
 def _is_the_transports(graph: Graph) -> bool:
-    """Ranks that disagree on a collective's root, which is not recorded, wait in just the same way."""
-    if not _in_one_collective(graph):
+    """On a GPU, a collective that all have issued may still be queued behind one rank's kernel."""
+    wait = _shared_wait(graph)
+    if wait is None or _is_rooted(wait):
         return False
-    return not any(each.operation in _ROOTED for each in graph.waits[0].issued.values())
+    return not wait.group.on_gpu or all(each.started for each in wait.issued.values())
+
+
+def _advice_with_no_suspect(view: View, graph: Graph) -> str:
+    if _is_the_transports(graph):
+        return "Check the network and the GPUs."
+    wait = _shared_wait(graph)
+    if wait is not None and _is_rooted(wait):
+        return "Check that every rank passes the same src or dst."
+    if all(map(runs_no_collective, view.among(graph.waiting))):
+        return "No GPU has reached its collective: look for a kernel that never ends."
+    if graph.blind or any(each.awaited for each in graph.waits):
+        return "Check that each send has its receive, and that ranks use their groups in the same order."
+    return f"A kernel may never end, or a transfer may be stuck. To learn which, run with {_TIMING}."
 
 
 def _single_out(
@@ -115,6 +184,8 @@ def _single_out(
         return found, True
     if budget.name.startswith("phase ") and (found := only_one(candidates, lambda rank: rank.phase)):
         return found, True
+    if len(candidates := without_spinners(candidates, graph)) == 1:
+        return candidates, candidates[0].rank in graph.missing
     if budget.name == "busy" and (found := only_one(candidates, lambda rank: rank.work_age_s < view.limits.stall)):
         return found, bool(graph.waiting)
     if graph.waiting:
@@ -138,11 +209,14 @@ def _headline(
         subject = words.who(culprits[0]) if culprits else words.ranks(suspects or graph.waiting)
         return f"training had finished, but {subject} did not exit within {gap}"
     if culprits:
-        return f"{words.who(culprits[0])} hung{inside} {words.at_step(culprits[0])}"
+        owner = "the GPU of " if culprits[0].rank in graph.stuck_gpus else ""
+        return f"{owner}{words.who(culprits[0])} hung{inside} {words.at_step(culprits[0])}"
+    if graph.stuck_gpus:
+        return f"no progress{inside} for {gap}, and the GPUs of {words.ranks(suspects)} are behind their peers'"
     if suspects:
         return f"no progress{inside} for {gap}, and no one rank stands out; suspects: {words.ranks(suspects)}"
-    if _in_one_collective(graph):
-        return f"all ranks wait in one collective, {graph.waits[0].name}, which has not moved for {gap}"
+    if (wait := _shared_wait(graph)) is not None:
+        return f"all ranks wait in one collective, {wait.name}, which has not moved for {gap}"
     return f"every rank waits in communication, and nothing has moved for {gap}"
 
 

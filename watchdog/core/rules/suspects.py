@@ -5,8 +5,9 @@ from collections.abc import Callable, Hashable
 
 from watchdog.core import words
 from watchdog.core.limits import variable
-from watchdog.core.samples import RankReport
+from watchdog.core.samples import Call, RankReport
 from watchdog.core.verdicts import Budget
+from watchdog.core.wait_graph import Graph, uses_nccl
 
 
 def minority(ranks: list[RankReport], trait: Callable[[RankReport], Hashable]) -> list[RankReport]:
@@ -23,6 +24,20 @@ def minority(ranks: list[RankReport], trait: Callable[[RankReport], Hashable]) -
 def only_one(ranks: list[RankReport], test: Callable[[RankReport], object]) -> list[RankReport]:
     found = [rank for rank in ranks if test(rank)]
     return found if len(found) == 1 else []
+
+
+def without_spinners(ranks: list[RankReport], graph: Graph) -> list[RankReport]:
+    """Leave out the ranks that may be spinning in a wait that nothing shows, unless that leaves none."""
+    missing = graph.missing
+    has_absentee = any(rank.rank in missing for rank in ranks)
+
+    def may_spin(rank: RankReport) -> bool:
+        if rank.responsive:
+            return rank.call == Call.SYNCHRONIZE and uses_nccl(rank) and rank.rank not in missing
+        is_active = rank.activity_age_s < rank.quiet_s / 2 or (rank.counters is not None and rank.counters.pending)
+        return has_absentee and is_active and not rank.stopped
+
+    return [rank for rank in ranks if not may_spin(rank)] or ranks
 
 
 def portrait(rank: RankReport, working: bool = False) -> list[str]:

@@ -1,0 +1,87 @@
+"""Which kind of call a frame is in. A native call has no frame of its own, so its name is read from the bytecode."""
+
+import dis
+import functools
+from types import CodeType, FrameType
+
+COMMUNICATION = "communication"  # A call of torch.distributed.
+WAIT = "wait"  # The script's own wait() on a handle, or a loop that only polls one.
+SYNCHRONIZE = "synchronize"  # A call that returns only when the GPU has caught up.
+BACKWARD = "backward"  # Autograd's threads run the backward pass, while this one sleeps.
+OTHER = ""
+
+C10D = "torch/distributed/distributed_c10d.py"
+_SYNCHRONIZING = frozenset(("item", "tolist", "cpu", "synchronize", "_cuda_synchronize", "_cuda_emptyCache"))
+_POLLING = frozenset(("is_completed", "query"))
+_ALLOWED_IN_A_POLLING_LOOP = _POLLING | {"sleep"}
+_OF_INTEREST = _SYNCHRONIZING | _POLLING | {"wait"}
+_CALLS = ("CALL", "CALL_KW", "CALL_METHOD", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX")
+_PART_OF_A_CALL = ("PRECALL", "PUSH_NULL", "EXTENDED_ARG")
+
+
+def kind_of(frame: FrameType | None) -> str:
+    if frame is None:
+        return OTHER
+    code = frame.f_code
+    if code.co_filename.endswith(C10D) or _waits_for_a_tensor(frame):
+        return COMMUNICATION
+    if "torch/autograd/" in code.co_filename and code.co_name in ("_engine_run_backward", "backward", "grad"):
+        return BACKWARD
+    if _OF_INTEREST.isdisjoint(code.co_names):
+        return OTHER
+    if is_polling(frame):
+        return WAIT
+    method = _methods_called(code).get(frame.f_lasti)
+    if method == "wait":
+        return COMMUNICATION if "torch/distributed/" in code.co_filename else WAIT
+    return SYNCHRONIZE if method in _SYNCHRONIZING else OTHER
+
+
+def is_polling(frame: FrameType | None) -> bool:
+    """Return whether the frame is in a loop such as `while not work.is_completed(): time.sleep(0.01)`."""
+    if frame is not None and frame.f_code.co_name == "query":  # torch.cuda.Event's is written in Python.
+        frame = frame.f_back
+    if frame is None or _POLLING.isdisjoint(frame.f_code.co_names):
+        return False
+    return any(frame.f_lasti in loop for loop in _polling_loops(frame.f_code))
+
+
+def _waits_for_a_tensor(frame: FrameType) -> bool:
+    """Functional collectives, which DTensor uses, wait in an operator."""
+    caller = frame.f_back
+    in_operator = frame.f_code.co_filename.endswith("torch/_ops.py")
+    return in_operator and caller is not None and caller.f_code.co_name == "wait_tensor"
+
+
+@functools.lru_cache(maxsize=256)
+def _methods_called(code: CodeType) -> dict[int, str]:
+    """Return the name of each method that is called with no argument, by the offsets of its call."""
+    found: dict[int, str] = {}
+    owner, method = None, None
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_METHOD", "LOAD_ATTR", "LOAD_SUPER_ATTR"):
+            method = None if owner == "os" else instruction.argval  # os.wait() is for a child, which may be at work.
+        elif instruction.opname in _CALLS or instruction.opname in _PART_OF_A_CALL:
+            if method is not None:
+                found[instruction.offset] = method
+            if instruction.opname in _CALLS:
+                method = None
+        else:
+            method = None
+        owner = instruction.argval
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _polling_loops(code: CodeType) -> list[range]:
+    instructions = list(dis.get_instructions(code))
+    loops = []
+    for jump in instructions:
+        if "JUMP" in jump.opname and jump.argval <= jump.offset:
+            loop = range(jump.argval, jump.offset + 1)
+            body = [instruction for instruction in instructions if instruction.offset in loop]
+            names = [each.argval for each in body if each.opcode in dis.hasname]
+            calls = sum(instruction.opname in _CALLS for instruction in body)
+            if _POLLING.intersection(names) and calls <= sum(name in _ALLOWED_IN_A_POLLING_LOOP for name in names):
+                loops.append(loop)
+    return loops

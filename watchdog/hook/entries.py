@@ -1,0 +1,155 @@
+"""Turns one process group's Flight Recorder entries into the collectives and transfers that the judge reads.
+
+An entry that is not retired is not always pending. NCCL never retires the parts of a batch or of an uneven gather, nor
+a send that a CUDA graph captured. torch 2.15 errs the other way, and retires a batch's sends as it issues them.
+"""
+
+import math
+import re
+from typing import Any, NamedTuple
+
+from watchdog.hook.stacks import Frame, clean
+
+Entry = dict[str, Any]
+_KEPT = 8
+_SITE_FRAMES = 16
+_PEER = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
+
+
+class Status(NamedTuple):
+    """A group's counters. Sends and receives share them with collectives, under numbers of their own."""
+
+    enqueued: int = -1
+    started: int = -1
+    completed: int = -1
+
+    @property
+    def is_pending(self) -> bool:
+        return self.enqueued != self.completed
+
+
+class Operation(NamedTuple):
+    entry: Entry  # The one that is retired when the operation ends.
+    parts: list[Entry]
+
+    @property
+    def is_transfer(self) -> bool:
+        return all(part["is_p2p"] for part in self.parts)
+
+
+def statuses(dump: Entry) -> dict[int, Status]:
+    return {
+        int(group): Status(*(int(counters[f"last_{name}_collective"]) for name in Status._fields))
+        for group, counters in dump["pg_status"].items()
+    }
+
+
+def operations(entries: list[Entry]) -> list[Operation]:
+    """Join the parts of each coalesced operation to the entry that closes it, which has no tensors of its own."""
+    found: list[Operation] = []
+    for entry in entries:
+        if not entry["profiling_name"].endswith("coalesced") or entry.get("input_sizes"):
+            found.append(Operation(entry, [entry]))
+            continue
+        parts: list[Entry] = []
+        while found and _is_part_of(found[-1], entry):
+            parts.insert(0, found.pop().entry)
+        if parts:  # With none left in the ring, its number may be an earlier collective's.
+            found.append(Operation(entry, parts))
+    return found
+
+
+def _is_part_of(operation: Operation, closing: Entry) -> bool:
+    entry = operation.entry
+    numbers = ("collective_seq_id", "p2p_seq_id")
+    alone = operation.parts[0] is entry
+    return alone and not entry["retired"] and all(entry.get(key) == closing.get(key) for key in numbers)
+
+
+def collectives(
+    found: list[Operation], status: Status, timed: bool, stack: list[Frame], failed: Entry | None
+) -> dict[str, Any]:
+    """Return the oldest pending collectives, the latest ones, and the highest number that has finished."""
+    own = [operation for operation in found if not operation.is_transfer]
+    numbers = [operation.entry["collective_seq_id"] for operation in own]
+    finished = max((seq for seq, each in zip(numbers, own, strict=True) if _has_finished(each, failed)), default=0)
+    # After a send or a receive, the status no longer speaks of collectives.
+    agrees = status.is_pending or (status.enqueued >= 0 and bool(found) and found[-1].is_transfer)
+    pending = [
+        index for index, each in enumerate(own) if each.entry is failed or (agrees and numbers[index] > finished)
+    ]
+    if own and not finished and len(own) == len(found) and status.enqueued == numbers[-1]:
+        finished = max(0, min(status.completed, numbers[0] - 1))  # All that finished has left the ring.
+    chosen = sorted({*pending[:_KEPT], *range(len(own))[-_KEPT:]})
+    described = [_collective(own[index], index in pending, timed, stack) for index in chosen]
+    return {"collectives": described, "finished": finished}
+
+
+def transfers(
+    found: list[Operation], status: Status, timed: bool, members: list[int], retired_at_issue_since: int | None
+) -> list[dict[str, Any]]:
+    """Return the oldest send to, and receive from, each peer that may not have finished.
+
+    Where the recorder retires batches as it issues them, that holds for every record after `retired_at_issue_since`.
+    """
+    newest_finished = max((index for index, each in enumerate(found) if each.entry["retired"]), default=-1)
+    unfinished: dict[tuple[str, int], dict[str, Any]] = {}
+    for index, operation in enumerate(found):
+        entry = operation.entry
+        for part in operation.parts if operation.is_transfer else ():
+            if (named := _PEER.search(part["profiling_name"])) is None or int(named[2]) >= len(members):
+                continue
+            key = named[1], members[int(named[2])]
+            transfer = {"operation": key[0], "peer": key[1]}
+            if not entry["retired"]:
+                confirmed = status.is_pending and index > newest_finished
+                if not unfinished.get(key, {}).get("confirmed"):
+                    unfinished[key] = transfer | {"confirmed": confirmed, "started": _has_started(entry, timed)}
+            elif retired_at_issue_since is not None and entry["record_id"] > retired_at_issue_since:
+                unfinished.setdefault(key, transfer)
+            else:
+                unfinished.pop(key, None)
+    return list(unfinished.values())[-2 * _KEPT :]
+
+
+def _has_finished(operation: Operation, failed: Entry | None) -> bool:
+    return bool(operation.entry["retired"]) and operation.entry is not failed
+
+
+def _has_started(entry: Entry, timed: bool) -> bool | None:
+    return entry["state"] != "scheduled" if timed else None
+
+
+def _collective(operation: Operation, pending: bool, timed: bool, stack: list[Frame]) -> dict[str, Any]:
+    entry, first = operation.entry, operation.parts[0]
+    backend, _, name = first["profiling_name"].partition(":")
+    site = [(clean(f["filename"], 300), f["line"], f["name"]) for f in entry.get("frames", ())[:_SITE_FRAMES]]
+    # The call issues on one line and waits on another, so only its callers' lines must match.
+    inside = bool(site and stack) and site[0][::2] == stack[0][::2] and site[1:] == stack[1 : len(site)]
+    in_backward = entry.get("thread_name", "").startswith("pt_autograd") or any("torch/autograd/" in f[0] for f in site)
+    return {
+        "seq": entry["collective_seq_id"],
+        "operation": name or backend,
+        "elements": _elements(operation, "input_sizes"),
+        "output_elements": _elements(operation, "output_sizes"),
+        "dtype": _dtype(first),
+        "pending": pending,
+        "started": _has_started(entry, timed) if pending else None,
+        # An NCCL call returns before the GPU has run it, so it never proves that the rank is stuck.
+        "blocking": pending and inside and backend == "gloo" and "torch" in site[0][0],
+        "in_backward": in_backward,
+        "site": site,
+    }
+
+
+def _dtype(entry: Entry) -> str:
+    """A rank that is not the root may list an empty tensor of no type."""
+    for side in ("input", "output"):
+        for size, dtype in zip(entry.get(f"{side}_sizes", ()), entry.get(f"{side}_dtypes", ()), strict=False):
+            if math.prod(size):
+                return str(dtype)
+    return ""
+
+
+def _elements(operation: Operation, key: str) -> int:
+    return sum(math.prod(size) for part in operation.parts for size in part.get(key, ()))

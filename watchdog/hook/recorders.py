@@ -1,0 +1,70 @@
+"""torch's Flight Recorders, one for each backend. All of this is private API, so all of it may fail."""
+
+import contextlib
+import json
+import pickle
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from watchdog.hook.entries import Entry, Status, statuses
+from watchdog.hook.groups import GLOO, LEGACY_NCCL
+
+_STATUS_KEY = b'"pg_status":'
+
+
+def read_status(backend: str) -> dict[int, Status]:
+    """Return each group's counters. This makes no CUDA call."""
+    try:
+        dump = _dump(backend, "_json", False, False)
+        # The rest lists every group's ranks, which is most of the dump in a large job.
+        text = dump[dump.rindex(_STATUS_KEY) + len(_STATUS_KEY) :].decode()
+        return statuses({"pg_status": json.JSONDecoder().raw_decode(text)[0]})
+    except (AttributeError, TypeError, ValueError):  # This torch has no recorder for that backend.
+        return {}
+
+
+def read_entries(backend: str, with_sites: bool) -> list[Entry]:
+    """Return the whole ring, oldest first. This holds the GIL, and on the legacy NCCL it calls CUDA."""
+    if backend == GLOO or not with_sites:
+        return _entries(backend, with_sites, only_active=False)
+    # Stacks are most of the cost, and this recorder can leave out those of the entries that have finished.
+    entries = _entries(backend, False, only_active=False)
+    sites = {entry["record_id"]: entry["frames"] for entry in _entries(backend, True, only_active=True)}
+    for entry in entries:
+        entry["frames"] = sites.get(entry["record_id"], ())
+    return entries
+
+
+def _entries(backend: str, with_sites: bool, only_active: bool) -> list[Entry]:
+    with _no_lazy_imports():
+        return list(pickle.loads(_dump(backend, "", True, with_sites, only_active)).get("entries", ()))
+
+
+def _dump(backend: str, suffix: str, *arguments: bool) -> bytes:
+    native = sys.modules["torch"]._C._distributed_c10d
+    function = getattr(native, ("_dump_nccl_trace" if backend == LEGACY_NCCL else "_dump_fr_trace") + suffix)
+    dump: bytes = function(*arguments) if backend in (GLOO, LEGACY_NCCL) else function(*arguments, backend=backend)
+    return dump
+
+
+@contextlib.contextmanager
+def _no_lazy_imports() -> Iterator[None]:
+    """To name frames, a dump looks for `torch._inductor`, and would spend seconds importing it in the trainer."""
+    torch, thread = vars(sys.modules["torch"]), threading.get_ident()
+    lazy = torch.get("__getattr__")
+
+    def except_for_us(name: str) -> Any:
+        if lazy is None or threading.get_ident() == thread:
+            raise AttributeError(name)
+        return lazy(name)
+
+    torch["__getattr__"] = except_for_us
+    try:
+        yield
+    finally:
+        if lazy is None:
+            del torch["__getattr__"]
+        else:
+            torch["__getattr__"] = lazy
