@@ -59,6 +59,11 @@ def _optional(call: Callable[[], Any]) -> Any:
         return None
 
 
+def _utilization(handle: Any) -> Values:
+    rates = nvml.nvmlDeviceGetUtilizationRates(handle)
+    return rates.gpu / 100, rates.memory / 100
+
+
 def _memory(handle: Any) -> Values:
     # Only the second version leaves out what the driver reserves for itself.
     memory = _first(
@@ -132,7 +137,7 @@ def _recovery(handle: Any) -> Values:
 
 
 _QUICK: dict[tuple[str, ...], Callable[[Any], tuple[float | None, ...]]] = {
-    ("utilization_ratio",): lambda handle: (nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100,),
+    ("utilization_ratio", "memory_utilization_ratio"): _utilization,
     ("memory_used_bytes", "memory_total_bytes"): _memory,
     ("throttle_reasons",): _throttle,
 }

@@ -23,11 +23,13 @@ def values(machine):
 
 
 def test_every_reading_comes_through_the_real_binding(machine):
-    machine.gpu(0, utilization=93, memory=f"{GIB} {80 * GIB}", throttle=4, nvlinks="4 3 2", rows="5 6 0 0")
+    machine.gpu(0, utilization=93, memory_utilization=41)
+    machine.gpu(0, memory=f"{GIB} {80 * GIB}", throttle=4, nvlinks="4 3 2", rows="5 6 0 0")
     machine.start().ready()
     wait_for(lambda: readings(machine), "a reading")
     assert values(machine) == {
         "utilization_ratio": 0.93,
+        "memory_utilization_ratio": 0.41,
         "memory_used_bytes": GIB,
         "memory_total_bytes": 80 * GIB,
         "power_watts": 250.5,
@@ -49,6 +51,7 @@ def test_every_reading_comes_through_the_real_binding(machine):
     }
     metric, uuid = machine.daemon.metric, machine.uuid(0)
     assert metric("meshdog_gpu_power_watts", uuid=uuid) == 250.5
+    assert metric("meshdog_gpu_memory_utilization_ratio", uuid=uuid) == 0.41
     assert metric("meshdog_gpu_ecc_corrected_total", uuid=uuid) == 3
     assert metric("meshdog_gpu_throttled", uuid=uuid) == metric("meshdog_gpu_throttled", reason="power_cap") == 1
     assert metric("meshdog_link_up") == metric("meshdog_link_up", link="mlx5_0:1") == 1

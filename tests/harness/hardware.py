@@ -16,6 +16,7 @@ GIB = 2**30
 HEALTHY = {
     "name": "Stand-in H100",
     "utilization": 0,
+    "memory_utilization": 0,
     "memory": f"0 {80 * GIB}",
     "milliwatts": 250_500,
     "celsius": 55,

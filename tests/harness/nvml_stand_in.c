@@ -98,7 +98,9 @@ nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *out) {
 
 nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *out) {
     READ("utilization");
-    *out = (nvmlUtilization_t){.gpu = n[0]};
+    Number memory[4] = {0};
+    TRY(numbers(INDEX(device), "memory_utilization", memory));
+    *out = (nvmlUtilization_t){.gpu = n[0], .memory = memory[0]};
     return NVML_SUCCESS;
 }
 

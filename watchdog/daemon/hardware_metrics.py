@@ -14,6 +14,7 @@ from watchdog.daemon.roster import Roster
 _GPU = ["gpu", "uuid"]
 _GAUGES = {
     "utilization_ratio": "Share of the time in which a kernel ran.",
+    "memory_utilization_ratio": "Share of the time in which its memory was read or written.",
     "memory_used_bytes": "Memory in use.",
     "memory_total_bytes": "All of its memory.",
     "power_watts": "Power draw.",
