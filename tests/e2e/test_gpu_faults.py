@@ -8,6 +8,11 @@ from harness.jobs import SHORT, Job
 
 PATIENT = SHORT | {"stall": 60}
 TRAIN = "train_until_told()"
+FAILS_IN_CUDA = """
+    def fail():
+        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+    train_until_told(fail)
+"""
 LOST = 15
 
 
@@ -28,12 +33,31 @@ def test_a_gpu_that_falls_off_the_bus_ends_the_job_and_names_node_gpu_xid_and_re
     job.wait(lambda: "used by rank 3" in job.nodes[0].run("explain").stdout, "the issuer's evidence", interval=0.1)
 
 
-@pytest.mark.parametrize(("files", "words"), [({"fail": LOST}, "is lost"), ({"xid": 48}, "Xid 48")])
+@pytest.mark.parametrize(("files", "words"), [({"fail": LOST}, "is lost"), ({"xid": 95}, "Xid 95")])
 def test_nvml_alone_is_enough_to_see_the_fault(on_gpus, machines, files, words):
     job = on_gpus(TRAIN, timeouts=PATIENT)
     job.advance(50)  # NVML dates an event only to the second.
     machines[0].gpu(1, **files)
     assert words in job.assert_ended("gpu_fault", [1])
+
+
+def test_a_grave_xid_pages_at_once_and_ends_only_the_job_that_then_stands_still(on_gpus, machines):
+    spared, struck = on_gpus(TRAIN, size=2, timeouts=PATIENT), on_gpus(TRAIN, size=2, first=1, timeouts=PATIENT)
+    struck.advance(5)
+    struck.touch("strike")
+    struck.read("fault")
+    machines[0].gpu(0, xid=154)
+    assert machines[0].warning("Xid 154")["severity"] == "warning"  # NVML gives the code without the action.
+    machines[0].xid(0, 154, "GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)")
+    assert machines[0].warning("asks for a reset")["severity"] == "critical"
+    machines[1].xid(1, 119)
+    assert machines[1].warning("Xid 119")["severity"] == "critical"
+    assert machines[1].daemon.verdicts(struck) == []
+    report = struck.assert_ended("gpu_fault", [1])
+    assert "Xid 119" in report
+    assert "nothing has completed for 1" in report
+    spared.touch("finish")
+    spared.assert_left_alone()
 
 
 def test_with_nvml_hanging_too_the_job_is_ended_as_a_hang_of_that_rank(on_gpus, machines):
@@ -54,12 +78,7 @@ def test_the_kernel_log_still_names_the_xid_while_nvml_hangs(on_gpus, machines):
 
 
 def test_a_cuda_error_that_comes_before_its_xid_is_still_a_gpu_fault(on_gpus, machines):
-    body = """
-        def fail():
-            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
-        train_until_told(fail)
-    """
-    job = on_gpus(body)
+    job = on_gpus(FAILS_IN_CUDA)
     job.touch("strike")
     job.wait(lambda: job.nodes[1].verdicts(job), "the crash")
     machines[1].xid(1, 48)
@@ -101,13 +120,17 @@ def test_a_fault_ends_only_the_job_on_that_gpu_and_warns_the_other(on_gpus, mach
     assert f"warning for job {spared.name} (gpu_warning)" in spared.log(1)
 
 
-def test_a_memory_error_of_one_process_ends_only_that_processs_job(on_gpus, machines):
-    spared, struck = on_gpus(TRAIN, size=2), on_gpus(TRAIN, size=2, first=1)
+def test_a_memory_error_of_one_process_pages_for_that_processs_job_and_explains_its_crash(on_gpus, machines):
+    spared, struck = on_gpus(TRAIN, size=2), on_gpus(FAILS_IN_CUDA, size=2, first=1)
     machines[1].gpu(1, processes=f"{spared.pid(1)} {GIB} {struck.pid(1)} {GIB}")
     spared.wait(lambda: len(details(spared)[1]["gpus"]) == 2, "the shared GPU", interval=0.05)
     machines[1].gpu(1, xid=94)
     machines[1].warning("Xid 94")
     machines[1].xid(1, 94, f"pid={struck.pid(1)}, name=python, Contained: SM")
+    paged = struck.wait(lambda: [each for each in machines[1].warnings() if each["severity"] == "critical"], "a page")
+    assert [each["job"] for each in paged] == [struck.name]
+    struck.advance(5)
+    struck.touch("strike")
     struck.assert_ended("gpu_fault", [1])
     spared.touch("finish")
     spared.assert_left_alone()
@@ -116,8 +139,8 @@ def test_a_memory_error_of_one_process_ends_only_that_processs_job(on_gpus, mach
 def test_xids_from_before_the_daemon_or_before_the_job_condemn_nothing(machine, gloo):
     machine.xid(0, 79)
     machine.start().ready()
-    machine.xid(1, 48)
-    assert machine.warning("Xid 48")["job"] == ""
+    machine.xid(1, 95)
+    assert machine.warning("Xid 95")["job"] == ""
     job = gloo(TRAIN, nodes=[machine.daemon], size=2)
     for rank in range(2):
         machine.gpu(rank, processes=f"{job.pid(rank)} {GIB}")
@@ -187,8 +210,8 @@ def test_gpus_that_cannot_be_opened_or_hold_only_a_stray_context_end_no_job(mach
     machine.gpu(0, processes=f"{job.pid(0)} {GIB // 4}")
     job.wait(lambda: len(details(job)[0]["gpus"]) == 2, "the stray context", interval=0.05)
     machine.gpu(4, fail=LOST)
-    machine.xid(0, 109)
-    for words in ("GPU 4 is lost", "Xid 109"):
+    machine.xid(0, 95)
+    for words in ("GPU 4 is lost", "Xid 95"):
         machine.warning(words)
     machine.gpu(1, processes="")  # As at its exit, when a rank gives its GPUs back one by one.
     job.wait(lambda: len(details(job)[0]["gpus"]) == 1, "only the stray context to be left", interval=0.05)
@@ -201,5 +224,5 @@ def test_an_xid_after_a_final_abort_does_not_allow_a_restart(on_gpus, machines):
     job = on_gpus("train_until_told(lambda: watchdog.abort('NaN', restart=False))")
     job.touch("strike")
     job.wait(lambda: job.nodes[1].verdicts(job), "the abort")
-    machines[1].xid(0, 48)
+    machines[1].xid(0, 95)
     assert job.verdict("gpu_fault", [2])["restart"] is False

@@ -83,9 +83,9 @@ class Severity(str, Enum):
     WARNING = "warning"
     SILENCE = "silence"  # NVML does not answer.
     DOUBT = "doubt"  # It may or may not have harmed running work.
-    PROCESS = "process"  # One process has lost its work on the GPU.
-    FABRIC = "fabric"  # The node's GPUs cannot reach each other.
-    NODE = "node"  # All work on the GPU is lost.
+    PROCESS = "process"  # It struck one process.
+    FABRIC = "fabric"  # It struck the NVSwitches, through which the node's GPUs reach each other.
+    NODE = "node"  # The GPU must be reset or repaired. Running work may or may not survive.
 
 
 class Concern(Fact, frozen=True):
@@ -100,6 +100,9 @@ class Concern(Fact, frozen=True):
     open: bool = True
     age_s: float = 0  # Since it last began or recurred.
     oldest_s: float = 0  # The longest ago that it can have done so.
+    first_age_s: float = 0  # Since it began, however often it has recurred.
+    fatal: bool = False  # All work on the GPU is surely lost.
+    mig: bool = False  # The GPU is split by MIG, so it may have struck only one instance.
 
     @property
     def warns(self) -> bool:
@@ -118,6 +121,8 @@ class GpuUse(Fact, frozen=True):
     throttled: tuple[str, ...] = ()
     concern: Concern | None = None
     bearing: Bearing = ""
+    # The concern is a grave one that surely struck this rank, which has not beaten since. The bearing is "suspect".
+    grave: bool = False
 
 
 class CollectorState(Fact, frozen=True):

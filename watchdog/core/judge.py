@@ -11,6 +11,7 @@ from watchdog.core.wait_graph import build_graph
 _BRIEF_S = 2.0  # A shorter wait is ordinary training, and not worth a word in `status`.
 _TIMED_RULES = (
     absences.judge_node_lost,
+    hardware.judge_gpu_standstill,
     deaths.judge_bad_exit,
     deaths.judge_abandoned,
     deadlocks.judge_deadlock,

@@ -37,6 +37,9 @@ class HardwareAlarms:
             self._resolve(*self._open.pop(entry).values())
         for entry in holding:
             raised = self._open.setdefault(entry, {})
+            for job in [*jobs, None]:
+                if (earlier := raised.get(job)) and _has_become_critical(earlier, entry.concern, job):
+                    self._resolve(raised.pop(job))
             for job in jobs:
                 if job not in raised and (ranks := _touched(job, entry)):
                     raised[job] = None if _is_its_verdict(job, entry) else self._raise(entry.concern, job, ranks, now)
@@ -62,7 +65,7 @@ class HardwareAlarms:
         node, incident_id = self._host.node, secrets.token_hex(5)
         users = [rank.report(now) for rank in ranks if rank.tenancy.uuids[:1] == (concern.gpu,)]
         finding = Finding(KINDS[concern.part], f"on {node}, {concern.text}", blame(*users), advice=concern.advice)
-        finding = replace(finding, infrastructure=concern.severity in (Severity.NODE, Severity.FABRIC))
+        finding = replace(finding, infrastructure=_is_critical(concern, ranks))
         if job is None:
             incident = incident_of(incident_id, finding, "warned", node, os.geteuid())
         else:
@@ -74,6 +77,18 @@ class HardwareAlarms:
         self._store.counts[incident.kind, incident.action] += 1
         log.warning("%s%s: %s", f"job {incident.job}: " if job else "", incident.kind, incident.headline)
         return incident
+
+
+def _is_critical(concern: Concern, ranks: list[Rank]) -> bool:
+    if concern.severity is Severity.PROCESS:
+        return any(rank.process.pid in concern.pids for rank in ranks)
+    return concern.severity in (Severity.NODE, Severity.FABRIC)
+
+
+def _has_become_critical(warning: Incident, concern: Concern, job: Job | None) -> bool:
+    """NVML may tell of an Xid first, without the text or the pid that the kernel log then adds."""
+    ranks = job.context.ranks_of(job.context.current) if job is not None else []
+    return warning.severity != "critical" and _is_critical(concern, ranks)
 
 
 def _touched(job: Job, entry: Entry) -> list[Rank]:

@@ -5,7 +5,7 @@ import math
 from collectors.processes import Process
 from watchdog.core.hardware import Gpu, GpuUse
 from watchdog.core.health import placement
-from watchdog.core.health.placement import BEARINGS, Tenant
+from watchdog.core.health.placement import Tenant
 from watchdog.daemon.hardware import Monitor
 from watchdog.daemon.messages import Identity
 from watchdog.hook.devices import NVIDIA_MAJOR
@@ -105,11 +105,4 @@ class Tenancy:
         monitor = self._monitor
         pid = self._process.pid if monitor.sees_host_pids else None
         tenant = Tenant(self.uuids, self.sure, pid, now - self._started_at, beat_age_s, self.uses_fabric, self.stray)
-        concerns = monitor.ledger.concerns(now)
-        bearings = [(bearing, each) for each in concerns if (bearing := placement.bearing(each, tenant))]
-        throttled = monitor.health.throttled(self.uuids[0], now)
-        if not bearings:
-            return GpuUse(self.uuids, self.sure, throttled)
-        # Of two accounts of one fault, the one with the Xid says more.
-        bearing, concern = max(bearings, key=lambda pair: (BEARINGS.index(pair[0]), "Xid" in pair[1].text))
-        return GpuUse(self.uuids, self.sure, throttled, concern, bearing)
+        return placement.gpu_use(tenant, monitor.ledger.concerns(now), monitor.health.throttled(self.uuids[0], now))

@@ -50,6 +50,7 @@ class GpuHealth:
         self._ledger = ledger
         self._previous: dict[int, tuple[Gpu, float]] = {}
         self._read_at: dict[int, deque[float]] = {}
+        self._mig: dict[str, bool] = {}  # Kept, since a GPU that fails may no longer say.
         self._most_links: dict[str, float] = {}
         self._throttled_at: dict[tuple[str, str], float] = {}
 
@@ -64,6 +65,8 @@ class GpuHealth:
         self._state(gpu, "silent", silence, after, now)
         if gpu.is_stale:
             return
+        if (mig := gpu.value("mig_enabled")) is not None:
+            self._mig[gpu.uuid] = bool(mig)
         times = self._read_at.setdefault(gpu.index, deque(maxlen=SLOW_EVERY))
         slow_after = times[0] if times else after
         times.append(now - gpu.age_s)
@@ -78,9 +81,13 @@ class GpuHealth:
                 self._ledger.happened((gpu.index, name), concern, slow_after, now, _EVENT_OPEN_S)
 
     def _state(self, gpu: Gpu, name: str, state: State, after: float, now: float) -> None:
-        if state is not None and not gpu.uuid:  # Nobody can be known to use it.
-            state = (Severity.WARNING, *state[1:])
-        concern = state and Concern("gpu", state[0], f"{gpu.title} {state[1]}", state[2], gpu.uuid)
+        concern = None
+        if state is not None:
+            severity, text, advice = state
+            severity = severity if gpu.uuid else Severity.WARNING  # With no UUID, nobody can be known to use it.
+            lost = name == "lost"
+            mig = self._mig.get(gpu.uuid, False) and not lost
+            concern = Concern("gpu", severity, f"{gpu.title} {text}", advice, gpu.uuid, fatal=lost, mig=mig)
         self._ledger.holds((gpu.index, name), concern, after, now)
 
     def _states(self, gpu: Gpu, now: float) -> Iterator[tuple[str, State]]:
@@ -121,7 +128,10 @@ class GpuHealth:
         severity = meaning.severity
         if not event.switch and gpu is None and severity in (Severity.DOUBT, Severity.PROCESS, Severity.NODE):
             severity = Severity.WARNING  # With no UUID, nobody can be known to use it.
-        concern = Concern("gpu", severity, text, meaning.advice, gpu.uuid if gpu else "", tuple(dict.fromkeys(pids)))
+        uuid = gpu.uuid if gpu else ""
+        mig = self._mig.get(uuid, False) and event.code != xids.OFF_THE_BUS
+        fatal = gpu is not None and event.code in xids.FATAL and not mig
+        concern = Concern("gpu", severity, text, meaning.advice, uuid, tuple(dict.fromkeys(pids)), fatal=fatal, mig=mig)
         if same is not None and (not event.text or severity is Severity.NOTE or same.severity is Severity.NODE):
             concern = same
         self._ledger.happened(key, concern, event.after, now, _EVENT_OPEN_S)

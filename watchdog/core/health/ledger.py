@@ -20,10 +20,12 @@ class Entry:
     seen_at: float
     held_at: float
     open_until: float
+    first_seen_at: float
 
     def at(self, now: float) -> Concern:
         is_open, oldest_s = now < self.open_until, min(now - self.after, _ANCIENT_S)
-        return replace(self.concern, open=is_open, age_s=now - self.seen_at, oldest_s=oldest_s)
+        age_s, first_age_s = now - self.seen_at, now - self.first_seen_at
+        return replace(self.concern, open=is_open, age_s=age_s, oldest_s=oldest_s, first_age_s=first_age_s)
 
 
 def gravity(concern: Concern) -> int:
@@ -38,10 +40,12 @@ class Ledger:
         """An event. One that recurs while it is open stays the same entry."""
         entry = self.entries.get(key)
         if entry is not None and now < entry.open_until:
+            if gravity(concern) > gravity(entry.concern) or not set(concern.pids) <= set(entry.concern.pids):
+                entry.first_seen_at = now  # It has got worse, or has struck another process.
             entry.concern, entry.after, entry.open_until = concern, max(entry.after, after), now + open_s
             entry.seen_at = entry.held_at = now
             return
-        self.entries[key] = Entry(concern, after, now, now, now + open_s)
+        self.entries[key] = Entry(concern, after, now, now, now + open_s, now)
         if len(self.entries) > MAX_CONCERNS:
             del self.entries[min(self.entries, key=lambda each: self._worth(self.entries[each], now))]
 

@@ -1,13 +1,14 @@
 """Which GPUs a rank may use, by what it is allowed to see, and how a concern bears on the rank."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
-from watchdog.core.hardware import Bearing, Concern, Gpu, Severity
+from watchdog.core.hardware import Bearing, Concern, Gpu, GpuUse, Severity
 
-BEARINGS: tuple[Bearing, ...] = get_args(Bearing)
+_BEARINGS: tuple[Bearing, ...] = get_args(Bearing)
 _SLACK_S = 10  # CUDA is asynchronous, so a rank beats on for a little after its GPU has failed.
+_BEAT_READ_LATE_S = 0.5  # Beats are polled, so the last one before a fault may be dated just after it.
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,32 @@ def bearing(concern: Concern, rank: Tenant) -> Bearing:
         return ""
     if not concern.gpu and not rank.uses_fabric:
         return ""
-    if severity is Severity.PROCESS and concern.pids and rank.pid is not None:
-        return "fatal" if rank.pid in concern.pids else ""
+    if severity is Severity.PROCESS and concern.pids and rank.pid is not None and rank.pid not in concern.pids:
+        return ""
     if concern.age_s > rank.beat_age_s + _SLACK_S:
         return ""  # The rank has trained on since.
-    sure = rank.sure and concern.gpu not in rank.stray
-    return "fatal" if sure and severity in (Severity.NODE, Severity.FABRIC) else "suspect"
+    return "fatal" if concern.fatal and _surely_struck(concern, rank) else "suspect"
+
+
+def _surely_struck(concern: Concern, rank: Tenant) -> bool:
+    """Return whether the concern is a grave one, and is about this rank beyond doubt."""
+    if concern.severity is Severity.PROCESS:
+        return rank.pid in concern.pids
+    is_its_gpu = rank.sure and concern.gpu not in rank.stray and not concern.mig
+    return is_its_gpu and concern.severity in (Severity.NODE, Severity.FABRIC)
+
+
+def gpu_use(rank: Tenant, concerns: Iterable[Concern], throttled: tuple[str, ...] = ()) -> GpuUse:
+    """Return the rank's GPUs, with the concern that bears on it most."""
+    uses = []
+    for concern in concerns:
+        if found := bearing(concern, rank):
+            has_beaten_since = rank.beat_age_s < concern.first_age_s - _BEAT_READ_LATE_S
+            grave = found == "suspect" and _surely_struck(concern, rank) and not has_beaten_since
+            uses.append(GpuUse(rank.uuids, rank.sure, throttled, concern, found, grave))
+    return max(uses, key=_weight, default=GpuUse(rank.uuids, rank.sure, throttled))
+
+
+def _weight(use: GpuUse) -> tuple[int, bool, bool]:
+    # Of two accounts of one fault, the one with the Xid says more.
+    return _BEARINGS.index(use.bearing), use.grave, use.concern is not None and "Xid" in use.concern.text

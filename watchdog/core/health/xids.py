@@ -21,6 +21,8 @@ class Meaning(NamedTuple):
     advice: str = ""
 
 
+OFF_THE_BUS = 79
+FATAL = (OFF_THE_BUS, 95)  # No running work survives these. The others may need a reset, yet leave a job training.
 _ROWS: tuple[tuple[tuple[int, ...], Severity, str, str], ...] = (
     ((13,), Severity.WARNING, "a kernel raised an exception", _DEBUG),
     ((31,), Severity.WARNING, "a kernel made a bad memory access", _DEBUG),

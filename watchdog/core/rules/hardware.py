@@ -8,14 +8,18 @@ from msgspec.structs import replace
 from watchdog.core import words
 from watchdog.core.hardware import Concern, Severity
 from watchdog.core.samples import RankReport
-from watchdog.core.verdicts import Cause, Finding, Kind, blame
+from watchdog.core.verdicts import Budget, Cause, Decision, Finding, Kind, blame
 from watchdog.core.view import View
+from watchdog.core.waits import Graph
 
 _GPU_WORDS = re.compile("cuda|nccl|cublas|cudnn|gpu|device", re.I)
 _FATAL_SIGNALS = (-6, -7, -11)  # How native code gives up: SIGABRT, SIGBUS and SIGSEGV.
 _COINCIDES_S = 30
 _LATE_NEWS_S = 2  # A fault may be heard of this long after the death that it caused.
 _MAX_NOTES = 3
+_STANDSTILL_S, _STANDSTILL_STEPS = 10, 3  # A job must stand still for both after a grave fault.
+_RUNS_AHEAD_S = 2  # CUDA is asynchronous, so a rank may still issue collectives just after its GPU has stopped.
+_COMPUTING_RATIO = 0.05  # Of the time in which a GPU's memory is used. A kernel that only waits hardly uses it.
 
 
 def gpu_fault(ranks: Iterable[RankReport]) -> Finding | None:
@@ -29,6 +33,50 @@ def gpu_fault(ranks: Iterable[RankReport]) -> Finding | None:
         and not _had_left(rank)
     ]
     return _fault(struck, Cause.HARDWARE) if struck else None
+
+
+def judge_gpu_standstill(view: View, graph: Graph) -> Decision | None:
+    """End a job that has stood still since a grave fault, unless anything else could explain its pause."""
+    struck = [rank for rank in view.live if _is_grave(rank) and not rank.finished]
+    if not struck or view.unseen or any(rank.phase for rank in view.live):
+        return None
+    step_s = max(rank.step_s for rank in view.live)
+    if not step_s or _has_a_computing_gpu(view):  # Until a step has been timed, any pause may be just a step.
+        return None
+    limit_s = max(_STANDSTILL_S, _STANDSTILL_STEPS * step_s, view.limits.deadlock)
+    struck = [rank for rank in struck if _may_hold_up_the_job(rank, graph, limit_s)]
+    if not struck:
+        return None
+    # Waiters may spin, so of them only data on the move counts as work.
+    work_ages = (
+        min(rank.work_age_s, rank.activity_age_s) if rank.rank in graph.roots else rank.traffic_age_s
+        for rank in view.live
+    )
+    still_s = min(view.gap_s, max(_concern(rank).first_age_s for rank in struck), *work_ages)
+    finding = _fault(struck, Cause.HARDWARE, (f"nothing has completed for {words.duration(still_s)} since",))
+    summary = f"no progress for {words.duration(view.gap_s)}, after a GPU fault on {struck[0].node}"
+    return Decision("waiting", summary, finding, Budget("deadlock", limit_s, still_s))
+
+
+def _is_grave(rank: RankReport) -> bool:
+    return rank.gpu is not None and rank.gpu.grave
+
+
+def _has_a_computing_gpu(view: View) -> bool:
+    used = {uuid for rank in view.live if rank.gpu is not None for uuid in rank.gpu.uuids}
+    gpus = (gpu for node in view.hardware.values() for gpu in node.gpus if gpu.uuid in used)
+    return any((gpu.value("memory_utilization_ratio") or 0) >= _COMPUTING_RATIO for gpu in gpus)
+
+
+def _may_hold_up_the_job(rank: RankReport, graph: Graph, limit_s: float) -> bool:
+    """Return whether the fault of this rank's GPU can be why the job stands still."""
+    fault_age_s = _concern(rank).first_age_s
+    if rank.quiet_s < fault_age_s - _RUNS_AHEAD_S or rank.earlier_beat_age_s < fault_age_s:
+        return False  # It has made progress since.
+    if not graph.roots:
+        return True  # Every rank waits for the GPUs.
+    had_paused_before = rank.quiet_s > fault_age_s + limit_s
+    return rank.rank in graph.roots and not had_paused_before
 
 
 def _had_left(rank: RankReport) -> bool:
@@ -65,7 +113,7 @@ def _fault(struck: list[RankReport], cause: Cause, notes: tuple[str, ...] = ()) 
 
 
 def with_hardware(finding: Finding, view: View) -> Finding:
-    """Hardware never shortens a wait. It only explains one that has run out, or a failure."""
+    """Add what the hardware explains of a wait that has run out, or of a failure."""
     if finding.kind not in (Kind.HANG, Kind.CRASH, Kind.STARTUP):
         return finding
     blamed = view.among(culprit.rank for culprit in finding.culprits)
@@ -76,6 +124,8 @@ def with_hardware(finding: Finding, view: View) -> Finding:
             return _fault(struck, finding.cause, (finding.headline, *finding.notes))
         if silent := _with_bearing(candidates, "silent"):
             finding = _with_silent_gpus(finding, silent)
+    elif transport and (struck := [rank for rank in candidates if _is_grave(rank)]):
+        return _fault(struck, finding.cause, (finding.headline, *finding.notes))
     notes = _gpu_notes(view, blamed or candidates)
     if transport or finding.cause is Cause.COMMUNICATION:
         links = _coinciding(view, view.hardware, "link", view.gap_s)
