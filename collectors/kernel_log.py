@@ -9,14 +9,15 @@ import time
 
 from watchdog.core.hardware import Absent, XidEvent
 
-_PCI = r"(?P<domain>[0-9a-f]{4,8}):(?P<bus>[0-9a-f]{2}):(?P<device>[0-9a-f]{2})(?:\.[0-9a-f])?"
+_PCI = r"(?:(?P<domain>[0-9a-f]{4,8}):)?(?P<bus>[0-9a-f]{2}):(?P<device>[0-9a-f]{2})(?:\.[0-9a-f])?"
 _RECORD = re.compile(r"(?P<priority>\d{1,4}),\d+,\d+,[^;]*;(?P<message>.*)")
 _XID = re.compile(
     rf"(?:NVRM: |nvidia-nvswitch\d+: (?P<switch>S))Xid \((?:PCI:)?{_PCI}[^)]*\): (?P<code>\d{{1,6}}),? ?"
     r"(?:pid=(?P<pid>\d{1,9})?[^,]*, )?(?:name=[^,]*, )?(?P<text>.*)",
     re.I,
 )
-_FALLEN = re.compile(rf"NVRM: GPU (?:at )?{_PCI}: GPU has fallen off the bus", re.I)
+# The longer form has three lines. They are one record, in which the kernel spells a line break as \x0a.
+_FALLEN = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?(?:PCI:)?{_PCI}.{{0,120}}?fallen off the bus", re.I)
 _FALLEN_XID = 79
 _READ_BYTES = 16384  # /dev/kmsg refuses a read that is shorter than its next record.
 _READS_PER_POLL = 4096
@@ -35,7 +36,7 @@ def parse(line: str, after: float) -> XidEvent | None:
 
 
 def _pci(found: re.Match[str]) -> str:
-    return "{:04x}:{:02x}:{:02x}".format(*(int(found[part], 16) for part in ("domain", "bus", "device")))
+    return "{:04x}:{:02x}:{:02x}".format(*(int(found[part] or "0", 16) for part in ("domain", "bus", "device")))
 
 
 class KernelLog:

@@ -31,6 +31,18 @@ def event(message, priority=4):
     [
         (XID + "79, pid='<unknown>', name=<unknown>, GPU has fallen off the bus.", 79, None, "node"),
         ("NVRM: GPU 0000:1b:00.0: GPU has fallen off the bus.", 79, None, "node"),
+        ("NVRM: GPU 1b:00.0: GPU has fallen off the bus.", 79, None, "node"),
+        ("NVRM: Xid (PCI:1b:00): 79, GPU has fallen off the bus.", 79, None, "node"),
+        (
+            r"NVRM: The NVIDIA GPU 0000:1b:00.0\x0aNVRM: (PCI ID: 10de:2330) installed in this system has\x0a"
+            "NVRM: fallen off the bus and is not responding to commands.",
+            79,
+            None,
+            "node",
+        ),
+        *((f"{XID}{code}, an error", code, None, "node") for code in (151, 167, 169)),
+        *((f"{XID}{code}, a fatal error", code, None, "doubt") for code in (159, 166, 170)),
+        (XID + "162, power smoothing", 162, None, "note"),
         ("NVRM: Xid (0000:1b:00): 48, An uncorrectable double bit error", 48, None, "node"),
         (XID + "94, pid=71, name=python, Contained: SM", 94, 71, "process"),
         (XID + "31, pid=71, name=python, MMU Fault", 31, 71, "warning"),
@@ -52,6 +64,16 @@ def test_kernel_log_lines_are_classified(message, code, pid, severity):
     found = event(message)
     assert (found.code, found.pid, xids.classify(found).severity) == (code, pid, severity)
     assert found.pci == ("0000:05:00" if found.switch else "0000:1b:00")
+
+
+@pytest.mark.parametrize("code", range(143, 173))
+def test_the_xids_of_recent_drivers_are_known(code):
+    assert "does not know" not in xids.classify(event(f"{XID}{code}, an error")).text
+
+
+def test_the_drivers_other_messages_about_a_gpu_are_no_xid():
+    assert event("NVRM: GPU at PCI:0000:1b:00: GPU-0000aaaa-0000-0000-0000-000000000000") is None
+    assert event(r"NVRM: The NVIDIA GPU 0000:1b:00.0\x0aNVRM: installed in this system is not supported") is None
 
 
 def test_what_a_process_put_in_the_kernel_log_is_no_xid():

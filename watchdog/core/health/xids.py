@@ -13,6 +13,7 @@ LINKS = "Take the node out of use, reset its GPUs and NVSwitches, and have its N
 _RESTART = "Restart the job; the node can stay in use. If it recurs on this GPU, have it checked."
 _DEBUG = "This is usually the program's own fault: run it with CUDA_LAUNCH_BLOCKING=1, or under compute-sanitizer."
 _POWER = "Take the node out of use, and have the GPU's power cables checked."
+_SMOOTHING = "Running work can go on. Check the GPU's cooling, and tell its supplier if this lasts."
 
 
 class Meaning(NamedTuple):
@@ -23,6 +24,7 @@ class Meaning(NamedTuple):
 
 OFF_THE_BUS = 79
 FATAL = (OFF_THE_BUS, 95)  # No running work survives these. The others may need a reset, yet leave a job training.
+_NVLINK_ERRORS = (74, *range(144, 151))  # Their text says whether they were fatal.
 _ROWS: tuple[tuple[tuple[int, ...], Severity, str, str], ...] = (
     ((13,), Severity.WARNING, "a kernel raised an exception", _DEBUG),
     ((31,), Severity.WARNING, "a kernel made a bad memory access", _DEBUG),
@@ -40,13 +42,20 @@ _ROWS: tuple[tuple[tuple[int, ...], Severity, str, str], ...] = (
     ((95,), Severity.NODE, "a memory error could not be confined to one process", RESET),
     ((140,), Severity.NODE, "it did not recover from an ECC error", RESET),
     ((46, 109, 158), Severity.NODE, "it stalled, and timed out", RESET),
-    ((62,), Severity.NODE, "its internal controller halted", RESET),
+    ((62, 169), Severity.NODE, "an internal controller halted", RESET),
+    ((167,), Severity.NODE, "its PCIe link had a fatal timeout", REBOOT),
+    ((151,), Severity.NODE, "it could not renew its encryption keys", "Restart the virtual machine that has the GPU."),
+    ((159,), Severity.DOUBT, "its link to the CPU had an error", _RESTART),
+    ((166, 170), Severity.DOUBT, "an encrypted NVLink had an error", LINKS),
+    ((168,), Severity.WARNING, "it has less memory, after errors in a protected region", WATCH),
+    ((163, 164, 165), Severity.WARNING, "its power smoothing is off or wearing out", _SMOOTHING),
+    ((162,), Severity.NOTE, "its power smoothing is on again", ""),
     ((110,), Severity.NODE, "it had a security fault", RESET),
     ((143,), Severity.NODE, "it failed to initialise", RESET),
     ((119, 120), Severity.NODE, "its GSP firmware failed or does not answer", RESET),
     ((79,), Severity.NODE, "it has fallen off the bus", REBOOT),
     ((54,), Severity.NODE, "it lacks auxiliary power", _POWER),
-    ((74, *range(144, 151)), Severity.DOUBT, "it had an NVLink error", LINKS),
+    (_NVLINK_ERRORS, Severity.DOUBT, "it had an NVLink error", LINKS),
     ((136, 155), Severity.NODE, "an NVLink failed", RESET),
     ((156,), Severity.NODE, "one of its units was retired", RESET),
     ((154,), Severity.DOUBT, "the driver asks for a recovery action", RESET),
@@ -64,9 +73,9 @@ def classify(event: XidEvent) -> Meaning:
     meaning = _TABLE.get(event.code, _UNKNOWN)
     if event.code == 154:
         return _recovery(meaning, event.text.lower().rpartition(" to ")[2])
-    if meaning.severity is Severity.DOUBT and _NONFATAL.search(event.text):
+    if event.code in _NVLINK_ERRORS and _NONFATAL.search(event.text):
         return Meaning(Severity.WARNING, "it had an NVLink error that was not fatal", WATCH)
-    if meaning.severity is Severity.DOUBT and _FATAL.search(event.text):
+    if event.code in _NVLINK_ERRORS and _FATAL.search(event.text):
         return Meaning(Severity.NODE, "it had a fatal NVLink error", LINKS)
     return meaning
 
