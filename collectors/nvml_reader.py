@@ -22,12 +22,17 @@ _UNSUPPORTED = ("NotSupported", "FunctionNotFound", "ArgumentVersionMismatch", "
 _XID_EVENTS = 0x8
 _EVENT_WAIT_MS = 1000
 _RECOVERY_ACTION = 230
+# NVLink 5's counters of bad, dropped and discarded packets, of lost integrity, and of recoveries.
+_NVLINK5_ERRORS = (*range(206, 213), 215)
 _FIELD_TYPES = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 _FABRIC_DONE, _FABRIC_UNWELL = 3, (2, 3)
 _writing = threading.Lock()
 
 Json = dict[str, Any]
 Values = tuple[float, ...]
+Calls = dict[
+    tuple[str, ...], Callable[[Any], tuple[float | None, ...]]
+]  # By the names of the readings that each gives.
 
 
 def _say(**message: object) -> None:
@@ -110,11 +115,26 @@ def _active_links(handle: Any) -> list[int]:
 
 
 def _nvlinks(handle: Any) -> tuple[float, float | None]:
-    links = _active_links(handle)
-    try:
-        return len(links), sum(nvml.nvmlDeviceGetNvLinkErrorCounter(handle, n, k) for n in links for k in range(4))
-    except nvml.NVMLError:
-        return len(links), None
+    if not (links := _active_links(handle)):
+        return 0, 0
+    # Each generation has only one of the two sets of counters.
+    older = _optional(lambda: [nvml.nvmlDeviceGetNvLinkErrorCounter(handle, n, k) for n in links for k in range(4)])
+    newer = _optional(lambda: _fields(handle, [(field, link) for link in links for field in _NVLINK5_ERRORS]))
+    counts = [*(older or ()), *(newer or ())]
+    return len(links), sum(counts) if counts else None
+
+
+def _fields(handle: Any, wanted: list[tuple[int, int]]) -> Values:
+    """Return the values of the supported fields, each given by its id and its link. Raises if none is supported."""
+    values = []
+    for field in nvml.nvmlDeviceGetFieldValues(handle, wanted):
+        if not field.nvmlReturn:
+            values.append(getattr(field.value, _FIELD_TYPES[field.valueType]))
+        elif _name(error := nvml.NVMLError(field.nvmlReturn)) not in _UNSUPPORTED:
+            raise error
+    if not values:
+        raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
+    return tuple(values)
 
 
 def _fabric(handle: Any) -> Values:
@@ -129,19 +149,12 @@ def _fabric(handle: Any) -> Values:
     return info.state, info.state == _FABRIC_DONE and unwell
 
 
-def _recovery(handle: Any) -> Values:
-    field = nvml.nvmlDeviceGetFieldValues(handle, [_RECOVERY_ACTION])[0]
-    if field.nvmlReturn:
-        raise nvml.NVMLError(field.nvmlReturn)
-    return (getattr(field.value, _FIELD_TYPES[field.valueType]),)
-
-
-_QUICK: dict[tuple[str, ...], Callable[[Any], tuple[float | None, ...]]] = {
+_QUICK: Calls = {
     ("utilization_ratio", "memory_utilization_ratio"): _utilization,
     ("memory_used_bytes", "memory_total_bytes"): _memory,
     ("throttle_reasons",): _throttle,
 }
-_SLOW: dict[tuple[str, ...], Callable[[Any], tuple[float | None, ...]]] = {
+_SLOW: Calls = {
     ("power_watts",): lambda handle: (nvml.nvmlDeviceGetPowerUsage(handle) / 1000,),
     ("temperature_celsius",): _temperature,
     ("ecc_corrected",): lambda handle: (nvml.nvmlDeviceGetTotalEccErrors(handle, 0, 0),),
@@ -150,7 +163,7 @@ _SLOW: dict[tuple[str, ...], Callable[[Any], tuple[float | None, ...]]] = {
     ("nvlinks_active", "nvlink_errors"): _nvlinks,
     ("pcie_replays",): lambda handle: (nvml.nvmlDeviceGetPcieReplayCounter(handle),),
     ("fabric_state", "fabric_unhealthy"): _fabric,
-    ("recovery_action",): _recovery,
+    ("recovery_action",): lambda handle: _fields(handle, [(_RECOVERY_ACTION, 0)]),
     ("mig_enabled",): lambda handle: (nvml.nvmlDeviceGetMigMode(handle)[0],),
 }
 
@@ -160,9 +173,9 @@ def _failure(error: Exception) -> Json:
     return {"state": "unsupported" if unsupported else "failed", "error": _name(error)}
 
 
-def _readings(handle: Any, slow: bool) -> Json:
+def _readings(handle: Any, calls: Calls) -> Json:
     readings: Json = {}
-    for names, call in (_QUICK | _SLOW if slow else _QUICK).items():
+    for names, call in calls.items():
         try:
             values = [{"state": "unsupported"} if v is None else {"state": "value", "value": +v} for v in call(handle)]
         except Exception as error:
@@ -195,18 +208,16 @@ class Device:
         self.in_call = threading.Lock()
         self._handle: Any = None
         self._gpu: Json = {"index": index, "readings": {}}
+        self._slow_in = 0
 
     def serve(self) -> None:
-        slow_in = 0
         while self.asked.wait():
             self.asked.clear()
             began = time.monotonic()
             try:
                 with self.in_call:
                     self._handle = self._handle or self._open()
-                    self._read(slow=slow_in == 0)
-                failed = any(each["state"] == "failed" for each in self._gpu["readings"].values())
-                slow_in = 0 if failed else (slow_in - 1) % SLOW_EVERY
+                    self._read()
             except nvml.NVMLError as error:
                 self._gpu["readings"] = {name: _failure(error) for names in _QUICK | _SLOW for name in names}
             _say(gpu=self._gpu, at=began)
@@ -223,9 +234,15 @@ class Device:
         threading.Thread(target=_watch_events, args=(handle, self._gpu["pci"]), daemon=True).start()
         return handle
 
-    def _read(self, slow: bool) -> None:
-        readings = self._gpu["readings"]
-        readings |= _readings(self._handle, slow)
+    def _read(self) -> None:
+        """Take the slow readings in their turn, and when a quick one begins or ceases to fail. They are many calls."""
+        readings, quick = self._gpu["readings"], _readings(self._handle, _QUICK)
+        changed = any(each.get("error") != readings.get(name, {}).get("error") for name, each in quick.items())
+        slow = changed or self._slow_in == 0
+        self._slow_in = SLOW_EVERY - 1 if slow else self._slow_in - 1
+        readings |= quick
+        if slow:
+            readings |= _readings(self._handle, _SLOW)
         self._gpu["processes"] = _processes(self._handle)
         if slow and readings["mig_enabled"]["state"] == "value":
             self._gpu["instances"] = _instances(self._handle) if readings["mig_enabled"]["value"] else []

@@ -59,6 +59,14 @@ def test_every_reading_comes_through_the_real_binding(machine):
     assert machine.warnings() == machine.warnings("link_warning") == []
 
 
+def test_nvlink_5s_errors_are_read_from_its_field_values(machine):
+    machine.gpu(0, nvlink5="2 5 1")
+    machine.start().ready()
+    assert wait_for(lambda: values(machine), "a reading")["nvlink_errors"] == 6
+    machine.gpu(0, nvlink5="2 50 1")
+    machine.warning("new NVLink errors")
+
+
 def test_an_old_driver_is_read_through_its_older_calls_and_the_rest_is_unsupported(machine):
     machine.gpu(0, **dict.fromkeys(HEALTHY))
     machine.gpu(0, old_memory="1 2", old_celsius=44, old_throttle=1, old_pages_pending=0, milliwatts="error 999")

@@ -153,7 +153,7 @@ nvmlReturn_t nvmlDeviceGetNvLinkErrorCounter(
     nvmlDevice_t device, unsigned link, nvmlNvLinkErrorCounter_t counter, Number *out) {
     READ("nvlinks");
     *out = n[2];
-    return NVML_SUCCESS;
+    return access(path(INDEX(device), "nvlink5"), F_OK) ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
 }
 
 nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t device, nvmlGpuFabricInfoV_t *out) {
@@ -164,11 +164,23 @@ nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t device, nvmlGpuFabricInfoV
     return NVML_SUCCESS;
 }
 
+static nvmlReturn_t field(nvmlDevice_t device, nvmlFieldValue_t *out) {
+    if (out->fieldId == NVML_FI_DEV_GET_GPU_RECOVERY_ACTION) {
+        READ("recovery");
+        out->valueType = NVML_VALUE_TYPE_UNSIGNED_INT, out->value.uiVal = n[0];
+        return NVML_SUCCESS;
+    }
+    READ("nvlink5"); /* A link, its receive errors and its recoveries. With this file the older counters are gone. */
+    out->valueType = NVML_VALUE_TYPE_UNSIGNED_LONG_LONG;
+    if (out->fieldId == NVML_FI_DEV_NVLINK_COUNT_RCV_ERRORS) out->value.ullVal = n[1];
+    else if (out->fieldId == NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS) out->value.ullVal = n[2];
+    else return NVML_ERROR_NOT_SUPPORTED;
+    if (out->scopeId != n[0]) out->value.ullVal = 0;
+    return NVML_SUCCESS;
+}
+
 nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldValue_t *out) {
-    Number n[4] = {0};
-    int known = out->fieldId == NVML_FI_DEV_GET_GPU_RECOVERY_ACTION;
-    out->nvmlReturn = known ? numbers(INDEX(device), "recovery", n) : NVML_ERROR_NOT_SUPPORTED;
-    out->valueType = NVML_VALUE_TYPE_UNSIGNED_INT, out->value.uiVal = n[0];
+    for (int i = 0; i < count; i++) out[i].nvmlReturn = field(device, out + i);
     return NVML_SUCCESS;
 }
 

@@ -32,7 +32,7 @@ _COUNTERS = {
     "ecc_uncorrected": "Memory errors that ECC could not correct, since the driver was loaded.",
     "remapped_corrected": "Memory rows remapped after corrected errors.",
     "remapped_uncorrected": "Memory rows remapped after uncorrected errors.",
-    "nvlink_errors": "Replays, recoveries and CRC errors on its active NVLinks.",
+    "nvlink_errors": "Replays, recoveries, and bad or dropped packets on its active NVLinks.",
     "pcie_replays": "PCIe packets that were sent again.",
 }
 
