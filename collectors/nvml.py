@@ -42,6 +42,7 @@ class Nvml:
         self._asked_at: dict[int, float] = {}  # Of the oldest question that a GPU has yet to answer.
         self._count: int | None = None
         self._error = ""
+        self._releasing = False
         self._heard = asyncio.Event()
 
     def gpus(self, now: float, stale_s: float) -> list[Gpu]:
@@ -54,6 +55,15 @@ class Nvml:
     def _is_late(self, index: int, now: float, stale_s: float) -> bool:
         return now - self._asked_at.get(index, now) >= stale_s
 
+    @property
+    def is_released(self) -> bool:
+        """Whether the child has left after `release`, and so has closed the GPUs."""
+        return self._releasing and not self._has_child
+
+    @property
+    def _has_child(self) -> bool:
+        return self._listening is not None and not self._listening.done()
+
     def overdue_s(self, now: float) -> float:
         return now - min(self._asked_at.values(), default=now)
 
@@ -62,7 +72,7 @@ class Nvml:
         now = time.monotonic()
         for index in range(max(len(self._gpus), 1)):
             self._asked_at.setdefault(index, now)
-        if self._listening is None:
+        if self._listening is None or self.is_released:
             await self._start()
         self._ask()
         with contextlib.suppress(asyncio.TimeoutError):
@@ -71,12 +81,12 @@ class Nvml:
             self._fail()
 
     async def _answered(self) -> None:
-        while self._asked_at and self._listening is not None and not self._listening.done():
+        while self._asked_at and self._has_child:
             self._heard.clear()
             await self._heard.wait()
 
     async def _start(self) -> None:
-        self._count, self._error = None, ""
+        self._count, self._error, self._releasing = None, "", False
         self._child = child = await asyncio.create_subprocess_exec(
             *(sys.executable, "-c", _START, *filter(None, sys.path)),
             stdin=asyncio.subprocess.PIPE,
@@ -96,7 +106,9 @@ class Nvml:
         assert child.stdout is not None
         while not child.stdout.at_eof():
             with contextlib.suppress(ValueError, msgspec.DecodeError):  # The library may print lines of its own.
-                self._hear(msgspec.json.decode(await child.stdout.readline(), type=_Line))
+                line = msgspec.json.decode(await child.stdout.readline(), type=_Line)
+                if not self._releasing:
+                    self._hear(line)
             self._heard.set()
         await child.wait()
 
@@ -133,6 +145,13 @@ class Nvml:
         """Ask the child to leave. The next is started only once it has, so hung ones never pile up."""
         if self._child is not None and self._child.stdin is not None:
             self._child.stdin.close()
+
+    def release(self) -> None:
+        """Ask the child to leave, and forget its GPUs, which may be reset or gone by the next `read`."""
+        self.retire()
+        self._releasing = True
+        self._gpus.clear()
+        self._asked_at.clear()
 
     async def close(self, timeout_s: float) -> None:
         self.retire()

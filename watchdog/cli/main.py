@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from watchdog.cli.client import Failure, ask, ask_or_read, fetch, read_status
+from watchdog.cli.client import Failure, ask, ask_each, ask_or_read, fetch, read_status
 from watchdog.cli.install import install
 from watchdog.hook.durations import parse_duration
 
@@ -232,6 +232,22 @@ def kill(job: str | None, reason: str, socket: str | None) -> None:
     """End a job on every node, with its torchrun launchers."""
     answer = ask(socket, "kill", target=job, reason=reason[:1000].encode(errors="replace").decode())
     click.echo(f"Ending job {answer['job']}. Details: meshdog explain {answer['id']}")
+
+
+@main.command("release-gpus")
+@click.option("--for", "duration", metavar="TIME", default="10m", show_default=True, help="0 ends a release.")
+@_socket
+def release_gpus(duration: str, socket: str | None) -> None:
+    """Close this node's GPUs for a while, so that one can be reset, or MIG or the driver changed."""
+    try:
+        if (seconds := parse_duration(duration)) > _LONGEST_PAUSE_S:
+            raise ValueError("a release must expire; give a time up to 720h")
+    except ValueError as error:
+        raise Failure(f"--for: {error}") from None
+    if isinstance(answer := next(ask_each(socket, "release-gpus", seconds=seconds)), Failure):
+        raise answer
+    state = f"released for {duration}" if seconds else "read again"
+    click.echo(f"The GPUs of {answer['node']} are {state}.")
 
 
 @main.command()

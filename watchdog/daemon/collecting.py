@@ -42,6 +42,11 @@ class Collectors:
             if self.states[name].state == "ok":
                 wake.set()
 
+    def wake(self, name: str) -> None:
+        """Run a collector now, whatever its state, unless it is off."""
+        if name in self._wake:
+            self._wake[name].set()
+
     async def run(
         self,
         name: str,

@@ -1,6 +1,7 @@
 """Answers to `meshdog status` and the other commands. A user sees into, and acts on, only their own jobs."""
 
 import asyncio
+import os
 import time
 from collections import defaultdict
 from typing import Any
@@ -60,6 +61,8 @@ class Control:
             return (await self._store.whole(found)).shown(evidence=True)
         if command.name == "stacks":
             return {"jobs": [await _stacks(job) for job in self._choose(command.target, uid)]}
+        if command.name == "release-gpus":
+            return await self._release_gpus(command.seconds, uid)
         if command.name not in ("pause", "resume", "kill"):
             raise LookupError(f"this daemon has no command {command.name!r}; upgrade and restart it")
         job, *others = self._choose(command.target, uid)
@@ -72,6 +75,23 @@ class Control:
             job.gossip.pause(command.seconds if command.name == "pause" else 0, time.monotonic())
             job.context.send_gossip()
         return {"job": job.context.name, "id": id_of(job)}
+
+    async def _release_gpus(self, seconds: float, uid: int) -> dict[str, Any]:
+        if uid not in (0, os.geteuid()):
+            raise LookupError("only root, or the user who runs the daemon, may release the GPUs")
+        if not seconds:
+            self._host.hardware.open_gpus()
+            return {"node": self._host.node}
+        for job in self._roster.jobs.values():
+            uses_gpus = any(rank.alive and rank.tenancy.uuids for rank in job.context.ranks.values())
+            if uses_gpus and job.gossip.paused_until < time.monotonic() + seconds:
+                raise LookupError(
+                    f"job {job.context.name} uses GPUs here, and without NVML its work on them would look idle;"
+                    f" let it end, or first run `meshdog pause {id_of(job)}` for longer than the release"
+                )
+        if not await self._host.hardware.release_gpus(seconds):
+            raise LookupError("the GPUs are still open, since NVML is slow or hangs; try again, or else reboot")
+        return {"node": self._host.node}
 
     def _choose(self, target: str | None, uid: int) -> list[Job]:
         running = [j for j in self._roster.jobs.values() if j.context.current.living() or j.gossip.others_alive]

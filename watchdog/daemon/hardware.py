@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from collectors import fabric
 from collectors.kernel_log import KernelLog
 from collectors.nvml import Nvml
-from watchdog.core.hardware import CollectorState, Concern, Gpu, Hardware, Link, Severity, XidEvent
+from watchdog.core.hardware import Absent, CollectorState, Concern, Gpu, Hardware, Link, Severity, XidEvent
 from watchdog.core.health.gpus import SILENT_ADVICE, GpuHealth
 from watchdog.core.health.ledger import Ledger
 from watchdog.core.health.links import LinkHealth
-from watchdog.daemon.background import in_thread
+from watchdog.daemon.background import in_thread, until
 from watchdog.daemon.collecting import Collectors
 from watchdog.daemon.config import Settings
 
@@ -24,6 +24,7 @@ _HOST_PID_NAMESPACE = 0xEFFFFFFC
 _KERNEL_LOG_S, _ADDRESSES_S = 0.5, 30
 _START_PATIENCE = 3  # Without persistence mode, NVML's start wakes every GPU in turn.
 _RENEW_S = 600
+_RELEASE_S = 5
 _MAX_CONCERNS_TOLD = 16
 
 
@@ -39,6 +40,7 @@ class Monitor:
         self._settings = settings
         self._nvml = Nvml(self._take_gpu, self._take_xid)
         self._well_at = time.monotonic()
+        self._released: asyncio.TimerHandle | None = None  # It opens the GPUs again.
         self._link_health = LinkHealth(self.ledger)
         self._links: tuple[list[Link], float] = ([], 0)
         self._addresses: list[tuple[str, str]] = []
@@ -66,7 +68,24 @@ class Monitor:
     async def close(self) -> None:
         await self._nvml.close(1)
 
+    async def release_gpus(self, seconds: float) -> bool:
+        """Keep NVML closed for a while, since any client of it blocks a reset. Returns whether it has closed."""
+        if self._released is not None:
+            self._released.cancel()
+        self._released = asyncio.get_running_loop().call_later(seconds, self.open_gpus)
+        self.collectors.wake("nvml")
+        return await until(lambda: self._nvml.is_released or not self._settings.nvml, _RELEASE_S)
+
+    def open_gpus(self) -> None:
+        if self._released is not None:
+            self._released.cancel()
+            self._released = None
+            self.collectors.wake("nvml")
+
     async def _read_nvml(self) -> None:
+        if self._released is not None:
+            self._nvml.release()
+            raise Absent("the GPUs are released for a while, by `meshdog release-gpus`")
         try:
             await self._nvml.read(min(self.timeout_s, self._settings.collect_interval))
         finally:

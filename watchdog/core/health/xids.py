@@ -5,11 +5,15 @@ from typing import NamedTuple
 
 from watchdog.core.hardware import Severity, XidEvent
 
-RESET = "Take the node out of use, and reset the GPU (nvidia-smi --gpu-reset). If it recurs, have it replaced."
+_RELEASE = "Run `meshdog release-gpus` first: a reset fails while meshdog or another monitor has the GPU open."
+RESET = (
+    f"Take the node out of use, and reset the GPU (nvidia-smi --gpu-reset). {_RELEASE} If the fault recurs, have the"
+    " GPU replaced."
+)
 REBOOT = "Take the node out of use, and reboot it. If it recurs, have the GPU, its seating and its power checked."
-RESET_WHEN_FREE = "Running work can go on. Reset the GPU (nvidia-smi --gpu-reset) once it is free."
+RESET_WHEN_FREE = f"Running work can go on. Reset the GPU (nvidia-smi --gpu-reset) once it is free. {_RELEASE}"
 WATCH = "If it recurs, run the maker's diagnostics on that node."
-LINKS = "Take the node out of use, reset its GPUs and NVSwitches, and have its NVLinks checked."
+LINKS = f"Take the node out of use, reset its GPUs and NVSwitches, and have its NVLinks checked. {_RELEASE}"
 _RESTART = "Restart the job; the node can stay in use. If it recurs on this GPU, have it checked."
 _DEBUG = "This is usually the program's own fault: run it with CUDA_LAUNCH_BLOCKING=1, or under compute-sanitizer."
 _POWER = "Take the node out of use, and have the GPU's power cables checked."
