@@ -12,7 +12,10 @@ from collectors.traffic import socket_inodes
 from watchdog.core.hardware import Absent, RasReport
 
 _HANDSHAKE_S, _HANDSHAKES = 0.5, 4
+_REPORT_S = 8.0  # NCCL itself gives up on silent ranks after 6 s.
+FETCH_S = _HANDSHAKES * _HANDSHAKE_S + _REPORT_S
 _MAX_REPORT_BYTES = 16 << 20
+_MAX_JSON_RANKS = 512  # JSON takes about 550 bytes for each rank of each communicator.
 _LISTENING = "0A"
 
 
@@ -31,19 +34,28 @@ def own_listener(port: int, ranks: Iterable[Process]) -> tuple[str, int]:
     return socket.inet_ntop(family, packed) if any(packed) else loopback, port
 
 
-async def fetch(address: tuple[str, int]) -> bytes:
+async def fetch(address: tuple[str, int], world_size: int) -> bytes:
     """Asks for one report, once. Raises OSError."""
     reader, writer = await _greet(address)
     with contextlib.closing(writer):
-        # Before NCCL 2.28.7 the format is an unknown command, and the report comes as text.
-        for command in (b"TIMEOUT 1\n", b"SET FORMAT json\n"):
-            writer.write(command)
-            await reader.readline()
-        writer.write(b"VERBOSE STATUS\n")
-        report = bytearray()
-        while len(report) < _MAX_REPORT_BYTES and (data := await reader.read(1 << 16)):
-            report += data
-        return bytes(report)
+        try:
+            return await asyncio.wait_for(_read_report(reader, writer, world_size), _REPORT_S)
+        except asyncio.TimeoutError:
+            raise OSError(f"it gave no report within {_REPORT_S:.0f} s") from None
+
+
+async def _read_report(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, world_size: int) -> bytes:
+    """A large job is asked for the brief text, which lists only the ranks that stand out."""
+    in_full = world_size <= _MAX_JSON_RANKS
+    # Before NCCL 2.28.7 the format is an unknown command, and the report comes as text.
+    for command in (b"TIMEOUT 1\n", b"SET FORMAT json\n") if in_full else (b"TIMEOUT 1\n",):
+        writer.write(command)
+        await reader.readline()
+    writer.write(b"VERBOSE STATUS\n" if in_full else b"STATUS\n")
+    report = bytearray()
+    while len(report) < _MAX_REPORT_BYTES and (data := await reader.read(1 << 16)):
+        report += data
+    return bytes(report)
 
 
 async def _greet(address: tuple[str, int]) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:

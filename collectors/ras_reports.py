@@ -11,6 +11,7 @@ from watchdog.core.hardware import RasProblem, RasReport
 _MAX_PROBLEMS, _MAX_PROCESSES = 32, 16
 _ERRORS = {1: "CUDA", 2: "system", 3: "internal", 4: "argument", 5: "usage", 6: "remote", 8: "timeout"}
 _FINE = (0, 7)
+_MISSING_COMMA = re.compile(r'("nvml_dev": -?\d+)(?=\s+")')  # NCCL 2.28.7 and 2.28.9 leave it out for a missing rank.
 _HEADER = re.compile(r"(?:#\d+-\d+ \((?P<hash>\w+)\) )?(?P<kind>INCOMPLETE|DEAD|ERROR|MISMATCH|TIMEOUT)")
 _PROCESS = re.compile(r"[Pp]rocess (\d{1,9}) on node (\S{1,64})")
 _GROUP_ROW = re.compile(r"\s*\d+\s+(\d{1,9})\s.*\b(?:NOCOMM|UNKNOWN|INIT|RUNNING|FINALIZE|ABORT)\b.*")
@@ -19,7 +20,7 @@ Json = dict[str, Any]
 
 
 def from_json(text: str) -> RasReport:
-    report = json.loads(text)
+    report = json.loads(_MISSING_COMMA.sub(r"\1,", text))
     problems = [problem for each in report["communicators"] for problem in _problems(each)]
     if timeouts := int(report.get("ras", {}).get("timeouts_count", 0)):
         problems.append(RasProblem("timeout", f"{timeouts} timeout(s) while the report was gathered"))

@@ -187,7 +187,7 @@ class Ending:
         """By then every node has taken its evidence, ours is on disk, and of two issuers only one is left."""
         await asyncio.gather(asyncio.sleep(_SPREAD_S + _SNAPSHOT_S), self._job.store.flush(_FLUSH_S))
         if verdict is self.verdict:
-            self._nccl = await nccl.query(self._job.ranks_of(self.round), self._job.host)
+            self._nccl = await nccl.query(self._job.ranks_of(self.round), self._job.key.world_size, self._job.host)
 
     async def _fetch(self, verdict: Verdict) -> Dossier | None:
         gossip = self._job.gossip

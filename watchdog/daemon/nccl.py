@@ -10,7 +10,7 @@ from watchdog.core.view import View
 from watchdog.daemon.background import in_thread
 from watchdog.daemon.rank import Host, Rank
 
-QUERY_S = 8.0  # NCCL itself gives up on silent ranks after 6 s.
+QUERY_S = ras.FETCH_S
 _DEFAULT_PORT = 28028
 
 
@@ -22,10 +22,10 @@ def is_wanted(finding: Finding, view: View | None, ranks: list[Rank]) -> bool:
     return not protected and any(rank.wants_ras for rank in ranks)
 
 
-async def query(ranks: list[Rank], host: Host) -> RasReport:
+async def query(ranks: list[Rank], world_size: int, host: Host) -> RasReport:
     began = time.monotonic()
     try:
-        report = await asyncio.wait_for(_ask([rank for rank in ranks if rank.alive]), QUERY_S)
+        report = await asyncio.wait_for(_ask([rank for rank in ranks if rank.alive], world_size), QUERY_S)
     except asyncio.TimeoutError:
         report = RasReport(failure=f"it gave no report within {QUERY_S:.0f} s")
     except (Absent, OSError, ValueError) as error:
@@ -35,9 +35,9 @@ async def query(ranks: list[Rank], host: Host) -> RasReport:
     return report
 
 
-async def _ask(ranks: list[Rank]) -> RasReport:
+async def _ask(ranks: list[Rank], world_size: int) -> RasReport:
     given = next((rank.identity.variables.get("NCCL_RAS_ADDR", "") for rank in ranks), "").rpartition(":")[2]
     port = int(given) if given.isdecimal() else _DEFAULT_PORT
     address = await in_thread(lambda: ras.own_listener(port, [rank.process for rank in ranks]))
-    report = await ras.fetch(address)
+    report = await ras.fetch(address, world_size)
     return await in_thread(lambda: ras.parse(report))
