@@ -1,12 +1,13 @@
 """InfiniBand and RoCE ports from sysfs, and the node's addresses. A read may wait on the card's firmware."""
 
+import ipaddress
 import os
 import socket
 
 import psutil
 
 from collectors.processes import read_text
-from watchdog.core.hardware import PORT_ERRORS, Absent, Link
+from watchdog.core.hardware import PORT_ERRORS, Absent, InterfaceAddress, Link
 
 _COUNTERS = {
     "counters": (*PORT_ERRORS, "port_xmit_wait"),
@@ -21,7 +22,7 @@ _COUNTERS = {
         "roce_adp_retrans",
     ),
 }
-_MAX_LINKS, _MAX_ADDRESSES = 64, 32
+_MAX_LINKS, _MAX_ADDRESSES, _MAX_INTERFACE_ADDRESSES = 64, 32, 128
 
 
 def read_links(root: str) -> list[Link]:
@@ -57,13 +58,25 @@ def _state(path: str) -> str:
     return read_text(path).rpartition(":")[2].strip().lower()
 
 
-def read_addresses() -> list[tuple[str, str]]:
-    """Of the interfaces that are up, in the order in which NCCL considers them."""
+def read_interfaces() -> list[InterfaceAddress]:
+    """Return every address in the order in which NCCL meets them: IPv4 first, and then by interface."""
     down = {interface for interface, stats in psutil.net_if_stats().items() if not stats.isup}
+    indices = {name: index for index, name in socket.if_nameindex()}
     found = [
-        (interface, each.address.partition("%")[0])
+        InterfaceAddress(interface, each.address.partition("%")[0], _prefix(each.netmask), interface not in down)
         for interface, addresses in psutil.net_if_addrs().items()
         for each in addresses
-        if each.family in (socket.AF_INET, socket.AF_INET6) and interface not in down
+        if each.family in (socket.AF_INET, socket.AF_INET6)
     ]
-    return sorted(found, key=lambda pair: (pair[1].startswith("fe80"), ":" in pair[1]))[:_MAX_ADDRESSES]
+    found.sort(key=lambda each: (":" in each.address, indices.get(each.interface.partition(":")[0], 0)))
+    return found[:_MAX_INTERFACE_ADDRESSES]
+
+
+def _prefix(netmask: str | None) -> int | None:
+    return int(ipaddress.ip_address(netmask)).bit_count() if netmask else None
+
+
+def read_addresses() -> list[tuple[str, str]]:
+    """Return those of the interfaces that are up, with link-local ones last."""
+    found = [(each.interface, each.address) for each in read_interfaces() if each.up]
+    return sorted(found, key=lambda pair: pair[1].startswith("fe80"))[:_MAX_ADDRESSES]

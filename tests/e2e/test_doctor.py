@@ -43,6 +43,12 @@ def test_each_problem_of_a_node_comes_with_its_mend(folder, machine):
     )
 
 
+def test_nccls_file_and_its_comm_id_decide_the_interface(folder):
+    (folder / "nccl.conf").write_text("NCCL_SOCKET_IFNAME=nothing\nNCCL_COMM_ID=127.0.0.9:29500\n")
+    found = checks(folder, NCCL_CONF_FILE=folder / "nccl.conf")
+    assert "lo (127.0.0.1) with NCCL_COMM_ID=127.0.0.9:29500 from nccl.conf" in found["network", "ok"]
+
+
 def on_each(launch, islands, *command, env=lambda index: {}):
     for index, island in enumerate(islands):
         launch.start(*island.inside, *command, node=f"n{index}", MESHDOG_BIND=None, **env(index))

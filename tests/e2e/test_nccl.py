@@ -63,6 +63,20 @@ def test_ras_is_asked_once_after_the_verdict_is_stored_and_before_any_rank_is_en
     assert "pid 977 on 10.0.0.12" in nodes[0].run("explain", job.verdict("hang", [3])["id"]).stdout
 
 
+def test_ras_is_asked_on_the_port_that_nccls_file_gives(gloo, folder):
+    for node in range(2):
+        (folder / f"nccl-{node}.conf").write_text(f"NCCL_RAS_ADDR=localhost:{free_port()}\n")
+    body = SERVE + textwrap.dedent("""
+        ras_server.serve(address=Path(os.environ["NCCL_CONF_FILE"]).read_text())
+        train(sleep_for_ever)
+    """)
+    job = gloo(
+        body, rank_env=lambda rank: {"NCCL_CONF_FILE": f"{folder}/nccl-{rank // 2}.conf", "MESHDOG_NCCL_RAS": "on"}
+    )
+    job.assert_ended("hang", [3])
+    assert nccl_report(job, job.verdict("hang", [3]))["version"] == "2.29.7"
+
+
 def test_a_query_that_crashes_a_rank_does_not_change_the_verdict(gloo):
     job = gloo(
         SERVE + "ras_server.serve(on_query=lambda: os.kill(os.getpid(), 9)); train(sleep_for_ever)", rank_env=asking()

@@ -65,8 +65,9 @@ JSON = json.dumps(
 )
 
 
-def serve(knows_json=True, on_query=lambda: None):
-    listener = socket.create_server(("127.0.0.1", int(os.environ["NCCL_RAS_ADDR"].split(":")[1])), reuse_port=True)
+def serve(knows_json=True, on_query=lambda: None, address=None):
+    port = int((address or os.environ["NCCL_RAS_ADDR"]).split(":")[1])
+    listener = socket.create_server(("127.0.0.1", port), reuse_port=True)
 
     def answer(stream):
         report = TEXT

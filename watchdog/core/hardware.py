@@ -78,6 +78,13 @@ class Link(Fact, frozen=True):
     age_s: float = 0
 
 
+class InterfaceAddress(Fact, frozen=True):
+    interface: str
+    address: str
+    prefix: int | None = None  # The length of its subnet's, where that is known.
+    up: bool = True  # The interface has a carrier.
+
+
 class Severity(str, Enum):
     NOTE = "note"  # Kept as evidence only.
     WARNING = "warning"

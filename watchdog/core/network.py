@@ -6,11 +6,19 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from watchdog.core import words
+from watchdog.core import nccl_interface, words
+from watchdog.core.hardware import InterfaceAddress
 
-_DEFAULT_CHOICES = ("ib", "^docker,lo,virbr", "docker", "lo", "virbr")
 _MAX_TRIED = 6
-_OF_THE_NODE = ("NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", "NCCL_HOSTID", "NCCL_RAS_ADDR", "NCCL_DEBUG", "NCCL_TOPO")
+_OF_THE_NODE = (
+    "NCCL_SOCKET_IFNAME",
+    "NCCL_IB_HCA",
+    "NCCL_HOSTID",
+    "NCCL_RAS_ADDR",
+    "NCCL_DEBUG",
+    "NCCL_TOPO",
+    "NCCL_CONF_FILE",
+)
 
 
 class Check(Struct, frozen=True):
@@ -28,9 +36,20 @@ class Facts(Struct, frozen=True, omit_defaults=True):
     node: str
     machine: str  # Alike for daemons that share a network namespace.
     port: int | None = None  # On which it answers at every address, if it does.
-    addresses: tuple[tuple[str, str], ...] = ()
+    addresses: tuple[tuple[str, str], ...] = ()  # Of the interfaces that are up. Older daemons give only these.
     variables: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
+    interfaces: tuple[InterfaceAddress, ...] = ()  # Every address, in NCCL's order.
+    conf: dict[str, str] | None = None  # From the nccl.conf files. None where they were not read.
+    comm_id_address: str = ""  # What the host in NCCL_COMM_ID resolves to there.
+
+    @property
+    def settings(self) -> dict[str, str]:
+        return (self.conf or {}) | self.variables
+
+    @property
+    def all_addresses(self) -> Sequence[InterfaceAddress]:
+        return self.interfaces or [InterfaceAddress(*each) for each in self.addresses]
 
 
 class Target(Struct, frozen=True, array_like=True):
@@ -41,27 +60,19 @@ class Target(Struct, frozen=True, array_like=True):
 
 
 def _usable(facts: Facts) -> dict[str, str]:
-    family = facts.variables.get("NCCL_SOCKET_FAMILY", "")
-    found: dict[str, str] = {}
-    for interface, address in facts.addresses:
-        if address != "::1" and family != ("AF_INET" if ":" in address else "AF_INET6"):
-            found.setdefault(interface, address)
-    return found
+    found = nccl_interface.candidates(facts.all_addresses, facts.settings)
+    return {each.interface: each.address for each in found if each.up}
 
 
-def _matches(interface: str, pattern: str) -> bool:
-    excludes = pattern.startswith("^")
-    exact = (pattern := pattern.removeprefix("^")).startswith("=")
-    names = [name.partition(":")[0] for name in pattern.removeprefix("=").split(",") if name]
-    return any(interface == name if exact else interface.startswith(name) for name in names) != excludes
-
-
-def choice(facts: Facts) -> tuple[str, str] | None:
+def choice(facts: Facts) -> InterfaceAddress | None:
     """The interface and the address on which NCCL's ranks would meet."""
-    given = facts.variables.get("NCCL_SOCKET_IFNAME")
-    usable = _usable(facts).items()
-    patterns = (given,) if given else _DEFAULT_CHOICES
-    return next((each for pattern in patterns for each in usable if _matches(each[0], pattern)), None)
+    if facts.comm_id_address:
+        return nccl_interface.by_subnet(facts.all_addresses, facts.comm_id_address)
+    return nccl_interface.by_name(facts.all_addresses, facts.settings, facts.versions.get("NCCL", ""))
+
+
+def _is(target: Target, chosen: InterfaceAddress | None) -> bool:
+    return chosen is not None and (target.interface, target.address) == (chosen.interface, chosen.address)
 
 
 def machines(nodes: Iterable[Facts]) -> list[Facts]:
@@ -73,7 +84,9 @@ def machines(nodes: Iterable[Facts]) -> list[Facts]:
 def targets(facts: Facts) -> list[Target]:
     """Its chosen interface first, then those that might do instead."""
     chosen = choice(facts)
-    ordered = sorted(_usable(facts).items(), key=lambda each: (each != chosen, not _matches(each[0], "^docker,virbr")))
+    first = [(chosen.interface, chosen.address)] if chosen is not None and chosen.up else []
+    others = sorted(_usable(facts).items(), key=lambda each: each[0].startswith(("docker", "virbr")))
+    ordered = dict.fromkeys([*first, *others])
     outward = [each for each in ordered if not each[1].startswith(("127.", "fe80"))][:_MAX_TRIED]
     return [Target(facts.member, *each, facts.port) for each in outward] if facts.port is not None else []
 
@@ -83,42 +96,65 @@ def connectivity(nodes: Sequence[Facts], failed: Mapping[str, Collection[Target]
     chosen = {facts.member: choice(facts) for facts in nodes}
     names = {facts.member: facts.node for facts in nodes}
     found = [_choice_check(facts, alone=len(nodes) == 1) for facts in nodes]
+    doubts = [doubt for facts in nodes if len(nodes) > 1 and (doubt := _doubt(facts))]
     broken: dict[frozenset[str], str] = {}
     for member, its in sorted(failed.items(), key=lambda item: names[item[0]]):
-        for each in (each for each in its if (each.interface, each.address) == chosen[each.member]):
+        for each in (each for each in its if _is(each, chosen[each.member])):
             text = f"{names[member]} cannot reach {names[each.member]} on {each.interface} ({each.address})"
             broken.setdefault(frozenset((member, each.member)), text)
     if broken:
         more = f"; and {len(broken) - 4} more pairs" * (len(broken) > 4)
         found.append(Check("network", "problem", "; ".join(list(broken.values())[:4]) + more))
     elif len(nodes) > 1 and all(check.level == "ok" for check in found):
-        tried = {
-            each.member
-            for facts in nodes
-            for each in targets(facts)
-            if (each.interface, each.address) == chosen[each.member]
-        }
+        tried = {each.member for facts in nodes for each in targets(facts) if _is(each, chosen[each.member])}
         untried = [facts.node for facts in nodes if facts.member not in failed or facts.member not in tried]
         if untried:
-            return [*found, Check("network", "note", f"connections of {_some(untried)} were not tried")]
+            return [*found, *doubts, Check("network", "note", f"connections of {_some(untried)} were not tried")]
         found.append(
             Check("network", "ok", f"all {len(nodes)} nodes connect over the interfaces that NCCL would choose")
         )
     mend = _mend(nodes, failed)
-    return [Check(c.topic, c.level, c.text, mend, c.node) if c.level == "problem" else c for c in found]
+    return [Check(c.topic, c.level, c.text, mend, c.node) if c.level == "problem" else c for c in found] + doubts
 
 
 def _choice_check(facts: Facts, alone: bool) -> Check:
-    chosen, given = choice(facts), facts.variables.get("NCCL_SOCKET_IFNAME")
-    why = f"with NCCL_SOCKET_IFNAME={words.printable(given, 100)}" if given else "by default"
+    chosen = choice(facts)
     if chosen is None:
-        return Check("network", "problem", f"NCCL would find no interface {why}", node=facts.node)
-    works = alone or not chosen[1].startswith("127.")
-    text = f"NCCL would choose {chosen[0]} ({chosen[1]}) {why}" + ", which no other node can reach" * (not works)
-    return Check("network", "ok" if works else "problem", text, node=facts.node)
+        return Check("network", "problem", f"NCCL would find no interface {_why(facts)}", node=facts.node)
+    text = f"NCCL would choose {chosen.interface} ({chosen.address}) {_why(facts)}"
+    if not alone and not chosen.up:
+        return Check("network", "problem", f"{text}, which is down", node=facts.node)
+    if not alone and chosen.address.startswith("127."):
+        return Check("network", "problem", f"{text}, which no other node can reach", node=facts.node)
+    return Check("network", "ok", text, node=facts.node)
+
+
+def _why(facts: Facts) -> str:
+    if not facts.comm_id_address and not nccl_interface.given_pattern(facts.settings):
+        return "by default"
+    name = "NCCL_COMM_ID" if facts.comm_id_address else "NCCL_SOCKET_IFNAME"
+    source = "" if name in facts.variables else " from nccl.conf"
+    return f"with {name}={words.printable(facts.settings.get(name, ''), 100)}{source}"
+
+
+def _doubt(facts: Facts) -> Check | None:
+    """Return a note where NCCL's choice is not sure, or may not work and cannot be tried."""
+    chosen, mend = choice(facts), "Set NCCL_SOCKET_IFNAME to the interface that connects the nodes."
+    older = nccl_interface.by_name(facts.all_addresses, facts.settings, "2.27")
+    if "NCCL_COMM_ID" in facts.settings and facts.interfaces and not facts.comm_id_address:
+        text, mend = "the host in NCCL_COMM_ID did not resolve, so NCCL may not start", "Correct it, or unset it."
+    elif chosen is not None and chosen.address.startswith("fe80"):
+        text = f"{chosen.interface} has only a link-local address, which other nodes may not reach"
+    elif "NCCL" not in facts.versions and not facts.comm_id_address and older is not None and older != chosen:
+        text = f"NCCL's version is not known, and one before 2.28 would choose {older.interface} ({older.address})"
+    else:
+        return None
+    return Check("network", "note", text, mend, facts.node)
 
 
 def _mend(nodes: Sequence[Facts], failed: Mapping[str, Collection[Target]]) -> str:
+    if any(facts.comm_id_address for facts in nodes):
+        return "NCCL takes the interface in the subnet of NCCL_COMM_ID: give it an address that all share, or unset it."
     bad = {each for its in failed.values() for each in its}
     if len(nodes) == 1:
         return f"Set NCCL_SOCKET_IFNAME to one of {', '.join(_usable(nodes[0]))}."
@@ -133,8 +169,11 @@ def _mend(nodes: Sequence[Facts], failed: Mapping[str, Collection[Target]]) -> s
 
 def differences(nodes: Sequence[Facts]) -> list[Check]:
     found = []
-    for name in sorted({name for facts in nodes for name in facts.variables if name.startswith("NCCL_")}):
-        if text := _differs({facts.node: facts.variables.get(name, "not set") for facts in nodes}):
+    # A node whose files were not read would seem to differ from the rest.
+    with_files = all(facts.conf is not None for facts in nodes)
+    settings = {facts.node: facts.settings if with_files else facts.variables for facts in nodes}
+    for name in sorted({name for its in settings.values() for name in its if name.startswith("NCCL_")}):
+        if text := _differs({node: its.get(name, "not set") for node, its in settings.items()}):
             level: Literal["note", "problem"] = "note" if name.startswith(_OF_THE_NODE) else "problem"
             mend = "Give it one value on every node" + ", unless the nodes differ so" * (level == "note")
             found.append(Check("settings", level, f"{words.printable(name, 100)} differs: {text}", f"{mend}."))

@@ -1,10 +1,13 @@
 """Trying every pair of nodes on every interface, for `meshdog doctor` and for a job that does not start."""
 
 import asyncio
+import socket
 from collections.abc import Mapping, Sequence
 
-from collectors import fabric
-from watchdog.core import network
+from msgspec.structs import replace
+
+from collectors import fabric, nccl_conf
+from watchdog.core import nccl_interface, network
 from watchdog.core.network import Check, Facts, Target
 from watchdog.core.wire import Address, Describe, Echo, Reach
 from watchdog.daemon.background import in_thread
@@ -14,14 +17,47 @@ from watchdog.daemon.rendezvous import machine
 MAX_PEERS = 128  # In a larger job, each node tries this many of those after it.
 _CONNECT_S, _TRIES = 1.5, 2
 _OPEN_CALLS = 256
+_LOOKUP_S = 1.0  # For a home directory or a name server, either of which may hang.
 
 
 async def describe(
-    mesh: Mesh, member: str, node: str, variables: dict[str, str], versions: dict[str, str], own_network: bool = True
+    mesh: Mesh,
+    member: str,
+    node: str,
+    variables: dict[str, str],
+    versions: dict[str, str],
+    conf: dict[str, str] | None,
+    own_network: bool = True,
 ) -> Facts:
-    addresses = tuple(await in_thread(fabric.read_addresses)) if own_network else ()
     port = mesh.address[1] if mesh.listens_everywhere else None
-    return Facts(member, node, machine(), port, addresses, variables, versions)
+    facts = Facts(member, node, machine(), port, variables=variables, versions=versions, conf=conf)
+    if not own_network:
+        return facts
+    return replace(
+        facts,
+        addresses=tuple(await in_thread(fabric.read_addresses)),
+        interfaces=tuple(await in_thread(fabric.read_interfaces)),
+        comm_id_address=await _resolve(nccl_interface.comm_id_host(facts.settings)),
+    )
+
+
+async def read_conf(pid: int, uid: int, variables: dict[str, str], versions: dict[str, str]) -> dict[str, str] | None:
+    """Return what that process would find in its nccl.conf files, or None if reading them hangs."""
+    user_file = nccl_interface.user_file(variables, versions.get("NCCL", ""))
+    try:
+        return await asyncio.wait_for(in_thread(lambda: nccl_conf.read(pid, uid, user_file)), _LOOKUP_S)
+    except asyncio.TimeoutError:
+        return None
+
+
+async def _resolve(host: str) -> str:
+    if not host:
+        return ""
+    try:
+        found = await asyncio.wait_for(in_thread(lambda: socket.getaddrinfo(host, None)), _LOOKUP_S)
+    except (OSError, ValueError, asyncio.TimeoutError):
+        return ""
+    return str(found[0][4][0])
 
 
 async def unreachable(mesh: Mesh, me: str, targets: Sequence[Target]) -> tuple[Target, ...]:

@@ -7,6 +7,7 @@ from collectors import ras
 from watchdog.core.hardware import Absent, CollectorState, RasReport
 from watchdog.core.verdicts import Finding, Kind
 from watchdog.core.view import View
+from watchdog.daemon import inspection
 from watchdog.daemon.background import in_thread
 from watchdog.daemon.rank import Host, Rank
 
@@ -36,8 +37,14 @@ async def query(ranks: list[Rank], world_size: int, host: Host) -> RasReport:
 
 
 async def _ask(ranks: list[Rank], world_size: int) -> RasReport:
-    given = next((rank.identity.variables.get("NCCL_RAS_ADDR", "") for rank in ranks), "").rpartition(":")[2]
-    port = int(given) if given.isdecimal() else _DEFAULT_PORT
+    port = await _port(ranks[0]) if ranks else _DEFAULT_PORT
     address = await in_thread(lambda: ras.own_listener(port, [rank.process for rank in ranks]))
     report = await ras.fetch(address, world_size)
     return await in_thread(lambda: ras.parse(report))
+
+
+async def _port(rank: Rank) -> int:
+    variables = rank.identity.variables
+    conf = await inspection.read_conf(rank.process.pid, rank.uid, variables, rank.identity.versions)
+    given = ((conf or {}) | variables).get("NCCL_RAS_ADDR", "").rpartition(":")[2]
+    return int(given) if given.isdecimal() else _DEFAULT_PORT

@@ -89,7 +89,8 @@ async def _facts(job: JobContext) -> Facts:
     rank = next((rank for rank in job.ranks_of(job.current) if rank.alive), None)
     variables, versions = (rank.identity.variables, rank.identity.versions) if rank else ({}, {})
     own_network = rank is not None and shares_our_network(rank.process)
-    return await inspection.describe(job.mesh, job.gossip.id, job.host.node, variables, versions, own_network)
+    conf = await inspection.read_conf(rank.process.pid, rank.uid, variables, versions) if rank else None
+    return await inspection.describe(job.mesh, job.gossip.id, job.host.node, variables, versions, conf, own_network)
 
 
 async def answer(job: JobContext, request: Describe | Reach | Echo) -> object:

@@ -65,7 +65,9 @@ class _Visit:
 
     async def _facts(self) -> Facts:
         variables = {name: os.environ[name] for name in devices.variable_names(os.environ)}
-        return await inspection.describe(self._mesh, self._me.id, self._me.node, variables, checks.versions())
+        versions = checks.versions()
+        conf = await inspection.read_conf(os.getpid(), os.getuid(), variables, versions)
+        return await inspection.describe(self._mesh, self._me.id, self._me.node, variables, versions, conf)
 
     async def _answer(self, request: Request) -> object:
         if isinstance(request, Reach):

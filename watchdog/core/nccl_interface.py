@@ -1,0 +1,72 @@
+"""How NCCL chooses the interface on which its ranks meet. That depends on its settings and its version."""
+
+import ipaddress
+import re
+from collections.abc import Mapping, Sequence
+
+from watchdog.core.hardware import InterfaceAddress
+
+_DEFAULT_PATTERNS = ("ib", "^docker,lo,virbr", "docker", "lo", "virbr")
+_OLD_DEFAULT_PATTERNS = ("ib", "^docker,lo", "docker", "lo")
+
+
+def is_before(version: str, major: int, minor: int) -> bool:
+    """A version that is not known counts as a recent one."""
+    found = re.match(r"(\d{1,4})\.(\d{1,4})", version)
+    return found is not None and (int(found[1]), int(found[2])) < (major, minor)
+
+
+def user_file(variables: Mapping[str, str], version: str) -> str:
+    """Return the file that NCCL reads in place of ~/.nccl.conf, if there is one."""
+    return "" if is_before(version, 2, 23) else variables.get("NCCL_CONF_FILE", "")
+
+
+def given_pattern(settings: Mapping[str, str]) -> str:
+    pattern = settings.get("NCCL_SOCKET_IFNAME", "")
+    return pattern if len(pattern) > 1 else ""  # NCCL ignores a single character.
+
+
+def comm_id_host(settings: Mapping[str, str]) -> str:
+    """Return the host in NCCL_COMM_ID, which is HOST:PORT or [IPV6]:PORT."""
+    given = settings.get("NCCL_COMM_ID", "")
+    return given[1:].partition("]")[0].partition("%")[0] if given.startswith("[") else given.partition(":")[0]
+
+
+def matches(interface: str, pattern: str) -> bool:
+    excludes = pattern.startswith("^")
+    exact = (pattern := pattern.removeprefix("^")).startswith("=")
+    names = [name.partition(":")[0] for name in pattern.removeprefix("=").split(",") if name]
+    return any(interface == name if exact else interface.startswith(name) for name in names) != excludes
+
+
+def candidates(addresses: Sequence[InterfaceAddress], settings: Mapping[str, str]) -> list[InterfaceAddress]:
+    """Return the first address of each interface, among those of the family that NCCL may use."""
+    family = settings.get("NCCL_SOCKET_FAMILY", "")
+    found: dict[str, InterfaceAddress] = {}
+    for each in addresses:
+        if each.address != "::1" and family != ("AF_INET" if ":" in each.address else "AF_INET6"):
+            found.setdefault(each.interface, each)
+    return list(found.values())
+
+
+def by_name(
+    addresses: Sequence[InterfaceAddress], settings: Mapping[str, str], version: str
+) -> InterfaceAddress | None:
+    """Return NCCL's usual choice. Before 2.28 it skips neither libvirt's bridges nor interfaces that are down."""
+    is_old = is_before(version, 2, 28)
+    defaults = _OLD_DEFAULT_PATTERNS if is_old else _DEFAULT_PATTERNS
+    patterns = (given,) if (given := given_pattern(settings)) else defaults
+    usable = [each for each in candidates(addresses, settings) if each.up or is_old]
+    return next((each for pattern in patterns for each in usable if matches(each.interface, pattern)), None)
+
+
+def by_subnet(addresses: Sequence[InterfaceAddress], root: str) -> InterfaceAddress | None:
+    """Return NCCL's choice where NCCL_COMM_ID gives the address `root`. No other setting counts then."""
+    return next((each for each in addresses if _is_in_subnet(root, each)), None)
+
+
+def _is_in_subnet(address: str, own: InterfaceAddress) -> bool:
+    try:
+        return ipaddress.ip_address(address) in ipaddress.ip_network(f"{own.address}/{own.prefix}", strict=False)
+    except ValueError:
+        return False
