@@ -95,7 +95,7 @@ SPARED = {
     "a GPU computes": {"hardware": with_memory_busy(0.4)},
     "the rank had paused long before": {"quiet_s": 40, "struck": IDLE},
     "the rank has finished": {"struck": IDLE | {"done": True}, "peer": IDLE | {"done": True}},
-    "a rank is unwatched": {"world_size": 3},
+    "a rank is unwatched": {"world_size": 3, "struck": IDLE},
     "the GPU is only presumed": {"sure": False},
     "the fault is another process's": {"fault": XID + "94, pid=5, name=python, Contained"},
     "the job has a longer deadlock timeout": {"limits": Limits(deadlock=60)},
