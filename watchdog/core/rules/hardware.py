@@ -10,7 +10,7 @@ from watchdog.core.hardware import Concern, Severity
 from watchdog.core.samples import RankReport
 from watchdog.core.verdicts import Budget, Cause, Decision, Finding, Kind, blame
 from watchdog.core.view import View
-from watchdog.core.waits import Graph
+from watchdog.core.wait_graph import Graph
 
 _GPU_WORDS = re.compile("cuda|nccl|cublas|cudnn|gpu|device", re.I)
 _FATAL_SIGNALS = (-6, -7, -11)  # How native code gives up: SIGABRT, SIGBUS and SIGSEGV.
@@ -49,7 +49,7 @@ def judge_gpu_standstill(view: View, graph: Graph) -> Decision | None:
         return None
     # Waiters may spin, so of them only data on the move counts as work.
     work_ages = (
-        min(rank.work_age_s, rank.activity_age_s) if rank.rank in graph.roots else rank.traffic_age_s
+        min(rank.work_age_s, rank.activity_age_s) if graph.counts_work_of(rank.rank) else rank.traffic_age_s
         for rank in view.live
     )
     still_s = min(view.gap_s, max(_concern(rank).first_age_s for rank in struck), *work_ages)
