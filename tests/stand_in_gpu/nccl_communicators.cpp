@@ -53,9 +53,9 @@ bool Exchange::poll() {
   return true;
 }
 
-bool Exchange::wait() {
+ncclResult_t Exchange::wait() {
   spin_until([&] { return poll() || comm_->aborted; });
-  return !comm_->aborted;
+  return comm_->aborted ? ncclInternalError : from_cuda(sticky_error);
 }
 
 ncclResult_t from_cuda(cudaError_t error) {
@@ -77,7 +77,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int rank) {
   if (sticky_error) return from_cuda(sticky_error);
   *comm = new ncclComm(id.internal, rank, size);
-  return Exchange(*comm, "init", "").wait() ? ncclSuccess : ncclInternalError;
+  return Exchange(*comm, "init", "").wait();
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank, ncclConfig_t*) {
@@ -90,7 +90,7 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* ch
   SplitRequest mine{color, key};
   Exchange exchange(parent, name, std::string(reinterpret_cast<char*>(&mine), sizeof mine));
   *child = nullptr;
-  if (!exchange.wait()) return ncclInternalError;
+  if (auto error = exchange.wait()) return error;
   if (color == NCCL_SPLIT_NOCOLOR) return ncclSuccess;
   int rank = 0;
   int size = 0;

@@ -41,8 +41,8 @@ class Exchange {
   Exchange(ncclComm_t comm, std::string tag, std::string mine);
   // Takes what has come, and returns whether that is everything.
   bool poll();
-  // Spins on the host, as NCCL's bootstrap does. Returns false if the communicator is aborted first.
-  bool wait();
+  // Spins on the host, as NCCL's bootstrap does. Fails after an abort, or if a kernel has faulted meanwhile.
+  ncclResult_t wait();
 
   std::vector<std::string> parts;
 

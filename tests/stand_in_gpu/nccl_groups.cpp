@@ -129,7 +129,7 @@ ncclResult_t ncclGroupEnd() {
   if (sticky_error) return from_cuda(sticky_error);
   connect_group(group);
   if (any_aborted(group)) return ncclInternalError;
-  return from_cuda(launch_group(group));
+  return from_cuda(sticky_error ? sticky_error.load() : launch_group(group));
 }
 
 }  // extern "C"
