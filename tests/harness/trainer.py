@@ -1,11 +1,11 @@
 """What the tests' training scripts share. Each script starts with `from trainer import *`."""
 
-import ctypes  # noqa: F401
+import ctypes
 import os
 import signal
 import subprocess  # noqa: F401
 import sys  # noqa: F401
-import threading  # noqa: F401
+import threading
 import time
 from pathlib import Path
 
@@ -99,6 +99,15 @@ def compute(seconds):
     until = time.monotonic() + seconds
     while time.monotonic() < until:
         sum(range(1000))
+
+
+def compute_natively(seconds):
+    """Burn a core in one native call, with the GIL released."""
+    libc, lock = ctypes.CDLL(None), ctypes.byref(ctypes.c_int())
+    libc.pthread_spin_init(lock, 0)
+    libc.pthread_spin_lock(lock)
+    threading.Timer(seconds, libc.pthread_spin_unlock, [lock]).start()
+    libc.pthread_spin_lock(lock)
 
 
 def write_slowly(name, seconds):

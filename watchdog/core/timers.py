@@ -54,10 +54,9 @@ class SpinMeter:
             return
         last, self._last = self._last, (process_cpu_s, heartbeat.python_cpu_s, now)
         if last is not None:
+            # The hook reads its clocks a little earlier, so this may be negative. The errors cancel.
             native_s = (process_cpu_s - last[0]) - (heartbeat.python_cpu_s - last[1])
-            self.total_s += min(
-                max(native_s, 0), (now - last[2]) * heartbeat.spinning_groups * _SPINNING_CORES_PER_GROUP
-            )
+            self.total_s += min(native_s, (now - last[2]) * heartbeat.spinning_groups * _SPINNING_CORES_PER_GROUP)
 
 
 class RankTimers:

@@ -3,11 +3,10 @@
 import contextlib
 import math
 import time
-from collections import defaultdict
 from typing import Any
 
-from watchdog.hook import call_kinds, entries, groups, recorders
-from watchdog.hook.entries import Entry, Status
+from watchdog.hook import call_kinds, groups, recorders
+from watchdog.hook.entries import Entry, Ring, Status
 from watchdog.hook.groups import GLOO, LEGACY_NCCL, distributed, is_on_gpu
 from watchdog.hook.recorder_settings import why_unreadable
 from watchdog.hook.stacks import Frame
@@ -114,49 +113,21 @@ class Collectives:
             dumps = {name: self._entries(name, newest_failed) for name in self._status}
             newest = [dump[-1] for dump in dumps.values() if dump and newest_failed]
             failed = max(newest, key=lambda entry: entry["time_created_ns"], default=None)
-            by_group: dict[tuple[str, str], list[Entry]] = defaultdict(list)
-            for name, dump in dumps.items():
-                for entry in dump:
-                    by_group[name, entry["process_group"][0]].append(entry)
+            rings = {
+                name: Ring(name, dumps.get(name, []), self._status.get(name, {}), failed) for name in self._backends
+            }
             described = []
             for group, backends in groups.backends():
                 name, members = str(group.group_name), groups.members(group)
-                for backend_name, backend in sorted(backends.items(), reverse=True):
+                for backend in sorted(backends.keys() & rings.keys(), reverse=True):
                     # The two backends of one group are told apart by a suffix on the CPU's.
-                    suffix = f":{backend_name}" if len(backends) > 1 and not is_on_gpu(backend_name) else ""
-                    description = groups.describe(name + suffix, members, getattr(group, "group_desc", None))
-                    own = by_group[backend_name, name]
-                    described.append(description | self._progress(backend_name, backend, members, own, stack, failed))
+                    suffix = f":{backend}" if len(backends) > 1 and not is_on_gpu(backend) else ""
+                    progress = rings[backend].progress(name, members, groups.issued(backends[backend]), stack)
+                    description = getattr(group, "group_desc", None)
+                    described.append(groups.describe(name + suffix, members, description) | progress)
         except Exception:
             return []
         return described
-
-    def _progress(
-        self,
-        name: str,
-        backend: Any,
-        members: list[int],
-        own: list[Entry],
-        stack: list[Frame],
-        failed: Entry | None,
-    ) -> dict[str, Any]:
-        issued, status = groups.issued(backend), self._status.get(name, {})
-        progress: dict[str, Any] = {"on_gpu": True, "issued": issued} if is_on_gpu(name) else {}
-        if not (own := _since_creation(own, issued)):
-            # The status does not name its groups, so look for one that has come exactly this far.
-            settled = is_on_gpu(name) and any(each.enqueued == each.completed == issued for each in status.values())
-            return progress | {"finished": issued if settled else 0}
-        found, counters = entries.operations(own), status.get(own[-1]["pg_id"], Status())
-        timed = any(each.started >= 0 for each in status.values())
-        transfers = entries.transfers(found, counters, timed, members, self._last_finished_record(name))
-        return progress | entries.collectives(found, counters, timed, stack, failed) | {"transfers": transfers}
-
-    def _last_finished_record(self, name: str) -> int | None:
-        """Return the id of the newest finished collective, for a recorder that retires batches as it issues them."""
-        if name in (GLOO, LEGACY_NCCL):
-            return None
-        finished = (entry for entry in reversed(self._dumps[name][1]) if entry["retired"] and not entry["is_p2p"])
-        return next((int(entry["record_id"]) for entry in finished), -1)
 
     def _entries(self, name: str, has_failed: bool) -> list[Entry]:
         """Return a recorder's entries, or none if reading them might disturb the trainer."""
@@ -172,19 +143,6 @@ class Collectives:
         if has_failed or name not in self._dumps or (is_on_gpu(name) and self._dumps[name][0] < thread.ran_at):
             self._dumps[name] = time.monotonic(), recorders.read_entries(name, with_sites=pending or has_failed)
         return self._dumps[name][1]
-
-
-def _since_creation(own: list[Entry], issued: int | None) -> list[Entry]:
-    """Leave out the entries of an earlier group of the same name, which the ring keeps after a re-initialisation."""
-    start = len(own) - 1
-    while start > 0 and (
-        own[start - 1]["pg_id"] == own[start]["pg_id"]
-        and own[start - 1]["collective_seq_id"] <= own[start]["collective_seq_id"]
-    ):
-        start -= 1
-    # One may be recorded just before it is counted.
-    is_old = issued is not None and any(e["collective_seq_id"] > issued + (not e["retired"]) for e in own[-2:])
-    return [] if is_old else own[start:]
 
 
 def _say_unreadable(reason: str) -> None:

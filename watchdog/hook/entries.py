@@ -1,4 +1,4 @@
-"""Turns one process group's Flight Recorder entries into the collectives and transfers that the judge reads.
+"""Turns a Flight Recorder's entries into each group's collectives and transfers.
 
 An entry that is not retired is not always pending. NCCL never retires the parts of a batch or of an uneven gather, nor
 a send that a CUDA graph captured. torch 2.15 errs the other way, and retires a batch's sends as it issues them.
@@ -6,8 +6,10 @@ a send that a CUDA graph captured. torch 2.15 errs the other way, and retires a 
 
 import math
 import re
+from collections import defaultdict
 from typing import Any, NamedTuple
 
+from watchdog.hook.groups import GLOO, LEGACY_NCCL, is_on_gpu
 from watchdog.hook.stacks import Frame, clean
 
 Entry = dict[str, Any]
@@ -44,11 +46,72 @@ def statuses(dump: Entry) -> dict[int, Status]:
     }
 
 
-def operations(entries: list[Entry]) -> list[Operation]:
+class Ring:
+    """One recorder's entries, which may be none, and its groups' counters. `failed` is an entry whose call raised."""
+
+    def __init__(
+        self, backend: str, entries: list[Entry], status: dict[int, Status], failed: Entry | None = None
+    ) -> None:
+        self._on_gpu, self._status, self._failed = is_on_gpu(backend), status, failed
+        self._timed = any(each.started >= 0 for each in status.values())
+        self._by_group: dict[str, list[Entry]] = defaultdict(list)
+        for entry in _without_a_cut_operation(entries):
+            self._by_group[entry["process_group"][0]].append(entry)
+        self._last_finished_record = None
+        if backend not in (GLOO, LEGACY_NCCL):
+            finished = (entry for entry in reversed(entries) if entry["retired"] and not entry["is_p2p"])
+            self._last_finished_record = next((entry["record_id"] for entry in finished), -1)
+
+    def progress(self, group: str, members: list[int], issued: int | None, stack: list[Frame]) -> dict[str, Any]:
+        """Return how far this rank has come in a group. `issued` is the group's own count of collectives."""
+        counts: dict[str, Any] = {"on_gpu": True, "issued": issued} if self._on_gpu else {}
+        own = _since_creation(self._by_group[group], issued)
+        found = _operations(own)
+        if not found:
+            # The status does not name its groups, so look for one that has come exactly this far.
+            settled = any(each.enqueued == each.completed == issued for each in self._status.values())
+            return counts | {"finished": issued if settled and self._on_gpu else 0}
+        status = self._status.get(own[-1]["pg_id"], Status())
+        transfers = _transfers(found, status, self._timed, members, self._last_finished_record)
+        return counts | _collectives(found, status, self._timed, stack, self._failed) | {"transfers": transfers}
+
+
+def _without_a_cut_operation(entries: list[Entry]) -> list[Entry]:
+    """A ring that has wrapped may begin in the middle of a coalesced operation, whose size would then be wrong."""
+    if not entries or entries[0]["record_id"] == 0:
+        return entries
+    end = next(
+        (index for index, entry in enumerate(entries) if not _has_the_numbers_of(entry, entries[0])), len(entries)
+    )
+    return entries[end:] if _closes(entries[end - 1]) else entries
+
+
+def _has_the_numbers_of(entry: Entry, other: Entry) -> bool:
+    return all(entry.get(key) == other.get(key) for key in ("pg_id", "collective_seq_id", "p2p_seq_id"))
+
+
+def _closes(entry: Entry) -> bool:
+    return bool(entry["profiling_name"].endswith("coalesced")) and not entry.get("input_sizes")
+
+
+def _since_creation(own: list[Entry], issued: int | None) -> list[Entry]:
+    """Leave out the entries of an earlier group of the same name, which the ring keeps after a re-initialisation."""
+    start = len(own) - 1
+    while start > 0 and (
+        own[start - 1]["pg_id"] == own[start]["pg_id"]
+        and own[start - 1]["collective_seq_id"] <= own[start]["collective_seq_id"]
+    ):
+        start -= 1
+    # One may be recorded just before it is counted.
+    is_old = issued is not None and any(e["collective_seq_id"] > issued + (not e["retired"]) for e in own[-2:])
+    return [] if is_old else own[start:]
+
+
+def _operations(entries: list[Entry]) -> list[Operation]:
     """Join the parts of each coalesced operation to the entry that closes it, which has no tensors of its own."""
     found: list[Operation] = []
     for entry in entries:
-        if not entry["profiling_name"].endswith("coalesced") or entry.get("input_sizes"):
+        if not _closes(entry):
             found.append(Operation(entry, [entry]))
             continue
         parts: list[Entry] = []
@@ -61,20 +124,18 @@ def operations(entries: list[Entry]) -> list[Operation]:
 
 def _is_part_of(operation: Operation, closing: Entry) -> bool:
     entry = operation.entry
-    numbers = ("collective_seq_id", "p2p_seq_id")
-    alone = operation.parts[0] is entry
-    return alone and not entry["retired"] and all(entry.get(key) == closing.get(key) for key in numbers)
+    return operation.parts[0] is entry and not entry["retired"] and _has_the_numbers_of(entry, closing)
 
 
-def collectives(
+def _collectives(
     found: list[Operation], status: Status, timed: bool, stack: list[Frame], failed: Entry | None
 ) -> dict[str, Any]:
     """Return the oldest pending collectives, the latest ones, and the highest number that has finished."""
     own = [operation for operation in found if not operation.is_transfer]
     numbers = [operation.entry["collective_seq_id"] for operation in own]
     finished = max((seq for seq, each in zip(numbers, own, strict=True) if _has_finished(each, failed)), default=0)
-    # After a send or a receive, the status no longer speaks of collectives.
-    agrees = status.is_pending or (status.enqueued >= 0 and bool(found) and found[-1].is_transfer)
+    # Beside sends and receives, equal counters may be a chance.
+    agrees = status.is_pending or (status.enqueued >= 0 and len(own) < len(found))
     pending = [
         index for index, each in enumerate(own) if each.entry is failed or (agrees and numbers[index] > finished)
     ]
@@ -85,7 +146,7 @@ def collectives(
     return {"collectives": described, "finished": finished}
 
 
-def transfers(
+def _transfers(
     found: list[Operation], status: Status, timed: bool, members: list[int], retired_at_issue_since: int | None
 ) -> list[dict[str, Any]]:
     """Return the oldest send to, and receive from, each peer that may not have finished.

@@ -1,6 +1,7 @@
 """Whether the training thread still runs Python, and how much CPU time Python's threads use."""
 
 import contextlib
+import os
 import threading
 import time
 from types import FrameType
@@ -80,11 +81,12 @@ class PythonCpu:
 
     def total_ns(self) -> int:
         readings = {}
-        for thread in threading.enumerate():
-            if thread.native_id and thread.ident != threading.get_ident():
-                with contextlib.suppress(OSError):
+        # After a fork, `threading` may still give the parent's id for the main thread, whose id is the pid.
+        for thread in {os.getpid(), *(each.native_id for each in threading.enumerate())} - {threading.get_native_id()}:
+            with contextlib.suppress(OSError):
+                if thread is not None:
                     # Linux's id of a thread's clock. pthread_getcpuclockid may crash on a thread that has ended.
-                    readings[thread.native_id] = time.clock_gettime_ns(~thread.native_id << 3 | 6)
+                    readings[thread] = time.clock_gettime_ns(~thread << 3 | 6)
         self._total_ns += sum(max(0, ns - self._by_thread.get(thread, 0)) for thread, ns in readings.items())
         self._by_thread = readings
         return self._total_ns

@@ -20,7 +20,10 @@ def judge_deadlock(view: View, graph: Graph) -> Decision | None:
     if (found := find_deadlock(view, graph)) is None:
         return None
     waiters, finding = found
-    budget = Budget("deadlock", view.limits.deadlock, quiet_s(view, waiters))
+    used_s = quiet_s(view, waiters)
+    if not finding.culprits:  # Ranks that have only just stopped are yet to be asked, and may break the tie.
+        used_s = max(used_s / 2, view.gap_s)
+    budget = Budget("deadlock", view.limits.deadlock, used_s)
     finding = replace(finding, advice=f"{finding.advice} {how_to_allow(budget)}")
     return Decision("deadlocked", finding.headline, finding, budget)
 

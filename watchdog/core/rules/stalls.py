@@ -5,10 +5,10 @@ from msgspec.structs import replace
 from watchdog.core import words
 from watchdog.core.rules import absences, deadlocks, deaths
 from watchdog.core.rules.suspects import how_to_allow, minority, only_one, phase_budget, portrait, without_spinners
-from watchdog.core.samples import RankReport
+from watchdog.core.samples import Call, RankReport
 from watchdog.core.verdicts import Budget, Cause, Culprit, Decision, Finding, Kind, blame
 from watchdog.core.view import View
-from watchdog.core.wait_graph import ROOTED, Graph, runs_no_collective
+from watchdog.core.wait_graph import ROOTED, Graph, runs_no_collective, uses_nccl
 from watchdog.core.waits import Wait, groups_of
 
 _TIMING = "TORCH_NCCL_ENABLE_TIMING=1 (from torch 2.15, with TORCH_DIST_USE_NCCL2=0)"
@@ -57,7 +57,7 @@ def _excuses(view: View, graph: Graph, roots: list[RankReport]) -> list[Budget]:
 
     excuses = [budget for rank in view.live if (budget := phase_budget(rank, limits.busy, gap_s))]
     working = (rank for rank in view.live if graph.counts_work_of(rank.rank))
-    excuses += [unless_idle(rank.work_age_s) for rank in working if rank.phase is None]
+    excuses += [unless_idle(_work_age_s(rank)) for rank in working if rank.phase is None]
     # One that has finished an earlier run is still tearing down, whatever has started since.
     leaving = (rank for rank in view.live if rank.carried and rank.finished)
     excuses += [Budget("teardown", limits.teardown, rank.idle_s) for rank in leaving if rank.quiet_s < busy_s]
@@ -73,6 +73,11 @@ def _excuses(view: View, graph: Graph, roots: list[RankReport]) -> list[Budget]:
         latest = max(excuses, key=lambda each: each.left_s)
         excuses += [unless_idle(min(stills))] if latest.name == idle else []
     return excuses
+
+
+def _work_age_s(rank: RankReport) -> float:
+    """A rank that waits for its own GPU is not idle, however little CPU time it uses meanwhile."""
+    return 0 if rank.call == Call.SYNCHRONIZE else rank.work_age_s
 
 
 def _is_out_of_sight(view: View, graph: Graph) -> bool:
@@ -98,6 +103,10 @@ def _finding(view: View, graph: Graph, roots: list[RankReport], unseen: frozense
         return replace(desync, advice=f"{desync.advice} {advice}")
 
     candidates = roots if finishing else [rank for rank in roots if not rank.finished] or roots
+    if candidates and all(_may_spin(view, rank) for rank in candidates):
+        # They may wait in something that nothing shows, and then for a rank that no visible wait points at.
+        others = (rank for rank in view.live if rank.rank not in graph.waiting | graph.roots and not rank.finished)
+        candidates = candidates + [rank for rank in others if rank.work_age_s >= view.limits.stall]
     culprits, sure = _single_out(view, graph, candidates, budget)
     if unseen and not any(rank.stopped for rank in culprits):
         culprits = []
@@ -108,12 +117,13 @@ def _finding(view: View, graph: Graph, roots: list[RankReport], unseen: frozense
         if rank.rank in graph.stuck_gpus:
             notes.append(f"the GPU of rank {rank.rank} {graph.stuck_gpus[rank.rank]}")
         else:
-            notes += portrait(rank, working=rank.work_age_s < min(view.limits.stall, rank.quiet_s / 2))
+            notes += portrait(rank, working=_work_age_s(rank) < min(view.limits.stall, rank.quiet_s / 2))
     if unseen:
         silent = ", ".join(sorted(each.node for each in view.absences)[:3])
         notes.append(f"no daemon watches {words.ranks(unseen)}" + f"; silent: {silent}" * bool(silent))
     if not sure:
-        notes.append("no collective is visible, so this blame is less sure: it rests on stacks and beats")
+        reason = "not every wait is visible" if graph.waiting else "no collective is visible"
+        notes.append(f"{reason}, so this blame is less sure: it rests on stacks and beats")
     if graph.stuck_gpus:
         advice = f"Look for a kernel that never ends (CUDA_LAUNCH_BLOCKING=1 shows which), then at that GPU. {advice}"
     elif not (culprits or suspects):
@@ -174,6 +184,11 @@ def _advice_with_no_suspect(view: View, graph: Graph) -> str:
     return f"A kernel may never end, or a transfer may be stuck. To learn which, run with {_TIMING}."
 
 
+def _may_spin(view: View, rank: RankReport) -> bool:
+    """Return whether it has long been busy in one native call, which on NCCL may be a wait."""
+    return uses_nccl(rank) and (rank.still_s or 0) > view.limits.stall > _work_age_s(rank)
+
+
 def _single_out(
     view: View, graph: Graph, candidates: list[RankReport], budget: Budget
 ) -> tuple[list[RankReport], bool]:
@@ -184,10 +199,11 @@ def _single_out(
         return found, True
     if budget.name.startswith("phase ") and (found := only_one(candidates, lambda rank: rank.phase)):
         return found, True
-    if len(candidates := without_spinners(candidates, graph)) == 1:
-        return candidates, candidates[0].rank in graph.missing
+    if len(others := without_spinners(candidates, graph)) == 1:
+        return others, graph.missing.intersection(rank.rank for rank in candidates) == {others[0].rank}
+    candidates = others
     if budget.name == "busy" and (found := only_one(candidates, lambda rank: rank.work_age_s < view.limits.stall)):
-        return found, bool(graph.waiting)
+        return ([], True) if _may_spin(view, found[0]) else (found, bool(graph.waiting))
     if graph.waiting:
         return [], True
     furthest = max(rank.beats for rank in candidates)

@@ -33,7 +33,7 @@ def without_spinners(ranks: list[RankReport], graph: Graph) -> list[RankReport]:
 
     def may_spin(rank: RankReport) -> bool:
         if rank.responsive:
-            return rank.call == Call.SYNCHRONIZE and uses_nccl(rank) and rank.rank not in missing
+            return rank.call == Call.SYNCHRONIZE and uses_nccl(rank)
         is_active = rank.activity_age_s < rank.quiet_s / 2 or (rank.counters is not None and rank.counters.pending)
         return has_absentee and is_active and not rank.stopped
 
