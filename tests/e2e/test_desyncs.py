@@ -77,3 +77,43 @@ def test_steps_that_stay_too_far_apart_end_a_job_that_asks_for_it(plain, ends):
     """
     _, report = ends(plain, body, "desync", [3], env={"MESHDOG_MAX_STEP_SKEW": 20})
     assert "more than 20 apart" in report
+
+
+def test_a_group_that_only_its_members_create(gloo, ends):
+    body = """
+        warm_up()
+        if RANK < 3:
+            dist.new_group([0, 1, 2])
+        mark("fault")
+        everybody = dist.new_group([0, 1, 2, 3])
+        warm_up(10**9, together=lambda: sync(everybody))
+    """
+    _, report = ends(gloo, body, "desync", [3], timeouts=PATIENT)
+    assert "Every rank must call new_group()" in report
+    assert "network" not in report
+
+
+def test_a_rank_that_skips_a_group_of_others_is_out_of_step_in_its_next_one(gloo):
+    body = """
+        warm_up()
+        if not LAST:
+            dist.new_group([0, 1])
+        dist.new_group([2, 3])
+        warm_up(10**9)
+    """
+    assert "Every rank must call new_group()" in gloo(body, timeouts=PATIENT).assert_ended("desync", [3])
+
+
+def test_a_rank_that_leaves_parameters_unused_is_told_of_ddps_flag(gloo):
+    body = """
+        class Model(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.always, self.mostly = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+            def forward(self, batch, skip):
+                return self.always(batch if skip else self.mostly(batch))
+        model = torch.nn.parallel.DistributedDataParallel(Model())
+        for step in steps(together=lambda: dist.broadcast(torch.ones(1), 0)):
+            model(torch.ones(4), faulty(step)).sum().backward()
+    """
+    assert "find_unused_parameters=True" in gloo(body, timeouts=PATIENT).assert_ended("desync", [3])

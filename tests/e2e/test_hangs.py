@@ -115,6 +115,19 @@ def test_a_sleeping_pipeline_stage_is_named_while_its_neighbours_block_in_send_a
     assert "in recv" in report
 
 
+def test_stages_that_wait_inside_torchs_pipeline_schedule_are_waiters(gloo, ends):
+    body = """
+        from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+        stage = PipelineStage(torch.nn.Linear(4, 4), RANK, WORLD, torch.device("cpu"))
+        schedule, batch = Schedule1F1B(stage, 4, loss_fn=torch.nn.functional.mse_loss), torch.ones(8, 4)
+        for step in steps(together=lambda: schedule.step(*[batch][: RANK == 0], target=batch if LAST else None)):
+            if faulty(step, rank=1):
+                sleep_for_ever()
+    """
+    _, report = ends(gloo, body, "hang", [1])
+    assert "ranks 0,2-3 have waited" in report
+
+
 def test_blame_follows_a_chain_of_waits_across_subgroups(gloo, ends):
     body = """
         tensor_parallel = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][RANK // 2]

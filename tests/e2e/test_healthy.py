@@ -52,6 +52,35 @@ def test_a_checkpoint_is_written_slowly_in_small_chunks(gloo, by_child):
     gloo(body).assert_left_alone()
 
 
+def test_a_thread_of_rank_0_sleeps_uninterruptibly_as_in_a_long_fsync(gloo):
+    body = """
+        def block_in_the_kernel():
+            # The parent of a vfork sleeps uninterruptibly until its child, which here only sleeps, has exited.
+            libc, stack, vfork = ctypes.CDLL(None), ctypes.create_string_buffer(1 << 16), 0x4000
+            top = ctypes.c_void_p(ctypes.addressof(stack) + len(stack) & ~15)
+            os.waitpid(libc.clone(libc.usleep, top, vfork | signal.SIGCHLD, int(LONG * 1e6)), 0)
+        for step in steps(20):
+            if faulty(step, rank=0):
+                (writer := threading.Thread(target=block_in_the_kernel)).start()
+                writer.join()
+    """
+    gloo(body).assert_left_alone()
+
+
+@pytest.mark.parametrize("work", ["compute", "compute_natively"])
+def test_rank_0_works_with_a_collective_that_the_others_have_yet_to_issue(gloo, work):
+    body = f"""
+        other = dist.new_group()
+        warm_up()
+        if RANK == 0:
+            early = dist.all_reduce(torch.ones(4), group=other, async_op=True)
+            {work}(LONG)
+        sync()
+        early.wait() if RANK == 0 else sync(other)
+    """
+    gloo(body).assert_left_alone()
+
+
 def test_ranks_load_each_epoch_at_different_speeds_and_the_first_beats_meanwhile(gloo):
     body = """
         for epoch in range(2):

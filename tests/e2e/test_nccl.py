@@ -41,6 +41,25 @@ def test_a_failed_connect_names_both_ends_and_the_interface_settings(gloo):
     assert "node1 has " in report
 
 
+def test_a_broken_fabric_blames_its_node_and_keeps_the_last_error(gloo):
+    body = """
+        warm_up()
+        if RANK >= 2:
+            keep_sockets_open()
+            raise dist.DistBackendError(
+                f"NCCL error in: NCCLUtils.cpp:93, unhandled cuda error, NCCL version 2.29.3{' ' * 5000}\\n"
+                "Last error:\\nFailed to bind NVLink SHARP (NVLS) Multicast memory of size 2097152 : CUDA error 1"
+            )
+        warm_up(10**9)
+    """
+    job = gloo(body)
+    report = job.assert_ended("crash", [2, 3])
+    assert "NCCL failed on node1" in report
+    assert "Last error: Failed to bind NVLink SHARP" in report
+    assert "Fabric Manager" in report
+    assert job.verdict("crash", [2, 3])["severity"] == "critical"
+
+
 @pytest.mark.parametrize(("knows_json", "version"), [(True, "2.29.7"), (False, "2.26.2")])
 def test_ras_is_asked_once_after_the_verdict_is_stored_and_before_any_rank_is_ended(gloo, nodes, knows_json, version):
     body = SERVE + textwrap.dedent(f"""

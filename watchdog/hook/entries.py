@@ -103,7 +103,7 @@ def _since_creation(own: list[Entry], issued: int | None) -> list[Entry]:
     ):
         start -= 1
     # One may be recorded just before it is counted.
-    is_old = issued is not None and any(e["collective_seq_id"] > issued + (not e["retired"]) for e in own[-2:])
+    is_old = issued is not None and any(e["collective_seq_id"] > issued + (not e["retired"]) for e in own[start:][-2:])
     return [] if is_old else own[start:]
 
 

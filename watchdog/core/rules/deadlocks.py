@@ -36,7 +36,9 @@ def find_deadlock(view: View, graph: Graph) -> tuple[frozenset[int], Finding] | 
 def _created_differently(view: View, graph: Graph) -> tuple[frozenset[int], Finding] | None:
     """torch names a group by how many were created before it, so ranks that skip one never meet again."""
     for wait in graph.waits:
-        others = [rank for rank in view.among(wait.unknown & graph.waiting) if _has_passed(rank, wait.group)]
+        absent = view.among(wait.unknown & graph.waiting)
+        created = _created(view.ranks[min(wait.waiters)])
+        others = [r for r in absent if _has_passed(r, wait.group, created) or _blocks_on_creators(r, wait, graph)]
         if not others:
             continue
         members = view.among(graph.waiting)
@@ -44,8 +46,8 @@ def _created_differently(view: View, graph: Graph) -> tuple[frozenset[int], Find
         theirs = _named(others[0], wait.group.name)
         notes = [
             f"for {words.ranks(wait.waiters)}, {title(wait.group)} has {_members(view, wait.group)};"
-            f" for rank {others[0].rank}, the group of that number"
-            + (f" has {_members(view, theirs)}" if theirs else " is one of which it is no member"),
+            f" for rank {others[0].rank} "
+            + (f"the group of that number has {_members(view, theirs)}" if theirs else "there is no such group"),
             graph.describe(view),
         ]
         advice = "Every rank must call new_group() for every group, in the same order, even if it is no member."
@@ -71,7 +73,7 @@ def _named(rank: RankReport, name: str) -> Group | None:
     return next((Group(name, group.members) for group in groups_of(rank) if group.name == name), None)
 
 
-def _has_passed(rank: RankReport, group: Group) -> bool:
+def _has_passed(rank: RankReport, group: Group, waiters_created: int) -> bool:
     """Return whether the rank has given this group's name to another group, and so can never join it."""
     if (own := _named(rank, group.name)) is not None:
         return identity(own) != identity(group)
@@ -80,7 +82,16 @@ def _has_passed(rank: RankReport, group: Group) -> bool:
         return False
     in_the_making = any(function == "new_group" for _, _, function in rank.stack)
     is_counted = number.isdecimal() and len(number) < 10  # Other names are hashes.
-    return is_counted and _created(rank) - in_the_making > int(number)
+    # With equal counts, it may just have destroyed the group after doing its part.
+    return is_counted and _created(rank) != waiters_created and _created(rank) - in_the_making > int(number) > 0
+
+
+def _blocks_on_creators(rank: RankReport, creation: Wait, graph: Graph) -> bool:
+    """Return whether the rank is held in a collective by ranks that wait for it to create a group."""
+    held_in = (wait for wait in graph.waits if rank.rank in wait.waiters and rank.rank in wait.issued)
+    return creation.group.creating and any(
+        wait.issued[rank.rank].blocking and wait.missing & creation.waiters for wait in held_in
+    )
 
 
 def _members(view: View, group: Group) -> str:

@@ -188,13 +188,14 @@ def _behind_victims(view: View, graph: Graph, victims: list[RankReport]) -> Find
     roots = without_spinners([rank for rank in view.live if rank.rank in graph.roots], graph)
     if not graph.roots & view.unseen and (culprits := only_one(roots, lambda _: True)):
         awaited = culprits[0]
-        return Finding(
+        hang = Finding(
             Kind.HANG,
             f"{words.who(awaited)} hung {words.at_step(awaited)}, until a rank that waited for it gave up",
             blame(awaited),
             notes=(*portrait(awaited, working=awaited.activity_age_s < awaited.quiet_s), note),
             advice="If this pause is expected, raise timeout= of init_process_group() and new_group().",
         )
+        return replace(hang, notes=(*hang.notes, *explained[0][1].notes)) if explained else hang
     suspects = tuple(sorted(graph.roots - {rank.rank for rank in victims}))
     finding = _unexplained(first, suspects, (note,))
     if any(wait.missing for wait in graph.waits):  # Ranks are seen to be elsewhere, which no network explains.

@@ -1,0 +1,76 @@
+"""What the hook and NVML add on NCCL, and what the hook must not do there."""
+
+import pytest
+from harness.hardware import take_gpus
+
+HOOKS_CALLS = "cuda_calls(next(each for each in threading.enumerate() if each.name == 'meshdog').native_id)"
+
+
+def test_the_hook_calls_cuda_only_once_a_rank_has_stood_still(stand_in):
+    body = f"""
+        warm_up(60, together=ddp_step())
+        assert {HOOKS_CALLS} == 0
+        with watchdog.phase("pause", timeout=60):
+            if RANK == 0:
+                compute(3)
+            reduce_step()
+        print("calls", RANK, {HOOKS_CALLS} > 0)
+    """
+    # That a waiter's hook then does call it shows that calls are counted. torch 2.15's own backend needs none.
+    job = stand_in(body, size=2, env={"TORCH_DIST_USE_NCCL2": 0}, timeouts={"stall": 4})
+    job.assert_left_alone()
+    assert "calls 0 False" in job.log()
+    assert "calls 1 True" in job.log()
+
+
+@pytest.mark.parametrize("pause", ["compute(2)", "time.sleep(2)"])
+def test_a_slow_graph_capture_at_the_third_beat_is_not_broken(nccl, pause):
+    body = f"""
+        warm_up(3, together=send_step)
+        def slowly():
+            dist.recv(vector(), 0) if RANK else dist.send(vector(), 1)  # Recorded, and never retired.
+            watchdog.beat()
+            with watchdog.phase("capture", timeout=60):
+                {pause}
+        warm_up(3, together=graph_step(while_capturing=slowly))
+    """
+    nccl(body, size=2).assert_left_alone()
+
+
+def on_gpus(stand_in, machines, body):
+    job = stand_in(body, nodes=[machine.daemon for machine in machines])
+    return take_gpus(job, machines)
+
+
+def show_gpus(machines, ranks, **readings):
+    for rank in ranks:
+        machines[rank // 2].gpu(rank % 2, **readings)
+
+
+def test_nvml_shows_the_waiters_of_a_collective_inside_a_cuda_graph(stand_in, machines):
+    body = """
+        for step in steps(together=graph_step(), pace=0):
+            if LAST and os.path.exists("strike"):
+                sleep_for_ever()
+    """
+    job = on_gpus(stand_in, machines, body)
+    show_gpus(machines, range(3), utilization=100, memory_utilization=0)
+    job.touch("strike")
+    report = job.assert_ended("hang", [3])
+    assert "ranks 0-2 have waited" in report
+
+
+def test_a_long_kernel_that_uses_its_memory_is_work_although_every_rank_waits(stand_in, machines):
+    body = """
+        while not os.path.exists("strike"):
+            watchdog.beat(0)
+            time.sleep(0.05)
+        warm_up(3, together=reduce_step)
+        gpu_work(LONG * LAST)
+        warm_up(3, together=reduce_step)
+    """
+    job = on_gpus(stand_in, machines, body)
+    show_gpus(machines, range(4), utilization=100)
+    show_gpus(machines, [3], memory_utilization=40)
+    job.touch("strike")
+    job.assert_left_alone()

@@ -1,0 +1,59 @@
+"""Scripts that never import `watchdog`, under `meshdog run` on NCCL. Each Python here imports torch for itself."""
+
+import shutil
+import textwrap
+
+import pytest
+from harness.jobs import HERE, SHORT
+from harness.sidecars import RUN, UNCHANGED, Launch
+
+ON_A_GPU = """
+from cuda_helpers import *
+from cuda_steps import *
+torch.cuda.set_device(int(os.environ["RANK"]))
+dist.init_process_group("nccl")
+"""
+both = pytest.mark.parametrize("hang", ["", "1"], ids=["healthy", "hang"])
+
+
+def prepare(folder, cuda_env, script, **options):
+    launch = Launch(folder, UNCHANGED + ON_A_GPU + textwrap.dedent(script), **cuda_env.variables, **options)
+    for module in ("cuda_helpers.py", "cuda_steps.py"):
+        shutil.copy(HERE / module, launch.folder)
+    return launch
+
+
+def start_ranks(launch, cuda_env):
+    for rank in range(2):
+        launch.rank(rank, command=(*RUN, cuda_env.python, "train.py"))
+    return launch
+
+
+@both
+def test_ddp_under_torchrun_on_two_nodes_with_the_recorder_on_whatever_the_torch(folder, cuda_env, hang):
+    launch = prepare(folder, cuda_env, "train(ddp_step())", HANG=hang)
+    for node in range(2):
+        place = ["--nnodes=2", f"--node-rank={node}", f"--master-port={launch.port}"]
+        launch.start(*RUN, cuda_env.python, "-m", "torch.distributed.run", *place, "train.py")
+    if incident := launch.assert_outcome(2):
+        assert "hung at step 19" in incident["summary"]
+        assert "in all_reduce #" in incident["notes"][0]
+    assert "cannot be read" not in launch.log()
+
+
+def test_steps_inside_a_cuda_graph_are_steps(folder, cuda_env):
+    script = """
+        step = graph_step()
+        train(lambda: [step() for _ in range(4)])
+    """
+    start_ranks(prepare(folder, cuda_env, script, timeouts=SHORT | {"busy": 3}), cuda_env).assert_finished(2)
+
+
+def test_a_server_that_idles_after_the_collectives_of_its_start_is_left_alone(folder, cuda_env):
+    script = """
+        for _ in range(15):
+            reduce_step()
+        time.sleep(4)
+        train(lambda: None)
+    """
+    start_ranks(prepare(folder, cuda_env, script), cuda_env).assert_finished(2)
