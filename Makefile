@@ -10,7 +10,7 @@ PYTEST := TEST_CUDA_ENV=$(CUDA_ENV) $(BIN)/pytest
 IN_PARALLEL := -n 3 --dist worksteal
 
 .PHONY: demo check test test-all test-nccl test-gpu lint simulate setup
-.PHONY: bench bench-overhead bench-latency bench-scale bench-daemons
+.PHONY: bench bench-overhead bench-recorder bench-latency bench-scale bench-daemons
 
 demo: setup
 	$(BIN)/meshdog demo $(ARGS)
@@ -52,6 +52,9 @@ bench: setup
 
 bench-overhead: setup
 	$(BIN)/python benchmarks/overhead.py $(ARGS)
+
+bench-recorder: $(CUDA_ENV)/stand-in/libcuda.so.1
+	LD_PRELOAD=$(abspath $<) PYTHONPATH=. $(CUDA_ENV)/bin/python benchmarks/recorder.py
 
 bench-latency: setup
 	$(BIN)/python benchmarks/latency.py $(ARGS)

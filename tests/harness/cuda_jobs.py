@@ -6,11 +6,12 @@ import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from harness.jobs import HERE, ForkServer, Job
+from harness.jobs import HERE, SHORT, ForkServer, Job
 from harness.processes import free_port
 
 ROOT = HERE.parent.parent
 STAND_IN_GPUS = 8
+TIMEOUTS = SHORT | {"stall": 3, "deadlock": 2, "uneven": 6}  # torch 2.15 looks at its collectives once a second.
 # What the steps in cuda_steps.py import, at a second or more for each rank.
 SLOW_IMPORTS = ["torch.distributed.fsdp", "torch.distributed.pipelining", "torch.distributed.tensor.parallel"]
 
@@ -52,10 +53,10 @@ class CudaForkServer(ForkServer):
 
 
 class CudaJob(Job):
-    def __init__(self, folder, nodes, body, *, forks, env=None, **options):
+    def __init__(self, folder, nodes, body, *, forks, env=None, timeouts=TIMEOUTS, **options):
         self.python, self._gpus = forks.cuda_env.python, forks.cuda_env.gpus
         env = forks.cuda_env.variables | {"TEST_BACKEND": "nccl"} | (env or {})
-        super().__init__(folder, nodes, body, forks=forks, env=env, **options)
+        super().__init__(folder, nodes, body, forks=forks, env=env, timeouts=timeouts, **options)
 
     def _prepare_folder(self):
         super()._prepare_folder()

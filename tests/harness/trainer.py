@@ -30,6 +30,7 @@ if os.environ["TEST_TORCH"] == "1":
         from cuda_steps import *  # noqa: F403
 
         DEVICE = choose_gpu(RANK, WORLD)
+        watchdog.init()  # Before the first group, so that it turns an older torch's recorder on.
     if os.environ.get("TEST_OWN_GROUP") != "1":
         dist.init_process_group(BACKEND)
 

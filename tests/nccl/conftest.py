@@ -11,7 +11,7 @@ CUDA_ENV = ROOT / os.environ.get("TEST_CUDA_ENV", ".venv-cuda/2.14.1")
 
 def _read_env(gpus):
     if not (CUDA_ENV / "bin/python").exists():
-        pytest.skip(f"needs a CUDA build of torch in {CUDA_ENV}; see tests/stand_in_gpu/README.md")
+        pytest.skip(f"needs a CUDA build of torch in {CUDA_ENV}; `make test-nccl` installs it")
     return CudaEnv.read(CUDA_ENV, gpus)
 
 

@@ -1,12 +1,12 @@
 """Broken jobs on torch's NCCL process group: each is ended, and the cause is named."""
 
 import pytest
-from harness.jobs import SHORT
+from harness.cuda_jobs import TIMEOUTS
 
 RECORDER_OFF = {"TORCH_FR_BUFFER_SIZE": 0, "TORCH_NCCL_TRACE_BUFFER_SIZE": 0}
 BLOCKING_WAIT = {"TORCH_NCCL_BLOCKING_WAIT": 1}
 TIMING = {"TORCH_NCCL_ENABLE_TIMING": 1}
-PATIENT = SHORT | {"stall": 600}
+PATIENT = TIMEOUTS | {"stall": 600}
 
 
 def fault(step, rank=3, action="sleep_for_ever()", before=""):
@@ -132,11 +132,10 @@ def test_a_sleeping_rank_is_named_although_its_open_receive_makes_nccl_spin(nccl
 
 
 def test_a_waiter_that_holds_the_gil_is_not_taken_for_the_culprit(nccl):
-    action = "sleep_for_ever()"
-    body = f"""
+    body = """
         for step in steps(together=reduce_step, pace=0):
             if faulty(step):
-                {action}
+                sleep_for_ever()
             if (step, RANK) == (FAULT_STEP, 0):
                 dist.all_reduce(vector(1))
                 time.sleep(0.5)

@@ -28,7 +28,8 @@ def test_a_slow_graph_capture_at_the_third_beat_is_not_broken(nccl, pause):
     body = f"""
         warm_up(3, together=send_step)
         def slowly():
-            dist.recv(vector(), 0) if RANK else dist.send(vector(), 1)  # Recorded, and never retired.
+            if torch.__version__ >= "2.8":  # Even without the hook, torch 2.6 fails to capture a send here.
+                dist.recv(vector(), 0) if RANK else dist.send(vector(), 1)  # Recorded, and never retired.
             watchdog.beat()
             with watchdog.phase("capture", timeout=60):
                 {pause}

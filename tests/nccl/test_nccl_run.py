@@ -4,7 +4,8 @@ import shutil
 import textwrap
 
 import pytest
-from harness.jobs import HERE, SHORT
+from harness.cuda_jobs import TIMEOUTS
+from harness.jobs import HERE
 from harness.sidecars import RUN, UNCHANGED, Launch
 
 ON_A_GPU = """
@@ -16,8 +17,8 @@ dist.init_process_group("nccl")
 both = pytest.mark.parametrize("hang", ["", "1"], ids=["healthy", "hang"])
 
 
-def prepare(folder, cuda_env, script, **options):
-    launch = Launch(folder, UNCHANGED + ON_A_GPU + textwrap.dedent(script), **cuda_env.variables, **options)
+def prepare(folder, cuda_env, script, timeouts=TIMEOUTS, **options):
+    launch = Launch(folder, UNCHANGED + ON_A_GPU + textwrap.dedent(script), timeouts, **cuda_env.variables, **options)
     for module in ("cuda_helpers.py", "cuda_steps.py"):
         shutil.copy(HERE / module, launch.folder)
     return launch
@@ -39,21 +40,22 @@ def test_ddp_under_torchrun_on_two_nodes_with_the_recorder_on_whatever_the_torch
         assert "hung at step 19" in incident["summary"]
         assert "in all_reduce #" in incident["notes"][0]
     assert "cannot be read" not in launch.log()
+    assert "BUFFER_SIZE" not in launch.log()  # A newer torch warns of the older name.
 
 
 def test_steps_inside_a_cuda_graph_are_steps(folder, cuda_env):
     script = """
         step = graph_step()
-        train(lambda: [step() for _ in range(4)])
+        train(lambda: [step() for _ in range(6)])
     """
-    start_ranks(prepare(folder, cuda_env, script, timeouts=SHORT | {"busy": 3}), cuda_env).assert_finished(2)
+    start_ranks(prepare(folder, cuda_env, script, timeouts=TIMEOUTS | {"busy": 4}), cuda_env).assert_finished(2)
 
 
 def test_a_server_that_idles_after_the_collectives_of_its_start_is_left_alone(folder, cuda_env):
     script = """
         for _ in range(15):
             reduce_step()
-        time.sleep(4)
+        time.sleep(10)
         train(lambda: None)
     """
     start_ranks(prepare(folder, cuda_env, script), cuda_env).assert_finished(2)

@@ -25,7 +25,8 @@ def with_torch(monkeypatch):
     ("version", "env", "expected"),
     [
         ("2.6.0+cu124", {}, {OLD: "2000"}),
-        ("2.10.0", {}, {OLD: "2000"}),
+        ("2.10.0", {}, {NEW: "2000"}),
+        ("2.6.0", {NEW: "50"}, {NEW: "50", OLD: "50"}),
         ("2.11.0", {}, {}),
         ("2.6.0", {OLD: "0"}, {OLD: "0"}),
         ("2.9.0", {NEW: "50"}, {NEW: "50"}),
@@ -39,13 +40,24 @@ def test_the_recorder_is_turned_on_where_torch_leaves_it_off_and_the_user_has_no
     assert env == expected
 
 
+def test_meshdog_run_gives_a_size_that_yields_to_the_users_and_to_the_scripts(with_torch):
+    recorder_settings.turn_on_for_command(chosen := {OLD: "0"})
+    assert chosen == {OLD: "0"}
+    recorder_settings.turn_on_for_command(env := with_torch("2.14.1"))
+    assert env[NEW] == "2000"
+    env[OLD] = "20000"
+    recorder_settings.turn_on_here()
+    assert NEW not in env
+
+
 @pytest.mark.parametrize(
     ("version", "backend", "env", "words"),
     [
         ("2.14.1", "nccl", {}, None),
         ("2.15.0", "nccl2", {NEW: "0"}, f"set {NEW}=2000"),
         ("2.14.1", "nccl", {NEW: "10", OLD: "0"}, None),
-        ("2.9.0", "gloo", {}, f"set {OLD}=2000"),
+        ("2.9.0", "gloo", {}, f"set {NEW}=2000"),
+        ("2.6.0", "nccl", {NEW: "2000"}, f"set {OLD}=2000"),
         ("2.6.0", "nccl", {OLD: "2000"}, None),
         ("2.6.0", "gloo", {OLD: "2000"}, "torch 2.8"),
         ("2.4.1", "nccl", {OLD: "2000"}, "torch 2.5"),

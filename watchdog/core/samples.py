@@ -128,7 +128,7 @@ class Transfer(Sample, frozen=True):
 class Group(Sample, frozen=True):
     name: str
     members: tuple[Int64, ...] = ()  # Empty for the whole job.
-    collectives: tuple[Collective, ...] = ()
+    collectives: tuple[Collective, ...] = ()  # Oldest first.
     transfers: tuple[Transfer, ...] = ()
     description: str = ""  # Such as a device mesh's dimension.
     on_gpu: bool = False

@@ -64,7 +64,9 @@ def build_graph(view: View) -> Graph:
     blocked = {rank.rank for rank in view.ranks.values() if _is_blocked(view, rank)}
     waits = find_waits(view, blocked)
     seen = frozenset().union(*(wait.waiters for wait in waits))
-    blind = frozenset(rank.rank for rank in view.live if rank.rank in blocked - seen and _seems_to_wait(rank))
+    blind = frozenset(
+        rank.rank for rank in view.live if rank.rank in blocked and rank.rank not in seen and _seems_to_wait(rank)
+    )
     waiting = seen | blind | _waiting_with_the_gil(view, waits)
     confirmed = frozenset().union(*(wait.waiters for wait in waits if wait.confirmed))
     probable = frozenset(rank.rank for rank in view.among(waiting) if not _surely_waits(rank, rank.rank in confirmed))
@@ -150,12 +152,14 @@ def _stuck_gpus(view: View, waits: list[Wait]) -> dict[int, str]:
             continue
         started = frozenset(number for number, each in wait.issued.items() if each.started) | wait.finished
         is_rooted = wait.issued[min(wait.waiters)].operation in ROOTED
+        not_started = f"has not started {wait.name}, although {_have(started)}"
+        not_finished = f"has not finished {wait.name}, although {_have(wait.finished)}"
         for number in wait.waiters if started else ():
             if wait.issued[number].started is False:
                 if runs_no_collective(view.ranks[number]):
-                    stuck[number] = f"has not started {wait.name}, although {_have(started)}"
+                    stuck[number] = not_started
             elif wait.finished and not is_rooted:
-                stuck.setdefault(number, f"has not finished {wait.name}, although {_have(wait.finished)}")
+                stuck.setdefault(number, not_finished)
     return stuck
 
 

@@ -66,22 +66,26 @@ def of_group(group: Group) -> str:
     return "" if group.name.partition(":")[0] == "0" else f" of {title(group)}"
 
 
-def _collectives(group: Group) -> list[Collective]:
+def _is_believed(collective: Collective) -> bool:
     """An older hook gives no type, and misreads coalesced operations."""
-    return [each for each in group.collectives if each.dtype or not each.operation.endswith(("coalesced", "_oop"))]
+    return bool(collective.dtype) or not collective.operation.endswith(("coalesced", "_oop"))
 
 
 def _finished(group: Group) -> int:
-    return max([group.finished, *(each.seq for each in _collectives(group) if not each.pending)])
+    newest = next((each.seq for each in reversed(group.collectives) if not each.pending), 0)
+    return max(group.finished, newest)
 
 
 def pending_in(group: Group) -> list[Collective]:
+    """An entry is pending only if no later one has finished."""
+    if not group.collectives or not group.collectives[-1].pending:
+        return []
     finished = _finished(group)
-    return [each for each in _collectives(group) if each.pending and each.seq > finished]
+    return [each for each in group.collectives if each.pending and each.seq > finished and _is_believed(each)]
 
 
 def _reached(group: Group) -> int:
-    return max((each.seq for each in group.collectives), default=group.issued or 0)
+    return group.collectives[-1].seq if group.collectives else group.issued or 0
 
 
 def _with_silent(view: View, wait: Wait, silent: set[int]) -> Wait:
@@ -106,7 +110,12 @@ def _in_collectives(view: View, members: Members, blocked: Collection[int]) -> I
         if number in blocked and (pending := pending_in(group)):
             oldest[pending[0].seq].add(number)
     for seq, waiters in sorted(oldest.items())[:_MAX_WAITS_PER_GROUP]:
-        issued = {number: each for number, group in members.items() for each in _collectives(group) if each.seq == seq}
+        issued = {
+            number: each
+            for number, group in members.items()
+            for each in group.collectives
+            if each.seq == seq and _is_believed(each)
+        }
         group = members[min(waiters)]
         wait = Wait(
             f"{issued[min(waiters)].operation} #{seq}{of_group(group)}",

@@ -10,7 +10,7 @@ import sys
 import weakref
 from typing import Any
 
-from watchdog.hook import calls, record, sockets
+from watchdog.hook import calls, record, recorder_settings, sockets
 
 _COLLECTIVES_OF_START_UP = 10
 _ALONE = (0, 1)
@@ -53,6 +53,7 @@ class Automatic:
             link.cells[record.REPLAYS] += 1
 
     def _before_rendezvous(self, url: str, rank: int = -1, world_size: int = -1, **options: object) -> None:
+        recorder_settings.turn_on_here()
         self._join((rank, world_size) if 0 <= rank < world_size else None)
 
     def _with_group(self, group: Any) -> None:

@@ -66,7 +66,10 @@ def init(job: str | None = None, rank: int | None = None, world_size: int | None
     _become_a_rank()
     _start({"job": job, "rank": rank, "world_size": world_size}, daemon)
     if _link is not None:
+        from watchdog.hook import recorder_settings
+
         _link.announced = True
+        recorder_settings.turn_on_here()
 
 
 def join(place: tuple[int, int] | None, forked_too: bool = True, is_worker: bool = False) -> Link | None:

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from watchdog.hook import memory_files, reasons, record, recorder_settings, sockets, stacks
+from watchdog.hook import memory_files, reasons, record, sockets, stacks
 from watchdog.hook.exits import Exits
 from watchdog.hook.identity import Identity
 from watchdog.hook.phases import Phases
@@ -40,7 +40,6 @@ def start_link(given: dict[str, Any], daemon: bool = False) -> "Link | None":
         return None
     if daemon:
         _ensure_sidecar()
-    recorder_settings.turn_on_here()
     return Link(given)
 
 

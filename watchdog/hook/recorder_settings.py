@@ -6,47 +6,62 @@ from collections.abc import MutableMapping
 
 from watchdog.hook.groups import GLOO, distributed, is_on_gpu
 
-# The first that is set wins. Every torch reads the second.
-_SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
-_BLOCKING_WAIT_VARIABLES = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+_SIZE = "TORCH_FR_BUFFER_SIZE"
+_OLD_SIZE = "TORCH_NCCL_TRACE_BUFFER_SIZE"  # It yields to the other, and a torch that knows both warns of it.
+_SET_BY_RUN = "_MESHDOG_SIZED_RECORDER"
 _DEFAULT_SIZE = "2000"  # torch's own, where the recorder is on.
+_BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+_STATUS_SINCE = (2, 5)
+_NEW_NAME_SINCE = _GLOO_SINCE = (2, 8)
 _ON_BY_DEFAULT_SINCE = (2, 11)
 
 
-def turn_on(env: MutableMapping[str, str]) -> None:
-    """Give the recorders a size, unless the user has chosen one."""
-    if not any(env.get(name) for name in _SIZE_VARIABLES):
-        env[_SIZE_VARIABLES[1]] = _DEFAULT_SIZE
+def turn_on_for_command(env: MutableMapping[str, str]) -> None:
+    """Give the recorders a size unless the user has chosen one. `turn_on_here` adapts it to the command's torch."""
+    if not (env.get(_SIZE) or env.get(_OLD_SIZE)):
+        env.update({_SIZE: _DEFAULT_SIZE, _SET_BY_RUN: "1"})
 
 
 def turn_on_here() -> None:
-    """Turn the recorders on for this process, if its torch may need that. The first process group reads the size."""
-    if distributed() is None and _torch_version() < _ON_BY_DEFAULT_SINCE:
-        turn_on(os.environ)
+    """Turn the recorders on if this torch leaves them off. The first process group reads the size, once."""
+    env, version = os.environ, _torch_version()
+    if version is None or distributed() is not None:
+        return
+    if env.get(_OLD_SIZE):
+        if env.get(_SET_BY_RUN) and env.get(_SIZE) == _DEFAULT_SIZE:
+            del env[_SIZE]  # The script has chosen since `meshdog run` did.
+    elif version < _ON_BY_DEFAULT_SINCE:
+        env[_size_variable(version)] = env.get(_SIZE) or _DEFAULT_SIZE
 
 
 def why_unreadable(backend: str) -> str | None:
     """Return why the settings or the version of torch hide this backend's collectives, and what helps."""
-    if is_on_gpu(backend):
-        name = next((name for name in _BLOCKING_WAIT_VARIABLES if name in os.environ), "")
-        if name and os.environ[name].lower() in ("1", "y", "yes", "t", "true"):
-            return f"under {name} torch does not note which have finished; unset it"
-    version = _torch_version()
-    if backend == GLOO and version < (2, 8):
+    env, version = os.environ, _torch_version() or _ON_BY_DEFAULT_SINCE
+    blocking = next((name for name in _BLOCKING_WAIT if name in env), "")
+    if is_on_gpu(backend) and env.get(blocking, "").lower() in ("1", "y", "yes", "t", "true"):
+        return f"under {blocking} torch does not note which have finished; unset it"
+    if backend == GLOO and version < _GLOO_SINCE:
         return "this torch does not record gloo's; use torch 2.8 or later"
-    if version < (2, 5):
+    if version < _STATUS_SINCE:
         return "this torch does not say which have finished; use torch 2.5 or later"
-    name = next((name for name in _SIZE_VARIABLES if os.environ.get(name)), "")
-    if name and os.environ[name].strip() == "0":
-        return f"torch's Flight Recorder is off; set {name}={_DEFAULT_SIZE}"
-    if not name and version < _ON_BY_DEFAULT_SINCE:
-        return f"torch's Flight Recorder is off; set {_SIZE_VARIABLES[1]}={_DEFAULT_SIZE} before the job starts"
+    name = _size_variable(version)
+    size = env.get(name) or env.get(_OLD_SIZE)
+    if size.strip() == "0" if size else version < _ON_BY_DEFAULT_SINCE:
+        return f"torch's Flight Recorder is off; set {name}={_DEFAULT_SIZE} before the job starts"
     return None
 
 
-def _torch_version() -> tuple[int, ...]:
-    """Return (0,) while torch is not imported."""
+def _size_variable(version: tuple[int, ...]) -> str:
+    return _SIZE if version >= _NEW_NAME_SINCE else _OLD_SIZE
+
+
+def _torch_version() -> tuple[int, ...] | None:
+    """Return the major and minor version without importing torch, or None if there is no torch."""
     try:
-        return tuple(map(int, str(vars(sys.modules["torch"])["__version__"]).split(".")[:2]))
-    except (KeyError, ValueError):
-        return (0,)
+        if (text := vars(sys.modules.get("torch", sys)).get("__version__")) is None:
+            from importlib.metadata import version
+
+            text = version("torch")
+        return tuple(map(int, str(text).split(".")[:2]))
+    except Exception:
+        return None

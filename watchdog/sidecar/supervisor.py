@@ -101,7 +101,7 @@ class Supervisor:
             self._dismiss()
             return env
         env |= {"MESHDOG_SOCKET": ready["socket"], sockets.UNDER_RUN: str(os.getpid())}
-        recorder_settings.turn_on(env)
+        recorder_settings.turn_on_for_command(env)
         if self._automatic:
             env["PYTHONPATH"] = os.pathsep.join(filter(None, (_BOOT, env.get("PYTHONPATH"))))
         return env

@@ -105,7 +105,8 @@ def _finding(view: View, graph: Graph, roots: list[RankReport], unseen: frozense
     candidates = roots if finishing else [rank for rank in roots if not rank.finished] or roots
     if candidates and all(_may_spin(view, rank) for rank in candidates):
         # They may wait in something that nothing shows, and then for a rank that no visible wait points at.
-        others = (rank for rank in view.live if rank.rank not in graph.waiting | graph.roots and not rank.finished)
+        placed = graph.waiting | graph.roots
+        others = (rank for rank in view.live if rank.rank not in placed and not rank.finished)
         candidates = candidates + [rank for rank in others if rank.work_age_s >= view.limits.stall]
     culprits, sure = _single_out(view, graph, candidates, budget)
     if unseen and not any(rank.stopped for rank in culprits):
