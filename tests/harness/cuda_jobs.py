@@ -16,12 +16,12 @@ TIMEOUTS = SHORT | {"stall": 3, "deadlock": 2, "uneven": 6}  # torch 2.15 looks 
 SLOW_IMPORTS = ["torch.distributed.fsdp", "torch.distributed.pipelining", "torch.distributed.tensor.parallel"]
 
 
-def count_gpus():
+def gpu_uuids():
     if not shutil.which("nvidia-smi"):
-        return 0
+        return []
     listing = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
     found = subprocess.run(listing, capture_output=True, text=True, timeout=60).stdout.split()
-    return sum(uuid.startswith("GPU-") for uuid in found)
+    return [uuid for uuid in found if uuid.startswith("GPU-")]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from harness.cuda_jobs import ROOT, STAND_IN_GPUS, CudaEnv, CudaForkServer, CudaJob, count_gpus
+from harness.cuda_jobs import ROOT, STAND_IN_GPUS, CudaEnv, CudaForkServer, CudaJob, gpu_uuids
 from harness.processes import ending_what_is_started
 
 CUDA_ENV = ROOT / os.environ.get("TEST_CUDA_ENV", ".venv-cuda/2.14.1")
@@ -31,7 +31,7 @@ def stand_in_forks(stand_in_env):
 
 @pytest.fixture(scope="session")
 def gpu_forks():
-    if not (gpus := count_gpus()):
+    if not (gpus := len(gpu_uuids())):
         pytest.skip("needs an NVIDIA GPU")
     env = _read_env(gpus)
     with ending_what_is_started():

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from enum import Enum
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -78,7 +78,7 @@ class Link(Fact, frozen=True):
     age_s: float = 0
 
 
-class InterfaceAddress(Fact, frozen=True):
+class InterfaceAddress(NamedTuple):
     interface: str
     address: str
     prefix: int | None = None  # The length of its subnet's, where that is known.

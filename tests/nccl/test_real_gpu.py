@@ -1,28 +1,13 @@
 """Real NVML and a real NCCL group. `make test-gpu` runs these, and the NCCL scenarios."""
 
-import shutil
-import subprocess
-
 import pytest
+from harness.cuda_jobs import TIMEOUTS, CudaJob, gpu_uuids
 from harness.hardware import details
-from harness.jobs import SHORT, Job
-from harness.processes import free_port, wait_for
+from harness.processes import wait_for
 
-
-def _uuids():
-    if not shutil.which("nvidia-smi"):
-        return []
-    listing = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-    found = subprocess.run(listing, capture_output=True, text=True, timeout=60).stdout.split()
-    return [uuid for uuid in found if uuid.startswith("GPU-")]
-
-
-UUIDS = _uuids()
+UUIDS = gpu_uuids()
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not UUIDS, reason="needs an NVIDIA GPU")]
 NCCL = """
-import torch, torch.distributed as dist
-torch.cuda.set_device(RANK)
-dist.init_process_group("nccl")
 Path(f"uuid-{RANK}").write_text(f"GPU-{torch.cuda.get_device_properties(RANK).uuid}")
 def together():
     dist.all_reduce(value := torch.ones(4, device="cuda"))
@@ -42,18 +27,12 @@ with watchdog.phase("waiting for the test"):
 
 
 @pytest.fixture
-def nccl(folder, nodes):
-    import torch
-
-    if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA build of torch")
-    size = min(torch.cuda.device_count(), 2)
+def nccl(folder, nodes, gpu_forks):
+    size = min(len(UUIDS), 2)
 
     def start(body, **env):
-        env |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-        script = NCCL + body
-        places = {"rank_env": lambda rank: {"LOCAL_RANK": rank, "NCCL_RAS_ADDR": f"127.0.0.1:{free_port()}"}}
-        job = Job(folder, nodes[:size], script, size=size, env=env, timeouts=SHORT | {"stall": 8, "grace": 5}, **places)
+        timeouts = TIMEOUTS | {"stall": 8, "grace": 5}
+        job = CudaJob(folder, nodes[:size], NCCL + body, forks=gpu_forks, size=size, env=env, timeouts=timeouts)
         job.watched()
         return job
 
