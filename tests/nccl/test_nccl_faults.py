@@ -200,7 +200,9 @@ def test_a_ranks_own_cuda_error_is_its_crash_although_another_rank_is_behind(ncc
 def test_a_waiter_that_torch_aborts_at_its_timeout_passes_the_blame_on(nccl):
     body = """
         import datetime
-        impatient = dist.new_group(timeout=datetime.timedelta(seconds=6))
+        impatient = dist.new_group()
+        warm_up(together=lambda: reduce_step(impatient))
+        dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=6), impatient)
         train(lambda: compute(600), together=lambda: reduce_step(impatient))
     """
     env = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 10, "TORCH_NCCL_DUMP_ON_TIMEOUT": 0}

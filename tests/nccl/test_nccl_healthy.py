@@ -85,6 +85,25 @@ def test_rank_0_works_with_a_collective_that_the_others_have_yet_to_issue(nccl, 
     nccl(body).assert_left_alone()
 
 
+def test_a_librarys_own_thread_works_beside_an_open_receive(nccl):
+    body = f"""
+        side = dist.new_group(backend="gloo")
+        warm_up(together=send_step)
+        if LAST:
+            receiving = dist.irecv(vector(), 0)
+            libc, lock, thread = ctypes.CDLL(None), ctypes.byref(ctypes.c_int()), ctypes.c_ulong()
+            libc.pthread_spin_init(lock, 0)
+            libc.pthread_spin_lock(lock)
+            threading.Timer(LONG, libc.pthread_spin_unlock, [lock]).start()
+            libc.pthread_create(ctypes.byref(thread), None, libc.pthread_spin_lock, lock)
+            libc.pthread_join(thread, None)
+        dist.barrier(side)
+        receiving.wait() if LAST else dist.send(vector(), 1)
+        {END}
+    """
+    nccl(body, size=2).assert_left_alone()
+
+
 def test_rank_0_waits_for_its_own_gpu(nccl):
     nccl(pause("batch_step", action="gpu_work(LONG); torch.cuda.synchronize()")).assert_left_alone()
 

@@ -38,6 +38,24 @@ def test_a_slow_graph_capture_at_the_third_beat_is_not_broken(nccl, pause):
     nccl(body, size=2).assert_left_alone()
 
 
+def test_nor_is_one_broken_while_the_groups_status_wrongly_says_that_work_is_pending(nccl):
+    body = """
+        warm_up(together=lambda: (send_step(), reduce_step(), reduce_step()))
+        receiving = dist.irecv(vector(), 0) if RANK else None  # It finishes last, under a lower number.
+        sync()
+        time.sleep(0.4)
+        receiving.wait() if RANK else dist.send(vector(), 1)
+        tensor, graph = vector(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            if torch.__version__ >= "2.8":
+                dist.recv(tensor, 0) if RANK else dist.send(tensor, 1)
+            with watchdog.phase("capture", timeout=60):
+                time.sleep(4)
+            tensor.fill_(1)
+    """
+    nccl(body, size=2).assert_left_alone()
+
+
 def on_gpus(stand_in, machines, body):
     job = stand_in(body, nodes=[machine.daemon for machine in machines])
     return take_gpus(job, machines)

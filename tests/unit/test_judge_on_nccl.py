@@ -120,6 +120,10 @@ CASES = {
     # Sends and receives.
     "a chain of receives": (view(121, syncs(receives(1)), syncs(receives(2)), absent()), "hang", [2], "from rank 2"),
     "the same, to a rank that works": (view(1799, syncs(receives(1)), syncs(receives(2)), absent(**SPINS)), ALIVE),
+    "the same, to an idle rank, while another works": (
+        view(1799, syncs(receives(1)), absent(), absent(**SPINS)),
+        ALIVE,
+    ),
     "a receive from a rank that left": (
         view(6, syncs(receives(1)), {"exit": Exit(0), "alive": False}),
         "left_early",
@@ -144,7 +148,8 @@ CASES = {
     "nothing is timed": (three(pending(), quiet_s=121), "hang", [], "TORCH_NCCL_ENABLE_TIMING"),
     "all connect for a first collective": (view(1799, waits(pending(1)), waits(pending(1))), ALIVE),
     "a server": (view(9999, *[absent(beats_are_collectives=True)] * 2), ALIVE),
-    "the same, but a rank waits": (
+    "one that never starts": (view(1801, *[rank(beats=0, beats_are_collectives=True)] * 2), "startup", []),
+    "a server in which a rank waits": (
         view(121, waits(beats_are_collectives=True), absent(beats_are_collectives=True)),
         "hang",
         [1],
@@ -174,6 +179,15 @@ CASES = {
         "new_group()",
     ),
     "a group that a rank has yet to create": (view(99, syncs(group(pending(1), name="1"), created=2), waits()), ALIVE),
+    "a group that a rank has used and destroyed": (
+        view(
+            99,
+            syncs(group(pending(1, "gather"), name="1"), created=2),
+            syncs(group(pending(1, "gather"), name="2"), created=3),
+            rank(group(name="1"), created=2, **SPINS),
+        ),
+        ALIVE,
+    ),
     "groups that only share a name": (
         view(99, *[syncs(group(pending(), name="1", members=pair)) for pair in ((0, 1), (0, 1), (2, 3), (2, 3))]),
         ALIVE,

@@ -19,6 +19,8 @@ from watchdog.core.timers import RankTimers
         ("socket_bytes", 20_000, True),
         ("socket_bytes", 100, False),
         ("major_faults", 200, True),
+        ("runnable_s", 1, True),
+        ("runnable_s", 0.3, False),
     ],
 )
 @pytest.mark.parametrize("stall", [1, 120])

@@ -1,9 +1,11 @@
 """What the hook makes of a real thread: the kind of call that it stands in, and whether it runs Python."""
 
 import ctypes
+import functools
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 from harness.processes import wait_for
@@ -26,6 +28,7 @@ def kinds_seen(source, file="train.py"):
     handle, names = Handle(), {"time": time}
     is_over = []
     handle.is_completed = handle.query = is_over.__len__
+    handle.lookup = SimpleNamespace(query=functools.partial(next, iter(is_over.__len__, None)))
     exec(compile(f"def run(handle, os):\n  handle.started()\n  {source}", file, "exec"), names)
     started = threading.Event()
     handle.started = started.set
@@ -55,6 +58,7 @@ def kinds_seen(source, file="train.py"):
         ("handle.compute()", "/env/torch/distributed/distributed_c10d.py", Call.COMMUNICATION),
         ("while not handle.is_completed(): pass", "train.py", Call.WAIT),
         ("while not handle.query(): time.sleep(0.001)", "train.py", Call.WAIT),
+        ("while not handle.lookup.query(handle): pass", "train.py", Call.OTHER),
         ("while not handle.is_completed(): sum(range(100))", "train.py", Call.OTHER),
     ],
 )

@@ -93,9 +93,11 @@ def advice(issued: Mapping[int, Collective], members: Collection[RankReport]) ->
         return f"A rank has left the training loop before the others. {_JOIN}"
     if any(map(_reduces_gradients, in_ddp)):
         return f"Ranks disagree on which gradients to exchange. {_UNUSED} {_JOIN}"
-    if len({operation(each) for each in calls}) > 1 or len({place(each) for each in calls if each.site}) > 1:
-        same_operation = len({operation(each) for each in calls}) == 1
-        return f"{_SAME_ORDER} {_padding(calls[0]) if same_operation and not in_ddp else _JOIN}"
+    if len({operation(each) for each in calls}) > 1:
+        return f"{_SAME_ORDER} {_JOIN}"
+    if len({place(each) for each in calls if each.site}) > 1:
+        sizes_differ = len({_own_elements(each) for each in calls}) > 1
+        return f"{_SAME_ORDER} {_padding(calls[0])}" if sizes_differ and not in_ddp else _SAME_ORDER
     if len({each.dtype for each in calls}) > 1:
         return "Cast the tensors to one type on every rank first."
     return _padding(calls[0])

@@ -86,6 +86,7 @@ class Usage(Sample, frozen=True):
     gpu_s: float = 0
     gpu_memory_s: float = 0  # Time in which its GPU's memory was read or written.
     kernel_io_s: float = 0  # Time in which a thread waited for I/O in the kernel, as in fsync.
+    runnable_s: float = 0  # Time in which its main thread was running, or ready to run.
 
 
 class ProcessState(Sample, frozen=True):

@@ -16,6 +16,7 @@ _IDLE_RATES = Usage(
     gpu_s=0.05,
     gpu_memory_s=0.02,
     kernel_io_s=0.5,
+    runnable_s=0.5,
 )
 _SPINNING_CORES_PER_GROUP = 2  # A pipeline stage has a communicator, and so a thread, for each neighbour.
 _SILENT_TICK_S = 0.5

@@ -6,6 +6,7 @@ waits explain nothing, the work of a rank that only probably waits counts in the
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from watchdog.core import words
 from watchdog.core.samples import Call, RankReport
@@ -23,10 +24,10 @@ class Graph:
     blind: frozenset[int]  # Waiting for an unknown peer: in gloo's send or recv, or with no recorder.
     roots: frozenset[int]  # Awaited, and waiting for nobody. With no wait in sight, everybody.
     probable: frozenset[int] = frozenset()  # Waiters that might instead be at work in one long native call.
-    doubted: frozenset[int] = frozenset()  # Those of them whose work counts, since no other rank explains the stall.
+    may_work: frozenset[int] = frozenset()  # Those of them whose work counts, since no other rank explains the stall.
     stuck_gpus: dict[int, str] = field(default_factory=dict)  # Roots that have everything queued, and the evidence.
 
-    @property
+    @cached_property
     def missing(self) -> frozenset[int]:
         """Ranks that are seen not to have issued what another rank waits in."""
         return frozenset().union(*(wait.missing for wait in self.waits))
@@ -34,8 +35,13 @@ class Graph:
     def counts_work_of(self, number: int) -> bool:
         """Return whether that rank's work excuses the job. A waiter may spin, so of it only traffic counts."""
         if number in self.waiting:
-            return number in self.doubted
-        return number in self.roots or self.roots <= self.stuck_gpus.keys()
+            return number in self.may_work
+        return number in self.roots or self._counts_all_work
+
+    @cached_property
+    def _counts_all_work(self) -> bool:
+        """Only collectives are sure to show who holds a job up. A pipeline's stages may also wait on files."""
+        return self.roots <= self.stuck_gpus.keys() or any(not wait.issued for wait in self.waits)
 
     def describe(self, view: View) -> str:
         """What the waiting ranks wait in, the waits for a root first."""
@@ -77,16 +83,16 @@ def build_graph(view: View) -> Graph:
         return Graph(waits, waiting, blind, roots, probable)
     if stuck := _stuck_gpus(view, waits):
         return Graph(waits, waiting, blind, roots | stuck.keys(), probable, stuck_gpus=stuck)
-    doubted = probable if roots else probable & awaited
+    may_work = probable if roots else probable & awaited
     # A rank that waits for its GPU spins. One that sleeps has merely left something pending, such as an irecv.
     asleep = {
         rank.rank
-        for rank in view.among(doubted & awaited)
+        for rank in view.among(may_work & awaited)
         if rank.call == Call.OTHER and uses_nccl(rank) and not _works(view, rank)
     }
     if asleep:
         return Graph(waits, waiting - asleep, blind, roots | asleep, probable - asleep)
-    return Graph(waits, waiting, blind, roots, probable, doubted)
+    return Graph(waits, waiting, blind, roots, probable, may_work)
 
 
 def uses_nccl(rank: RankReport) -> bool:

@@ -72,7 +72,7 @@ class Rank:
         self._traffic = Traffic(host.sockets)
         self._measured_at = self._census_at = self._exited_at = -math.inf
         self._skipped = 0
-        self._spin, self._kernel_io_s = SpinMeter(), 0.0
+        self._spin, self._kernel_io_s, self._runnable_s = SpinMeter(), 0.0, 0.0
         self._oom_path = memory.counter_path(process.pid)
         self._oom_kills = memory.oom_kills(self._oom_path)
         self._pidfd = process.open()
@@ -146,9 +146,8 @@ class Rank:
             orderly=heartbeat.shutting_down,
             out_of_memory=status == -9 and memory.oom_kills(self._oom_path) > self._oom_kills,
             waited_s=self.timers.waited_s,
+            timeout_s=heartbeat.timeout_s or 0,  # An older hook does not say, so any wait may have timed out.
         )
-        if heartbeat.timeout_s is not None:
-            self.exit = replace(self.exit, timeout_s=heartbeat.timeout_s)
         self.timers.restart(now)
         if self.connection is not None:
             self.connection.close()
@@ -212,6 +211,8 @@ class Rank:
             self._kernel_io_s += elapsed_s
         port = int(self.identity.port) if self.identity.port.isdecimal() else None
         carried = self._traffic.total_bytes(self.process, tree, port)
+        if self._state is not None and self._state.state == "running":  # On a crowded host it may get little CPU.
+            self._runnable_s += elapsed_s
         if heartbeat.spinning_groups and self.timers.ticking():
             self._spin.add(read_usage([self.process]).cpu_s - heartbeat.hook_cpu_s, heartbeat, now)
         else:
@@ -224,6 +225,7 @@ class Rank:
             gpu_s=gpu_s,
             gpu_memory_s=gpu_memory_s,
             kernel_io_s=self._kernel_io_s,
+            runnable_s=self._runnable_s,
         )
         self.timers.use(usage, self.limits, now)
 

@@ -13,7 +13,8 @@ OTHER = ""
 C10D = "torch/distributed/distributed_c10d.py"
 _SYNCHRONIZING = frozenset(("item", "tolist", "cpu", "synchronize", "_cuda_synchronize", "_cuda_emptyCache"))
 _POLLING = frozenset(("is_completed", "query"))
-_ALLOWED_IN_A_POLLING_LOOP = _POLLING | {"sleep"}
+_SLEEPING = frozenset(("sleep", "acquire", "pause"))
+_SLEEPING_FILES = ("/threading.py", "/selectors.py", "/socket.py", "/ssl.py", "/subprocess.py", "/connection.py")
 _OF_INTEREST = _SYNCHRONIZING | _POLLING | {"wait"}
 _CALLS = ("CALL", "CALL_KW", "CALL_METHOD", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX")
 _PART_OF_A_CALL = ("PRECALL", "PUSH_NULL", "EXTENDED_ARG")
@@ -39,11 +40,39 @@ def kind_of(frame: FrameType | None) -> str:
 
 def is_polling(frame: FrameType | None) -> bool:
     """Return whether the frame is in a loop such as `while not work.is_completed(): time.sleep(0.01)`."""
-    if frame is not None and frame.f_code.co_name == "query":  # torch.cuda.Event's is written in Python.
+    if frame is not None and frame.f_code.co_filename.endswith("torch/cuda/streams.py"):  # As in Event.query().
         frame = frame.f_back
     if frame is None or _POLLING.isdisjoint(frame.f_code.co_names):
         return False
     return any(frame.f_lasti in loop for loop in _polling_loops(frame.f_code))
+
+
+def is_sleeping(frame: FrameType | None) -> bool:
+    """Return whether the frame is in a call that only sleeps, and so has given no work to a library's threads."""
+    if frame is None:
+        return False
+    return frame.f_code.co_filename.endswith(_SLEEPING_FILES) or frame.f_lineno in _sleeping_lines(frame.f_code)
+
+
+def may_capture_a_graph(frame: FrameType | None) -> bool:
+    """Return whether any caller speaks of graphs. Only CUDA knows for sure, and asking it could break the capture."""
+    while frame is not None:
+        code = frame.f_code
+        names = " ".join(code.co_names).lower()
+        if "torch/autograd/" not in code.co_filename and ("graph" in names or "capture" in names):
+            return True
+        frame = frame.f_back
+    return False
+
+
+@functools.lru_cache(maxsize=256)
+def _sleeping_lines(code: CodeType) -> set[int | None]:
+    if _SLEEPING.isdisjoint(code.co_names):
+        return set()
+    offsets = [
+        each.offset for each in dis.get_instructions(code) if each.opcode in dis.hasname and each.argval in _SLEEPING
+    ]
+    return {line for start, end, line in code.co_lines() if any(start <= offset < end for offset in offsets)}
 
 
 def _waits_for_a_tensor(frame: FrameType) -> bool:
@@ -80,8 +109,9 @@ def _polling_loops(code: CodeType) -> list[range]:
         if "JUMP" in jump.opname and jump.argval <= jump.offset:
             loop = range(jump.argval, jump.offset + 1)
             body = [instruction for instruction in instructions if instruction.offset in loop]
-            names = [each.argval for each in body if each.opcode in dis.hasname]
-            calls = sum(instruction.opname in _CALLS for instruction in body)
-            if _POLLING.intersection(names) and calls <= sum(name in _ALLOWED_IN_A_POLLING_LOOP for name in names):
+            calls = [each.offset for each in body if each.opname in _CALLS]
+            polls = sum(_methods_called(code).get(offset) in _POLLING for offset in calls)
+            sleeps = sum(each.opcode in dis.hasname and each.argval == "sleep" for each in body)
+            if polls and len(calls) <= polls + sleeps and not any(each.opname == "FOR_ITER" for each in body):
                 loops.append(loop)
     return loops

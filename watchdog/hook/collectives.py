@@ -15,6 +15,7 @@ from watchdog.hook.training_thread import TrainingThread
 
 _REST_PER_POLL = 200  # A large job's status takes milliseconds to dump, so polls are spaced by what they cost.
 _LONGEST_REST_S = 1.0
+_REREAD_S = 2.0
 _STILL_BEFORE_A_DUMP_S = 0.25
 _ISSUED_BEFORE_A_NOTICE = 3
 _DEFAULT_TIMEOUT_S = 600.0
@@ -31,7 +32,7 @@ class Collectives:
         self._backends: dict[str, bool] = {}  # Whether its recorder can be believed, by name.
         self._status: dict[str, dict[int, Status]] = {}
         self._issued_unrecorded = 0
-        self._poll_at = -math.inf
+        self._poll_at = self._found_at = -math.inf
         # A dump is slow, so each is kept until the status changes or the training thread runs.
         self._dumps: dict[str, tuple[float, list[Entry]]] = {}
 
@@ -39,13 +40,13 @@ class Collectives:
     def pending(self) -> bool:
         return self.pending_on_cpu or self.pending_gpu_groups > 0
 
-    def poll(self, now: bool = False) -> bool:
+    def poll(self, at_once: bool = False) -> bool:
         """Return whether a collective was issued or has completed since the last poll. This makes no CUDA call."""
-        if not now and time.monotonic() < self._poll_at:
+        if not at_once and time.monotonic() < self._poll_at:
             return False
-        began_s = time.thread_time()
         try:
             self._find_backends()
+            began_s = time.thread_time()
             status = {name: recorders.read_status(name) for name, believed in self._backends.items() if believed}
             status = {name: counters for name, counters in status.items() if counters}
             unrecorded = self._count_unrecorded(status)
@@ -64,13 +65,14 @@ class Collectives:
         return True
 
     def _find_backends(self) -> None:
-        if (generation := groups.generation()) == self._generation:
+        # A group's timeout may be changed at any time, so that is read again now and then.
+        if (generation := groups.generation()) == self._generation and time.monotonic() < self._found_at + _REREAD_S:
             return
         found = [each for _, backends in groups.backends() for each in backends.items()]
         reasons = {name: why_unreadable(name) for name, _ in found if name == GLOO or is_on_gpu(name)}
         self._backends = {name: reasons.get(name) is None for name, _ in found}
         self.timeout_s = min(filter(None, (groups.timeout_s(each) for _, each in found)), default=self.timeout_s)
-        self._generation = generation
+        self._generation, self._found_at = generation, time.monotonic()
         # A gloo group beside NCCL's is a side channel, and not worth a word.
         main = [name for name in reasons if is_on_gpu(name)] or list(reasons)
         if reason := next(filter(None, map(reasons.get, main)), None):
@@ -107,10 +109,10 @@ class Collectives:
         except Exception:
             return False
 
-    def describe(self, stack: list[Frame], newest_failed: bool = False) -> list[dict[str, Any]]:
+    def describe(self, stack: list[Frame], newest_failed: bool, may_capture: bool) -> list[dict[str, Any]]:
         """Return each of this rank's groups, with its pending and latest collectives and its transfers."""
         try:
-            dumps = {name: self._entries(name, newest_failed) for name in self._status}
+            dumps = {name: self._entries(name, newest_failed, may_capture) for name in self._status}
             newest = [dump[-1] for dump in dumps.values() if dump and newest_failed]
             failed = max(newest, key=lambda entry: entry["time_created_ns"], default=None)
             rings = {
@@ -129,15 +131,16 @@ class Collectives:
             return []
         return described
 
-    def _entries(self, name: str, has_failed: bool) -> list[Entry]:
+    def _entries(self, name: str, has_failed: bool, may_capture: bool) -> list[Entry]:
         """Return a recorder's entries, or none if reading them might disturb the trainer."""
         thread, status = self._thread, self._status[name].values()
         pending = any(each.is_pending for each in status)
         if is_on_gpu(name) and not has_failed:
             if thread.still_s < _STILL_BEFORE_A_DUMP_S:
                 return []  # It waits for nobody, and its groups' counts say how far it has come.
-            # This dump calls CUDA, which breaks a graph capture. None is under way while work is pending or awaited.
-            is_safe = any(each.enqueued >= 0 for each in status) and (pending or thread.kind == call_kinds.SYNCHRONIZE)
+            # This dump calls CUDA, which breaks a graph capture. A thread that synchronises cannot be inside one.
+            is_awaited = thread.kind == call_kinds.SYNCHRONIZE or (pending and not may_capture)
+            is_safe = is_awaited and any(each.enqueued >= 0 for each in status)
             if name == LEGACY_NCCL and not is_safe:
                 return []
         if has_failed or name not in self._dumps or (is_on_gpu(name) and self._dumps[name][0] < thread.ran_at):

@@ -187,7 +187,8 @@ def _collective(operation: Operation, pending: bool, timed: bool, stack: list[Fr
     site = [(clean(f["filename"], 300), f["line"], f["name"]) for f in entry.get("frames", ())[:_SITE_FRAMES]]
     # The call issues on one line and waits on another, so only its callers' lines must match.
     inside = bool(site and stack) and site[0][::2] == stack[0][::2] and site[1:] == stack[1 : len(site)]
-    in_backward = entry.get("thread_name", "").startswith("pt_autograd") or any("torch/autograd/" in f[0] for f in site)
+    # On a GPU the backward pass runs in autograd's own thread, which has no Python stack.
+    in_backward = any("torch/autograd/" in file for file, _, _ in site) or (pending and entry.get("frames") == [])
     return {
         "seq": entry["collective_seq_id"],
         "operation": name or backend,

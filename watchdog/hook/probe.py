@@ -39,8 +39,9 @@ class Probe:
             has_groups = not self.exiting and distributed() is not None
             frame = thread.look(closely=has_groups)
             cells[record.DEBUGGER] = stacks.is_debugged(frame) or is_interactive()
-            del frame  # A frame keeps its tensors alive.
             is_still, still_ms = thread.still_s > _STILL_S, int(thread.still_s * 1000)
+            sleeps = is_still and collectives.pending_gpu_groups > 0 and call_kinds.is_sleeping(frame)
+            del frame  # A frame keeps its tensors alive.
             if not self.exiting:
                 self._poll()
                 self._mark()
@@ -48,9 +49,9 @@ class Probe:
         cells[record.STILL_MS] = still_ms + 1 if has_groups else 0
         cells[record.WAITING] = communicating or (pending and is_still)
         cells[record.WAITING_TICKS] += communicating or pending
-        if may_spin := pending and is_still and thread.kind != call_kinds.BACKWARD and collectives.pending_gpu_groups:
+        if sleeps:
             cells[record.PYTHON_CPU_NS] = self._python_cpu.total_ns()
-        cells[record.SPINNING_GROUPS] = int(may_spin)
+        cells[record.SPINNING_GROUPS] = collectives.pending_gpu_groups if sleeps else 0
         cells[record.TICKS] += 1
 
     def snapshot(self, collectives: bool, newest_failed: bool = False) -> dict[str, Any]:
@@ -59,8 +60,9 @@ class Probe:
         described, created = None, 0
         with self._in_torch:
             if collectives and not self.exiting:
-                self._poll(now=True)
-                described = self._collectives.describe(stack, newest_failed)
+                self._poll(at_once=True)
+                may_capture = call_kinds.may_capture_a_graph(self._thread.look(closely=distributed() is not None))
+                described = self._collectives.describe(stack, newest_failed, may_capture)
                 with contextlib.suppress(Exception):
                     created = groups.created()
                     described += filter(None, [groups.being_created(frame)])
@@ -76,9 +78,9 @@ class Probe:
             "marks": list(self._marks),
         }
 
-    def _poll(self, now: bool = False) -> None:
+    def _poll(self, at_once: bool = False) -> None:
         cells, collectives = self._cells, self._collectives
-        cells[record.COLLECTIVE_CHANGES] += collectives.poll(now)
+        cells[record.COLLECTIVE_CHANGES] += collectives.poll(at_once)
         cells[record.COLLECTIVES_ENQUEUED] = collectives.enqueued
         cells[record.COLLECTIVES_COMPLETED] = collectives.completed
         cells[record.COLLECTIVE_PENDING] = collectives.pending

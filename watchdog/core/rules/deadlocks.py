@@ -38,11 +38,13 @@ def _created_differently(view: View, graph: Graph) -> tuple[frozenset[int], Find
     for wait in graph.waits:
         absent = view.among(wait.unknown & graph.waiting)
         created = _created(view.ranks[min(wait.waiters)])
-        others = [r for r in absent if _has_passed(r, wait.group, created) or _blocks_on_creators(r, wait, graph)]
+        others = [
+            r for r in absent if _can_never_join(r, wait.group, created, graph) or _blocks_on_creators(r, wait, graph)
+        ]
         if not others:
             continue
         members = view.among(graph.waiting)
-        culprits = _odd_creators(members, wait.group.name)
+        culprits = _minority_by_groups_created(members, wait.group.name)
         theirs = _named(others[0], wait.group.name)
         notes = [
             f"for {words.ranks(wait.waiters)}, {title(wait.group)} has {_members(view, wait.group)};"
@@ -56,7 +58,7 @@ def _created_differently(view: View, graph: Graph) -> tuple[frozenset[int], Find
     return None
 
 
-def _odd_creators(members: list[RankReport], name: str) -> list[RankReport]:
+def _minority_by_groups_created(members: list[RankReport], name: str) -> list[RankReport]:
     """The minority by how many groups they have created; in a tie, those that skipped some."""
     counts = set(map(_created, members))
     if len(counts) == 1:
@@ -73,16 +75,16 @@ def _named(rank: RankReport, name: str) -> Group | None:
     return next((Group(name, group.members) for group in groups_of(rank) if group.name == name), None)
 
 
-def _has_passed(rank: RankReport, group: Group, waiters_created: int) -> bool:
-    """Return whether the rank has given this group's name to another group, and so can never join it."""
+def _can_never_join(rank: RankReport, group: Group, waiters_created: int, graph: Graph) -> bool:
+    """Return whether the rank has given this group's name to another group."""
     if (own := _named(rank, group.name)) is not None:
         return identity(own) != identity(group)
     number = group.name.partition(":")[0]
-    if not groups_of(rank) or any(each.name.partition(":")[0] == number for each in groups_of(rank)):
+    # It may have destroyed the group after doing its part, so a rank that is still to come, or equal counts, excuse it.
+    if graph.roots or not groups_of(rank) or any(each.name.partition(":")[0] == number for each in groups_of(rank)):
         return False
     in_the_making = any(function == "new_group" for _, _, function in rank.stack)
     is_counted = number.isdecimal() and len(number) < 10  # Other names are hashes.
-    # With equal counts, it may just have destroyed the group after doing its part.
     return is_counted and _created(rank) != waiters_created and _created(rank) - in_the_making > int(number) > 0
 
 

@@ -248,9 +248,9 @@ def judge_bad_exit(view: View, graph: Graph) -> Decision | None:
 
 def judge_abandoned(view: View, graph: Graph) -> Decision | None:
     """Ranks wait in a collective that lacks only ranks that have exited."""
-    leavers = departed(view)
+    leavers = {rank.rank for rank in departed(view)}
     for wait in graph.waits if leavers else ():
-        gone = [rank for rank in leavers if rank.rank in wait.awaited]
+        gone = sorted((rank for rank in view.among(wait.gone) if rank.rank in leavers), key=lambda rank: -rank.quiet_s)
         # A receive may be posted and never needed, so its rank must be seen to wait for it.
         is_proved = wait.confirmed and (bool(wait.issued) or graph.probable.isdisjoint(wait.waiters))
         if gone and is_proved and wait.awaited == wait.gone and not _transfer_goes_on(view, wait.waiters):

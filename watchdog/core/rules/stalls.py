@@ -38,7 +38,8 @@ def _may_be_a_server(view: View, graph: Graph) -> bool:
     """An unchanged script that has only issued collectives may be idle, or busy out of sight, for good."""
     ranks = view.ranks.values()
     running = all(rank.exit is None and not rank.finished and not rank.stopped for rank in ranks)
-    return running and not graph.waiting and all(rank.beats_are_collectives for rank in ranks)
+    has_started = view.advanced and not view.unseen
+    return has_started and running and not graph.waiting and all(rank.beats_are_collectives for rank in ranks)
 
 
 def _excuses(view: View, graph: Graph, roots: list[RankReport]) -> list[Budget]:
