@@ -10,9 +10,16 @@ def test_the_hook_calls_cuda_only_once_a_rank_has_stood_still(stand_in):
     body = f"""
         warm_up(60, together=ddp_step())
         assert {HOOKS_CALLS} == 0
-        with watchdog.phase("pause", timeout=60):
+        def mark_the_first_call():
+            while not {HOOKS_CALLS}:
+                time.sleep(0.05)
+            mark("called")
+        threading.Thread(target=mark_the_first_call, daemon=True).start()
+        with watchdog.phase("pause", timeout=20):
             if RANK == 0:
-                compute(3)
+                while not os.path.exists("called"):  # It takes a roll call, which comes only now and then.
+                    compute(0.1)
+                compute(1)
             reduce_step()
         print("calls", RANK, {HOOKS_CALLS} > 0)
     """
