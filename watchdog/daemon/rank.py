@@ -17,6 +17,7 @@ from collectors.processes import Process, read_usage, waits_for_io
 from collectors.traffic import SocketTable, Traffic
 from watchdog.core.attempts import Holder
 from watchdog.core.limits import Limits
+from watchdog.core.oom import OomKills
 from watchdog.core.samples import Abort, Error, Exit, ProcessState, RankReport, Snapshot, Stack
 from watchdog.core.timers import RankTimers, SpinMeter
 from watchdog.daemon.background import in_thread
@@ -74,7 +75,7 @@ class Rank:
         self._skipped = 0
         self._spin, self._kernel_io_s, self._runnable_s = SpinMeter(), 0.0, 0.0
         self._oom_path = memory.counter_path(process.pid)
-        self._oom_kills = memory.oom_kills(self._oom_path)
+        self._oom_kills = OomKills(memory.oom_kills(self._oom_path))
         self._pidfd = process.open()
         if self._pidfd is not None:
             asyncio.get_running_loop().add_reader(self._pidfd, self._exited)
@@ -144,7 +145,7 @@ class Rank:
         self.exit = Exit(
             status=status or (status if heartbeat.exit_status is None else heartbeat.exit_status),
             orderly=heartbeat.shutting_down,
-            out_of_memory=status == -9 and memory.oom_kills(self._oom_path) > self._oom_kills,
+            out_of_memory=status == -9 and self._oom_kills.explains_death(memory.oom_kills(self._oom_path)),
             waited_s=self.timers.waited_s,
             timeout_s=heartbeat.timeout_s or 0,  # An older hook does not say, so any wait may have timed out.
         )
@@ -192,9 +193,7 @@ class Rank:
     def _take_census(self, now: float) -> None:
         self._census_at = now
         self.family.glance()
-        oom_kills = memory.oom_kills(self._oom_path)
-        if oom_kills != self._oom_kills and self.timers.ticking() and self.process.is_alive():
-            self._oom_kills = oom_kills
+        self._oom_kills.note(memory.oom_kills(self._oom_path), self.timers.heartbeat.ticks)
 
     def _measure(self, now: float) -> None:
         elapsed_s, self._measured_at = now - max(self._measured_at, self.timers.progress_at), now
