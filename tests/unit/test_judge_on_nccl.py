@@ -43,6 +43,16 @@ def absent(**fields):
     return rank(group(done()), **fields)
 
 
+def creates(name, members):
+    making = group(name=name, members=members, creating=True)
+    return rank(group(done()), making, call=Call.COMMUNICATION, created=int(name) + 1)
+
+
+def went_on(name, members, created):
+    """It has created this group, and waits in the default one."""
+    return syncs(group(pending(blocking=True)), group(name=name, members=members), created=created)
+
+
 def receives(peer, confirmed=True):
     return group(done(), transfers=(Transfer("recv", peer, confirmed),))
 
@@ -177,6 +187,21 @@ CASES = {
         "desync",
         [2],
         "new_group()",
+    ),
+    "a skipped group, with a member of it held up in its creation": (
+        view(6, went_on("1", (0, 1), 3), creates("1", (0, 1)), creates("2", (2, 3)), went_on("1", (2, 3), 2)),
+        "desync",
+        [3],
+    ),
+    "a skipped group, with all its members held up in its creation": (
+        view(6, *[creates("1", (0, 1))] * 2, creates("2", (2, 3)), went_on("1", (2, 3), 2)),
+        "desync",
+        [3],
+    ),
+    "a skipped group, with the culprit held up in the next": (
+        view(6, *[went_on("1", (0, 1), 3)] * 2, creates("2", (2, 3)), creates("1", (2, 3)), waits(created=3)),
+        "desync",
+        [3],
     ),
     "a group that a rank has yet to create": (view(99, syncs(group(pending(1), name="1"), created=2), waits()), ALIVE),
     "a group that a rank has used and destroyed": (

@@ -44,7 +44,8 @@ def _created_differently(view: View, graph: Graph) -> tuple[frozenset[int], Find
         if not others:
             continue
         members = view.among(graph.waiting)
-        culprits = _minority_by_groups_created(members, wait.group.name)
+        behind = _held_up_in_creation(view, graph)
+        culprits = _minority_by_groups_created(view.among(graph.waiting - behind), wait.group.name)
         theirs = _named(others[0], wait.group.name)
         notes = [
             f"for {words.ranks(wait.waiters)}, {title(wait.group)} has {_members(view, wait.group)};"
@@ -56,6 +57,27 @@ def _created_differently(view: View, graph: Graph) -> tuple[frozenset[int], Find
         finding = _desync(culprits, members, "ranks have created their process groups differently", notes, advice)
         return wait.waiters | {rank.rank for rank in others}, finding
     return None
+
+
+def _held_up_in_creation(view: View, graph: Graph) -> set[int]:
+    """Return the ranks that have created fewer groups than others only because they are stuck creating one.
+
+    No rank that has got further contradicts that group, so they may have skipped nothing.
+    """
+    waiting = view.among(graph.waiting)
+    most, holders = max(map(_created, waiting)), defaultdict(list)
+    for rank in waiting:
+        for group in groups_of(rank):
+            holders[group.name].append(rank)
+    held_up: set[int] = set()
+    for wait in graph.waits:
+        if not wait.group.creating or (created := _created(view.ranks[min(wait.waiters)])) >= most:
+            continue
+        name, members = wait.group.name, wait.group.members
+        concerned = [*holders[name], *view.among(graph.waiting.intersection(members or graph.waiting))]
+        if all(_named(rank, name) == Group(name, members) for rank in concerned if _created(rank) > created):
+            held_up |= wait.waiters
+    return held_up
 
 
 def _minority_by_groups_created(members: list[RankReport], name: str) -> list[RankReport]:
