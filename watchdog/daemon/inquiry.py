@@ -31,7 +31,7 @@ class Inquiry:
         job: JobContext,
         alarms: Alarms,
         sample: Callable[[], float],
-        condemn: Callable[[Finding, Round, View], None],
+        condemn: Callable[[Finding, Round, View | None], None],
     ) -> None:
         self.own_stalls = 0
         self._job, self._alarms, self._sample, self._condemn = job, alarms, sample, condemn
@@ -105,8 +105,11 @@ class Inquiry:
             self._alarms.conclude(self._trends.warnings(view, decision, longest_gap_s, now, standing), result.alarms)
         elif leftover := leftovers.in_place_of(finding, view):
             self._end_leftovers(leftover, view)
+        elif finding.cause is Cause.HARDWARE:
+            # Nodes whose ranks still moved have left their GPUs out of the answer, so the evidence is taken anew.
+            self._condemn(finding, round, None)
         else:
-            if finding.kind not in (Kind.CRASH, Kind.ABORT, Kind.NODE_LOST) and finding.cause is not Cause.HARDWARE:
+            if finding.kind not in (Kind.CRASH, Kind.ABORT, Kind.NODE_LOST):
                 view = await self._with_stacks(view)
                 finding = judge(view).verdict or finding
             if finding.kind is Kind.STARTUP:
