@@ -12,7 +12,8 @@ ON_A_GPU = """
 from cuda_helpers import *
 from cuda_steps import *
 torch.cuda.set_device(int(os.environ["RANK"]))
-dist.init_process_group("nccl")
+# Both nodes' LOCAL_RANK is 0 under torchrun, and torch 2.15 goes by that unless it is given the device.
+dist.init_process_group("nccl", device_id=torch.device("cuda", torch.cuda.current_device()))
 """
 both = pytest.mark.parametrize("hang", ["", "1"], ids=["healthy", "hang"])
 
@@ -46,7 +47,12 @@ def test_ddp_under_torchrun_on_two_nodes_with_the_recorder_on_whatever_the_torch
 def test_steps_inside_a_cuda_graph_are_steps(folder, cuda_env):
     script = """
         step = graph_step()
-        train(lambda: [step() for _ in range(6)])
+        for _ in range(30):
+            time.sleep(0.03)
+            for _ in range(6):
+                step()
+        del step  # On torch 2.15, a graph that outlives its process group can crash the exit, with or without meshdog.
+        train(lambda: None)
     """
     start_ranks(prepare(folder, cuda_env, script, timeouts=TIMEOUTS | {"busy": 4}), cuda_env).assert_finished(2)
 
