@@ -26,7 +26,6 @@ class Reloader:
     async def reload(self, read: Callable[[], Settings]) -> None:
         async with self._one_at_a_time:
             self._notifier.tell("RELOADING=1")
-            self._troubles.clear("reload")
             try:
                 self._adopt(await asyncio.wait_for(in_thread(read), _READ_S))
             except (ConfigError, asyncio.TimeoutError) as error:
@@ -34,6 +33,7 @@ class Reloader:
                 self._trouble, self.succeeded = f"not reloaded, so the old settings stay: {why}", False
             finally:
                 self._notifier.tell("READY=1")
+            self._troubles.clear("reload")  # Only now, since a reminder may come while the file is read.
             self.remind()
 
     def _adopt(self, new: Settings) -> None:
