@@ -25,6 +25,11 @@ from watchdog.core.view import Absence, View
 
 HERE = (("train.py", 1, "main"),)
 ELSEWHERE = (("data.py", 88, "__getitem__"),)
+POLL_SLEEPS = (("sync.py", 8, "wait_for_file"), ("train.py", 1, "main"))
+POLL_LOOKS = (("genericpath.py", 19, "exists"), ("sync.py", 7, "wait_for_file"), ("train.py", 1, "main"))
+POLL_LOOPS = (("sync.py", 6, "wait_for_file"), ("train.py", 1, "main"))
+LOADS = (("data.py", 88, "__getitem__"), ("train.py", 2, "main"))
+POLLS_ELSEWHERE = (("sync.py", 8, "wait_for_file"), ("train.py", 3, "main"))
 IN_DDP = (("torch/nn/parallel/distributed.py", 1, "forward"),)
 OWN, LOST_PEER = Error("ValueError", "bad"), Error("RuntimeError", "Connection closed", origin="collective")
 WORKS = {"work_age_s": 0, "activity_age_s": 0}
@@ -63,6 +68,10 @@ def view(quiet_s, *ranks, limits=None, **fields):
     common = {"node": "n", "beats": 5, "step": 5, "quiet_s": quiet_s, "beat_age_s": quiet_s, "stride_age_s": quiet_s}
     reports = {number: RankReport(number, **common | each) for number, each in enumerate(ranks) if each is not None}
     return View(len(ranks), reports, limits or Limits(), **fields)
+
+
+def with_stacks(*stacks):
+    return view(121, *(rank(stack=stack) for stack in stacks))
 
 
 def silent(heard_s, activity=Activity.MOVING, phase=None, slot=1, lost=True):
@@ -173,6 +182,13 @@ CASES = {
     ),
     "a pipeline stage": (view(121, rank(communicating=True), rank(), rank(communicating=True)), "hang", [1]),
     "the odd stack out": (view(121, rank(), rank(stack=ELSEWHERE), rank()), "hang", [1]),
+    "pollers on different lines": (with_stacks(POLL_LOOKS, POLL_SLEEPS, POLL_SLEEPS, LOADS), "hang", [3]),
+    "no two pollers on one line": (with_stacks(POLL_LOOKS, LOADS, POLL_LOOPS, POLL_SLEEPS), "hang", [1]),
+    "pollers, and a rank hung in their caller": (with_stacks(HERE, POLL_LOOKS, POLL_SLEEPS), "hang", [0]),
+    "pollers, and the same wait called elsewhere": (with_stacks(POLL_LOOKS, POLL_SLEEPS, POLLS_ELSEWHERE), "hang", [2]),
+    "pollers, and two ranks elsewhere": (with_stacks(POLL_LOOKS, POLL_SLEEPS, POLL_SLEEPS, LOADS, LOADS), "hang", []),
+    "pollers only": (with_stacks(POLL_LOOKS, POLL_SLEEPS, POLL_LOOPS), "hang", []),
+    "one poller and one other rank": (with_stacks(POLL_SLEEPS, LOADS), "hang", []),
     "the rank with fewer beats": (view(121, rank(), rank(beats=4)), "hang", [1]),
     "nothing to tell ranks apart": (view(121, rank(), rank()), "hang", []),
     "stall is off": (view(1799, waits(), absent(), limits=Limits(stall=math.inf)), ALIVE, []),

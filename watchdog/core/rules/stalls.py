@@ -4,7 +4,15 @@ from msgspec.structs import replace
 
 from watchdog.core import words
 from watchdog.core.rules import absences, deadlocks, deaths
-from watchdog.core.rules.suspects import how_to_allow, minority, only_one, phase_budget, portrait, without_spinners
+from watchdog.core.rules.suspects import (
+    how_to_allow,
+    minority,
+    only_one,
+    only_one_elsewhere,
+    phase_budget,
+    portrait,
+    without_spinners,
+)
 from watchdog.core.samples import Call, RankReport
 from watchdog.core.verdicts import Budget, Cause, Culprit, Decision, Finding, Kind, blame
 from watchdog.core.view import View
@@ -213,6 +221,7 @@ def _single_out(
         only_one(candidates, lambda rank: not rank.responsive)
         or only_one(candidates, lambda rank: rank.in_flight)
         or only_one(minority(candidates, lambda rank: rank.stack), lambda _: True)
+        or only_one_elsewhere(candidates)
         or only_one(candidates, lambda rank: 0 < rank.beats < furthest)
     )
     return found, not found

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 
 from watchdog.core import words
 from watchdog.core.limits import variable
-from watchdog.core.samples import Call, RankReport
+from watchdog.core.samples import Call, RankReport, Stack
 from watchdog.core.verdicts import Budget
 from watchdog.core.wait_graph import Graph, uses_nccl
 
@@ -24,6 +24,29 @@ def minority(ranks: list[RankReport], trait: Callable[[RankReport], Hashable]) -
 def only_one(ranks: list[RankReport], test: Callable[[RankReport], object]) -> list[RankReport]:
     found = [rank for rank in ranks if test(rank)]
     return found if len(found) == 1 else []
+
+
+def only_one_elsewhere(ranks: list[RankReport]) -> list[RankReport]:
+    """Return the one rank that is outside a call that all the others are inside, on whichever of its lines.
+
+    Ranks that wait by polling are seen on different lines of their loop, or in the functions that it calls.
+    """
+    if len(ranks) < 3:
+        return []
+    # The shortest stack of the others ends in that call, and so it is one of the two shortest of all.
+    for shortest in sorted(filter(None, (rank.stack for rank in ranks)), key=len)[:2]:
+        if len(outside := [rank for rank in ranks if not _is_in_same_call(rank.stack, shortest)]) == 1:
+            return outside
+    return []
+
+
+def _is_in_same_call(stack: Stack, other: Stack) -> bool:
+    """Return whether `stack` passes through the innermost function of `other`, called from the same place."""
+    if len(stack) < len(other):
+        return False
+    (file, _, function), *callers = stack[-len(other) :]
+    (other_file, _, other_function), *other_callers = other
+    return (file, function, callers) == (other_file, other_function, other_callers)
 
 
 def without_spinners(ranks: list[RankReport], graph: Graph) -> list[RankReport]:
