@@ -2,7 +2,9 @@
 
 import json
 import operator
+import os
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -44,6 +46,23 @@ def test_beside_clients_that_misbehave_a_healthy_job_lives_and_a_hung_one_is_end
     assert node.log.count("dropped pid") < 20
     healthy.touch("finish")
     healthy.assert_left_alone()
+
+
+def test_a_client_that_repeats_its_fault_does_not_keep_anothers_out_of_the_log(folder):
+    node = Daemon(folder, "node0").ready()
+
+    def dropped_for(data):
+        with socket.socket(socket.AF_UNIX) as client:
+            client.connect(node.socket)
+            client.sendall(data)
+            assert b"the daemon dropped this process" in client.recv(1000)
+
+    for _ in range(30):
+        dropped_for(b"no JSON\n")
+    rogue(folder, node, "never_ends_its_line")
+    wait_for((folder / "never_ends_its_line").exists, "the other client to be dropped")
+    assert "a message over 4 MiB" in node.log
+    assert node.log.count(f"dropped pid {os.getpid()} ") == 1
 
 
 @needs_other_users

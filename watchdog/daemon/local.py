@@ -8,7 +8,7 @@ import logging
 import os
 import socket
 import stat
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 
 import msgspec
@@ -28,6 +28,7 @@ _MAX_UNREAD_BYTES = 64 << 20
 _LINES, _BYTES = (64, 10), (32 << 20, 8 << 20)  # At once, and then each second.
 _MAX_FDS = 3
 _FIRST_LINE_TIMEOUT_S = 10
+_COMPLAINTS_REMEMBERED = 64
 
 
 class Connection:
@@ -86,8 +87,7 @@ class Connection:
             raise Unreadable(f"it sent a message over {MAX_LINE_BYTES >> 20} MiB, or its user too many unfinished ones")
 
     def refuse(self, why: str) -> None:
-        if self._server.complaints.spend():
-            log.warning("dropped pid %d of uid %d: %s", self.pid, self.uid, printable(why, 300))
+        self._server.complain(f"dropped pid {self.pid} of uid {self.uid}: {printable(why, 300)}")
         self.send(type="notice", text=f"the daemon dropped this process: {why}")
         self.close()
 
@@ -122,7 +122,8 @@ class LocalServer:
         self.by_user: Counter[int] = Counter()
         self.by_process: Counter[int] = Counter()
         self.unread: Counter[int] = Counter()  # Bytes of unfinished lines, by user.
-        self.complaints = Allowance(10, 0.1)
+        self._complaints = Allowance(10, 0.1)
+        self._logged: deque[str] = deque(maxlen=_COMPLAINTS_REMEMBERED)
         self._path = path
         try:
             self._lock_fd = self._claim()
@@ -160,6 +161,12 @@ class LocalServer:
         self.on_first_line = on_first_line
         for listener in self._listeners:
             asyncio.get_running_loop().add_reader(listener, self._accept, listener)
+
+    def complain(self, text: str) -> None:
+        """Log a complaint once, so that a client that repeats its fault does not use up the log's rate limit."""
+        if text not in self._logged and self._complaints.spend():
+            self._logged.append(text)
+            log.warning("%s", text)
 
     def _accept(self, listener: socket.socket) -> None:
         try:
