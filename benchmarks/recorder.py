@@ -33,7 +33,7 @@ def reduce_at_depth(depth: int, tensor: torch.Tensor) -> None:
 
 def snapshot_s() -> float:
     began = time.thread_time()
-    calls.current_link()._probe.snapshot(collectives=True)
+    calls.current_link().probe.snapshot(collectives=True)
     return time.thread_time() - began
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterable
 
 import psutil
 
-from collectors.processes import Process, Stat, read_stat, read_text
+from collectors.processes import Process, Stat, list_folder, read_stat, read_text
 
 _HAS_CHILDREN_FILES = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 _GLANCES_PER_REFRESH = 10
@@ -37,10 +37,7 @@ class ProcessTable:
         if not _HAS_CHILDREN_FILES:
             self.stats()
             return self._children.get(parent, [])
-        try:
-            threads = os.listdir(f"/proc/{parent}/task") if of_all_threads else [str(parent)]
-        except OSError:
-            return []
+        threads = list_folder(f"/proc/{parent}/task") if of_all_threads else [str(parent)]
         return [int(pid) for thread in threads for pid in read_text(f"/proc/{parent}/task/{thread}/children").split()]
 
     def children(self, parent: Process, known: Container[int] = ()) -> list[Process]:
@@ -60,10 +57,11 @@ class Family:
 
     def glance(self) -> None:
         """A cheap `refresh`: the main thread's children are seen at once, and others within ten glances."""
-        before, self._glimpsed = self._glimpsed, self._table.child_pids(self.head.pid, of_all_threads=False)
+        glimpsed = self._table.child_pids(self.head.pid, of_all_threads=False)
         self._glances += 1
-        if self._glimpsed != before or self._glances >= _GLANCES_PER_REFRESH:
+        if glimpsed != self._glimpsed or self._glances >= _GLANCES_PER_REFRESH:
             self.refresh()
+        self._glimpsed = glimpsed
 
     def refresh(self) -> None:
         self._glances = 0

@@ -23,10 +23,22 @@ def is_memory_file(fd: int) -> bool:
     return True
 
 
+def open_memory_file(pid: int, number: int) -> int:
+    """Open a hook's memory file through /proc. Raises OSError if that descriptor is anything else."""
+    path = os.open(f"/proc/{pid}/fd/{number}", os.O_PATH)  # Opening a device or a pipe could have effects.
+    try:
+        if not os.readlink(link := f"/proc/self/fd/{path}").startswith("/memfd:meshdog"):
+            raise FileNotFoundError(f"descriptor {number} of pid {pid} is no longer the hook's")
+        return os.open(link, os.O_RDWR)
+    finally:
+        os.close(path)
+
+
 def read_heartbeat(fd: int) -> Heartbeat:
     data = os.pread(fd, record.SIZE, 0).ljust(record.SIZE, b"\0")
     cells = _CELLS.unpack_from(data)
     beats = cells[record.BEATS]
+    between_tasks = cells[record.BETWEEN_TASKS] if cells[record.PHASE_BUDGET_MS] == record.NO_PHASE else 0
     return Heartbeat(
         beats=beats,
         step=None if cells[record.STEP] == record.NO_STEP else cells[record.STEP],
@@ -36,7 +48,7 @@ def read_heartbeat(fd: int) -> Heartbeat:
         hook_busy=bool(cells[record.HOOK_BUSY]),
         collective_changes=cells[record.COLLECTIVE_CHANGES],
         automatic=cells[record.AUTOMATIC] == beats + 1,
-        owes_reason=bool(cells[record.REASON_OWED]),
+        owes_reason=bool(cells[record.VERDICT_UNHEARD]),
         enqueued=cells[record.COLLECTIVES_ENQUEUED],
         completed=cells[record.COLLECTIVES_COMPLETED],
         pending=bool(cells[record.COLLECTIVE_PENDING]),
@@ -48,12 +60,25 @@ def read_heartbeat(fd: int) -> Heartbeat:
         beats_are_collectives=bool(cells[record.BEATS_ARE_COLLECTIVES]),
         replays=cells[record.REPLAYS],
         debugger=bool(cells[record.DEBUGGER]),
+        unattended=cells[record.DEBUGGER] == record.UNATTENDED,
+        asking=cells[record.DEBUGGER] == record.ASKING,
+        groups_destroyed=cells[record.GROUPS_DESTROYED_AT] == beats + 1,
+        between_tasks=bool(between_tasks),
+        may_have_a_task=between_tasks == record.MAY_HAVE_A_TASK,
+        socket_ticks=cells[record.SOCKET_TICKS],
+        asleep_s=cells[record.ASLEEP_MS] / 1000,
         phase_changes=cells[record.PHASE_CHANGES],
-        phase=_phase(cells, data[record.PHASE_NAME_OFFSET :]),
+        phase=_phase(cells, data[record.PHASE_NAME]),
         done=cells[record.DONE_AT] == beats + 1,
         shutting_down=cells[record.SHUTDOWN_AT] == beats + 1,
-        exit_status=cells[record.EXIT_STATUS] - 1 if cells[record.EXIT_STATUS] > 0 else None,
+        exit_status=_exit_status(cells),
     )
+
+
+def _exit_status(cells: tuple[int, ...]) -> int | None:
+    if cells[record.FINAL_STATUS] & 0xFFFF == record.FINAL_STATUS_MARK:
+        return cells[record.FINAL_STATUS] >> 16 & 0xFF
+    return cells[record.EXIT_STATUS] - 1 if cells[record.EXIT_STATUS] > 0 else None
 
 
 def _phase(cells: tuple[int, ...], name: bytes) -> Phase | None:

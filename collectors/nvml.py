@@ -22,7 +22,10 @@ _FAILURES = {
     "LibRmVersionMismatch": "the library and the kernel driver differ in version; reboot, or reload the driver"
 }
 # With our own path, since the working directory may hold another `collectors`.
-_START = "import sys; sys.path[:] = sys.argv[1:]; from collectors.nvml_reader import main; main()"
+_START = (
+    "import sys; sys.path[:] = sys.argv[1:]; from watchdog.own_collectors import use_own_collectors;"
+    " use_own_collectors(); from collectors.nvml_reader import main; main()"
+)
 
 
 class _Line(msgspec.Struct):

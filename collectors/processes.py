@@ -1,7 +1,12 @@
-"""Process identity, liveness, state, usage and exit status, all from the kernel."""
+"""Process identity, liveness, state, usage and exit status, all from the kernel.
+
+A read that fails, as for want of descriptors or memory, raises OSError. It never looks like a process that has gone.
+"""
 
 import contextlib
+import errno
 import fcntl
+import functools
 import os
 import struct
 import time
@@ -16,6 +21,11 @@ _PIDFD_GET_INFO = 0xC040FF0B
 _PIDFD_INFO_EXIT = 8
 _STATES = {"R": "running", "D": "disk-sleep", "T": "stopped", "t": "traced", "Z": "zombie", "X": "zombie"}
 _FREEZER_CHANNELS = ("do_freezer_trap", "__refrigerator")
+# The file, the process or the feature is not there, or is not ours to read. Asking again would not help.
+_ABSENT = {
+    *(errno.ENOENT, errno.ESRCH, errno.ENOTDIR, errno.EISDIR, errno.ENODEV, errno.ENXIO, errno.ENODATA),
+    *(errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY, errno.EACCES, errno.EPERM),
+}
 
 
 class Stat(NamedTuple):
@@ -31,30 +41,47 @@ class Stat(NamedTuple):
     wait_status: int
 
 
+class ThreadStates(NamedTuple):
+    waits_for_io: bool  # One is in uninterruptible sleep, as in fsync or one huge write, which no counter shows.
+    runnable: set[int]
+
+
+class if_present:
+    """Suppresses the errors that say that something is absent, and lets those of a failed call through."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        return isinstance(error, OSError) and error.errno in _ABSENT
+
+
+def list_folder(path: str) -> list[str]:
+    with if_present():
+        return os.listdir(path)
+    return []
+
+
 def open_files(pid: int) -> Iterator[tuple[str, str]]:
     """Each descriptor's link in /proc, and what it points to."""
-    with contextlib.suppress(OSError):
-        for fd in os.listdir(f"/proc/{pid}/fd"):
-            with contextlib.suppress(OSError):
-                link = f"/proc/{pid}/fd/{fd}"
-                yield link, os.readlink(link)
+    for fd in list_folder(f"/proc/{pid}/fd"):
+        with if_present():
+            link = f"/proc/{pid}/fd/{fd}"
+            yield link, os.readlink(link)
 
 
 def read_text(path: str) -> str:
-    """Without a file object, which costs more than the read."""
-    try:
+    """Return a file's text, or "" if it is absent. A file object would cost more than the read."""
+    with if_present():
         fd = os.open(path, os.O_RDONLY)
-    except OSError:
-        return ""
-    try:
-        data = b""
-        while more := os.read(fd, 8192):
-            data += more
-        return data.decode(errors="replace")
-    except OSError:
-        return ""
-    finally:
-        os.close(fd)
+        try:
+            data = b""
+            while more := os.read(fd, 8192):
+                data += more
+            return data.decode(errors="replace")
+        finally:
+            os.close(fd)
+    return ""
 
 
 def read_stat(pid: int) -> Stat | None:
@@ -94,16 +121,26 @@ class Process(NamedTuple):
     def least_age_s(self) -> float:
         return time.clock_gettime(time.CLOCK_BOOTTIME) - (self.started + 1) * _TICK_S
 
+    def is_hidden(self) -> bool:
+        """Return whether its pid exists although /proc does not show it, as under `hidepid`."""
+        if self.started < 0 or read_stat(self.pid) is not None:
+            return False
+        try:
+            os.kill(self.pid, 0)
+        except PermissionError:
+            return True
+        except ProcessLookupError:
+            return False
+        return True
+
     def open(self) -> int | None:
         """A pidfd, where the kernel has them and the process is still the same."""
-        try:
-            pidfd = pidfds.open_pidfd(self.pid)
-        except OSError:
-            return None
-        if self.stat() is None:
-            os.close(pidfd)
-            return None
-        return pidfd
+        with if_present(), contextlib.ExitStack() as unless_returned:
+            unless_returned.callback(os.close, pidfd := pidfds.open_pidfd(self.pid))
+            if self.stat() is not None:
+                unless_returned.pop_all()
+                return pidfd
+        return None
 
     def send(self, number: int) -> None:
         pidfd = self.open()
@@ -134,19 +171,21 @@ class Process(NamedTuple):
 
     def holds(self, fd: int, file: os.stat_result) -> bool | None:
         """Whether its descriptor `fd` is this file. None where we may not look."""
-        try:
-            return os.path.samestat(os.stat(f"/proc/{self.pid}/fd/{fd}"), file)
-        except PermissionError:
-            return None
-        except OSError:
-            return False
+        with if_present():
+            try:
+                # stat on a file of the program's own could fail with it, or wait for a hung mount.
+                link = f"/proc/{self.pid}/fd/{fd}"
+                return os.readlink(link).startswith("/memfd:") and os.path.samestat(os.stat(link), file)
+            except PermissionError:
+                return None
+        return False
 
     def open_devices(self, major: int) -> set[int]:
         """The minor numbers of those that it has open."""
         minors = set()
         for link, target in open_files(self.pid):
             if target.startswith("/dev/nvidia"):  # stat on another file could wait for a hung mount.
-                with contextlib.suppress(OSError):
+                with if_present():
                     device = os.stat(link).st_rdev
                     minors |= {os.minor(device)} if os.major(device) == major else set()
         return minors
@@ -165,15 +204,29 @@ class Process(NamedTuple):
         """Negative for a signal. /proc knows until the parent reaps it; from then on only a new kernel."""
         if (stat := self.stat()) is not None:
             return os.waitstatus_to_exitcode(stat.wait_status) if stat.state in "ZX" else None
-        if pidfd is None:
-            return None
-        info = bytearray(struct.pack("Q", _PIDFD_INFO_EXIT).ljust(64, b"\0"))
-        try:
-            fcntl.ioctl(pidfd, _PIDFD_GET_INFO, info)
-        except OSError:
-            return None
-        mask, wait_status = struct.unpack("Q52xi", info)
+        mask, wait_status = _pidfd_info(pidfd) if pidfd is not None else (0, 0)
         return os.waitstatus_to_exitcode(wait_status) if mask & _PIDFD_INFO_EXIT else None
+
+
+def _pidfd_info(pidfd: int) -> tuple[int, int]:
+    """Return which facts the kernel gave, none if it lacks the call, and the wait status."""
+    with if_present():
+        fcntl.ioctl(pidfd, _PIDFD_GET_INFO, info := bytearray(struct.pack("Q", _PIDFD_INFO_EXIT).ljust(64, b"\0")))
+        mask, wait_status = struct.unpack("Q52xi", info)
+        return mask, wait_status
+    return 0, 0
+
+
+@functools.cache
+def can_ask_for_statuses() -> bool:
+    """Return whether this process may use the call that gives a reaped process's status. A sandbox may forbid it."""
+    with if_present():
+        pidfd = pidfds.open_pidfd(os.getpid())
+        try:
+            return bool(_pidfd_info(pidfd)[0])
+        finally:
+            os.close(pidfd)
+    return False
 
 
 def find(pid: int) -> Process | None:
@@ -181,16 +234,16 @@ def find(pid: int) -> Process | None:
     return Process(pid, stat.started) if stat is not None else None
 
 
-def waits_for_io(processes: Iterable[Process]) -> bool:
-    """Return whether any thread is in uninterruptible sleep, as in fsync or one huge write, which no counter shows."""
+def read_thread_states(processes: Iterable[Process]) -> ThreadStates:
+    waits_for_io, runnable = False, set()
     for process in processes:
-        with contextlib.suppress(OSError):
-            for thread in os.listdir(f"/proc/{process.pid}/task"):
-                folder = f"/proc/{process.pid}/task/{thread}"
-                state = read_text(f"{folder}/stat").rpartition(") ")[2][:1]
-                if state == "D" and read_text(f"{folder}/wchan") not in _FREEZER_CHANNELS:
-                    return True
-    return False
+        for thread in list_folder(f"/proc/{process.pid}/task"):
+            folder = f"/proc/{process.pid}/task/{thread}"
+            name, _, fields = read_text(f"{folder}/stat").rpartition(") ")
+            if fields[:1] == "R" and not (name.endswith("(meshdog") and int(thread) != process.pid):
+                runnable.add(int(thread))
+            waits_for_io |= fields[:1] == "D" and read_text(f"{folder}/wchan") not in _FREEZER_CHANNELS
+    return ThreadStates(waits_for_io, runnable)
 
 
 def read_usage(processes: Iterable[Process]) -> Usage:

@@ -23,9 +23,9 @@ def spy_program() -> str | None:
 
 async def spy(process: Process, timeout_s: float) -> Stack:
     """By py-spy, if it is installed. It only reads memory, so it is safe on a healthy job."""
-    if (program := spy_program()) is None or not process.is_alive():
-        return ()
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, asyncio.TimeoutError):
+    with contextlib.suppress(OSError, RuntimeError, ValueError, LookupError, TypeError, asyncio.TimeoutError):
+        if (program := spy_program()) is None or not process.is_alive():
+            return ()
         child = await asyncio.create_subprocess_exec(
             *(program, "dump", "--nonblocking", "--json", "--pid", str(process.pid)),
             stdin=asyncio.subprocess.DEVNULL,

@@ -1,96 +1,179 @@
-"""Bytes over a process tree's TCP sockets, from TCP's own counters: downloads do not show in /proc/PID/io."""
+"""A process tree's TCP connections, from TCP's own counters: downloads do not show in /proc/PID/io."""
 
-import contextlib
+import errno
 import os
 import socket
 import struct
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from collectors.processes import Process, open_files, read_text
+from collectors.processes import Process, if_present, open_files, read_text
+from watchdog.core.samples import TcpConnection
 
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY = 4, 20
-_DUMP_REQUEST = 0x301
+_DUMP_REQUEST, _KERNEL = 0x301, (0, 0)
 _INET_DIAG_INFO = 2
-_ESTABLISHED_OR_CLOSING = 1 << 1 | 1 << 4 | 1 << 5 | 1 << 8
-_DIAG_MESSAGE = struct.Struct("4x2s62xI")  # The local port and the inode.
-_BYTES_ACKED_AND_RECEIVED = struct.Struct("120xQQ")
+_CONNECTING, _LISTENING = 2, 10
+_STATES = sum(1 << state for state in (1, _CONNECTING, 4, 5, 8, _LISTENING))  # With the established and the closing.
+_DIAG_MESSAGE = struct.Struct("xB2x2s2s60xI")  # The state, both ports and the inode.
+_TCP_INFO = struct.Struct("44xI4xI64xQQ")  # Milliseconds since data was sent and received, and bytes each way.
+_MAX_DUMP_READS = 4096
+_UNSUPPORTED = (errno.EPROTONOSUPPORT, errno.EAFNOSUPPORT, errno.EPERM, errno.EACCES)
+
+
+class _Socket(NamedTuple):
+    state: int
+    local_port: int
+    remote_port: int
+    sent_ms: int
+    received_ms: int
+    bytes_acked: int
+    bytes_received: int
+
+    @property
+    def spoke_last(self) -> bool:
+        has_sent = self.bytes_acked > 1  # The handshake counts as one.
+        return self.state == _CONNECTING or (has_sent and (not self.bytes_received or self.sent_ms <= self.received_ms))
 
 
 class SocketTable:
-    """The TCP sockets of the daemon's network namespace, read at most once until `expire`."""
+    """The TCP sockets of one network namespace, read at most once until `expire`."""
 
-    def __init__(self) -> None:
-        self._sockets: dict[int, tuple[int, int]] | None = None
+    def __init__(self, link: socket.socket | None = None) -> None:
+        """`link` is a sock_diag socket of another namespace than the daemon's."""
+        self._link = link
+        self._sockets: dict[int, _Socket] | None = None
+
+    @classmethod
+    def through(cls, fd: int) -> "SocketTable | None":
+        """Take over a descriptor that a rank has sent. Return None unless it is a sock_diag socket."""
+        try:
+            link = socket.socket(fileno=fd)
+        except OSError:
+            os.close(fd)
+            return None
+        if (link.family, link.proto) == (socket.AF_NETLINK, _NETLINK_SOCK_DIAG):
+            return cls(link)
+        link.close()
+        return None
 
     def expire(self) -> None:
         self._sockets = None
 
-    def sockets(self) -> dict[int, tuple[int, int]]:
-        """The local port and the bytes carried, by inode."""
+    def close(self) -> None:
+        if self._link is not None:
+            self._link.close()
+
+    def sockets(self) -> dict[int, _Socket]:
+        """Return them by inode. Raises OSError if they cannot be read just now."""
         if self._sockets is None:
-            self._sockets = {}
-            for family in (socket.AF_INET, socket.AF_INET6):
-                with contextlib.suppress(OSError):
-                    self._sockets.update(entry for message in _dump(family) if (entry := _parse(message)))
+            try:
+                if self._link is not None:
+                    self._sockets = _read(self._link)
+                else:
+                    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as link:
+                        self._sockets = _read(link)
+            except OSError as error:
+                if error.errno not in _UNSUPPORTED:
+                    raise
+                self._sockets = {}
         return self._sockets
 
 
-def _dump(family: int) -> Iterator[bytes]:
-    request = struct.pack("BBBxI48x", family, socket.IPPROTO_TCP, 1 << _INET_DIAG_INFO - 1, _ESTABLISHED_OR_CLOSING)
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as link:
-        link.settimeout(0.2)
-        link.send(struct.pack("IHH8x", 16 + len(request), _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST) + request)
-        while data := link.recv(65536):
-            offset = 0
-            while offset < len(data):
-                length, kind = struct.unpack_from("IH", data, offset)
-                if kind != _SOCK_DIAG_BY_FAMILY:
-                    return
-                yield data[offset + 16 : offset + length]
-                offset += length + -length % 4
+def _read(link: socket.socket) -> dict[int, _Socket]:
+    try:
+        messages = (message for family in (socket.AF_INET, socket.AF_INET6) for message in _dump(link, family))
+        return dict(map(_parse, messages))
+    except struct.error:
+        raise OSError(errno.EIO, "sock_diag's answer cannot be read") from None
 
 
-def _parse(message: bytes) -> tuple[int, tuple[int, int]] | None:
-    port, inode = _DIAG_MESSAGE.unpack_from(message)
-    offset = _DIAG_MESSAGE.size
+def _dump(link: socket.socket, family: int) -> Iterator[bytes]:
+    """The kernel answers within the call, so nothing here waits."""
+    request = struct.pack("BBBxI48x", family, socket.IPPROTO_TCP, 1 << _INET_DIAG_INFO - 1, _STATES)
+    header = struct.pack("IHH8x", 16 + len(request), _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST)
+    link.sendto(header + request, socket.MSG_DONTWAIT, _KERNEL)
+    for _ in range(_MAX_DUMP_READS):
+        data, offset = link.recv(65536, socket.MSG_DONTWAIT), 0
+        while offset < len(data):
+            length, kind = struct.unpack_from("IH", data, offset)
+            if kind != _SOCK_DIAG_BY_FAMILY or length < 16:
+                return
+            yield data[offset + 16 : offset + length]
+            offset += length + -length % 4
+
+
+def _parse(message: bytes) -> tuple[int, _Socket]:
+    state, local, remote, inode = _DIAG_MESSAGE.unpack_from(message)
+    offset, counters = _DIAG_MESSAGE.size, (0, 0, 0, 0)
     while offset + 4 <= len(message):
         length, kind = struct.unpack_from("HH", message, offset)
-        if kind == _INET_DIAG_INFO and length - 4 >= _BYTES_ACKED_AND_RECEIVED.size:
-            carried = sum(_BYTES_ACKED_AND_RECEIVED.unpack_from(message, offset + 4))
-            return inode, (int.from_bytes(port, "big"), carried)
+        if kind == _INET_DIAG_INFO and length - 4 >= _TCP_INFO.size:
+            counters = _TCP_INFO.unpack_from(message, offset + 4)
         offset += max(4, length + -length % 4)
-    return None
+    return inode, _Socket(state, int.from_bytes(local, "big"), int.from_bytes(remote, "big"), *counters)
 
 
 class Traffic:
-    """A running total for one tree, which keeps what its closed sockets carried."""
+    """One tree's connections, and a running total of their bytes, which keeps what closed ones carried."""
 
     def __init__(self, table: SocketTable) -> None:
-        self._table = table
+        self._shared = table
+        self._own: SocketTable | None = None
         self._carried: dict[int, int] = {}
         self._total = 0
 
-    def total_bytes(self, head: Process, tree: Iterable[Process], ignored_port: int | None) -> int:
-        """The rendezvous store's port is ignored: every other rank polls it."""
-        if not shares_our_network(head):
-            return _interface_bytes(head.pid)
-        sockets = self._table.sockets()
-        inodes = {inode for process in tree for inode in socket_inodes(process.pid)} & sockets.keys()
-        carried = {inode: sockets[inode][1] for inode in inodes if sockets[inode][0] != ignored_port}
+    def use(self, table: SocketTable | None) -> None:
+        """Read this table of the tree's own namespace from now on, and close the last."""
+        if self._own is not None:
+            self._own.close()
+        self._own = table
+
+    def read(self, head: Process, tree: Iterable[Process], store_port: int | None) -> tuple[int, list[TcpConnection]]:
+        """Return the total, and the connections that the tree has opened. The rendezvous store's are left out."""
+        if self._own is not None:
+            self._own.expire()
+        elif not shares_our_network(head):
+            return _interface_bytes(head.pid), []  # An older hook. Too much traffic is safer than too little.
+        sockets = (self._own or self._shared).sockets()
+        held = {inode: link for process in tree if process != head for inode, link in _sockets_of(process.pid)}
+        held |= (of_head := dict(_sockets_of(head.pid)))
+        # Every other rank polls the store, and nothing that goes over it is work.
+        ours = {
+            inode: sockets[inode] for inode in held.keys() & sockets.keys() if sockets[inode].local_port != store_port
+        }
+        carried = {inode: each.bytes_acked + each.bytes_received for inode, each in ours.items()}
+        listening = {each.local_port for each in ours.values() if each.state == _LISTENING}
+        connections = [
+            TcpConnection(
+                remote_port=each.remote_port,
+                silent_s=min(each.sent_ms, each.received_ms) / 1000,
+                spoke_last=each.spoke_last,
+                of_child=inode not in of_head,
+                close_on_exec=each.spoke_last and _closes_on_exec(held[inode]),
+            )
+            for inode, each in ours.items()
+            if each.local_port not in listening and each.remote_port != store_port
+        ]
         self._total += sum(max(0, count - self._carried.get(inode, 0)) for inode, count in carried.items())
         self._carried = carried
-        return self._total
+        return self._total, connections
+
+
+def _closes_on_exec(link: str) -> bool:
+    fields = read_text(link.replace("/fd/", "/fdinfo/")).split()
+    return "flags:" in fields and bool(int(fields[fields.index("flags:") + 1], 8) & os.O_CLOEXEC)
 
 
 def shares_our_network(process: Process) -> bool:
-    return _network_namespace(process.pid) in (None, _network_namespace(os.getpid()))
+    return network_namespace(process.pid) in (0, network_namespace(os.getpid()))
 
 
-def _network_namespace(pid: int) -> str | None:
-    try:
-        return os.readlink(f"/proc/{pid}/ns/net")
-    except OSError:
-        return None
+def network_namespace(pid: int) -> int:
+    """Return its inode, or 0 if that may not be read."""
+    with if_present():
+        return os.stat(f"/proc/{pid}/ns/net").st_ino
+    return 0
 
 
 def _interface_bytes(pid: int) -> int:
@@ -98,5 +181,9 @@ def _interface_bytes(pid: int) -> int:
     return sum(int(row[0]) + int(row[8]) for row in rows)
 
 
+def _sockets_of(pid: int) -> Iterator[tuple[int, str]]:
+    return ((int(target[8:-1]), link) for link, target in open_files(pid) if target.startswith("socket:["))
+
+
 def socket_inodes(pid: int) -> Iterator[int]:
-    return (int(target[8:-1]) for _, target in open_files(pid) if target.startswith("socket:["))
+    return (inode for inode, _ in _sockets_of(pid))

@@ -20,6 +20,8 @@ spec:
       labels: {app: meshdog}
     spec:
       hostPID: true  # To see and signal the ranks of other pods, and to match NVML's pids.
+      hostNetwork: true  # So that the node's own kernel answers for a daemon that is down.
+      dnsPolicy: ClusterFirstWithHostNet
       nodeSelector: {nvidia.com/gpu.present: "true"}
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists}

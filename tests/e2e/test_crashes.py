@@ -82,6 +82,27 @@ def test_the_rank_that_raised_is_blamed_when_its_peers_errors_come_first(gloo, e
     assert "gloo/transport" in job.log()
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs ExceptionGroup")
+def test_the_exceptions_inside_a_group_are_reported(plain):
+    body = """
+        def load():
+            raise ExceptionGroup("in a task group", [ValueError("corrupt sample")])
+        train(load)
+    """
+    assert "corrupt sample" in plain(body, timeouts=PATIENT).assert_ended("crash", [3])
+
+
+def test_an_exception_that_ends_the_training_thread_is_the_cause(gloo):
+    body = """
+        def load():
+            keep_sockets_open()
+            raise ValueError("corrupt sample")
+        (thread := threading.Thread(target=train, args=[load])).start()
+        thread.join()
+    """
+    assert "ValueError: corrupt sample" in gloo(body, timeouts=PATIENT).assert_ended("crash", [3])
+
+
 def test_abort_ends_the_job_with_its_reason(gloo, ends):
     body = """
         def give_up():

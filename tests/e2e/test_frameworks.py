@@ -96,6 +96,80 @@ def test_the_transformers_trainer_through_accelerate_with_idle_pauses(folder, ha
     launch.start(*CALLBACK_ONLY, BIN / "accelerate", "launch", *flags, "train.py").assert_outcome(2)
 
 
+RESUMED = """
+    import os, sys, time, torch, watchdog
+
+    def skip_what_was_trained():
+        time.sleep(3 * float(os.environ["MESHDOG_TIMEOUT_BUSY"]))
+        open("skipped", "w").close()
+
+    def hang_once_resumed():
+        if os.path.exists("skipped"):
+            time.sleep(3600)
+"""
+RESUMES = {
+    "transformers": """
+        import transformers
+        from watchdog.integrations.transformers import MeshdogCallback
+
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                yield {"x": torch.ones(2)}
+                if resumed:
+                    skip_what_was_trained()
+                yield from [{"x": torch.ones(2)}] * 100
+
+        class Model(torch.nn.Linear):
+            def forward(self, x):
+                hang_once_resumed()
+                return {"loss": super().forward(x).sum()}
+
+        for resumed, steps in ((False, 2), (True, 4)):
+            options = transformers.TrainingArguments("out", use_cpu=True, max_steps=steps, disable_tqdm=True)
+            trainer = transformers.Trainer(Model(2, 2), options, train_dataset=Stream())
+            if resumed:
+                trainer.add_callback(MeshdogCallback())
+            trainer.train(resume_from_checkpoint=resumed)
+    """,
+    "lightning": """
+        import lightning
+        from watchdog.integrations.lightning import MeshdogCallback
+
+        class Loader(torch.utils.data.DataLoader):
+            def state_dict(self):
+                return {"seen": 2}
+            def load_state_dict(self, state):
+                skip_what_was_trained()
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(2, 2)
+            def training_step(self, batch, index):
+                hang_once_resumed()
+                return self.layer(batch).sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0.01)
+
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+        trainer = lightning.Trainer(max_steps=2, **quiet)
+        trainer.fit(Model(), Loader(torch.ones(9, 2)))
+        trainer.save_checkpoint("saved")
+        trainer = lightning.Trainer(max_steps=4, callbacks=[MeshdogCallback()], **quiet)
+        trainer.fit(Model(), Loader(torch.ones(9, 2)), ckpt_path="saved")
+    """,
+}
+
+
+@pytest.mark.parametrize("library", [pytest.param(name, marks=needs(name)) for name in RESUMES])
+def test_a_resume_outlasts_every_timeout_and_a_hang_after_it_is_still_ended(folder, library):
+    script = textwrap.dedent(RESUMED) + textwrap.dedent(RESUMES[library])
+    launch = Launch(folder, script, SHORT | {"startup": 4, "busy": 4}, HF_HUB_OFFLINE=1)
+    assert launch.start(*CALLBACK_ONLY, PYTHON, "train.py").statuses() == [75], launch.log()
+    assert (launch.folder / "skipped").exists(), launch.log()
+    assert "in hang_once_resumed" in launch.log()
+
+
 FLYTE = UNCHANGED + textwrap.dedent("""
     import flytekit, watchdog
     from flytekit.core.base_task import IgnoreOutputs

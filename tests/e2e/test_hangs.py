@@ -15,6 +15,15 @@ def test_a_sleeping_rank_is_named_with_its_stack(gloo, ends, together):
     assert "in sleep_for_ever" in job.log(0)
 
 
+def test_the_stack_is_that_of_the_thread_that_beats_and_not_of_the_first_caller(gloo):
+    body = """
+        from concurrent.futures import ThreadPoolExecutor
+        (pool := ThreadPoolExecutor()).submit(watchdog.phase("download")(time.sleep), 0.2).result()
+        train(sleep_for_ever)
+    """
+    assert "in sleep_for_ever" in gloo(body).assert_ended("hang", [3])
+
+
 def test_a_stopped_rank_is_named_as_stopped(gloo, ends):
     _, report = ends(gloo, "train(lambda: os.kill(os.getpid(), signal.SIGSTOP))", "hang", [3])
     assert "rank 3 is stopped" in report

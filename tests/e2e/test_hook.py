@@ -160,22 +160,23 @@ def test_the_trainers_signal_handlers_stay_its_own(plain):
 
 
 @pytest.mark.parametrize(
-    ("variable", "value", "warning"),
+    ("variable", "value", "warning", "mode", "limit_s"),
     [
-        ("MESHDOG_TIMEOUT_STALL", "soon", "MESHDOG_TIMEOUT_STALL: 'soon' is not a duration"),
-        ("MESHDOG_TIMEOUT_STALL", "0", "MESHDOG_TIMEOUT_STALL: 0 would end every job"),
-        ("MESHDOG_TIMEOUT_STAL", "1", "did you mean MESHDOG_TIMEOUT_STALL?"),
-        ("MESHDOG_MODE", "gentle", "MESHDOG_MODE: 'gentle' is not a mode"),
-        ("MESHDOG_MAX_STEP_SKEW", "-1", "MESHDOG_MAX_STEP_SKEW: '-1' is not a number of steps"),
-        ("MESHDOG_DISABLE", "banana", "MESHDOG_DISABLE: 'banana' is neither 1 nor 0"),
+        ("MESHDOG_TIMEOUT_STALL", "soon", "MESHDOG_TIMEOUT_STALL: 'soon' is not a duration", "enforce", 1800),
+        ("MESHDOG_TIMEOUT_STALL", "0", "MESHDOG_TIMEOUT_STALL: 0 would end every job", "enforce", 1800),
+        ("MESHDOG_TIMEOUT_STAL", "1", "did you mean MESHDOG_TIMEOUT_STALL?", "enforce", 120),
+        ("MESHDOG_TIMEOUT_STAL", "10 min", "did you mean MESHDOG_TIMEOUT_STALL?", "enforce", 600),
+        ("MESHDOG_MODE", "gentle", "MESHDOG_MODE: 'gentle' is not a mode", "observe", 120),
+        ("MESHDOG_MAX_STEP_SKEW", "-1", "MESHDOG_MAX_STEP_SKEW: '-1' is not a number of steps", "enforce", 120),
+        ("MESHDOG_DISABLE", "banana", "MESHDOG_DISABLE: 'banana' is neither 1 nor 0", "enforce", 120),
     ],
 )
-def test_a_wrong_variable_gets_a_warning_and_the_default(plain, variable, value, warning):
+def test_a_wrong_variable_gets_a_warning_and_never_ends_the_job_sooner(plain, variable, value, warning, mode, limit_s):
     job = plain("watchdog.beat(0); wait_for('go')", size=1, timeouts={}, env={variable: value})
     status = job.watched()
     job.wait(lambda: warning in job.log(), "the warning")
     job.touch("go")
-    assert (status["mode"], status["budget"]["limit_s"]) == ("enforce", 120)
+    assert (status["mode"], status["budget"]["limit_s"]) == (mode, limit_s)
     assert (job.statuses(), job.log().count("\n")) == ([0], 1)
 
 

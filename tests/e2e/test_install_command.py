@@ -1,5 +1,6 @@
 """`meshdog install` under a temporary root. test_service.py runs it for real."""
 
+import dataclasses
 import os
 import re
 import shutil
@@ -9,8 +10,10 @@ import sys
 import pytest
 from click.testing import CliRunner
 from harness.daemons import meshdog
+from msgspec.structs import replace
 
 from watchdog.cli.main import main
+from watchdog.core.limits import Limits
 from watchdog.daemon import config
 from watchdog.daemon.config import Settings, load_settings
 from watchdog.service import shipped
@@ -150,6 +153,8 @@ def test_the_example_config_shows_every_setting_at_its_default(tmp_path):
     (tmp_path / "all.toml").write_text(text := re.sub(r"^#(?!#)", "", example.read_text(), flags=re.M))
     assert load_settings({"config": example}, {}) == Settings()
     shown = load_settings({"config": tmp_path / "all.toml"}, {})
+    assert shown.limits.external == Limits().external_s
+    shown = dataclasses.replace(shown, limits=replace(shown.limits, external=Limits().external))
     differing = {name for name, value in vars(Settings()).items() if getattr(shown, name) != value}
     # These have no fixed default, or another one for root.
     assert differing - {"socket", "state_dir"} == {"node", "bind", "key_file", "webhooks", "commands"}

@@ -163,7 +163,9 @@ def test_a_rank_in_namespaces_of_its_own_is_ended_through_a_mounted_socket(plain
         f'mount --bind "$MESHDOG_SOCKET" {folder}/mounted.sock; export MESHDOG_SOCKET={folder}/mounted.sock; exec "$@"'
     )
     namespaces = ["--user", "--map-root-user", "--pid", "--mount", "--net", "--fork", "--mount-proc"]
-    job = plain("train(sleep_for_ever)", python=["unshare", *namespaces, "sh", "-ec", script, "-", PYTHON])
+    python = ["unshare", *namespaces, "sh", "-ec", script, "-", PYTHON]
+    # They share no loopback address, so only the job's name joins them.
+    job = plain("train(sleep_for_ever)", python=python, rank_env=lambda _: {"MASTER_ADDR": ""})
     assert "in sleep_for_ever" in job.assert_ended("hang", [3])
     assert job.pid(3) == 1
 

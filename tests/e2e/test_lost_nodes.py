@@ -3,11 +3,11 @@
 import os
 import signal
 import sys
-import time
 
 import pytest
 from harness.daemons import Daemon, start_nodes
 from harness.jobs import SHORT
+from harness.lost_daemons import LOSES_ITS_DAEMON, lose_daemon_as_a_pause_begins, pass_time
 
 TIMEOUTS = SHORT | {"node_lost": 2}
 OBEDIENT = """
@@ -20,11 +20,6 @@ OBEDIENT = """
         if LAST and os.path.exists("hang"):
             sleep_for_ever()
 """
-
-
-def pass_time(job, seconds):
-    until = time.monotonic() + seconds
-    job.wait(lambda: time.monotonic() > until or len(job.running()) < job.size, "time to pass")
 
 
 @pytest.mark.parametrize(
@@ -82,6 +77,27 @@ def test_a_job_outlives_rank_0s_daemon_through_a_long_evaluation_and_a_later_han
     job.read("evaluated")
     job.touch("hang")
     job.assert_ended("hang", [3])
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=lambda how: how.name)
+def test_a_job_outlives_a_daemon_that_is_lost_just_as_its_rank_pauses(gloo, folder, how):
+    first, _ = nodes = start_nodes(folder)
+    job = gloo(LOSES_ITS_DAEMON, nodes=nodes, timeouts=TIMEOUTS)
+    lose_daemon_as_a_pause_begins(job, how)
+    first.process.send_signal(signal.SIGCONT) if how == signal.SIGSTOP else first.restart()
+    job.touch("enough")
+    job.watched(0), job.watched(1)
+    job.advance(5)
+
+
+def test_ranks_that_are_killed_with_their_daemon_are_known_by_their_pids(plain, folder):
+    first, second = nodes = start_nodes(folder)
+    job = plain("for step in steps(): pass", nodes=nodes, timeouts=TIMEOUTS | {"busy": 600})
+    job.watched(0), job.watched(1)
+    job.advance(20)
+    first.process.kill()
+    job.signal(signal.SIGKILL, [0, 1])
+    job.verdict("node_lost", [0, 1], on=[second])
 
 
 ONLY_RANK_0_BEATS = """

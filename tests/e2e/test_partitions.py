@@ -1,7 +1,10 @@
 """Split networks and blocked ports, between network namespaces."""
 
+import signal
+
 import pytest
 from harness.jobs import SHORT
+from harness.lost_daemons import LOSES_ITS_DAEMON, lose_daemon_as_a_pause_begins
 from harness.namespaces import MESH, Cable, needs_namespaces
 
 pytestmark = needs_namespaces
@@ -81,3 +84,44 @@ def test_a_blocked_port_is_named_in_the_log_and_in_status_until_it_is_opened(cab
     cable.mend()
     job.watched(0), job.watched(1)
     job.wait(lambda: not node.troubles(), "the trouble to clear", interval=0.2)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=lambda how: how.name)
+def test_a_daemon_that_is_lost_as_its_rank_pauses_is_no_lost_node_while_its_kernel_answers(gloo, cable, folder, how):
+    job = gloo(LOSES_ITS_DAEMON, nodes=cable.daemons(folder), timeouts=TIMEOUTS, rank_env=cable.rank_env)
+    lose_daemon_as_a_pause_begins(job, how)
+    if how == signal.SIGKILL:
+        cable.drop()
+        job.verdict("node_lost", [0, 1], on=job.nodes[1:])
+
+
+# As with NCCL, the ranks keep a connection that they never read, so no error tells them of a peer's end.
+CONNECTED = """
+    import socket
+
+    if RANK == 0:
+        server = socket.create_server(("10.0.0.1", 5000))
+        mark("listening")
+        connection = server.accept()
+    elif RANK == 2:
+        wait_for("listening")
+        connection = socket.create_connection(("10.0.0.1", 5000))
+
+    def together():
+        Path(f"sync-{step}-{RANK}").touch()
+        for rank in range(WORLD):
+            wait_for(f"sync-{step}-{rank}")
+
+    for step in steps(together=together):
+        pass
+"""
+
+
+def test_ranks_that_are_killed_with_their_daemon_are_known_by_their_closed_connections(gloo, cable, folder):
+    nodes, timeouts = cable.daemons(folder), TIMEOUTS | {"busy": 600}
+    job = gloo(CONNECTED, nodes=nodes, timeouts=timeouts, rank_env=cable.rank_env, env={"TEST_OWN_GROUP": 1})
+    job.watched(0), job.watched(1)
+    job.advance(10)
+    nodes[0].process.kill()
+    job.signal(signal.SIGKILL, [0, 1])
+    job.verdict("node_lost", [0, 1], on=nodes[1:])

@@ -3,14 +3,16 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
+from http.client import HTTPConnection
 
 import psutil
 import pytest
 from harness.daemons import MESHDOG, meshdog
 from harness.jobs import SHORT
-from harness.processes import clean_env, is_running, wait_for
+from harness.processes import clean_env, free_port, is_running, wait_for
 from harness.sidecars import RUN, Launch
 
 PYTHON = sys.executable
@@ -200,6 +202,31 @@ def test_a_node_that_never_comes_is_a_startup_verdict(folder, present, words):
     if not present:
         launch.start(*RUN, "sleep", "600", PET_NNODES=2, PET_NODE_RANK=1, PET_MASTER_ADDR="127.0.0.9")
     assert words in launch.assert_ended("startup", [])["summary"]
+
+
+def test_a_node_that_expects_more_nodes_than_the_first_stores_and_counts_its_verdict(folder):
+    launch, http = Launch(folder, timeouts=SHORT | {"startup": 3, "grace": 600}), f"127.0.0.1:{free_port()}"
+    options = {"PET_NNODES": 2, "PET_NODE_RANK": 0, "PET_MASTER_PORT": launch.port}
+    launch.start(*RUN, "sh", "-c", "echo up > up; sleep 600", **options, MESHDOG_TIMEOUT_STARTUP=600).read("up")
+    stubborn = ["sh", "-c", "trap '' TERM; sleep 600"]
+    launch.start(*RUN[:-1], "--http", http, *stubborn, **options | {"PET_NNODES": 3, "PET_NODE_RANK": 1})
+    incident = launch.wait(launch.verdicts, "the stored verdict", timeout=60)[0]
+    assert (incident["kind"], len(incident["id"])) == ("startup", 10)
+    assert "only 2 of 3 came" in incident["summary"]
+    scraper = HTTPConnection(http, timeout=30)
+    scraper.request("GET", "/metrics")
+    assert b'meshdog_incidents_total{action="killed",kind="startup"} 1' in scraper.getresponse().read()
+
+
+def test_a_wrong_key_and_a_taken_http_port_cost_only_themselves(folder):
+    (config := folder / "meshdog.toml").write_text('mode = "observe"\n[timeouts]\ngrase = 1')
+    launch = Launch(folder, "import watchdog; watchdog.beat(1); 1 / 0")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        launch.start(*RUN[:-1], "--config", config, "--http", taken.getsockname()[1], PYTHON, "train.py")
+        assert launch.statuses() == [1], launch.log()
+    assert [each["action"] for each in launch.verdicts()] == ["observed"]
+    assert "did you mean timeouts.grace?" in launch.log()
+    assert "Serving no HTTP" in launch.log()
 
 
 def test_a_launcher_that_works_is_not_ended_for_a_node_that_is_not_heard(folder):

@@ -192,15 +192,15 @@ def an_upgrade_restarts_it_and_harms_nothing(host, service, job, machine, folder
 
 
 def a_frozen_daemon_is_replaced_before_its_peer_ends_a_resting_job(host, service, job):
-    def peers_budget():
-        return (job.nodes[1].status(job)["budget"] or {}).get("name")
+    def silent_nodes():
+        return job.nodes[1].status(job)["silent_nodes"]
 
     assert host.show("NRestarts") == "0"
     job.advance(15)  # A new daemon's first words say "busy", and its peer must have heard that the job moves.
     host.run("sh", "-c", 'kill -STOP "$0"; : > "$1"', host.show("MainPID"), job.folder / "rest")  # In one instant.
-    job.wait(lambda: peers_budget() == "node_lost", "the peer to miss it", interval=0.5)
+    job.wait(silent_nodes, "the peer to miss it", interval=0.5)
     job.wait(lambda: host.show("NRestarts") == "1" and host.show("SubState") == "running", "a restart", interval=0.5)
-    job.wait(lambda: job.watched(1) and peers_budget() != "node_lost", "the peer to find it again", interval=0.1)
+    job.wait(lambda: job.watched(1) and not silent_nodes(), "the peer to find it again", interval=0.1)
     assert "Watchdog timeout" in service.log and "Fatal Python error: Aborted" in service.log
     (job.folder / "rest").unlink()
     assert_unharmed(job)

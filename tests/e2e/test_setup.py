@@ -1,19 +1,28 @@
 """Starting the daemon: right and wrong settings, keys, and a disk that fails."""
 
 import os
+import re
+import shutil
 import socket
 import stat
 import subprocess
+import sys
+from pathlib import Path
 from unittest.mock import ANY
 
 import pytest
 from harness.daemons import Daemon, meshdog
 from harness.processes import clean_env, wait_for
+from harness.sidecars import RUN, Launch
 
 
 def start(folder, *flags, **env):
     defaults = ["--socket", folder / "s", "--state-dir", folder / "state", "--bind", "127.0.0.1:0", "--http", "off"]
     return meshdog("daemon", *defaults, *flags, env=clean_env(**env), timeout=30)
+
+
+def check(folder, *flags, **env):
+    return start(folder, "--check", *flags, **env)
 
 
 def assert_refused(done, *words):
@@ -35,7 +44,8 @@ def test_a_wrong_config_gets_one_line(folder, config, words):
     assert_refused(start(folder, "--config", folder / "meshdog.toml"), *words)
 
 
-def test_wrong_flags_and_variables_get_one_line(folder):
+@pytest.mark.parametrize("start", [start, check])
+def test_wrong_flags_and_variables_get_one_line(folder, start):
     (folder / "short").write_text("abc\n")
     assert_refused(start(folder, "--config", folder / "absent"), "config: cannot read", "correct the path")
     assert_refused(start(folder, "--key-file", folder / "absent"), "key_file: cannot read", "meshdog keygen")
@@ -46,7 +56,18 @@ def test_wrong_flags_and_variables_get_one_line(folder):
     assert_refused(start(folder, "--state-dir", folder / "short/state"), "state_dir: ", "--state-dir")
     assert_refused(start(folder, "--socket", folder / "short"), "socket: ", "not a socket")
     assert_refused(start(folder, MESHDOG_TIMEOUT_GRACE="soon"), "MESHDOG_TIMEOUT_GRACE: ", "not a duration")
+    assert_refused(start(folder, "--socket", folder / ("long" * 30)), "socket: ", "too long")
+    assert_refused(start(folder, "--http", "203.0.113.1:9847"), "http: cannot listen", "--http")
+    assert_refused(start(folder, "--bind", "203.0.113.1", MESHDOG_KEY="k" * 16), "bind: cannot listen", "--bind")
     assert (folder / "short").read_text() == "abc\n"
+
+
+def test_a_check_makes_nothing_and_passes_beside_the_daemon_that_has_the_ports(folder):
+    assert check(folder, "--http", "OFF").stdout == "The settings are good.\n"
+    assert not list(folder.iterdir())
+    node = Daemon(folder, "node0").ready()
+    done = check(folder, "--socket", node.socket, "--bind", node.mesh, "--http", node.http, MESHDOG_MOD="observe")
+    assert (done.returncode, "did you mean MESHDOG_MODE?" in done.stderr) == (0, True)
 
 
 @pytest.mark.parametrize(
@@ -131,3 +152,33 @@ def test_a_full_disk_stops_no_kill_and_loses_no_incident(plain, folder, small_di
     assert stored() == 1
     (small_disk / "filler").unlink()
     wait_for(lambda: stored() == 2, "the second incident")
+
+
+def remount(disk, mode):
+    subprocess.run(["mount", "-o", f"remount,{mode}", disk], check=True)
+
+
+def test_a_disk_that_turns_read_only_loses_no_incident_over_restarts(plain, folder, small_disk):
+    node = Daemon(folder, "node0").ready()
+    remount(small_disk, "ro")
+    incident = plain("train(lambda: 1 / 0)", nodes=[node], size=1).verdict("crash", [0])
+    assert_refused(start(folder, "--state-dir", small_disk / "new"), "Read-only file system")
+    node.process.terminate()
+    assert node.restart().evidence(incident)["exceptions"]
+    remount(small_disk, "rw")
+    wait_for((small_disk / f"incidents/{incident['id']}.json").exists, "the incident on the disk")
+    wait_for(lambda: not list(folder.glob("*.state/incidents/*")), "the spare copy to go")
+
+
+def test_a_sidecar_whose_disk_turns_read_only_says_where_else_the_evidence_is(folder, small_disk):
+    script = f"import os, watchdog; os.system('mount -o remount,ro {small_disk}'); watchdog.beat(1); 1 / 0"
+    launch = Launch(folder, script).start(
+        *RUN, sys.executable, "train.py", node=folder.name, MESHDOG_STATE_DIR=small_disk
+    )
+    assert launch.statuses() == [75]
+    spare = Path(re.search("the evidence is in (.*)/incidents, ", launch.log())[1])
+    incident = launch.log().partition("meshdog explain ")[2].split()[0]
+    try:
+        assert "ZeroDivisionError" in meshdog("explain", incident).stdout
+    finally:
+        shutil.rmtree(spare)

@@ -1,12 +1,14 @@
 """What training scripts on NCCL get from `trainer`. All but `cuda_calls` work on both a real GPU and the stand-in."""
 
+import contextlib
 import ctypes
 import functools
 import os
+from pathlib import Path
 
 import torch
 
-__all__ = ["cuda_calls", "gpu_work", "illegal_access", "vector"]
+__all__ = ["cuda_calls", "gpu_work", "hooks_thread", "illegal_access", "vector"]
 
 
 def choose_gpu(rank, world_size):
@@ -38,6 +40,16 @@ def illegal_access():
     tensor = vector(0)
     unmapped = torch._C._construct_storage_from_data_pointer(4096, tensor.device, 16)
     tensor.set_(unmapped).fill_(1)
+
+
+def hooks_thread():
+    """Return the native id of the hook's thread."""
+    return next(int(task.name) for task in Path("/proc/self/task").iterdir() if _name_of(task) == "meshdog\n")
+
+
+def _name_of(task):
+    with contextlib.suppress(OSError):
+        return (task / "comm").read_text()
 
 
 def cuda_calls(native_thread_id):

@@ -174,6 +174,10 @@ class Job:
             assert f"watching job {self.name} " in node.log
             assert node.verdicts(self) == [], node.log
 
+    def assert_runs_for(self, seconds):
+        time.sleep(seconds)
+        assert self.running() == self.processes, self.log()
+
     def assert_outlives(self, watched):
         """As a control: this copy has no watchdog, and is still there well after the other was ended."""
         lasted = watched.ended_at - float(watched.read("fault"))

@@ -3,7 +3,7 @@
 import pytest
 from harness.hardware import take_gpus
 
-HOOKS_CALLS = "cuda_calls(next(each for each in threading.enumerate() if each.name == 'meshdog').native_id)"
+HOOKS_CALLS = "cuda_calls(hooks_thread())"
 
 
 def test_the_hook_calls_cuda_only_once_a_rank_has_stood_still(stand_in):

@@ -1,6 +1,7 @@
 """A machine, its daemon with the production `Job` inside, and a stand-in for the daemon's reading of a process."""
 
 import asyncio
+import errno
 import random
 from collections import Counter
 from types import SimpleNamespace
@@ -9,9 +10,11 @@ from msgspec.structs import replace
 
 from simulator.loops import Loop
 from simulator.network import KEYS, Mesh
-from watchdog.core import wire
+from watchdog.core import relatives, wire
 from watchdog.core.attempts import Holder
+from watchdog.core.exits import exit_of
 from watchdog.core.gossip import JobGossip
+from watchdog.core.relatives import Candidate
 from watchdog.core.samples import Collective, Group, Heartbeat, ProcessState, Snapshot, Usage
 from watchdog.core.timers import RankTimers
 from watchdog.daemon import routing
@@ -19,6 +22,7 @@ from watchdog.daemon.config import Settings
 from watchdog.daemon.context import JobContext
 from watchdog.daemon.hardware import Monitor
 from watchdog.daemon.job import Job
+from watchdog.daemon.peer_ranks import Connection
 from watchdog.daemon.rendezvous import JobKey
 from watchdog.daemon.tempo import TICK_S, next_tick_s
 
@@ -28,9 +32,21 @@ _HOOK_ANSWERS_S = 0.02
 _NO_GPUS = Monitor(Settings())
 
 
+class Family:
+    def __init__(self, process):
+        self.descendants = process.children
+
+    def refresh(self):
+        pass
+
+    def adopt_orphans(self, is_forked_from_head):
+        pass
+
+
 class Rank:
-    stderr_fd = abort = None
-    observe = wants_ras = False
+    stderr_fd = shares_memory = None
+    uid = 0
+    is_only_observed = wants_ras = False
     tenancy = SimpleNamespace(uuids=())
 
     def __init__(self, process, daemon):
@@ -38,9 +54,10 @@ class Rank:
         self.process, self.daemon, self.limits = process, daemon, process.launch.spec.limits
         self.holder = Holder(process.slot, now - (daemon.timeline.now - process.started_at))
         self.timers = RankTimers(now)
-        self.exit = self.error = None
-        self.has_beaten = self.disturbed = False
-        self._answered_at = now
+        self.exit = self.error = self.abort = None
+        self.has_beaten = self.disturbed = self.is_seated = self.was_helper = False
+        self.family, self.ancestors = Family(process), process.ancestors
+        self._answered_at, self._has_stacks = now, False
 
     @property
     def alive(self):
@@ -52,24 +69,33 @@ class Rank:
         process, launch = self.process, self.process.launch
         if self.alive:
             waits = not process.holds_up and self.daemon.timeline.now - launch.stepped_at > launch.step_s
+            own_beats = int((self.daemon.timeline.now - process.started_at) * 5)
             heartbeat = Heartbeat(
-                launch.steps,
+                own_beats if process.is_helper and launch.steps else launch.steps,
                 launch.steps,
                 ticks=int(now * 10),
                 collective_changes=process.pauses,
                 waiting=waits and launch.steps > 0,
                 phase_changes=process.phase_changes,
                 phase=process.phase,
+                debugger=process.debugger,
+                exit_status=process.hook_status,
             )
             self.has_beaten |= self.timers.hear(heartbeat, now)
             if process.working:
                 self.timers.use(Usage(cpu_s=now), self.limits, now)
 
     def catch_up(self):
-        if (self.exit, self.error) != (self.process.exit, self.process.error):
+        process = self.process
+        if (self.alive, self.error, self.abort) != (process.status is None, process.error, process.abort):
             self.sample(now := self.daemon.loop.time())
-            self.exit, self.error = self.process.exit, self.process.error
+            self.exit = None if process.status is None else exit_of(process.status, self.timers.heartbeat)
+            self.error, self.abort = process.error, process.abort
             self.timers.restart(now)
+
+    def candidate(self):
+        fields = {"alive": self.alive, "is_rank": self.is_seated, "was_helper": self.was_helper}
+        return Candidate(self.process, self.ancestors, has_beaten=bool(self.timers.heartbeat.beats), **fields)
 
     def report(self, now):
         report = self.timers.report(self.holder.slot, now)
@@ -77,15 +103,17 @@ class Rank:
         groups = (Group("0", (), (last,)),) if report.quiet_s > 0.5 or self.error else None
         marks = tuple((report.beats - n, report.beats - n, report.beats - n) for n in range(4))
         snapshot = Snapshot(_HUNG_STACK if self.process.hung else _STACK, report.waiting, groups, marks=marks)
-        pid = 4000 + self.holder.slot
+        state, responsive = self.process.state(), self.alive and not self.process.stopped
         return replace(
             report,
             node=self.daemon.machine.name,
-            pid=pid,
-            responsive=self.alive,
-            process=ProcessState(pid, "sleeping", "futex_wait", "python") if self.alive else None,
-            snapshot=snapshot if self.alive else None,
+            pid=state.pid,
+            responsive=responsive,
+            debugger=self.process.debugger,
+            process=state if self.alive else None,
+            snapshot=snapshot if responsive else None,
             error=self.error,
+            abort=self.abort,
             exit=self.exit,
             alive=self.alive,
             carried=self.holder.origin is not None,
@@ -104,25 +132,38 @@ class Rank:
         return False
 
     async def take_stacks(self, by_signal, timeout_s):
+        if by_signal and self.alive and (self.process.stopped or self.process.children):
+            self.daemon.signal_for_stacks(self)
+            self.disturbed = self._has_stacks = True
         await asyncio.sleep(_HOOK_ANSWERS_S)
 
     def with_stacks(self, report):
-        return report
+        if not self._has_stacks or report.process is None:
+            return report
+        stack = _HUNG_STACK if self.process.hung else _STACK
+        workers = tuple(
+            ProcessState(5000 + number, "sleeping", stack=stack) for number in range(len(self.process.children))
+        )
+        return replace(report, process=replace(report.process, stack=stack), workers=workers)
 
     def mark_condemned(self):
         self.disturbed = True
+        self.daemon.note_condemned(self)
 
     def say(self, **message):
         pass
 
 
-async def end_ranks(ranks, host, restart):
-    """In place of the staged kill."""
-    await asyncio.sleep(0.01)
-    for rank in ranks:
-        if rank.daemon.running:
-            rank.daemon.kill(rank)
-    return []
+def connections(ranks):
+    """In place of the kernel's table: each rank has a connection to the next, if its launch uses TCP."""
+    found = []
+    for process in (rank.process for rank in ranks if rank.process.launch.uses_tcp):
+        launch = process.launch
+        for peer in launch.processes:
+            if (peer.slot - process.slot) % launch.spec.world_size in (1, launch.spec.world_size - 1):
+                closed_s = None if peer.closed_at is None else launch.timeline.now - peer.closed_at
+                found.append(Connection(peer.machine.address[0], closed_s))
+    return found
 
 
 class Daemon:
@@ -133,7 +174,7 @@ class Daemon:
         self.running, self.serving = True, 0
         self.jobs, self.ranks = {}, {}
         self.dropped, self.counts, self.incidents = Counter(), Counter(), {}
-        self._mesh = Mesh(self, world.network)
+        self.mesh = Mesh(self, world.network)
         self.loop.call_later(self._rng.uniform(0, TICK_S), self._tick)
         for process in machine.processes:
             self.loop.call_later(self._rng.uniform(0, 0.3), self.notice, process)
@@ -155,27 +196,49 @@ class Daemon:
 
     def notice(self, process):
         spec, rank = process.launch.spec, self.ranks.get(process)
-        if not self.running or (rank is None and (process.exit or not process.registered)):
+        if not self.running or (rank is None and (process.status is not None or not process.registered)):
             return
         if rank is None:
-            rank = Rank(process, self)
+            rank = self.ranks[process] = Rank(process, self)
+        if not rank.is_seated:
             rank.sample(self.loop.time())
-            if not (self.jobs.get(spec) or self._new_job(spec)).seat(rank):
+            if process.status is not None or not self._is_the_rank(rank):
+                return
+            rank.is_seated = (self.jobs.get(spec) or self._new_job(spec)).seat(rank)
+            if not rank.is_seated:
                 self.loop.call_later(TICK_S, self.notice, process)
                 return
-            self.ranks[process] = rank
         rank.catch_up()
         if spec in self.jobs:
             self.jobs[spec].tick()
+
+    def _is_the_rank(self, rank):
+        process = rank.process
+        rivals = [self.ranks[each] for each in (*process.ancestors, *process.children) if each in self.ranks]
+        has_live_ancestor = any(rival.alive and rival.process in process.ancestors for rival in rivals)
+        choice = relatives.choose(rank.candidate(), [rival.candidate() for rival in rivals], has_live_ancestor)
+        rank.was_helper |= choice.is_helper
+        for rival in rivals:
+            if rival.process in choice.displaces and rival.is_seated:
+                self.jobs[process.launch.spec].withdraw(rival)
+                rival.is_seated = False
+                self.loop.call_later(TICK_S, self.notice, rival.process)
+        if not (choice.is_rank or choice.is_helper):
+            self.loop.call_later(TICK_S, self.notice, process)
+        return choice.is_rank
+
+    def read_proc(self):
+        if self.mesh.is_short:
+            raise OSError(errno.EMFILE, "Too many open files")
 
     def _new_job(self, spec):
         gossip = JobGossip(spec.label, spec.world_size, self.machine.name, self._rng, self.loop.time())
         gossip.seeds, gossip.hosts = [each for each in spec.seeds if each != self.machine.address], (spec.host,)
         key, host = (
             JobKey(0, spec.label, spec.host, spec.world_size),
-            SimpleNamespace(node=self.machine.name, hardware=_NO_GPUS),
+            SimpleNamespace(node=self.machine.name, hardware=_NO_GPUS, processes=SimpleNamespace(expire=lambda: None)),
         )
-        job = self.jobs[spec] = Job(JobContext(key, spec.label, gossip, host, self._mesh, self, spec.limits))
+        job = self.jobs[spec] = Job(JobContext(key, spec.label, gossip, host, self.mesh, self, spec.limits))
         job.host_names.add(spec.host)
         return job
 
@@ -189,13 +252,15 @@ class Daemon:
     async def answer(self, request):
         return await routing.answer(self.jobs.values(), request) if self.running else None
 
-    def kill(self, rank):
+    def note_condemned(self, rank):
         job = self.jobs[rank.process.launch.spec]
         round = next(each for each in job.endings if each.holders.get(rank.holder.slot) is rank.holder)
         rank.process.ended_by = (self, round)
-        if rank.process.exit is None:
-            self._world.signalled(rank.process, round.verdict)
-        rank.process.end(-15)
+        self._world.condemned(rank.process, round.verdict)
+
+    def signal_for_stacks(self, rank):
+        rank.process.stopped = False
+        self._world.signalled_for_stacks(rank.process)
 
     def say_goodbye(self):
         for job in self.jobs.values():

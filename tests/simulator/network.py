@@ -6,12 +6,14 @@ import math
 from collections import Counter, deque
 
 from watchdog.core import wire
+from watchdog.core.contacts import Contacts
 from watchdog.daemon.mesh import MAX_SERVED
 
 KEYS = [b"k" * 32]
 _UDP_HEADERS, _TCP_HEADERS, _SEGMENT = 28, 52, 1448
 _EMPTY_SEGMENTS = 5  # Each way: to open, to acknowledge and to close.
 _FRAMING = 20
+BACKLOG = 16  # Far fewer connections than a real kernel queues for a frozen daemon, so that stories fill the queue.
 _SYN_RETRY_S, _DATA_RETRY_S = 1.0, 0.2
 # What a daemon's one thread spends on each, so that a wide fan-out takes time.
 _DATAGRAM_CPU_S, _CALL_CPU_S = 0.00003, 0.0005
@@ -41,7 +43,7 @@ class Network:
                 self.timeline.after(after_s + self._delay_s(), self.deliver, source, target, packet)
 
     def deliver(self, source, target, packet):
-        if daemon := self.machines[target].daemon:
+        if (daemon := self.machines[target].daemon) and daemon.mesh.works():
             self.bytes[target, False] += len(packet) + _UDP_HEADERS
             daemon.loop.call_soon(daemon.hear, packet, source)
 
@@ -67,6 +69,17 @@ class Mesh:
     def __init__(self, daemon, network):
         self._daemon, self._network, self._address = daemon, network, daemon.machine.address
         self._free_at = 0.0
+        self.contacts = Contacts()
+        self.is_short = False  # Of descriptors and buffers, so that it can send and receive nothing.
+        self.queued = 0
+
+    def works(self):
+        if self.is_short:
+            self.contacts.failed_here_at = self._daemon.loop.time()
+        return not self.is_short
+
+    def is_here(self, host):
+        return False
 
     def _queue_s(self, cost_s):
         now = self._network.timeline.now
@@ -74,12 +87,28 @@ class Mesh:
         return self._free_at - now
 
     def send(self, address, message):
-        if self._daemon.running:
+        if self._daemon.running and self.works():
             self._network.send(self._address, address, wire.seal(message, KEYS), self._queue_s(_DATAGRAM_CPU_S))
 
     async def call(self, address, request, kind, timeout_s):
         network, here, answer = self._network, self._address, self._daemon.loop.create_future()
         asked, is_roll_call = wire.seal(request, KEYS, b"ask"), isinstance(request, wire.RollCall)
+
+        loop, is_connected = self._daemon.loop, False
+        began = loop.time()
+
+        def connect():
+            """What the other kernel does with the connection."""
+            nonlocal is_connected
+            machine = network.machines[address]
+            if answer.done() or machine.frozen or not (network.passes(here, address) and network.passes(address, here)):
+                return
+            queued = bool(machine.daemon and (machine.daemon.loop.frozen or machine.daemon.mesh.is_short))
+            if machine.daemon:
+                machine.daemon.mesh.queued = machine.daemon.mesh.queued + 1 if queued else 0
+            if not queued or machine.daemon.mesh.queued <= BACKLOG:
+                is_connected = True
+                loop.call_soon(lambda: self.contacts.answered(address, loop.time(), queued))
 
         def settle(packet, result=None):
             if not answer.done():
@@ -98,16 +127,24 @@ class Mesh:
 
         def arrive():
             machine = network.machines[address]
-            if network.passes(here, address) and network.passes(address, here):
+            if is_connected and network.passes(here, address) and network.passes(address, here):
+                if machine.daemon and machine.daemon.mesh.is_short:
+                    return
                 if machine.daemon and machine.daemon.serving < MAX_SERVED:
                     machine.daemon.loop.create_task(serve(machine.daemon))
                 elif not machine.frozen:
                     self._daemon.loop.call_soon(settle, None)
 
+        if not self.works():
+            return None
         if self._daemon.running:
             opening_s = sum(network.stream_s(*way, retry_s=_SYN_RETRY_S) for way in ((here, address), (address, here)))
             asking_s = network.stream_s(address, here) + network.stream_s(here, address, len(asked), is_roll_call)
-            network.timeline.after(self._queue_s(_CALL_CPU_S) + opening_s + asking_s, arrive)
+            opened_s = self._queue_s(_CALL_CPU_S) + opening_s
+            network.timeline.after(opened_s, connect)
+            network.timeline.after(opened_s + asking_s, arrive)
         with contextlib.suppress(asyncio.TimeoutError):
             return await asyncio.wait_for(answer, timeout_s)
+        if not is_connected:
+            self.contacts.gave_up(address, began, loop.time())
         return None

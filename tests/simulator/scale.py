@@ -27,6 +27,9 @@ class Cluster:
     def jobs(self):
         return [machine.daemon.jobs.get(self.spec) for machine in self.world.machines]
 
+    def job_on(self, index):
+        return self.world.machines[index].daemon.jobs[self.spec]
+
     def seconds_until(self, condition, limit_s):
         began = self.world.timeline.now
         assert self.wait(limit_s, condition)

@@ -7,10 +7,10 @@ from unittest import mock
 from simulator.training import JobSpec, Launch
 from simulator.world import simulation
 from watchdog.core.limits import Limits
-from watchdog.core.samples import Error, Phase
+from watchdog.core.samples import Abort, Error, Phase
 
 LIMITS = Limits(deadlock=1, node_lost=4, stall=3, uneven=6, busy=20, startup=20, teardown=20, grace=1)
-# A daemon that falls silent just as its job pauses cannot be told from a lost node, so the two are kept apart.
+# A daemon that is cut off just as its job pauses cannot be told from a lost node, so the two are kept apart.
 _APART_S = 2.5
 _BROKEN_CONNECTION = Error("RuntimeError", "Connection closed by peer", origin="collective")
 
@@ -33,7 +33,8 @@ class Story:
         self.world.tell(f"launch on {[machine.name for machine in self.machines]}")
         stagger_s, import_s = self.rng.choice([0, 0.05, 1]), self.rng.choice([0, 0.05, 1.5])
         step_s = self.rng.uniform(0.05, 0.3)
-        self.launch = Launch(self.world, self.spec, list(self.machines), step_s, stagger_s, import_s)
+        workers, helpers = self.rng.choice([0, 2]), self.rng.random() < 0.3
+        self.launch = Launch(self.world, self.spec, list(self.machines), step_s, stagger_s, import_s, workers, helpers)
 
     def train(self, seconds=_APART_S):
         launch, before = self.launch, self.launch.steps
@@ -66,8 +67,9 @@ class Story:
 
     # Disturbances of the daemons and their network. Each returns what undoes it.
 
-    def disturb(self):
-        undo = self.do([self.kill_daemons, self.stop_daemons, self.freeze_daemons, self.cut_gossip, self.cut_one_way])
+    def disturb(self, may_cut=True):
+        choices = [self.kill_daemons, self.stop_daemons, self.freeze_daemons, self.starve_daemons]
+        undo = self.do([*choices, self.cut_gossip, self.cut_one_way] if may_cut else choices)
         return lambda: (self.world.tell("undone"), undo())
 
     def kill_daemons(self):
@@ -88,6 +90,12 @@ class Story:
         for machine in chosen:
             machine.daemon.loop.freeze()
         return lambda: [machine.daemon.loop.thaw() for machine in chosen if not machine.frozen]
+
+    def starve_daemons(self):
+        meshes = [machine.daemon.mesh for machine in self.some()]
+        for mesh in meshes:
+            mesh.is_short = True
+        return lambda: [setattr(mesh, "is_short", False) for mesh in meshes]
 
     def cut_gossip(self):
         return self.world.cut(self.some())
@@ -125,6 +133,16 @@ class Story:
             undo()
             self.wait(self.rng.uniform(0, 2))
 
+    def daemons_lost_as_a_pause_begins(self):
+        undos = []
+        for begin in self.rng.sample([lambda: self.disturb(may_cut=False), self.pause], 2):
+            undos.append(begin())
+            self.wait(self.rng.uniform(0, 0.6))
+        self.wait(2.5 * LIMITS.node_lost)
+        for undo in self.rng.sample(undos, 2):
+            undo()
+            self.wait(self.rng.uniform(0, 2))
+
     def suspended(self):
         for machine in self.machines:
             machine.freeze()
@@ -132,6 +150,18 @@ class Story:
         for machine in self.rng.sample(self.machines, len(self.machines)):
             machine.thaw()
             self.wait(self.rng.uniform(0, 8 / len(self.machines)))
+
+    def finished(self):
+        """The ranks exit with 0 although their hooks have noted another status, while one still writes the model."""
+        first, *others = self.rng.sample(self.launch.processes, len(self.launch.processes))
+        first.working = True
+        for process in others:
+            process.hook_status = 2
+            process.end(0)
+        self.wait(3 * LIMITS.deadlock)
+        first.end(0)
+        self.lost = None
+        self.relaunch()
 
     def replayed(self):
         for source, target, packet in self.recording:
@@ -157,6 +187,13 @@ class Story:
         process.machine.notice(process)
         self.world.timeline.after(0.5, process.end, 1)
 
+    def abort_for_good(self):
+        process = self.rng.choice(self.launch.processes)
+        process.abort = Abort("the data is bad", restart=False)
+        process.machine.notice(process)
+        self.world.timeline.after(0.5, process.end, 76)
+        return "abort", {process.slot}
+
     def hang(self):
         process = self.rng.choice(self.launch.processes)
         process.hung = True
@@ -177,15 +214,19 @@ class Story:
         undo = self.disturb() if self.rng.random() < 0.4 else None
         self.wait(self.rng.uniform(0, 2) if undo else 0)
         launch.broken = True
-        kind, culprits = self.do([self.crash, self.crash_after_its_victims, self.hang, self.lose_a_node, self.split])
+        self.rng.choice(launch.processes).ignores_sigterm = self.rng.random() < 0.2
+        faults = [self.crash, self.crash_after_its_victims, self.abort_for_good, self.hang]
+        kind, culprits = self.do([*faults, self.lose_a_node, self.split])
         if self.neighbour and (self.lost or self.side):
             self.neighbour.broken, self.neighbour = True, None
         if undo:
             self.wait(self.rng.uniform(0, 6))
             undo()
         calm = not undo and not self.world.network.loss and not self.world.network.straggling
-        allowed_s = LIMITS.node_lost + 4 if calm else LIMITS.busy + 30
+        allowed_s = LIMITS.node_lost + LIMITS.grace + 4 if calm else LIMITS.busy + 30
         assert self.wait(allowed_s, lambda: not launch.living()), "liveness: a broken launch was not ended"
+        if calm:
+            self.check_relatives(launch, ends_launchers=kind == "abort")
         self.recording = list(self.world.network.recording)
         hurried = not self.heal and self.rng.random() < 0.5
         if hurried:
@@ -198,6 +239,13 @@ class Story:
             self.relaunch()
         if self.lost:
             self.return_from_the_dead(launch)
+
+    def check_relatives(self, launch, ends_launchers):
+        workers = [child for process in launch.processes for child in process.children if not child.machine.frozen]
+        assert self.wait(1, lambda: all(each.status is not None for each in workers)), "liveness: a worker was left"
+        assert {each.status is not None for each in launch.launchers} == {ends_launchers}, (
+            "safety: wrong launchers ended"
+        )
 
     def check_verdicts(self, launch, expected, disturbed):
         self.wait(0.5)
@@ -254,8 +302,9 @@ class Story:
         self.recording = []
         self.settle()
         healthy = [self.disturbed_while_training, self.disturbed_and_paused, self.suspended]
+        healthy += [self.daemons_lost_as_a_pause_begins, self.finished]
         for _ in range(2):
-            self.do([*healthy, self.restarted_by_the_launcher, *[self.broken] * 4])
+            self.do([*healthy, self.restarted_by_the_launcher, *[self.broken] * 5])
             if self.recording and self.rng.random() < 0.3:
                 self.do([self.replayed])
             self.settle()

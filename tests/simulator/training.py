@@ -1,9 +1,10 @@
 """The ground truth: launches of a synchronous training job, which step only while every process can."""
 
-from dataclasses import dataclass
+import signal
+from dataclasses import dataclass, field
 
 from watchdog.core.limits import Limits
-from watchdog.core.samples import Error, Exit, Phase
+from watchdog.core.samples import Abort, Error, Phase, ProcessState
 
 
 @dataclass(frozen=True)
@@ -17,50 +18,101 @@ class JobSpec:
 
 @dataclass(eq=False)
 class Process:
+    """A rank, or a relative of one. Its methods are those of a real process that the daemon's kill uses."""
+
     launch: "Launch"
     slot: int
     machine: object
     started_at: float
+    ancestors: tuple = ()
+    command: str = "python train.py"
+    is_bystander: bool = False
+    is_helper: bool = False  # It has inherited its parent's rank, and beats by itself.
     registered: bool = False
     hung: bool = False
     working: bool = False
+    stopped: bool = False
+    debugger: bool = False
+    ignores_sigterm: bool = False
+    children: list = field(default_factory=list)
     phase: Phase | None = None
     phase_changes: int = 0
     pauses: int = 0  # It ends each by entering the collective that the others wait in.
     error: Error | None = None
-    exit: Exit | None = None
+    abort: Abort | None = None
+    hook_status: int | None = None  # What its hook says of its exit, which may be stale.
+    status: int | None = None
+    closed_at: float | None = None  # When its peers saw its connections close.
     ended_by: tuple | None = None  # A daemon, and the round that it had condemned.
 
     @property
     def holds_up(self):
-        return self.hung or self.working or self.phase or self.error or self.exit or self.machine.frozen
+        paused = self.working or self.phase or self.debugger or self.hung or self.stopped
+        return paused or self.error or self.status is not None or self.machine.frozen
 
     def end(self, status):
-        if self.exit is None:
-            self.exit = Exit(status)
-            self.machine.notice(self)
+        if self.status is None:
+            self.status = status
+            self.closed_at = None if self.machine.frozen else self.launch.timeline.now
+            for child in self.children:
+                if child.is_helper:
+                    child.end(0)
+            if self.registered:
+                self.machine.notice(self)
+
+    def is_alive(self):
+        self.machine.daemon.read_proc()
+        return self.status is None
+
+    def belongs_to(self, uid):
+        return True
+
+    def arguments(self):
+        return self.command.split()
+
+    def state(self):
+        return ProcessState(4000 + self.slot, "stopped" if self.stopped else "sleeping", "futex_wait", "python")
+
+    def send(self, number):
+        if self.status is None:
+            self.launch.world.signalled(self)
+            if number == signal.SIGKILL or (number == signal.SIGTERM and not self.ignores_sigterm):
+                self.end(-number)
 
 
 class Launch:
     """One set of processes, as a launcher starts them."""
 
-    def __init__(self, world, spec, machines, step_s, stagger_s=0.0, import_s=0.0):
+    def __init__(self, world, spec, machines, step_s, stagger_s=0.0, import_s=0.0, workers=0, helpers=False):
         self.spec, self.machines, self.step_s = spec, machines, step_s
-        self.broken = False
+        self.world, self.broken, self.workers, self.helpers = world, False, workers, helpers
+        self.uses_tcp = True  # Between the addresses that the daemons use.
         self.steps, self.stepped_at = 0, 0.0
-        self.processes = []
-        self._timeline, rng = world.timeline, world.rng
+        self.processes, self.launchers = [], []
+        self.timeline, rng = world.timeline, world.rng
         per_node = spec.world_size // len(machines)
         for index, machine in enumerate(machines):
             slots = range(index * per_node, (index + 1) * per_node)
-            self._timeline.after(rng.uniform(0, stagger_s), self._start, machine, slots, rng.uniform(0, import_s))
-        self._timeline.after(stagger_s + import_s + step_s, self._step)
+            self.timeline.after(rng.uniform(0, stagger_s), self._start, machine, slots, rng.uniform(0, import_s))
+        self.timeline.after(stagger_s + import_s + step_s, self._step)
 
     def _start(self, machine, slots, import_s):
+        def start(slot, parent, **fields):
+            ancestors = (parent, *parent.ancestors) if parent else ()
+            process = Process(self, slot, machine, self.timeline.now, ancestors, **fields)
+            if parent:
+                parent.children.append(process)
+            return process
+
+        sweep = start(slots[0], None, command="python sweep.py torchrun", is_bystander=True)
+        self.launchers.append(launcher := start(slots[0], sweep, command="python -m torch.distributed.run train.py"))
+        shell = start(slots[0], launcher, command="sh -c torchrun", is_bystander=True)
         for slot in slots:
-            self.processes.append(process := Process(self, slot, machine, self._timeline.now))
-            machine.processes.append(process)
-            self._timeline.after(import_s, self._register, process)
+            self.processes.append(process := start(slot, shell))
+            workers = [start(slot, process, is_helper=self.helpers and not index) for index in range(self.workers)]
+            for each in [process, *(worker for worker in workers if worker.is_helper)]:
+                machine.processes.append(each)
+                self.timeline.after(import_s + 0.1 * each.is_helper, self._register, each)
 
     def _register(self, process):
         process.registered = True
@@ -69,11 +121,11 @@ class Launch:
     def _step(self):
         if not self.broken:
             if not any(process.holds_up for process in self.processes):
-                self.steps, self.stepped_at = self.steps + 1, self._timeline.now
-            self._timeline.after(self.step_s, self._step)
+                self.steps, self.stepped_at = self.steps + 1, self.timeline.now
+            self.timeline.after(self.step_s, self._step)
 
     def on(self, machine):
         return [process for process in self.processes if process.machine is machine]
 
     def living(self):
-        return [process for process in self.processes if process.exit is None and not process.machine.frozen]
+        return [process for process in self.processes if process.status is None and not process.machine.frozen]

@@ -15,15 +15,36 @@ class World:
         self.rng, self.timeline = random.Random(seed), Timeline()
         self.network = Network(self.timeline, self.rng, **network)
         self.daemons, self.story = [], []
+        self._has_failed = False
         self.machines = [machines.Machine(number, self) for number in range(size)]
 
     def tell(self, text):
         self.story.append(f"{self.timeline.now:7.2f}  {text}")
 
-    def signalled(self, process, verdict):
+    def condemned(self, process, verdict):
         why = f"{verdict.attempt} {verdict.finding.kind.value}, {verdict.finding.headline}"
         self.tell(f"{process.machine.name} ends rank {process.slot}: {why}")
-        assert process.launch.broken, "safety: a process of a healthy launch was signalled"
+
+    def signalled(self, process):
+        if not process.launch.broken:
+            self.fail(AssertionError("safety: a process of a healthy launch was signalled"))
+        if process.is_bystander:
+            self.fail(AssertionError(f"safety: the bystander {process.command} was signalled"))
+
+    def signalled_for_stacks(self, process):
+        self.tell(f"{process.machine.name} signals rank {process.slot} for its stacks")
+        if not process.launch.broken:
+            self.fail(AssertionError("safety: a process of a healthy launch was signalled for its stacks"))
+
+    def fail(self, error):
+        """Raise it outside the daemon, which would log it and go on."""
+
+        def throw():
+            if not self._has_failed:
+                self._has_failed = True
+                raise error
+
+        self.timeline.after(0, throw)
 
     def describe(self):
         for machine in self.machines:
@@ -56,7 +77,7 @@ class World:
 @contextlib.contextmanager
 def simulation(seed, size, **network):
     logging.disable(logging.ERROR)  # A task's error is raised instead.
-    with mock.patch("watchdog.daemon.ending.end_ranks", machines.end_ranks):
+    with mock.patch("watchdog.daemon.peer_ranks.connections", machines.connections):
         world = World(seed, size, **network)
         try:
             yield world

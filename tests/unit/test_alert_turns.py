@@ -108,3 +108,26 @@ async def test_a_node_that_the_sender_had_not_met_is_told_too_before_the_sender_
     await sender.stop()
     await concluded(line, 2)
     assert len(receiver.alerts()) == 1
+
+
+@pytest.mark.parametrize("nodes", [1, 2], ids=["it tries again", "another node sends"])
+@on_a_loop
+async def test_an_unexpected_error_in_a_delivery_loses_no_alert(tmp_path, receiver, monkeypatch, caplog, nodes):
+    send, failures = sending.send, []
+
+    def fail_on_the_first_node(alert, target):
+        if alert.node == "n0" and (nodes == 2 or not failures):
+            failures.append(alert)
+            raise RuntimeError("can't start new thread")
+        return send(alert, target)
+
+    monkeypatch.setattr(sending, "send", fail_on_the_first_node)
+    line = await sites(tmp_path, *[receiver.hook("json")] * nodes)
+    line[0].tell(incident())
+    await wait(lambda: failures)
+    for site in line[1:]:
+        site.tell(incident())
+    await concluded(line, nodes)
+    assert len(receiver.alerts()) == 1
+    assert caplog.text.count("internal error") == 1
+    caplog.clear()

@@ -1,4 +1,6 @@
+import datetime
 import math
+import time
 
 import pytest
 
@@ -8,16 +10,60 @@ from watchdog.hook.durations import parse_duration
 
 @pytest.mark.parametrize(
     ("text", "seconds"),
-    [(90, 90), ("1.5", 1.5), ("500ms", 0.5), ("90s", 90), ("2m", 120), ("1h30m", 5400), (" OFF ", math.inf)],
+    [
+        *[(90, 90), ("1.5", 1.5), ("500ms", 0.5), ("90s", 90), ("2m", 120), ("1h30m", 5400), (" OFF ", math.inf)],
+        *[("5 min", 300), ("5min", 300), ("30sec", 30), ("1d", 86400), ("2 Hours", 7200), ("1h 30m", 5400)],
+        *[("1 hour, 2 minutes and 3 seconds", 3723), ('"2m"', 120), ("'off'", math.inf), ("\u201c2m\u201d", 120)],
+        *[("00:30:00", 1800), ("48:00:00", 172800), ("1-00:00:00", 86400), ("1-02:30", 95400)],
+        (datetime.time(0, 30), 1800),
+    ],
 )
 def test_durations(text, seconds):
     assert parse_duration(text) == seconds
 
 
-@pytest.mark.parametrize("text", ["", "-1", "nan", "inf", "1d", "m", "1m30", True, [1], "1" * 400 + "h"])
+@pytest.mark.parametrize(
+    "text", ["", "-1", "nan", "inf", "1 month", "m", "1m30", "1,5h", "0:99:00", '"2m', True, [1], "1" * 400 + "h"]
+)
 def test_what_is_not_a_duration(text):
     with pytest.raises(ValueError, match="write seconds"):
         parse_duration(text)
+
+
+def test_two_numbers_with_a_colon_are_not_guessed_at():
+    with pytest.raises(ValueError, match="hours or minutes"):
+        parse_duration("01:30")
+
+
+@pytest.mark.parametrize("repeated", ["1", "1 ", "1s", "1:", ".", " ", "1s, "])
+def test_a_long_text_is_refused_in_linear_time(repeated):
+    began = time.process_time()
+    with pytest.raises(ValueError, match="not a duration"):
+        parse_duration("1" + repeated * 30_000 + "!")
+    assert time.process_time() - began < 2
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "name", "expected"),
+    [
+        ("HTTP", "OFF", "http", None),
+        ("HTTP", "false", "http", None),
+        ("HTTP", "on", "http", ("127.0.0.1", 9847)),
+        ("HTTP", "9848", "http", ("127.0.0.1", 9848)),
+        ("KERNEL_LOG", "on", "kernel_log", "/dev/kmsg"),
+        ("KERNEL_LOG", "false", "kernel_log", None),
+        ("INFINIBAND", "'on'", "infiniband", "/sys/class/infiniband"),
+        ("MODE", '"observe"', "mode", "observe"),
+        ("NVML", '"off"', "nvml", False),
+        ("NODE", '"gpu-01"', "node", "gpu-01"),
+        ("STATE_DIR", "'/data'", "state_dir", "/data"),
+        ("BIND", '"a:1"', "bind", ("a", 1)),
+        ("PEERS", '"a:1, b:2"', "peers", (("a", 1), ("b", 2))),
+        ("PEERS", '"a:1", "b:2"', "peers", (("a", 1), ("b", 2))),
+    ],
+)
+def test_values_as_people_type_them(variable, value, name, expected):
+    assert getattr(load_settings({"config": "/dev/null"}, {f"MESHDOG_{variable}": value}), name) == expected
 
 
 @pytest.mark.parametrize(
@@ -47,6 +93,9 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path):
     [
         ("stall = 1", "did you mean timeouts.stall?"),
         ('[timeouts]\nmode = "observe"', r"did you mean mode, above \[timeouts\]"),
+        ('Mode = "observe"', r"did you mean mode\?"),
+        ("[timeout]\nstall = 1", r"did you mean timeouts.stall\?"),
+        ('bind = "7948"', "write HOST:PORT"),
         ("timeouts = 3", "not a table"),
         ("peers = 3", "not a list"),
         ("max_step_skew = 1.5", "whole number"),

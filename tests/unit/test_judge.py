@@ -3,6 +3,7 @@
 import math
 
 import pytest
+from msgspec.structs import replace
 
 from watchdog.core import evidence
 from watchdog.core.judge import judge
@@ -21,7 +22,7 @@ from watchdog.core.samples import (
     RankReport,
     Snapshot,
 )
-from watchdog.core.view import Absence, View
+from watchdog.core.view import Absence, NodeCheck, View
 
 HERE = (("train.py", 1, "main"),)
 ELSEWHERE = (("data.py", 88, "__getitem__"),)
@@ -33,6 +34,8 @@ POLLS_ELSEWHERE = (("sync.py", 8, "wait_for_file"), ("train.py", 3, "main"))
 IN_DDP = (("torch/nn/parallel/distributed.py", 1, "forward"),)
 OWN, LOST_PEER = Error("ValueError", "bad"), Error("RuntimeError", "Connection closed", origin="collective")
 WORKS = {"work_age_s": 0, "activity_age_s": 0}
+ASKS, UNSURE = {"outside_age_s": 0}, {"between_tasks": True}
+DESTROYED, UNATTENDED = {"groups_destroyed": True}, {"debugger": True, "unattended": True}
 STOPPED = {"process": ProcessState(1, "stopped"), "responsive": False}
 
 
@@ -75,12 +78,19 @@ def with_stacks(*stacks):
 
 
 def silent(heard_s, activity=Activity.MOVING, phase=None, slot=1, lost=True):
-    return Absence(f"n{slot}", (slot,), lost, max(0, heard_s - 1.5), LastWord("id", heard_s, Pulse(activity, phase)))
+    """A node whose kernel does not answer either."""
+    word, check = LastWord("id", heard_s, Pulse(activity, phase)), NodeCheck(unanswered_s=0)
+    return Absence(f"n{slot}", (slot,), lost, max(0, heard_s - 1.5), word, check)
 
 
 def alone(quiet_s, *absences, **fields):
     """Rank 0 waits, and the nodes of the others are silent."""
     return view(quiet_s, waits(**fields), *[None] * len(absences), absences=absences, heard=frozenset("n"))
+
+
+def with_timeout(timeout_s, **fields):
+    """It waits in a group to which the script gave a timeout of its own."""
+    return rank(replace(pending(), timeout_s=timeout_s), **fields)
 
 
 def crossed(first, second, **fields):
@@ -141,6 +151,7 @@ CASES = {
     "an exception after done()": (view(60, runs(), rank(error=OWN, done=True)), ALIVE, []),
     "a clean exit while the rest run on": (view(9999, runs(), dead(0)), ALIVE, []),
     "a clean exit that others wait on": (view(6, waits(), waits(), dead(0)), "left_early", [2]),
+    "the same, after its training thread raised": (view(6, waits(), waits(), dead(0, thread_error=OWN)), "crash", [2]),
     "the same, before deadlock": (view(4, waits(), waits(), dead(0)), ALIVE, []),
     "the same, while a working rank is awaited too": (view(60, waits(), absent(**WORKS), dead(0)), ALIVE, []),
     "a clean exit, and the rest go idle": (view(121, rank(), rank(), dead(0)), "left_early", [2]),
@@ -192,6 +203,43 @@ CASES = {
     "the rank with fewer beats": (view(121, rank(), rank(beats=4)), "hang", [1]),
     "nothing to tell ranks apart": (view(121, rank(), rank()), "hang", []),
     "stall is off": (view(1799, waits(), absent(), limits=Limits(stall=math.inf)), ALIVE, []),
+    # Waits for something outside the job.
+    "a rank that waits for a reply": (view(599, waits(), absent(**ASKS)), ALIVE, []),
+    "the same, after external": (view(601, waits(), absent(**ASKS)), "hang", [1]),
+    "external follows stall": (view(999, waits(), absent(**ASKS), limits=Limits(stall=200)), ALIVE, []),
+    "with stall off, external is busy": (view(1801, absent(**ASKS), limits=Limits(stall=math.inf)), "hang", [0]),
+    "external is set": (view(201, waits(), absent(**ASKS), limits=Limits(external=200)), "hang", [1]),
+    "external is off": (view(9999, waits(), absent(**ASKS), limits=Limits(external=math.inf)), ALIVE, []),
+    "a group's own timeout is longer": (view(7199, with_timeout(7200), absent(**ASKS)), ALIVE, []),
+    "the same, after that timeout": (view(7201, with_timeout(7200), absent(**ASKS)), "hang", [1]),
+    "a group's own timeout is shorter": (view(599, with_timeout(60), absent(**ASKS)), ALIVE, []),
+    "a group's own timeout, and an idle rank": (view(121, with_timeout(7200), absent()), "hang", [1]),
+    "the reply came a while ago": (view(400, waits(), absent(outside_age_s=119)), ALIVE, []),
+    "the reply came, and it has idled since": (view(400, waits(), absent(outside_age_s=121)), "hang", [1]),
+    "a reply before its last step": (view(121, waits(), absent(outside_age_s=125)), "hang", [1]),
+    "work between waits for replies": (view(1799, waits(), absent(work_age_s=500, **ASKS)), ALIVE, []),
+    "the same, after busy has passed": (view(1801, waits(), absent(work_age_s=500, **ASKS)), "hang", [1]),
+    "a waiter's own connection": (view(121, waits(**ASKS), absent()), "hang", [1]),
+    "an upload after training": (view(599, dead(0, True), rank(done=True, **ASKS)), ALIVE, []),
+    "the same, once external has passed": (view(601, dead(0, True), rank(done=True, **ASKS)), "teardown", [1]),
+    # The end of training.
+    "all have destroyed their groups": (view(299, rank(**DESTROYED), rank(**DESTROYED)), ALIVE, []),
+    "one has, and the other has left": (view(299, rank(**DESTROYED), dead(0, True)), ALIVE, []),
+    "the same, after teardown": (view(301, rank(**DESTROYED), dead(0, True)), "teardown", [0]),
+    "the same, where stall was raised": (view(899, rank(**DESTROYED), limits=Limits(stall=900)), ALIVE, []),
+    "one has, and the other waits for it": (view(121, waits(), absent(**DESTROYED)), "hang", [1]),
+    "one has, and the other has failed": (view(6, rank(**DESTROYED), dead(1, True)), "crash", [1]),
+    "a segfault once all have": (view(60, rank(**DESTROYED, **WORKS), dead(-11, **DESTROYED)), ALIVE, []),
+    # Pools and parents.
+    "a pool's worker between tasks": (view(9999, rank(between_tasks=True, done=True)), ALIVE, []),
+    "a worker between tasks that another waits for": (view(121, waits(), absent(between_tasks=True)), "hang", [1]),
+    "a worker between tasks beside a hung one": (view(121, rank(between_tasks=True), rank()), "hang", [1]),
+    "it may have a task, in a pool that has just gone idle": (view(9999, rank(**UNSURE, pool_idle_s=1799)), ALIVE, []),
+    "the same, after busy of that": (view(9999, rank(**UNSURE, pool_idle_s=1801)), "hang", [0]),
+    "the same, but it works": (view(9999, rank(**UNSURE, **WORKS, pool_idle_s=1801)), ALIVE, []),
+    "a parent of other ranks": (view(9999, rank(is_parent=True)), ALIVE, []),
+    "a parent that its own job waits for": (view(1799, waits(), absent(is_parent=True)), ALIVE, []),
+    "the same, until busy": (view(1801, waits(), absent(is_parent=True)), "hang", [1]),
     # Phases and holds.
     "inside a phase's budget": (view(599, waits(), absent(phase=Phase("p", 600))), ALIVE, []),
     "past a phase's budget, working": (view(11, waits(), absent(phase=Phase("p", 10), **WORKS)), "hang", [1]),
@@ -199,6 +247,10 @@ CASES = {
     "a phase longer than busy": (view(3000, waits(), absent(phase=Phase("p", 3600))), ALIVE, []),
     "a waiter's own phase": (view(599, waits(phase=Phase("p", 600)), absent()), ALIVE, []),
     "a debugger": (view(9999, waits(), absent(debugger=True)), ALIVE, []),
+    "a debugger that nobody can reach": (view(1799, waits(), absent(**UNATTENDED)), ALIVE, []),
+    "the same, when busy is over": (view(1801, waits(), absent(**UNATTENDED)), "hang", [1]),
+    "the same, in a longer phase": (view(1801, waits(), absent(phase=Phase("p", 3600), **UNATTENDED)), ALIVE, []),
+    "the same, beside one with a user": (view(9999, absent(debugger=True), absent(**UNATTENDED)), ALIVE, []),
     "all are stopped": (view(9999, rank(**STOPPED), rank(**STOPPED)), ALIVE, []),
     "a pause holds a hang": (view(9999, waits(), absent(), paused_s=1), ALIVE, []),
     "a pause holds a crash": (view(0, runs(), dead(-9), paused_s=1), ALIVE, []),
@@ -233,6 +285,12 @@ CASES = {
     "a far side that was heard during the pause": (alone(99, silent(99), silent(50, Activity.BUSY, slot=2)), ALIVE, []),
     "a lost node, and one unwatched for long": (alone(31, silent(31), silent(900, slot=2)), "node_lost", [1]),
     "a silent node, while a rank here works": (view(99, rank(**WORKS), None, absences=(silent(99),)), ALIVE, []),
+    "a silent node, while a rank here waits for a reply": (
+        view(99, rank(**ASKS), None, absences=(silent(99),)),
+        ALIVE,
+        [],
+    ),
+    "the same, until external": (view(601, rank(**ASKS), None, absences=(silent(601),)), "node_lost", [1]),
     "a silent node, while a rank here is in a phase": (alone(99, silent(99), phase=Phase("p")), ALIVE, []),
     "a connection that broke as a node vanished": (
         alone(1, silent(1.1, lost=False), error=LOST_PEER),
@@ -289,6 +347,10 @@ def test_a_verdict_that_waited_names_the_setting_that_would_have_allowed_the_wai
         setting = "watchdog.phase('p')" if "phase" in decision.budget.name else f"_{decision.budget.name.upper()}"
         assert setting in decision.verdict.advice
     assert "bad" not in decision.verdict.headline, "exception text is private, and a headline is public"
+
+
+def test_a_job_whose_training_is_over_is_never_retried():
+    assert not judge(view(301, rank(**DESTROYED), dead(0, True))).verdict.restart
 
 
 def test_a_thousand_alike_stacks_are_shown_once_after_the_odd_one():

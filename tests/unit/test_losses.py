@@ -31,7 +31,7 @@ class Cluster:
         for daemon, losses in self.losses.items():
             for rank in daemon.ranks.values():
                 rank.tenancy = SimpleNamespace(uuids=(), sure=self._sure, used={self._gpu_of(rank.holder.slot)})
-                rank.observe = self._observe
+                rank.is_only_observed = self._observe
             for job in daemon.jobs.values():
                 job.context.update_settings()
             before = losses.total.gpu_s

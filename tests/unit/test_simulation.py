@@ -7,12 +7,13 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from simulator import stories
+from simulator import machines, stories
 from simulator.scale import Cluster
 from simulator.world import simulation
 
+from watchdog.core import kills, relatives
 from watchdog.core.agreement import Agreement
-from watchdog.core.samples import Activity, Error, Pulse
+from watchdog.core.samples import Activity, Error, Exit, Pulse
 from watchdog.daemon import job, roll
 from watchdog.daemon.inquiry import Inquiry
 
@@ -31,9 +32,13 @@ def test_no_healthy_launch_is_ended_and_every_broken_one_is(first):
 
 
 def test_a_seed_tells_the_same_story_in_another_process():
-    first, second = (simulate("--seed", "19", PYTHONHASHSEED=hashing).stdout for hashing in "12")
+    first, second = (simulate("--seed", "20", PYTHONHASHSEED=hashing).stdout for hashing in "12")
     assert " ends rank " in first
     assert first == second
+
+
+def prefer_the_child(process, rivals, has_live_ancestor):
+    return relatives.Choice(True, displaces=process.ancestors)
 
 
 @pytest.mark.parametrize(
@@ -42,8 +47,20 @@ def test_a_seed_tells_the_same_story_in_another_process():
         (job, "take_pulse", lambda *_: Pulse(Activity.MOVING), "safety"),
         (Agreement, "_predecessors", lambda *_: [], "safety"),
         (Inquiry, "consider", lambda *_: None, "liveness"),
+        (machines, "exit_of", lambda status, heartbeat: Exit(status or heartbeat.exit_status or 0), "safety"),
+        (kills, "is_launcher", lambda command: "torchrun" in command, "safety"),
+        (kills, "to_kill", lambda targets: [], "liveness"),
+        (relatives, "choose", prefer_the_child, "liveness"),
     ],
-    ids=["a node always says that it moves", "earlier holders are forgotten", "nobody calls the roll"],
+    ids=[
+        "a node always says that it moves",
+        "earlier holders are forgotten",
+        "nobody calls the roll",
+        "the hook's status outranks the kernel's",
+        "a launcher is known by any word",
+        "SIGKILL is never sent",
+        "a helper passes for its rank",
+    ],
 )
 def test_a_planted_flaw_is_found_and_its_seed_is_printed(owner, name, flaw, check):
     with mock.patch.object(owner, name, flaw), pytest.raises(AssertionError, match=rf"{check}: .*\n.*--seed \d+"):

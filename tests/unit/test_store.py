@@ -1,9 +1,16 @@
 import asyncio
 import json
 from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+from msgspec.structs import replace
 
 from watchdog.daemon import incidents
+from watchdog.daemon.background import until
+from watchdog.daemon.control import Control
 from watchdog.daemon.incidents import FORMAT, Incident
+from watchdog.daemon.messages import Command
 from watchdog.daemon.store import Store
 
 
@@ -55,3 +62,55 @@ def test_incidents_of_format_1_open_whole():
 def test_one_users_many_incidents_do_not_push_out_anothers(tmp_path):
     added = [incident(0, uid=1), *(incident(n, uid=2) for n in range(1, 6))]
     assert stored_after(tmp_path, *added) == [0, 4, 5]
+
+
+def test_an_incident_that_cannot_be_written_holds_up_no_other(tmp_path):
+    async def story():
+        store = Store(str(tmp_path), kept=3)
+        (blocked := tmp_path / f"incidents/{incident(9).id}.json").mkdir()
+        store.put(incident(9))
+        for number in range(1, 5):
+            store.put(incident(number))
+            assert await until(lambda: store.unsaved == 1, 20)
+        assert await until(lambda: len(list(blocked.parent.glob("*.json"))) == 3, 20), "old files still go"
+        blocked.rmdir()
+        await store.flush(20)
+
+    asyncio.run(story())
+    assert stored_after(tmp_path) == [3, 4, 9]
+
+
+@pytest.mark.parametrize("name", ["", "../outside", "UPPER"])
+def test_an_id_that_is_no_file_name_is_stored_all_the_same(tmp_path, name):
+    async def story():
+        store = Store(str(tmp_path))
+        store.put(replace(incident(1), id=name))
+        await store.flush(5)
+
+    asyncio.run(story())
+    assert [each.id for each in incidents.read_all(str(tmp_path / "incidents"))] == [name]
+    assert [path.name for path in tmp_path.iterdir()] == ["incidents"]
+
+
+def test_an_incident_is_saved_once_a_thread_can_be_started_again(tmp_path, monkeypatch):
+    async def story():
+        store = Store(str(tmp_path))
+        with monkeypatch.context() as short:
+            short.setattr("watchdog.daemon.store.in_thread", Mock(side_effect=RuntimeError("can't start new thread")))
+            store.put(incident(1))
+            assert await until(lambda: store.failing, 5)
+        await store.flush(20)
+
+    asyncio.run(story())
+    assert stored_after(tmp_path) == [1]
+
+
+def test_a_fault_in_the_daemon_is_logged_and_not_shown_as_the_users(tmp_path, monkeypatch, caplog):
+    async def ask(name):
+        return await Control(None, None, Store(str(tmp_path)), None).run(Command(name), 0)
+
+    assert asyncio.run(ask("explain")) == {"error": "no incidents yet"}
+    assert not caplog.text
+    monkeypatch.setattr(Store, "all", lambda store: {}["a key"])
+    assert "internal error" in asyncio.run(ask("explain"))["error"]
+    assert "KeyError: 'a key'" in caplog.text

@@ -99,3 +99,57 @@ def test_a_hook_is_silent_only_once_a_reading_has_shown_it_to_be():
     assert timers.ticking()
     timers.hear(Heartbeat(ticks=1), 100.6)
     assert not timers.ticking()
+
+
+def test_a_failed_reading_counts_as_work():
+    timers = RankTimers(0)
+    timers.note_unknown(100)
+    assert timers.report(0, 101).idle_s == 1
+
+
+def test_the_end_of_a_parents_last_child_gives_it_full_budgets():
+    timers = RankTimers(0)
+    timers.note_parent(True, 1)
+    timers.note_parent(False, 900)
+    timers.note_parent(False, 901)
+    assert timers.report(0, 902).quiet_s == 2
+
+
+def test_waiting_for_the_disk_is_a_wait_outside_the_job_and_no_work():
+    timers = RankTimers(0)
+    for now in range(200):
+        timers.use(Usage(kernel_io_s=now), Limits(), now)
+    report = timers.report(0, 200)
+    assert (report.idle_s, report.outside_age_s < 10) == (200, True)
+
+
+RESTARTS = {
+    "it has hung throughout": (Heartbeat(beats=5, ticks=1100), 0, 110, 110),
+    "it has beaten since": (Heartbeat(beats=6, ticks=1100), 0, 0, 0),
+    "it was suspended in between": (Heartbeat(beats=5, ticks=1000), 0, 100, 100),
+    "it worked until the daemon left": (Heartbeat(beats=5, ticks=1100), 1, 110, 0),
+}
+
+
+@pytest.mark.parametrize(("heartbeat", "cpu_share", "quiet_s", "idle_s"), RESTARTS.values(), ids=RESTARTS)
+def test_a_restarted_daemon_counts_only_the_time_that_it_is_sure_of(heartbeat, cpu_share, quiet_s, idle_s):
+    earlier, later = RankTimers(0), RankTimers(110)
+    earlier.hear(Heartbeat(beats=5), 0)
+    earlier.hear(Heartbeat(beats=5, ticks=1000), 100)
+    for now in range(101):
+        earlier.use(Usage(cpu_s=cpu_share * now), Limits(), now)
+    later.hear(heartbeat, 110)
+    later.restore(earlier.save(100), Limits(), 110)
+    report = later.report(0, 110)
+    assert (report.quiet_s, report.idle_s) == (quiet_s, idle_s)
+
+
+@pytest.mark.parametrize(("ticks", "quiet_s"), [(7, 100), (8, 0)], ids=["it is still stopped", "it was continued"])
+def test_a_restarted_daemon_keeps_a_stopped_ranks_timers_only_while_it_stays_stopped(ticks, quiet_s):
+    earlier, later = RankTimers(0), RankTimers(110)
+    earlier.hear(Heartbeat(beats=5, ticks=7), 0)
+    earlier.hold(True, 1)
+    earlier.use(Usage(), Limits(), 100)
+    later.hear(Heartbeat(beats=5, ticks=ticks), 110)
+    later.restore(earlier.save(100), Limits(), 110)
+    assert later.report(0, 110).quiet_s == quiet_s

@@ -11,7 +11,7 @@ import pytest
 from harness.processes import wait_for
 
 from watchdog.core.samples import Call
-from watchdog.hook import call_kinds
+from watchdog.hook import call_kinds, frames
 from watchdog.hook.training_thread import TrainingThread
 
 
@@ -38,7 +38,7 @@ def kinds_seen(source, file="train.py"):
         started.wait()
         wait_for(lambda: sys._current_frames()[thread.ident].f_lineno >= 3, "the call")
         wait_for(lambda: sys._current_frames()[thread.ident].f_code.co_name == "run", "the call")
-        return {call_kinds.kind_of(time.sleep(0.01) or sys._current_frames()[thread.ident]) for _ in range(3)}
+        return {call_kinds.kind_of(time.sleep(0.01) or frames.frame_of(thread.ident)) for _ in range(3)}
     finally:
         is_over.append(True)
         handle.lock.release()

@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from watchdog.hook import sockets
+from watchdog.hook.durations import unquote
 
 _TIMEOUT_S = 10
 
@@ -36,7 +37,7 @@ def _sidecars() -> list[str]:
 
 def ask_each(socket_path: str | None, name: str, **arguments: object) -> Iterator[Any]:
     """Of the daemon that is named, or else of the node's and then of this user's sidecars. A refusal is a Failure."""
-    path, found = socket_path or os.environ.get("MESHDOG_SOCKET"), False
+    path, found = socket_path or unquote(os.environ.get("MESHDOG_SOCKET", "")), False
     first = sockets.connect(path) if path else sockets.find_daemon()
     for connection in filter(None, itertools.chain([first], map(sockets.connect, () if path else _sidecars()))):
         found = True
@@ -111,7 +112,7 @@ def ask_or_read(socket_path: str | None, state_dir: str | None, name: str, targe
         return _read([state_dir], name, target)
     if socket_path:
         return ask(socket_path, name, target=target)
-    homes = [os.environ.get("MESHDOG_STATE_DIR") or default_state_dir(), f"{sockets.user_folder()}/state"]
+    homes = [unquote(os.environ.get("MESHDOG_STATE_DIR", "")) or default_state_dir(), f"{sockets.user_folder()}/state"]
     stored = [each for each in homes if os.path.isdir(incident_folder(each)) or _sidecars_folders(each)]
     try:
         answer = ask(None, name, target=target)
@@ -134,6 +135,7 @@ def _sidecars_folders(state_dir: str) -> list[str]:
 
 def _read(state_dirs: list[str], name: str, target: str | None) -> Any:
     from watchdog.daemon import incidents
+    from watchdog.daemon.errors import RequestError
     from watchdog.daemon.paths import incident_folder
 
     try:
@@ -146,6 +148,6 @@ def _read(state_dirs: list[str], name: str, target: str | None) -> Any:
         found = incidents.find(stored, target)
     except OSError as error:
         raise Failure(f"--state-dir: cannot read {error.filename}: {error.strerror}; name the daemon's own") from None
-    except LookupError as error:
+    except RequestError as error:
         raise Failure(str(error)) from None
     return (incidents.read_one(places[found.id][1], found.id) or found).shown(evidence=True)

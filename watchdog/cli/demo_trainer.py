@@ -1,5 +1,6 @@
 """The demo's training script: `demo_trainer.py FAULT FAULT_STEP LAST_STEP torch|plain`."""
 
+import gc
 import os
 import signal
 import sys
@@ -15,6 +16,7 @@ RANK, WORLD_SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 def ddp_step() -> Callable[[int], None]:
     import torch
     import torch.distributed as dist
+    import torch.distributed.nn  # DDP imports it. If a group exists by then, this module keeps it for ever.
 
     dist.init_process_group("gloo")
     layers = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU(), torch.nn.Linear(32, 1))
@@ -68,6 +70,9 @@ def main() -> None:
         watchdog.beat(step)
     watchdog.done()
     if backend == "torch":
+        # gloo's threads can abort or hang the exit, unless destroy_process_group() drops the group's last reference.
+        del train
+        gc.collect()
         sys.modules["torch.distributed"].destroy_process_group()
 
 

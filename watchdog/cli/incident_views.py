@@ -23,8 +23,7 @@ def parse_time(flag: str, text: str) -> float:
     with contextlib.suppress(ValueError, OverflowError):
         if re.match(r"\d{4}-\d\d-\d\d", text := text.strip()):
             return datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()
-        days, rest = found.groups() if (found := re.fullmatch(r"(\d{1,5})d(.*)", text)) else ("0", text)
-        if text[-1:].isalpha() and math.isfinite(ago_s := int(days) * 86400 + parse_duration(rest or "0")):
+        if text[-1:].isalpha() and math.isfinite(ago_s := parse_duration(text)):
             return time.time() - ago_s
     raise Failure(f"{flag}: {text!r} is not a time; write how long ago, as 90m or 7d, or a date, as 2025-03-01T14:00")
 

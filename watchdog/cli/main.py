@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+import signal
 import sys
 from typing import Any
 
@@ -12,6 +13,7 @@ import click
 from watchdog.cli.client import Failure, ask, ask_each, ask_or_read, fetch, read_status
 from watchdog.cli.install import install
 from watchdog.hook.durations import parse_duration
+from watchdog.own_collectors import use_own_collectors
 
 _LONGEST_PAUSE_S = 30 * 86400
 _config = click.option("--config", metavar="FILE", help="A TOML file of settings.")
@@ -27,6 +29,7 @@ _job = click.argument("job", required=False)
 def main() -> None:
     """End a broken training job on every node, and name the rank that broke it."""
     logging.basicConfig(format="meshdog: %(message)s")
+    use_own_collectors()
 
 
 main.add_command(install)
@@ -42,18 +45,19 @@ main.add_command(install)
 @click.option("--state-dir", metavar="DIR", help="Where incidents are kept.")
 @click.option("--key-file", metavar="FILE", help="The mesh's key. Without one the mesh stays on loopback.")
 @click.option("--mode", metavar="MODE", help="enforce, or observe: the same verdicts with no signals.")
-@click.option("--check", is_flag=True, help="Only read the settings and the key, and say what is wrong with them.")
+@click.option("--check", is_flag=True, help="Only say whether the daemon would start with these settings.")
 def daemon(check: bool, **flags: Any) -> None:
     """Watch the jobs on this node. SIGHUP reloads the settings."""
     from watchdog.daemon.config import ConfigError, load_settings, unknown_variables
 
     try:
         settings = load_settings(flags, os.environ)
+        for warning in unknown_variables(os.environ):
+            logging.warning("%s", warning)
         if check:
-            from watchdog.daemon.keys import read_keys
+            from watchdog.daemon.preflight import check_settings
 
-            if settings.key_file:
-                read_keys(settings.key_file)
+            check_settings(settings)
             click.echo("The settings are good.")
             return
         import asyncio
@@ -61,8 +65,6 @@ def daemon(check: bool, **flags: Any) -> None:
         from watchdog.daemon.node import serve
 
         logging.getLogger("watchdog").setLevel(logging.INFO)
-        for warning in unknown_variables(os.environ):
-            logging.warning("%s", warning)
         asyncio.run(serve(settings, lambda: load_settings(flags, os.environ)))
     except ConfigError as error:
         raise Failure(str(error)) from None
@@ -87,6 +89,8 @@ def run(command: tuple[str, ...], auto: bool, **flags: Any) -> None:
 
     Exits with its status, or after a verdict with 75 (a retry is allowed) or 76 (it is not).
     """
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # click would turn an early Ctrl-C into status 1.
     from watchdog.sidecar.supervisor import Supervisor
 
     sys.exit(Supervisor(command, flags, auto).run())

@@ -121,7 +121,7 @@ class JobGossip:
     def issue(self, finding: Finding, about: Round, now: float, stay: bool = False) -> None:
         observe = self.observe and finding.kind is not Kind.MANUAL
         finding = replace(finding, cancelled=True) if self.members.were_cancelled(finding) else finding
-        verdict = Verdict(about.attempt, self.id, finding, observe, stay and not observe)
+        verdict = Verdict(about.attempt, self.id, finding, observe, stay)
         if round := self.attempts.condemn(verdict, now):
             few = finding.cause < Cause.INFERRED and len(self.members.cards) > _FIRST_FANOUT
             self._spread(round, self.detector.sample(_FIRST_FANOUT) if few else self.members.cards, now)

@@ -1,12 +1,15 @@
 """The judge: a pure function from a view of the job to a decision with its reason."""
 
+import dataclasses
+
 from msgspec.structs import replace
 
 from watchdog.core import words
-from watchdog.core.rules import absences, deadlocks, deaths, hardware, laggards, stalls
+from watchdog.core.rules import absences, deadlocks, deaths, debuggers, hardware, laggards, stalls
+from watchdog.core.samples import RankReport
 from watchdog.core.verdicts import Decision
 from watchdog.core.view import View
-from watchdog.core.wait_graph import build_graph
+from watchdog.core.wait_graph import Graph, build_graph
 
 _BRIEF_S = 2.0  # A shorter wait is ordinary training, and not worth a word in `status`.
 _TIMED_RULES = (
@@ -22,7 +25,7 @@ _TIMED_RULES = (
 
 
 def judge(view: View) -> Decision:
-    decision = _decide(view)
+    decision = _decide(view := _with_the_end_of_training(view))
     if decision.finding is None or decision.state == "running":
         return decision
     return replace(decision, finding=hardware.with_hardware(decision.finding, view))
@@ -39,7 +42,7 @@ def _decide(view: View) -> Decision:
         return decision
     if not view.live:
         return deaths.judge_exited(view)
-    if (decision := _hold(view)) is not None:
+    if (decision := _hold(view, graph)) is not None:
         return decision
     decisions = [decision for rule in _TIMED_RULES if (decision := rule(view, graph)) is not None]
     # Of those that have run out, the first explains the most.
@@ -51,11 +54,34 @@ def _decide(view: View) -> Decision:
     return nearest
 
 
-def _hold(view: View) -> Decision | None:
-    if debugged := [rank.rank for rank in view.live if rank.debugger]:
-        return Decision("held", f"timers are held: a debugger or a prompt has {words.ranks(debugged)}")
+def _hold(view: View, graph: Graph) -> Decision | None:
+    if (decision := debuggers.judge_debugger(view)) is not None:
+        return decision
     if all(rank.stopped for rank in view.live) and not deaths.bad_leavers(view):
         return Decision("held", "timers are held: every rank is stopped")
     if view.advanced and view.unseen and all(rank.mute and not rank.finished for rank in view.ranks.values()):
         return Decision("held", "timers are held: no rank that beats is watched")
+    if all(rank.may_idle and not rank.pool_idle_s for rank in view.live) and not (
+        graph.waiting or deaths.bad_leavers(view)
+    ):
+        reason = "it has started the ranks of another job" if view.live[0].is_parent else "it waits for its next task"
+        return Decision("held", f"timers are held: {reason}")
     return None
+
+
+def _with_the_end_of_training(view: View) -> View:
+    """Once every rank has destroyed its default group or left cleanly, all count as having called `done()`."""
+    ranks = view.ranks.values()
+    if view.unseen or not any(rank.groups_destroyed for rank in ranks) or not all(map(_has_stopped_training, ranks)):
+        return view
+    limits = view.limits
+    if not all(rank.finished for rank in view.live):  # Whoever has raised `stall` may have done so for this wait.
+        limits = replace(limits, teardown=max(limits.teardown, limits.stall))
+    return dataclasses.replace(view, ranks={rank.rank: replace(rank, done=True) for rank in ranks}, limits=limits)
+
+
+def _has_stopped_training(rank: RankReport) -> bool:
+    if rank.done or rank.groups_destroyed:
+        return True
+    has_left = not deaths.is_bad(rank.exit) if rank.exit is not None else rank.shutting_down
+    return has_left and rank.error is None

@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 MAX_WORLD_SIZE = 1 << 17
+_STALLS_PER_EXTERNAL = 5
 
 
 class Limits(Struct, frozen=True):
@@ -18,6 +20,11 @@ class Limits(Struct, frozen=True):
     teardown: float = 300
     grace: float = 10
     max_step_skew: float = math.inf
+    external: float = 0  # 0 stands for the default, which follows `stall`.
+
+    @property
+    def external_s(self) -> float:
+        return self.external or (_STALLS_PER_EXTERNAL * self.stall if self.stall < math.inf else self.busy)
 
     @property
     def shortest_s(self) -> float:
@@ -30,7 +37,8 @@ TIMEOUTS = tuple(name for name in Limits.__struct_fields__ if name != "max_step_
 
 def most_patient(limits: Iterable[Limits]) -> Limits:
     distinct = set(limits)
-    return Limits(*(max(getattr(each, name) for each in distinct) for name in Limits.__struct_fields__))
+    longest = Limits(*(max(getattr(each, name) for each in distinct) for name in Limits.__struct_fields__))
+    return replace(longest, external=max(each.external_s for each in distinct)) if longest.external else longest
 
 
 def variable(timeout: str) -> str:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from watchdog.core.samples import LastWord, Pulse
-from watchdog.core.wire import Gossip, Refused
+from watchdog.core.wire import Gossip, Pids, Refused
 
 MAX_LINKS = 16384
 _WINDOW = 1024  # A message that this many of its sender's later ones have overtaken counts as a replay.
@@ -19,6 +19,7 @@ class Link:
     ran_at: float | None = None  # When it last said that it had live ranks.
     pulse: Pulse | None = None
     nonce: str = ""
+    pids: Pids | None = None
 
 
 class Links:
@@ -43,6 +44,7 @@ class Links:
             return False
         link.seen = (link.seen << -behind | 1) & ((1 << _WINDOW) - 1) if -behind < _WINDOW else 1
         link.seq, link.heard_at, link.pulse, link.nonce = message.seq, now, message.pulse, message.attempt.nonce
+        link.pids = message.pids or link.pids
         if message.card.running:
             link.ran_at = now
         return True

@@ -91,7 +91,7 @@ class MusterList:
         if self.failure is not None and not self._training and launcher.id not in self._later:
             return Mustered(len(self.launchers), finding=self.failure.finding, incident=self.failure.incident)
         if len(self.launchers) >= self._least:
-            return Mustered(len(self.launchers))
+            return Mustered(len(self.launchers), incident=self._incident)  # The asker may expect more of them.
         places = range(self._least) if launcher.place is not None else ()
         missing = [place for place in places if ("", place) not in self.launchers]
         nodes = sorted({each.node for each in itertools.islice(self.launchers.values(), 8)})

@@ -27,12 +27,15 @@ def take_pulse(living: Sequence[RankTimers], limits: Limits, now: float, advance
 def _is_moving(timers: RankTimers, limits: Limits, now: float) -> bool:
     heartbeat = timers.heartbeat
     usual_s = max(_MOVING_S, min(1.5 * timers.lull_s, limits.node_lost / 2))
-    return not (heartbeat.done or heartbeat.shutting_down) and now - timers.moved_at <= usual_s
+    is_over = heartbeat.done or heartbeat.shutting_down or heartbeat.groups_destroyed or heartbeat.between_tasks
+    return not is_over and now - timers.moved_at <= usual_s
 
 
 def _is_idle(timers: RankTimers, limits: Limits, now: float) -> bool:
     waits = timers.heartbeat.waiting and timers.ticking()
     meters = (timers.traffic,) if waits else (timers.work, timers.activity)
-    worked_at = max((meter.worked_at for meter in meters), default=-math.inf)
+    worked_at = max(-math.inf if waits else timers.outside_at, *(meter.worked_at for meter in meters))
+    heartbeat = timers.heartbeat
+    is_excused = timers.held or timers.is_parent or heartbeat.debugger or heartbeat.between_tasks
     long_enough = now - timers.progress_at >= min(_SURELY_IDLE_S, limits.stall / 2)
-    return long_enough and worked_at <= timers.progress_at and not (timers.held or timers.heartbeat.debugger)
+    return long_enough and worked_at <= timers.progress_at and not (is_excused or heartbeat.groups_destroyed)

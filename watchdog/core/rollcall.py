@@ -1,13 +1,15 @@
 """The roll call: whose turn it is, and how the answers become a view."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from watchdog.core import contacts
 from watchdog.core.limits import Limits, most_patient
 from watchdog.core.members import Members, numbers
 from watchdog.core.samples import LastWord
-from watchdog.core.view import Absence, NodeReport, View, by_slot
+from watchdog.core.view import Absence, NodeCheck, NodeReport, View, by_slot
 from watchdog.core.wire import Standing
 
 _SLOWEST_S = 5.0
@@ -42,7 +44,7 @@ class RollCallTurn:
 
     def __init__(self, me: str, now: float) -> None:
         self._me = me
-        self._leading = False
+        self._leading = self._has_seen_a_call = False
         self._called_at = now
         self._deadline_at = math.inf
         self._turn_s = 0.0
@@ -56,7 +58,8 @@ class RollCallTurn:
         if here.quiet_s >= threshold_s:
             interval_s = max(min(max(here.quiet_s, here.shortest_s) / 4, slowest_s), _FASTEST_S)
             interval_s = max(interval_s, 2 * here.nodes * _TURN_S_PER_NODE)
-            due_at = max(self._called_at + interval_s, now - here.quiet_s + threshold_s)
+            rest_s = interval_s if self._has_seen_a_call else 0  # A restarted daemon may find a hang that is overdue.
+            due_at = max(self._called_at + rest_s, now - here.quiet_s + threshold_s)
         else:
             interval_s = survey_interval_s(here.limits, here.nodes)
             if self._incomplete_at_calls != (here.incomplete, here.incomplete):  # A warning is due, or its end.
@@ -86,6 +89,7 @@ class RollCallTurn:
         self._leading, self._called_at = False, now + _STAND_DOWN_TURNS * self._turn_s
 
     def _note_call(self) -> None:
+        self._has_seen_a_call = True
         self._incomplete_at_calls = (self._incomplete_at_calls[1], self._incomplete)
 
 
@@ -94,21 +98,31 @@ def assemble(world_size: int, reports: Sequence[NodeReport], fallback: Limits, p
         world_size=world_size,
         ranks={slot: rank for slot, rank in by_slot(reports).items() if 0 <= slot < world_size},
         limits=most_patient([report.limits for report in reports if report.ranks] or [fallback]),
-        paused_s=paused_s,
+        paused_s=max([paused_s, *(report.paused_s for report in reports)]),
         heard=frozenset(report.node for report in reports),
         hardware={report.node: report.hardware for report in reports if report.ranks},
+        has_workers=any(report.has_workers for report in reports),
     )
 
 
 def absences(
-    view: View, members: Members, silent: Sequence[str], words: Sequence[LastWord], now: float
+    view: View,
+    members: Members,
+    silent: Sequence[str],
+    words: Sequence[LastWord],
+    checks: Sequence[NodeCheck],
+    now: float,
 ) -> tuple[Absence, ...]:
     """Those of the `silent` members whose ranks nobody else has reported, each with the latest word from it."""
     latest = {word.member: word for word in sorted(words, key=lambda word: -word.age_s)}
+    known = defaultdict(list)
+    for check in checks:
+        known[check.member].append(check)
     found = []
     for card in (members.cards[each] for each in silent if each in members.cards):
         ranks = tuple(number for number in numbers(card.slots) if number in view.unseen)
         if ranks and card.standing is not Standing.LEFT:
             doubted_s = now - members.doubted_at.get(card.id, now)
-            found.append(Absence(card.node, ranks, card.standing is Standing.LOST, doubted_s, latest.get(card.id)))
+            is_lost, check = card.standing is Standing.LOST, contacts.merged(known[card.id])
+            found.append(Absence(card.node, ranks, is_lost, doubted_s, latest.get(card.id), check))
     return tuple(found)

@@ -73,6 +73,13 @@ class Heartbeat(Sample, frozen=True):
     timeout_s: float | None = None
     beats_are_collectives: bool = False
     replays: int = 0
+    unattended: bool = False  # Its debugger has neither a terminal nor a client.
+    asking: bool = False  # It is in no debugger, but reads from a terminal.
+    groups_destroyed: bool = False
+    between_tasks: bool = False
+    may_have_a_task: bool = False  # It counts as between tasks, but is not seen to wait for a pool's next one.
+    socket_ticks: int = 0
+    asleep_s: float = 0
 
 
 class Usage(Sample, frozen=True):
@@ -86,7 +93,17 @@ class Usage(Sample, frozen=True):
     gpu_s: float = 0
     gpu_memory_s: float = 0  # Time in which its GPU's memory was read or written.
     kernel_io_s: float = 0  # Time in which a thread waited for I/O in the kernel, as in fsync.
-    runnable_s: float = 0  # Time in which its main thread was running, or ready to run.
+    runnable_s: float = 0  # Time in which a thread was running, or ready to run.
+
+
+class TcpConnection(Sample, frozen=True):
+    """One that a rank or a descendant of it has opened."""
+
+    remote_port: int
+    silent_s: float  # Since data last went either way.
+    spoke_last: bool = False  # Or it is still connecting.
+    of_child: bool = False
+    close_on_exec: bool = False
 
 
 class ProcessState(Sample, frozen=True):
@@ -136,6 +153,7 @@ class Group(Sample, frozen=True):
     issued: Int64 | None = None  # NCCL's count of collectives, which is kept with the recorder off too.
     finished: Int64 = 0  # The highest number that is known to have finished.
     creating: bool = False  # The rank is still inside the call that creates it.
+    timeout_s: float = 0  # Its own, if the script gave it one.
 
 
 class Call:
@@ -223,6 +241,13 @@ class RankReport(Sample, frozen=True):
     still_s: float | None = None  # Since its training thread last ran Python. An older hook does not say.
     gpu_spins: bool = False  # Its GPU is fully busy and touches no memory, as in a collective that waits.
     beats_are_collectives: bool = False  # It has shown no training step, and may be a server.
+    outside_age_s: float = math.inf  # Since it last waited for a reply from outside the job, or for I/O in the kernel.
+    unattended: bool = False  # Its debugger has neither a terminal nor a client.
+    groups_destroyed: bool = False  # With no exception in flight, and it has not beaten since.
+    between_tasks: bool = False  # It is a pool's worker with nothing to train.
+    pool_idle_s: float = 0  # If it may have a task after all: for how long the rest of its pool has been idle.
+    is_parent: bool = False  # Of a live rank of another job.
+    thread_error: Error | None = None  # What ended the thread that last beat.
 
     @property
     def idle_s(self) -> float:
@@ -231,6 +256,15 @@ class RankReport(Sample, frozen=True):
     @property
     def finished(self) -> bool:
         return self.done or self.shutting_down
+
+    @property
+    def may_idle(self) -> bool:
+        return self.between_tasks or self.is_parent
+
+    @property
+    def has_waited_outside(self) -> bool:
+        """Since its last progress."""
+        return self.outside_age_s < self.quiet_s
 
     @property
     def stopped(self) -> bool:

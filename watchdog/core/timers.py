@@ -4,60 +4,30 @@ import math
 from collections import deque
 
 from watchdog.core.limits import Limits
-from watchdog.core.samples import Counters, Heartbeat, RankReport, Usage
+from watchdog.core.meters import WorkMeter
+from watchdog.core.samples import Counters, Heartbeat, RankReport, Sample, Usage
 
-# Up to these rates a process only polls, logs or keeps a connection alive.
-_IDLE_RATES = Usage(
-    cpu_s=0.05,
-    file_bytes=4096,
-    disk_bytes=262144,
-    major_faults=10,
-    socket_bytes=4096,
-    gpu_s=0.05,
-    gpu_memory_s=0.02,
-    kernel_io_s=0.5,
-    runnable_s=0.5,
-)
-_SPINNING_CORES_PER_GROUP = 2  # A pipeline stage has a communicator, and so a thread, for each neighbour.
+_WORK = tuple(field for field in Usage.__struct_fields__ if field != "kernel_io_s")  # That is a wait.
 _SILENT_TICK_S = 0.5
 _MOVES_PER_STRIDE = 4  # Without its peers a rank can still finish a collective, leave a phase and enter the next.
 _STEPS_KEPT = 5
 _LONG_STALL_S = 2
+_SLOWEST_TICK_S = 0.2
+_WATCHED_AFTER_A_RESTART_S = 10
 
 
-class WorkMeter:
-    """Work is use above the idle rates, once the excess amounts to `patience_s` at half of those rates."""
+class SavedTimers(Sample, frozen=True):
+    """A quiet rank's timers, for the next run of the daemon."""
 
-    def __init__(self, fields: tuple[str, ...] = Usage.__struct_fields__) -> None:
-        self.worked_at = -math.inf
-        self._excess = dict.fromkeys(fields, 0.0)
-
-    def add(self, before: Usage, after: Usage, elapsed_s: float, patience_s: float, now: float) -> None:
-        for field, excess in self._excess.items():
-            rate = getattr(_IDLE_RATES, field)
-            excess = max(0, excess + getattr(after, field) - getattr(before, field) - rate * elapsed_s)
-            if excess >= rate * min(max(patience_s, 1), 120) / 2:
-                self.worked_at, excess = now, 0
-            self._excess[field] = excess
-
-
-class SpinMeter:
-    """The CPU time that NCCL's own threads burn while an operation is open, which is no work of the rank's."""
-
-    def __init__(self) -> None:
-        self.total_s = 0.0
-        self._last: tuple[float, float, float] | None = None
-
-    def add(self, process_cpu_s: float, heartbeat: Heartbeat | None, now: float) -> None:
-        """`heartbeat` is None while the hook is silent, and then all CPU time is work."""
-        if heartbeat is None or heartbeat.spinning_groups <= 0:
-            self._last = None
-            return
-        last, self._last = self._last, (process_cpu_s, heartbeat.python_cpu_s, now)
-        if last is not None:
-            # The hook reads its clocks a little earlier, so this may be negative. The errors cancel.
-            native_s = (process_cpu_s - last[0]) - (heartbeat.python_cpu_s - last[1])
-            self.total_s += min(native_s, (now - last[2]) * heartbeat.spinning_groups * _SPINNING_CORES_PER_GROUP)
+    saved_at: float
+    progress: tuple[int, ...]  # The counts whose change is progress.
+    ticks: int
+    progress_at: float
+    beat_at: float
+    worked_at: float
+    outside_at: float
+    usage: Usage
+    held: bool = False
 
 
 class RankTimers:
@@ -69,7 +39,10 @@ class RankTimers:
         self._steps: deque[float] = deque(maxlen=_STEPS_KEPT)
         self._lulls: deque[float] = deque(maxlen=_STEPS_KEPT)
         self._lull_s = 0.0
-        self.work, self.activity, self.traffic = WorkMeter(), WorkMeter(), WorkMeter(("socket_bytes", "gpu_memory_s"))
+        self.work, self.activity = WorkMeter(_WORK), WorkMeter()
+        self.traffic, self._kernel_io = WorkMeter(("socket_bytes", "gpu_memory_s")), WorkMeter(("kernel_io_s",))
+        self.outside_at = -math.inf  # When it last waited for something outside the job.
+        self.is_parent = False
         self._usage: tuple[Usage, float] | None = None
         self.longest_gap_s = 0.0
         self.held = False
@@ -115,6 +88,8 @@ class RankTimers:
         self._heard_at = now
         if heartbeat.ticks != before.ticks:
             self.ticked_at = now
+        if heartbeat.socket_ticks != before.socket_ticks:
+            self.outside_at = now
         if heartbeat.collective_changes != before.collective_changes:
             self._counted_at = now
         if heartbeat.beats != before.beats or _progress(heartbeat) != _progress(before):
@@ -144,6 +119,19 @@ class RankTimers:
             self.resume(now)
         self.held = held
 
+    def note_parent(self, is_parent: bool, now: float) -> None:
+        """The start of its first child rank, and the end of its last, count as progress."""
+        if is_parent != self.is_parent:
+            self.is_parent = is_parent
+            self.resume(now)
+
+    def note_unknown(self, now: float) -> None:
+        """What the rank uses could not be read. That counts as work, since unknown never earns a short timeout."""
+        for meter in (self.work, self.activity, self.traffic):
+            meter.worked_at = now
+        if self.heartbeat.phase is None:
+            self._catch_up()
+
     def resume(self, now: float) -> None:
         self.stride_at = now
         self.restart(now)
@@ -159,6 +147,8 @@ class RankTimers:
             self.work.add(before, usage, now - then, min(limits.stall, limits.teardown, limits.startup), now)
             self.activity.add(before, usage, now - then, quick_s, now)
             self.traffic.add(before, usage, now - then, quick_s, now)
+            self._kernel_io.add(before, usage, now - then, quick_s, now)
+            self.outside_at = max(self.outside_at, self._kernel_io.worked_at)
             if self.work.worked_at == now and self.heartbeat.phase is None:
                 self._catch_up()
         self._usage = (usage, now)
@@ -179,12 +169,43 @@ class RankTimers:
         self.progress_at = min(self.progress_at + lost_s, now)
         self.beat_at = min(self.beat_at + lost_s, now)
         self.ticked_at = min(self.ticked_at + lost_s, now)
+        self.outside_at = min(self.outside_at + lost_s, now)
         for meter in (self.work, self.activity, self.traffic):
             meter.worked_at = min(meter.worked_at + lost_s, now)
         if self._usage is not None:  # What was used meanwhile still counts as work.
             self._usage = (self._usage[0], min(self._usage[1] + lost_s, now))
         if self._overtaken_at is not None:
             self._overtaken_at = min(self._overtaken_at + lost_s, now)
+
+    def save(self, now: float) -> SavedTimers | None:
+        if self._usage is None:
+            return None
+        heartbeat, ages = self.heartbeat, (self.progress_at, self.beat_at, self.work.worked_at, self.outside_at)
+        return SavedTimers(now, _counts(heartbeat), heartbeat.ticks, *ages, self._usage[0], self.held)
+
+    def restore(self, saved: SavedTimers, limits: Limits, now: float) -> None:
+        """Go on from an earlier daemon's timers, unless the rank has made progress since.
+
+        The time between the daemons counts only if the hook ran through it: the job may have been suspended.
+        """
+        if saved.progress != _counts(self.heartbeat) or not saved.progress_at <= saved.saved_at <= now:
+            return
+        if saved.held and saved.ticks != self.heartbeat.ticks:
+            return  # It was stopped, and has been continued.
+        self.held, gap_s = saved.held, now - saved.saved_at
+        skipped_s = max(0, gap_s - (self.heartbeat.ticks - saved.ticks) * _SLOWEST_TICK_S)
+        self.progress_at, self.beat_at = saved.progress_at + skipped_s, saved.beat_at + skipped_s
+        self._usage = (saved.usage, saved.saved_at)
+
+        def continued(seen_at: float) -> float:
+            """Not all work leaves a total behind, so what went on until the gap is taken to have gone on in it."""
+            return now if seen_at > max(saved.progress_at, saved.saved_at - limits.stall / 2) else seen_at + skipped_s
+
+        self.outside_at = continued(saved.outside_at)
+        # This daemon must see some idling for itself.
+        earliest = now - limits.stall + min(limits.stall / 4, _WATCHED_AFTER_A_RESTART_S)
+        for meter in (self.work, self.activity, self.traffic):
+            meter.worked_at = max(continued(saved.worked_at), earliest if earliest > self.progress_at else -math.inf)
 
     def report(self, rank: int, now: float) -> RankReport:
         """The part of a report that the timers and the last heartbeat give."""
@@ -213,6 +234,12 @@ class RankTimers:
             counters=self.counters(now),
             still_s=self._still_s(now),
             beats_are_collectives=heartbeat.beats_are_collectives and heartbeat.automatic,
+            outside_age_s=now - self.outside_at,
+            debugger=heartbeat.debugger,
+            unattended=heartbeat.unattended,
+            groups_destroyed=heartbeat.groups_destroyed,
+            between_tasks=heartbeat.between_tasks,
+            is_parent=self.is_parent,
         )
 
     def _still_s(self, now: float) -> float | None:
@@ -231,6 +258,10 @@ class RankTimers:
         self._overtaken_at, self._overtaken_s, self._longest_lull_s = None, 0.0, 0.0
 
 
+def _counts(heartbeat: Heartbeat) -> tuple[int, ...]:
+    return heartbeat.beats, *map(int, _progress(heartbeat))
+
+
 def _progress(heartbeat: Heartbeat) -> tuple[int, ...]:
     """Of any kind but a beat."""
     return (
@@ -240,4 +271,6 @@ def _progress(heartbeat: Heartbeat) -> tuple[int, ...]:
         heartbeat.done,
         heartbeat.shutting_down,
         heartbeat.debugger,
+        heartbeat.groups_destroyed,
+        heartbeat.between_tasks,
     )

@@ -12,7 +12,7 @@ from watchdog.core.samples import RankReport
 from watchdog.core.verdicts import Decision, Finding, Kind, blame
 from watchdog.core.view import View
 
-_STALL_FLOOR_S = 10
+_STALL_FLOOR_S, _DEBUGGER_FLOOR_S = 10, 1
 _UNWATCHED_AFTER_S = 10
 _WINDOW_TICKS = (60, 600)
 _STRAGGLER_MARGIN = 0.08  # Of the time, that the others wait and it does not.
@@ -143,7 +143,9 @@ def _stall(decision: Decision, longest_gap_s: float) -> Finding | None:
     if budget is None or finding is None:
         return None
     threshold_s = budget.limit_s / 2
-    if budget.name in ("stall", "busy", "uneven"):
+    if decision.state == "held":  # By a debugger that nobody can reach.
+        threshold_s = min(threshold_s, _DEBUGGER_FLOOR_S)
+    elif budget.name in ("stall", "external", "busy", "uneven"):
         threshold_s = min(threshold_s, max(_STALL_FLOOR_S, 5 * longest_gap_s))
     if budget.used_s < threshold_s or budget.name == "deadlock":
         return None
@@ -153,7 +155,7 @@ def _stall(decision: Decision, longest_gap_s: float) -> Finding | None:
         finding.culprits,
         finding.suspects,
         notes=finding.notes,
-        advice=how_to_allow(budget),
+        advice=finding.advice if decision.state == "held" else how_to_allow(budget),
         budget=budget.name,
     )
 

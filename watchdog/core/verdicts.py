@@ -74,6 +74,12 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     budget: str = ""  # For a `stall` warning, the name of the one that runs.
     infrastructure: bool = False  # Hardware or the network is at fault, and not the job.
     cancelled: bool = False  # A person or a scheduler had asked the job to leave.
+    new_kind: Annotated[str, Meta(max_length=32)] = ""  # Its real kind, where `kind` stands in for earlier releases.
+
+    @property
+    def kind_name(self) -> str:
+        """Return the kind as incidents and views name it."""
+        return self.new_kind if self.new_kind.isascii() and self.new_kind.isidentifier() else self.kind.value
 
     @property
     def summary(self) -> str:

@@ -1,5 +1,6 @@
 """The whole job at one moment, as the judge sees it."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -7,6 +8,19 @@ from functools import cached_property
 from watchdog.core.hardware import Hardware
 from watchdog.core.limits import Limits
 from watchdog.core.samples import LastWord, RankReport, Sample
+
+
+class NodeCheck(Sample, frozen=True):
+    """What is known of a node, and of its ranks, without its daemon's help."""
+
+    member: str = ""
+    answered_s: float = math.inf  # Since its kernel last accepted or refused a connection.
+    queued: bool = False  # It accepted that one, and no daemon took it.
+    unanswered_s: float = math.inf  # Since a connection to it last got no answer.
+    unreachable_s: float = 0  # For how long none has got one.
+    ranks_run: bool | None = None  # Any of them, by its pid. Known only to a daemon on the same machine.
+    connected: bool = False  # A rank elsewhere has an open connection to its address.
+    closed_s: float = math.inf  # Since it last closed such a connection.
 
 
 class NodeReport(Sample, frozen=True):
@@ -18,6 +32,9 @@ class NodeReport(Sample, frozen=True):
     last_words: tuple[LastWord, ...] = ()
     alarms: tuple[str, ...] = ()  # The ids of the warnings that it holds open.
     hardware: Hardware = Hardware()
+    paused_s: float = 0  # What is left of an operator's pause, of which gossip may not have told the caller yet.
+    has_workers: bool = False  # A rank has child processes.
+    checks: tuple[NodeCheck, ...] = ()  # Of the members that the caller misses.
 
 
 @dataclass(frozen=True)
@@ -29,6 +46,11 @@ class Absence:
     declared_lost: bool = False  # By the failure detector.
     doubted_s: float = 0  # Since the failure detector first suspected it.
     word: LastWord | None = None
+    check: NodeCheck = field(default_factory=NodeCheck)
+
+    @property
+    def silent_s(self) -> float:
+        return self.word.age_s if self.word else self.doubted_s
 
 
 @dataclass(frozen=True)
@@ -42,6 +64,7 @@ class View:
     absences: tuple[Absence, ...] = ()
     has_advanced: bool = False  # As gossip remembers: the ranks that beat may not be among those seen.
     hardware: dict[str, Hardware] = field(default_factory=dict)  # By node.
+    has_workers: bool = False  # Some rank has child processes.
 
     @cached_property
     def live(self) -> list[RankReport]:

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from watchdog.core import unknown_values
 from watchdog.core.claims import Claim
 from watchdog.core.limits import MAX_WORLD_SIZE
 from watchdog.core.muster import Launcher
@@ -21,6 +22,7 @@ from watchdog.core.verdicts import Attempt, Finding, Verdict
 MAX_DATAGRAM = 1400
 MAX_UNPACKED_BYTES = 64 << 20
 MAX_SPANS = 32
+MAX_PIDS = 16
 BUCKETS = 64
 _MAGIC, _VERSION = b"MD", 1
 _MAC_BYTES = 16
@@ -74,6 +76,13 @@ class Card(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
         return self
 
 
+class Pids(Message, frozen=True, array_like=True):
+    """A daemon's live ranks, as another daemon on the same machine can find them."""
+
+    namespace: Name  # The boot and the namespaces in which these numbers hold.
+    processes: Annotated[tuple[tuple[Count, int], ...], Meta(max_length=MAX_PIDS)]  # Each pid with its start time.
+
+
 class Gossip(Message, frozen=True, array_like=True):
     """Sent as an array, so new fields go at the end, where older readers ignore them."""
 
@@ -103,6 +112,7 @@ class Gossip(Message, frozen=True, array_like=True):
     hosts: tuple[Name, ...] = ()  # What the job's rendezvous host is called.
     invites: bool = False
     instead_of: Name = ""  # The id that the invited asked for, which is not at this address.
+    pids: Pids | None = None  # Only to a daemon on the sender's own machine.
 
 
 class Alarm(Message, frozen=True):
@@ -120,7 +130,7 @@ class Purpose(str, Enum):
     STATUS = "status"
     JUDGE = "judge"
     STACKS = "stacks"
-    AUTOPSY = "autopsy"  # The job is as good as condemned, so stacks may be taken by signal.
+    AUTOPSY = "autopsy"  # The job is condemned, so stacks may be taken by signal.
     EVIDENCE = "evidence"  # The report that was taken before the kill.
 
 
@@ -217,8 +227,8 @@ def unseal(packet: bytes, kind: type[T], keys: Sequence[bytes], context: bytes =
     if not any(hmac.compare_digest(mac, _mac(key, context, body)) for key in keys):
         raise Refused("key")
     try:
-        return msgspec.msgpack.decode(_unpack(body) if context else body, type=kind)
-    except (msgspec.DecodeError, ValueError, RecursionError, zlib.error) as error:
+        return unknown_values.decode(msgspec.msgpack, _unpack(body) if context else body, kind)
+    except (msgspec.DecodeError, ValueError, TypeError, RecursionError, zlib.error) as error:
         raise Refused("malformed") from error
 
 
@@ -247,6 +257,8 @@ def fit(message: Gossip) -> Gossip:
     while len(msgspec.msgpack.encode(message)) + _HEADER_BYTES > MAX_DATAGRAM:
         if message.rumours:
             message = replace(message, rumours=message.rumours[: len(message.rumours) // 2])
+        elif message.pids:
+            message = replace(message, pids=None)
         elif message.verdict and (shorter := _shorten(message.verdict.finding)) != message.verdict.finding:
             message = replace(message, verdict=replace(message.verdict, finding=shorter))
         elif message.hosts:

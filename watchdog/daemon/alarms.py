@@ -9,7 +9,7 @@ from watchdog.core import evidence
 from watchdog.core.verdicts import Finding
 from watchdog.core.wire import Alarm, Announce, Card
 from watchdog.daemon import notices, roll
-from watchdog.daemon.background import spawn
+from watchdog.daemon.background import may_fail, spawn
 from watchdog.daemon.context import JobContext
 from watchdog.daemon.incidents import Incident
 
@@ -50,8 +50,9 @@ class Alarms:
         for alarm in alarms:
             if alarm.id not in self._open:
                 incident = job.incident(alarm.id, alarm.finding, "warned", job.current)
-                here = job.report(job.current)
-                incident = replace(incident, evidence=evidence.of_hardware({here.node: here.hardware}, here.ranks))
+                with may_fail("take the evidence for a warning"):
+                    here = job.report(job.current)
+                    incident = replace(incident, evidence=evidence.of_hardware({here.node: here.hardware}, here.ranks))
                 self._open[alarm.id] = (alarm, incident)
                 job.record(incident)
                 job.store.counts[incident.kind, incident.action] += 1

@@ -1,16 +1,21 @@
-"""Work that runs beside the loop."""
+"""Work that runs beside the loop, and steps of it that may fail."""
 
 import asyncio
 import contextlib
+import errno
 import logging
+import math
 import queue
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 REST_PER_WORK = 4  # After heavy work for one job or user, so that most of the loop is left to the others.
+_LOG_AGAIN_S = 60
+_logged_at: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[str, float]] = WeakKeyDictionary()
 _tasks: set[asyncio.Task[Any]] = set()
 _spare: list[queue.SimpleQueue[Callable[[], None]]] = []
 
@@ -34,8 +39,34 @@ def _finished(task: asyncio.Task[Any]) -> None:
         log.error("internal error", exc_info=task.exception())
 
 
+@contextlib.contextmanager
+def may_fail(action: str) -> Iterator[None]:
+    """Log an error in the block, and go on after it. `action` completes "cannot ..."."""
+    try:
+        yield
+    except Exception as error:
+        log_failure(action, error)
+
+
+def log_failure(action: str, error: Exception) -> None:
+    """Log that an action failed, at most once a minute. An OSError is expected, and gets no traceback."""
+    loop = asyncio.get_running_loop()
+    logged_at = _logged_at.setdefault(loop, {})
+    subject = f"{action} {type(error).__name__}"
+    if loop.time() - logged_at.get(subject, -math.inf) < _LOG_AGAIN_S:
+        return
+    logged_at[subject] = loop.time()
+    if isinstance(error, OSError):
+        log.warning("cannot %s: %s", action, error.strerror or error)
+    else:
+        loop.call_exception_handler({"message": f"internal error: cannot {action}", "exception": error})
+
+
 def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
-    """For a call that may hang. Unlike a pool's, its thread holds up neither other calls nor the daemon's exit."""
+    """Run a call that may hang. If no thread can be started, the future raises OSError and the call is not made.
+
+    Unlike a pool's, its thread holds up neither other calls nor the daemon's exit.
+    """
     loop = asyncio.get_running_loop()
     future: asyncio.Future[T] = loop.create_future()
 
@@ -52,7 +83,11 @@ def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
     try:
         _spare.pop().put(run)
     except IndexError:
-        threading.Thread(target=_work, args=[run], daemon=True).start()
+        try:
+            threading.Thread(target=_work, args=[run], daemon=True).start()
+        except (RuntimeError, MemoryError, OSError):
+            future.set_exception(OSError(errno.EAGAIN, "no thread can be started"))
+            future.exception()  # Or asyncio logs a traceback for a caller that does not wait.
     return future
 
 

@@ -12,6 +12,7 @@ from watchdog.core.view import View
 from watchdog.core.wire import Purpose
 from watchdog.daemon import roll
 from watchdog.daemon.background import spawn
+from watchdog.daemon.errors import RequestError
 from watchdog.daemon.incidents import Incident
 from watchdog.daemon.job import Job
 from watchdog.daemon.status import heading, id_of, rank_details
@@ -52,7 +53,7 @@ class Board:
     async def node(self, job: Job, name: str) -> dict[str, Any]:
         reading = self._reading or await self._latest(job)
         if reading is None or name not in reading.places:
-            raise LookupError("that job has no such node; api/v1/overview lists them")
+            raise RequestError("that job has no such node; api/v1/overview lists them")
         view = reading.view
         ranks = [
             rank_details(view.ranks[number], reading.states[number]) | {"kind": reading.kinds[number]}

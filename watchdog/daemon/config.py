@@ -1,12 +1,10 @@
 """Settings: flags, then MESHDOG_* variables, then the TOML file, then defaults."""
 
 import codecs
-import contextlib
-import difflib
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,25 +13,28 @@ from msgspec.structs import replace
 from watchdog.core.limits import TIMEOUTS, Limits, variable
 from watchdog.core.wire import Address
 from watchdog.core.words import printable
-from watchdog.daemon.alerts.targets import Target, parse_targets
+from watchdog.daemon import fallbacks
+from watchdog.daemon.alerts.targets import Target, parse_targets, unknown_keys
+from watchdog.daemon.fallbacks import Fallback
 from watchdog.daemon.paths import default_socket, default_state_dir
 from watchdog.daemon.values import HTTP_PORT as HTTP_PORT
 from watchdog.daemon.values import MESH_PORT as MESH_PORT
 from watchdog.daemon.values import SHORTEST_KEY as SHORTEST_KEY
 from watchdog.daemon.values import parse_address as parse_address
 from watchdog.daemon.values import (
+    parse_http,
     parse_key,
     parse_mode,
     parse_node,
     parse_path,
-    parse_path_or_off,
+    parse_path_or_switch,
     parse_period,
     parse_skew,
     parse_switch,
     parse_timeout,
 )
 from watchdog.daemon.values import parse_peers as parse_peers
-from watchdog.hook.durations import parse_duration
+from watchdog.hook.durations import parse_duration, unquote
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -42,6 +43,7 @@ else:
 
 SYSTEM_CONFIG = "/etc/meshdog/meshdog.toml"
 _MAX_FILE_BYTES = 1 << 20
+_KERNEL_LOG, _INFINIBAND = "/dev/kmsg", "/sys/class/infiniband"
 
 
 class ConfigError(Exception):
@@ -60,8 +62,8 @@ class Settings:
     mode: str = "enforce"
     limits: Limits = field(default_factory=Limits)
     nvml: bool = True
-    kernel_log: str | None = "/dev/kmsg"
-    infiniband: str | None = "/sys/class/infiniband"
+    kernel_log: str | None = _KERNEL_LOG
+    infiniband: str | None = _INFINIBAND
     collect_interval: float = 2
     collect_timeout: float = 10
     nccl_ras: bool = False
@@ -85,13 +87,13 @@ _SETTINGS: dict[str, Callable[[object], Any]] = {
     "node": parse_node,
     "bind": parse_address,
     "peers": parse_peers,
-    "http": lambda value: None if value == "off" else parse_address(value, HTTP_PORT),
+    "http": parse_http,
     "socket": parse_path,
     "state_dir": parse_path,
     "key_file": parse_path,
     "nvml": parse_switch,
-    "kernel_log": parse_path_or_off,
-    "infiniband": parse_path_or_off,
+    "kernel_log": lambda value: parse_path_or_switch(value, _KERNEL_LOG),
+    "infiniband": lambda value: parse_path_or_switch(value, _INFINIBAND),
     "collect_interval": parse_period,
     "collect_timeout": parse_period,
     **_JOB_SETTINGS,
@@ -123,6 +125,7 @@ def read_file(setting: str, path: str) -> bytes:
 
 
 def _from_file(path: str) -> dict[str, object]:
+    """Return the file's keys and values. A key in a table is named as in `timeouts.stall`."""
     try:
         document = tomllib.loads(read_file("config", path).decode())
     except UnicodeDecodeError:
@@ -130,100 +133,154 @@ def _from_file(path: str) -> dict[str, object]:
     except (ValueError, RecursionError) as error:
         mend = 'correct it, and put text and durations in quotes, as in stall = "2m"'
         raise ConfigError(f"config: {path} is not TOML: {error}; {mend}") from None
-    timeouts = document.pop("timeouts", {})
-    if not isinstance(timeouts, dict):
-        raise ConfigError(f'timeouts in {path}: not a table; write [timeouts], then lines such as stall = "2m"')
-    found = document | {f"timeouts.{name}": value for name, value in timeouts.items()}
-    for name in found.keys() - {*_SETTINGS, *_TABLES}:
-        raise ConfigError(f"{name} in {path}: no such setting; {_suggest(name, [*_SETTINGS, *_TABLES])}")
+    found: dict[str, object] = {}
+    for name, value in document.items():
+        if isinstance(value, dict) and name not in (*_SETTINGS, *_TABLES):
+            found |= {f"{name}.{key}": inner for key, inner in value.items()}
+        else:
+            found[name] = value
     return found
 
 
-def _suggest(name: str, known: Iterable[str]) -> str:
-    by_last_part = {each.rpartition(".")[2]: each for each in known}
-    close = difflib.get_close_matches(name.rpartition(".")[2], by_last_part, n=1)
-    if not close:
-        return "remove it"
-    meant = by_last_part[close[0]]
-    return f"did you mean {meant}{', above [timeouts]' if '.' in name and '.' not in meant else ''}?"
+class _Reader:
+    """Reads settings, from the source that counts least to the one that counts most.
+
+    With `on_error` a wrong one is reported and gets its fallback. Without, it raises ConfigError.
+    """
+
+    def __init__(
+        self, parsers: Mapping[str, Callable[[object], Any]], limits: Limits, on_error: Callable[[str], None] | None
+    ) -> None:
+        self.values: dict[str, Any] = {}
+        self.limits = limits
+        self._parsers, self._on_error = parsers, on_error
+
+    def read(self, name: str, source: str, value: object) -> None:
+        try:
+            parsed = parse_key(value) if name == "key" else self._parsers[name](value)
+        except ValueError as error:
+            self.reject(f"{source}: {error}", fallbacks.for_wrong_value(name), "Ignoring it.")
+            return
+        if (limit := name.removeprefix("timeouts.")) in Limits.__struct_fields__:
+            self.limits = replace(self.limits, **{limit: parsed})
+        else:
+            self.values[name] = parsed
+        if name == "key":
+            self.values["key_file"] = None  # The variable outranks the file's key_file.
+
+    def read_keys_of_file(self, path: str, found: Mapping[str, object]) -> None:
+        for name, value in found.items():
+            if name in _SETTINGS:
+                self.read(name, f"{name} in {path}", value)
+        # These come last, so that a right key beside a misspelt one does not undo its fallback.
+        for name, value in found.items():
+            if name in _TABLES:
+                self._read_targets(name, path, value)
+            elif name not in _SETTINGS:
+                problem = f"no such setting; {fallbacks.suggest(name, [*_SETTINGS, *_TABLES])}"
+                if name == "timeouts":
+                    problem = 'not a table; write [timeouts], then lines such as stall = "2m"'
+                self.reject(f"{name} in {path}: {problem}", fallbacks.for_unknown_name(name, value), "Ignoring it.")
+
+    def _read_targets(self, table: str, path: str, value: object) -> None:
+        def leave_out(problem: str) -> None:
+            self.reject(f"{table} in {path}: {problem}", None, "Leaving it out.")
+
+        others = [target for name in _TABLES for target in self.values.get(name, ())]
+        try:
+            self.values[table] = parse_targets(table, value, os.path.abspath(path), others, leave_out)
+        except ValueError as error:
+            leave_out(str(error))
+        for name, written in unknown_keys(table, value).items():
+            fallback = fallbacks.for_unknown_name(name, written)
+            if fallback is not None and fallback.raised != TIMEOUTS:  # A bare `timeout` here is the target's own.
+                self.reject(f"{name[:24]} in {path}: it is under [[{table}]]; move it up", fallback)
+
+    def read_variables(self, env: Mapping[str, str]) -> None:
+        for source, name in _VARIABLES.items():
+            if name in self._parsers and env.get(source):
+                self.read(name, source, env[source])
+
+    def reject(self, problem: str, fallback: Fallback | None, otherwise: str = "") -> None:
+        if self._on_error is None:
+            raise ConfigError(problem) from None
+        self._on_error(_with_sentence(problem, fallback.describe() if fallback else otherwise))
+        self.fall_back(fallback)
+
+    def fall_back(self, fallback: Fallback | None) -> None:
+        if fallback is None:
+            return
+        if fallback.observe:
+            self.values["mode"] = "observe"
+        for name in fallback.raised:
+            if fallback.least_of(name) > getattr(self.limits, "external_s" if name == "external" else name):
+                self.limits = replace(self.limits, **{name: fallback.least_of(name)})
+
+
+def _with_sentence(problem: str, sentence: str) -> str:
+    return f"{problem}{'' if problem.endswith(('.', '?')) else '.'} {sentence}"
 
 
 def load_settings(
     flags: Mapping[str, object], env: Mapping[str, str], on_error: Callable[[str], None] | None = None
 ) -> Settings:
-    """With `on_error` they are a sidecar's: a wrong one is reported and skipped, and an address needs no port."""
-    path = str(flags.get("config") or env.get("MESHDOG_CONFIG") or "")
+    """Return the settings, or raise ConfigError for the first that is wrong.
+
+    With `on_error` they are a sidecar's: a wrong one is reported and gets its fallback, and an address needs no port.
+    """
+    path = unquote(str(flags.get("config") or env.get("MESHDOG_CONFIG") or ""))
     if not path and on_error is None and os.geteuid() == 0 and os.path.exists(SYSTEM_CONFIG):
         path = SYSTEM_CONFIG
-    readers = _SETTINGS if on_error is None else _SETTINGS | _PORTLESS
-    values: dict[str, Any] = {}
-    given: list[tuple[str, str, object]] = []
-    with _reported(on_error):
-        given += [(name, f"{name} in {path}", value) for name, value in (_from_file(path) if path else {}).items()]
-    given += [("key", "MESHDOG_KEY", env["MESHDOG_KEY"])] if env.get("MESHDOG_KEY") else []
-    given += [(name, source, env[source]) for source, name in _VARIABLES.items() if env.get(source)]
-    given += [
-        (name, "--peer" if name == "peers" else f"--{name.replace('_', '-')}", value)
-        for name, value in flags.items()
-        if name in _SETTINGS and value not in (None, ())
-    ]
-    for name, source, value in given:
-        with _reported(on_error):
-            try:
-                if name in _TABLES:
-                    others = (target for table in _TABLES for target in values.get(table, ()))
-                    values[name] = parse_targets(name, value, os.path.abspath(path), others)
-                else:
-                    values[name] = parse_key(value) if name == "key" else readers[name](value)
-            except ValueError as error:
-                raise ConfigError(f"{source}: {error}") from None
-            values |= {"key_file": None} if name == "key" else {}  # The variable outranks the file's key_file.
-    limits = _with_limits(Limits(), values)
-    return Settings(**{k: v for k, v in values.items() if k in Settings.__dataclass_fields__}, limits=limits)
-
-
-@contextlib.contextmanager
-def _reported(on_error: Callable[[str], None] | None) -> Iterator[None]:
+    reader = _Reader(_SETTINGS if on_error is None else _SETTINGS | _PORTLESS, Limits(), on_error)
+    found, unreadable = {}, ""
     try:
-        yield
+        found = _from_file(path) if path else {}
     except ConfigError as error:
-        if on_error is None:
-            raise
-        on_error(f"{error}. Using the default.")
+        unreadable = str(error)
+    reader.read_keys_of_file(path, found)
+    if env.get("MESHDOG_KEY"):
+        reader.read("key", "MESHDOG_KEY", env["MESHDOG_KEY"])
+    reader.read_variables(env)
+    for warning, fallback in _unknown_variables(env):
+        reader.fall_back(fallback)
+        if fallback is not None and on_error is not None:
+            on_error(warning)
+    for name, value in flags.items():
+        if name in _SETTINGS and value not in (None, ()):
+            reader.read(name, "--peer" if name == "peers" else f"--{name.replace('_', '-')}", value)
+    if unreadable:  # It outranks even --mode, since the file may have had longer timeouts.
+        reader.reject(unreadable, Fallback(observe=True))
+    return Settings(**reader.values, limits=reader.limits)
 
 
-def _with_limits(limits: Limits, values: dict[str, Any]) -> Limits:
-    names = {name.rpartition(".")[2]: value for name, value in values.items()}
-    return replace(limits, **{name: value for name, value in names.items() if name in Limits.__struct_fields__})
+def _unknown_variables(env: Mapping[str, str]) -> list[tuple[str, Fallback | None]]:
+    known, found = [*_VARIABLES, *_OTHER_VARIABLES], []
+    for name, value in env.items():
+        if name.startswith("MESHDOG_") and name not in known:
+            warning = f"{printable(name)}: no such setting; {fallbacks.suggest(name, known)}"
+            fallback = fallbacks.for_unknown_name(name, value) if value else None
+            found.append((_with_sentence(warning, fallback.describe()) if fallback else warning, fallback))
+    return found
 
 
-def unknown_variables(env: Iterable[str]) -> list[str]:
-    known = [*_VARIABLES, *_OTHER_VARIABLES]
-    return [
-        f"{printable(name)}: no such setting; {_suggest(name, known)}"
-        for name in env
-        if name.startswith("MESHDOG_") and name not in known
-    ]
-
-
-def _job_values(env: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
-    values, warnings = {}, []
-    for source, value in env.items():
-        name = _VARIABLES.get(source, "")
-        try:
-            if name in _JOB_SETTINGS and value:
-                values[name] = _JOB_SETTINGS[name](value)
-        except ValueError as error:
-            warnings.append(f"{source}: {error}. Using the daemon's setting.")
-    return values, warnings
+def unknown_variables(env: Mapping[str, str]) -> list[str]:
+    """Return a warning for each MESHDOG_* variable that is no setting."""
+    return [warning for warning, _ in _unknown_variables(env)]
 
 
 def job_settings(settings: Settings, env: Mapping[str, str]) -> tuple[Limits, bool, list[str]]:
-    """A job's limits, whether it is only observed, and a warning for each of its variables that is wrong."""
-    values, warnings = _job_values(env)
-    observed = "observe" in (settings.mode, values.get("mode"))
-    return _with_limits(settings.limits, values), observed, unknown_variables(env) + warnings
+    """Return a job's limits, whether it is only observed, and a warning for each of its variables that is wrong."""
+    warnings: list[str] = []
+    reader = _Reader(_JOB_SETTINGS, settings.limits, warnings.append)
+    reader.read_variables(env)
+    for warning, fallback in _unknown_variables(env):
+        reader.fall_back(fallback)
+        warnings.append(warning)
+    return reader.limits, "observe" in (settings.mode, reader.values.get("mode")), warnings
 
 
 def wants_ras(settings: Settings, env: Mapping[str, str]) -> bool:
-    return bool(_job_values(env)[0].get("nccl_ras", settings.nccl_ras))
+    try:
+        return parse_switch(env.get("MESHDOG_NCCL_RAS"))
+    except ValueError:
+        return settings.nccl_ras

@@ -14,8 +14,9 @@ from watchdog.core.members import Line
 from watchdog.core.samples import RankReport
 from watchdog.core.verdicts import Finding
 from watchdog.core.view import NodeReport
-from watchdog.core.wire import Address
-from watchdog.daemon.background import clock
+from watchdog.core.wire import Address, Gossip, fit
+from watchdog.daemon import peer_ranks
+from watchdog.daemon.background import clock, may_fail
 from watchdog.daemon.incidents import Incident, incident_of
 from watchdog.daemon.mesh import Mesh
 from watchdog.daemon.rank import Host, Rank
@@ -54,7 +55,7 @@ class JobContext:
         if ranks := self.ranks_of(self.current):
             self.limits = most_patient(rank.limits for rank in ranks)
             self.gossip.node_lost_s = self.limits.node_lost
-            self.gossip.observes_here = any(rank.observe for rank in ranks)
+            self.gossip.observes_here = any(rank.is_only_observed for rank in ranks)
 
     def shortest_s(self) -> float:
         """The least time after which a quiet rank here could have the job ended."""
@@ -63,13 +64,25 @@ class JobContext:
 
     def report(self, round: Round, brief: bool = False) -> NodeReport:
         now = clock()
-        ranks = tuple(rank.report(now) for rank in self.ranks_of(round))
-        return NodeReport(self.host.node, self.limits, ranks, hardware=self.host.hardware.report(now, brief))
+        ranks = self.ranks_of(round)
+        return NodeReport(
+            self.host.node,
+            self.limits,
+            tuple(rank.report(now) for rank in ranks),
+            hardware=self.host.hardware.report(now, brief),
+            has_workers=any(rank.family.descendants for rank in ranks),
+        )
 
     def send_gossip(self) -> None:
         outbox, self.gossip.outbox = self.gossip.outbox, []
         for address, message in outbox:
-            self.mesh.send(address, message)
+            self.mesh.send(address, self._with_pids(message) if self.mesh.is_here(address[0]) else message)
+
+    def _with_pids(self, message: Gossip) -> Gossip:
+        """Add the pids of the ranks, so that a daemon on this machine can look for them if this one falls silent."""
+        with may_fail("name this machine's pids"):
+            return fit(replace(message, pids=peer_ranks.pids_of(r for r in self.ranks_of(self.current) if r.alive)))
+        return message
 
     def incident(self, incident_id: str, finding: Finding, action: str, round: Round) -> Incident:
         incident = incident_of(incident_id, finding, action, self.host.node, self.key.uid)

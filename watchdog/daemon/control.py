@@ -1,9 +1,11 @@
 """Answers to `meshdog status` and the other commands. A user sees into, and acts on, only their own jobs."""
 
 import asyncio
+import logging
 import os
 import time
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,15 +17,19 @@ from watchdog.core.wire import Purpose
 from watchdog.daemon import incidents, roll
 from watchdog.daemon.background import REST_PER_WORK
 from watchdog.daemon.board import Board, incident_in_brief
+from watchdog.daemon.errors import RequestError
 from watchdog.daemon.job import Job
 from watchdog.daemon.messages import Command
 from watchdog.daemon.rank import Host
 from watchdog.daemon.roster import Roster
+from watchdog.daemon.shown_jobs import shown_jobs
 from watchdog.daemon.status import Survey, hardware_status, id_of, with_verdict
 from watchdog.daemon.store import Store
 from watchdog.daemon.troubles import Troubles
 
+log = logging.getLogger(__name__)
 ANYBODY = -1
+_JOBS_AT_A_STRETCH = 4
 _LATEST_INCIDENTS = 20
 
 
@@ -37,8 +43,11 @@ class Control:
     async def run(self, command: Command, uid: int) -> dict[str, Any]:
         try:
             return {"result": await self._run(command, uid)}
-        except LookupError as error:
+        except RequestError as error:
             return {"error": str(error)}
+        except Exception:
+            log.exception("internal error in the command %r", command.name)
+            return {"error": "the daemon failed with an internal error; its log has the details"}
 
     async def _run(self, command: Command, uid: int) -> object:
         if command.name == "status":
@@ -64,11 +73,11 @@ class Control:
         if command.name == "release-gpus":
             return await self._release_gpus(command.seconds, uid)
         if command.name not in ("pause", "resume", "kill"):
-            raise LookupError(f"this daemon has no command {command.name!r}; upgrade and restart it")
+            raise RequestError(f"this daemon has no command {command.name!r}; upgrade and restart it")
         job, *others = self._choose(command.target, uid)
         if others:
             names = ", ".join(f"{each.context.name} ({id_of(each)})" for each in (job, *others))
-            raise LookupError(f"several jobs match: {names}; name one, or give its id")
+            raise RequestError(f"several jobs match: {names}; name one, or give its id")
         if command.name == "kill":
             _kill(job, command.reason, uid)
         else:
@@ -78,19 +87,19 @@ class Control:
 
     async def _release_gpus(self, seconds: float, uid: int) -> dict[str, Any]:
         if uid not in (0, os.geteuid()):
-            raise LookupError("only root, or the user who runs the daemon, may release the GPUs")
+            raise RequestError("only root, or the user who runs the daemon, may release the GPUs")
         if not seconds:
             self._host.hardware.open_gpus()
             return {"node": self._host.node}
         for job in self._roster.jobs.values():
             uses_gpus = any(rank.alive and rank.tenancy.uuids for rank in job.context.ranks.values())
             if uses_gpus and job.gossip.paused_until < time.monotonic() + seconds:
-                raise LookupError(
+                raise RequestError(
                     f"job {job.context.name} uses GPUs here, and without NVML its work on them would look idle;"
                     f" let it end, or first run `meshdog pause {id_of(job)}` for longer than the release"
                 )
         if not await self._host.hardware.release_gpus(seconds):
-            raise LookupError("the GPUs are still open, since NVML is slow or hangs; try again, or else reboot")
+            raise RequestError("the GPUs are still open, since NVML is slow or hangs; try again, or else reboot")
         return {"node": self._host.node}
 
     def _choose(self, target: str | None, uid: int) -> list[Job]:
@@ -98,22 +107,22 @@ class Control:
         named = [job for job in running if target in (None, job.context.name, id_of(job))]
         own = [job for job in named if uid in (0, job.context.key.uid)]
         if not named:
-            raise LookupError(f"no job{f' {target!r}' * bool(target)} is running here; `meshdog status` lists them")
+            raise RequestError(f"no job{f' {target!r}' * bool(target)} is running here; `meshdog status` lists them")
         if not own:
-            raise LookupError("that job belongs to another user; ask its owner or root")
+            raise RequestError("that job belongs to another user; ask its owner or root")
         return own
 
     async def status(self, uid: int) -> dict[str, Any]:
         jobs = list(self._roster.jobs.values())
-        found = await asyncio.gather(*(self._surveys.setdefault(job, Survey()).take(job) for job in jobs))
+        found = await _read_each(jobs, lambda job: self._surveys.setdefault(job, Survey()).take(job))
         shown = [with_verdict(each, job, uid) for job, each in zip(jobs, found, strict=True) if each is not None]
         hardware = hardware_status(self._host.hardware.report(time.monotonic()))
         return {"node": self._host.node, "jobs": shown, "troubles": self._troubles.current, **hardware}
 
     async def overview(self, uid: int) -> dict[str, Any]:
         """All that a live view shows, small enough to be asked for again and again."""
-        jobs = list(self._roster.jobs.values())
-        found = await asyncio.gather(*(self._boards.setdefault(job, Board()).read(job) for job in jobs))
+        jobs = shown_jobs(self._roster.jobs.values())
+        found = await _read_each(jobs, lambda job: self._boards.setdefault(job, Board()).read(job))
         stored = self._store.all()
         return {
             "node": self._host.node,
@@ -126,14 +135,26 @@ class Control:
         }
 
     async def node(self, job_id: str, name: str) -> dict[str, Any]:
-        """One node's share of a job. Raises LookupError."""
+        """One node's share of a job. Raises RequestError."""
         job = next((each for each in self._roster.jobs.values() if id_of(each) == job_id), None)
         if job is None:
-            raise LookupError("no job has that id here; api/v1/overview lists them")
+            raise RequestError("no job has that id here; api/v1/overview lists them")
         return await self._boards.setdefault(job, Board()).node(job, name)
 
     def incidents(self, uid: int) -> list[dict[str, Any]]:
         return [each.shown(private=uid in (0, each.uid)) for each in self._store.all()]
+
+
+async def _read_each(
+    jobs: list[Job], read: Callable[[Job], Awaitable[dict[str, Any] | None]]
+) -> list[dict[str, Any] | None]:
+    """Read all the jobs side by side, but begin only a few on each pass of the loop, which also judges."""
+    reading = []
+    for count, job in enumerate(jobs, 1):
+        reading.append(asyncio.ensure_future(read(job)))
+        if count % _JOBS_AT_A_STRETCH == 0:
+            await asyncio.sleep(0)
+    return await asyncio.gather(*reading)
 
 
 async def _stacks(job: Job) -> dict[str, Any]:

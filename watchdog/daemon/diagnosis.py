@@ -7,7 +7,7 @@ from watchdog.core.wire import Address, Knock, Refused
 from watchdog.core.words import address_text
 from watchdog.daemon.background import clock
 from watchdog.daemon.job import Job
-from watchdog.daemon.mesh import COMPLAINTS, Mesh
+from watchdog.daemon.mesh import COMPLAINTS, SHORTAGES, Mesh
 from watchdog.daemon.troubles import Troubles
 
 _FIRST_LOOK_S, _INTERVAL_S = 2, 5
@@ -59,6 +59,8 @@ async def _knock(job: Job, mesh: Mesh, address: Address) -> str | None:
     except Refused as refusal:
         return f"is refused: {COMPLAINTS.get(str(refusal), 'it is not a meshdog daemon; correct the address')}"
     except (OSError, EOFError, asyncio.TimeoutError) as error:
+        if isinstance(error, OSError) and error.errno in SHORTAGES:
+            return f"cannot be asked, since this daemon is short of resources: {error.strerror}"
         if _gossips(job, address):
             return f"gossips, but its TCP port {port} is blocked; open it for TCP as well as UDP"
         if isinstance(error, ConnectionRefusedError):

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterable
 
 from watchdog.core.wire import Address
-from watchdog.daemon.background import clock, spawn
+from watchdog.daemon.background import clock, may_fail, spawn
 from watchdog.daemon.config import Settings
 from watchdog.daemon.diagnosis import keep_diagnosing
 from watchdog.daemon.job import Job
@@ -40,11 +40,11 @@ class Discovery:
 
     def _name(self, job: Job, addresses: list[str]) -> None:
         if host := job.context.key.host:
-            names = [host_name(each) for each in (host, *addresses[:3])]
+            names = [host_name(each, job.context.key.network) for each in (host, *addresses[:3])]
             job.gossip.hosts = tuple(dict.fromkeys((*names, *job.gossip.hosts)))[:6]
             job.host_names.update(names)
             if host == "localhost" or (not is_loopback(host) and any(map(is_loopback, addresses))):
-                job.host_names |= own_names(self._settings.node, self._mesh.address[0])
+                job.host_names |= own_names(self._settings.node, self._mesh.address[0], job.context.key.network)
 
     async def _keep_looking(self, job: Job, hosts: tuple[str, ...]) -> None:
         """Names are looked up again and again: a Kubernetes service gains addresses as pods start."""
@@ -58,24 +58,30 @@ class Discovery:
             known = dict.fromkeys(each for many in found.values() for each in many if each != self._mesh.address)
             return sorted(known, key=lambda each: ports.index(each[1]) if each[1] in ports else 0)
 
-        async def look_up(target: Address) -> None:
+        async def look_up(target: Address) -> list[str]:
+            addresses = await resolve(target[0], job.context.key.uid)
+            if target == master:
+                self._name(job, addresses)
+            tried = (target[1],) if target[1] else ports
+            reachable = [(each, port) for each in addresses if self._mesh.reaches(each) for port in tried]
+            if reachable or not job.gossip.incomplete:
+                self._troubles.clear(target[0])
+            else:
+                why = "is out of reach from --bind; give a key and bind wider" if addresses else "has no address"
+                self._troubles.note(target[0], f"mesh: {target[0]!r} {why}")
+            if reachable and reachable != found.get(target):
+                found[target] = reachable
+                job.gossip.seeds = seeds()
+                job.gossip.greet(clock())
+                job.tick()
+            return addresses
+
+        async def keep_looking_up(target: Address) -> None:
             while True:
-                addresses = await resolve(target[0], job.context.key.uid)
-                if target == master:
-                    self._name(job, addresses)
-                tried = (target[1],) if target[1] else ports
-                reachable = [(each, port) for each in addresses if self._mesh.reaches(each) for port in tried]
-                if reachable or not job.gossip.incomplete:
-                    self._troubles.clear(target[0])
-                else:
-                    why = "is out of reach from --bind; give a key and bind wider" if addresses else "has no address"
-                    self._troubles.note(target[0], f"mesh: {target[0]!r} {why}")
-                if reachable and reachable != found.get(target):
-                    found[target] = reachable
-                    job.gossip.seeds = seeds()
-                    job.gossip.greet(clock())
-                    job.tick()
+                addresses = []
+                with may_fail("look up a job's other nodes"):
+                    addresses = await look_up(target)
                 await asyncio.sleep(_LOOK_UP_INTERVAL_S if addresses else 1)
 
-        look_ups = (look_up(target) for target in targets if target[0])
+        look_ups = (keep_looking_up(target) for target in targets if target[0])
         await asyncio.gather(keep_diagnosing(job, self._mesh, self._troubles), keep_comparing(job.context), *look_ups)

@@ -1,8 +1,12 @@
-"""What a node does with a verdict: evidence, the reason on stderr, the kill, and the record."""
+"""What a node does with a verdict: evidence, the reason on stderr, the kill, and the record.
+
+Each step may fail alone. The kill and the record are tried again until they succeed.
+"""
 
 import asyncio
 import logging
 import math
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -15,8 +19,8 @@ from watchdog.core.rules.hardware import with_hardware
 from watchdog.core.verdicts import Cause, Finding, Kind, Verdict
 from watchdog.core.view import NodeReport, View
 from watchdog.core.wire import FetchEvidence, Message, Purpose
-from watchdog.daemon import held_memory, nccl, notices, roll
-from watchdog.daemon.background import clock, spawn, until
+from watchdog.daemon import autopsy, held_memory, nccl, notices, roll
+from watchdog.daemon.background import clock, log_failure, may_fail, spawn, until
 from watchdog.daemon.context import JobContext
 from watchdog.daemon.enforce import end_launchers, end_ranks
 from watchdog.daemon.incidents import Incident
@@ -29,7 +33,10 @@ _FETCH_TRIES, _FETCH_S_PER_NODE = 3, 0.003
 _SPREAD_S = 0.2  # For the verdict to reach every node, before they are asked what they saw.
 _FLUSH_S = 1.0
 _REASON_S = 0.2
+_STACKS_S = 2.0  # How long the reason on stderr waits for the stacks.
+_RETRY_S, _KILL_AGAIN_S = 0.5, 5.0
 _WORTH_A_RETRY = (Kind.ABORT, Kind.GPU_FAULT, Kind.NODE_LOST, Kind.HANG, Kind.STARTUP)
+_RECORDING = "record an incident"
 _STAY_S = nccl.QUERY_S + _FLUSH_S + 1
 
 
@@ -52,11 +59,13 @@ class Ending:
         self._job, self._view = job, view
         self._incident: Incident | None = None
         self._told: Finding | None = None
+        self._refined: dict[str, Finding] = {}  # With the stacks that were taken after the verdict, by its tag.
         self._aftermath: list[str] = []
         self._launchers_spared = False
         self._nccl: RasReport | None = None
         self._tasks = [spawn(self._run())]
         self._settling: asyncio.Task[None] | None = None
+        self._recording: asyncio.Task[None] | None = None
 
     @property
     def verdict(self) -> Verdict:
@@ -64,8 +73,12 @@ class Ending:
         return self.round.verdict
 
     @property
+    def finding(self) -> Finding:
+        return self._refined.get(self.verdict.tag, self.verdict.finding)
+
+    @property
     def reason(self) -> str:
-        return notices.compose(f"ending job {self._job.name}", self.verdict.finding, self.verdict.attempt.nonce)
+        return notices.compose(f"ending job {self._job.name}", self.finding, self.verdict.attempt.nonce)
 
     @property
     def busy(self) -> bool:
@@ -77,14 +90,16 @@ class Ending:
 
     async def _run(self) -> None:
         ranks = self._job.ranks_of(self.round)
-        try:
+        with may_fail("take the evidence"):
             self._job.host.hardware.collectors.hasten()
             await self._take_evidence(ranks)
-            self._record()
-            self.revise()
-            self._tasks.append(spawn(self._count()))
-        finally:
-            await self._end(ranks)
+        if self.before_kill is None:
+            ranks = self._job.ranks_of(self.round)
+            self.before_kill = NodeReport(self._job.host.node, self._job.limits)
+        self._record()
+        self.revise()
+        self._tasks.append(spawn(self._count()))
+        await self._end(ranks)
 
     def add(self, rank: Rank) -> None:
         """A slow starter of the condemned attempt."""
@@ -107,24 +122,66 @@ class Ending:
     async def _end(self, ranks: list[Rank]) -> None:
         if not self.observed:
             for rank in ranks:
-                rank.mark_condemned()
-        self._told = self.verdict.finding
+                with may_fail("mark a rank as condemned"):
+                    rank.mark_condemned()
+        await self._wait_for_stacks(ranks)
+        self._told = self.finding
         await self._tell(ranks, "would end job" if self.observed else "ending job")
         finding = self.verdict.finding
         recoverable = finding.restart and finding.kind in _WORTH_A_RETRY
-        for rank in ranks:
-            rank.say(type="verdict", text="" if self.observed else self.reason[:4000], recoverable=recoverable)
+        with may_fail("give the ranks the reason"):
+            for rank in ranks:
+                rank.say(type="verdict", text="" if self.observed else self.reason[:4000], recoverable=recoverable)
+            await until(lambda: self.observed or not any(rank.owes_reason() for rank in ranks), _REASON_S)
         if ranks and not self.observed:
-            await until(lambda: not any(rank.owes_reason() for rank in ranks), _REASON_S)
-            await until(lambda: not self.verdict.stay or self.dossier is not None, self.began + _STAY_S - clock())
-            self._note_aftermath(await end_ranks(ranks, self._job.host, self._allows_restart))
-            self._tasks.append(spawn(self._check_memory(ranks)))
+            await until(self._may_leave, self.began + _STAY_S - clock())
+            await self._kill(ranks)
+            self._tasks += [spawn(self._check_memory(ranks)), spawn(self._kill_survivors(ranks))]
+
+    async def _wait_for_stacks(self, ranks: list[Rank]) -> None:
+        """Wait until the reason is complete. A rank that fails meanwhile stays only a moment to hear it."""
+        sound = [rank for rank in ranks if rank.alive and rank.error is None]
+        left_s = self.began + _STACKS_S + len(self._job.gossip.members.cards) * 2 * _FETCH_S_PER_NODE - clock()
+
+        def is_complete() -> bool:
+            return self.verdict.tag in self._refined or self._may_leave()
+
+        if await until(lambda: is_complete() or any(rank.error or not rank.alive for rank in sound), left_s):
+            await until(is_complete, _REASON_S)
+
+    def _may_leave(self) -> bool:
+        """Return whether the issuer needs the ranks no longer, or cannot be asked."""
+        return not self.verdict.stay or self._settling is None or self._settling.done()
+
+    async def _kill(self, ranks: list[Rank]) -> None:
+        """Run the staged kill, from its start again each time that it fails."""
+        while True:
+            try:
+                aftermath = await end_ranks(ranks, self._job.host, self._allows_restart)
+                break
+            except Exception as error:
+                log_failure("end a job's ranks", error)
+                # A shortage passes, and the ranks' descendants may be left. A bug does not pass.
+                if not isinstance(error, OSError) and not self._living(ranks):
+                    return
+            await asyncio.sleep(_RETRY_S)
+        self._note_aftermath(aftermath)
+
+    async def _kill_survivors(self, ranks: list[Rank]) -> None:
+        while not await until(lambda: not self._living(ranks), _KILL_AGAIN_S):
+            await self._kill(self._living(ranks))
+
+    def _living(self, ranks: list[Rank]) -> list[Rank]:
+        """Return those that live and are still watched. No exit is noticed of one that the job has let go."""
+        return [rank for rank in ranks if rank.alive and self._job.ranks.get(rank.holder) is rank]
 
     async def _check_memory(self, ranks: list[Rank]) -> None:
         if any(rank.tenancy.uuids for rank in ranks):
-            self._note_aftermath(await held_memory.still_held(ranks, self._job.host.hardware))
+            with may_fail("check the GPUs' memory"):
+                self._note_aftermath(await held_memory.still_held(ranks, self._job.host.hardware))
 
     def _note_aftermath(self, lines: list[str]) -> None:
+        lines = [line for line in lines if line not in self._aftermath]
         for line in lines:
             log.warning("job %s: %s", self._job.name, line)
         if lines:
@@ -137,51 +194,70 @@ class Ending:
 
     async def _tell(self, ranks: list[Rank], opening: str) -> None:
         name = self._job.name + (" (it is only observed)" if self.observed else "")
-        await notices.tell(
-            ranks, notices.compose(f"{opening} {name}", self.verdict.finding, self.verdict.attempt.nonce)
-        )
+        with may_fail("write the reason to a job's stderr"):
+            text = notices.compose(f"{opening} {name}", self.finding, self.verdict.attempt.nonce)
+            await notices.tell(ranks, text)
 
     async def _count(self) -> None:
         await asyncio.sleep(SETTLE_S)  # A counter cannot be corrected, so it waits for the kind to settle.
+        if self._recording is not None:
+            await self._recording
         if self._incident is not None:
             self._job.store.counts[self._incident.kind, self._incident.action] += 1
 
     def revise(self) -> None:
         """The verdict is new, or a better one has replaced it."""
         if self._launchers_spared and not self._allows_restart():
-            end_launchers(self._job.ranks_of(self.round))
+            self._tasks.append(spawn(_retrying("end a job's launcher", self._end_launchers)))
         if self.before_kill is not None and (self._settling is None or self._settling.done()):
             self._settling = spawn(self._settle())
             self._tasks.append(self._settling)
+
+    def _end_launchers(self) -> None:
+        end_launchers(self._job.ranks_of(self.round))
 
     async def _settle(self) -> None:
         settled = None
         while settled is not (verdict := self.verdict):
             self._record()
-            told, finding = self._told, verdict.finding
-            if told is not None and (told.kind, told.culprits) != (finding.kind, finding.culprits):
-                self._told = finding
-                await self._tell(self._job.ranks_of(self.round), "a better reason for ending job")
-            self.dossier = await (
-                self._compile(verdict) if verdict.issuer == self._job.gossip.id else self._fetch(verdict)
-            )
+            await self._tell_better_reason()
+            with may_fail("gather the other nodes' evidence"):
+                is_ours = verdict.issuer == self._job.gossip.id
+                self.dossier = await (self._compile(verdict) if is_ours else self._fetch(verdict))
+            if verdict.stay and self.dossier is not None and self.dossier.tag == verdict.tag:
+                self._refined[verdict.tag] = self.dossier.finding
             self._record()
+            await self._tell_better_reason()
             settled = verdict
+
+    async def _tell_better_reason(self) -> None:
+        told, finding = self._told, self.finding
+        if told is not None and (told.kind, told.culprits) != (finding.kind, finding.culprits):
+            self._told = finding
+            await self._tell(self._job.ranks_of(self.round), "a better reason for ending job")
 
     async def settled_dossier(self) -> Dossier | None:
         await until(lambda: self.dossier is not None and self.dossier.tag == self.verdict.tag, SETTLE_S)
         return self.dossier
 
     async def _compile(self, verdict: Verdict) -> Dossier:
-        view = self._view
+        view, finding = self._view, verdict.finding
         if view is None:
             await asyncio.sleep(_SPREAD_S)
             others = await roll.call_others(self._job, self.round, Purpose.EVIDENCE)
             view = roll.view_of(self._job, [*others.values(), *filter(None, [self.before_kill])])
-        elif verdict.stay and not self.observed and self._nccl is None:
-            await self._ask_nccl(verdict)
-        finding = verdict.finding if view is self._view else with_hardware(verdict.finding, view)
-        return Dossier(verdict.tag, finding, replace(_evidence(view, verdict), nccl=self._nccl))
+            finding = with_hardware(finding, view)
+        elif verdict.stay:
+            if autopsy.is_wanted(finding, view):
+                with may_fail("take a job's stacks"):
+                    stacked = await autopsy.with_stacks(self._job, self.round, view)
+                    finding = autopsy.refined(finding, view, stacked)
+                    view = self._view = stacked
+            self._refined[verdict.tag] = finding
+            self._record()
+            if nccl.is_wanted(finding, view, self._job.ranks_of(self.round)) and not (self.observed or self._nccl):
+                await self._ask_nccl(verdict)
+        return Dossier(verdict.tag, finding, replace(_evidence(view, finding), nccl=self._nccl))
 
     async def _ask_nccl(self, verdict: Verdict) -> None:
         """By then every node has taken its evidence, ours is on disk, and of two issuers only one is left."""
@@ -202,22 +278,45 @@ class Ending:
         return dossier
 
     def _record(self) -> None:
+        """Store the incident as it now stands. If that fails, it is tried again beside the rest of the ending."""
+        try:
+            self._store_incident()
+        except Exception as error:
+            log_failure(_RECORDING, error)
+            if self._recording is None or self._recording.done():
+                self._recording = spawn(_retrying(_RECORDING, self._store_incident))
+                self._tasks.append(self._recording)
+
+    def _store_incident(self) -> None:
         verdict, before, dossier = self.verdict, self._incident, self.dossier
         if dossier is None or dossier.tag != verdict.tag:
-            seen_here = self._view or roll.view_of(self._job, [self.before_kill or self._job.report(self.round)])
-            dossier = Dossier(verdict.tag, verdict.finding, _evidence(seen_here, verdict))
+            seen_here = self._view or roll.view_of(self._job, [self.before_kill] if self.before_kill else [])
+            dossier = Dossier(verdict.tag, self.finding, _evidence(seen_here, self.finding))
         action = "observed" if self.observed else "killed"
         incident = self._job.incident(verdict.attempt.nonce, dossier.finding, action, self.round)
         incident = replace(incident, evidence=dossier.evidence, aftermath=tuple(self._aftermath))
         if before is not None:
             aliases = tuple(sorted({*before.aliases, before.id} - {incident.id}))
             incident = replace(incident, time=before.time, aliases=aliases)
+        if incident != before:
+            self._job.record(incident)
+            self._incident = incident
         if before is None or (before.id, before.headline) != (incident.id, incident.headline):
             log.warning("job %s: %s, incident %s: %s", incident.job, incident.kind, incident.id, incident.headline)
-        if incident != before:
-            self._incident = incident
-            self._job.record(incident)
 
 
-def _evidence(view: View, verdict: Verdict) -> Evidence:
-    return evidence.gather(view, (culprit.rank for culprit in verdict.finding.culprits))
+def _evidence(view: View, finding: Finding) -> Evidence:
+    with may_fail("gather the evidence"):
+        return evidence.gather(view, (culprit.rank for culprit in finding.culprits))
+    return Evidence()
+
+
+async def _retrying(action: str, step: Callable[[], None]) -> None:
+    """Run a step until it raises no OSError."""
+    with may_fail(action):
+        while True:
+            try:
+                return step()
+            except OSError as error:
+                log_failure(action, error)
+            await asyncio.sleep(_RETRY_S)

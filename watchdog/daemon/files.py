@@ -1,10 +1,14 @@
 """The state folder's files: private, replaced whole or not at all, and each with the number of its format."""
 
 import contextlib
+import errno
 import os
+import stat
 from typing import TypeVar
 
 import msgspec
+
+from watchdog.core import unknown_values
 
 T = TypeVar("T")
 
@@ -19,23 +23,43 @@ def read_stored(path: str, kind: type[T], latest_format: int) -> T:
         data = file.read()
     if (version := msgspec.json.decode(data, type=_Versioned).format) > latest_format:
         raise ValueError(f"format {version} is from a later meshdog; upgrade this one to read it")
-    return msgspec.json.decode(data, type=kind)
+    return unknown_values.decode(msgspec.json, data, kind)
 
 
-def write_whole(path: str, data: bytes) -> None:
+def write_whole(path: str, data: bytes, sync: bool = True) -> None:
+    """Without `sync`, it outlives this process but perhaps not the machine."""
     folder, draft = os.path.dirname(path), f"{path}.{os.urandom(4).hex()}.tmp"
     os.makedirs(folder, 0o700, exist_ok=True)
     try:
         with open(draft, "wb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW, 0o600)) as file:
             file.write(data)
             file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                os.fsync(file.fileno())
         os.replace(draft, path)
     finally:
         with contextlib.suppress(OSError):
             os.unlink(draft)
+    if not sync:
+        return
     folder_fd = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(folder_fd)
     finally:
         os.close(folder_fd)
+
+
+def check_writable(folder: str) -> None:
+    """Raise the OSError that making this folder, or a file in it, would give."""
+    while True:
+        try:
+            is_folder = stat.S_ISDIR(os.stat(folder).st_mode)
+            break
+        except FileNotFoundError:
+            if os.path.lexists(folder) or not (folder := os.path.dirname(folder)):
+                raise
+    if is_folder and os.access(folder, os.W_OK | os.X_OK):
+        return
+    number = errno.EROFS if os.statvfs(folder).f_flag & os.ST_RDONLY else errno.EACCES
+    number = number if is_folder else errno.ENOTDIR
+    raise OSError(number, os.strerror(number))

@@ -1,6 +1,7 @@
 """Incidents as they are stored: one JSON file each, replaced whole or not at all."""
 
 import contextlib
+import hashlib
 import logging
 import os
 import re
@@ -12,6 +13,7 @@ from msgspec import Struct
 
 from watchdog.core.evidence import Evidence
 from watchdog.core.verdicts import Culprit, Finding
+from watchdog.daemon.errors import RequestError
 from watchdog.daemon.files import read_stored, write_whole
 
 log = logging.getLogger(__name__)
@@ -59,7 +61,7 @@ def incident_of(incident_id: str, finding: Finding, action: str, node: str, uid:
         format=FORMAT,
         id=incident_id,
         job="",
-        kind=finding.kind.value,
+        kind=finding.kind_name,
         action=action,
         culprits=finding.culprits,
         summary=finding.summary,
@@ -77,22 +79,22 @@ def incident_of(incident_id: str, finding: Finding, action: str, node: str, uid:
 
 
 def find(incidents: list[Incident], wanted: str | None) -> Incident:
-    """By the start of its id, or the latest that ended a job. Raises LookupError with the mend."""
+    """By the start of its id, or the latest that ended a job. Raises RequestError with the mend."""
     if wanted is None:
         found = ([each for each in incidents if each.action != "warned"] or incidents)[-1:]
     else:
         found = [each for each in incidents if any(name.startswith(wanted) for name in (each.id, *each.aliases))]
     if len(found) > 1:
-        raise LookupError(f"{len(found)} incidents begin with {wanted!r}; give more of the id")
+        raise RequestError(f"{len(found)} incidents begin with {wanted!r}; give more of the id")
     if not found:
-        raise LookupError(f"no incident {wanted!r}; `meshdog incidents` lists them" if wanted else "no incidents yet")
+        raise RequestError(f"no incident {wanted!r}; `meshdog incidents` lists them" if wanted else "no incidents yet")
     return found[0]
 
 
 def _path(folder: str, incident_id: str) -> str:
-    if not _ID.fullmatch(incident_id):
-        raise OSError(f"{incident_id!r} is not an incident's id")
-    return os.path.join(folder, f"{incident_id}.json")
+    """Return its file. Another node chooses the id, so one that is no safe file name is hashed."""
+    name = incident_id if _ID.fullmatch(incident_id) else hashlib.sha256(ascii(incident_id).encode()).hexdigest()[:32]
+    return os.path.join(folder, f"{name}.json")
 
 
 def read_one(folder: str, incident_id: str) -> Incident | None:

@@ -14,15 +14,17 @@ from watchdog.core.rules import leftovers
 from watchdog.core.rules.absences import SILENT_S
 from watchdog.core.rules.deaths import is_victim
 from watchdog.core.trends import Trends
-from watchdog.core.verdicts import Cause, Finding, Kind
+from watchdog.core.verdicts import Cause, Decision, Finding, Kind
 from watchdog.core.view import View
 from watchdog.core.wire import Purpose, RollCall
 from watchdog.daemon import roll, startup
 from watchdog.daemon.alarms import Alarms
-from watchdog.daemon.background import REST_PER_WORK, clock, spawn
+from watchdog.daemon.background import REST_PER_WORK, clock, may_fail, spawn
 from watchdog.daemon.context import JobContext
 
 _URGENT_TURN_S_PER_NODE = 0.001  # A broken network fails ranks on every node at once, and one call will do.
+_SHORTAGE_S = 1.0  # Between roll calls while this daemon cannot make them properly.
+_NO_DIAGNOSIS = Finding(Kind.STARTUP, "")
 
 
 class Inquiry:
@@ -80,40 +82,67 @@ class Inquiry:
             self._task = spawn(self._inquire(urgent))
 
     async def _inquire(self, urgent: bool) -> None:
+        with may_fail("call the roll"):
+            await self._call_and_judge(urgent)
+
+    async def _call_and_judge(self, urgent: bool) -> None:
+        """Nothing is awaited between the last judging and the verdict, so whatever comes before it is honoured."""
         job = self._job
         round, stalls = job.current, self.own_stalls
-        result = await roll.call_roll(job, Purpose.JUDGE, urgent)
+        result = await roll.call_roll(job, Purpose.JUDGE, urgent, self._sample)
         if result.newly_silent and any(is_victim(rank) for rank in result.view.ranks.values()):
             await asyncio.sleep(SILENT_S + 0.1)  # The broken connection may be to a node that has gone.
-            result = await roll.call_roll(job, Purpose.JUDGE, urgent=True)
-        now = self._sample()
-        if round is not job.current or round.verdict is not None:
+            result = await roll.call_roll(job, Purpose.JUDGE, True, self._sample)
+        if (judged := self._judge(result, round, stalls)) is None:
             return
+        finding, diagnosis = judged[1].verdict, _NO_DIAGNOSIS
+        if finding is not None and finding.kind is Kind.STARTUP:
+            with may_fail("look for why a job does not start"):
+                diagnosis = await startup.explained(job, _NO_DIAGNOSIS)
+            stalls = self.own_stalls
+            result = await roll.call_roll(job, Purpose.JUDGE, urgent, self._sample)
+            judged = self._judge(result, round, stalls)
+        if judged is not None and judged[1].verdict and judged[1].budget and result.is_stale:
+            result = await roll.call_roll(job, Purpose.JUDGE, urgent, self._sample, earlier=result)
+            judged = self._judge(result, round, stalls)
+        if judged is not None:
+            self._act(*judged, result.alarms, diagnosis)
+
+    def _judge(self, result: roll.Roll, round: Round, stalls: int) -> tuple[View, Decision] | None:
+        """Return None if the roll call no longer holds. `stalls` is `own_stalls` from before it."""
+        now = clock()
+        if round is not self._job.current or round.verdict is not None:
+            return None
         if stalls != self.own_stalls:
             self._turn.concluded(0, now)
-            return
+            return None
         view = dataclasses.replace(result.view, skewed_s=self._trends.note(result.view, now))
         decision = judge(view)
+        if result.failed_here and not (decision.verdict and decision.budget is None):
+            self._turn.concluded(_SHORTAGE_S, now)  # Only a failure holds whatever the unseen ranks do.
+            return None
         self._turn.concluded(decision.left_s, now)
         self._rest_until = clock() + (clock() - now) * REST_PER_WORK
-        finding = decision.verdict
+        return view, decision
+
+    def _act(self, view: View, decision: Decision, alarms: set[tuple[str, ...]], diagnosis: Finding) -> None:
+        job, finding = self._job, decision.verdict
+        round = job.current
         if leftover := leftovers.displaced(job.report(round).ranks, view):
             self._end_leftovers(leftover, view)
         elif finding is None:
             longest_gap_s = max((rank.timers.longest_gap_s for rank in job.ranks_of(round)), default=0)
             standing = [alarm.finding for alarm in self._alarms.active]
-            self._alarms.conclude(self._trends.warnings(view, decision, longest_gap_s, now, standing), result.alarms)
+            self._alarms.conclude(self._trends.warnings(view, decision, longest_gap_s, clock(), standing), alarms)
         elif leftover := leftovers.in_place_of(finding, view):
             self._end_leftovers(leftover, view)
         elif finding.cause is Cause.HARDWARE:
             # Nodes whose ranks still moved have left their GPUs out of the answer, so the evidence is taken anew.
             self._condemn(finding, round, None)
+        elif finding.kind is Kind.STARTUP:
+            notes, advice = (*diagnosis.notes, *finding.notes), diagnosis.advice + finding.advice
+            self._condemn(replace(finding, notes=notes, advice=advice), round, view)
         else:
-            if finding.kind not in (Kind.CRASH, Kind.ABORT, Kind.NODE_LOST):
-                view = await self._with_stacks(view)
-                finding = judge(view).verdict or finding
-            if finding.kind is Kind.STARTUP:
-                finding = await startup.explained(job, finding)
             self._condemn(finding, round, view)
 
     def _end_leftovers(self, finding: Finding, view: View) -> None:
@@ -122,13 +151,3 @@ class Inquiry:
             self._condemn(finding, origins[0], view)
         else:
             self._turn.stand_down(clock())
-
-    async def _with_stacks(self, view: View) -> View:
-        """Only the stacks are taken from the autopsy, since taking them may wake a rank."""
-        later = (await roll.call_roll(self._job, Purpose.AUTOPSY)).view.ranks
-        ranks = dict(view.ranks)
-        for number in ranks.keys() & later.keys():
-            process, stack = ranks[number].process, later[number].stack
-            process = replace(process, stack=stack) if process is not None else None
-            ranks[number] = replace(ranks[number], process=process, workers=later[number].workers)
-        return dataclasses.replace(view, ranks=ranks)

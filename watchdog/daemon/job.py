@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from watchdog.core.attempts import Round
 from watchdog.core.claims import Claims
 from watchdog.core.pulse import take_pulse
-from watchdog.core.rules.deaths import first_cause, is_victim, own_or_inflicted
+from watchdog.core.rules.deaths import first_cause, is_victim, needs_the_others, own_or_inflicted
 from watchdog.core.rules.hardware import gpu_fault
 from watchdog.core.verdicts import Cause, Finding, Kind
 from watchdog.core.view import View
@@ -24,9 +24,9 @@ from watchdog.core.wire import (
     Request,
     RollCall,
 )
-from watchdog.daemon import bequests, nccl, roll, startup
+from watchdog.daemon import autopsy, bequests, nccl, node_checks, roll, startup
 from watchdog.daemon.alarms import Alarms
-from watchdog.daemon.background import clock, spawn, until
+from watchdog.daemon.background import clock, may_fail, spawn, until
 from watchdog.daemon.context import JobContext
 from watchdog.daemon.ending import SETTLE_S, Ending
 from watchdog.daemon.inquiry import Inquiry
@@ -164,10 +164,11 @@ class Job:
         """Act on whatever has just changed."""
         now, context = clock(), self.context
         if failed := [rank for rank in context.ranks.values() if rank.exit or rank.error or rank.abort]:
-            self._look_at_failures(failed, now)
+            with may_fail("read a rank that has failed"):  # A verdict from another node must still be obeyed.
+                self._look_at_failures(failed, now)
         context.send_gossip()
-        news, self.gossip.news = self.gossip.news, []
-        for round in news:
+        while self.gossip.news:  # One at a time, so that an error loses no other verdict.
+            round = self.gossip.news.pop(0)
             if round in self.endings:
                 self.endings[round].revise()
             else:
@@ -193,11 +194,11 @@ class Job:
         current = attempts.current
         if current.verdict is None:
             ours = [r.report(now) for r in failed if current.holders.get(r.holder.slot) is r.holder and not r.disturbed]
-            cause = first_cause(ours)
+            cause = first_cause([report for report in ours if is_victim(report) or not needs_the_others(report)])
             if cause is not None and (not paused or any(report.abort for report in ours)):
                 self.gossip.issue(cause, current, now)
             else:
-                self.inquiry.note_victims({report.rank for report in ours if is_victim(report)}, now)
+                self.inquiry.note_victims({report.rank for report in ours if needs_the_others(report)}, now)
 
     def _look_at_gpus(self, now: float) -> None:
         """A rank's error often comes before the Xid that explains it, so a fresh verdict may still be bettered."""
@@ -227,8 +228,16 @@ class Job:
         if now - ending.began > SETTLE_S and any(rank.timers.beat_at > ending.began for rank in ranks):
             self.gossip.attempts.rearm()
 
+    def judge_again(self) -> None:
+        """Begin a new attempt with the same ranks and timers, since the job is no longer only observed."""
+        self.gossip.attempts.rearm()
+        for holder in self.context.current.holders.values():
+            holder.origin = None
+
     def condemn(self, finding: Finding, round: Round, view: View | None = None) -> None:
-        self.gossip.issue(finding, round, clock(), stay=nccl.is_wanted(finding, view, self.context.ranks_of(round)))
+        wants_stacks = round is self.context.current and autopsy.is_wanted(finding, view)
+        stay = wants_stacks or nccl.is_wanted(finding, view, self.context.ranks_of(round))
+        self.gossip.issue(finding, round, clock(), stay)
         if finding.kind is Kind.MANUAL:
             self._end_pause()
         self.react(view)
@@ -256,11 +265,14 @@ class Job:
             ending = self.endings.get(round)
             if ending is not None and request.purpose not in (Purpose.STATUS, Purpose.STACKS):
                 await until(lambda: ending.before_kill, 1)
-                return ending.before_kill  # Deaths that we cause are never causes.
+                if request.purpose is not Purpose.AUTOPSY:
+                    return ending.before_kill  # Deaths that we cause are never causes.
             report = await roll.answer_roll(self.context, round, request.purpose, request.urgent)
             last_words = self.gossip.links.last_words(request.missing, clock())
             ranks = (*bequests.inherited(self.context, round), *report.ranks)
-            return replace(report, ranks=ranks, last_words=last_words, alarms=self.alarms.ids)
+            paused_s = max(0, self.gossip.paused_until - clock())
+            report = replace(report, ranks=ranks, last_words=last_words, alarms=self.alarms.ids, paused_s=paused_s)
+            return replace(report, checks=node_checks.check(self.context, request.missing))
         return None
 
     def release(self) -> list[Rank]:

@@ -19,6 +19,7 @@ from watchdog.daemon.job import Job
 from watchdog.daemon.losses import JobAccount, Losses
 from watchdog.daemon.rank import Rank
 from watchdog.daemon.roster import Roster
+from watchdog.daemon.shown_jobs import has_ended, shown_jobs
 
 JOB_STATES = ("starting", "running", "stalled", "paused", "observed", "ending", "ended")
 RANK_STATES = ("starting", "running", "waiting", "working", "idle", "phase", "held", "done", "failed", "exited")
@@ -71,7 +72,7 @@ class JobMetrics(Collector):
         now = time.monotonic()
         # By labels, since ranks here that spell the rendezvous differently are two jobs under one key.
         values: dict[str, dict[tuple[str, ...], float]] = {name: {} for name in _FAMILIES}
-        for job in self._roster.jobs.values():
+        for job in shown_jobs(self._roster.jobs.values()):
             labels, account = (job.context.name, key_of(job)), self._losses.jobs.get(job) or JobAccount()
             for name, more, value in (self._info(job), *_of_job(job, account, now)):
                 values[name].setdefault((*labels, *more), value)
@@ -124,7 +125,7 @@ def _of_job(job: Job, account: JobAccount, now: float) -> Iterator[Reading]:
 def _job_state(job: Job, warnings: set[Kind], now: float) -> str:
     current = job.context.current
     ending = job.endings.get(current)
-    if not current.living() and (ending is not None or not job.gossip.others_alive):
+    if has_ended(job):
         return "ended"
     if ending is not None:
         return "observed" if ending.observed else "ending"

@@ -58,13 +58,13 @@ def read_keys(path: str) -> list[bytes]:
 
 async def follow_keys(path: str, keys: list[bytes], adopt: Callable[[list[bytes]], None], troubles: Troubles) -> None:
     """Adopt what the file holds whenever that changes. While it is missing or bad, the keys stay as they are."""
-    if not await in_thread(partial(os.path.isfile, path)):
+    if not os.path.isfile(path):
         return  # A pipe can be read only once.
     while True:
         await asyncio.sleep(_REREAD_S)
         try:
             found = await in_thread(partial(_parse_keys, path))
-        except ConfigError as error:
+        except (ConfigError, OSError) as error:
             troubles.note("key_file", f"{error}. The keys read before stay in use")
             continue
         troubles.clear("key_file")

@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from collectors.processes import if_present
 from watchdog.core.words import printable
 from watchdog.daemon.allowance import Allowance
 from watchdog.daemon.config import ConfigError
@@ -27,6 +28,7 @@ MAX_CONNECTIONS_PER_PROCESS = 32
 _MAX_UNREAD_BYTES = 64 << 20
 _LINES, _BYTES = (64, 10), (32 << 20, 8 << 20)  # At once, and then each second.
 _MAX_FDS = 3
+_SO_PEERPIDFD = 77
 _FIRST_LINE_TIMEOUT_S = 10
 _COMPLAINTS_REMEMBERED = 64
 
@@ -45,6 +47,16 @@ class Connection:
         self._loop = asyncio.get_running_loop()
         self._deadline = self._loop.call_later(_FIRST_LINE_TIMEOUT_S, self.close)
         self._loop.add_reader(peer, self.read)
+
+    def open_pidfd(self) -> int | None:
+        """Return a pidfd of the process that connected, if the kernel can give one."""
+        with if_present():
+            try:
+                return self._socket.getsockopt(socket.SOL_SOCKET, _SO_PEERPIDFD)
+            except OSError as error:
+                if error.errno != errno.ENOPROTOOPT:
+                    raise
+        return None
 
     def take_fds(self) -> list[int]:
         fds, self._fds = self._fds, []
@@ -99,7 +111,7 @@ class Connection:
 
     async def answer(self, answer: object) -> None:
         if not self.closed:
-            with self._socket.dup() as copy, contextlib.suppress(OSError, asyncio.TimeoutError):
+            with contextlib.suppress(OSError, asyncio.TimeoutError), self._socket.dup() as copy:
                 await asyncio.wait_for(self._loop.sock_sendall(copy, msgspec.json.encode(answer) + b"\n"), 10)
         self.close()
 

@@ -28,6 +28,8 @@ class Identity(Struct, frozen=True):
     scheduler_job: Short = ""  # Only for people: `scheduler` is what tells jobs apart.
     restarts_left: bool = False
     peers: Annotated[tuple[Short, ...], Meta(max_length=8)] = ()
+    network: Annotated[int, Meta(ge=0, lt=2**62)] = 0  # The inode of its network namespace.
+    in_pool: bool = False  # It is the worker of a process pool, and the only rank of its job.
 
 
 class Line(Struct, frozen=True, tag_field="type"):
@@ -39,6 +41,7 @@ class Hello(Line, frozen=True, tag="hello"):
     identity: Identity
     memory_fd: Annotated[int, Meta(ge=0, lt=2**31)]
     dump_signal: int = 0
+    dump_fd: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
 
 
 class IdentityChanged(Line, frozen=True, tag="identity"):
@@ -47,6 +50,11 @@ class IdentityChanged(Line, frozen=True, tag="identity"):
 
 class SnapshotTaken(Line, frozen=True, tag="snapshot"):
     snapshot: Snapshot
+    thread_error: Error | None = None
+
+
+class SocketTableOpened(Line, frozen=True, tag="socket_table"):
+    """Comes with a sock_diag socket of the rank's network namespace."""
 
 
 class Crashed(Line, frozen=True, tag="crash"):
@@ -66,7 +74,7 @@ class Command(Line, frozen=True, tag="command"):
     reason: Short = ""
 
 
-AnyLine = Hello | IdentityChanged | SnapshotTaken | Crashed | Aborted | Command
+AnyLine = Hello | IdentityChanged | SnapshotTaken | SocketTableOpened | Crashed | Aborted | Command
 _DECODER = msgspec.json.Decoder(AnyLine)
 
 

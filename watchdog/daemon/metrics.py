@@ -35,6 +35,11 @@ class _NodeMetrics(Collector):
         losses = self._losses
         yield CounterMetricFamily("meshdog_ticks", "Whole passes of the loop that judges.", losses.ticks)
         yield GaugeMetricFamily("meshdog_jobs", "Jobs known to this node.", len(self._roster.jobs))
+        roster = self._roster
+        yield GaugeMetricFamily(
+            "meshdog_jobs_failing", "Jobs whose last tick raised an error.", len(roster.failing_since)
+        )
+        yield CounterMetricFamily("meshdog_internal_errors", "Errors in the loop that judges.", roster.internal_errors)
         yield CounterMetricFamily("meshdog_stall_gpu_seconds", "GPU time lost to stalls here.", losses.total.gpu_s)
         yield CounterMetricFamily("meshdog_stall_rank_seconds", "Ranks' time lost to stalls here.", losses.total.rank_s)
         dropped = CounterMetricFamily("meshdog_mesh_dropped", "Mesh messages that were refused.", labels=["reason"])

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import resource
 import signal
@@ -28,6 +29,7 @@ from watchdog.daemon.messages import AnyLine, Command, Hello
 from watchdog.daemon.rank import Host
 from watchdog.daemon.reloading import Reloader
 from watchdog.daemon.roster import Roster
+from watchdog.daemon.saved_ranks import RankSaver
 from watchdog.daemon.store import Store
 from watchdog.daemon.systemd import Notifier
 from watchdog.daemon.tempo import TICK_S, next_tick_s
@@ -35,6 +37,7 @@ from watchdog.daemon.troubles import Troubles
 
 log = logging.getLogger(__name__)
 _UNHEALTHY_AFTER_S = 5
+_SAVE_S = 1
 _FINISH_S = 15  # For a kill that is under way when the daemon is told to stop.
 
 
@@ -50,7 +53,7 @@ class Node:
         self._discovery = Discovery(settings, self.mesh, self._troubles)
         self._hardware = Monitor(settings)
         host = Host(settings.node, self._hardware)
-        self.roster = Roster(settings, self.mesh, self.store, self._discovery, host)
+        self.roster = Roster(settings, self.mesh, self.store, self._discovery, host, self._troubles)
         self.alerts = Desk(settings.state_dir, self.mesh, self.store.all)
         self.roster.alert, self.handlers[AlertClaim] = self.alerts.tell, self.alerts.turns.serve
         self._hardware_alarms = HardwareAlarms(host, self.store, self.alerts.tell)
@@ -58,6 +61,7 @@ class Node:
         self._losses = Losses()
         self._control = Control(host, self.roster, self.store, self._troubles)
         self._local = local
+        self.rank_saver: RankSaver | None = None  # A sidecar has none, since it is never started again.
         self._ticked_at = time.monotonic()
 
     async def run(self, stop: asyncio.Event) -> None:
@@ -76,6 +80,9 @@ class Node:
             stack.callback(spawn(self._hardware.run()).cancel)
             self.alerts.configure((*settings.webhooks, *settings.commands))
             stack.push_async_callback(self.alerts.close)
+            if self.rank_saver is not None:
+                self.rank_saver.restore()
+                stack.callback(spawn(self.rank_saver.keep_saving()).cancel)
             self._local.start(self._on_first_line)
             log.info(
                 "node %s is ready: mode %s, socket %s, mesh %s, http %s",
@@ -88,6 +95,8 @@ class Node:
             self._notifier.tell("STOPPING=1")
             await until(lambda: not any(job.is_ending for job in jobs), _FINISH_S)
             self._ticker.cancel()
+            if self.rank_saver is not None:
+                await asyncio.wait([spawn(self.rank_saver.save())], timeout=_SAVE_S)
             for job in jobs:
                 job.leave()
             self._hardware_alarms.resolve_all()
@@ -127,6 +136,7 @@ class Node:
             for name, text in self.alerts.outbox.troubles.items():
                 self._troubles.note(("alerts", name), text)
         except Exception:
+            self.roster.internal_errors += 1
             log.exception("internal error")
         self._ticker = asyncio.get_running_loop().call_later(rest_s, self._tick)
 
@@ -139,7 +149,10 @@ class Node:
             startup.notice_other_key(job.context, packet, address)
 
     def _is_healthy(self) -> bool:
-        return time.monotonic() - self._ticked_at < _UNHEALTHY_AFTER_S
+        """Return whether the loop ticks, and judges every job."""
+        return (
+            time.monotonic() - min(self._ticked_at, *self.roster.failing_since.values(), math.inf) < _UNHEALTHY_AFTER_S
+        )
 
     def _on_first_line(self, connection: Connection, line: AnyLine) -> None:
         if isinstance(line, Hello):
@@ -172,6 +185,11 @@ async def serve(settings: Settings, reread: Callable[[], Settings] | None = None
     signal.signal(signal.SIGHUP, lambda *_: None)  # One that comes early must not end the daemon.
     with contextlib.closing(LocalServer(settings.socket)) as local:
         node = Node(settings, local, Notifier(os.environ))
+        node.rank_saver = RankSaver(settings.socket, node.roster)
         reload = partial(node.reloader.reload, reread or (lambda: settings))
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: spawn(reload()))
+        spare_dir = f"{settings.socket}.state"  # The socket's folder is writable, and seldom on the same disk.
+        node.store.take_back(spare_dir)
         await node.run(stop)
+        if node.store.unsaved and await node.store.save_elsewhere(spare_dir):
+            log.warning("%d incident(s) wait in %s for the next start", node.store.unsaved, spare_dir)

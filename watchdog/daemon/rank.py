@@ -1,6 +1,5 @@
 """One watched process: what the collectors and its hook say of it, gathered into a report."""
 
-import asyncio
 import contextlib
 import math
 import os
@@ -13,23 +12,28 @@ from msgspec.structs import replace
 
 from collectors import heartbeats, memory, stacks
 from collectors.families import Family, ProcessTable
-from collectors.processes import Process, read_usage, waits_for_io
-from collectors.traffic import SocketTable, Traffic
+from collectors.processes import Process, can_ask_for_statuses
+from collectors.traffic import SocketTable, Traffic, shares_our_network
 from watchdog.core.attempts import Holder
+from watchdog.core.exits import coming_exit, exit_of
 from watchdog.core.limits import Limits
 from watchdog.core.oom import OomKills
-from watchdog.core.samples import Abort, Error, Exit, ProcessState, RankReport, Snapshot, Stack
-from watchdog.core.timers import RankTimers, SpinMeter
+from watchdog.core.samples import Abort, Error, Exit, Heartbeat, RankReport, Snapshot, Stack
+from watchdog.core.timers import RankTimers
 from watchdog.daemon.background import in_thread
+from watchdog.daemon.exit_watch import ExitWatch, OpenPidfd
 from watchdog.daemon.family_stacks import FamilyStacks
 from watchdog.daemon.hardware import Monitor
 from watchdog.daemon.local import Connection
-from watchdog.daemon.messages import Aborted, AnyLine, Crashed, Hello, IdentityChanged, SnapshotTaken
+from watchdog.daemon.messages import Aborted, AnyLine, Crashed, Hello, IdentityChanged, SnapshotTaken, SocketTableOpened
+from watchdog.daemon.rank_usage import UsageSampler
 from watchdog.daemon.tenancy import Tenancy
 
 _QUIET_S = 0.2  # From here on a rank's work is measured. A rank that makes progress costs one read.
 _CENSUS_INTERVAL_S = 1.0
 _STDERR_KEPT_S = 10
+_IN_A_DEBUGGER = "this rank is in a debugger or at a prompt, so its job's timers are held"
+_UNATTENDED = ", but only until the `busy` timeout, since it has neither a terminal nor a client"
 
 
 @dataclass
@@ -44,54 +48,68 @@ class Host:
 
 
 class Rank:
-    def __init__(self, process: Process, uid: int, hello: Hello, fds: list[int], host: Host) -> None:
+    def __init__(
+        self, process: Process, uid: int, hello: Hello, fds: list[int], host: Host, open_pidfd: OpenPidfd | None = None
+    ) -> None:
+        """Take over `fds`, unless this raises OSError because the process cannot be read just now."""
         now = time.monotonic()
         self.process, self.uid, self.identity = process, uid, hello.identity
         self.connection: Connection | None = None
         self.on_change: Callable[[], None] = lambda: None
         self.holder = Holder(0, now - process.least_age_s() if process.stat() else now)
         self.limits, self.observe, self.wants_ras = Limits(), False, False
+        self.parent: Process | None = None  # The nearest ancestor that has beaten, if this is a job of one rank.
+        self.pool_idle_since: float | None = None
         self.tenancy = Tenancy(process, self.holder.started_at, host.hardware)
         self.timers = RankTimers(now)
         self.family = Family(process, host.processes, host.seated)
         self.error: Error | None = None
         self.abort: Abort | None = None
         self.exit: Exit | None = None
+        self._thread_error: tuple[Error, int] | None = None  # With the count of beats by then.
         self.disturbed = False  # We have signalled it, so what happens to it now is no cause.
-        self.is_launcher = self.is_helper = False
         self.ancestors = process.ancestors()
         self._warned: set[str] = set()
         self.has_beaten = False  # Since the job last looked.
-        self._hello, self._host = hello, host
+        self.hello, self._host = hello, host
         self._memory_fd, self._dump_fd = fds[:2]
-        self.stderr_fd: int | None = fds[2]
+        self.stderr_fd = fds[2] if len(fds) > 2 else None
         self._memory_file = os.fstat(self._memory_fd)
         self._snapshot: tuple[Snapshot, float] | None = None
         self._asked = 0
         self._stacks = FamilyStacks(self.family)
-        self._state: ProcessState | None = None
         self._traffic = Traffic(host.sockets)
-        self._measured_at = self._census_at = self._exited_at = -math.inf
-        self._skipped = 0
-        self._spin, self._kernel_io_s, self._runnable_s = SpinMeter(), 0.0, 0.0
+        self._usage = UsageSampler(self.family, self.timers, self.tenancy, self._traffic)
+        self._census_at = self._exited_at = -math.inf
         self._oom_path = memory.counter_path(process.pid)
         self._oom_kills = OomKills(memory.oom_kills(self._oom_path))
-        self._pidfd = process.open()
-        if self._pidfd is not None:
-            asyncio.get_running_loop().add_reader(self._pidfd, self._exited)
+        self._requests = ["note_exit_status"] * (not can_ask_for_statuses())
+        self._requests += ["open_socket_table"] * (not shares_our_network(process))
+        self._exit_watch = ExitWatch(process, self.catch_up, open_pidfd)
 
     @property
     def alive(self) -> bool:
         return self.exit is None
 
     @property
+    def may_be_needed(self) -> bool:
+        """Return whether its death could break a pool, or a parent that trains."""
+        return self.identity.in_pool or self.parent is not None
+
+    @property
+    def is_only_observed(self) -> bool:
+        return self.observe or (self.may_be_needed and self.pool_idle_since is None)
+
+    @property
     def tells_its_exit(self) -> bool:
         """It lives, and nobody has to poll to learn of its end."""
-        return self._pidfd is not None
+        return self._exit_watch.will_tell
 
     def attach(self, connection: Connection) -> None:
         self.connection, self._asked = connection, 0
         connection.on_line = self._hear
+        for request in self._requests:
+            self.say(type=request)
 
     def say(self, **message: object) -> None:
         if self.connection is not None:
@@ -106,17 +124,23 @@ class Rank:
         return os.path.samestat(os.fstat(memory_fd), self._memory_file)
 
     def shares_memory(self, process: Process) -> bool | None:
-        return process.holds(self._hello.memory_fd, self._memory_file)
+        return process.holds(self.hello.memory_fd, self._memory_file)
 
     def has_lost_its_hook(self) -> bool:
         """It has become another program, by exec."""
-        cut_off = self.alive and self.connection is not None and self.connection.closed
+        cut_off = self.alive and (self.connection is None or self.connection.closed)
         return cut_off and self.shares_memory(self.process) is False and any(self.process.arguments())
 
     def _hear(self, line: AnyLine) -> None:
         now = time.monotonic()
         self._read_heartbeat(now)
+        if isinstance(line, SocketTableOpened):
+            for fd in self.connection.take_fds() if self.connection is not None else ():
+                self._traffic.use(SocketTable.through(fd))
+            return
         if isinstance(line, SnapshotTaken):
+            if line.thread_error is not None:
+                self._thread_error = (line.thread_error, self.timers.heartbeat.beats)
             self._asked = max(0, self._asked - 1)
             self.timers.ticked_at = now
             if self.error is None:
@@ -132,23 +156,43 @@ class Rank:
         self.on_change()
 
     def _read_heartbeat(self, now: float) -> None:
-        self.has_beaten |= self.timers.hear(heartbeats.read_heartbeat(self._memory_fd), now)
+        try:
+            heartbeat = heartbeats.read_heartbeat(self._memory_fd)
+        except OSError:
+            self.timers.resume(now)  # It may have made progress.
+        else:
+            self.has_beaten |= self.timers.hear(heartbeat, now)
+            self._mention_debugger(heartbeat)
 
-    def _exited(self) -> None:
-        status = self.process.exit_status(self._pidfd)
-        self._close_pidfd()
-        while self.connection is not None and self.connection.read():  # Its last words come first.
-            pass
+    def _mention_debugger(self, heartbeat: Heartbeat) -> None:
+        if heartbeat.debugger and not heartbeat.asking:
+            self.warn_once(_IN_A_DEBUGGER + (_UNATTENDED if heartbeat.unattended else ""))
+
+    def catch_up(self) -> None:
+        """Notice an exit now, and not when the loop comes to it."""
+        try:
+            if not self.alive or not self._exit_watch.has_gone():
+                return
+            status, last = self._exit_watch.status(), heartbeats.read_heartbeat(self._memory_fd)
+        except OSError:  # The next sample asks again.
+            self.timers.note_unknown(time.monotonic())
+            return
+        self._exited(status, last)
+
+    def _exited(self, status: int | None, last: Heartbeat) -> None:
         now = self._exited_at = time.monotonic()
-        self._read_heartbeat(now)
-        heartbeat = self.timers.heartbeat
-        self.exit = Exit(
-            status=status or (status if heartbeat.exit_status is None else heartbeat.exit_status),
-            orderly=heartbeat.shutting_down,
-            out_of_memory=status == -9 and self._oom_kills.explains_death(memory.oom_kills(self._oom_path)),
-            waited_s=self.timers.waited_s,
-            timeout_s=heartbeat.timeout_s or 0,  # An older hook does not say, so any wait may have timed out.
-        )
+        self.has_beaten |= self.timers.hear(last, now)
+        oom_kill = False
+        with contextlib.suppress(OSError):
+            oom_kill = bool(status) and self._oom_kills.explains_death(memory.oom_kills(self._oom_path))
+        self.exit = exit_of(status, last, self.timers.waited_s, oom_kill)
+        self._exit_watch.close()
+        self._traffic.use(None)
+        # Its last words must be known before anybody acts on its exit.
+        on_change, self.on_change = self.on_change, lambda: None
+        while self.connection is not None and self.connection.read():
+            pass
+        self.on_change = on_change
         self.timers.restart(now)
         if self.connection is not None:
             self.connection.close()
@@ -156,19 +200,20 @@ class Rank:
             self._close_stderr()  # Whoever reads it may be waiting for the end of the stream.
         self.on_change()
 
-    def catch_up(self) -> None:
-        """Notice an exit now, and not when the loop comes to it."""
-        if self.alive and not self.process.is_alive():
-            self._exited()
-
     def sample(self, now: float) -> None:
         if not self.alive:
             if now - self._exited_at > _STDERR_KEPT_S:
                 self._close_stderr()
             return
-        if self._pidfd is None and not self.process.is_alive():
-            self._exited()
-            return
+        if not self._exit_watch.will_tell:
+            self.catch_up()
+        try:
+            if self.alive:
+                self._read(now)
+        except OSError:
+            self.timers.note_unknown(now)
+
+    def _read(self, now: float) -> None:
         collectors = self._host.hardware.collectors
         if now - self._census_at < _CENSUS_INTERVAL_S:
             self._read_heartbeat(now)
@@ -178,59 +223,17 @@ class Rank:
             with collectors.timed("processes"):
                 self._take_census(now)
         self.tenancy.refresh(self.identity)
-        if (quiet_s := now - self.timers.progress_at) < _QUIET_S:
-            self._state = None
-        elif self._is_due_for_measuring(quiet_s, now):
+        if now - self.timers.progress_at < _QUIET_S:
+            self._usage.state = None
+        elif self._usage.is_due(self.limits, now):
+            port = self.identity.port
             with collectors.timed("processes"):
-                self._measure(now)
-
-    def _is_due_for_measuring(self, quiet_s: float, now: float) -> bool:
-        """A lull that every step brings is let pass, so long as two readings still come before any rule asks."""
-        interval_s = min(max(min(self.limits.stall, self.limits.deadlock) / 8, 0.09), 0.5)
-        usual_s = min(1.5 * self.timers.lull_s, min(self.limits.shortest_s, 5) / 4 - interval_s - 0.1)
-        return quiet_s >= usual_s and now - self._measured_at >= interval_s
+                self._usage.measure(self.limits, int(port) if port.isdecimal() else None, now)
 
     def _take_census(self, now: float) -> None:
         self._census_at = now
         self.family.glance()
         self._oom_kills.note(memory.oom_kills(self._oom_path), self.timers.heartbeat.ticks)
-
-    def _measure(self, now: float) -> None:
-        elapsed_s, self._measured_at = now - max(self._measured_at, self.timers.progress_at), now
-        self._look(now)
-        heartbeat = self.timers.heartbeat
-        self._skipped = self._skipped + 1 if heartbeat.hook_busy else 0
-        if 0 < self._skipped <= 3:
-            return
-        self.family.refresh()
-        tree = [self.process, *self.family.descendants]
-        usage = read_usage(tree)
-        # Reading every thread is slow, so it waits until the rank has long been quiet.
-        if now - self.timers.progress_at > self.limits.stall / 8 and not self.timers.held and waits_for_io(tree):
-            self._kernel_io_s += elapsed_s
-        port = int(self.identity.port) if self.identity.port.isdecimal() else None
-        carried = self._traffic.total_bytes(self.process, tree, port)
-        if self._state is not None and self._state.state == "running":  # On a crowded host it may get little CPU.
-            self._runnable_s += elapsed_s
-        if heartbeat.spinning_groups and self.timers.ticking():
-            self._spin.add(read_usage([self.process]).cpu_s - heartbeat.hook_cpu_s, heartbeat, now)
-        else:
-            self._spin.add(0, None, now)
-        gpu_s, gpu_memory_s = self.tenancy.busy_s(heartbeat.waiting, heartbeat.pending, now)
-        usage = replace(
-            usage,
-            cpu_s=usage.cpu_s - heartbeat.hook_cpu_s - self._spin.total_s,
-            socket_bytes=carried,
-            gpu_s=gpu_s,
-            gpu_memory_s=gpu_memory_s,
-            kernel_io_s=self._kernel_io_s,
-            runnable_s=self._runnable_s,
-        )
-        self.timers.use(usage, self.limits, now)
-
-    def _look(self, now: float) -> None:
-        self._state = self.process.state()
-        self.timers.hold(self._state is not None and self._state.state in ("stopped", "frozen", "traced"), now)
 
     def ask(self, collectives: bool) -> None:
         """Ask the hook for a snapshot. `has_answered` says when to stop waiting."""
@@ -243,7 +246,9 @@ class Rank:
 
     def owes_reason(self) -> bool:
         able = self.alive and self.timers.ticking()
-        return able and heartbeats.read_heartbeat(self._memory_fd).owes_reason
+        with contextlib.suppress(OSError):
+            return able and heartbeats.read_heartbeat(self._memory_fd).owes_reason
+        return able
 
     def has_snapshot(self) -> bool:
         return self._snapshot is not None and (self.error is not None or self._snapshot[1] == self.timers.progress_at)
@@ -255,20 +260,26 @@ class Rank:
             if not (by_signal and process.belongs_to(self.uid) and self.shares_memory(process)):
                 return ()
             self.disturbed = True
-            return await stacks.dump_by_signal(process, self._hello.dump_signal, self._dump_fd)
+            return await stacks.dump_by_signal(process, self.hello.dump_signal, self._dump_fd)
 
-        await self._stacks.take(self.alive and not self.timers.ticking(), by_its_signal, timeout_s)
+        with contextlib.suppress(OSError):
+            await self._stacks.take(self.alive and not self.timers.ticking(), by_its_signal, timeout_s)
 
     def with_stacks(self, report: RankReport) -> RankReport:
-        return self._stacks.added_to(report)
+        with contextlib.suppress(OSError):
+            return self._stacks.added_to(report)
+        return report
 
     def report(self, now: float) -> RankReport:
         if self.alive and now - self.timers.progress_at >= _QUIET_S:
-            self._look(now)
+            try:
+                self._usage.read_state(now)
+            except OSError:
+                self.timers.note_unknown(now)
         heartbeat = self.timers.heartbeat
-        state = self._state if self.alive else None
+        state = self._usage.state if self.alive else None
         responsive = self.alive and self.timers.ticking()
-        leaving = Exit(heartbeat.exit_status, True) if heartbeat.shutting_down and heartbeat.exit_status else None
+        thread_error, beats_by_then = self._thread_error or (None, 0)
         believed = self.has_snapshot() and (responsive or self.error is not None)
         snapshot = self._snapshot[0] if self._snapshot and believed else None
         failing = self.error is not None or (snapshot is not None and snapshot.in_flight is not None)
@@ -282,7 +293,9 @@ class Rank:
             snapshot=snapshot,
             error=self.error,
             abort=self.abort,
-            exit=self.exit or leaving,
+            exit=self.exit or coming_exit(heartbeat, self.error is not None),
+            thread_error=thread_error if beats_by_then == heartbeat.beats else None,
+            pool_idle_s=now - (self.pool_idle_since or now) if heartbeat.may_have_a_task else 0,
             alive=self.alive,
             carried=self.holder.origin is not None,
             gpu=self.tenancy.report(now - self.timers.beat_at, now),
@@ -294,12 +307,6 @@ class Rank:
         self.disturbed = True
         heartbeats.mark_condemned(self._memory_fd)
 
-    def _close_pidfd(self) -> None:
-        if self._pidfd is not None:
-            asyncio.get_running_loop().remove_reader(self._pidfd)
-            os.close(self._pidfd)
-            self._pidfd = None
-
     def _close_stderr(self) -> None:
         if self.stderr_fd is not None:
             in_thread(partial(_close_quietly, self.stderr_fd))  # Closing a file on a hung NFS mount blocks.
@@ -307,7 +314,8 @@ class Rank:
 
     def close(self) -> None:
         self.on_change = lambda: None
-        self._close_pidfd()
+        self._exit_watch.close()
+        self._traffic.use(None)
         self._close_stderr()
         if self.connection is not None:
             self.connection.close()

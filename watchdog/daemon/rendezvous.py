@@ -7,11 +7,12 @@ import os
 import socket
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import psutil
 
 from collectors.processes import Process, read_text
+from collectors.traffic import network_namespace
 from watchdog.core.words import printable
 from watchdog.daemon.background import in_thread
 from watchdog.daemon.messages import Identity
@@ -28,6 +29,7 @@ class JobKey:
     host: str
     world_size: int
     kin: str = ""  # The label without the world size, on which ranks may wrongly disagree.
+    network: int = 0  # The ranks' network namespace, if `host` is its loopback and the daemon's is another.
 
     def short(self, hosts: Iterable[str]) -> str:
         """Alike on all its nodes, once they have told each other their `hosts`: their names for the rendezvous host."""
@@ -52,7 +54,10 @@ def job_key(identity: Identity, process: Process, uid: int) -> JobKey:
     label, kin = (
         hashlib.sha256(repr(each).encode()).hexdigest()[:16] for each in ((*parts, identity.world_size), parts)
     )
-    return JobKey(uid, label, "localhost" if host in _THIS_MACHINE else host, identity.world_size, "" if scope else kin)
+    host = "localhost" if host in _THIS_MACHINE else host
+    network = (identity.network or network_namespace(process.pid)) if is_loopback(host) else 0
+    is_ours = network == network_namespace(os.getpid())
+    return JobKey(uid, label, host, identity.world_size, "" if scope else kin, 0 if is_ours else network)
 
 
 def job_name(identity: Identity, process: Process) -> str:
@@ -61,10 +66,10 @@ def job_name(identity: Identity, process: Process) -> str:
     return printable(name, 200)
 
 
-@cache
-def machine() -> str:
-    """Loopback addresses mean the same only within one network namespace of one boot."""
-    network = os.stat("/proc/self/ns/net").st_ino
+@lru_cache(maxsize=1024)
+def machine(network: int = 0) -> str:
+    """Loopback addresses mean the same only within one network namespace of one boot. By default, the daemon's."""
+    network = network or os.stat("/proc/self/ns/net").st_ino
     return hashlib.sha256(f"{read_text('/proc/sys/kernel/random/boot_id')}{network}".encode()).hexdigest()[:8]
 
 
@@ -84,18 +89,19 @@ def is_loopback(host: str) -> bool:
     return address.is_loopback if (address := _parsed(host)) else host == "localhost"
 
 
-def host_name(host: str) -> str:
+def host_name(host: str, network: int = 0) -> str:
     """A spelling that can be compared between nodes."""
     host = "localhost" if host in _THIS_MACHINE else host
-    name = f"{host}@{machine()}" if is_loopback(host) else host
+    name = f"{host}@{machine(network)}" if is_loopback(host) else host
     return name if len(name) <= 40 else hashlib.sha256(name.encode()).hexdigest()[:16]
 
 
-def own_names(node: str, bind_host: str) -> set[str]:
+def own_names(node: str, bind_host: str, network: int = 0) -> set[str]:
     """What others may call this machine."""
     addresses = [each.address.partition("%")[0] for interface in psutil.net_if_addrs().values() for each in interface]
     hostname = socket.gethostname().lower()
-    return {host_name(name) for name in (*addresses, bind_host, node.lower(), hostname, hostname.partition(".")[0])}
+    names = (*addresses, bind_host, node.lower(), hostname, hostname.partition(".")[0])
+    return {host_name(name, network) for name in names}
 
 
 async def resolve(host: str, uid: int) -> list[str]:

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -15,9 +15,10 @@ from watchdog.core.rules.absences import SILENT_S
 from watchdog.core.samples import RankReport
 from watchdog.core.view import NodeReport, View
 from watchdog.core.wire import Card, Purpose, Request, RollCall, Standing
-from watchdog.daemon import bequests
-from watchdog.daemon.background import clock, until
+from watchdog.daemon import bequests, node_checks
+from watchdog.daemon.background import clock, may_fail, until
 from watchdog.daemon.context import JobContext
+from watchdog.daemon.rank import Rank
 
 T = TypeVar("T")
 _SNAPSHOT_S = {Purpose.STATUS: 0.1, Purpose.JUDGE: 0.4, Purpose.STACKS: 1.0}
@@ -29,6 +30,7 @@ _EXTRA_S_PER_NODE = 0.0018
 _PATIENCE_S = 4.5
 _MAX_LOST_CALLED = 64
 _MAX_MISSING = 64
+_STALE_S = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +38,9 @@ class Roll:
     view: View
     newly_silent: bool  # A node has only just stopped answering, so the judge would not yet count it as gone.
     alarms: set[tuple[str, ...]]  # The sets of warnings that the other nodes hold open.
+    answers: dict[str, NodeReport] = dataclasses.field(default_factory=dict)  # By member.
+    is_stale: bool = False  # The answers have aged while the call waited for a node that gave none.
+    failed_here: bool = False  # Ranks are unseen, and this daemon's own shortage may be why.
 
 
 async def answer_roll(job: JobContext, round: Round, purpose: Purpose, urgent: bool = False) -> NodeReport:
@@ -57,8 +62,13 @@ async def answer_roll(job: JobContext, round: Round, purpose: Purpose, urgent: b
     if purpose not in _STACKS_S or not ranks:
         return report
     timeout_s = _STACKS_S[purpose]
-    by_signal = purpose is Purpose.AUTOPSY and not job.gossip.observe
-    tasks = [asyncio.ensure_future(rank.take_stacks(by_signal, timeout_s)) for rank in ranks]
+    by_signal = purpose is Purpose.AUTOPSY and not (job.gossip.observe or round.observed)
+
+    async def take_stacks(rank: Rank) -> None:
+        with may_fail("take a rank's stacks"):
+            await rank.take_stacks(by_signal, timeout_s)
+
+    tasks = [asyncio.ensure_future(take_stacks(rank)) for rank in ranks]
     for late in (await asyncio.wait(tasks, timeout=timeout_s))[1]:
         late.cancel()
     slots = {rank.holder.slot: rank for rank in ranks}
@@ -79,7 +89,12 @@ def _surveyed(rank: RankReport) -> RankReport:
 
 
 async def ask_all(
-    job: JobContext, request: Callable[[Card], Request], kind: type[T], timeout_s: float, patience_s: float = 0
+    job: JobContext,
+    request: Callable[[Card], Request],
+    kind: type[T],
+    timeout_s: float,
+    patience_s: float = 0,
+    only: Container[str] | None = None,
 ) -> dict[str, T]:
     """The answers by member. The next in line to call the roll are asked first, and the lost last.
 
@@ -87,7 +102,8 @@ async def ask_all(
     """
     members = job.gossip.members
     lost = [card for card in members.cards.values() if card.standing is Standing.LOST and card.slots]
-    waiting = deque(sorted(members.present(), key=lambda card: (card.standing, card.id)) + lost[:_MAX_LOST_CALLED])
+    cards = sorted(members.present(), key=lambda card: (card.standing, card.id)) + lost[:_MAX_LOST_CALLED]
+    waiting = deque(card for card in cards if only is None or card.id in only)
     deadline = clock() + max(timeout_s + len(waiting) * _EXTRA_S_PER_NODE, patience_s)
     answers: dict[str, T] = {}
 
@@ -103,7 +119,9 @@ async def ask_all(
     return answers
 
 
-async def call_others(job: JobContext, round: Round, purpose: Purpose, urgent: bool = False) -> dict[str, NodeReport]:
+async def call_others(
+    job: JobContext, round: Round, purpose: Purpose, urgent: bool = False, only: Container[str] | None = None
+) -> dict[str, NodeReport]:
     gossip = job.gossip
     timeout_s = _SNAPSHOT_S.get(purpose, 0) + _STACKS_S.get(purpose, 0) + _NETWORK_S.get(purpose, 0.6)
     # The latest to fall silent first.
@@ -114,15 +132,30 @@ async def call_others(job: JobContext, round: Round, purpose: Purpose, urgent: b
     def request(card: Card) -> RollCall:
         return RollCall(card.id, gossip.id, gossip.name_for(card.id, round), purpose, urgent, missing)
 
-    return await ask_all(job, request, NodeReport, timeout_s, _PATIENCE_S if purpose is Purpose.JUDGE else 0)
+    patience_s = _PATIENCE_S if purpose is Purpose.JUDGE and only is None else 0
+    return await ask_all(job, request, NodeReport, timeout_s, patience_s, only)
 
 
-async def call_roll(job: JobContext, purpose: Purpose, urgent: bool = False) -> Roll:
-    round, gossip = job.current, job.gossip
-    here, others = await asyncio.gather(
-        answer_roll(job, round, purpose, urgent), call_others(job, round, purpose, urgent)
+async def call_roll(
+    job: JobContext,
+    purpose: Purpose,
+    urgent: bool = False,
+    sample: Callable[[], object] = lambda: None,
+    earlier: Roll | None = None,
+) -> Roll:
+    """Ask every node about its ranks. `sample` reads the ranks here once the others have answered.
+
+    With `earlier`, only the nodes that answered that call are asked, to bring it up to date.
+    """
+    round, gossip, began = job.current, job.gossip, clock()
+    here, others, _ = await asyncio.gather(
+        answer_roll(job, round, purpose, urgent),
+        call_others(job, round, purpose, urgent, earlier.answers if earlier else None),
+        node_checks.ask_kernels(job) if purpose is Purpose.JUDGE and earlier is None else asyncio.sleep(0),
     )
+    others = earlier.answers | others if earlier else others
     if purpose in (Purpose.STATUS, Purpose.JUDGE):
+        sample()
         here = job.report(round)  # Afresh: a rank here may have moved while a slow node answered.
     now, members = clock(), gossip.members
     here = replace(here, ranks=(*bequests.inherited(job, round), *here.ranks))
@@ -130,15 +163,19 @@ async def call_roll(job: JobContext, purpose: Purpose, urgent: bool = False) -> 
     unanswering = [card.id for card in members.cards.values() if card.slots and card.id not in others]
     # One missed call proves little, and nobody has been asked for that node's last word.
     silent = tuple(each for each in unanswering if each in job.unanswering or each in members.doubted_at)
-    if purpose is Purpose.JUDGE:
+    if purpose is Purpose.JUDGE and earlier is None:
         job.unanswering = dict.fromkeys(unanswering)
         for member in unanswering:
             gossip.detector.probe(member, now)
     words = [*gossip.links.last_words(silent, now), *(word for each in others.values() for word in each.last_words)]
-    absences = rollcall.absences(view, members, silent, words, now)
+    checks = [*node_checks.check(job, silent), *(check for each in others.values() for check in each.checks)]
+    failed_here = bool(view.unseen) and job.mesh.contacts.failed_here_at >= began
+    absences = () if failed_here else rollcall.absences(view, members, silent, words, checks, now)
     view = dataclasses.replace(view, absences=absences, has_advanced=round.advanced)
     newly_silent = len(silent) < len(unanswering) or any(each.word and each.word.age_s <= SILENT_S for each in absences)
-    return Roll(view, newly_silent, {report.alarms for report in others.values() if report.ranks})
+    alarms = {report.alarms for report in others.values() if report.ranks}
+    is_stale = bool(others and view.unseen) and now - began > _STALE_S
+    return Roll(view, newly_silent, alarms, others, is_stale, failed_here)
 
 
 def view_of(job: JobContext, reports: list[NodeReport]) -> View:

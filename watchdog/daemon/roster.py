@@ -1,5 +1,6 @@
 """Every process that has registered on this node, and which of them holds which rank of which job."""
 
+import errno
 import logging
 import math
 import os
@@ -9,9 +10,11 @@ from dataclasses import dataclass
 
 from collectors import heartbeats, processes
 from collectors.processes import Process
+from watchdog.core import relatives
 from watchdog.core.attempts import Holder
 from watchdog.core.gossip import JobGossip
 from watchdog.core.limits import MAX_WORLD_SIZE
+from watchdog.core.relatives import Candidate
 from watchdog.core.words import printable
 from watchdog.daemon.config import Settings, job_settings, wants_ras
 from watchdog.daemon.context import Alerter, JobContext
@@ -20,13 +23,17 @@ from watchdog.daemon.job import Job
 from watchdog.daemon.local import Connection
 from watchdog.daemon.mesh import Mesh
 from watchdog.daemon.messages import Hello, Identity
+from watchdog.daemon.pools import Pools
 from watchdog.daemon.rank import Host, Rank
 from watchdog.daemon.rendezvous import JobKey, job_key, job_name
 from watchdog.daemon.store import Store
+from watchdog.daemon.troubles import Troubles
 from watchdog.hook.record import PROTOCOL
 
 log = logging.getLogger(__name__)
 MAX_RANKS_PER_USER = 4096  # The dead count too, until their job is forgotten.
+_NO_MEMORY = "this rank is not watched yet: its shared memory did not arrive; raise the daemon's limit on open files"
+_FAILED_READ = "no job is ended for that, and a new rank waits to be watched. Check the daemon's limits and /proc"
 _CANCELLED_FOR_S = 600  # A job that runs on for longer has taken the signal for something else.
 
 
@@ -36,16 +43,24 @@ class Entry:
     identity: Identity | None = None  # As last acted on.
     claim: tuple[JobKey, int] | None = None
     job: Job | None = None
+    had_beaten: bool = False  # When its claim was last worked out.
+    was_launcher: bool = False
+    was_helper: bool = False
 
 
 class Roster:
-    def __init__(self, settings: Settings, mesh: Mesh, store: Store, discovery: Discovery, host: Host) -> None:
+    def __init__(
+        self, settings: Settings, mesh: Mesh, store: Store, discovery: Discovery, host: Host, troubles: Troubles
+    ) -> None:
         self.alert: Alerter = lambda incident, line: None
         self.jobs: dict[JobKey, Job] = {}
         self._settings, self._mesh, self._store, self._discovery = settings, mesh, store, discovery
-        self.host = host
+        self.host, self._troubles = host, troubles
+        self.internal_errors = 0
+        self.failing_since: dict[Job, float] = {}  # The jobs whose every tick has raised, since that time.
         self._cancelled_until = -math.inf
         self._entries: dict[Process, Entry] = {}
+        self._pools = Pools(host)
         # A sidecar is a rank's descendant if that rank adopts orphans.
         host.seated.update(filter(None, [processes.find(os.getpid())]))
 
@@ -55,28 +70,52 @@ class Roster:
 
     def register(self, connection: Connection, hello: Hello) -> None:
         fds = connection.take_fds()
-        if problem := _problem(connection, hello, fds) or self._crowding(connection):
-            connection.send(type="notice", text=f"this rank is not watched: {problem}")
-            connection.on_line = lambda line: None
+        try:
+            if problem := _problem(connection, hello) or self._crowding(connection):
+                connection.send(type="notice", text=f"this rank is not watched: {problem}")
+                connection.on_line = lambda line: None
+            elif len(fds) != 3 or not all(heartbeats.is_memory_file(fd) for fd in fds[:2]):
+                connection.send(type="notice", text=_NO_MEMORY)
+                connection.close()  # The hook tries again.
+            else:
+                self._changed(self._admit(connection, hello, fds))
+        except ProcessLookupError:
+            connection.close()
+        except OSError as error:
+            self._note_failed_read(error)
+            connection.close()
+        finally:
             for fd in fds:
                 os.close(fd)
-            return
-        process = processes.find(connection.pid)
-        if process is None or (process.is_alive() and not _is_the_sender(process, connection.uid, hello, fds[0])):
-            # It is gone already, and its pid may be another's. This stands for it and matches no process.
-            process = Process(connection.pid, -1)
+
+    def _admit(self, connection: Connection, hello: Hello, fds: list[int]) -> Entry:
+        """The descriptors that the rank keeps are taken out of `fds`."""
+        process = _sender(connection, hello, fds[0])
         if (entry := self._entries.get(process)) is not None and entry.rank.alive and entry.rank.owns(fds[0]):
             entry.rank.identity = hello.identity
-            for fd in fds:
-                os.close(fd)
+            if entry.rank.stderr_fd is None:
+                entry.rank.stderr_fd = fds.pop()
         else:
-            if entry is not None:
-                self._forget(entry)
-            entry = self._entries[process] = Entry(Rank(process, connection.uid, hello, fds, self.host))
+            entry = self._add(Rank(process, connection.uid, hello, fds, self.host, connection.open_pidfd))
+            fds.clear()
         entry.rank.attach(connection)
-        entry.rank.on_change = lambda: self._changed(entry)
         entry.rank.sample(time.monotonic())
-        self._changed(entry)
+        return entry
+
+    def _add(self, rank: Rank) -> Entry:
+        if (earlier := self._entries.get(rank.process)) is not None:
+            self._forget(earlier)
+        entry = self._entries[rank.process] = Entry(rank)
+        rank.on_change = lambda: self._changed(entry)
+        return entry
+
+    def adopt(self, rank: Rank) -> Job | None:
+        """Watch a rank that an earlier run of the daemon knew, and return its job."""
+        self._changed(entry := self._add(rank))
+        return entry.job
+
+    def _note_failed_read(self, error: OSError) -> None:
+        self._troubles.note("ranks", f"cannot read a rank's process: {error.strerror}; {_FAILED_READ}")
 
     def _crowding(self, connection: Connection) -> str | None:
         ranks = (entry.rank for entry in self._entries.values())
@@ -84,9 +123,12 @@ class Roster:
         return f"its user has {MAX_RANKS_PER_USER} others on this node" if others >= MAX_RANKS_PER_USER else None
 
     def _changed(self, entry: Entry) -> None:
-        self._place(entry)
+        try:
+            self._place(entry)
+        except OSError as error:  # The next tick tries again.
+            self._note_failed_read(error)
         if entry.job is not None:
-            entry.job.tick()
+            self._tick_job(entry.job)
 
     def note_cancelled(self) -> None:
         """The sidecar was signalled to end, so whatever becomes of its jobs now is nobody's fault."""
@@ -100,25 +142,50 @@ class Roster:
         for entry in list(self._entries.values()):
             try:
                 self._tend(entry, now)
+            except OSError as error:
+                self._note_failed_read(error)
             except Exception:  # One process must not take the others' watchdog with it.
+                self.internal_errors += 1
                 log.exception("internal error; pid %d is no longer watched", entry.rank.process.pid)
                 self._forget(entry)
+        self._find_parents(now)
+        self._pools.tick(self.jobs.values(), now)
         for key, job in list(self.jobs.items()):
-            try:
-                job.gossip.note_cancelled(now < self._cancelled_until, now)
-                job.tick()
-            except Exception:  # One job must not take the others' watchdog with it.
-                log.exception("internal error in job %s", job.context.name)
+            job.gossip.note_cancelled(now < self._cancelled_until, now)
+            self._tick_job(job)
             if over := job.is_over(now):
                 del self.jobs[key]
+                self.failing_since.pop(job, None)
                 job.leave()
             for rank in list(job.context.ranks.values()) if over else job.release():
                 if (released := self._entries.get(rank.process)) is not None and released.rank is rank:
                     self._forget(released)
 
+    def _tick_job(self, job: Job) -> None:
+        try:
+            job.tick()
+        except Exception:  # One job must not take the others' watchdog with it.
+            self.internal_errors += 1
+            if job not in self.failing_since:
+                log.exception("internal error in job %s", job.context.name)
+            self.failing_since.setdefault(job, time.monotonic())
+            self._troubles.note(job, f"job {job.context.name} is not judged: an internal error repeats; see the log")
+        else:
+            if self.failing_since.pop(job, None) is not None:
+                self._troubles.clear(job)
+
+    def _find_parents(self, now: float) -> None:
+        live = [entry for entry in self._entries.values() if entry.rank.alive]
+        jobs = {entry.rank.process: entry.job for entry in live if entry.job is not None}
+        children = [entry for entry in live if not jobs.keys().isdisjoint(entry.rank.ancestors)]
+        found = relatives.parents(jobs, ((e.rank.ancestors, e.job) for e in children if _is_awaited(e, now)))
+        for process in jobs:
+            self._entries[process].rank.timers.note_parent(process in found, now)
+
     def _tend(self, entry: Entry, now: float) -> None:
         if entry.job is None:
             entry.rank.sample(now)
+        if entry.job is None or entry.identity != entry.rank.identity:
             self._place(entry)
         if entry.rank.has_lost_its_hook() or (entry.job is None and not entry.rank.alive):
             self._forget(entry)
@@ -139,7 +206,8 @@ class Roster:
 
     def _place(self, entry: Entry) -> None:
         rank = entry.rank
-        if entry.identity != rank.identity and not (entry.job and rank.holder.condemned):
+        has_begun_to_beat = entry.job is None and not entry.had_beaten and rank.timers.heartbeat.beats
+        if (entry.identity != rank.identity or has_begun_to_beat) and not (entry.job and rank.holder.condemned):
             self._identify(entry)
         if entry.job is None and entry.claim is not None and self._deserves_seat(entry):
             key, slot = entry.claim
@@ -149,9 +217,9 @@ class Roster:
                 entry.job = job
                 self.host.seated.add(rank.process)
                 for elder in self._elders(rank):
-                    if _is_only_a_parent(elder.rank):
+                    if relatives.is_only_a_launcher(_candidate(elder)):
                         self._unseat(elder)
-                        elder.rank.is_launcher = True
+                        elder.was_launcher = True
             else:
                 rank.warn_once(
                     f"not watched while another process is rank {slot} of job {job.context.name};"
@@ -173,69 +241,89 @@ class Roster:
 
     def _identify(self, entry: Entry) -> None:
         rank, identity = entry.rank, entry.rank.identity
-        entry.identity = identity
         self._apply_settings(rank)
         elders = [elder for elder in self._elders(rank) if elder.rank.uid == rank.uid]
         if identity.world_size > MAX_WORLD_SIZE:
             rank.warn_once(f"this rank is not watched: its world size is over {MAX_WORLD_SIZE}; correct WORLD_SIZE")
             claim = None
-        elif identity.world_size == 1 and elders:
-            claim = elders[0].claim  # A helper that a watched process started.
+        elif elders and relatives.works_for(_candidate(entry), _candidate(elders[0])):
+            claim = elders[0].claim
         else:
             claim = (job_key(identity, rank.process, rank.uid), (identity.rank or 0) % identity.world_size)
+        is_alone = claim is not None and claim[0].world_size == 1
+        trainers = (
+            elder.rank.process for elder in elders if elder.rank.timers.heartbeat.beats and elder.claim != claim
+        )
+        rank.parent = next(trainers, None) if is_alone else None
+        entry.identity, entry.had_beaten = identity, bool(rank.timers.heartbeat.beats)
         if claim != entry.claim:
             self._unseat(entry)
             entry.claim = claim
+            entry.was_helper &= bool(elders) and claim == elders[0].claim
         elif entry.job is not None:
             entry.job.context.update_settings()
 
     def _deserves_seat(self, entry: Entry) -> bool:
-        """Loader workers inherit RANK. Of relatives with one claim, the rank is the eldest that beats."""
-        rank = entry.rank
-        beats = rank.timers.heartbeat.beats
-        if rank.is_launcher and _is_only_a_parent(rank):
-            return False
-        for other in list(self._entries.values()):
-            if other is entry or other.claim != entry.claim:
-                continue
-            its_beats = other.rank.timers.heartbeat.beats
-            if other.rank.process in rank.ancestors:
-                if its_beats or not beats or not other.rank.alive:
-                    rank.is_helper = True
-                    return False
-                self._unseat(other)
-            elif rank.process in other.rank.ancestors and other.job is not None:
-                if its_beats and not beats:
-                    return False
-                self._unseat(other)
-        return not rank.is_helper or any(elder.rank.alive for elder in self._elders(rank))
+        rivals = (other for other in self._entries.values() if other is not entry and other.claim == entry.claim)
+        has_live_ancestor = any(elder.rank.alive for elder in self._elders(entry.rank))
+        choice = relatives.choose(_candidate(entry), map(_candidate, rivals), has_live_ancestor)
+        entry.was_helper |= choice.is_helper
+        for other in [each for process, each in self._entries.items() if process in choice.displaces]:
+            self._unseat(other)
+        return choice.is_rank
 
     def _new_job(self, key: JobKey, rank: Rank) -> Job:
         gossip = JobGossip(key.label, key.world_size, self.host.node, random.SystemRandom(), time.monotonic())
         name = job_name(rank.identity, rank.process)
         context = JobContext(key, name, gossip, self.host, self._mesh, self._store, rank.limits, self.alert)
         context.scheduler_job = printable(rank.identity.scheduler_job or rank.identity.scheduler, 200)
-        job = self.jobs[key] = Job(context)
-        self._discovery.introduce(job, rank.identity.peers)
+        self._discovery.introduce(job := Job(context), rank.identity.peers)
+        self.jobs[key] = job
         log.info("watching job %s of uid %d, with world size %d", name, key.uid, key.world_size)
         return job
 
 
-def _is_only_a_parent(rank: Rank) -> bool:
-    return rank.identity.world_size == 1 and not rank.timers.heartbeat.beats
+def _is_awaited(child: Entry, now: float) -> bool:
+    rank = child.rank
+    is_alone = child.claim is not None and child.claim[0].world_size == 1
+    may_be_a_trial = is_alone and not rank.timers.heartbeat.phase_changes
+    report = rank.timers.report(0, now)
+    return relatives.keeps_its_parent_waiting(report, child.job is not None, may_be_a_trial, rank.limits)
 
 
-def _problem(connection: Connection, hello: Hello, fds: list[int]) -> str | None:
+def _candidate(entry: Entry) -> Candidate:
+    rank = entry.rank
+    return Candidate(
+        rank.process,
+        tuple(rank.ancestors),
+        rank.identity.world_size,
+        has_beaten=bool(rank.timers.heartbeat.beats),
+        alive=rank.alive,
+        is_rank=entry.job is not None,
+        was_launcher=entry.was_launcher,
+        was_helper=entry.was_helper,
+    )
+
+
+def _problem(connection: Connection, hello: Hello) -> str | None:
     if hello.protocol != PROTOCOL:
         return f"its hook speaks protocol {hello.protocol} and the daemon {PROTOCOL}; install one version of meshdog"
     if os.geteuid() not in (0, connection.uid):
         return "the daemon belongs to another user; start your own"
     if connection.pid <= 0:
         return "the daemon cannot see its pid namespace; run the daemon on the host, or share the namespace"
-    if len(fds) != 3 or not all(heartbeats.is_memory_file(fd) for fd in fds[:2]):
-        return "its shared memory did not arrive; raise the daemon's limit on open files"
     return None
 
 
-def _is_the_sender(process: Process, uid: int, hello: Hello, memory_fd: int) -> bool:
-    return process.belongs_to(uid) and process.holds(hello.memory_fd, os.fstat(memory_fd)) is not False
+def _sender(connection: Connection, hello: Hello, memory_fd: int) -> Process:
+    """Return the process that said hello. Raises ProcessLookupError if the one with its pid has no such hook."""
+    process = processes.find(connection.pid)
+    if process is None:
+        if Process(connection.pid, 0).is_hidden():
+            raise PermissionError(errno.EACCES, f"/proc hides pid {connection.pid}")
+        return Process(connection.pid, -1)  # It has gone already. This stands for it and matches no process.
+    holds = process.belongs_to(connection.uid) and process.holds(hello.memory_fd, os.fstat(memory_fd)) is not False
+    # One that is exiting has neither descriptors nor arguments.
+    if not holds and any(process.arguments()):
+        raise ProcessLookupError("it has closed the hook's files or become another program, or its pid is reused")
+    return process

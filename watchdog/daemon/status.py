@@ -66,7 +66,7 @@ def with_verdict(status: dict[str, Any], job: Job, uid: int) -> dict[str, Any]:
     ending = job.endings.get(job.context.current)
     if ending is None or uid not in (0, job.context.key.uid) or status["id"] != id_of(job):
         return status
-    return status | {"summary": ending.verdict.finding.summary}
+    return status | {"summary": ending.finding.summary}
 
 
 def heading(job: Job, view: View) -> tuple[dict[str, Any], Finding | None]:
@@ -77,11 +77,11 @@ def heading(job: Job, view: View) -> tuple[dict[str, Any], Finding | None]:
     budget = decision and (decision.outer or decision.budget)
     alarms = [alarm.finding for alarm in job.alarms.active]
     if (ending := job.endings.get(context.current)) is not None:
-        summary, budget = ending.verdict.finding.headline, None
+        summary, budget = ending.finding.headline, None
         state = "observed" if ending.observed else "ending" if view.live else "ended"
     warned = any(each.kind is Kind.STALL for each in alarms)
     suspicion = overview.suspicion(view, decision, warned) if decision else None
-    warnings = [{"kind": each.kind.value, "summary": each.headline} for each in alarms]
+    warnings = [{"kind": each.kind_name, "summary": each.headline} for each in alarms]
     fields = {
         "job": context.name,
         "id": id_of(job),
@@ -94,7 +94,7 @@ def heading(job: Job, view: View) -> tuple[dict[str, Any], Finding | None]:
         "mode": "observe" if job.gossip.observe else "enforce",
         "uid": context.key.uid,
         "scheduler_job": context.scheduler_job,
-        "verdict": ending and ending.verdict.finding.kind.value,
+        "verdict": ending and ending.verdict.finding.kind_name,
         "budget": budget
         and {"name": budget.name, "limit_s": _finite(budget.limit_s), "used_s": _finite(budget.used_s)},
         "warnings": warnings + _hardware_warnings(view),

@@ -1,6 +1,7 @@
 """The daemon's incidents. Memory serves at once, and the disk follows, so a bad disk delays no kill."""
 
 import asyncio
+import contextlib
 import errno
 import logging
 import os
@@ -13,12 +14,30 @@ from msgspec.structs import replace
 from watchdog.daemon import incidents
 from watchdog.daemon.background import in_thread, spawn, until
 from watchdog.daemon.config import ConfigError
+from watchdog.daemon.files import check_writable
 from watchdog.daemon.incidents import Incident
 from watchdog.daemon.paths import incident_folder
+from watchdog.hook import sockets
 
 log = logging.getLogger(__name__)
 KEPT = 1000  # Of verdicts, and as many of warnings, so that warnings never push a verdict out.
 _RETRY_S = 2
+_SPARE_S = 2
+
+
+def check_state_dir(state_dir: str) -> None:
+    """Raise ConfigError unless incidents can be kept there. A disk that has turned read-only since may be mended."""
+    folder = incident_folder(state_dir)
+    try:
+        check_writable(folder)
+    except OSError as error:
+        if error.errno != errno.EROFS or not os.path.isdir(folder):
+            raise _unusable(folder, error) from None
+        log.error("state_dir: %s is on a read-only file system; new incidents are kept in memory", folder)
+
+
+def _unusable(folder: str, error: OSError) -> ConfigError:
+    return ConfigError(f"state_dir: cannot use {folder}: {error.strerror}; choose another with --state-dir")
 
 
 class Store:
@@ -32,16 +51,15 @@ class Store:
         self._expired: list[str] = []
         self._saving: asyncio.Task[None] | None = None
         self._index: dict[str, Incident] = {}
+        self._changed = asyncio.Event()
+        self._spare_copies: dict[str, str] = {}  # By id, the folder of a copy to remove once the incident is saved.
+        check_state_dir(state_dir)
         try:
             os.makedirs(self._folder, 0o700, exist_ok=True)
-            if not os.access(self._folder, os.W_OK):
-                raise PermissionError(errno.EACCES, "Permission denied")
             self._index = {each.id: each for each in incidents.read_all(self._folder)}
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise ConfigError(
-                    f"state_dir: cannot use {self._folder}: {error.strerror}; choose another with --state-dir"
-                ) from None
+                raise _unusable(self._folder, error) from None
 
     @property
     def unsaved(self) -> int:
@@ -65,8 +83,7 @@ class Store:
         while len(alike) > self._kept:  # From whoever has the most, so that nobody can flush out another's.
             uid = Counter(each.uid for each in alike).most_common(1)[0][0]
             self._drop(alike.pop(next(index for index, each in enumerate(alike) if each.uid == uid)).id)
-        if self._saving is None or self._saving.done():
-            self._saving = spawn(self._save())
+        self._save_soon()
         for listener in self.listeners:
             try:
                 listener(incident)
@@ -79,24 +96,81 @@ class Store:
         if self._index.pop(incident_id, None) is not None:
             self._expired.append(incident_id)
 
+    def _save_soon(self) -> None:
+        self._changed.set()
+        if self._saving is None or self._saving.done():
+            self._saving = spawn(self._save())
+
     async def _save(self) -> None:
         while self._unsaved or self._expired:
-            if not self._unsaved:  # Old files go only once the new ones are safe.
-                if (expired := self._expired.pop()) not in self._index:
-                    await in_thread(partial(incidents.remove, self._folder, expired))
-                continue
-            incident = next(iter(self._unsaved.values()))
-            try:
-                await in_thread(partial(incidents.write, self._folder, incident))
-            except OSError as error:
-                if not self.failing:
-                    log.error("cannot save incidents in %s: %s; keeping them in memory", self._folder, error)
-                self.failing = True
-                await asyncio.sleep(_RETRY_S)
-                continue
-            self.failing = False
-            if self._unsaved.get(incident.id) is incident:
-                del self._unsaved[incident.id]
+            self._changed.clear()
+            saved = [await self._write(incident_id) for incident_id in list(self._unsaved)]
+            self.failing = not all(saved)
+            if any(saved) or not saved:  # Old files go only while new ones can be written.
+                await self._remove_expired()
+            if self.failing:
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._changed.wait(), _RETRY_S)
+
+    async def _write(self, incident_id: str) -> bool:
+        """Return whether it was saved. One that fails waits for the next pass, and holds up no other."""
+        if (incident := self._unsaved.get(incident_id)) is None:
+            return True
+        try:
+            await in_thread(partial(incidents.write, self._folder, incident))
+        except Exception as error:  # Not only the disk's: a thread may fail to start.
+            if not self.failing:
+                log.error("cannot save incidents in %s: %s; keeping them in memory", self._folder, error)
+            self.failing = True
+            return False
+        if self._unsaved.get(incident_id) is incident:
+            del self._unsaved[incident_id]
+        if (spare := self._spare_copies.pop(incident_id, None)) is not None:
+            await _remove(spare, incident_id)
+        return True
+
+    async def _remove_expired(self) -> None:
+        replaced = {alias for incident in self._unsaved.values() for alias in incident.aliases}
+        due, self._expired = set(self._expired) - replaced, list(replaced.intersection(self._expired))
+        for incident_id in due:
+            if incident_id not in self._index:
+                await _remove(self._spare_copies.pop(incident_id, self._folder), incident_id)
 
     async def flush(self, timeout_s: float) -> None:
+        self._changed.set()
         await until(lambda: self._saving is None or self._saving.done(), timeout_s)
+
+    async def save_elsewhere(self, spare_dir: str) -> bool:
+        """Write the unsaved incidents into another state folder, as the daemon exits. Returns whether that worked."""
+        unsaved = list(self._unsaved.values())
+
+        def write() -> None:
+            os.makedirs(spare_dir, 0o700, exist_ok=True)
+            if not sockets.is_private(spare_dir):
+                raise PermissionError("it is not a private folder")
+            for incident in unsaved:
+                incidents.write(incident_folder(spare_dir), incident)
+
+        try:
+            await asyncio.wait_for(in_thread(write), _SPARE_S)
+        except (OSError, RuntimeError, asyncio.TimeoutError) as error:
+            why = str(error) or "it hangs"
+            log.error("%d incident(s) are lost, since %s cannot be written either: %s", len(unsaved), spare_dir, why)
+            return False
+        return True
+
+    def take_back(self, spare_dir: str) -> None:
+        """Add the incidents that an earlier run left there with `save_elsewhere`."""
+        folder = incident_folder(spare_dir)
+        with contextlib.suppress(OSError):
+            for found in incidents.read_all(folder) if sockets.is_private(spare_dir) else ():
+                for alias in found.aliases:
+                    self._drop(alias)
+                self._index[found.id], self._spare_copies[found.id] = found, folder
+                self._unsaved[found.id] = incidents.read_one(folder, found.id) or found
+                self._save_soon()
+
+
+async def _remove(folder: str, incident_id: str) -> None:
+    with contextlib.suppress(RuntimeError):  # No thread could be started. The file is only left over.
+        await in_thread(partial(incidents.remove, folder, incident_id))

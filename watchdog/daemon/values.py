@@ -4,14 +4,19 @@ import math
 import os
 
 from watchdog.core.wire import Address
-from watchdog.hook.durations import parse_duration
+from watchdog.hook.durations import parse_duration, unquote
 
 MESH_PORT, HTTP_PORT = 7947, 9847
 SHORTEST_KEY = 16
+_ON, _OFF = ("on", "true", "yes", "1"), ("off", "false", "no", "0")
+
+
+def _word(value: object) -> str:
+    return unquote(str(value)).strip().lower()
 
 
 def parse_address(value: object, default_port: int = MESH_PORT) -> Address:
-    text = value.strip() if isinstance(value, str) else ""
+    text = unquote(value).strip() if isinstance(value, str) else ""
     if text.startswith("[") and "]" in text:
         host, _, port = text[1:].partition("]")
         port = port.removeprefix(":")
@@ -19,22 +24,32 @@ def parse_address(value: object, default_port: int = MESH_PORT) -> Address:
         host, _, port = text.partition(":") if text.count(":") == 1 else (text, "", "")
     host_is_sane = len(host) < 254 and all(char.isascii() and (char.isalnum() or char in ".-_:%") for char in host)
     port_is_sane = not port or (port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536)
-    if not (text and host_is_sane and port_is_sane):
+    is_only_a_port = host.isdigit() and host != "0"
+    if not (text and host_is_sane and port_is_sane) or is_only_a_port:
         raise ValueError(f"{value!r} is not an address; write HOST:PORT, such as 127.0.0.1:{default_port or MESH_PORT}")
     return host or "0.0.0.0", int(port or default_port)
 
 
+def parse_http(value: object) -> Address | None:
+    """Return the address, or None for off. `on`, and a port alone, stay on loopback."""
+    if (word := _word(value)) in _OFF:
+        return None
+    if word in _ON:
+        return "127.0.0.1", HTTP_PORT
+    return parse_address(f"127.0.0.1:{word}" if word.isdigit() else value, HTTP_PORT)
+
+
 def parse_peers(value: object, default_port: int = MESH_PORT) -> tuple[Address, ...]:
-    items = value.replace(",", " ").split() if isinstance(value, str) else value
+    items = unquote(value).replace(",", " ").split() if isinstance(value, str) else value
     if not isinstance(items, (list, tuple)):
         raise ValueError(f'{value!r} is not a list; write ["HOST:PORT", ...]')
     return tuple(parse_address(item, default_port) for item in items)
 
 
 def _text(value: object) -> str:
-    if not isinstance(value, str) or not value.strip() or not value.isprintable():
+    if not isinstance(value, str) or not unquote(value).strip() or not value.isprintable():
         raise ValueError(f"{value!r} is not usable; write printable text in quotes")
-    return value
+    return unquote(value)
 
 
 def parse_node(value: object) -> str:
@@ -47,14 +62,17 @@ def parse_path(value: object) -> str:
     return os.path.abspath(os.path.expanduser(_text(value)))
 
 
-def parse_path_or_off(value: object) -> str | None:
-    return None if value is False or str(value).strip().lower() == "off" else parse_path(value)
+def parse_path_or_switch(value: object, usual_path: str) -> str | None:
+    """Return the path, which for `on` is the usual one, or None for off."""
+    if (word := _word(value)) in _OFF:
+        return None
+    return usual_path if word in _ON else parse_path(value)
 
 
 def parse_switch(value: object) -> bool:
-    if (text := str(value).strip().lower()) not in ("on", "true", "yes", "1", "off", "false", "no", "0"):
+    if (word := _word(value)) not in (*_ON, *_OFF):
         raise ValueError(f"{value!r} is neither on nor off; write one of those")
-    return text in ("on", "true", "yes", "1")
+    return word in _ON
 
 
 def parse_period(value: object) -> float:
@@ -70,7 +88,7 @@ def parse_key(value: object) -> str:
 
 
 def parse_mode(value: object) -> str:
-    if (mode := str(value).strip().lower()) not in ("enforce", "observe"):
+    if (mode := _word(value)) not in ("enforce", "observe"):
         raise ValueError(f"{value!r} is not a mode; write enforce or observe")
     return mode
 
@@ -82,7 +100,7 @@ def parse_timeout(value: object) -> float:
 
 
 def parse_skew(value: object) -> float:
-    text = str(value).strip().lower()
+    text = _word(value)
     if text != "off" and not (text.isascii() and text.isdigit() and len(text) < 19):
         raise ValueError(f"{value!r} is not a number of steps; write a whole number, or off")
     return math.inf if text == "off" else int(text)

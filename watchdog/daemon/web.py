@@ -13,9 +13,10 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
 from watchdog.core.wire import Address
-from watchdog.daemon.background import spawn
-from watchdog.daemon.config import ConfigError
+from watchdog.daemon.background import REST_PER_WORK, spawn
 from watchdog.daemon.control import ANYBODY, Control
+from watchdog.daemon.errors import RequestError
+from watchdog.daemon.http_server import HttpServer
 
 _STATUS_KEPT_S = 0.5  # Each status is a roll call, which strangers must not be able to multiply.
 _PAGE = Path(__file__).with_name("page")
@@ -46,28 +47,28 @@ class Web:
             if file.suffix in _TYPES:
                 path = "/" if file.name == "index.html" else f"/page/{file.name}"
                 app.router.add_get(path, partial(_serve, file.read_bytes(), _TYPES[file.suffix]))
-        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5)
+        self._server = HttpServer(app)
+        self._scraping, self._next_scrape_at = asyncio.Lock(), 0.0
 
     async def start(self, address: Address) -> Address:
-        await self._runner.setup()
-        try:
-            await web.TCPSite(self._runner, *address).start()
-        except (OSError, UnicodeError) as error:
-            reason = str(getattr(error, "strerror", None) or error).rpartition(": ")[2]
-            raise ConfigError(
-                f"http: cannot listen on {address[0]}:{address[1]}: {reason}; choose another with --http, or off"
-            ) from None
-        return address[0], self._runner.addresses[0][1]
+        return await self._server.start(address)
 
     async def close(self) -> None:
-        await self._runner.cleanup()
+        await self._server.close()
 
     async def _healthz(self, request: web.Request) -> web.Response:
         return web.Response(text="ok\n") if self._is_healthy() else web.Response(status=503, text="not judging\n")
 
     async def _metrics(self, request: web.Request) -> web.Response:
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
-        return web.Response(body=encode(self._registry), headers={"Content-Type": content_type})
+        async with self._scraping:  # One at a time, with a rest between, since the same loop judges.
+            await asyncio.sleep(self._next_scrape_at - time.monotonic())
+            if request.transport is None:
+                raise web.HTTPServiceUnavailable  # The client has gone.
+            began = time.thread_time()
+            body = encode(self._registry)
+            self._next_scrape_at = time.monotonic() + min((time.thread_time() - began) * REST_PER_WORK, 1)
+        return web.Response(body=body, headers={"Content-Type": content_type})
 
     async def _api_status(self, request: web.Request) -> web.Response:
         if self._status is None or time.monotonic() - self._status[0] > _STATUS_KEPT_S:
@@ -93,7 +94,7 @@ class Web:
             raise web.HTTPBadRequest(text="give ?job=ID&name=NODE; api/v1/overview lists both\n")
         try:
             found = await self._control.node(request.query["job"], request.query["name"])
-        except LookupError as error:
+        except RequestError as error:
             raise web.HTTPNotFound(text=f"{error}\n") from None
         return await _serve(msgspec.json.encode(found), "application/json", request)
 

@@ -8,6 +8,7 @@ import functools
 import os
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from watchdog.hook import calls, record, recorder_settings, sockets
@@ -19,7 +20,7 @@ _JOINED_WITHOUT_TORCH = ("horovod", "torch_xla", "mpi4py")
 
 class Automatic:
     def __init__(self, torch: Any) -> None:
-        self._torch = torch
+        self._is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)  # Since torch 2.3.
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._has_stepped = self._stepped_compiled = False
         self._completed = 0
@@ -68,7 +69,7 @@ class Automatic:
                 link.cells[record.AUTOMATIC] = 1
 
     def _after_step(self, optimizer: Any, *arguments: object) -> None:
-        if getattr(self._torch.compiler, "is_compiling", bool)():
+        if self._is_compiling():
             # Compiled code repeats this store at each call. Anything more would break the graph.
             self._stepped_compiled = True
             return
@@ -87,13 +88,13 @@ class Automatic:
     def _count_step(self, optimizer: Any) -> None:
         self._steps[optimizer] = steps = self._steps.get(optimizer, 0) + 1
         self._has_stepped = True
-        self._beat(steps - 1)
+        self._beat(steps - 1, calls.beat)
 
     def _tick(self) -> None:
         """On the hook's thread. With no optimizer in sight, collectives stand for steps."""
         if self._stepped_compiled:
             self._stepped_compiled, self._has_stepped = False, True
-            self._beat(None)
+            self._beat(None, calls.count_beat)
         if (link := calls.current_link()) is None:
             return
         # Two beats ahead, since one of ours may be half counted.
@@ -105,11 +106,11 @@ class Automatic:
             return
         completed = link.cells[record.COLLECTIVES_COMPLETED]
         if completed != self._completed and completed >= _COLLECTIVES_OF_START_UP:
-            self._beat(None)
+            self._beat(None, calls.count_beat)
         self._completed = completed
 
     @staticmethod
-    def _beat(step: int | None) -> None:
+    def _beat(step: int | None, beat: Callable[[int | None], None]) -> None:
         """Never once the script has beaten for itself, or has finished: a beat would take that back."""
         if (link := calls.current_link()) is None:
             return
@@ -117,7 +118,7 @@ class Automatic:
         if cells[record.AUTOMATIC] == cells[record.BEATS] + 1 and not (
             cells[record.DONE_AT] or cells[record.SHUTDOWN_AT]
         ):
-            calls.beat(step)
+            beat(step)
             cells[record.AUTOMATIC] = cells[record.BEATS] + 1
 
 

@@ -2,7 +2,9 @@
 
 import dis
 import functools
-from types import CodeType, FrameType
+from types import CodeType
+
+from watchdog.hook.frames import Frame, outwards
 
 COMMUNICATION = "communication"  # A call of torch.distributed.
 WAIT = "wait"  # The script's own wait() on a handle, or a loop that only polls one.
@@ -15,15 +17,19 @@ _SYNCHRONIZING = frozenset(("item", "tolist", "cpu", "synchronize", "_cuda_synch
 _POLLING = frozenset(("is_completed", "query"))
 _SLEEPING = frozenset(("sleep", "acquire", "pause"))
 _SLEEPING_FILES = ("/threading.py", "/selectors.py", "/socket.py", "/ssl.py", "/subprocess.py", "/connection.py")
+_TIMED_SLEEP = frozenset(("sleep",))
+_SOCKET_CALLS = frozenset(("recv", "recv_into", "recvfrom", "recvmsg", "sendall", "connect", "getaddrinfo"))
+_SOCKET_FILES = ("/socket.py", "/ssl.py")
+_HTTP_CLIENTS = ("/http/client.py", "/httpcore/")
 _OF_INTEREST = _SYNCHRONIZING | _POLLING | {"wait"}
 _CALLS = ("CALL", "CALL_KW", "CALL_METHOD", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX")
 _PART_OF_A_CALL = ("PRECALL", "PUSH_NULL", "EXTENDED_ARG")
 
 
-def kind_of(frame: FrameType | None) -> str:
+def kind_of(frame: Frame | None) -> str:
     if frame is None:
         return OTHER
-    code = frame.f_code
+    code = frame.code
     if code.co_filename.endswith(C10D) or _waits_for_a_tensor(frame):
         return COMMUNICATION
     if "torch/autograd/" in code.co_filename and code.co_name in ("_engine_run_backward", "backward", "grad"):
@@ -32,54 +38,73 @@ def kind_of(frame: FrameType | None) -> str:
         return OTHER
     if is_polling(frame):
         return WAIT
-    method = _methods_called(code).get(frame.f_lasti)
+    method = _methods_called(code).get(frame.offset)
     if method == "wait":
         return COMMUNICATION if "torch/distributed/" in code.co_filename else WAIT
     return SYNCHRONIZE if method in _SYNCHRONIZING else OTHER
 
 
-def is_polling(frame: FrameType | None) -> bool:
+def is_polling(frame: Frame | None) -> bool:
     """Return whether the frame is in a loop such as `while not work.is_completed(): time.sleep(0.01)`."""
-    if frame is not None and frame.f_code.co_filename.endswith("torch/cuda/streams.py"):  # As in Event.query().
-        frame = frame.f_back
-    if frame is None or _POLLING.isdisjoint(frame.f_code.co_names):
+    if frame is not None and frame.file.endswith("torch/cuda/streams.py"):  # As in Event.query().
+        frame = frame.caller
+    if frame is None or _POLLING.isdisjoint(frame.code.co_names):
         return False
-    return any(frame.f_lasti in loop for loop in _polling_loops(frame.f_code))
+    return any(frame.offset in loop for loop in _polling_loops(frame.code))
 
 
-def is_sleeping(frame: FrameType | None) -> bool:
+def is_sleeping(frame: Frame | None) -> bool:
     """Return whether the frame is in a call that only sleeps, and so has given no work to a library's threads."""
     if frame is None:
         return False
-    return frame.f_code.co_filename.endswith(_SLEEPING_FILES) or frame.f_lineno in _sleeping_lines(frame.f_code)
+    return frame.file.endswith(_SLEEPING_FILES) or _line_names(frame, _SLEEPING)
 
 
-def may_capture_a_graph(frame: FrameType | None) -> bool:
+def is_in_timed_sleep(frame: Frame | None) -> bool:
+    return frame is not None and _line_names(frame, _TIMED_SLEEP)
+
+
+def waits_on_a_socket(frame: Frame | None) -> bool:
+    """Return whether the frame is in a call of a socket, or in an event loop that waits for its sockets."""
+    if frame is None or kind_of(frame) != OTHER:
+        return False
+    in_event_loop = (
+        frame.file.endswith("/selectors.py") and frame.caller is not None and "/asyncio/" in frame.caller.file
+    )
+    return in_event_loop or frame.file.endswith(_SOCKET_FILES) or _line_names(frame, _SOCKET_CALLS)
+
+
+def waits_for_an_http_reply(frame: Frame | None) -> bool:
+    return waits_on_a_socket(frame) and any(path in each.file for each in outwards(frame) for path in _HTTP_CLIENTS)
+
+
+def may_capture_a_graph(frame: Frame | None) -> bool:
     """Return whether any caller speaks of graphs. Only CUDA knows for sure, and asking it could break the capture."""
-    while frame is not None:
-        code = frame.f_code
-        names = " ".join(code.co_names).lower()
-        if "torch/autograd/" not in code.co_filename and ("graph" in names or "capture" in names):
+    for each in outwards(frame):
+        names = " ".join(each.code.co_names).lower()
+        if "torch/autograd/" not in each.file and ("graph" in names or "capture" in names):
             return True
-        frame = frame.f_back
     return False
 
 
+def _line_names(frame: Frame, names: frozenset[str]) -> bool:
+    """Return whether the line that the frame stands on uses one of these names."""
+    return not names.isdisjoint(frame.code.co_names) and frame.line in _lines_naming(frame.code, names)
+
+
 @functools.lru_cache(maxsize=256)
-def _sleeping_lines(code: CodeType) -> set[int | None]:
-    if _SLEEPING.isdisjoint(code.co_names):
-        return set()
+def _lines_naming(code: CodeType, names: frozenset[str]) -> set[int | None]:
     offsets = [
-        each.offset for each in dis.get_instructions(code) if each.opcode in dis.hasname and each.argval in _SLEEPING
+        each.offset for each in dis.get_instructions(code) if each.opcode in dis.hasname and each.argval in names
     ]
     return {line for start, end, line in code.co_lines() if any(start <= offset < end for offset in offsets)}
 
 
-def _waits_for_a_tensor(frame: FrameType) -> bool:
+def _waits_for_a_tensor(frame: Frame) -> bool:
     """Functional collectives, which DTensor uses, wait in an operator."""
-    caller = frame.f_back
-    in_operator = frame.f_code.co_filename.endswith("torch/_ops.py")
-    return in_operator and caller is not None and caller.f_code.co_name == "wait_tensor"
+    caller = frame.caller
+    in_operator = frame.file.endswith("torch/_ops.py")
+    return in_operator and caller is not None and caller.function == "wait_tensor"
 
 
 @functools.lru_cache(maxsize=256)

@@ -12,18 +12,21 @@ from watchdog.hook.record import BEATS, STEP
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any, NoReturn, ParamSpec, TypeVar
+    from typing import Any, NoReturn, TypeVar, overload
 
     from watchdog.hook.link import Link
 
-    P = ParamSpec("P")
-    R = TypeVar("R")
+    F = TypeVar("F", bound=Callable[..., Any])
 
-_cells: Any = None  # None until the hook starts, so that the first beat falls into the slow path.
+_SLOW_BEATS = 100
+_cells: Any = None  # None until the hook has started, or has failed to.
+# The same cells, or None to send the next beat down the slow path, which also notes the thread that beats.
+_fast_cells: Any = None
 _beats = 0  # As in the cells, from which it is slow to read.
 _link: Link | None = None
 _starting = _thread.allocate_lock()
-_forked = False
+_is_inert = False  # A forked child of one rank among several.
+_handles_forks = False
 
 
 def beat(step: object = None) -> None:
@@ -31,18 +34,38 @@ def beat(step: object = None) -> None:
     global _beats
     try:
         if type(step) is int:
-            _cells[STEP] = step
+            _fast_cells[STEP] = step
         elif step is not None:
-            _cells[STEP] = _label(step)
-        _cells[BEATS] = _beats = _beats + 1
+            _fast_cells[STEP] = _label(step)
+        _fast_cells[BEATS] = _beats = _beats + 1
         return
-    except (TypeError, ValueError):  # Not started yet, or the step needs more than 64 bits.
+    except (TypeError, ValueError):  # There are no fast cells, or the step needs more than 64 bits.
         pass
     _start()
-    if _cells is not None:
-        label = _label(step)
-        _cells[STEP] = label if abs(label) < 2**63 else record.NO_STEP
-        _cells[BEATS] = _beats = _beats + 1
+    count_beat(step)
+    _follow_caller()
+
+
+def count_beat(step: object) -> None:
+    """Beat on behalf of the training thread."""
+    global _beats, _fast_cells
+    if (cells := _cells) is not None:
+        if step is not None:
+            label = _label(step)
+            cells[STEP] = label if abs(label) < 2**63 else record.NO_STEP
+        cells[BEATS] = _beats = _beats + 1
+        if _beats >= _SLOW_BEATS:
+            _fast_cells = cells
+
+
+def _follow_caller() -> None:
+    if _link is not None:
+        _link.probe.thread.follow_caller()
+
+
+def _ask_who_beats() -> None:
+    global _fast_cells
+    _fast_cells = None
 
 
 def _label(step: Any) -> int:
@@ -70,6 +93,8 @@ def init(job: str | None = None, rank: int | None = None, world_size: int | None
 
         _link.announced = True
         recorder_settings.turn_on_here()
+        if not _beats:
+            _follow_caller()
 
 
 def join(place: tuple[int, int] | None, forked_too: bool = True, is_worker: bool = False) -> Link | None:
@@ -77,6 +102,8 @@ def join(place: tuple[int, int] | None, forked_too: bool = True, is_worker: bool
     if forked_too:
         _become_a_rank()
     _start({"hint": place, "is_worker": is_worker})
+    if not _beats:
+        _follow_caller()
     return _link
 
 
@@ -85,10 +112,10 @@ def current_link() -> Link | None:
 
 
 def _become_a_rank() -> None:
-    """A forked child of a rank is inert until it asks not to be."""
-    global _cells, _beats, _forked
-    if _forked:
-        _cells, _beats, _forked = None, 0, False
+    """An inert child stays so until it asks not to be."""
+    global _cells, _fast_cells, _beats, _is_inert
+    if _is_inert:
+        _cells, _fast_cells, _beats, _is_inert = None, None, 0, False
 
 
 def done() -> None:
@@ -109,7 +136,7 @@ def abort(reason: object = "", restart: bool = True) -> NoReturn:
         _start()
         if _link is not None:
             _link.report_abort(str(reason), bool(restart))
-        if _link is None or _link.cells[record.REASON_OWED]:
+        if _link is None or _link.cells[record.VERDICT_UNHEARD]:
             reasons.leave(f"meshdog: a rank aborted the job: {reason}", recoverable=bool(restart))
     finally:
         # Not SystemExit: it can be caught, and ends only the thread that raises it.
@@ -121,9 +148,22 @@ class phase:
 
     `timeout` is seconds or a duration such as "20m", and defaults to the `busy` timeout. With
     `protect`, a rank that is working in the phase may finish it before a broken job is ended.
+    As a decorator without brackets, it takes the function's name.
     """
 
-    def __init__(self, name: str, timeout: float | str | None = None, protect: bool = False) -> None:
+    if TYPE_CHECKING:
+
+        @overload
+        def __new__(cls, name: F) -> F: ...  # type: ignore[misc]
+        @overload
+        def __new__(cls, name: str = ..., timeout: float | str | None = None, protect: bool = False) -> phase: ...
+
+    def __new__(cls, name: Any = "", timeout: Any = None, protect: bool = False) -> Any:
+        if callable(name) or isinstance(name, (classmethod, staticmethod)):
+            return cls(str(getattr(name, "__name__", type(name).__name__)), timeout, protect)(name)
+        return super().__new__(cls)
+
+    def __init__(self, name: Any = "phase", timeout: float | str | None = None, protect: bool = False) -> None:
         self.name, self.timeout, self.protect = name, timeout, protect
 
     def __enter__(self) -> None:
@@ -135,25 +175,14 @@ class phase:
         if _link is not None:
             _link.phases.leave(self)
 
-    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
-        import functools
-        import inspect
+    def __call__(self, function: F) -> F:
+        from watchdog.hook.decorators import run_within
 
-        @functools.wraps(function)
-        def plain(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return function(*args, **kwargs)
-
-        @functools.wraps(function)
-        async def awaiting(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return await function(*args, **kwargs)  # type: ignore[misc]
-
-        return awaiting if inspect.iscoroutinefunction(function) else plain  # type: ignore[return-value]
+        return run_within(self, function)  # type: ignore[no-any-return]
 
 
 def _start(given: dict[str, Any] | None = None, daemon: bool = False) -> None:
-    global _cells, _link
+    global _cells, _link, _handles_forks
     if _link is not None and given:
         _link.identity.override(given)
         if daemon:
@@ -163,23 +192,39 @@ def _start(given: dict[str, Any] | None = None, daemon: bool = False) -> None:
     try:
         from watchdog.hook.link import start_link
 
-        _link = start_link(given or {}, daemon)
-        if _link is not None:
-            os.register_at_fork(after_in_child=_go_inert)
+        _link = start_link(given or {}, daemon, _ask_who_beats)
+        if _link is not None and not _handles_forks:
+            _handles_forks = True
+            os.register_at_fork(before=_around_fork, after_in_parent=_around_fork, after_in_child=_after_fork_in_child)
     except Exception as error:
-        if sys.stderr is not None:
-            print(f"meshdog: this process is not watched: the hook failed: {error!r}", file=sys.stderr)
+        _say_not_watched(error)
     finally:
         _cells = _link.cells if _link is not None else _private_cells()
         _starting.release()
+
+
+def _say_not_watched(error: Exception) -> None:
+    """With no import, since that may be what has failed."""
+    try:
+        if sys.__stderr__ is not None and os.get_inheritable(2):
+            os.write(2, f"meshdog: this process is not watched: the hook failed: {error!a}\n".encode())
+    except Exception:
+        pass
 
 
 def _private_cells() -> memoryview:
     return memoryview(bytearray(record.SIZE)).cast("q")
 
 
-def _go_inert() -> None:
-    global _cells, _link, _forked
+def _around_fork() -> None:
+    if _link is not None:
+        _link.hide_from_fork()
+
+
+def _after_fork_in_child() -> None:
+    """The child of a job's only rank may be a trial or a rank of its own, so its first call starts the hook anew."""
+    global _cells, _fast_cells, _beats, _link, _is_inert
     if _link is not None:
         _link.abandon()
-        _cells, _link, _forked = _private_cells(), None, True
+        _is_inert = not _link.identity.is_alone
+        _cells, _fast_cells, _beats, _link = _private_cells() if _is_inert else None, None, 0, None

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import time
 from typing import Any
 
 from watchdog.hook import call_kinds, groups, recorders
@@ -12,6 +11,7 @@ from watchdog.hook.recorder_settings import why_unreadable
 from watchdog.hook.stacks import Frame
 from watchdog.hook.stderr import say_once
 from watchdog.hook.training_thread import TrainingThread
+from watchdog.hook.unpatched import time
 
 _REST_PER_POLL = 200  # A large job's status takes milliseconds to dump, so polls are spaced by what they cost.
 _LONGEST_REST_S = 1.0
@@ -126,7 +126,8 @@ class Collectives:
                     suffix = f":{backend}" if len(backends) > 1 and not is_on_gpu(backend) else ""
                     progress = rings[backend].progress(name, members, groups.issued(backends[backend]), stack)
                     description = getattr(group, "group_desc", None)
-                    described.append(groups.describe(name + suffix, members, description) | progress)
+                    timeout = {"timeout_s": groups.chosen_timeout_of(backend, backends[backend])}
+                    described.append(groups.describe(name + suffix, members, description) | progress | timeout)
         except Exception:
             return []
         return described

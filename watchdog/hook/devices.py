@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import posix
 from collections.abc import Mapping
 
 NVIDIA_MAJOR = 195
@@ -12,9 +13,9 @@ def permitted_minors() -> list[int]:
     """`access` asks the device cgroup too, which is how Slurm hides the GPUs of other jobs."""
     minors = []
     with contextlib.suppress(OSError):
-        for name in os.listdir("/dev"):
-            if name.startswith("nvidia") and name[6:].isdecimal() and os.access(f"/dev/{name}", os.R_OK | os.W_OK):
-                device = os.stat(f"/dev/{name}").st_rdev
+        for name in posix.listdir("/dev"):
+            if name.startswith("nvidia") and name[6:].isdecimal() and posix.access(f"/dev/{name}", os.R_OK | os.W_OK):
+                device = posix.stat(f"/dev/{name}").st_rdev
                 minors += [os.minor(device)] if os.major(device) == NVIDIA_MAJOR else []
     return sorted(set(minors))[:256]
 

@@ -1,15 +1,17 @@
 """This rank's process groups, from torch's private tables."""
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
+from watchdog.hook import frames
 from watchdog.hook.stacks import clean
 
 GLOO = "gloo"
 LEGACY_NCCL = "nccl"  # The backend up to torch 2.14. The one that replaces it calls itself "nccl2".
+_CREATING = "_new_process_group_helper"
 _DEFAULT_DESCRIPTIONS = ("default_pg", "undefined", "mesh_default")
 
 
@@ -65,6 +67,14 @@ def timeout_s(backend: Any) -> float | None:
         return None
 
 
+def chosen_timeout_of(name: str, backend: Any) -> float:
+    """Return a backend's timeout if the script chose it, and 0 if it is torch's default."""
+    constants = sys.modules.get("torch.distributed.constants")
+    default = getattr(constants, "default_pg_nccl_timeout" if is_on_gpu(name) else "default_pg_timeout", None)
+    seconds = timeout_s(backend) or 0
+    return 0 if default is None or seconds == default.total_seconds() else seconds
+
+
 def members(group: Any) -> list[int]:
     return list(distributed().get_process_group_ranks(group))
 
@@ -76,16 +86,17 @@ def describe(name: str, ranks: list[int], description: str | None) -> dict[str, 
     return {"name": name, "members": [] if whole_job else ranks, "description": clean(text, 80)}
 
 
-def being_created(frame: FrameType | None) -> dict[str, Any] | None:
-    """Return the group whose members `new_group` is waiting to meet, if the frame is inside that call."""
-    for _ in range(3):
-        if frame is None:
-            break
-        if frame.f_code.co_name == "_new_process_group_helper" and frame.f_code.co_argcount:
-            given = frame.f_locals
-            if given.get("group_rank") is None:  # It is no member.
-                break
-            ranks, name = list(given["global_ranks_in_group"]), str(given["group_name"])
-            return describe(name, ranks, given.get("group_desc")) | {"creating": True}
-        frame = frame.f_back
-    return None
+def is_initialising(frame: frames.Frame | None) -> bool:
+    """Return whether a thread is inside `init_process_group`."""
+    return any(each.function == "init_process_group" for each in frames.outwards(frame))
+
+
+def being_created(ident: int, frame: frames.Frame | None) -> dict[str, Any] | None:
+    """Return the group whose members `new_group` is waiting to meet, if that thread is inside that call."""
+    if all(each.function != _CREATING for each in itertools.islice(frames.outwards(frame), 3)):
+        return None
+    given = frames.variables_of(ident, _CREATING)
+    if given.get("group_rank") is None:  # It is no member.
+        return None
+    ranks, name = list(given["global_ranks_in_group"]), str(given["group_name"])
+    return describe(name, ranks, given.get("group_desc")) | {"creating": True}

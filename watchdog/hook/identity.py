@@ -1,7 +1,9 @@
 """Which job and rank this process is. Asked again and again, since launchers set variables late."""
 
 import contextlib
+import io
 import os
+import posix
 import sys
 from typing import Any
 
@@ -17,10 +19,12 @@ class Identity:
     def __init__(self, given: dict[str, Any]) -> None:
         self.hint: tuple[int, int] | None = None  # From a framework. It yields only to torch itself, and to init().
         self.is_worker = bool(given.get("is_worker"))  # Of some pool. On its own, it is only observed.
+        self.is_in_pool = False  # Its stack shows that it is a process pool's worker.
         self._given: dict[str, Any] = {}
         self._from_torch: tuple[int, int] | None = None  # Outlives the process group, as between two fits.
         self._store = ("", "")
         self._namespace = _pod_namespace()
+        self._network = _network_namespace()
         self._gpu_minors = devices.permitted_minors()
         self._overrides = 0  # Counted, since what was given may be tensors, which do not compare plainly.
         self._kept: tuple[object, dict[str, Any]] = (None, {})
@@ -30,6 +34,11 @@ class Identity:
         self.hint = given.get("hint", self.hint)
         self._given = self._given | {key: value for key, value in given.items() if value is not None}
         self._overrides += 1
+
+    @property
+    def is_alone(self) -> bool:
+        """Return whether it was the only rank of its job, when last resolved."""
+        return bool(self._kept[1].get("world_size", 1) == 1)
 
     def resolve(self) -> dict[str, Any]:
         """Worked out afresh only after a change, since the trainer waits for the GIL meanwhile."""
@@ -50,6 +59,7 @@ class Identity:
         name, run_id = self._given.get("job") or env.get("MESHDOG_JOB", ""), env.get("TORCHELASTIC_RUN_ID", "none")
         scheduler = env.get("SLURM_JOB_ID") or self._namespace
         local_rank, local_size = launchers.local_place(env)
+        is_alone = place is None or place[1] == 1
         return {
             "name": _text(name),
             "nickname": _text(env.get("SLURM_JOB_NAME") or ("" if run_id == "none" else run_id)),
@@ -58,6 +68,8 @@ class Identity:
             "run": _text(launchers.run_id(env)) if not (port or name) else "",
             "host": _text(host),
             "port": _text(port),
+            "network": self._network,
+            "in_pool": self.is_in_pool and is_alone,
             "peers": [_text(each) for each in launchers.hosts(env)],
             "rank": place[0] if place else None,
             "world_size": place[1] if place else 1,
@@ -71,7 +83,7 @@ class Identity:
                 for key, value in env.items()
                 if key.startswith("MESHDOG_") and key not in _NOT_FOR_THE_DAEMON
             }
-            | ({"MESHDOG_MODE": "observe"} if self.is_worker and (place is None or place[1] == 1) else {}),
+            | ({"MESHDOG_MODE": "observe"} if self.is_worker and is_alone else {}),
         }
 
     def _ask_torch(self) -> None:
@@ -118,9 +130,16 @@ def _text(value: object, limit: int = 200) -> str:
     return str(value)[:limit].encode(errors="backslashreplace").decode()[:1200]
 
 
+def _network_namespace() -> int:
+    try:
+        return posix.stat("/proc/thread-self/ns/net").st_ino
+    except OSError:
+        return 0
+
+
 def _pod_namespace() -> str:
     try:
-        with open("/var/run/secrets/kubernetes.io/serviceaccount/namespace") as file:
-            return file.read().strip()
+        with io.FileIO("/var/run/secrets/kubernetes.io/serviceaccount/namespace") as file:
+            return file.read().decode(errors="replace").strip()
     except OSError:
         return ""

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 
 Env = Mapping[str, str]
 MAX_HOSTS = 3  # One is enough to meet the rest.
-TORCHRUN = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 
 # The nearest launcher first: under `srun torchrun`, Slurm's variables describe torchrun.
 _PLACES = (

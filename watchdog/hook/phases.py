@@ -1,13 +1,12 @@
 """The phases that are open in this process, published as the one whose budget applies."""
 
 import math
-import mmap
-import threading
 from typing import Any, NamedTuple
 
 from watchdog.hook import record
 from watchdog.hook.durations import parse_duration
 from watchdog.hook.stderr import say_once
+from watchdog.hook.unpatched import thread
 
 
 class _Open(NamedTuple):
@@ -17,20 +16,20 @@ class _Open(NamedTuple):
 
 
 class Phases:
-    def __init__(self, memory: mmap.mmap, cells: memoryview) -> None:
+    def __init__(self, memory: memoryview, cells: memoryview) -> None:
         self._memory, self._cells = memory, cells
         self._open: list[_Open] = []
-        self._lock = threading.RLock()  # Re-entrant: a signal handler may open a phase.
+        self.lock = thread.RLock()  # Re-entrant: a signal handler may open a phase.
 
     def enter(self, phase: Any) -> None:
-        with self._lock:
-            self._open.append(_Open(phase, threading.get_ident(), _budget_ms(phase)))
+        with self.lock:
+            self._open.append(_Open(phase, thread.get_ident(), _budget_ms(phase)))
             self._publish()
 
     def leave(self, phase: Any) -> None:
-        with self._lock:
+        with self.lock:
             mine = [index for index, entry in enumerate(self._open) if entry.phase is phase]
-            here = [index for index in mine if self._open[index].thread == threading.get_ident()]
+            here = [index for index in mine if self._open[index].thread == thread.get_ident()]
             if mine:
                 del self._open[(here or mine)[-1]]
             self._publish()
@@ -40,7 +39,7 @@ class Phases:
         longest = max(innermost, key=_length, default=None)
         if longest is not None:
             name = str(longest.phase.name).encode(errors="replace")[: record.PHASE_NAME_BYTES]
-            self._memory[record.PHASE_NAME_OFFSET :] = name.ljust(record.PHASE_NAME_BYTES, b"\0")
+            self._memory[record.PHASE_NAME] = name.ljust(record.PHASE_NAME_BYTES, b"\0")
         # The change comes first, so that the daemon never sets an old gap against the new budget.
         self._cells[record.PHASE_CHANGES] += 1
         self._cells[record.PHASE_PROTECTED] = any(entry.phase.protect for entry in self._open)

@@ -1,51 +1,67 @@
 """What the hook's thread finds out about the trainer: a little at every tick, more when asked."""
 
 import contextlib
-import threading
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
-from watchdog.hook import call_kinds, groups, record, stacks
+from watchdog.hook import call_kinds, frames, groups, pools, record, stacks
 from watchdog.hook.collectives import Collectives
-from watchdog.hook.exits import is_interactive
+from watchdog.hook.frames import Frame
 from watchdog.hook.groups import distributed
+from watchdog.hook.identity import Identity
+from watchdog.hook.prompts import prompt_of
 from watchdog.hook.training_thread import PythonCpu, TrainingThread
+from watchdog.hook.unpatched import thread
 
 _MARKS = 16
 _BEATS_BEFORE_MARKS = 3
 _STILL_S = 0.05  # Less than a tick: the training thread has not run since the last one.
+_LOCK_WAIT_S = 1
+_MAX_THREADS, _TICKS_PER_SEARCH = 64, 3
 
 
 class Probe:
-    def __init__(self, cells: memoryview) -> None:
+    def __init__(self, cells: memoryview, identity: Identity, on_thread_error: Callable[[BaseException], None]) -> None:
         self.exiting = False
-        self._cells = cells
-        self._thread = TrainingThread()
+        self.looking = thread.RLock()  # Held while the hook is inside torch, or holds an object of the program's.
+        self.thread = TrainingThread(on_thread_error)
+        self._cells, self._identity = cells, identity
         self._python_cpu = PythonCpu()
-        self._collectives = Collectives(self._thread)
-        self._in_torch = threading.RLock()
+        self._collectives = Collectives(self.thread)
         self._marks: deque[tuple[int, int, int]] = deque(maxlen=_MARKS)
         self._counts_only_collectives: bool | None = None
+        self._had_groups = distributed() is not None
+        self._beats_at_destruction: int | None = None
+        self._calm_ticks = 0
+        self._tasks = pools.Tasks(main := frames.frame_of(self.thread.main))
+        identity.is_in_pool = pools.is_pool_worker(main)
 
-    def leave_torch_alone(self) -> None:
-        """A thread that is inside torch when the interpreter ends would abort the process."""
+    def leave_the_program_alone(self) -> None:
+        """Stop touching torch and the program's objects, since the interpreter is about to end the hook's thread.
+
+        Inside torch that would abort the process, and an object that the thread held would never be finalised.
+        """
         self.exiting = True
-        if self._in_torch.acquire(timeout=1):
-            self._in_torch.release()
+        if self.looking.acquire(timeout=_LOCK_WAIT_S):
+            self.looking.release()
 
-    def tick(self) -> None:
-        cells, thread, collectives = self._cells, self._thread, self._collectives
-        with self._in_torch:
-            has_groups = not self.exiting and distributed() is not None
-            frame = thread.look(closely=has_groups)
-            cells[record.DEBUGGER] = stacks.is_debugged(frame) or is_interactive()
-            is_still, still_ms = thread.still_s > _STILL_S, int(thread.still_s * 1000)
-            sleeps = is_still and collectives.pending_gpu_groups > 0 and call_kinds.is_sleeping(frame)
-            del frame  # A frame keeps its tensors alive.
-            if not self.exiting:
-                self._poll()
-                self._mark()
-        communicating, pending = thread.kind == call_kinds.COMMUNICATION, has_groups and collectives.pending
+    def tick(self, has_crashed: bool) -> None:
+        """The caller holds `looking`."""
+        cells, training, collectives = self._cells, self.thread, self._collectives
+        has_groups = not self.exiting and distributed() is not None
+        frame = training.look(closely=has_groups)
+        self._look_for_prompts(frame)
+        self._look_for_idling(frame)
+        is_still, still_ms = training.still_s > _STILL_S, int(training.still_s * 1000)
+        sleeps = is_still and collectives.pending_gpu_groups > 0 and call_kinds.is_sleeping(frame)
+        if not self.exiting:
+            self._poll()
+            self._mark()
+            self._look_for_the_end_of_training(has_groups, groups.is_initialising(frame), has_crashed)
+        communicating, pending = training.kind == call_kinds.COMMUNICATION, has_groups and collectives.pending
+        cells[record.SOCKET_TICKS] += self._waits_on_a_socket(frame)
+        cells[record.ASLEEP_MS] = still_ms if call_kinds.is_in_timed_sleep(frame) else 0
         cells[record.STILL_MS] = still_ms + 1 if has_groups else 0
         cells[record.WAITING] = communicating or (pending and is_still)
         cells[record.WAITING_TICKS] += communicating or pending
@@ -54,29 +70,71 @@ class Probe:
         cells[record.SPINNING_GROUPS] = collectives.pending_gpu_groups if sleeps else 0
         cells[record.TICKS] += 1
 
+    def _waits_on_a_socket(self, frame: Frame | None) -> bool:
+        """Itself, or through another thread whose result it may be waiting for."""
+        if call_kinds.waits_on_a_socket(frame):
+            return True
+        if frame is None or not frame.file.endswith("/threading.py") or self._cells[record.TICKS] % _TICKS_PER_SEARCH:
+            return False
+        return any(
+            call_kinds.waits_for_an_http_reply(frames.frame_of(each)) for each in frames.threads()[:_MAX_THREADS]
+        )
+
+    def _look_for_prompts(self, frame: Frame | None) -> None:
+        ident, main = self.thread.ident, self.thread.main
+        found = prompt_of(ident, frame)
+        if not found and ident != main:
+            found = prompt_of(main, frames.frame_of(main))
+        self._cells[record.DEBUGGER] = found
+
+    def _look_for_idling(self, frame: Frame | None) -> None:
+        cells, beats = self._cells, self._cells[record.BEATS]
+        is_done = cells[record.DONE_AT] == beats + 1
+        cells[record.BETWEEN_TASKS] = self._tasks.look(frame, beats, is_done, self._identity.is_alone)
+
+    def _look_for_the_end_of_training(self, has_groups: bool, is_initialising: bool, has_crashed: bool) -> None:
+        """A `finally` block destroys the group too, so two ticks must see no exception on its way out."""
+        cells = self._cells
+        if has_groups or is_initialising:
+            self._beats_at_destruction, self._calm_ticks, cells[record.GROUPS_DESTROYED_AT] = None, 0, 0
+        elif self._had_groups:
+            self._beats_at_destruction = cells[record.BEATS]
+        self._had_groups = has_groups
+        if self._beats_at_destruction is not None and not cells[record.GROUPS_DESTROYED_AT]:
+            is_failing = has_crashed or frames.exception_in_flight(self.thread.ident) is not None
+            self._calm_ticks = 0 if is_failing else self._calm_ticks + 1
+            if self._calm_ticks >= 2:
+                cells[record.GROUPS_DESTROYED_AT] = self._beats_at_destruction + 1
+
     def snapshot(self, collectives: bool, newest_failed: bool = False) -> dict[str, Any]:
-        frame = stacks.frame_of(*self._thread.idents)
-        stack, kind = stacks.walk(frame), call_kinds.kind_of(frame)
-        described, created = None, 0
-        with self._in_torch:
-            if collectives and not self.exiting:
-                self._poll(at_once=True)
-                may_capture = call_kinds.may_capture_a_graph(self._thread.look(closely=distributed() is not None))
-                described = self._collectives.describe(stack, newest_failed, may_capture)
-                with contextlib.suppress(Exception):
-                    created = groups.created()
-                    described += filter(None, [groups.being_created(frame)])
-        del frame
-        error = stacks.exception_in_flight(self._thread.idents[0])
-        return {
-            "stack": stack,
+        frame = self.thread.frame()
+        kind = call_kinds.kind_of(frame)
+        snapshot = {
+            "stack": (stack := stacks.walk(frame)),
             "communicating": kind == call_kinds.COMMUNICATION,
             "call": kind,
-            "groups": described,
-            "groups_created": created,
-            "in_flight": stacks.describe(error) if error is not None else None,
             "marks": list(self._marks),
         }
+        # A crashing trainer comes here too, and must not wait for a dump that has hung.
+        if self.looking.acquire(timeout=_LOCK_WAIT_S):
+            try:
+                if not self.exiting:
+                    error = frames.exception_in_flight(self.thread.ident)
+                    snapshot["in_flight"] = stacks.describe(error) if error is not None else None
+                    del error
+                    snapshot |= self._describe_groups(frame, stack, newest_failed) if collectives else {}
+            finally:
+                self.looking.release()
+        return snapshot
+
+    def _describe_groups(self, frame: Frame | None, stack: list[stacks.Frame], newest_failed: bool) -> dict[str, Any]:
+        self._poll(at_once=True)
+        may_capture = call_kinds.may_capture_a_graph(self.thread.look(closely=distributed() is not None))
+        described, created = self._collectives.describe(stack, newest_failed, may_capture), 0
+        with contextlib.suppress(Exception):
+            created = groups.created()
+            described += filter(None, [groups.being_created(self.thread.ident, frame)])
+        return {"groups": described, "groups_created": created}
 
     def _poll(self, at_once: bool = False) -> None:
         cells, collectives = self._cells, self._collectives

@@ -17,10 +17,6 @@ def _termination_log() -> str | None:
     return chosen or (_TERMINATION_LOG if os.path.isfile(_TERMINATION_LOG) else None)
 
 
-def is_wanted() -> bool:
-    return bool(os.environ.get("TORCHELASTIC_ERROR_FILE") or _termination_log())
-
-
 def leave(text: str, recoverable: bool = False) -> None:
     with contextlib.suppress(OSError):
         if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):

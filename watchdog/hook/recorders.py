@@ -4,12 +4,12 @@ import contextlib
 import json
 import pickle
 import sys
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 from watchdog.hook.entries import Entry, Status, statuses
 from watchdog.hook.groups import GLOO, LEGACY_NCCL
+from watchdog.hook.unpatched import thread
 
 _STATUS_KEY = b'"pg_status":'
 
@@ -52,11 +52,11 @@ def _dump(backend: str, suffix: str, *arguments: bool) -> bytes:
 @contextlib.contextmanager
 def _no_lazy_imports() -> Iterator[None]:
     """To name frames, a dump looks for `torch._inductor`, and would spend seconds importing it in the trainer."""
-    torch, thread = vars(sys.modules["torch"]), threading.get_ident()
+    torch, ours = vars(sys.modules["torch"]), thread.get_ident()
     lazy = torch.get("__getattr__")
 
     def except_for_us(name: str) -> Any:
-        if lazy is None or threading.get_ident() == thread:
+        if lazy is None or thread.get_ident() == ours:
             raise AttributeError(name)
         return lazy(name)
 

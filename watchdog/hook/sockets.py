@@ -1,7 +1,9 @@
 """Where a node's daemon listens, for the hook, the commands and the daemon itself."""
 
+import _socket
 import contextlib
 import os
+import posix
 import socket
 import stat
 import struct
@@ -13,7 +15,7 @@ UNDER_RUN = "_MESHDOG_RUN"  # The pid of `meshdog run`, set for its command.
 
 def user_folder() -> str:
     # Not XDG_RUNTIME_DIR: batch jobs lack it, and it is removed at logout.
-    return f"/tmp/meshdog-{os.geteuid()}"
+    return f"/tmp/meshdog-{posix.geteuid()}"
 
 
 def private_folder() -> str:
@@ -34,10 +36,15 @@ def user_socket() -> str:
     return f"{user_folder()}/meshdog.sock"
 
 
-def peer_credentials(connection: socket.socket) -> tuple[int, int]:
+def peer_credentials(connection: _socket.socket) -> tuple[int, int]:
     """The other end's pid and uid, from the kernel."""
     pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return pid, uid
+
+
+def is_trusted(path: str, connection: _socket.socket) -> bool:
+    """Return whether to talk to whoever listens there. Anyone could have taken two of the default names."""
+    return path not in (user_socket(), ABSTRACT_SOCKET) or peer_credentials(connection)[1] in (0, posix.geteuid())
 
 
 def connect(path: str) -> socket.socket | None:
@@ -46,8 +53,7 @@ def connect(path: str) -> socket.socket | None:
     try:
         connection.setblocking(False)
         connection.connect(path)
-        # Anyone could have taken these two names.
-        if path not in (user_socket(), ABSTRACT_SOCKET) or peer_credentials(connection)[1] in (0, os.geteuid()):
+        if is_trusted(path, connection):
             return connection
     except (OSError, ValueError):
         pass
@@ -63,11 +69,13 @@ def exchange(connection: socket.socket, line: bytes, timeout_s: float) -> bytes:
         return stream.readline()
 
 
+def daemon_paths() -> list[str]:
+    """Return where to look for a daemon, in order."""
+    return list(filter(None, (os.environ.get("MESHDOG_SOCKET"), user_socket(), SYSTEM_SOCKET, ABSTRACT_SOCKET)))
+
+
 def find_daemon() -> socket.socket | None:
-    for path in (os.environ.get("MESHDOG_SOCKET"), user_socket(), SYSTEM_SOCKET, ABSTRACT_SOCKET):
-        if path and (connection := connect(path)):
-            return connection
-    return None
+    return next(filter(None, map(connect, daemon_paths())), None)
 
 
 def absence_notice() -> str:

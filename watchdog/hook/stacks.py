@@ -1,89 +1,53 @@
-"""What the training thread is doing, read from the hook's thread."""
+"""Stacks and exceptions, as the daemon is told of them."""
 
-import gc
+import itertools
 import os
-import sys
 import traceback
-from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
+from watchdog.hook import frames
 from watchdog.hook.call_kinds import C10D
 
 MAX_FRAMES = 64
 _MAX_MESSAGE = 4000
 _POINT_TO_POINT = ("send", "recv", "isend", "irecv", "send_object_list", "recv_object_list")
-_DEBUGGER_LOOPS = {"interaction": ("pdb", "debugger"), "do_wait_suspend": ("pydevd",)}
+_OUR_FOLDER = os.path.dirname(__file__)
 _COLLECTIVE_ERRORS = ("DistBackendError", "DistNetworkError", "DistStoreError")
 _COLLECTIVE_WORDS = ("gloo/transport", "NCCL error", "NCCL communicator", "NCCL Last Error", "monitoredBarrier")
 
 Frame = tuple[str, int, str]
 
 
-def _without_gc(read: Callable[[], dict[int, Any]]) -> dict[int, Any]:
-    # Python 3.11 can deadlock if a collection starts while it holds its lock on the thread list.
-    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
-        return read()
-    gc.disable()
-    try:
-        return read()
-    finally:
-        gc.enable()
-
-
-def current_frames() -> dict[int, FrameType]:
-    return _without_gc(sys._current_frames)
-
-
-def frame_of(*threads: int | None) -> FrameType | None:
-    """The innermost frame of the first of these threads that exists."""
-    frames = current_frames()
-    try:
-        return next((frames[thread] for thread in threads if thread in frames), None)
-    finally:
-        frames.clear()  # It holds this very frame: a cycle that would keep the trainer's tensors alive.
-
-
-def walk(frame: FrameType | None) -> list[Frame]:
+def walk(frame: frames.Frame | None) -> list[Frame]:
     """Innermost first, without the hook's own frames."""
-    stack: list[Frame] = []
-    while frame is not None and len(stack) < MAX_FRAMES:
-        if not frame.f_code.co_filename.startswith(os.path.dirname(__file__)):
-            stack.append((clean(frame.f_code.co_filename, 300), frame.f_lineno or 0, frame.f_code.co_name))
-        frame = frame.f_back
-    return stack
+    theirs = (each for each in frames.outwards(frame) if not each.file.startswith(_OUR_FOLDER))
+    return [(clean(each.file, 300), each.line, each.function) for each in itertools.islice(theirs, MAX_FRAMES)]
 
 
 def clean(text: str, limit: int) -> str:
     return text[:limit].encode(errors="backslashreplace").decode()
 
 
-def is_debugged(frame: FrameType | None) -> bool:
-    while frame is not None:
-        for word in _DEBUGGER_LOOPS.get(frame.f_code.co_name, ()):
-            if word in frame.f_code.co_filename:
-                return True
-        frame = frame.f_back
-    return False
-
-
-def exception_in_flight(thread: int) -> BaseException | None:
-    """The exception that a `finally` or `except` block of that thread is handling."""
-    found = _without_gc(sys._current_exceptions).get(thread)
-    error = found[1] if isinstance(found, tuple) else found
-    return error if isinstance(error, Exception) else None
-
-
 def failed_point_to_point(error: BaseException) -> bool:
-    frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return any(code.co_filename.endswith(C10D) and code.co_name in _POINT_TO_POINT for code in frames)
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(code.co_filename.endswith(C10D) and code.co_name in _POINT_TO_POINT for code in codes)
 
 
 def describe(error: BaseException) -> dict[str, Any]:
+    if inner := _members(error):
+        described = describe(next((each for each in inner if _origin(each) == "own"), inner[0]))
+        group = f"1 of {len(inner)} in {type(error).__name__}: {_message(error)}"
+        return described | {"message": clean(f"{described['message']} ({group})", _MAX_MESSAGE)}
     # A communication error raised while handling the rank's own error is only its consequence.
     if _origin(error) != "own" and error.__context__ is not None and _origin(error.__context__) == "own":
         return describe(error.__context__) if isinstance(error.__context__, Exception) else _describe(error)
     return _describe(error)
+
+
+def _members(error: BaseException) -> tuple[BaseException, ...]:
+    """Return the exceptions of a group. By name, since Python 3.10 has groups only from a library."""
+    is_group = any(each.__name__ == "BaseExceptionGroup" for each in type(error).__mro__)
+    return tuple(getattr(error, "exceptions", ())) if is_group else ()
 
 
 def _describe(error: BaseException) -> dict[str, Any]:

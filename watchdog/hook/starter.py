@@ -40,7 +40,7 @@ def ensure_sidecar() -> None:
 
 
 def import_path() -> list[str]:
-    """This process's, with the user's folders last: a `collectors.py` of theirs would hide ours."""
+    """Return this process's import path with the user's folders last, so that their modules hide none of ours."""
     ours = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     standard = os.path.dirname(os.__file__)
 
@@ -67,6 +67,11 @@ def _wait_or_start(path: str) -> None:
 
 
 def _start(path: str, lock_fd: int) -> None:
-    command = [sys.executable, "-c", _START, path, *import_path()]
+    command = [sys.executable, "-Wignore", "-c", _START, path, *import_path()]
     quiet = subprocess.DEVNULL
-    subprocess.run(command, stdin=quiet, stdout=quiet, pass_fds=[lock_fd], start_new_session=True, check=False)
+    # If the trainer has closed a standard stream, the lock has that stream's number.
+    copy, stderr = fcntl.fcntl(lock_fd, fcntl.F_DUPFD_CLOEXEC, 3), quiet if lock_fd == 2 else None
+    try:
+        subprocess.run(command, stdin=quiet, stdout=quiet, stderr=stderr, pass_fds=[copy], start_new_session=True)
+    finally:
+        os.close(copy)

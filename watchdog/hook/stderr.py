@@ -2,9 +2,11 @@
 
 import contextlib
 import os
-import stat
+import posix
 import sys
+from collections.abc import Iterator
 
+_PATH = "/proc/self/fd/2"
 _said: set[str] = set()
 
 
@@ -15,7 +17,8 @@ def say(text: str) -> None:
 
 def write(lines: str) -> None:
     with contextlib.suppress(OSError):
-        os.write(2, lines.encode())
+        if _is_open():
+            posix.write(2, lines.encode())
 
 
 def say_once(text: str) -> None:
@@ -30,14 +33,31 @@ def flush_streams() -> None:
             stream.flush()
 
 
-def open_handle() -> int:
-    """A descriptor for the daemon, which the caller closes."""
+def _is_open() -> bool:
+    """Return whether descriptor 2 is stderr. Once that is closed, the program's next file gets the number."""
     try:
-        if stat.S_ISFIFO(os.fstat(2).st_mode) and os.readlink("/proc/self/fd/2").startswith("pipe:"):
-            # Not a writer: a frozen daemon must not keep `trainer | tee` from ending.
-            path = "/proc/self/fd/2"
-            if os.access(path, os.W_OK):
-                return os.open(path, os.O_PATH | os.O_CLOEXEC)
-        return os.dup(2)
+        return sys.__stderr__ is not None and posix.get_inheritable(2)
     except OSError:
-        return os.open(os.devnull, os.O_WRONLY | os.O_CLOEXEC)
+        return False
+
+
+@contextlib.contextmanager
+def handle_for_daemon() -> Iterator[int]:
+    """Give a descriptor through which the daemon can write to stderr."""
+    path, flags = (_PATH, os.O_PATH) if _is_open() else (os.devnull, os.O_WRONLY)
+    # A pipe goes as a path and not as a writer: a frozen daemon must not keep `trainer | tee` from ending.
+    if path == _PATH and not _is_reopenable_pipe():
+        yield 2
+        return
+    fd = posix.open(path, flags | os.O_CLOEXEC)
+    try:
+        yield fd
+    finally:
+        posix.close(fd)
+
+
+def _is_reopenable_pipe() -> bool:
+    try:
+        return posix.readlink(_PATH).startswith("pipe:") and posix.access(_PATH, os.W_OK)
+    except OSError:
+        return False

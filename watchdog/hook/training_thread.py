@@ -1,50 +1,81 @@
-"""Whether the training thread still runs Python, and how much CPU time Python's threads use."""
+"""Which thread trains, whether it still runs Python, and how much CPU time Python's threads use."""
 
 import contextlib
-import os
+import ctypes
+import sys
 import threading
-import time
-from types import FrameType
+from collections.abc import Callable
+from typing import Any
 
-from watchdog.hook import call_kinds, stacks
+from watchdog.hook import call_kinds, frames, pools
+from watchdog.hook.frames import Frame
+from watchdog.hook.unpatched import posix, thread, time
 
 _SEMAPHORE_BYTES = 64
 
 
 class TrainingThread:
-    """The thread that started the hook, or the main thread once that one has ended."""
+    """The thread that beats. Before the first beat, and once that thread has ended or has no task, the main thread."""
 
-    def __init__(self) -> None:
-        self.idents = (threading.get_ident(), threading.main_thread().ident)
+    def __init__(self, on_error: Callable[[BaseException], None] = lambda error: None) -> None:
+        self.main = self.ident = self._beating = frames.main_thread()
         self.kind = call_kinds.OTHER
         self.ran_at = time.monotonic()  # When it was last seen to run Python.
-        self._places: list[tuple[int, int, int]] = []
+        self._on_error = on_error
+        self._places: list[tuple[int, int]] = []
         self._pending_call: _PendingCall | None = None
 
     @property
     def still_s(self) -> float:
         return time.monotonic() - self.ran_at
 
-    def look(self, closely: bool) -> FrameType | None:
+    def follow_caller(self) -> None:
+        """Take the calling thread for the one that trains."""
+        self._beating = ident = thread.get_ident()
+        if ident != self.main and (listed := _listed().get(ident)) is not None:
+            _report_errors(listed, self._on_error)
+
+    def frame(self) -> Frame | None:
+        """Return its innermost frame."""
+        self.ident, frame = self._beating, frames.frame_of(self._beating)
+        if self.ident != self.main and (frame is None or pools.is_idle_pool_thread(frame)):
+            self.ident, frame = self.main, frames.frame_of(self.main)
+        return frame
+
+    def look(self, closely: bool) -> Frame | None:
         """Note what it does now, and return its frame. With `closely`, even a tight loop is seen to move."""
-        frames = stacks.current_frames()
-        try:
-            ident = next((each for each in self.idents if each in frames), None)
-            frame = frames.get(ident) if ident is not None else None
-            self.kind = call_kinds.kind_of(frame)
-            watched = {ident}
-            if self.kind == call_kinds.BACKWARD:  # Autograd's threads may run Python on its behalf, as to compile.
-                watched |= frames.keys() - {thread.ident for thread in threading.enumerate() if not _is_native(thread)}
-            places = [(id(each), id(each.f_code), each.f_lasti) for key, each in frames.items() if key in watched]
-        finally:
-            frames.clear()  # It holds this very frame: a cycle that would keep the trainer's tensors alive.
+        watched = [frame := self.frame()]
+        self.kind = call_kinds.kind_of(frame)
+        if self.kind == call_kinds.BACKWARD:  # Autograd's threads may run Python on its behalf, as to compile.
+            started_by_python = {ident for ident, each in _listed().items() if not _is_native(each)}
+            watched += map(frames.frame_of, sorted({*frames.threads()} - started_by_python - {thread.get_ident()}))
+        places = [(id(each.code), each.offset) for each in watched if each is not None]
         ran, self._places = places != self._places, places
-        if closely and ident == self.idents[1]:
+        if self.ident == self.main and (closely or call_kinds.is_in_timed_sleep(frame)):
             self._pending_call = self._pending_call or _PendingCall()
             ran |= self._pending_call.has_run()
         if ran and not call_kinds.is_polling(frame):
             self.ran_at = time.monotonic()
         return frame
+
+
+class _ErrorReporter:
+    """Stands in for the private call with which one `threading.Thread` prints the exception that ends it."""
+
+    def __init__(self, original: Callable[[Any], None], on_error: Callable[[BaseException], None]) -> None:
+        self._original, self._on_error, self._pid = original, on_error, posix.getpid()
+
+    def __call__(self, dying: Any) -> None:
+        self._original(dying)
+        if isinstance(error := sys.exc_info()[1], Exception) and posix.getpid() == self._pid:
+            with contextlib.suppress(Exception):
+                self._on_error(error)
+
+
+def _report_errors(listed: threading.Thread, on_error: Callable[[BaseException], None]) -> None:
+    original = vars(listed).get("_invoke_excepthook")
+    if original is not None and not isinstance(original, _ErrorReporter):
+        vars(listed)["_invoke_excepthook"] = _ErrorReporter(original, on_error)
 
 
 class _PendingCall:
@@ -55,8 +86,6 @@ class _PendingCall:
     """
 
     def __init__(self) -> None:
-        import ctypes
-
         self._api = ctypes.PyDLL(None)
         self._api.calloc.restype = ctypes.c_void_p
         # Never freed, since the last call may run as the interpreter ends.
@@ -82,15 +111,20 @@ class PythonCpu:
     def total_ns(self) -> int:
         readings = {}
         # After a fork, `threading` may still give the parent's id for the main thread, whose id is the pid.
-        for thread in {os.getpid(), *(each.native_id for each in threading.enumerate())} - {threading.get_native_id()}:
+        for task in {posix.getpid(), *(each.native_id for each in _listed().values())} - {thread.get_native_id()}:
             with contextlib.suppress(OSError):
-                if thread is not None:
+                if task is not None:
                     # Linux's id of a thread's clock. pthread_getcpuclockid may crash on a thread that has ended.
-                    readings[thread] = time.clock_gettime_ns(~thread << 3 | 6)
-        self._total_ns += sum(max(0, ns - self._by_thread.get(thread, 0)) for thread, ns in readings.items())
+                    readings[task] = time.clock_gettime_ns(~task << 3 | 6)
+        self._total_ns += sum(max(0, ns - self._by_thread.get(task, 0)) for task, ns in readings.items())
         self._by_thread = readings
         return self._total_ns
 
 
-def _is_native(thread: threading.Thread) -> bool:
-    return type(thread).__name__ == "_DummyThread"
+def _listed() -> dict[int, threading.Thread]:
+    """Return `threading`'s threads by ident. `enumerate()` takes a lock, which gevent may have made a greenlet's."""
+    return dict(getattr(threading, "_active", {}))
+
+
+def _is_native(listed: threading.Thread) -> bool:
+    return type(listed).__name__ == "_DummyThread"

@@ -1,4 +1,4 @@
-"""`Trainer(callbacks=[MeshdogCallback()])` beats at every batch, and declares validation, testing and checkpoints."""
+"""`Trainer(callbacks=[MeshdogCallback()])` beats at every batch, and declares evaluation, checkpoints and a resume."""
 
 import sys
 from typing import Any
@@ -18,9 +18,15 @@ else:
 
 
 class MeshdogCallback(Callback):  # type: ignore[misc]
-    """The timeouts are the phases' budgets, and default to the `busy` timeout. Each batch renews them."""
+    """The timeouts are the phases' budgets, and None is the `busy` timeout. Each batch renews them.
 
-    def __init__(self, evaluation_timeout: Timeout = None, checkpoint_timeout: Timeout = None) -> None:
+    A resume has no limit by default: a stateful loader may read every batch that was trained, with no hook.
+    """
+
+    def __init__(
+        self, evaluation_timeout: Timeout = None, checkpoint_timeout: Timeout = None, resume_timeout: Timeout = "off"
+    ) -> None:
+        self._resume = Switch(watchdog.phase("resume", resume_timeout))
         self._evaluation = Switch(watchdog.phase("evaluation", evaluation_timeout))
         self._checkpoint = watchdog.phase("checkpoint", checkpoint_timeout, protect=True)
 
@@ -32,9 +38,24 @@ class MeshdogCallback(Callback):  # type: ignore[misc]
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         vars(trainer).pop("save_checkpoint", None)
+        self._resume.off()
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        # Not as the checkpoint is loaded: the strategy is set up in between, and a hang there must still be ended.
+        if trainer.ckpt_path:
+            self._resume.on()
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
+        # DeepSpeed and FSDP load it only after `on_fit_start`.
+        if trainer.state.fn == "fit" and trainer.strategy.restore_checkpoint_after_setup:
+            self._resume.on()
+
+    def on_train_batch_start(self, trainer: Any, *arguments: Any, **options: Any) -> None:
+        self._resume.off()
 
     def on_exception(self, trainer: Any, *arguments: Any) -> None:
         self._evaluation.off()
+        self._resume.off()
 
     def _beat(self, trainer: Any, *arguments: Any, **options: Any) -> None:
         watchdog.beat(trainer.global_step)

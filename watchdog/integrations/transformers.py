@@ -1,4 +1,4 @@
-"""`Trainer(callbacks=[MeshdogCallback()])` beats at every step, and declares evaluation and checkpoints."""
+"""`Trainer(callbacks=[MeshdogCallback()])` beats at every step, and declares evaluation, checkpoints and a resume."""
 
 from typing import Any
 
@@ -9,9 +9,15 @@ from watchdog.integrations.phases import Switch, Timeout
 
 
 class MeshdogCallback(TrainerCallback):  # type: ignore[misc]
-    """The timeouts are the phases' budgets, and default to the `busy` timeout. Each batch renews them."""
+    """The timeouts are the phases' budgets, and None is the `busy` timeout. Each batch renews them.
 
-    def __init__(self, evaluation_timeout: Timeout = None, checkpoint_timeout: Timeout = None) -> None:
+    A resume has no limit by default: on a streamed dataset it reads every batch that was trained, with no event.
+    """
+
+    def __init__(
+        self, evaluation_timeout: Timeout = None, checkpoint_timeout: Timeout = None, resume_timeout: Timeout = "off"
+    ) -> None:
+        self._resume = Switch(watchdog.phase("resume", resume_timeout))
         self._evaluation = Switch(watchdog.phase("evaluation", evaluation_timeout))
         self._checkpoint = Switch(watchdog.phase("checkpoint", checkpoint_timeout, protect=True))
         self._training = False
@@ -22,8 +28,11 @@ class MeshdogCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **options: Any) -> None:
         watchdog.init()
         self._training = True
+        if state.global_step > 0 and not args.ignore_data_skip:
+            self._resume.on()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **options: Any) -> None:
+        self._resume.off()
         self._declare(evaluation=False, checkpoint=False)  # A later callback may have called either off.
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **options: Any) -> None:
@@ -53,6 +62,7 @@ class MeshdogCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_train_end(self, args: Any, state: Any, control: Any, **options: Any) -> None:
         self._training = False
+        self._resume.off()
         self._declare(evaluation=False, checkpoint=False)
 
     def _declare(self, evaluation: bool, checkpoint: bool) -> None:

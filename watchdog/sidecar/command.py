@@ -1,17 +1,20 @@
 """The command of `meshdog run`, with all that it has started."""
 
 import asyncio
+import contextlib
 import signal
+from functools import partial
 
 from collectors.families import Family, ProcessTable
 from collectors.processes import Process, find, read_usage
-from watchdog.core.timers import WorkMeter
-from watchdog.daemon.background import until
+from watchdog.core.meters import WorkMeter
+from watchdog.daemon.background import clock, until
+from watchdog.daemon.enforce import once_readable
 from watchdog.sidecar.launch import is_torchrun_for_several_nodes
 
 _MEASURE_S = 0.25
 _SEARCH_S = 1
-_VERIFY_S = 5
+_VERIFY_S, _KILL_AGAIN_S = 5, 0.02
 
 
 class Command:
@@ -40,9 +43,12 @@ class Command:
     def agents(self, now: float) -> dict[Process, bool]:
         """Each torchrun in it that needs other nodes, and whether that has started workers."""
         if now >= self._search_at:
-            found = [each for each in self._living() if is_torchrun_for_several_nodes(each.arguments())]
-            self._agents = {each: bool(self._table.children(each)) for each in found}
             self._search_at = now + _SEARCH_S
+            try:
+                found = [each for each in self._living() if is_torchrun_for_several_nodes(each.arguments())]
+                self._agents = {each: bool(self._table.children(each)) for each in found}
+            except OSError:
+                self.stir(now)
         return self._agents
 
     def stir(self, now: float) -> None:
@@ -50,18 +56,29 @@ class Command:
 
     def idle_s(self, limit_s: float, now: float) -> float:
         if now - self._measured_at >= min(max(_MEASURE_S, limit_s / 20), 5):
-            usage = read_usage(self._living())
+            try:
+                usage = read_usage(self._living())
+            except OSError:  # Unknown is not idle.
+                self.stir(now)
+                return 0
             self._meter.add(self._usage, usage, now - self._measured_at, limit_s, now)
             self._usage, self._measured_at = usage, now
         return self._measured_at - max(self._active_at, self._meter.worked_at)
 
     async def end(self, grace_s: float) -> None:
         """All of it at once: a shell passes no signal on, and would start its next line."""
-        for process in sorted(self._living(), key=lambda each: each.started):
-            process.send(signal.SIGTERM)
-            process.send(signal.SIGCONT)
-        if not await until(lambda: not self._living(), grace_s):
-            await until(lambda: not self._kill(), _VERIFY_S)
+        for process in sorted(await once_readable(self._living), key=lambda each: each.started):
+            await once_readable(partial(process.send, signal.SIGTERM))
+            await once_readable(partial(process.send, signal.SIGCONT))
+        if not await until(self._has_gone, grace_s):
+            deadline = clock() + _VERIFY_S
+            while await once_readable(self._kill) and clock() < deadline:
+                await asyncio.sleep(_KILL_AGAIN_S)
+
+    def _has_gone(self) -> bool:
+        with contextlib.suppress(OSError):
+            return not self._living()
+        return False
 
     def _kill(self) -> bool:
         living = self._living()

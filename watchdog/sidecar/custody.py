@@ -57,7 +57,7 @@ class Custody:
     def outcome(self) -> Outcome | None:
         if self._ending is not None:
             ending = self._ending[1]
-            return Outcome(ending.verdict.finding, ending.verdict.attempt.nonce, ending.reason)
+            return Outcome(ending.finding, ending.verdict.attempt.nonce, ending.reason)
         return self._before_ranks
 
     async def run(self) -> None:
@@ -92,10 +92,16 @@ class Custody:
             self._ending = None
 
     def _has_gone_on(self, ended: Job, ending: Ending) -> bool:
-        """With a restart, or with another job of the same command."""
+        """With a restart, with another job of the same command, or in the script that started the ended job."""
         jobs = [job for job in self._node.roster.jobs.values() if ending.verdict.finding.restart or job is not ended]
         spared = (rank for job in jobs for rank in job.context.ranks.values() if not rank.holder.condemned)
-        return any(rank.alive or rank.holder.started_at > ending.began for rank in spared)
+        parents = {each for rank in ended.context.ranks.values() for each in rank.ancestors}
+        return any(
+            rank.exit is None
+            or rank.holder.started_at > ending.began
+            or (rank.process in parents and rank.exit.status == 0)
+            for rank in spared
+        )
 
     def _should_end_command(self, now: float) -> bool:
         if self._ending is not None:
@@ -156,10 +162,12 @@ class Custody:
 
     def _record(self, finding: Finding, incident_id: str) -> None:
         answer, node, self._judged = self._muster.answer, self._node, True
+        incident_id = incident_id or self._id  # A keeper of an earlier release may have given none.
         observed = self._observes() or (answer is not None and answer.observe)
         incident = incident_of(incident_id, finding, "observed" if observed else "killed", node.name, os.geteuid())
         scheduler_job = words.printable(launchers.scheduler_job(os.environ), 200)
         node.store.put(incident := replace(incident, job=self._launch.name, scheduler_job=scheduler_job))
+        node.store.counts[incident.kind, incident.action] += 1
         node.alerts.tell(incident, self._muster.line)
         reason = notices.compose(
             f"{'would end' if observed else 'ending'} job {self._launch.name}", finding, incident_id

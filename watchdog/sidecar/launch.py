@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
+from watchdog.core.programs import is_torchrun, torchrun_arguments
 from watchdog.hook import launchers
-from watchdog.hook.launchers import TORCHRUN, whole
+from watchdog.hook.launchers import whole
 
 PORTS = range(21000, 21512)
 _CANDIDATES = 64
@@ -70,7 +71,7 @@ def read_launch(command: Sequence[str], env: Mapping[str, str]) -> Launch:
         place,
         tuple(range(place * each, (place + 1) * each)) if place is not None and each and each <= 64 else (),
         is_torchrun=True,
-        is_embedded=not any(os.path.basename(word) in TORCHRUN for word in command),
+        is_embedded=torchrun_arguments(command) is None,
         port=whole(port),
         is_local=most == 1,
         warning=f"{count} tasks each start a torchrun that expects {most} nodes, so ranks will be duplicated;"
@@ -80,9 +81,7 @@ def read_launch(command: Sequence[str], env: Mapping[str, str]) -> Launch:
 
 def is_torchrun_for_several_nodes(arguments: Sequence[str]) -> bool:
     """Of a running process: torchrun itself, and not a program that has it run somewhere else."""
-    names = [os.path.basename(word) for word in arguments[:4]]
-    itself = bool(names) and names[0].startswith(("python", "torchrun")) and not set(names).isdisjoint(TORCHRUN)
-    return itself and read_launch(arguments, os.environ).most > 1
+    return is_torchrun(arguments) and read_launch(arguments, os.environ).most > 1
 
 
 def _label(*parts: object) -> str:
@@ -102,14 +101,13 @@ class _Parser(argparse.ArgumentParser):
 def _torchrun_options(command: Sequence[str], env: Mapping[str, str]) -> dict[str, str] | None:
     """PET_ variables alone mean that something inside the command will run torchrun's agent."""
     options = {name[4:].lower(): value for name, value in env.items() if name.startswith("PET_")}
-    start = next((index for index, word in enumerate(command) if os.path.basename(word) in TORCHRUN), None)
-    if start is None:
+    if (arguments := torchrun_arguments(command)) is None:
         return options if "nnodes" in options else None
     parser = _Parser(add_help=False)
     for name in _VALUED.split():
         parser.add_argument(f"--{name}", *{"redirects": ["-r"], "tee": ["-t"]}.get(name, []))
     parser.add_argument("script", nargs=argparse.REMAINDER)
-    words = [_with_hyphens(word) for word in command[start + 1 :]]
+    words = [_with_hyphens(word) for word in arguments]
     try:
         parsed = vars(parser.parse_known_args(words)[0])
     except ValueError:  # torchrun will say what is wrong.

@@ -26,8 +26,9 @@ from watchdog.hook.stderr import say
 from watchdog.sidecar import parting
 from watchdog.sidecar.command import Command
 from watchdog.sidecar.custody import Custody
+from watchdog.sidecar.inheritance import fill_closed_streams
 from watchdog.sidecar.launch import read_launch
-from watchdog.sidecar.settings import sidecar_settings
+from watchdog.sidecar.settings import sidecar_settings, spare_state_dir
 from watchdog.sidecar.signals import ENDING, PASSED_ON
 
 _FIRST_RANK_S, _NEXT_RANK_S = 60, 10
@@ -41,6 +42,7 @@ def _serve(main: Coroutine[Any, Any, None]) -> None:
     for number in PASSED_ON:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    fill_closed_streams()
     logging.basicConfig(format="meshdog: %(message)s", level=logging.ERROR)
     allow_many_files()
     try:
@@ -74,6 +76,8 @@ async def _running(settings: Settings) -> AsyncIterator[Node]:
         finally:
             stop.set()
             await asyncio.wait([running])
+            if node.store.unsaved and await node.store.save_elsewhere(spare_dir := spare_state_dir(settings)):
+                say(f"the evidence is in {incident_folder(spare_dir)}, which a reboot may empty")
 
 
 def serve_run(channel_fd: int) -> None:

@@ -101,5 +101,6 @@ class MusterCall:
             return f"no meshdog of this launch answers at {hosts}{key}"
         which = f" (number {ranges(answer.missing, limit=8)})" if answer.missing else ""
         key = "; a node with another key has called" * bool(self._mesh.dropped["key"])
-        nodes = ", ".join(answer.nodes)
+        if not (nodes := ", ".join(answer.nodes)):
+            return f"only {answer.present} of {least} came, and the first expects no more{key}"
         return f"{least - answer.present} of {least} never came{which}; those that did are on {nodes}{key}"

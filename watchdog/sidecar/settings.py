@@ -5,9 +5,11 @@ import os
 import re
 from collections.abc import Callable, Mapping
 
+from watchdog.core.wire import Address
 from watchdog.daemon.config import ConfigError, Settings, load_settings
 from watchdog.daemon.keys import home_key_file, read_keys
 from watchdog.daemon.paths import default_state_dir, sidecars_folder
+from watchdog.daemon.preflight import check_http
 from watchdog.hook import sockets
 from watchdog.sidecar.launch import candidate_ports
 
@@ -28,10 +30,20 @@ def sidecar_settings(
         bind=(host, port) if settings.keyed and host else None,
         ports=(port,) if port else candidate_ports(env, rendezvous),
         # Those of the environment or the file are the node service's.
-        http=settings.http if flags.get("http") else None,
+        http=_usable_http(settings, warn) if flags.get("http") else None,
         socket=settings.socket if flags.get("socket") else "",
         state_dir=_state_dir(settings, warn),
     )
+
+
+def _usable_http(settings: Settings, warn: Callable[[str], None]) -> Address | None:
+    try:
+        if settings.http is not None:
+            check_http(settings.http)
+    except ConfigError as error:
+        warn(f"{error}. Serving no HTTP.")
+        return None
+    return settings.http
 
 
 def _with_key_file(settings: Settings, find: Callable[[], str], warn: Callable[[str], None]) -> Settings:
@@ -46,7 +58,7 @@ def _with_key_file(settings: Settings, find: Callable[[], str], warn: Callable[[
 
 def _state_dir(settings: Settings, warn: Callable[[str], None]) -> str:
     """Nodes may share a home, so by default each has a folder of its own there."""
-    own = re.sub(r"[^\w.-]|^\.", "_", settings.node)
+    own = _folder_name(settings)
     is_default = settings.state_dir == default_state_dir()
     folder = os.path.join(sidecars_folder(settings.state_dir), own) if is_default else settings.state_dir
     try:
@@ -55,7 +67,16 @@ def _state_dir(settings: Settings, warn: Callable[[str], None]) -> str:
             return folder
     except OSError:
         pass
-    fallback = os.path.join(sidecars_folder(f"{sockets.private_folder()}/state"), own)
+    fallback = spare_state_dir(settings)
     if not is_default:
         warn(f"state_dir: cannot write in {folder}; choose another with --state-dir. Using {fallback}.")
     return fallback
+
+
+def spare_state_dir(settings: Settings) -> str:
+    """Return the folder for incidents when the usual one cannot be written. `meshdog explain` looks there too."""
+    return os.path.join(sidecars_folder(f"{sockets.private_folder()}/state"), _folder_name(settings))
+
+
+def _folder_name(settings: Settings) -> str:
+    return re.sub(r"[^\w.-]|^\.", "_", settings.node)

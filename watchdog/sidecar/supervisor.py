@@ -5,20 +5,22 @@ import ctypes
 import errno
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from watchdog.hook import recorder_settings, sockets
 from watchdog.hook.starter import import_path
 from watchdog.hook.stderr import say
+from watchdog.sidecar import inheritance
 from watchdog.sidecar.signals import ENDING, PASSED_ON, Witness
 
 _PR_SET_CHILD_SUBREAPER = 36
+_SI_KERNEL = 0x80  # The origin of a signal that a terminal's key has sent.
 _READY_S = 30
 _SILENT_S = 30  # A sidecar that is winding up says so every second.
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
@@ -32,7 +34,7 @@ class _Sidecar:
         self._channel, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), *import_path()],
+                [sys.executable, "-Wignore", "-c", _START, str(theirs.fileno()), *import_path()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -52,17 +54,6 @@ class _Sidecar:
             return None
 
 
-def _spawn(command: list[str], env: dict[str, str], mask: Iterable[int]) -> int:
-    defaults = (signal.SIGPIPE, signal.SIGXFSZ)  # Python ignores them.
-    try:
-        return os.posix_spawnp(command[0], command, env, setsigmask=mask, setsigdef=defaults)
-    except OSError as error:
-        if error.errno != errno.ENOEXEC:
-            raise
-    shell = ["/bin/sh", shutil.which(command[0]) or command[0], *command[1:]]  # As execvp does with no #! line.
-    return os.posix_spawn(shell[0], shell, env, setsigmask=mask, setsigdef=defaults)
-
-
 class Supervisor:
     def __init__(self, command: Sequence[str], flags: Mapping[str, object], automatic: bool) -> None:
         self._command, self._flags, self._automatic = list(command), flags, automatic
@@ -70,27 +61,40 @@ class Supervisor:
         self._pid: int | None = None
         self._status: int | None = None
         self._sidecar_pid: int | None = None
+        self._interrupted = False  # This process has had a SIGINT.
+        self._ctrl_c_after_command = False
+        self._missed: set[int] = set()  # Signals that came before the command was there to get them.
 
     def run(self) -> int:
+        """Run the command, and return the status to exit with. After Ctrl-C it does not return."""
+        warnings.simplefilter("ignore", ResourceWarning)  # Popen does not know that its children are reaped here.
+        inheritance.fill_closed_streams()
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*PASSED_ON, signal.SIGCHLD})
+        ignored = [signal.SIGCHLD] if signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN else []
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {*PASSED_ON, signal.SIGCHLD})
         with contextlib.closing(Witness(self._command)) as witness:
             env = self._start_sidecar()
+            self._missed = set(signal.sigpending())
             try:
-                self._pid = _spawn(self._command, env, mask)
+                self._process = inheritance.start_command(self._command, env, blocked, ignored)
+                self._pid = self._process.pid
             except OSError as error:
                 say(f"cannot run {self._command[0]}: {error.strerror}; give the command after --")
                 self._status = 127 if error.errno == errno.ENOENT else 126
+            inheritance.release_descriptors()
             self._tell(command=self._pid or 0)
             while self._status is None:
                 self._attend(signal.sigwaitinfo({*PASSED_ON, signal.SIGCHLD}).si_signo, witness)
         self._tell(status=self._status)
         outcome = self._wind_up()
+        # Ctrl-C on every rank may be judged a crash, but whoever pressed it wants no retry.
+        died_of_sigint = self._status == -signal.SIGINT and (self._interrupted or not outcome)
+        if died_of_sigint or self._ctrl_c_after_command:
+            _die_of_sigint()
         return outcome or (self._status if self._status >= 0 else 128 - self._status)
 
     def _start_sidecar(self) -> dict[str, str]:
-        env, ready = dict(os.environ), None
+        env, ready = inheritance.original_environment(), None
         with contextlib.suppress(OSError):
             self._sidecar = _Sidecar()
             self._sidecar_pid = self._sidecar.process.pid
@@ -114,8 +118,10 @@ class Supervisor:
         if number != signal.SIGCHLD and self._pid is not None:
             if number in ENDING:
                 self._tell(signalled=number)
-            if not witness.also_got(number) or os.getpgid(self._pid) != os.getpgrp():
+            if not witness.also_got(number) or number in self._missed or os.getpgid(self._pid) != os.getpgrp():
                 os.kill(self._pid, number)
+            self._missed.discard(number)
+            self._interrupted |= number == signal.SIGINT
         if self._reap():
             say("its sidecar has ended, so the command runs on without it")
             self._sidecar = None
@@ -137,14 +143,32 @@ class Supervisor:
         while self._sidecar is not None and (message := self._sidecar.hear(_SILENT_S)) is not None:
             outcome = message.get("outcome", outcome)
             self._reap()
-            if (info := signal.sigtimedwait(ENDING, 0)) is not None:
-                self._tell(signalled=info.si_signo)
+            self._pass_on_to_sidecar()
         self._reap()
         self._dismiss()
+        self._pass_on_to_sidecar()
         return outcome
+
+    def _pass_on_to_sidecar(self) -> None:
+        if (info := signal.sigtimedwait(ENDING, 0)) is not None:
+            self._tell(signalled=info.si_signo)
+            if info.si_signo == signal.SIGINT:
+                self._interrupted = True
+                self._ctrl_c_after_command |= info.si_code == _SI_KERNEL
 
     def _dismiss(self) -> None:
         if self._sidecar_pid is not None:
             os.kill(self._sidecar_pid, signal.SIGKILL)
             os.waitpid(self._sidecar_pid, 0)
         self._sidecar = self._sidecar_pid = None
+
+
+def _die_of_sigint() -> None:
+    """End this process by SIGINT, since a shell stops its loop or script for that, and not for status 130.
+
+    It returns if the signal is ignored, as it is for a container's first process.
+    """
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+        signal.raise_signal(signal.SIGINT)

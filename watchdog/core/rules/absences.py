@@ -1,5 +1,7 @@
 """Nodes that have fallen silent: whether the job went with them, and what their last word excuses."""
 
+import math
+
 from watchdog.core import words
 from watchdog.core.limits import variable
 from watchdog.core.samples import Activity
@@ -10,6 +12,29 @@ from watchdog.core.wait_graph import Graph
 SILENT_S = 0.7  # A node that is being probed is heard more often than this.
 _SLACK_S = 0.75  # A last word precedes the silence, and ranks finish what they were at after it.
 _UNCONFIRMED_S = 0.2
+_EXIT_S = 5.0  # A killed rank frees its memory before its connections close.
+
+
+def lost_s(absence: Absence) -> float | None:
+    """Return for how long, at most, the node or its ranks have been lost. None if only the daemon may be.
+
+    A silent daemon shows nothing of either. Its kernel must be silent too, or its ranks be seen to be gone.
+    """
+    check, silent_s = absence.check, absence.silent_s
+    if check.ranks_run is not None:
+        return None if check.ranks_run else math.inf
+    if not check.connected and -2 * _SLACK_S <= silent_s - check.closed_s <= _EXIT_S:
+        return math.inf
+    if check.unanswered_s >= min(check.answered_s, silent_s):
+        return None
+    if check.queued and check.answered_s < silent_s:
+        return None  # A kernel stops answering for a frozen daemon once the queue of connections is full.
+    has_answered = check.answered_s < silent_s - 2 * _SLACK_S  # Since its daemon fell silent.
+    return check.unreachable_s if has_answered else math.inf
+
+
+def _is_up(absence: Absence) -> bool:
+    return bool(absence.check.ranks_run) or absence.check.answered_s < absence.silent_s - SILENT_S
 
 
 def fallen(view: View) -> list[Absence]:
@@ -39,12 +64,20 @@ def vanished(view: View, failed_s: float) -> list[Absence]:
 
 
 def judge_node_lost(view: View, graph: Graph) -> Decision | None:
-    lost = fallen(view)
-    if not lost or any(rank.phase for rank in view.live) or all(rank.finished for rank in view.live):
+    silent = fallen(view)
+    proofs_s = [seconds for each in silent if (seconds := lost_s(each)) is not None]
+    if not proofs_s or any(rank.phase for rank in view.live) or all(rank.finished for rank in view.live):
         return None
+    # Of many that fall silent together only some are asked, and the rest are named with them.
+    lost = [each for each in silent if lost_s(each) is not None or not _is_up(each)]
     moving_s = [each.word.age_s for each in lost if each.word and each.word.pulse.activity is Activity.MOVING]
-    worked_s = [rank.work_age_s for rank in view.live if rank.rank not in graph.waiting]
-    used_s = min(view.gap_s, *moving_s, *worked_s)
+    if not moving_s:
+        return None
+    # A rank here that works, or waits for a service, may be why the job stands still.
+    occupied = [rank for rank in view.live if rank.rank not in graph.waiting]
+    worked_s = [rank.work_age_s for rank in occupied]
+    worked_s += [rank.outside_age_s for rank in occupied if rank.quiet_s < view.limits.external_s]
+    used_s = min(view.gap_s, max(proofs_s), *moving_s, *worked_s)
     if not any(each.declared_lost for each in lost):
         used_s = min(used_s, view.limits.node_lost - _UNCONFIRMED_S)
     notes = (graph.describe(view),) if graph.waiting else ()
@@ -69,7 +102,10 @@ def node_lost(view: View, lost: list[Absence], notes: tuple[str, ...], cause: Ca
 
 
 def standing_excuses(view: View, graph: Graph, idle: Budget, busy: Budget) -> list[Budget]:
-    """For awaited ranks that nobody sees. The budget that was running at their node's last word goes on."""
+    """For awaited ranks that nobody sees. The budget that was running at their node's last word goes on.
+
+    Where only the daemon may be lost, its ranks may have gone on to anything, and get `busy` as well.
+    """
     unaccounted = set(graph.roots & view.unseen)
     active_s = (rank.traffic_age_s if rank.rank in graph.waiting else rank.work_age_s for rank in view.live)
     changed_s = min([view.gap_s, *active_s])
@@ -77,7 +113,8 @@ def standing_excuses(view: View, graph: Graph, idle: Budget, busy: Budget) -> li
     for absence in view.absences:
         if absence.word is None:
             continue
-        pulse, still_true = absence.word.pulse, absence.word.age_s < changed_s
+        pulse, age_s = absence.word.pulse, absence.word.age_s
+        still_true = age_s < changed_s and (age_s <= SILENT_S or lost_s(absence) is not None)
         if pulse.phase is not None:
             excuses.append(Budget(f"phase {pulse.phase.name}", pulse.phase.budget_s or busy.limit_s, view.gap_s))
         elif pulse.activity is Activity.IDLE and unaccounted.intersection(absence.ranks):

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from watchdog.core import nccl_errors, words
 from watchdog.core.rules import absences, deadlocks
 from watchdog.core.rules.hardware import gpu_fault
-from watchdog.core.rules.suspects import how_to_allow, only_one, portrait, without_spinners
+from watchdog.core.rules.suspects import how_to_allow, only_one, portrait, unfinished_exception, without_spinners
 from watchdog.core.samples import Exit, RankReport
 from watchdog.core.verdicts import Budget, Cause, Decision, Finding, Kind, blame
 from watchdog.core.view import View
@@ -23,6 +23,11 @@ def first_cause(ranks: list[RankReport]) -> Finding | None:
         return fault
     findings = [finding for rank in ranks if (finding := _own_failure(rank))]
     return min(findings, key=lambda finding: (finding.cause, finding.culprits[0].rank), default=None)
+
+
+def needs_the_others(rank: RankReport) -> bool:
+    """Return whether only a roll call can tell what a failure means: another's may explain it, or training be over."""
+    return is_victim(rank) or (rank.groups_destroyed and rank.abort is None and _own_failure(rank) is not None)
 
 
 def own_or_inflicted(rank: RankReport) -> Finding | None:
@@ -56,7 +61,7 @@ def _is_hard(exit: Exit) -> bool:
 
 
 def is_bad(exit: Exit) -> bool:
-    # The hook sees every way out of Python, so a rank that left with no word did not leave by itself.
+    # Where the kernel forgets a status the hook sees every way out of Python, so a rank with no word was killed.
     return exit.status != 0 and (exit.status is not None or not exit.orderly)
 
 
@@ -118,12 +123,17 @@ def left_early(ranks: list[RankReport], notes: tuple[str, ...], advice: str, cau
     first = ranks[0]
     assert first.exit is not None
     others = f", as did {words.ranks(rank.rank for rank in ranks[1:])}" if ranks[1:] else ""
+    kind, when = Kind.LEFT_EARLY, "before the rest had finished"
+    mend = "Give every rank the same number of batches and the same reasons to stop."
+    if first.thread_error:
+        kind, when = Kind.CRASH, "after an exception had ended its training thread"
+        mend = "Its whole traceback is in that rank's own output."
     return Finding(
-        Kind.LEFT_EARLY,
-        f"{words.who(first)} {words.ending(first.exit)} {words.at_step(first)}{others}, before the rest had finished",
+        kind,
+        f"{words.who(first)} {words.ending(first.exit)} {words.at_step(first)}{others}, {when}",
         blame(*ranks),
-        notes=notes,
-        advice=f"Give every rank the same number of batches and the same reasons to stop. {advice}".strip(),
+        notes=(*(unfinished_exception(first) if first.thread_error else ()), *notes),
+        advice=f"{mend} {advice}".strip(),
         cause=cause,
         cancelled=first.exit.status in ASKED_TO_LEAVE,
     )
@@ -134,7 +144,7 @@ def _somebody_saves(view: View, graph: Graph) -> bool:
         rank.phase is not None
         or (
             rank.rank not in graph.waiting
-            and rank.activity_age_s < min(view.limits.stall, rank.beat_age_s)
+            and min(rank.activity_age_s, rank.outside_age_s) < min(view.limits.stall, rank.beat_age_s)
             and rank.quiet_s >= view.limits.deadlock / 4
         )
         for rank in view.live

@@ -11,7 +11,7 @@ from watchdog.core.wait_graph import Graph
 
 
 def stepping(view: View) -> list[RankReport]:
-    return [rank for rank in view.live if rank.beats and not rank.finished]
+    return [rank for rank in view.live if rank.beats and not (rank.finished or rank.may_idle)]
 
 
 def step_of(rank: RankReport) -> int:
@@ -23,11 +23,7 @@ def judge_laggard(view: View, graph: Graph) -> Decision | None:
     behind = [rank for rank in stepping(view) if rank.behind_s > 0 and rank.rank not in graph.waiting]
     if not behind:
         return None
-    budgets = {
-        rank.rank: phase_budget(rank, view.limits.busy, rank.behind_s)
-        or Budget("uneven", view.limits.uneven, rank.behind_s)
-        for rank in behind
-    }
+    budgets = {rank.rank: phase_budget(rank, view.limits.busy, rank.behind_s) or _budget(view, rank) for rank in behind}
     worst = min(behind, key=lambda rank: budgets[rank.rank].left_s)
     budget = budgets[worst.rank]
     culprits = [rank for rank in behind if budgets[rank.rank].left_s <= budget.left_s + budget.limit_s / 4]
@@ -44,6 +40,13 @@ def judge_laggard(view: View, graph: Graph) -> Decision | None:
         advice=how_to_allow(budget),
     )
     return Decision("uneven", headline, finding, budget)
+
+
+def _budget(view: View, rank: RankReport) -> Budget:
+    limits = view.limits
+    if rank.has_waited_outside and rank.outside_age_s < limits.uneven < limits.external_s:
+        return Budget("external", limits.external_s, rank.behind_s)
+    return Budget("uneven", limits.uneven, rank.behind_s)
 
 
 def _comparable(view: View) -> list[RankReport]:

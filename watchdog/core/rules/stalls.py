@@ -36,7 +36,7 @@ def judge_stall(view: View, graph: Graph) -> Decision:
     named = [culprit.rank for culprit in finding.culprits] or finding.suspects
     summary = f"no progress for {words.duration(view.gap_s)}"
     summary += f", waiting for {words.ranks(named)}" if named and len(named) < view.world_size else ""
-    renewed = budget.name == "stall" and budget.used_s < min(view.gap_s, budget.limit_s) / 2
+    renewed = budget.name in ("stall", "external") and budget.used_s < min(view.gap_s, budget.limit_s) / 2
     return Decision(
         "waiting", summary, finding, budget, Budget("busy", view.limits.busy, view.gap_s) if renewed else None
     )
@@ -65,8 +65,12 @@ def _excuses(view: View, graph: Graph, roots: list[RankReport]) -> list[Budget]:
         return min(Budget(idle, getattr(limits, idle), min(gap_s, active_age_s)), busy, key=lambda b: b.left_s)
 
     excuses = [budget for rank in view.live if (budget := phase_budget(rank, limits.busy, gap_s))]
-    working = (rank for rank in view.live if graph.counts_work_of(rank.rank))
-    excuses += [unless_idle(_work_age_s(rank)) for rank in working if rank.phase is None]
+    working = [rank for rank in view.live if graph.counts_work_of(rank.rank) and rank.phase is None]
+    excuses += [unless_idle(_work_age_s(rank)) for rank in working]
+    outside = [rank for rank in working if rank.has_waited_outside]
+    excuses += [_while_waiting_outside(view, graph, rank, unless_idle(gap_s), busy) for rank in outside]
+    excuses += [busy] * any(rank.is_parent for rank in working)
+    excuses += [Budget("busy", limits.busy, min(r.idle_s, r.pool_idle_s)) for r in working if r.pool_idle_s]
     # One that has finished an earlier run is still tearing down, whatever has started since.
     leaving = (rank for rank in view.live if rank.carried and rank.finished)
     excuses += [Budget("teardown", limits.teardown, rank.idle_s) for rank in leaving if rank.quiet_s < busy_s]
@@ -82,6 +86,18 @@ def _excuses(view: View, graph: Graph, roots: list[RankReport]) -> list[Budget]:
         latest = max(excuses, key=lambda each: each.left_s)
         excuses += [unless_idle(min(stills))] if latest.name == idle else []
     return excuses
+
+
+def _while_waiting_outside(view: View, graph: Graph, rank: RankReport, idle: Budget, busy: Budget) -> Budget:
+    """Return the budget of a rank that waits for a reply or for I/O. Once that wait is over, `idle` starts anew."""
+    waiting = [wait.group for wait in graph.waits if rank.rank in wait.awaited] or groups_of(rank)
+    limit_s = max(view.limits.external_s, *(group.timeout_s for group in waiting), 0)
+    # Work renews the wait, but not beyond `busy`.
+    cap = busy if busy.limit_s > limit_s else Budget("external", limit_s, view.gap_s)
+    budgets = [Budget("external", limit_s, min(view.gap_s, rank.work_age_s)), cap]
+    if rank.outside_age_s > idle.limit_s / 2:
+        budgets.append(Budget(idle.name, idle.limit_s, min(view.gap_s, rank.outside_age_s)))
+    return min(budgets, key=lambda each: each.left_s)
 
 
 def _work_age_s(rank: RankReport) -> float:
@@ -112,6 +128,7 @@ def _finding(view: View, graph: Graph, roots: list[RankReport], unseen: frozense
         return replace(desync, advice=f"{desync.advice} {advice}")
 
     candidates = roots if finishing else [rank for rank in roots if not rank.finished] or roots
+    candidates = [rank for rank in candidates if not rank.may_idle or rank.rank in graph.missing] or candidates
     if candidates and all(_may_spin(view, rank) for rank in candidates):
         # They may wait in something that nothing shows, and then for a rank that no visible wait points at.
         placed = graph.waiting | graph.roots
@@ -214,6 +231,8 @@ def _single_out(
     candidates = others
     if budget.name == "busy" and (found := only_one(candidates, lambda rank: rank.work_age_s < view.limits.stall)):
         return ([], True) if _may_spin(view, found[0]) else (found, bool(graph.waiting))
+    if budget.name == "external" and (found := only_one(candidates, lambda rank: rank.has_waited_outside)):
+        return found, False
     if graph.waiting:
         return [], True
     furthest = max(rank.beats for rank in candidates)

@@ -69,6 +69,8 @@ def portrait(rank: RankReport, working: bool = False) -> list[str]:
         doing = "is stopped"
     elif not rank.responsive:
         doing = f"is {'working' if working else 'idle'} in native code that holds the GIL"
+    elif rank.has_waited_outside and rank.outside_age_s < rank.quiet_s / 2 and not working:
+        doing = "waits for a reply or for I/O"
     else:
         doing = "is working" if working else "is idle"
     lines = [f"rank {rank.rank} {doing}" + (f" in {words.place(rank.stack)}" if rank.stack else "")]
@@ -79,6 +81,11 @@ def portrait(rank: RankReport, working: bool = False) -> list[str]:
 
 
 def unfinished_exception(rank: RankReport) -> list[str]:
+    if rank.thread_error is not None:
+        where = words.place(rank.thread_error.stack, frames=1)
+        return [
+            f"the training thread of rank {rank.rank} died of {words.exception(rank.thread_error)}, raised in {where}"
+        ]
     if rank.in_flight is None:
         return []
     where = words.place(rank.in_flight.stack, frames=1)

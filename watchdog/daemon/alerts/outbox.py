@@ -126,19 +126,37 @@ class Outbox:
             await asyncio.wait(earlier)
         await self._rest(delivery)
         delivery.turn.since = clock()
-        while (outcome := await self._advance(delivery)) is None:
+        while (outcome := await self._advance_or_put_off(delivery)) is None:
             await self._rest(delivery)
         self._conclude(delivery, *outcome)
         if outcome[0] in ("delivered", "failed"):
             self._turns.note_done(delivery.turn.keys)
             self._changed()
-            await self._turns.tell_done(delivery.turn)
+            try:
+                await self._turns.tell_done(delivery.turn)
+            except Exception:  # The others learn of it when they next ask.
+                log.exception("internal error")
         self._forget(delivery)
         self._sent(delivery.parcel)
 
     async def _rest(self, delivery: Delivery) -> None:
         while clock() < delivery.due and not self._turns.is_done(delivery.turn):
             await self._turns.rest(delivery.turn, delivery.due - clock())
+
+    async def _advance_or_put_off(self, delivery: Delivery) -> tuple[str, str] | None:
+        """Like `_advance`, but after an unexpected error another node gets its turn, and this one tries later."""
+        tries = delivery.tries
+        try:
+            return await self._advance(delivery)
+        except Exception as error:
+            if delivery.failing_since is None:
+                log.exception("internal error")
+            delivery.turn.claiming, delivery.tries = False, tries + 1
+            reply = Reply("unreachable", f"the daemon failed with {type(error).__name__}; read its log")
+            if (target := self.target_of(delivery.parcel)) is None:
+                return "failed", reply.why
+            self._put_off(delivery, target, reply)
+            return None
 
     async def _advance(self, delivery: Delivery) -> tuple[str, str] | None:
         """The outcome and its reason, or None to go round again."""
@@ -173,15 +191,21 @@ class Outbox:
 
     async def _try(self, delivery: Delivery, target: Target) -> Reply:
         alert = delivery.parcel.alert
-        with contextlib.suppress(asyncio.TimeoutError):
+        with contextlib.suppress(asyncio.TimeoutError, OSError):
             name = alert.user or await asyncio.wait_for(in_thread(partial(user_name, alert.uid)), _LOOK_UP_S)
             alert = replace(alert, user=name)
         call = partial(sending.send, replace(alert, user=alert.user or str(alert.uid)), target)
         is_command = isinstance(target, Command)
+        started = in_thread(call)
         try:  # The call's own limit covers neither a name look-up nor an answer that drips.
-            return await asyncio.wait_for(in_thread(call), getattr(target, "timeout", 0) + 2 * sending.TIMEOUT_S)
+            return await asyncio.wait_for(started, getattr(target, "timeout", 0) + 2 * sending.TIMEOUT_S)
         except asyncio.TimeoutError:
             return Reply("refused" if is_command else "retry", "it hangs")
+        except Exception:
+            if not is_command:
+                raise
+            log.exception("internal error")
+            return Reply("refused", "the daemon failed as it ran it; read its log")  # It may have done half its work.
         finally:
             delivery.tries += 1
 

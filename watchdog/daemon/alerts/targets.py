@@ -34,7 +34,8 @@ class Target:
         raise NotImplementedError
 
     def takes(self, kind: str, severity: str) -> bool:
-        return kind in self.kinds and severity in self.severities
+        """Return whether it wants such an alert. With no filter it also takes the kinds of later releases."""
+        return (kind in self.kinds or self.kinds == _KINDS) and severity in self.severities
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,8 +217,20 @@ def _entries(table: str, value: object) -> list[dict[str, object]]:
     return value
 
 
-def parse_targets(table: str, value: object, config: str, others: Iterable[Target] = ()) -> tuple[Target, ...]:
-    """`table` is webhooks or commands. Raises ValueError with the mend."""
+def unknown_keys(table: str, value: object) -> dict[str, object]:
+    """Return the keys that do not belong in this table's entries. A line at the end of a file lands in the last."""
+    known = _WEBHOOK if table == "webhooks" else _COMMAND
+    entries = [entry for entry in (value if isinstance(value, list) else [value]) if isinstance(entry, dict)]
+    return {key: written for entry in entries for key, written in entry.items() if key not in known}
+
+
+def parse_targets(
+    table: str, value: object, config: str, others: Iterable[Target], on_error: Callable[[str], None]
+) -> tuple[Target, ...]:
+    """Return the targets in the table `webhooks` or `commands`. Raises ValueError if it is no list of tables.
+
+    A wrong entry is reported and left out whole: without its filter or `details = false`, it would do more than asked.
+    """
     readers, build = (_WEBHOOK, _webhook) if table == "webhooks" else (_COMMAND, _command)
     found: list[Target] = []
     taken = {each.name for each in others}
@@ -232,7 +245,8 @@ def parse_targets(table: str, value: object, config: str, others: Iterable[Targe
             if target.name in taken:
                 raise ValueError(f"name: another is called {target.name}; give each its own")
         except ValueError as error:
-            raise ValueError(f"number {number}: {error}") from None
+            on_error(f"number {number}: {error}")
+            continue
         taken.add(target.name)
         found.append(target)
     return tuple(found)

@@ -1,0 +1,54 @@
+"""Telling work from idling, by what a rank uses."""
+
+import math
+
+from watchdog.core.samples import Heartbeat, Usage
+
+# Up to these rates a process only polls, logs or keeps a connection alive.
+_IDLE_RATES = Usage(
+    cpu_s=0.05,
+    file_bytes=4096,
+    disk_bytes=262144,
+    major_faults=10,
+    socket_bytes=4096,
+    gpu_s=0.05,
+    gpu_memory_s=0.02,
+    kernel_io_s=0.5,
+    runnable_s=0.5,
+)
+_SPINNING_CORES_PER_GROUP = 2  # A pipeline stage has a communicator, and so a thread, for each neighbour.
+
+
+class WorkMeter:
+    """Work is use above the idle rates, once the excess amounts to `patience_s` at half of those rates."""
+
+    def __init__(self, fields: tuple[str, ...] = Usage.__struct_fields__) -> None:
+        self.worked_at = -math.inf
+        self._excess = dict.fromkeys(fields, 0.0)
+
+    def add(self, before: Usage, after: Usage, elapsed_s: float, patience_s: float, now: float) -> None:
+        for field, excess in self._excess.items():
+            rate = getattr(_IDLE_RATES, field)
+            excess = max(0, excess + getattr(after, field) - getattr(before, field) - rate * elapsed_s)
+            if excess >= rate * min(max(patience_s, 1), 120) / 2:
+                self.worked_at, excess = now, 0
+            self._excess[field] = excess
+
+
+class SpinMeter:
+    """The CPU time that NCCL's own threads burn while an operation is open, which is no work of the rank's."""
+
+    def __init__(self) -> None:
+        self.total_s = 0.0
+        self._last: tuple[float, float, float] | None = None
+
+    def add(self, process_cpu_s: float, heartbeat: Heartbeat | None, now: float) -> None:
+        """`heartbeat` is None while the hook is silent, and then all CPU time is work."""
+        if heartbeat is None or heartbeat.spinning_groups <= 0:
+            self._last = None
+            return
+        last, self._last = self._last, (process_cpu_s, heartbeat.python_cpu_s, now)
+        if last is not None:
+            # The hook reads its clocks a little earlier, so this may be negative. The errors cancel.
+            native_s = (process_cpu_s - last[0]) - (heartbeat.python_cpu_s - last[1])
+            self.total_s += min(native_s, (now - last[2]) * heartbeat.spinning_groups * _SPINNING_CORES_PER_GROUP)

@@ -1,0 +1,58 @@
+"""Which program a command line runs, and whether that is a launcher."""
+
+import re
+from collections.abc import Sequence
+
+_PYTHON = re.compile(r"(python|pypy)[\d.]*[dmt]?")
+_TAKES_A_VALUE = "XW"
+_TORCHRUN = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
+_TORCHRUN_FILES = ("torch/distributed/run.py", "torch/distributed/launch.py")
+_ACCELERATE = ("accelerate", "accelerate.commands.accelerate_cli")
+_ACCELERATE_LAUNCH = ("accelerate-launch", "accelerate.commands.launch")
+
+
+def _name(word: str) -> str:
+    return word.rpartition("/")[2]
+
+
+def program_of(command: Sequence[str]) -> tuple[str, int]:
+    """Return the program, and the index of its first argument. For Python that is its script or its module."""
+    if not command or not _PYTHON.fullmatch(_name(command[0])):
+        return command[0] if command else "", 1
+    index = 1
+    while index < len(command):
+        word, index = command[index], index + 1
+        if not word.startswith("-") or word == "-":
+            return word, index
+        if word.startswith("--"):
+            index += word == "--check-hash-based-pycs"
+            continue
+        flags = re.fullmatch(rf"-[^cm{_TAKES_A_VALUE}]*(.?)(.*)", word, re.DOTALL)
+        option, value = flags.groups() if flags else ("", "")
+        if option and not value:
+            value, index = "".join(command[index : index + 1]), index + 1
+        if option in ("c", "m"):
+            return value if option == "m" else "-c", index
+    return "", index
+
+
+def is_torchrun(command: Sequence[str]) -> bool:
+    program = program_of(command)[0]
+    return _name(program) in _TORCHRUN or program.endswith(_TORCHRUN_FILES)
+
+
+def is_launcher(command: Sequence[str]) -> bool:
+    """Return whether it is known to restart its workers. A shell, a scheduler or a user's script never is."""
+    program, first = program_of(command)
+    launches = _name(program) in _ACCELERATE and tuple(command[first : first + 1]) == ("launch",)
+    return launches or _name(program) in _ACCELERATE_LAUNCH or is_torchrun(command)
+
+
+def torchrun_arguments(command: Sequence[str]) -> Sequence[str] | None:
+    """Return torchrun's arguments, if the command is torchrun, or a wrapper such as `env` or `uv run` around it."""
+    for start, word in enumerate(command):
+        if is_torchrun(rest := command[start:]):
+            return rest[program_of(rest)[1] :]
+        if _PYTHON.fullmatch(_name(word)) or word.endswith(".py"):
+            break  # What follows are the arguments of the user's script.
+    return None

@@ -1,0 +1,28 @@
+"""Ranks that stand in a debugger or at a prompt."""
+
+from watchdog.core import words
+from watchdog.core.limits import variable
+from watchdog.core.rules.suspects import phase_budget
+from watchdog.core.verdicts import Budget, Decision, Finding, Kind, blame
+from watchdog.core.view import View
+
+
+def judge_debugger(view: View) -> Decision | None:
+    """A debugger holds the timers. One that nobody can reach holds them only until `busy`."""
+    debugged = [rank for rank in view.live if rank.debugger]
+    if not debugged:
+        return None
+    summary = f"timers are held: a debugger or a prompt has {words.ranks(rank.rank for rank in debugged)}"
+    if not all(rank.unattended for rank in debugged):
+        return Decision("held", summary)
+    first, quiet_s = debugged[0], min(rank.quiet_s for rank in debugged)
+    phases = filter(None, (phase_budget(rank, view.limits.busy, quiet_s) for rank in view.live))
+    budget = max([Budget("busy", view.limits.busy, quiet_s), *phases], key=lambda each: each.left_s)
+    finding = Finding(
+        Kind.HANG,
+        f"{words.who(first)} hung {words.at_step(first)}, in a debugger that has neither a terminal nor a client",
+        blame(*debugged),
+        notes=(f"rank {first.rank} stopped in {words.place(first.stack)}",) if first.stack else (),
+        advice=f"Remove the breakpoint, or set PYTHONBREAKPOINT=0. To wait longer, raise {variable('busy')}.",
+    )
+    return Decision("held", f"{summary}, with neither a terminal nor a client", finding, budget)

@@ -1,0 +1,85 @@
+"""Measuring what a quiet rank and its descendants use, and feeding that to the rank's timers."""
+
+import math
+
+from msgspec.structs import replace
+
+from collectors import freezer
+from collectors.families import Family
+from collectors.processes import read_thread_states, read_usage
+from collectors.traffic import Traffic
+from watchdog.core.limits import Limits
+from watchdog.core.meters import SpinMeter
+from watchdog.core.replies import awaits_a_reply
+from watchdog.core.samples import ProcessState
+from watchdog.core.timers import RankTimers
+from watchdog.daemon.tenancy import Tenancy
+
+_MAX_SKIPPED = 3
+
+
+class UsageSampler:
+    """Every method that reads raises OSError if the kernel cannot be asked just now."""
+
+    def __init__(self, family: Family, timers: RankTimers, tenancy: Tenancy, traffic: Traffic) -> None:
+        self.state: ProcessState | None = None
+        self._family, self._timers, self._tenancy, self._traffic = family, timers, tenancy, traffic
+        self._measured_at = -math.inf
+        self._skipped = 0
+        self._spin, self._kernel_io_s, self._runnable_s = SpinMeter(), 0.0, 0.0
+        self._runnable: set[int] = set()
+
+    def is_due(self, limits: Limits, now: float) -> bool:
+        """Return whether to measure now. Skip the gap in every step, but leave time for the two readings of a rate."""
+        interval_s = min(max(min(limits.stall, limits.deadlock) / 8, 0.09), 0.5)
+        usual_s = min(1.5 * self._timers.lull_s, min(limits.shortest_s, 5) / 4 - interval_s - 0.1)
+        return now - self._timers.progress_at >= usual_s and now - self._measured_at >= interval_s
+
+    def read_state(self, now: float) -> None:
+        """Read whether the rank is stopped, which holds its timers."""
+        head = self._family.head
+        if (state := head.state()) is None:
+            if head.is_hidden():
+                raise PermissionError(f"/proc hides pid {head.pid}")
+        elif not self._timers.ticking() and state.state != "zombie" and freezer.is_frozen(head.pid):
+            state = replace(state, state="frozen")
+        self.state = state
+        self._timers.hold(state is not None and state.state in ("stopped", "frozen", "traced"), now)
+
+    def measure(self, limits: Limits, store_port: int | None, now: float) -> None:
+        timers, head = self._timers, self._family.head
+        elapsed_s, self._measured_at = now - max(self._measured_at, timers.progress_at), now
+        self.read_state(now)
+        heartbeat, quiet_s = timers.heartbeat, now - timers.progress_at
+        self._skipped = self._skipped + 1 if heartbeat.hook_busy else 0
+        if 0 < self._skipped <= _MAX_SKIPPED:
+            return
+        self._family.refresh()
+        usage = read_usage(tree := [head, *self._family.descendants])
+        is_runnable = self.state is not None and self.state.state == "running"  # On a crowded host it may get no CPU.
+        # Reading every thread is slow, so it waits until the rank has long been quiet.
+        if quiet_s > limits.stall / 8 and not timers.held:
+            states = read_thread_states(tree)
+            self._kernel_io_s += elapsed_s if states.waits_for_io else 0
+            # A thread that only polls is runnable for a moment, and NCCL's own spin while an operation is open.
+            is_runnable |= bool(states.runnable & self._runnable) and not heartbeat.spinning_groups
+            self._runnable = states.runnable
+        self._runnable_s += elapsed_s if is_runnable else 0
+        carried, connections = self._traffic.read(head, tree, store_port)
+        if awaits_a_reply(connections, quiet_s, timers.step_s, limits.stall, heartbeat.asleep_s):
+            timers.outside_at = now
+        if heartbeat.spinning_groups and timers.ticking():
+            self._spin.add(read_usage([head]).cpu_s - heartbeat.hook_cpu_s, heartbeat, now)
+        else:
+            self._spin.add(0, None, now)
+        gpu_s, gpu_memory_s = self._tenancy.busy_s(heartbeat.waiting, heartbeat.pending, now)
+        usage = replace(
+            usage,
+            cpu_s=usage.cpu_s - heartbeat.hook_cpu_s - self._spin.total_s,
+            socket_bytes=carried,
+            gpu_s=gpu_s,
+            gpu_memory_s=gpu_memory_s,
+            kernel_io_s=self._kernel_io_s,
+            runnable_s=self._runnable_s,
+        )
+        timers.use(usage, limits, now)

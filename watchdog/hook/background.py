@@ -1,0 +1,67 @@
+"""The hook's thread, which `threading` does not list, no signal reaches, no profiler sees, and no fork warns of."""
+
+import contextlib
+import ctypes
+import re
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from watchdog.hook.unpatched import libc, posix, thread, time
+
+_START_S = 30
+_SIG_BLOCK, _SIGSET_BYTES = 0, 128
+_SET_NAME = 15
+_FORK_FILTER = ("ignore", re.compile(r"This process \(pid=\d+\) is multi-threaded"), DeprecationWarning, None, 0)
+_FORK_S = 1.0
+_filtered: list[tuple[float, Any]] = []  # When the filter was put in, and into which list.
+
+
+def start(run: Callable[[], None]) -> None:
+    """Return once the thread runs. Raises RuntimeError if it cannot start."""
+    # glibc loads this to end a thread when Python exits, and aborts if there is no descriptor left by then.
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libgcc_s.so.1")
+    running = thread.allocate_lock()
+    running.acquire()
+
+    def begin() -> None:
+        # Signals must reach the program's own threads, or they would not interrupt its system calls.
+        libc.sigfillset(signals := ctypes.create_string_buffer(_SIGSET_BYTES))
+        libc.pthread_sigmask(_SIG_BLOCK, signals, None)
+        libc.prctl(_SET_NAME, b"meshdog", 0, 0, 0)
+        _hide_from_profilers()
+        running.release()
+        run()
+
+    thread.start_new_thread(begin, ())
+    if not running.acquire(timeout=_START_S):
+        raise RuntimeError("its thread did not start")
+
+
+def _hide_from_profilers() -> None:
+    """From Python 3.12, cProfile and coverage get the events of all threads, and ours would spoil their figures."""
+    if sys.version_info >= (3, 12):
+        with contextlib.suppress(AttributeError):
+            api = ctypes.PyDLL(None)
+            api.PyThreadState_Get.restype = ctypes.c_void_p
+            api.PyThreadState_EnterTracing(ctypes.c_void_p(api.PyThreadState_Get()))
+
+
+def hide_from_fork() -> None:
+    """Silence the warning of Python 3.12 and later about a fork with threads, if the only other thread is ours."""
+    if sys.version_info >= (3, 12):
+        with contextlib.suppress(OSError):
+            restore_warnings(at_once=True)
+            if posix.stat("/proc/self/task").st_nlink - 2 == 2:
+                filters: Any = warnings.filters
+                filters.insert(0, _FORK_FILTER)  # filterwarnings() would make warnings that were shown once show again.
+                _filtered.append((time.monotonic(), filters))
+
+
+def restore_warnings(at_once: bool = False) -> None:
+    """Take that filter out, once the fork is over."""
+    with contextlib.suppress(IndexError, ValueError):
+        if _filtered and (at_once or time.monotonic() > _filtered[-1][0] + _FORK_S):
+            _filtered.pop()[1].remove(_FORK_FILTER)

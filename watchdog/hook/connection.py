@@ -1,0 +1,106 @@
+"""The hook's socket to the daemon. It is `_socket`'s own type, which gevent and test tools leave unpatched."""
+
+import _socket
+import contextlib
+import ctypes
+import json
+import select
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from watchdog.hook import sockets
+from watchdog.hook.descriptors import Descriptor
+from watchdog.hook.unpatched import libc
+
+_SEND_TIMEOUT_S = 0.5
+_NETLINK_SOCK_DIAG = 4
+_encode, _decode = json.JSONEncoder().encode, json.JSONDecoder().decode
+
+
+class Connection:
+    def __init__(self) -> None:
+        self.is_open = False
+        self._held: tuple[_socket.socket, Descriptor] | None = None
+        self._inbox = b""
+
+    def open(self) -> bool:
+        """Connect to the first daemon that listens, and return whether there is one. This never blocks."""
+        for path in sockets.daemon_paths():
+            socket = self._unconnected()
+            try:
+                socket.connect(path)
+            except (OSError, ValueError):
+                continue
+            if sockets.is_trusted(path, socket):
+                self.is_open, self._inbox = True, b""
+                return True
+            self.close()
+        return False
+
+    def _unconnected(self) -> _socket.socket:
+        """One socket serves for every try, since a new one takes the program's next descriptor for a moment."""
+        if self._held is None or not self._held[1].is_ours():
+            self.close()
+            descriptor = Descriptor(_socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM).detach())
+            self._held = _socket.socket(fileno=descriptor.number), descriptor
+            self._held[0].setblocking(False)
+        return self._held[0]
+
+    def _connected(self) -> _socket.socket | None:
+        if not self.is_open or (held := self._held) is None:
+            return None
+        if not held[1].is_ours():
+            self.close()
+            return None
+        return held[0]
+
+    def send_with_files(self, message: dict[str, Any], fds: Sequence[int]) -> None:
+        """Send a message with descriptors, or else close. A frozen daemon is not waited for."""
+        if (socket := self._connected()) is None:
+            return
+        line, rights = _line(message), (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))
+        try:
+            if socket.sendmsg([line], [rights], _socket.MSG_NOSIGNAL) < len(line):
+                raise BlockingIOError
+            socket.settimeout(_SEND_TIMEOUT_S)
+        except OSError:
+            self.close()
+
+    def send_socket_table(self) -> None:
+        """Send a socket through which a daemon in another network namespace can read this one's TCP counters."""
+        with contextlib.suppress(OSError):
+            table = Descriptor(_socket.socket(_socket.AF_NETLINK, _socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG).detach())
+            self.send_with_files({"type": "socket_table"}, [table.number])
+            table.close()
+
+    def send(self, message: dict[str, Any]) -> None:
+        try:
+            if (socket := self._connected()) is not None:
+                socket.sendall(_line(message), _socket.MSG_NOSIGNAL)
+        except OSError:
+            self.close()
+
+    def wait(self, timeout_s: float) -> bool:
+        """Return whether there is something to receive."""
+        fd = held[1].number if self.is_open and (held := self._held) is not None else -1
+        request = ctypes.create_string_buffer(struct.pack("ihh", fd, select.POLLIN, 0))
+        return bool(libc.poll(request, 1, int(timeout_s * 1000) + 1) > 0)
+
+    def receive(self) -> list[dict[str, Any]]:
+        if (socket := self._connected()) is None:
+            return []
+        if not (data := socket.recv(65536)):
+            self.close()
+        *lines, self._inbox = (self._inbox + data).split(b"\n")
+        return [_decode(line.decode()) for line in lines]
+
+    def close(self) -> None:
+        held, self._held, self.is_open = self._held, None, False
+        if held is not None:
+            held[0].detach()
+            held[1].close()
+
+
+def _line(message: dict[str, Any]) -> bytes:
+    return _encode(message).encode() + b"\n"

@@ -1,0 +1,120 @@
+"""Copies of other threads' stacks, taken without the program noticing.
+
+A real frame keeps its function's variables alive, so a file that the function dropped would be closed late, and by
+the wrong thread. So frames are only touched by chains of built-in iterators. Those run no bytecode, and Python
+switches threads only between bytecodes.
+"""
+
+import functools
+import gc
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate, chain, repeat, starmap, takewhile
+from operator import attrgetter, methodcaller
+from types import CodeType
+from typing import Any, NamedTuple, TypeVar
+
+from watchdog.hook.unpatched import posix, thread
+
+T = TypeVar("T")
+_current_frames, _current_exceptions = sys._current_frames, sys._current_exceptions
+_is_collecting, _stop_collecting, _collect_again = gc.isenabled, gc.disable, gc.enable
+
+
+class Frame(NamedTuple):
+    """A frame without its variables."""
+
+    code: CodeType
+    offset: int  # Of the instruction that it stands at.
+    caller: "Frame | None"
+
+    @property
+    def file(self) -> str:
+        return self.code.co_filename
+
+    @property
+    def function(self) -> str:
+        return self.code.co_name
+
+    @property
+    def line(self) -> int:
+        return _line_at(self.code, self.offset)
+
+
+def outwards(frame: Frame | None) -> Iterator[Frame]:
+    """Yield the frame and then each of its callers."""
+    while frame is not None:
+        yield frame
+        frame = frame.caller
+
+
+def frame_of(ident: int) -> Frame | None:
+    """Return the innermost frame of a thread, or None if it has ended."""
+    frame = None
+    for code, offset in reversed(_at_once(map(attrgetter("f_code", "f_lasti"), _real_frames(ident)))):
+        frame = Frame(code, offset, frame)
+    return frame
+
+
+def threads() -> list[int]:
+    """Return the idents of the threads that run Python, the newest first."""
+    return _at_once(chain.from_iterable(_lazily(_current_frames)))
+
+
+def main_thread() -> int:
+    """Return the main thread's ident. Under gevent, `threading` would give a greenlet's."""
+    return thread.get_ident() if thread.get_native_id() == posix.getpid() else threads()[-1]
+
+
+def variables_of(ident: int, function: str) -> dict[str, Any]:
+    """Return the variables of a thread's innermost call of this function. Use it only on a thread that waits."""
+    for frame in _at_once(_real_frames(ident)):
+        if frame.f_code.co_name == function:
+            return dict(frame.f_locals)
+    return {}
+
+
+def exception_in_flight(ident: int) -> Exception | None:
+    """Return the exception that a `finally` or `except` block of that thread is handling."""
+    (found,) = _at_once(map(methodcaller("get", ident), _lazily(_current_exceptions)))
+    error = found[1] if isinstance(found, tuple) else found
+    return error if isinstance(error, Exception) else None
+
+
+def _lazily(call: Callable[[], T]) -> Iterator[T]:
+    return starmap(call, [()])
+
+
+def _real_frames(ident: int) -> Iterator[Any]:
+    innermost: Iterator[Any] = map(methodcaller("get", ident), _lazily(_current_frames))
+    return takewhile(bool, accumulate(chain(innermost, repeat("f_back")), getattr))
+
+
+def _at_once(items: Iterable[T]) -> list[T]:
+    """Return `list(items)`, with no garbage collection meanwhile.
+
+    Before 3.12 one may start at any allocation, and in 3.11 that can deadlock on the list of threads. The collector
+    is off only within one native call, so no other thread sees it off, or has its own choice undone.
+    """
+    if sys.version_info >= (3, 12):
+        return list(items)
+    found: list[T] = []
+    read = functools.partial(found.extend, items)
+    turned_off: list[None] = []
+    note = functools.partial(turned_off.append, None)
+    steps: dict[bool, tuple[Callable[[], None], ...]] = {
+        True: (_stop_collecting, note, read, _collect_again),
+        False: (read,),
+    }
+    try:
+        list(map(methodcaller("__call__"), chain.from_iterable(map(steps.__getitem__, _lazily(_is_collecting)))))
+    except BaseException:  # An audit hook may refuse the read.
+        if turned_off:
+            _collect_again()
+        raise
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _line_at(code: CodeType, offset: int) -> int:
+    return next((line for start, end, line in code.co_lines() if start <= offset < end), None) or 0
