@@ -39,6 +39,15 @@ groups:
           summary: "The daemon at {{ $labels.instance }} answers, but its loop has all but stopped."
           next_action: "Save `journalctl -u meshdog` for a bug report, and restart the daemon, which harms no job."
 
+      - alert: MeshdogJobNotJudged
+        expr: meshdog_jobs_failing > 0
+        for: 3m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The daemon at {{ $labels.instance }} meets an internal error whenever it looks at one of its jobs."
+          next_action: "Save `journalctl -u meshdog` for a bug report, and restart the daemon, which harms no job."
+
       - alert: MeshdogCollectorFailing
         expr: meshdog_collector_success == 0
         for: 10m

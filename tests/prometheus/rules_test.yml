@@ -73,6 +73,18 @@ tests:
         exp_samples:
           - { labels: '{alertname="MeshdogNotJudging", instance="stuck", severity="warning"}', value: 1 }
 
+  - name: a job that stays unjudged warns, and a passing error does not
+    interval: 1m
+    input_series:
+      - { series: 'up{job="meshdog", instance="a"}', values: 1x10 }
+      - { series: 'meshdog_jobs_failing{instance="a"}', values: 0 1x9 }
+      - { series: 'meshdog_jobs_failing{instance="b"}', values: 0x8 1 1 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - { labels: '{alertname="MeshdogJobNotJudged", instance="a", severity="warning"}', value: 1 }
+
   - name: a daemon's troubles warn when they last, and not while they are brief
     interval: 1m
     input_series:
