@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import textwrap
 import threading
 import time
 
@@ -161,20 +162,41 @@ def test_a_suspended_job_is_continued_rank_by_rank(gloo, folder, daemons_too):
     job.assert_left_alone()
 
 
+SAVES_ON_SIGTERM = """
+def save_and_leave(*_):
+    write_slowly(f"state-{RANK}", [LONG + 1, LONG, 0.5, 0][RANK])
+    sys.exit(1 if LAST else 0)
+signal.signal(signal.SIGTERM, save_and_leave)
+warm_up()
+"""
+
+
 def test_ranks_save_slowly_after_the_schedulers_sigterm_and_exit_at_different_times(gloo):
-    body = """
-        def save_and_leave(*_):
-            write_slowly(f"state-{RANK}", [LONG + 1, LONG, 0.5, 0][RANK])
-            sys.exit(1 if LAST else 0)
-        signal.signal(signal.SIGTERM, save_and_leave)
-        warm_up()
-        warm_up(10**9, together=None)
-    """
-    job = gloo(body)
+    job = gloo(SAVES_ON_SIGTERM + "warm_up(10**9, together=None)")
     job.watched()
     job.signal(signal.SIGTERM)
     job.assert_left_alone([0, 0, 0, 1])
     assert job.read("state-0").endswith("whole")
+
+
+@pytest.mark.parametrize("waiters", [(0, 3), (0, 1, 3), (0, 2, 3)], ids=str)
+def test_ranks_that_get_sigterm_in_a_collective_save_once_a_peers_exit_wakes_them(gloo, waiters):
+    body = f"""
+        if RANK in {waiters}:
+            work = dist.all_reduce(torch.ones(4), async_op=True)
+            mark(f"ready-{{RANK}}")
+            work.wait()
+        with watchdog.phase("waiting for the test"):
+            mark(f"ready-{{RANK}}")
+            sleep_for_ever()
+    """
+    job = gloo(SAVES_ON_SIGTERM + textwrap.dedent(body))
+    job.watched()
+    for rank in range(4):
+        job.read(f"ready-{rank}")
+    job.signal(signal.SIGTERM)
+    job.assert_left_alone([0, 0, 0, 1])
+    assert all(job.read(f"state-{rank}").endswith("whole") for rank in range(4))
 
 
 def test_one_node_ends_untidily_while_rank_0_still_writes(gloo):

@@ -59,6 +59,11 @@ def waits(**fields):
     return rank(pending(), **fields)
 
 
+def woken(**fields):
+    """It issued the collective that the others wait in, and runs Python again."""
+    return waits(still_s=0, **fields)
+
+
 def absent(**fields):
     return rank(group(9), **fields)
 
@@ -119,7 +124,7 @@ def chain(quiet_s, **last):
 
 
 ALIVE = None
-STARTING = {"beats": 0, "step": None}
+STARTING, LEAVING = {"beats": 0, "step": None}, {"shutting_down": True}
 A_B, B_A = crossed("a", "b", blocking=True), crossed("b", "a", blocking=True)
 CASES = {
     # Failures that are acted on at once, in the order of their class.
@@ -157,6 +162,38 @@ CASES = {
     "a clean exit, and the rest go idle": (view(121, rank(), rank(), dead(0)), "left_early", [2]),
     "most have finished, and the last hangs": (view(121, rank(), dead(0), dead(0)), "hang", [0]),
     "all have exited": (view(9999, dead(0), dead(1, True)), ALIVE, []),
+    # Ranks save and exit one by one. On gloo each exit may wake a waiter, which then saves too.
+    "a waiter, just after the latest exit": (view(60, waits(), dead(0, quiet_s=4), dead(1, True)), ALIVE, []),
+    "a waiter that the latest exit did not wake": (view(60, waits(), dead(0, quiet_s=6), dead(1, True)), "crash", [2]),
+    "an idle rank, just after the latest exit": (view(60, rank(), dead(0, quiet_s=4), dead(-15)), ALIVE, []),
+    "a saver has just begun to shut down": (view(60, waits(), rank(**LEAVING, quiet_s=0), dead(-15)), ALIVE, []),
+    "the same, and it has since been idle": (view(60, waits(), rank(**LEAVING, quiet_s=6), dead(-15)), "crash", [2]),
+    "a saver has just left its phase": (view(60, rank(quiet_s=0), dead(-15)), ALIVE, []),
+    "a woken rank has just left its phase": (view(60, waits(), woken(quiet_s=1), dead(0)), ALIVE, []),
+    "a rank trains on, just after the latest exit": (view(60, runs(), dead(0, quiet_s=4), dead(-15)), ALIVE, []),
+    "a rank trains on beside a saver": (view(60, runs(), rank(quiet_s=0), dead(-15)), "crash", [2]),
+    "progress before any beat": (view(60, rank(**STARTING, quiet_s=0), dead(-15, **STARTING)), "crash", [1]),
+    "a woken rank saves after a clean exit": (view(1799, waits(), woken(**WORKS), dead(0)), ALIVE, []),
+    "a woken rank saves after a bad exit": (view(1799, waits(), woken(**WORKS), dead(1, True)), ALIVE, []),
+    "a woken rank saves in a phase": (view(60, waits(), woken(phase=Phase("save")), dead(0)), ALIVE, []),
+    "a woken rank saves until busy": (view(1801, waits(), woken(**WORKS), dead(0)), "left_early", [2]),
+    "the same, when most have exited": (view(1801, waits(), woken(**WORKS), *[dead(0)] * 3), "left_early", [2, 3, 4]),
+    "the same, after a bad exit": (view(1801, waits(), woken(**WORKS), dead(1, True)), "crash", [2]),
+    "a save phase longer than busy": (view(1801, waits(), woken(phase=Phase("save", 3600)), dead(-15)), ALIVE, []),
+    "a woken rank blocks in an upload": (view(60, waits(still_s=58, **ASKS), dead(0)), ALIVE, []),
+    "a woken rank blocks in a phase": (view(60, waits(still_s=58, phase=Phase("save")), dead(0)), ALIVE, []),
+    "a victim, and a saver just made progress": (view(60, rank(error=LOST_PEER), rank(quiet_s=1), dead(0)), ALIVE, []),
+    "a victim, and a rank trains on": (view(6, rank(error=LOST_PEER), runs(), dead(0)), "left_early", [2]),
+    "a victim, and the rest are idle": (view(2, rank(error=LOST_PEER), rank(), dead(0)), "left_early", [2]),
+    "progress with no beat goes on until busy": (view(1801, rank(quiet_s=0), dead(-15)), "crash", [1]),
+    "a rank beats in a phase until busy": (view(1801, runs(phase=Phase("generate")), dead(-15)), "crash", [1]),
+    "a rank beats in a phase after a clean exit": (
+        view(6, rank(pending(members=(0, 1))), dead(0), runs(phase=Phase("generate"))),
+        "left_early",
+        [1],
+    ),
+    "a woken rank is idle": (view(6, waits(), woken(), dead(0)), "left_early", [2]),
+    "a waiter in a phase is not saving": (view(6, waits(phase=Phase("evaluate")), dead(0)), "left_early", [1]),
     # Provable deadlocks.
     "a mismatch": (view(6, waits(), waits(), rank(pending(operation="broadcast"))), "desync", [2]),
     "a mismatch, before deadlock": (view(4, waits(), waits(), rank(pending(operation="broadcast"))), ALIVE, []),

@@ -140,6 +140,16 @@ CASES = {
         [1],
     ),
     "one that was only posted": (view(99, rank(receives(1), **SPINS), {"exit": Exit(0), "alive": False}), ALIVE),
+    "a stage further on spins in a wait that nothing shows": (
+        view(6, syncs(counted(9)), syncs(receives(2)), {"exit": Exit(0), "alive": False}),
+        "left_early",
+        [2],
+    ),
+    "the same, with the GIL held": (
+        view(6, with_gil(10), syncs(receives(2)), {"exit": Exit(0), "alive": False}),
+        "left_early",
+        [2],
+    ),
     "receives from each other": (view(121, syncs(receives(1)), syncs(receives(0))), "hang", [], "has its receive"),
     "the same, unconfirmed": (view(1799, syncs(receives(1, False)), syncs(receives(0, False))), ALIVE),
     # A rank with everything queued.

@@ -40,8 +40,12 @@ class Graph:
 
     @cached_property
     def _counts_all_work(self) -> bool:
-        """Only collectives are sure to show who holds a job up. A pipeline's stages may also wait on files."""
-        return self.roots <= self.stuck_gpus.keys() or any(not wait.issued for wait in self.waits)
+        """Only collectives are sure to show who holds a job up. A pipeline's stages may also wait on files.
+
+        Where only ranks that have exited are awaited, the others may be saving before they exit too.
+        """
+        gone = frozenset().union(*(wait.gone for wait in self.waits))
+        return self.roots <= self.stuck_gpus.keys() | gone or any(not wait.issued for wait in self.waits)
 
     def describe(self, view: View) -> str:
         """What the waiting ranks wait in, the waits for a root first."""

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from watchdog.core import nccl_errors, words
-from watchdog.core.rules import absences, deadlocks
+from watchdog.core.rules import absences, deadlocks, savers
 from watchdog.core.rules.hardware import gpu_fault
 from watchdog.core.rules.suspects import how_to_allow, only_one, portrait, unfinished_exception, without_spinners
 from watchdog.core.samples import Exit, RankReport
@@ -105,8 +105,6 @@ def _died(rank: RankReport, exit: Exit, cause: Cause) -> Finding:
         advice = "Look at the end of that rank's own output: torch aborts a process after an error in CUDA or NCCL."
     else:
         advice = "Look at the end of that rank's own output."
-    if cause is Cause.TIMEOUT:
-        advice += " To give the others longer, raise MESHDOG_TIMEOUT_DEADLOCK."
     headline = f"{words.who(rank)} {words.ending(exit)} {words.at_step(rank)}"
     return Finding(
         Kind.CRASH, headline, blame(rank), advice=advice, cause=cause, cancelled=exit.status in ASKED_TO_LEAVE
@@ -117,6 +115,17 @@ def departed(view: View) -> list[RankReport]:
     """Ranks that left softly, the earliest first."""
     gone = [rank for rank in view.ranks.values() if rank.exit is not None and not is_victim(rank)]
     return sorted(gone, key=lambda rank: -rank.quiet_s)
+
+
+def _since_the_latest_exit_s(view: View) -> float:
+    """Each exit may wake a rank from a collective, and only then can that rank's signal handler save."""
+    return departed(view)[-1].quiet_s
+
+
+def _after(budget: Budget, state: str, finding: Finding) -> Decision:
+    """Return the decision to act on `finding` once `budget` has run out, with advice on how to wait longer."""
+    advice = f"{finding.advice} {how_to_allow(budget)}"
+    return Decision(state, finding.headline, replace(finding, advice=advice), budget)
 
 
 def left_early(ranks: list[RankReport], notes: tuple[str, ...], advice: str, cause: Cause) -> Finding:
@@ -139,18 +148,6 @@ def left_early(ranks: list[RankReport], notes: tuple[str, ...], advice: str, cau
     )
 
 
-def _somebody_saves(view: View, graph: Graph) -> bool:
-    return any(
-        rank.phase is not None
-        or (
-            rank.rank not in graph.waiting
-            and min(rank.activity_age_s, rank.outside_age_s) < min(view.limits.stall, rank.beat_age_s)
-            and rank.quiet_s >= view.limits.deadlock / 4
-        )
-        for rank in view.live
-    )
-
-
 def bad_leavers(view: View) -> list[RankReport]:
     return [rank for rank in departed(view) if rank.exit is not None and is_bad(rank.exit) and not rank.done]
 
@@ -158,9 +155,12 @@ def bad_leavers(view: View) -> list[RankReport]:
 def judge_victims(view: View, graph: Graph) -> Decision | None:
     """A rank has failed on a broken connection or a timeout: find who caused that."""
     victims = [rank for rank in view.ranks.values() if is_victim(rank)]
-    if not victims or (departed(view) and _somebody_saves(view, graph)):
+    if not victims or (departed(view) and savers.after_a_failure(view, graph)):
         return None
     finding = _behind_victims(view, graph, victims)
+    running = (rank for rank in view.live if rank.rank not in graph.waiting)
+    if departed(view) and any(savers.is_too_soon_to_tell(view, rank) for rank in running):
+        return _after(savers.budget(view, [], _since_the_latest_exit_s(view)), "failing", finding)
     return Decision("failed", finding.headline, finding)
 
 
@@ -250,10 +250,10 @@ def judge_exited(view: View) -> Decision:
 def judge_bad_exit(view: View, graph: Graph) -> Decision | None:
     """A soft exit with a bad status may be a preemption, so ranks that save are given time."""
     bad = bad_leavers(view)
-    if not bad or bad[0].exit is None or all(rank.finished for rank in view.live) or _somebody_saves(view, graph):
+    if not bad or bad[0].exit is None or all(rank.finished for rank in view.live):
         return None
-    finding = _died(bad[0], bad[0].exit, Cause.TIMEOUT)
-    return Decision("failing", finding.headline, finding, Budget("deadlock", view.limits.deadlock, bad[0].quiet_s))
+    budget = savers.budget(view, savers.after_a_failure(view, graph), _since_the_latest_exit_s(view))
+    return _after(budget, "failing", _died(bad[0], bad[0].exit, Cause.TIMEOUT))
 
 
 def judge_abandoned(view: View, graph: Graph) -> Decision | None:
@@ -264,15 +264,14 @@ def judge_abandoned(view: View, graph: Graph) -> Decision | None:
         # A receive may be posted and never needed, so its rank must be seen to wait for it.
         is_proved = wait.confirmed and (bool(wait.issued) or graph.probable.isdisjoint(wait.waiters))
         if gone and is_proved and wait.awaited == wait.gone and not _transfer_goes_on(view, wait.waiters):
-            budget = Budget("deadlock", view.limits.deadlock, quiet_s(view, wait.waiters | wait.gone))
+            waited_s = quiet_s(view, wait.waiters | wait.gone)
             bad = [rank for rank in bad_leavers(view) if rank in gone]
-            if bad and _somebody_saves(view, graph):
-                return None
             if bad and bad[0].exit is not None:
-                finding = _died(bad[0], bad[0].exit, Cause.TIMEOUT)
+                finding, saving = _died(bad[0], bad[0].exit, Cause.TIMEOUT), savers.after_a_failure(view, graph)
             else:
-                finding = left_early(gone, (graph.describe(view),), how_to_allow(budget), Cause.TIMEOUT)
-            return Decision("deadlocked", finding.headline, finding, budget)
+                finding = left_early(gone, (graph.describe(view),), "", Cause.TIMEOUT)
+                saving = savers.after_a_clean_exit(view, graph, waited_s)
+            return _after(savers.budget(view, saving, waited_s), "deadlocked", finding)
     return None
 
 
