@@ -4,9 +4,11 @@ import json
 import operator
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
@@ -14,6 +16,8 @@ from harness.daemons import Daemon
 from harness.jobs import HERE, UNTIL_TOLD
 from harness.processes import clean_env, is_running, wait_for
 from harness.users import as_user, library_in, needs_other_users
+
+from watchdog.hook import sockets
 
 OWNER, STRANGER = 61001, 61002
 
@@ -63,6 +67,17 @@ def test_a_client_that_repeats_its_fault_does_not_keep_anothers_out_of_the_log(f
     wait_for((folder / "never_ends_its_line").exists, "the other client to be dropped")
     assert "a message over 4 MiB" in node.log
     assert node.log.count(f"dropped pid {os.getpid()} ") == 1
+
+
+def test_a_command_waits_while_the_daemons_queue_of_connections_is_full(folder):
+    node = Daemon(folder, "node0").ready()
+    node.process.send_signal(signal.SIGSTOP)
+    os.waitpid(node.process.pid, os.WUNTRACED)
+    while connection := sockets.connect(node.socket):
+        connection.close()  # It keeps its place in the queue.
+    assert "the daemon gave no answer" in node.run("status").stderr
+    threading.Timer(0.5, node.process.send_signal, [signal.SIGCONT]).start()
+    assert node.ask("status")["jobs"] == []
 
 
 @needs_other_users

@@ -2,7 +2,6 @@
 
 import contextlib
 import glob
-import itertools
 import json
 import os
 import socket
@@ -38,26 +37,26 @@ def _sidecars() -> list[str]:
 def ask_each(socket_path: str | None, name: str, **arguments: object) -> Iterator[Any]:
     """Of the daemon that is named, or else of the node's and then of this user's sidecars. A refusal is a Failure."""
     path, found = socket_path or unquote(os.environ.get("MESHDOG_SOCKET", "")), False
-    first = sockets.connect(path) if path else sockets.find_daemon()
-    for connection in filter(None, itertools.chain([first], map(sockets.connect, () if path else _sidecars()))):
-        found = True
+    for place in [path] if path else [None, *_sidecars()]:
         try:
-            yield _ask(connection, name, arguments)
-        except Failure as failure:
-            yield failure
+            if (connection := sockets.connect(place, _TIMEOUT_S) if place else sockets.find_daemon(_TIMEOUT_S)) is None:
+                continue
+            answer = _ask(connection, name, arguments)
+        except (OSError, ValueError) as error:
+            answer = Failure(f"the daemon gave no answer ({error}); see whether it is stopped, and read its log")
+        found = True
+        yield answer
     if not found:
         where = path or f"{sockets.user_socket()} or {sockets.SYSTEM_SOCKET}"
         raise NoDaemon(f"no daemon at {where}; start `meshdog daemon`, or name its socket with --socket")
 
 
 def _ask(connection: socket.socket, name: str, arguments: dict[str, object]) -> Any:
-    try:
-        command = json.dumps({"type": "command", "name": name, **arguments}).encode()
-        answer = json.loads(sockets.exchange(connection, command, _TIMEOUT_S))
-    except (OSError, ValueError) as error:
-        raise Failure(f"the daemon gave no answer ({error}); see whether it is stopped, and read its log") from None
+    """Return the daemon's result, or its refusal as a Failure."""
+    command = json.dumps({"type": "command", "name": name, **arguments}).encode()
+    answer = json.loads(sockets.exchange(connection, command, _TIMEOUT_S))
     if "result" not in answer:
-        raise Failure(answer.get("error") or answer.get("text") or "the daemon refused; read its log")
+        return Failure(answer.get("error") or answer.get("text") or "the daemon refused; read its log")
     return answer["result"]
 
 

@@ -22,6 +22,7 @@ from watchdog.daemon.config import Settings
 from watchdog.daemon.hardware import Monitor
 from watchdog.hook import devices, sockets
 
+_ANSWER_S = 5
 _LEAST_SHM_BYTES = _LEAST_LOCKED_BYTES = 1 << 30
 _DISTRIBUTIONS = {"torch": "torch", "nvidia-nccl-cu12": "NCCL", "nvidia-nccl-cu13": "NCCL", "meshdog": "meshdog"}
 
@@ -64,19 +65,23 @@ async def _read_hardware(settings: Settings) -> Hardware:
 
 def _daemon(socket_path: str | None) -> Check:
     path = socket_path or os.environ.get("MESHDOG_SOCKET")
-    connection = sockets.connect(path) if path else sockets.find_daemon()
-    if connection is None and path:
-        return Check("daemon", "problem", f"none listens at {path}", "Start it, or mount its folder in the container.")
-    if connection is None:
-        return Check("daemon", "note", "none runs here", "Start jobs with `meshdog run`, or start `meshdog daemon`.")
     try:
+        connection = sockets.connect(path, _ANSWER_S) if path else sockets.find_daemon(_ANSWER_S)
+        if connection is None:
+            return _no_daemon(path)
         owner = sockets.peer_credentials(connection)[1]
-        status = json.loads(sockets.exchange(connection, b'{"type": "command", "name": "status"}', 5))["result"]
+        status = json.loads(sockets.exchange(connection, b'{"type": "command", "name": "status"}', _ANSWER_S))["result"]
     except (OSError, ValueError, LookupError):
         return Check("daemon", "problem", "it does not answer", "See whether it is stopped, and read its log.")
     if status["troubles"]:
         return Check("daemon", "problem", status["troubles"][0], "`meshdog status` shows all of its troubles.")
     return Check("daemon", "ok", f"one of uid {owner} answers")
+
+
+def _no_daemon(path: str | None) -> Check:
+    if path:
+        return Check("daemon", "problem", f"none listens at {path}", "Start it, or mount its folder in the container.")
+    return Check("daemon", "note", "none runs here", "Start jobs with `meshdog run`, or start `meshdog daemon`.")
 
 
 def _key(settings: Settings) -> Check:

@@ -47,14 +47,23 @@ def is_trusted(path: str, connection: _socket.socket) -> bool:
     return path not in (user_socket(), ABSTRACT_SOCKET) or peer_credentials(connection)[1] in (0, posix.geteuid())
 
 
-def connect(path: str) -> socket.socket | None:
-    """Never blocks: a Unix socket connects at once or not at all."""
+def connect(path: str, wait_s: int = 0) -> socket.socket | None:
+    """Return a connection, or None if no trusted program takes one there. It blocks only if given `wait_s`.
+
+    Then it waits that long for room in the listener's queue, and raises TimeoutError if there is none.
+    """
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
     try:
-        connection.setblocking(False)
+        # With Python's own timeout, a connect to a full queue would fail at once.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", wait_s, 0))
+        connection.setblocking(wait_s > 0)
         connection.connect(path)
         if is_trusted(path, connection):
             return connection
+    except BlockingIOError:
+        if wait_s:
+            connection.close()
+            raise TimeoutError("its queue of connections is full") from None
     except (OSError, ValueError):
         pass
     connection.close()
@@ -74,8 +83,8 @@ def daemon_paths() -> list[str]:
     return list(filter(None, (os.environ.get("MESHDOG_SOCKET"), user_socket(), SYSTEM_SOCKET, ABSTRACT_SOCKET)))
 
 
-def find_daemon() -> socket.socket | None:
-    return next(filter(None, map(connect, daemon_paths())), None)
+def find_daemon(wait_s: int = 0) -> socket.socket | None:
+    return next(filter(None, (connect(path, wait_s) for path in daemon_paths())), None)
 
 
 def absence_notice() -> str:
