@@ -1,4 +1,5 @@
 import asyncio
+import errno
 import json
 from pathlib import Path
 from unittest.mock import Mock
@@ -103,6 +104,21 @@ def test_an_incident_is_saved_once_a_thread_can_be_started_again(tmp_path, monke
 
     asyncio.run(story())
     assert stored_after(tmp_path) == [1]
+
+
+def test_an_old_file_that_cannot_be_removed_for_want_of_a_thread_is_no_internal_error(tmp_path, monkeypatch, caplog):
+    refused = []
+
+    async def only_for_writes(call):
+        if call.func is incidents.remove:
+            refused.append(call)
+            raise OSError(errno.EAGAIN, "no thread can be started")
+        call()
+
+    monkeypatch.setattr("watchdog.daemon.store.in_thread", only_for_writes)
+    assert stored_after(tmp_path, *map(incident, range(5)))[-3:] == [2, 3, 4]
+    assert refused
+    assert not caplog.text
 
 
 def test_a_fault_in_the_daemon_is_logged_and_not_shown_as_the_users(tmp_path, monkeypatch, caplog):

@@ -153,7 +153,7 @@ class Store:
 
         try:
             await asyncio.wait_for(in_thread(write), _SPARE_S)
-        except (OSError, RuntimeError, asyncio.TimeoutError) as error:
+        except (OSError, asyncio.TimeoutError) as error:
             why = str(error) or "it hangs"
             log.error("%d incident(s) are lost, since %s cannot be written either: %s", len(unsaved), spare_dir, why)
             return False
@@ -172,5 +172,5 @@ class Store:
 
 
 async def _remove(folder: str, incident_id: str) -> None:
-    with contextlib.suppress(RuntimeError):  # No thread could be started. The file is only left over.
+    with contextlib.suppress(OSError):  # No thread could be started. The file is only left over.
         await in_thread(partial(incidents.remove, folder, incident_id))

@@ -176,7 +176,7 @@ class Desk:
             self._is_saved = True
             try:
                 await in_thread(partial(self._spool.save, self._contents()))
-            except (OSError, RuntimeError) as error:  # The latter if no thread can be started.
+            except OSError as error:
                 if not failing:
                     log.error("cannot save alerts in %s: %s; keeping them in memory", self._spool.folder, error)
                 failing, self._is_saved = True, False
