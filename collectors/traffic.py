@@ -7,17 +7,14 @@ import struct
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from collectors import sock_diag
 from collectors.processes import Process, if_present, open_files, read_text
 from watchdog.core.samples import TcpConnection
 
-_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY = 4, 20
-_DUMP_REQUEST, _KERNEL = 0x301, (0, 0)
-_INET_DIAG_INFO = 2
 _CONNECTING, _LISTENING = 2, 10
 _STATES = sum(1 << state for state in (1, _CONNECTING, 4, 5, 8, _LISTENING))  # With the established and the closing.
 _DIAG_MESSAGE = struct.Struct("xB2x2s2s60xI")  # The state, both ports and the inode.
 _TCP_INFO = struct.Struct("44xI4xI64xQQ")  # Milliseconds since data was sent and received, and bytes each way.
-_MAX_DUMP_READS = 4096
 _UNSUPPORTED = (errno.EPROTONOSUPPORT, errno.EAFNOSUPPORT, errno.EPERM, errno.EACCES)
 
 
@@ -52,7 +49,7 @@ class SocketTable:
         except OSError:
             os.close(fd)
             return None
-        if (link.family, link.proto) == (socket.AF_NETLINK, _NETLINK_SOCK_DIAG):
+        if (link.family, link.proto) == (socket.AF_NETLINK, sock_diag.PROTOCOL):
             return cls(link)
         link.close()
         return None
@@ -71,7 +68,7 @@ class SocketTable:
                 if self._link is not None:
                     self._sockets = _read(self._link)
                 else:
-                    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as link:
+                    with sock_diag.open_link() as link:
                         self._sockets = _read(link)
             except OSError as error:
                 if error.errno not in _UNSUPPORTED:
@@ -82,35 +79,15 @@ class SocketTable:
 
 def _read(link: socket.socket) -> dict[int, _Socket]:
     try:
-        messages = (message for family in (socket.AF_INET, socket.AF_INET6) for message in _dump(link, family))
-        return dict(map(_parse, messages))
+        return dict(map(_parse, sock_diag.tcp_sockets(link, _STATES)))
     except struct.error:
         raise OSError(errno.EIO, "sock_diag's answer cannot be read") from None
 
 
-def _dump(link: socket.socket, family: int) -> Iterator[bytes]:
-    """The kernel answers within the call, so nothing here waits."""
-    request = struct.pack("BBBxI48x", family, socket.IPPROTO_TCP, 1 << _INET_DIAG_INFO - 1, _STATES)
-    header = struct.pack("IHH8x", 16 + len(request), _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST)
-    link.sendto(header + request, socket.MSG_DONTWAIT, _KERNEL)
-    for _ in range(_MAX_DUMP_READS):
-        data, offset = link.recv(65536, socket.MSG_DONTWAIT), 0
-        while offset < len(data):
-            length, kind = struct.unpack_from("IH", data, offset)
-            if kind != _SOCK_DIAG_BY_FAMILY or length < 16:
-                return
-            yield data[offset + 16 : offset + length]
-            offset += length + -length % 4
-
-
 def _parse(message: bytes) -> tuple[int, _Socket]:
     state, local, remote, inode = _DIAG_MESSAGE.unpack_from(message)
-    offset, counters = _DIAG_MESSAGE.size, (0, 0, 0, 0)
-    while offset + 4 <= len(message):
-        length, kind = struct.unpack_from("HH", message, offset)
-        if kind == _INET_DIAG_INFO and length - 4 >= _TCP_INFO.size:
-            counters = _TCP_INFO.unpack_from(message, offset + 4)
-        offset += max(4, length + -length % 4)
+    info = sock_diag.tcp_info(message)
+    counters = _TCP_INFO.unpack_from(info) if len(info) >= _TCP_INFO.size else (0, 0, 0, 0)
     return inode, _Socket(state, int.from_bytes(local, "big"), int.from_bytes(remote, "big"), *counters)
 
 

@@ -9,12 +9,12 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from collectors import sock_diag
 from collectors.processes import Process
 from collectors.traffic import socket_inodes
 from watchdog.core.wire import MAX_PIDS, Pids
 from watchdog.daemon.rank import Rank
 
-_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST, _INET_DIAG_INFO = 4, 20, 0x301, 2
 _ESTABLISHED, _CLOSE_WAIT = 1, 8
 _DIAG_MESSAGE = struct.Struct("BB22x16s28xI")  # The family, the state, the peer's address and the inode.
 _LAST_ACK_MS = struct.Struct("56xI")
@@ -60,32 +60,11 @@ def connections(ranks: Iterable[Rank]) -> list[Connection]:
 
 
 def _tcp_sockets() -> Iterator[bytes]:
-    states = 1 << _ESTABLISHED | 1 << _CLOSE_WAIT
-    for family in (socket.AF_INET, socket.AF_INET6):
-        request = struct.pack("BBBxI48x", family, socket.IPPROTO_TCP, 1 << _INET_DIAG_INFO - 1, states)
-        with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as link:
-            link.settimeout(0.2)
-            link.send(struct.pack("IHH8x", 16 + len(request), _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST) + request)
-            yield from _messages(link)
-
-
-def _messages(link: socket.socket) -> Iterator[bytes]:
-    while data := link.recv(65536):
-        offset = 0
-        while offset < len(data):
-            length, kind = struct.unpack_from("IH", data, offset)
-            if kind != _SOCK_DIAG_BY_FAMILY:
-                return
-            yield data[offset + 16 : offset + length]
-            offset += length + -length % 4
+    with sock_diag.open_link() as link:
+        yield from sock_diag.tcp_sockets(link, 1 << _ESTABLISHED | 1 << _CLOSE_WAIT)
 
 
 def _silent_s(message: bytes) -> float:
     """Return how long ago the socket got its last segment. For one that was closed, that is the close."""
-    offset = _DIAG_MESSAGE.size
-    while offset + 4 <= len(message):
-        length, kind = struct.unpack_from("HH", message, offset)
-        if kind == _INET_DIAG_INFO and length - 4 >= _LAST_ACK_MS.size:
-            return float(_LAST_ACK_MS.unpack_from(message, offset + 4)[0] / 1000)
-        offset += max(4, length + -length % 4)
-    return float("inf")
+    info = sock_diag.tcp_info(message)
+    return float(_LAST_ACK_MS.unpack_from(info)[0] / 1000 if len(info) >= _LAST_ACK_MS.size else "inf")

@@ -1,0 +1,47 @@
+"""The kernel's list of TCP sockets, read through a netlink sock_diag socket."""
+
+import socket
+import struct
+from collections.abc import Iterator
+
+PROTOCOL = 4
+_BY_FAMILY, _DUMP_REQUEST, _KERNEL = 20, 0x301, (0, 0)
+_INET_DIAG_INFO = 2
+_MESSAGE_BYTES = 72  # Its attributes follow.
+_MAX_DUMP_READS = 4096
+
+
+def open_link() -> socket.socket:
+    return socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, PROTOCOL)
+
+
+def tcp_sockets(link: socket.socket, states: int) -> Iterator[bytes]:
+    """Yield the kernel's message on each IPv4 or IPv6 socket. `states` has a bit for each TCP state that is wanted."""
+    for family in (socket.AF_INET, socket.AF_INET6):
+        yield from _dump(link, family, states)
+
+
+def tcp_info(message: bytes) -> bytes:
+    """Return the `struct tcp_info` in a socket's message. It is short on an old kernel, and empty if there is none."""
+    offset = _MESSAGE_BYTES
+    while offset + 4 <= len(message):
+        length, kind = struct.unpack_from("HH", message, offset)
+        if kind == _INET_DIAG_INFO:
+            return message[offset + 4 : offset + length]
+        offset += max(4, length + -length % 4)
+    return b""
+
+
+def _dump(link: socket.socket, family: int, states: int) -> Iterator[bytes]:
+    """The kernel answers within the call, so nothing here waits."""
+    request = struct.pack("BBBxI48x", family, socket.IPPROTO_TCP, 1 << _INET_DIAG_INFO - 1, states)
+    header = struct.pack("IHH8x", 16 + len(request), _BY_FAMILY, _DUMP_REQUEST)
+    link.sendto(header + request, socket.MSG_DONTWAIT, _KERNEL)
+    for _ in range(_MAX_DUMP_READS):
+        data, offset = link.recv(65536, socket.MSG_DONTWAIT), 0
+        while offset < len(data):
+            length, kind = struct.unpack_from("IH", data, offset)
+            if kind != _BY_FAMILY or length < 16:
+                return
+            yield data[offset + 16 : offset + length]
+            offset += length + -length % 4
