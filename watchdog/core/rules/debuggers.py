@@ -2,8 +2,8 @@
 
 from watchdog.core import words
 from watchdog.core.limits import variable
-from watchdog.core.rules.suspects import phase_budget
-from watchdog.core.verdicts import Budget, Decision, Finding, Kind, blame
+from watchdog.core.rules.suspects import busy_or_longer_phase
+from watchdog.core.verdicts import Decision, Finding, Kind, blame
 from watchdog.core.view import View
 
 
@@ -16,8 +16,7 @@ def judge_debugger(view: View) -> Decision | None:
     if not all(rank.unattended for rank in debugged):
         return Decision("held", summary)
     first, quiet_s = debugged[0], min(rank.quiet_s for rank in debugged)
-    phases = filter(None, (phase_budget(rank, view.limits.busy, quiet_s) for rank in view.live))
-    budget = max([Budget("busy", view.limits.busy, quiet_s), *phases], key=lambda each: each.left_s)
+    budget = busy_or_longer_phase(view.live, view.limits.busy, quiet_s)
     finding = Finding(
         Kind.HANG,
         f"{words.who(first)} hung {words.at_step(first)}, in a debugger that has neither a terminal nor a client",

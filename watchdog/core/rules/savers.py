@@ -1,6 +1,6 @@
 """How long ranks may go on after one has exited. After a scheduler's SIGTERM they save, and exit one by one."""
 
-from watchdog.core.rules.suspects import phase_budget
+from watchdog.core.rules.suspects import busy_or_longer_phase
 from watchdog.core.samples import Call, RankReport
 from watchdog.core.verdicts import Budget
 from watchdog.core.view import View
@@ -36,12 +36,11 @@ def is_too_soon_to_tell(view: View, rank: RankReport) -> bool:
 def budget(view: View, savers: list[RankReport], waited_s: float) -> Budget:
     """Return the budget `waited_s` after the exit: `deadlock`, or while ranks save, `busy` or a longer phase's."""
     limits = view.limits
-    busy = Budget("busy", limits.busy, waited_s)
     if savers:
-        phases = filter(None, (phase_budget(rank, limits.busy, waited_s) for rank in savers))
-        return max([busy, *phases], key=lambda each: each.left_s)
+        return busy_or_longer_phase(savers, limits.busy, waited_s)
     if not view.advanced or any(rank.beats and rank.beat_age_s < limits.deadlock for rank in view.live):
         return Budget("deadlock", limits.deadlock, waited_s)
+    busy = Budget("busy", limits.busy, waited_s)
     # A saver does not look like one for a moment after it leaves a phase or begins to shut down.
     return min(Budget("deadlock", limits.deadlock, view.gap_s), busy, key=lambda each: each.left_s)
 

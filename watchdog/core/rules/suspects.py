@@ -108,6 +108,12 @@ def how_to_allow(budget: Budget) -> str:
     return f"If this pause is expected, wrap it in watchdog.phase(...) or raise {variable(budget.name)}."
 
 
+def busy_or_longer_phase(ranks: list[RankReport], busy_s: float, used_s: float) -> Budget:
+    """Return the `busy` budget, or that of the longest phase among these ranks if it is longer."""
+    phases = filter(None, (phase_budget(rank, busy_s, used_s) for rank in ranks))
+    return max([Budget("busy", busy_s, used_s), *phases], key=lambda budget: budget.left_s)
+
+
 def phase_budget(rank: RankReport, busy_s: float, used_s: float) -> Budget | None:
     if rank.phase is None:
         return None
