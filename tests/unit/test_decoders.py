@@ -75,7 +75,7 @@ def test_signed_rubbish_is_refused(body, context):
 @given(altered(msgspec.msgpack.decode(PACKET[19:])))
 def test_whatever_the_wire_accepts_the_core_takes_and_answers_in_one_datagram(document):
     node = JobGossip("job", 16, "here", random.Random(0), 0)
-    node.attempts.seat(Holder(8, -1))
+    node.attempts.seat(Holder(8, -1), 0)
     with contextlib.suppress(wire.Refused):
         message = wire.unseal(wire.seal(document, KEYS), wire.Gossip, KEYS)
         node.receive(replace(message, to=node.id, wants_answer=True), ("10.0.0.1", 7947), 0)

@@ -29,7 +29,7 @@ class Network:
             self.nodes[name] = JobGossip("job", self.size, str(name), random.Random(self.rng.random()), self.now)
             self.nodes[name].seeds = [("host", 0)]
         holder = Holder(slot, self.now - age)
-        assert self.nodes[name].attempts.seat(holder)
+        assert self.nodes[name].attempts.seat(holder, self.now)
         self.nodes[name].greet(self.now)
         return holder
 
@@ -249,3 +249,12 @@ def test_of_two_pauses_given_on_either_side_of_a_cut_the_longer_holds():
     network.cut = set()
     network.run(2)
     assert all(node.paused_until - network.now > 3500 for node in network.nodes.values())
+
+
+def test_processes_that_all_existed_before_any_registered_do_not_replace_each_other():
+    for seed in range(100):
+        network = Network(3, seed, loss=0.3)
+        holders = [network.start(name, slot, age) for name, (slot, age) in enumerate([(0, 3), (1, 2), (1, 1)])]
+        network.run(5)
+        assert [node.attempts.current.attempt.number for node in network.nodes.values()] == [1, 1, 1], seed
+        assert not any(holder.origin for holder in holders), seed

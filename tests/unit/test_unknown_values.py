@@ -48,7 +48,7 @@ def test_a_verdict_of_an_unknown_kind_keeps_its_name_and_is_passed_on_as_a_known
 
 def test_a_node_obeys_it():
     node = JobGossip("job", 16, "here", random.Random(0), 0)
-    node.attempts.seat(Holder(8, -1))
+    node.attempts.seat(Holder(8, -1), 0)
     document = datagram(kind="melted")
     attempt = list(msgspec.structs.astuple(node.attempts.current.attempt))
     document[2], document[5] = node.id, attempt

@@ -75,8 +75,8 @@ class Agreement:
     def _predecessors(self, message: Gossip) -> list[tuple[float, bool]]:
         """For each earlier holder of the sender's slots: when its ranks last lived, and if it was on that node."""
         holders = self._attempts.current.holders.values()
-        # Whatever trained with our ranks had begun by their first step.
-        unheard = max((holder.stepped_at or holder.started_at for holder in holders), default=-math.inf) + 1e-3
+        # A process that existed at our ranks' first step, or when they registered, was launched with them.
+        unheard = max((holder.stepped_at or holder.registered_at for holder in holders), default=-math.inf) + 1e-3
         if holders and all(holder.unproven for holder in holders):
             unheard = math.inf  # This daemon has restarted too, and has only hearsay of who came before.
         ours = spans(slot for round in self._attempts.rounds[-2:] for slot in round.holders)

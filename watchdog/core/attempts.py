@@ -27,6 +27,7 @@ class Holder:
     alive: bool = True
     condemned: bool = False
     beats: int = 0  # Those that this daemon has seen it make, since it came into the current round.
+    registered_at: float = -math.inf  # When this daemon gave it its slot.
     stepped_at: float | None = None  # When this daemon first saw it step.
     unproven: bool = False  # It was training before this daemon knew it, and has not been seen to since.
     origin: "Round | None" = None  # Where it last trained, while it has yet to train in the current round.
@@ -77,7 +78,7 @@ class Attempts:
         self.rounds = [*self.rounds[1 - _ROUNDS_KEPT :], Round(attempt, {attempt.nonce}, carried)]
         return self.current
 
-    def seat(self, holder: Holder) -> Round | None:
+    def seat(self, holder: Holder, now: float) -> Round | None:
         """Give a new process its slot. None while another live process has it."""
         current = self.current
         before = current.holders.get(holder.slot)
@@ -88,7 +89,7 @@ class Attempts:
         if before is not None or newcomer:
             current = self.open(current.attempt.number + 1)
         current.holders[holder.slot] = holder
-        holder.condemned = current.verdict is not None
+        holder.registered_at, holder.condemned = self._earliest(now), current.verdict is not None
         if holder.unproven and (origin := next((each.origin for each in current.living() if each.origin), None)):
             origin.holders[holder.slot], holder.origin, holder.unproven = holder, origin, False
         if current.verdict is None:

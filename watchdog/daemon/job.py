@@ -52,10 +52,10 @@ class Job:
         self._sampled_at = self._alive_at = self._had_ranks_at = clock()
 
     def seat(self, rank: Rank) -> bool:
-        self._sample()  # Deaths that came before it must be known first.
+        now = self._sample()  # Deaths that came before it must be known first.
         rank.holder.unproven = rank.timers.heartbeat.beats > _BEATS_AT_FIRST_SIGHT
         before = self.context.current
-        round = self.gossip.attempts.seat(rank.holder)
+        round = self.gossip.attempts.seat(rank.holder, now)
         if round is None:
             self.context.doubles.add(rank)
             return False
