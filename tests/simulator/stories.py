@@ -285,6 +285,28 @@ class Story:
         assert self.wait(LIMITS.busy + 30, lambda: not old.living()), "liveness: leftovers were not ended"
         self.spares.append(self.lost)
 
+    def lost_before_the_first_step(self):
+        for process in self.launch.processes:
+            process.end(0)
+        self.lost = None
+        self.relaunch()
+        old = self.launch
+        old.broken = True
+        assert self.wait(5, lambda: sum(each.registered for each in old.processes) == self.spec.world_size)
+        self.wait(self.rng.choice([0.01, 2]))
+        self.lose_a_node()
+        if self.neighbour:
+            self.neighbour.broken, self.neighbour = True, None
+        self.wait(self.rng.uniform(1, 6))
+        for process in old.living():
+            process.end(self.rng.choice([0, -15]))
+        self.relaunch()
+        self.train(1)
+        # A rank that has never beaten is not timed while others beat, so it stays until it gives up by itself.
+        for process in old.on(self.lost):
+            self.world.timeline.after(self.rng.uniform(20, 25), self.fail, process, Error("TimeoutError"))
+        self.return_from_the_dead(old)
+
     def restarted_by_the_launcher(self):
         """No verdict comes first, and the daemons may miss it."""
         old, self.lost = self.launch, None
@@ -304,7 +326,7 @@ class Story:
         healthy = [self.disturbed_while_training, self.disturbed_and_paused, self.suspended]
         healthy += [self.daemons_lost_as_a_pause_begins, self.finished]
         for _ in range(2):
-            self.do([*healthy, self.restarted_by_the_launcher, *[self.broken] * 5])
+            self.do([*healthy, self.restarted_by_the_launcher, self.lost_before_the_first_step, *[self.broken] * 5])
             if self.recording and self.rng.random() < 0.3:
                 self.do([self.replayed])
             self.settle()

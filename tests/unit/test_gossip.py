@@ -8,6 +8,7 @@ import pytest
 from watchdog.core import members, wire
 from watchdog.core.attempts import Holder
 from watchdog.core.gossip import JobGossip
+from watchdog.core.samples import Activity, Pulse
 from watchdog.core.verdicts import Cause, Culprit, Finding, Kind
 from watchdog.core.wire import Standing
 
@@ -258,3 +259,69 @@ def test_processes_that_all_existed_before_any_registered_do_not_replace_each_ot
         network.run(5)
         assert [node.attempts.current.attempt.number for node in network.nodes.values()] == [1, 1, 1], seed
         assert not any(holder.origin for holder in holders), seed
+
+
+def train(network, holders, seconds=2):
+    for name, holder in holders.items():
+        network.nodes[name].pulse = Pulse(Activity.MOVING)
+        for _ in range(2):
+            network.nodes[name].attempts.beaten(holder, network.now)
+    network.run(seconds)
+
+
+def fail(network, name, holder):
+    """As the daemon does it: a process that was carried over fails in the attempt that it came from."""
+    node = network.nodes[name]
+    about = holder.origin or node.attempts.current
+    if holder.origin:
+        node.attempts.send_back(holder)
+    network.end(name, holder)
+    node.issue(crash(holder.slot), about, network.now)
+    before = len(network.sent)
+    network.run(5)
+    assert len(network.sent) - before < 500, "two nodes answer each other without end"
+
+
+@pytest.mark.parametrize("fails_after_s", [0, 0.1, 5])
+@pytest.mark.parametrize("paused", [False, True])
+@pytest.mark.parametrize("fresh_daemons", [False, True])
+@pytest.mark.parametrize(("had_met", "had_trained"), [(False, False), (True, False), (False, True), (True, True)])
+def test_a_frozen_node_cannot_end_the_run_that_replaced_it(had_met, had_trained, fresh_daemons, paused, fails_after_s):
+    network = Network(2)
+    first, old = network.start(0, 0), network.start("frozen", 1)
+    network.run(2 * had_met)
+    if had_trained:
+        train(network, {0: first, "frozen": old}, seconds=0)
+    frozen = network.nodes.pop("frozen")
+    frozen.pulse = network.nodes[0].pulse = Pulse(Activity.IDLE)
+    network.run(30)
+    network.end(0, first)
+    if fresh_daemons:
+        del network.nodes[0]
+    network.run(5)
+    new = network.start_all()
+    network.run(2)
+    train(network, dict(enumerate(new)))
+    for node in network.nodes.values() if paused else ():
+        node.pulse = Pulse(Activity.BUSY)
+    network.nodes["frozen"] = frozen
+    network.run(fails_after_s)
+    fail(network, "frozen", old)
+    assert [holder.condemned for holder in new] == [False, False]
+    fail(network, 1, new[1])
+    assert new[0].condemned
+
+
+@pytest.mark.parametrize("fails_after_s", [0, 0.1, 5])
+def test_a_rank_that_is_started_a_second_time_on_another_node_cannot_end_the_job(fails_after_s):
+    network = Network(2)
+    ranks = network.start_all()
+    network.run(2)
+    train(network, dict(enumerate(ranks)))
+    network.run(10)
+    extra = network.start("extra", 1, age=3)
+    network.run(fails_after_s)
+    fail(network, "extra", extra)
+    assert [holder.condemned for holder in ranks] == [False, False]
+    fail(network, 1, ranks[1])
+    assert ranks[0].condemned

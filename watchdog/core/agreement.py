@@ -5,6 +5,7 @@ import math
 from watchdog.core.attempts import Attempts, Round
 from watchdog.core.links import Links
 from watchdog.core.members import Members, overlap
+from watchdog.core.samples import Activity
 from watchdog.core.verdicts import Verdict
 from watchdog.core.wire import Card, Gossip
 from watchdog.core.words import spans
@@ -51,6 +52,28 @@ class Agreement:
         if (younger and not message.trained) or self.rivals(self._members.me):
             self._attempts.set_aside(unproven)
 
+    def notice_own_duplicates(self, message: Gossip, now: float) -> None:
+        """Set our ranks aside if the sender's job has trained without them, with another node in their slots.
+
+        Ranks that have yet to step could also be that node's replacement, so the job must be moving or younger.
+        """
+        current = self._attempts.current
+        if current.verdict or not message.advanced or not message.card.running or message.origin:
+            return
+        ours = [holder for holder in current.living() if holder.origin is None]
+        has_stepped = any(holder.stepped_at for holder in ours)
+        if not ours or (has_stepped and not self.is_stranger(message)):
+            return
+        younger = now - message.age_s > max(holder.joined_at for holder in ours)
+        moving = not has_stepped and message.pulse.activity is Activity.MOVING
+        if (younger or moving) and self.rivals(self._members.me):
+            self._attempts.set_aside(ours)
+
+    def rivals_to_name(self, asker: Gossip) -> list[Card]:
+        """Return the nodes in the asker's slots, if it needs them to tell whether its ranks belong to this attempt."""
+        needs_them = self.is_stranger(asker) if asker.trained else self._attempts.current.advanced
+        return self.rivals(asker.card) if needs_them else []
+
     def rivals(self, card: Card) -> list[Card]:
         """Other nodes that have live ranks in its slots."""
         sharing = self._members.sharing_slots_with(card)
@@ -59,11 +82,19 @@ class Agreement:
     def is_stranger(self, message: Gossip) -> bool:
         return self._attempts.named(message.attempt.nonce) is None
 
-    def _is_ousted(self, message: Gossip, now: float) -> bool:
-        """Its ranks are older than ours and have been replaced, so its attempt is not ours under another name."""
-        living = self._attempts.current.living()
-        older = not message.card.running or all(now - message.age_s < holder.started_at for holder in living)
-        return bool(living) and older and self.is_stranger(message) and bool(self.rivals(message.card))
+    def _is_outsider(self, message: Gossip, now: float) -> bool:
+        """Return whether the sender's attempt cannot be ours under another name, since another node has its slots."""
+        if not self.is_stranger(message):
+            return False
+        current, card = self._attempts.current, message.card
+        living = current.living()
+        older = not card.running or all(now - message.age_s < holder.started_at for holder in living)
+        if message.trained:
+            return bool(living) and older and not message.origin and bool(self.rivals(card))
+        # It never trained, and we did. Only a younger node at a later attempt can be a restart that we must follow.
+        if not current.advanced or (not older and message.attempt.number > current.attempt.number):
+            return False
+        return any(other.node != card.node for other in self._members.sharing_slots_with(card))
 
     def closed_s(self, asker: Gossip, now: float) -> float | None:
         """A process of the asker's belongs to our closed attempt only if it is older than this."""
@@ -75,8 +106,7 @@ class Agreement:
     def _predecessors(self, message: Gossip) -> list[tuple[float, bool]]:
         """For each earlier holder of the sender's slots: when its ranks last lived, and if it was on that node."""
         holders = self._attempts.current.holders.values()
-        # A process that existed at our ranks' first step, or when they registered, was launched with them.
-        unheard = max((holder.stepped_at or holder.registered_at for holder in holders), default=-math.inf) + 1e-3
+        unheard = max((holder.joined_at for holder in holders), default=-math.inf) + 1e-3
         if holders and all(holder.unproven for holder in holders):
             unheard = math.inf  # This daemon has restarted too, and has only hearsay of who came before.
         ours = spans(slot for round in self._attempts.rounds[-2:] for slot in round.holders)
@@ -94,10 +124,9 @@ class Agreement:
         attempts, verdict, news = self._attempts, message.verdict, None
         # Measured from our own question, so a late answer makes the closing seem earlier: the safe side.
         closed_after = None if message.echo is None or message.closed_s is None else message.echo - message.closed_s
-        ousted = message.trained and not message.origin and self._is_ousted(message, now)
         # Only a prompt answer is known to be of today, and only an answer names our rivals.
         prompt = message.echo is not None and now - message.echo < _PROMPT_S
-        if ousted or (self.is_stranger(message) and not prompt):
+        if self._is_outsider(message, now) or (self.is_stranger(message) and not prompt):
             return attempts.condemn(verdict, now) if verdict is not None else None
         if verdict is not None:
             about_theirs = verdict.attempt.number == message.attempt.number
@@ -121,7 +150,20 @@ class Agreement:
         )
 
     def offer(self, message: Gossip, now: float) -> Verdict | None:
-        """A verdict that the sender lacks."""
+        """Return a verdict to send in reply: to every question that shows it missing, but to only one answer.
+
+        A node that the verdict does not concern goes on lacking it, and the two would reply to each other for ever.
+        """
+        link = self._links.get(message.card.id)
+        if link is None or not (message.wants_answer or message.echo is not None):
+            return None
+        verdict = self._lacked(message, now)
+        if verdict is None or (verdict.tag == link.offered and not message.wants_answer):
+            return None
+        link.offered = verdict.tag
+        return verdict
+
+    def _lacked(self, message: Gossip, now: float) -> Verdict | None:
         names = (message.attempt.nonce, message.origin, Verdict.nonce_in(message.knows))
         latest = self.latest
         for round in reversed(self._attempts.rounds):

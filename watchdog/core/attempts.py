@@ -32,6 +32,11 @@ class Holder:
     unproven: bool = False  # It was training before this daemon knew it, and has not been seen to since.
     origin: "Round | None" = None  # Where it last trained, while it has yet to train in the current round.
 
+    @property
+    def joined_at(self) -> float:
+        """Its first step, or until then its registration. The ranks that were launched with it existed by then."""
+        return self.stepped_at or self.registered_at
+
 
 @dataclass(eq=False)
 class Round:

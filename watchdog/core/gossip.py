@@ -230,13 +230,13 @@ class JobGossip:
             self._pause_serial = message.pause[0]
             self.paused_until = now + message.pause[1] if message.pause[1] else min(self.paused_until, now)
         self._agreement.notice_own_leftovers(message, now)
+        self._agreement.notice_own_duplicates(message, now)
         if round := self._agreement.absorb(message, self.pulse.activity is Activity.MOVING, now):
             self._spread(round, [each for each in self.detector.sample(_FANOUT) if each != sender], now)
         if message.card.standing is Standing.LEFT:
             return
         asks = self._agreement.must_ask(message)
-        in_turn = message.wants_answer or message.echo is not None  # Or two nodes could offer for ever.
-        offer = self._agreement.offer(message, now) if in_turn else None
+        offer = self._agreement.offer(message, now)
         if message.wants_answer or asks or offer or refuted or sender in self.members.doubted_at:
             self._send(sender, now, wants_answer=asks, asker=message if message.wants_answer else None, verdict=offer)
 
@@ -263,8 +263,8 @@ class JobGossip:
         # A member that is doubted is told so first, so that it can refute at once.
         concerned = [member] * (member in self.members.doubted_at)
         concerned += [each for each in (about, vouches) if each in cards]
-        if asker is not None and asker.trained and self._agreement.is_stranger(asker):
-            concerned += [rival.id for rival in self._agreement.rivals(asker.card)[:2] if rival.id in cards]
+        if asker is not None:
+            concerned += [rival.id for rival in self._agreement.rivals_to_name(asker)[:2] if rival.id in cards]
         message = self._message(
             member,
             now,

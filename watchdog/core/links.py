@@ -20,6 +20,7 @@ class Link:
     pulse: Pulse | None = None
     nonce: str = ""
     pids: Pids | None = None
+    offered: str = ""  # The tag of the last verdict that we sent it in a reply.
 
 
 class Links:
