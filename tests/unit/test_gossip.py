@@ -261,9 +261,9 @@ def test_processes_that_all_existed_before_any_registered_do_not_replace_each_ot
         assert not any(holder.origin for holder in holders), seed
 
 
-def train(network, holders, seconds=2):
+def train(network, holders, seconds=2, activity=Activity.MOVING):
     for name, holder in holders.items():
-        network.nodes[name].pulse = Pulse(Activity.MOVING)
+        network.nodes[name].pulse = Pulse(activity)
         for _ in range(2):
             network.nodes[name].attempts.beaten(holder, network.now)
     network.run(seconds)
@@ -325,3 +325,48 @@ def test_a_rank_that_is_started_a_second_time_on_another_node_cannot_end_the_job
     assert [holder.condemned for holder in ranks] == [False, False]
     fail(network, 1, ranks[1])
     assert ranks[0].condemned
+
+
+@pytest.mark.parametrize("activity", [Activity.MOVING, Activity.BUSY])
+def test_a_rank_that_never_beats_keeps_its_place_when_a_duplicate_comes(activity):
+    network = Network(3)
+    first, silent = network.start(0, 0), network.start(1, 1)
+    network.run(5)
+    last = network.start(2, 2)
+    network.run(2)
+    train(network, {0: first, 2: last}, seconds=10, activity=activity)
+    network.start("extra", 1, age=5)
+    network.run(2)
+    network.nodes[1].members.learn(network.nodes[0].members.cards[network.nodes["extra"].id], network.now)
+    network.run(5)
+    assert silent.origin is None
+    fail(network, 1, silent)
+    assert first.condemned
+
+
+def test_a_second_nodes_ranks_fail_together_although_they_register_one_by_one():
+    network = Network(4)
+    ranks = network.start_all()
+    network.run(2)
+    train(network, dict(enumerate(ranks)))
+    extras = []
+    for slot in (1, 2, 3):
+        extras.append(network.start("extra", slot, age=3))
+        network.run(0.5)
+    fail(network, "extra", extras[-1])
+    assert [holder.condemned for holder in (*extras, *ranks)] == [True] * 3 + [False] * 4
+
+
+def test_a_node_that_offers_its_verdict_after_every_answer_is_not_asked_without_end(monkeypatch):
+    """As daemons of earlier releases do."""
+    network = Network(2)
+    ranks = network.start_all()
+    network.run(2)
+    train(network, dict(enumerate(ranks)))
+    extra = network.start("extra", 1, age=3)
+    agreement = network.nodes["extra"]._agreement
+    monkeypatch.setattr(
+        agreement, "offer", lambda m, now: agreement._lacked(m, now) if m.wants_answer or m.echo else None
+    )
+    fail(network, "extra", extra)
+    assert [holder.condemned for holder in ranks] == [False, False]

@@ -34,6 +34,7 @@ class Agreement:
             and current is not self._opened
             and message.card.running
             and not message.closed
+            and not message.origin
             and current.closed_at is None
         ):
             sign = max((sign for sign, _ in self._predecessors(message)), default=math.inf)
@@ -53,20 +54,20 @@ class Agreement:
             self._attempts.set_aside(unproven)
 
     def notice_own_duplicates(self, message: Gossip, now: float) -> None:
-        """Set our ranks aside if the sender's job has trained without them, with another node in their slots.
+        """Set our ranks aside if the sender's attempt has trained without them, with another node in their slots.
 
-        Ranks that have yet to step could also be that node's replacement, so the job must be moving or younger.
+        Ours are the duplicates if we first hear of that attempt now, or stood still while it was launched. They could
+        still be that node's replacement, so the sender's ranks must also be younger than ours, or be moving.
         """
-        current = self._attempts.current
-        if current.verdict or not message.advanced or not message.card.running or message.origin:
-            return
+        current, started_at = self._attempts.current, now - message.age_s
         ours = [holder for holder in current.living() if holder.origin is None]
-        has_stepped = any(holder.stepped_at for holder in ours)
-        if not ours or (has_stepped and not self.is_stranger(message)):
+        if not ours or current.verdict or not message.advanced or not message.card.running or message.origin:
             return
-        younger = now - message.age_s > max(holder.joined_at for holder in ours)
+        has_stepped = any(holder.stepped_at for holder in ours)
+        missed_it = self.is_stranger(message) or (not has_stepped and self._attempts.was_frozen_at(started_at))
+        younger = started_at > max(holder.joined_at for holder in ours)
         moving = not has_stepped and message.pulse.activity is Activity.MOVING
-        if (younger or moving) and self.rivals(self._members.me):
+        if missed_it and (younger or moving) and self.rivals(self._members.me):
             self._attempts.set_aside(ours)
 
     def rivals_to_name(self, asker: Gossip) -> list[Card]:
@@ -139,7 +140,7 @@ class Agreement:
         attempts.current.advanced |= message.advanced and message.attempt.nonce in attempts.current.names
         return news
 
-    def must_ask(self, message: Gossip) -> bool:
+    def must_ask(self, message: Gossip, now: float) -> bool:
         """Whether we need an answer from the sender, to know if its attempt is ours."""
         current = self._attempts.current
         return (
@@ -147,6 +148,7 @@ class Agreement:
             and self.is_stranger(message)
             and message.attempt.number >= current.attempt.number
             and (bool(current.holders) or not message.closed)
+            and not self._is_outsider(message, now)
         )
 
     def offer(self, message: Gossip, now: float) -> Verdict | None:

@@ -15,6 +15,7 @@ from watchdog.core.verdicts import Attempt, Verdict
 _ROUNDS_KEPT = 8
 _NAMES_KEPT = 8192
 _WAKING_S = 0.05
+_FROZEN_S = 1.0  # A busy machine can make a daemon stand still for less.
 _BEATS_TO_JOIN = 2  # One may be the end of a step of the earlier attempt.
 
 
@@ -27,14 +28,14 @@ class Holder:
     alive: bool = True
     condemned: bool = False
     beats: int = 0  # Those that this daemon has seen it make, since it came into the current round.
-    registered_at: float = -math.inf  # When this daemon gave it its slot.
+    registered_at: float = -math.inf  # When it got its slot, or its start if that was under an earlier daemon.
     stepped_at: float | None = None  # When this daemon first saw it step.
     unproven: bool = False  # It was training before this daemon knew it, and has not been seen to since.
-    origin: "Round | None" = None  # Where it last trained, while it has yet to train in the current round.
+    origin: "Round | None" = None  # The round in which it fails, until it has trained in the current one.
 
     @property
     def joined_at(self) -> float:
-        """Its first step, or until then its registration. The ranks that were launched with it existed by then."""
+        """Its first step, or until then its registration. A process that existed by then is not its replacement."""
         return self.stepped_at or self.registered_at
 
 
@@ -94,8 +95,10 @@ class Attempts:
         if before is not None or newcomer:
             current = self.open(current.attempt.number + 1)
         current.holders[holder.slot] = holder
-        holder.registered_at, holder.condemned = self._earliest(now), current.verdict is not None
-        if holder.unproven and (origin := next((each.origin for each in current.living() if each.origin), None)):
+        holder.registered_at = holder.started_at if holder.unproven else self._earliest(now)
+        holder.condemned = current.verdict is not None
+        launched_with = (each for each in current.living() if holder.unproven or holder.started_at < each.registered_at)
+        if origin := next((each.origin for each in launched_with if each.origin), None):
             origin.holders[holder.slot], holder.origin, holder.unproven = holder, origin, False
         if current.verdict is None:
             current.closed_at = None
@@ -112,7 +115,7 @@ class Attempts:
                     del earlier.holders[holder.slot]
 
     def set_aside(self, holders: list[Holder]) -> None:
-        """These seem to come from an attempt that this daemon never knew. They get a round to be carried from."""
+        """Give processes that do not seem to belong to the current attempt a round of their own to fail in."""
         attempt = Attempt(max(1, self.current.attempt.number - 1), self._new_nonce())
         origin = Round(attempt, {attempt.nonce}, {holder.slot: holder for holder in holders})
         self.rounds = [*self.rounds[1 - _ROUNDS_KEPT : -1], origin, self.current]
@@ -133,6 +136,10 @@ class Attempts:
     def stood_still(self, since: float, now: float) -> None:
         """What the daemon learns as it wakes may have happened at any time since."""
         self._blind = (since, now + _WAKING_S)
+
+    def was_frozen_at(self, moment: float) -> bool:
+        since, until = self._blind
+        return since < moment < until and until - since > _FROZEN_S
 
     def _earliest(self, now: float) -> float:
         return self._blind[0] if now < self._blind[1] else now

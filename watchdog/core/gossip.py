@@ -235,7 +235,7 @@ class JobGossip:
             self._spread(round, [each for each in self.detector.sample(_FANOUT) if each != sender], now)
         if message.card.standing is Standing.LEFT:
             return
-        asks = self._agreement.must_ask(message)
+        asks = self._agreement.must_ask(message, now)
         offer = self._agreement.offer(message, now)
         if message.wants_answer or asks or offer or refuted or sender in self.members.doubted_at:
             self._send(sender, now, wants_answer=asks, asker=message if message.wants_answer else None, verdict=offer)

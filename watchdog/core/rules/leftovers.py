@@ -22,9 +22,13 @@ def in_place_of(finding: Finding, view: View) -> Finding | None:
 
 
 def displaced(here: tuple[RankReport, ...], view: View) -> Finding | None:
-    """A leftover on this node idles, while a process on another node has its slot."""
+    """A leftover on this node idles, while a process on another node has its slot.
+
+    If neither has ever beaten, either could be the job's real rank.
+    """
     ousted = [rank for rank in here if rank.carried and rank.alive and not view.ranks.get(rank.rank, rank).carried]
-    idle = [rank for rank in ousted if rank.quiet_s >= view.limits.stall]
+    certain = [rank for rank in ousted if rank.beats or view.ranks[rank.rank].beats]
+    idle = [rank for rank in certain if rank.quiet_s >= view.limits.stall]
     if not idle or view.paused_s > 0:
         return None
     headline = f"{words.who(idle[0])} is left over from an earlier attempt, and another process has its place"
