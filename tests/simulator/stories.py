@@ -288,8 +288,7 @@ class Story:
     def lost_before_the_first_step(self):
         for process in self.launch.processes:
             process.end(0)
-        self.lost = None
-        self.relaunch()
+        self.launch_anew()
         old = self.launch
         old.broken = True
         assert self.wait(5, lambda: sum(each.registered for each in old.processes) == self.spec.world_size)

@@ -312,19 +312,13 @@ def test_a_frozen_node_cannot_end_the_run_that_replaced_it(had_met, had_trained,
     assert new[0].condemned
 
 
-@pytest.mark.parametrize("fails_after_s", [0, 0.1, 5])
-def test_a_rank_that_is_started_a_second_time_on_another_node_cannot_end_the_job(fails_after_s):
+def test_a_node_that_has_just_woken_does_not_displace_its_replacement():
     network = Network(2)
-    ranks = network.start_all()
-    network.run(2)
-    train(network, dict(enumerate(ranks)))
+    train(network, dict(enumerate(network.start_all())))
     network.run(10)
-    extra = network.start("extra", 1, age=3)
-    network.run(fails_after_s)
-    fail(network, "extra", extra)
-    assert [holder.condemned for holder in ranks] == [False, False]
-    fail(network, 1, ranks[1])
-    assert ranks[0].condemned
+    replacement = network.start("new", 1, age=1)
+    network.run(2)
+    assert replacement.origin is None
 
 
 @pytest.mark.parametrize("activity", [Activity.MOVING, Activity.BUSY])
@@ -344,14 +338,14 @@ def test_a_rank_that_never_beats_keeps_its_place_when_a_duplicate_comes(activity
     assert first.condemned
 
 
-def test_a_second_nodes_ranks_fail_together_although_they_register_one_by_one():
+def test_a_replaced_nodes_ranks_fail_together_although_they_register_one_by_one():
     network = Network(4)
     ranks = network.start_all()
     network.run(2)
     train(network, dict(enumerate(ranks)))
     extras = []
     for slot in (1, 2, 3):
-        extras.append(network.start("extra", slot, age=3))
+        extras.append(network.start("extra", slot, age=60))
         network.run(0.5)
     fail(network, "extra", extras[-1])
     assert [holder.condemned for holder in (*extras, *ranks)] == [True] * 3 + [False] * 4
@@ -370,3 +364,18 @@ def test_a_node_that_offers_its_verdict_after_every_answer_is_not_asked_without_
     )
     fail(network, "extra", extra)
     assert [holder.condemned for holder in ranks] == [False, False]
+
+
+def test_a_replaced_node_whose_ranks_have_just_died_does_not_pass_for_the_younger():
+    network = Network(2)
+    ranks = network.start_all()
+    network.run(2)
+    train(network, dict(enumerate(ranks)), seconds=10)
+    network.cut = {0, 1}
+    replacement = network.start("new", 0, age=1)
+    old, new = network.nodes[0], network.nodes["new"]
+    network.run(1)
+    new.members.learn(old.members.me, network.now)
+    network.end(0, ranks[0])
+    new.receive(old._message(new.id, network.now, echo=network.now), ("host", 0), network.now)
+    assert replacement.origin is None

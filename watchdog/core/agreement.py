@@ -5,13 +5,16 @@ import math
 from watchdog.core.attempts import Attempts, Round
 from watchdog.core.links import Links
 from watchdog.core.members import Members, overlap
-from watchdog.core.samples import Activity
 from watchdog.core.verdicts import Verdict
 from watchdog.core.wire import Card, Gossip
 from watchdog.core.words import spans
 
 _OFFERED_FOR_S = 30  # After the next attempt has opened, a verdict is still offered to everybody for this long.
 _PROMPT_S = 3
+
+
+def _is_prompt_answer(message: Gossip, now: float) -> bool:
+    return message.echo is not None and now - message.echo < _PROMPT_S
 
 
 class Agreement:
@@ -53,21 +56,21 @@ class Agreement:
         if (younger and not message.trained) or self.rivals(self._members.me):
             self._attempts.set_aside(unproven)
 
-    def notice_own_duplicates(self, message: Gossip, now: float) -> None:
-        """Set our ranks aside if the sender's attempt has trained without them, with another node in their slots.
+    def notice_replacement(self, message: Gossip, now: float) -> None:
+        """Set our ranks aside if a younger attempt has trained without them, with another node in their slots.
 
-        Ours are the duplicates if we first hear of that attempt now, or stood still while it was launched. They could
-        still be that node's replacement, so the sender's ranks must also be younger than ours, or be moving.
+        It trained without them if we first hear of it now, or were frozen while it was launched.
         """
-        current, started_at = self._attempts.current, now - message.age_s
+        current, launched_at = self._attempts.current, now - message.age_s
         ours = [holder for holder in current.living() if holder.origin is None]
-        if not ours or current.verdict or not message.advanced or not message.card.running or message.origin:
+        # The sender's age means nothing once its ranks have gone, or in a packet that may be old.
+        trains = message.advanced and message.card.running and not message.closed and not message.origin
+        if not ours or current.verdict or not trains or not _is_prompt_answer(message, now):
             return
         has_stepped = any(holder.stepped_at for holder in ours)
-        missed_it = self.is_stranger(message) or (not has_stepped and self._attempts.was_frozen_at(started_at))
-        younger = started_at > max(holder.joined_at for holder in ours)
-        moving = not has_stepped and message.pulse.activity is Activity.MOVING
-        if missed_it and (younger or moving) and self.rivals(self._members.me):
+        missed_it = self.is_stranger(message) or (not has_stepped and self._attempts.was_frozen_at(launched_at))
+        younger = launched_at > max(holder.stepped_at or holder.started_at for holder in ours)
+        if missed_it and younger and self.rivals(self._members.me):
             self._attempts.set_aside(ours)
 
     def rivals_to_name(self, asker: Gossip) -> list[Card]:
@@ -107,7 +110,8 @@ class Agreement:
     def _predecessors(self, message: Gossip) -> list[tuple[float, bool]]:
         """For each earlier holder of the sender's slots: when its ranks last lived, and if it was on that node."""
         holders = self._attempts.current.holders.values()
-        unheard = max((holder.joined_at for holder in holders), default=-math.inf) + 1e-3
+        # A process that existed at our ranks' first step, or when they registered, is not their replacement.
+        unheard = max((holder.stepped_at or holder.registered_at for holder in holders), default=-math.inf) + 1e-3
         if holders and all(holder.unproven for holder in holders):
             unheard = math.inf  # This daemon has restarted too, and has only hearsay of who came before.
         ours = spans(slot for round in self._attempts.rounds[-2:] for slot in round.holders)
@@ -126,8 +130,7 @@ class Agreement:
         # Measured from our own question, so a late answer makes the closing seem earlier: the safe side.
         closed_after = None if message.echo is None or message.closed_s is None else message.echo - message.closed_s
         # Only a prompt answer is known to be of today, and only an answer names our rivals.
-        prompt = message.echo is not None and now - message.echo < _PROMPT_S
-        if self._is_outsider(message, now) or (self.is_stranger(message) and not prompt):
+        if self._is_outsider(message, now) or (self.is_stranger(message) and not _is_prompt_answer(message, now)):
             return attempts.condemn(verdict, now) if verdict is not None else None
         if verdict is not None:
             about_theirs = verdict.attempt.number == message.attempt.number

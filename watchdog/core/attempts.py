@@ -33,11 +33,6 @@ class Holder:
     unproven: bool = False  # It was training before this daemon knew it, and has not been seen to since.
     origin: "Round | None" = None  # The round in which it fails, until it has trained in the current one.
 
-    @property
-    def joined_at(self) -> float:
-        """Its first step, or until then its registration. A process that existed by then is not its replacement."""
-        return self.stepped_at or self.registered_at
-
 
 @dataclass(eq=False)
 class Round:

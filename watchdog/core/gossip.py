@@ -230,7 +230,7 @@ class JobGossip:
             self._pause_serial = message.pause[0]
             self.paused_until = now + message.pause[1] if message.pause[1] else min(self.paused_until, now)
         self._agreement.notice_own_leftovers(message, now)
-        self._agreement.notice_own_duplicates(message, now)
+        self._agreement.notice_replacement(message, now)
         if round := self._agreement.absorb(message, self.pulse.activity is Activity.MOVING, now):
             self._spread(round, [each for each in self.detector.sample(_FANOUT) if each != sender], now)
         if message.card.standing is Standing.LEFT:
