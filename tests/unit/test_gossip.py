@@ -30,7 +30,7 @@ class Network:
             self.nodes[name] = JobGossip("job", self.size, str(name), random.Random(self.rng.random()), self.now)
             self.nodes[name].seeds = [("host", 0)]
         holder = Holder(slot, self.now - age)
-        assert self.nodes[name].attempts.seat(holder, self.now)
+        assert self.nodes[name].seat(holder, self.now)
         self.nodes[name].greet(self.now)
         return holder
 
@@ -379,3 +379,52 @@ def test_a_replaced_node_whose_ranks_have_just_died_does_not_pass_for_the_younge
     network.end(0, ranks[0])
     new.receive(old._message(new.id, network.now, echo=network.now), ("host", 0), network.now)
     assert replacement.origin is None
+
+
+def replaced_run():
+    """A trained run, and the node that held slot 1 in the run before it."""
+    network = Network(2)
+    old = network.start("old", 1)
+    frozen = network.nodes.pop("old")
+    network.run(10)
+    new = network.start_all()
+    network.run(2)
+    train(network, dict(enumerate(new)))
+    network.nodes["old"] = frozen
+    return network, old, new
+
+
+def test_a_verdict_sent_just_as_a_replaced_nodes_ranks_die_spares_the_run():
+    network, old, new = replaced_run()
+    network.cut = {"old"}
+    train(network, {"old": old})
+    sender = network.nodes["old"]
+    network.issue("old", crash(1))
+    network.end("old", old)
+    fields = {"echo": network.now, "closed_s": 0, "verdict": sender.attempts.current.verdict}
+    network.nodes[0].receive(sender._message(network.nodes[0].id, network.now, **fields), ("host", "old"), network.now)
+    assert not new[0].condemned
+
+
+def test_a_restarted_daemon_takes_no_verdict_from_the_node_that_its_own_replaced():
+    network, old, _ = replaced_run()
+    fail(network, "old", old)
+    del network.nodes[1]
+    network.cut = {0}
+    rank = network.start(1, 1, age=20)
+    rank.unproven = True
+    network.nodes[1].seeds = [("host", "old")]
+    network.run(2)
+    assert not rank.condemned
+
+
+def test_a_spare_nodes_new_rank_is_no_part_of_the_attempt_that_it_has_watched():
+    network, old, new = replaced_run()
+    network.run(2)
+    fail(network, "old", old)
+    network.cut = {"old"}
+    network.issue(0, crash(1))
+    replacement = network.start("old", 1, age=0)
+    network.cut = set()
+    network.run(2)
+    assert [holder.condemned for holder in (*new, replacement)] == [True, True, False]

@@ -92,11 +92,13 @@ class Agreement:
             return False
         current, card = self._attempts.current, message.card
         living = current.living()
-        older = not card.running or all(now - message.age_s < holder.started_at for holder in living)
+        has_none = not card.running or not message.age_s  # The card is renewed only at the sender's next tick.
+        older = has_none or all(now - message.age_s < holder.started_at for holder in living)
         if message.trained:
             return bool(living) and older and not message.origin and bool(self.rivals(card))
         # It never trained, and we did. Only a younger node at a later attempt can be a restart that we must follow.
-        if not current.advanced or (not older and message.attempt.number > current.attempt.number):
+        we_trained = current.advanced or any(holder.unproven for holder in living)
+        if not we_trained or (not older and message.attempt.number > current.attempt.number):
             return False
         return any(other.node != card.node for other in self._members.sharing_slots_with(card))
 

@@ -79,15 +79,15 @@ class Attempts:
         self.rounds = [*self.rounds[1 - _ROUNDS_KEPT :], Round(attempt, {attempt.nonce}, carried)]
         return self.current
 
-    def seat(self, holder: Holder, now: float) -> Round | None:
-        """Give a new process its slot. None while another live process has it."""
+    def seat(self, holder: Holder, now: float, held_elsewhere: bool = False) -> Round | None:
+        """Give a new process its slot. None while another live process here has it."""
         current = self.current
         before = current.holders.get(holder.slot)
         if before is not None and before.alive and not before.condemned:
             return None
         # A slow starter belongs to the attempt that closed while it was still importing torch.
         newcomer = current.closed_at is not None and holder.started_at >= current.closed_at
-        if before is not None or newcomer:
+        if before is not None or newcomer or (held_elsewhere and current.advanced and not current.holders):
             current = self.open(current.attempt.number + 1)
         current.holders[holder.slot] = holder
         holder.registered_at = holder.started_at if holder.unproven else self._earliest(now)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from watchdog.core.agreement import Agreement
-from watchdog.core.attempts import Attempts, Round
+from watchdog.core.attempts import Attempts, Holder, Round
 from watchdog.core.detector import Detector
 from watchdog.core.limits import Limits
 from watchdog.core.links import Links
@@ -77,6 +77,11 @@ class JobGossip:
         """Of an attempt's names, one that the member is likely to know."""
         link = self.links.get(member)
         return link.nonce if link is not None and link.nonce in round.names else round.attempt.nonce
+
+    def seat(self, holder: Holder, now: float) -> Round | None:
+        slot, me = spans([holder.slot]), self.members.me
+        held_elsewhere = any(card.node != me.node and overlap(slot, card.slots) for card in self.members.cards.values())
+        return self.attempts.seat(holder, now, held_elsewhere)
 
     def greet(self, now: float) -> None:
         """Something has changed here that the others should soon hear of."""

@@ -55,7 +55,7 @@ class Job:
         now = self._sample()  # Deaths that came before it must be known first.
         rank.holder.unproven = rank.timers.heartbeat.beats > _BEATS_AT_FIRST_SIGHT
         before = self.context.current
-        round = self.gossip.attempts.seat(rank.holder, now)
+        round = self.gossip.seat(rank.holder, now)
         if round is None:
             self.context.doubles.add(rank)
             return False
