@@ -321,8 +321,9 @@ def test_a_node_that_has_just_woken_does_not_displace_its_replacement():
     assert replacement.origin is None
 
 
+@pytest.mark.parametrize("renames", [False, True])
 @pytest.mark.parametrize("activity", [Activity.MOVING, Activity.BUSY])
-def test_a_rank_that_never_beats_keeps_its_place_when_a_duplicate_comes(activity):
+def test_a_rank_that_never_beats_keeps_its_place_when_a_duplicate_comes(activity, renames):
     network = Network(3)
     first, silent = network.start(0, 0), network.start(1, 1)
     network.run(5)
@@ -332,6 +333,10 @@ def test_a_rank_that_never_beats_keeps_its_place_when_a_duplicate_comes(activity
     network.start("extra", 1, age=5)
     network.run(2)
     network.nodes[1].members.learn(network.nodes[0].members.cards[network.nodes["extra"].id], network.now)
+    if renames:  # The duplicate's name for the attempt may be the lowest, which the others then take.
+        for name in (0, 2):
+            attempts = network.nodes[name].attempts
+            attempts.also_named(attempts.current, "0" * 10)
     network.run(5)
     assert silent.origin is None
     fail(network, 1, silent)

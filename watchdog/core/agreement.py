@@ -67,8 +67,10 @@ class Agreement:
         trains = message.advanced and message.card.running and not message.closed and not message.origin
         if not ours or current.verdict or not trains or not _is_prompt_answer(message, now):
             return
-        has_stepped = any(holder.stepped_at for holder in ours)
-        missed_it = self.is_stranger(message) or (not has_stepped and self._attempts.was_frozen_at(launched_at))
+        missed_it = self.is_stranger(message)
+        if not any(holder.stepped_at for holder in ours):
+            # Ranks that never beat may belong to a job that trains, and its name can change.
+            missed_it = (missed_it and not current.advanced) or self._attempts.was_frozen_at(launched_at)
         younger = launched_at > max(holder.stepped_at or holder.started_at for holder in ours)
         if missed_it and younger and self.rivals(self._members.me):
             self._attempts.set_aside(ours)
