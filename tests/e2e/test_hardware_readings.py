@@ -15,7 +15,8 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("unshare")
 
 
 def readings(machine, index=0):
-    return machine.status()["gpus"][index]["readings"]
+    """Empty until that GPU has been read. Each is read by itself, so they appear in any order."""
+    return next((gpu["readings"] for gpu in machine.status()["gpus"] if gpu["uuid"] == machine.uuid(index)), {})
 
 
 def values(machine):
