@@ -75,9 +75,12 @@ class Agreement:
         if missed_it and younger and self.rivals(self._members.me):
             self._attempts.set_aside(ours)
 
-    def rivals_to_name(self, asker: Gossip) -> list[Card]:
+    def rivals_to_name(self, asker: Gossip, now: float) -> list[Card]:
         """Return the nodes in the asker's slots, if it needs them to tell whether its ranks belong to this attempt."""
-        needs_them = self.is_stranger(asker) if asker.trained else self._attempts.current.advanced
+        if asker.trained:
+            needs_them = self.is_stranger(asker)
+        else:
+            needs_them = self._attempts.current.advanced and self._is_older(asker, now)
         return self.rivals(asker.card) if needs_them else []
 
     def rivals(self, card: Card) -> list[Card]:
@@ -88,21 +91,23 @@ class Agreement:
     def is_stranger(self, message: Gossip) -> bool:
         return self._attempts.named(message.attempt.nonce) is None
 
+    def _is_older(self, message: Gossip, now: float) -> bool:
+        """Return whether the sender's ranks began before all of ours, or have gone."""
+        has_none = not message.card.running or not message.age_s  # The card is renewed only at its next tick.
+        return has_none or all(now - message.age_s < holder.started_at for holder in self._attempts.current.living())
+
     def _is_outsider(self, message: Gossip, now: float) -> bool:
-        """Return whether the sender's attempt cannot be ours under another name, since another node has its slots."""
+        """Return whether the sender's attempt cannot be ours: its ranks are older, and others have its slots."""
         if not self.is_stranger(message):
             return False
         current, card = self._attempts.current, message.card
         living = current.living()
-        has_none = not card.running or not message.age_s  # The card is renewed only at the sender's next tick.
-        older = has_none or all(now - message.age_s < holder.started_at for holder in living)
+        older = self._is_older(message, now)
         if message.trained:
             return bool(living) and older and not message.origin and bool(self.rivals(card))
-        # It never trained, and we did. Only a younger node at a later attempt can be a restart that we must follow.
         we_trained = current.advanced or any(holder.unproven for holder in living)
-        if not we_trained or (not older and message.attempt.number > current.attempt.number):
-            return False
-        return any(other.node != card.node for other in self._members.sharing_slots_with(card))
+        sharing = self._members.sharing_slots_with(card) if older and we_trained else ()
+        return any(other.node != card.node for other in sharing)
 
     def closed_s(self, asker: Gossip, now: float) -> float | None:
         """A process of the asker's belongs to our closed attempt only if it is older than this."""

@@ -269,7 +269,7 @@ class JobGossip:
         concerned = [member] * (member in self.members.doubted_at)
         concerned += [each for each in (about, vouches) if each in cards]
         if asker is not None:
-            concerned += [rival.id for rival in self._agreement.rivals_to_name(asker)[:2] if rival.id in cards]
+            concerned += [rival.id for rival in self._agreement.rivals_to_name(asker, now)[:2] if rival.id in cards]
         message = self._message(
             member,
             now,
