@@ -1,10 +1,13 @@
 """An alert on its way: retries, the queue, the spool and commands that fail."""
 
+import errno
 import json
+import os
 import shutil
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from harness.desks import Site, concluded, incident, on_a_loop, sites, wait, warning
@@ -137,6 +140,19 @@ async def test_a_command_that_overruns_is_killed_with_its_children_and_none_is_r
     for words in ("slow: it was killed after 1.0s", "failing: it exited with status 1", "absent: cannot", "no\\x1b"):
         assert words in caplog.text
     await wait(lambda: not is_running(int((tmp_path / "pid").read_text())))
+
+
+@pytest.mark.parametrize(
+    ("call", "number"), [("tempfile.TemporaryFile", errno.EMFILE), ("subprocess.Popen", errno.EAGAIN)]
+)
+@on_a_loop
+async def test_a_command_that_the_daemon_had_no_means_to_start_runs_later(tmp_path, receiver, call, number):
+    (site,) = await sites(tmp_path, toml("commands", run=["sh", "-c", f"echo ran >> {tmp_path}/runs"]))
+    with mock.patch(call, side_effect=OSError(number, os.strerror(number))):
+        site.tell(incident())
+        await wait(lambda: site.desk.outbox.retries or site.count("failed"))
+    await concluded([site], 1)
+    assert (site.count("delivered"), (tmp_path / "runs").read_text()) == (1, "ran\n")
 
 
 @on_a_loop

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import errno
 import json
 import math
 import os
@@ -22,6 +23,7 @@ from watchdog.core.samples import Exit
 from watchdog.daemon.alerts.alert import Alert
 from watchdog.daemon.alerts.formats import render
 from watchdog.daemon.alerts.targets import Command, Target, Webhook
+from watchdog.daemon.mesh import SHORTAGES
 from watchdog.daemon.rendezvous import is_loopback
 
 TIMEOUT_S = 15
@@ -147,8 +149,9 @@ def _retry_after_s(header: str, body: str) -> float:
 
 
 def _run(alert: Alert, command: Command) -> Reply:
-    """Never retried, since it may have done half its work."""
+    """Once started it is never retried, since it may have done half its work."""
     env = {name: value for name, value in os.environ.items() if name not in _SECRET_VARIABLES}
+    process = None
     try:
         # A file, since a child that it leaves running would hold a pipe open.
         with tempfile.TemporaryFile() as output:
@@ -159,6 +162,8 @@ def _run(alert: Alert, command: Command) -> Reply:
             output.seek(max(0, os.fstat(output.fileno()).st_size - _OUTPUT_KEPT))
             last_words = words.printable(output.read(_OUTPUT_KEPT).decode(errors="replace").strip())
     except OSError as error:
+        if process is None and error.errno in (*SHORTAGES, errno.EAGAIN):
+            return Reply("unreachable", f"cannot start it: {error.strerror}; check the daemon's limits")
         return Reply("refused", f"cannot run it: {error.strerror}; correct `run`, or the program's mode")
     return Reply("refused" if why else "delivered", why, output=last_words)
 
