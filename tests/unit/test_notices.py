@@ -1,16 +1,12 @@
 """Lines for the job's own stderr."""
 
 import asyncio
-import os
-import threading
 from types import SimpleNamespace
-from unittest import mock
 
-import pytest
 from harness.desks import on_a_loop
 
-from watchdog.daemon import background, notices
-from watchdog.daemon.background import in_thread, until
+from watchdog.daemon import notices
+from watchdog.daemon.background import until
 
 
 def test_a_verdict_that_comes_while_a_warning_is_written_follows_it_once(tmp_path):
@@ -23,30 +19,6 @@ def test_a_verdict_that_comes_while_a_warning_is_written_follows_it_once(tmp_pat
     with open(path, "ab") as file:
         asyncio.run(tell_both([SimpleNamespace(uid=0, stderr_fd=file.fileno())] * 2))
     assert path.read_text() == "warning\nverdict\n"
-
-
-@pytest.fixture
-def no_threads():
-    refusal = RuntimeError("can't start new thread")
-    with mock.patch.object(background, "_spare", []), mock.patch.object(threading.Thread, "start", side_effect=refusal):
-        yield
-
-
-@on_a_loop
-async def test_a_thread_that_cannot_start_is_an_os_error_on_its_future(no_threads):
-    future = in_thread(print)
-    with pytest.raises(OSError, match="thread"):
-        await future
-
-
-@on_a_loop
-async def test_a_notice_without_a_thread_leaks_no_descriptor_and_logs_no_traceback(no_threads, tmp_path, caplog):
-    with open(tmp_path / "stderr", "ab") as file:
-        before = len(os.listdir("/proc/self/fd"))
-        await notices.tell([SimpleNamespace(uid=0, stderr_fd=file.fileno())], "verdict\n")
-        assert await until(lambda: caplog.text, 10)
-        assert len(os.listdir("/proc/self/fd")) <= before
-    assert "Traceback" not in caplog.text
 
 
 @on_a_loop

@@ -20,6 +20,10 @@ _tasks: set[asyncio.Task[Any]] = set()
 _spare: list[queue.SimpleQueue[Callable[[], None]]] = []
 
 
+class NoThread(OSError):
+    """No thread could be started, so the call was not made."""
+
+
 def clock() -> float:
     """The loop's monotonic time, which in the simulator is not the machine's."""
     return asyncio.get_running_loop().time()
@@ -63,7 +67,7 @@ def log_failure(action: str, error: Exception) -> None:
 
 
 def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
-    """Run a call that may hang. If no thread can be started, the future raises OSError and the call is not made.
+    """Run a call that may hang. If no thread can be started, the future raises NoThread.
 
     Unlike a pool's, its thread holds up neither other calls nor the daemon's exit.
     """
@@ -86,7 +90,7 @@ def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
         try:
             threading.Thread(target=_work, args=[run], daemon=True).start()
         except (RuntimeError, MemoryError, OSError):
-            future.set_exception(OSError(errno.EAGAIN, "no thread can be started"))
+            future.set_exception(NoThread(errno.EAGAIN, "no thread can be started"))
             future.exception()  # Or asyncio logs a traceback for a caller that does not wait.
     return future
 

@@ -45,6 +45,8 @@ class Control:
             return {"result": await self._run(command, uid)}
         except RequestError as error:
             return {"error": str(error)}
+        except OSError as error:
+            return {"error": f"the daemon could not answer: {error.strerror or error}; check its limits and try again"}
         except Exception:
             log.exception("internal error in the command %r", command.name)
             return {"error": "the daemon failed with an internal error; its log has the details"}

@@ -1,6 +1,5 @@
 """Prometheus metrics of the jobs on this node, and of their ranks here."""
 
-import asyncio
 import pwd
 import time
 from collections import Counter
@@ -14,7 +13,7 @@ from watchdog.core.evidence import MOVING_S, WORKED_S
 from watchdog.core.verdicts import Kind
 from watchdog.core.wire import Standing
 from watchdog.core.words import printable
-from watchdog.daemon.background import in_thread
+from watchdog.daemon.background import in_thread, spawn
 from watchdog.daemon.job import Job
 from watchdog.daemon.losses import JobAccount, Losses
 from watchdog.daemon.rank import Rank
@@ -66,7 +65,7 @@ def key_of(job: Job) -> str:
 class JobMetrics(Collector):
     def __init__(self, roster: Roster, losses: Losses) -> None:
         self._roster, self._losses = roster, losses
-        self._owners: dict[int, asyncio.Future[str]] = {}
+        self._owners = OwnerNames()
 
     def collect(self) -> Iterator[Metric]:
         now = time.monotonic()
@@ -88,17 +87,27 @@ class JobMetrics(Collector):
 
     def _info(self, job: Job) -> Reading:
         uid, mode = job.context.key.uid, "observe" if job.gossip.observe else "enforce"
-        if uid not in self._owners:  # In a thread, since the directory of users may be on the network.
-            self._owners[uid] = in_thread(partial(_user_name, uid))
-        owner = self._owners[uid].result() if self._owners[uid].done() else ""
-        return "job_info", (str(uid), owner, job.context.scheduler_job, mode), 1
+        return "job_info", (str(uid), self._owners.get(uid), job.context.scheduler_job, mode), 1
 
 
-def _user_name(uid: int) -> str:
-    try:
-        return printable(pwd.getpwuid(uid).pw_name, 64)
-    except (KeyError, OSError):
-        return ""
+class OwnerNames:
+    """User names, looked up in a thread since the user database may be on the network."""
+
+    def __init__(self) -> None:
+        self._names: dict[int, str] = {}
+
+    def get(self, uid: int) -> str:
+        """Return "" until a look-up has found the name. One that fails is made again at the next call."""
+        if uid not in self._names:
+            self._names[uid] = ""
+            spawn(self._look_up(uid))
+        return self._names[uid]
+
+    async def _look_up(self, uid: int) -> None:
+        try:
+            self._names[uid] = printable((await in_thread(partial(pwd.getpwuid, uid))).pw_name, 64)
+        except (KeyError, OSError, MemoryError):  # KeyError is also how getpwuid reports a read that failed.
+            del self._names[uid]
 
 
 def _of_job(job: Job, account: JobAccount, now: float) -> Iterator[Reading]:

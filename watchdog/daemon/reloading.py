@@ -5,7 +5,7 @@ import dataclasses
 import logging
 from collections.abc import Callable
 
-from watchdog.daemon.background import in_thread
+from watchdog.daemon.background import NoThread, in_thread
 from watchdog.daemon.config import ConfigError, Settings
 from watchdog.daemon.systemd import Notifier
 from watchdog.daemon.troubles import Troubles
@@ -29,12 +29,16 @@ class Reloader:
             try:
                 self._adopt(await asyncio.wait_for(in_thread(read), _READ_S))
             except (ConfigError, asyncio.TimeoutError) as error:
-                why = str(error) or "config: reading it hangs; check its file system"
-                self._trouble, self.succeeded = f"not reloaded, so the old settings stay: {why}", False
+                self._fail(str(error) or "config: reading it hangs; check its file system")
+            except NoThread as error:
+                self._fail(f"{error.strerror}; reload again")
             finally:
                 self._notifier.tell("READY=1")
             self._troubles.clear("reload")  # Only now, since a reminder may come while the file is read.
             self.remind()
+
+    def _fail(self, why: str) -> None:
+        self._trouble, self.succeeded = f"not reloaded, so the old settings stay: {why}", False
 
     def _adopt(self, new: Settings) -> None:
         self._settings = dataclasses.replace(self._settings, **{name: getattr(new, name) for name in _LIVE})

@@ -12,6 +12,7 @@ from watchdog.core.members import Line
 from watchdog.core.muster import Launcher, Mustered, MusterList
 from watchdog.core.wire import Address, Muster, Refused, Request
 from watchdog.core.words import ranges
+from watchdog.daemon.background import may_fail
 from watchdog.daemon.mesh import Mesh, caller
 from watchdog.daemon.rendezvous import resolve
 from watchdog.sidecar.launch import Launch
@@ -64,7 +65,9 @@ class MusterCall:
     async def _search(self, me: Launcher) -> Mustered | None:
         self._keeper = None
         for host, port in self._places:
-            found = [address for address in await resolve(host, 0) if self._mesh.reaches(address)]
+            found = []
+            with may_fail("look up the job's other nodes"):
+                found = [address for address in await resolve(host, 0) if self._mesh.reaches(address)]
             tried = [
                 (address, each)
                 for each in ((port,) if port else self._mesh.ports[: self._tried])
