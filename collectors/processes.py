@@ -43,7 +43,8 @@ class Stat(NamedTuple):
 
 class ThreadStates(NamedTuple):
     waits_for_io: bool  # One is in uninterruptible sleep, as in fsync or one huge write, which no counter shows.
-    runnable: set[int]
+    runnable: set[int]  # Their ids, without the hook's thread.
+    hook_is_runnable: bool
 
 
 class if_present:
@@ -235,15 +236,17 @@ def find(pid: int) -> Process | None:
 
 
 def read_thread_states(processes: Iterable[Process]) -> ThreadStates:
-    waits_for_io, runnable = False, set()
+    waits_for_io, runnable, hook_is_runnable = False, set(), False
     for process in processes:
         for thread in list_folder(f"/proc/{process.pid}/task"):
             folder = f"/proc/{process.pid}/task/{thread}"
             name, _, fields = read_text(f"{folder}/stat").rpartition(") ")
-            if fields[:1] == "R" and not (name.endswith("(meshdog") and int(thread) != process.pid):
+            if name.endswith("(meshdog") and int(thread) != process.pid:
+                hook_is_runnable |= fields[:1] == "R"
+            elif fields[:1] == "R":
                 runnable.add(int(thread))
             waits_for_io |= fields[:1] == "D" and read_text(f"{folder}/wchan") not in _FREEZER_CHANNELS
-    return ThreadStates(waits_for_io, runnable)
+    return ThreadStates(waits_for_io, runnable, hook_is_runnable)
 
 
 def read_usage(processes: Iterable[Process]) -> Usage:

@@ -1,6 +1,7 @@
 """Telling work from idling, by what a rank uses."""
 
 import math
+from collections.abc import Set
 
 from watchdog.core.samples import Heartbeat, Usage
 
@@ -33,6 +34,24 @@ class WorkMeter:
             if excess >= rate * min(max(patience_s, 1), 120) / 2:
                 self.worked_at, excess = now, 0
             self._excess[field] = excess
+
+
+class RunnableMeter:
+    """The time for which a rank has been running or ready to run. On a crowded host it may get no CPU."""
+
+    def __init__(self) -> None:
+        self.total_s = 0.0
+        self._is_runnable = False
+        self._threads: Set[int] = frozenset()
+
+    def add(self, elapsed_s: float, main_is_runnable: bool, threads: Set[int], hook_is_runnable: bool) -> None:
+        """Count one sample of the threads' states for all of `elapsed_s`. `threads` are the runnable ones."""
+        # A thread that only polls is runnable for a moment, and so not in two samples in a row.
+        is_runnable = main_is_runnable or not self._threads.isdisjoint(threads)
+        # While the hook's thread waits for a CPU, the rank may sleep only because it waits for that thread and the GIL.
+        if is_runnable or not hook_is_runnable:
+            self._is_runnable, self._threads = is_runnable, threads
+        self.total_s += elapsed_s if self._is_runnable else 0
 
 
 class SpinMeter:

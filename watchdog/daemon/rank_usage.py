@@ -6,16 +6,17 @@ from msgspec.structs import replace
 
 from collectors import freezer
 from collectors.families import Family
-from collectors.processes import read_thread_states, read_usage
+from collectors.processes import ThreadStates, read_thread_states, read_usage
 from collectors.traffic import Traffic
 from watchdog.core.limits import Limits
-from watchdog.core.meters import SpinMeter
+from watchdog.core.meters import RunnableMeter, SpinMeter
 from watchdog.core.replies import awaits_a_reply
 from watchdog.core.samples import ProcessState
 from watchdog.core.timers import RankTimers
 from watchdog.daemon.tenancy import Tenancy
 
 _MAX_SKIPPED = 3
+_THREADS_UNREAD = ThreadStates(waits_for_io=False, runnable=set(), hook_is_runnable=False)
 
 
 class UsageSampler:
@@ -24,16 +25,15 @@ class UsageSampler:
     def __init__(self, family: Family, timers: RankTimers, tenancy: Tenancy, traffic: Traffic) -> None:
         self.state: ProcessState | None = None
         self._family, self._timers, self._tenancy, self._traffic = family, timers, tenancy, traffic
-        self._measured_at = -math.inf
+        self._tried_at = self._measured_at = -math.inf
         self._skipped = 0
-        self._spin, self._kernel_io_s, self._runnable_s = SpinMeter(), 0.0, 0.0
-        self._runnable: set[int] = set()
+        self._spin, self._runnable, self._kernel_io_s = SpinMeter(), RunnableMeter(), 0.0
 
     def is_due(self, limits: Limits, now: float) -> bool:
         """Return whether to measure now. Skip the gap in every step, but leave time for the two readings of a rate."""
         interval_s = min(max(min(limits.stall, limits.deadlock) / 8, 0.09), 0.5)
         usual_s = min(1.5 * self._timers.lull_s, min(limits.shortest_s, 5) / 4 - interval_s - 0.1)
-        return now - self._timers.progress_at >= usual_s and now - self._measured_at >= interval_s
+        return now - self._timers.progress_at >= usual_s and now - self._tried_at >= interval_s
 
     def read_state(self, now: float) -> None:
         """Read whether the rank is stopped, which holds its timers."""
@@ -48,7 +48,7 @@ class UsageSampler:
 
     def measure(self, limits: Limits, store_port: int | None, now: float) -> None:
         timers, head = self._timers, self._family.head
-        elapsed_s, self._measured_at = now - max(self._measured_at, timers.progress_at), now
+        self._tried_at = now
         self.read_state(now)
         heartbeat, quiet_s = timers.heartbeat, now - timers.progress_at
         self._skipped = self._skipped + 1 if heartbeat.hook_busy else 0
@@ -56,16 +56,10 @@ class UsageSampler:
             return
         self._family.refresh()
         usage = read_usage(tree := [head, *self._family.descendants])
-        is_runnable = self.state is not None and self.state.state == "running"  # On a crowded host it may get no CPU.
         # Reading every thread is slow, so it waits until the rank has long been quiet.
-        if quiet_s > limits.stall / 8 and not timers.held:
-            states = read_thread_states(tree)
-            self._kernel_io_s += elapsed_s if states.waits_for_io else 0
-            # A thread that only polls is runnable for a moment, and NCCL's own spin while an operation is open.
-            is_runnable |= bool(states.runnable & self._runnable) and not heartbeat.spinning_groups
-            self._runnable = states.runnable
-        self._runnable_s += elapsed_s if is_runnable else 0
+        threads = read_thread_states(tree) if quiet_s > limits.stall / 8 and not timers.held else _THREADS_UNREAD
         carried, connections = self._traffic.read(head, tree, store_port)
+        self._count_states(threads, now)
         if awaits_a_reply(connections, quiet_s, timers.step_s, limits.stall, heartbeat.asleep_s):
             timers.outside_at = now
         if heartbeat.spinning_groups and timers.ticking():
@@ -80,6 +74,14 @@ class UsageSampler:
             gpu_s=gpu_s,
             gpu_memory_s=gpu_memory_s,
             kernel_io_s=self._kernel_io_s,
-            runnable_s=self._runnable_s,
+            runnable_s=self._runnable.total_s,
         )
         timers.use(usage, limits, now)
+
+    def _count_states(self, threads: ThreadStates, now: float) -> None:
+        """This sample also stands for those that were skipped or failed, since the rates are taken over their time."""
+        elapsed_s, self._measured_at = now - max(self._measured_at, self._timers.progress_at), now
+        self._kernel_io_s += elapsed_s if threads.waits_for_io else 0
+        main_is_runnable = self.state is not None and self.state.state == "running"
+        runnable = set() if self._timers.heartbeat.spinning_groups else threads.runnable  # NCCL's own threads spin.
+        self._runnable.add(elapsed_s, main_is_runnable, runnable, threads.hook_is_runnable)
