@@ -24,7 +24,7 @@ def longest_idle_s(samples, stall):
     """Repeat the samples, a letter each, eight times a second.
 
     R: the main thread is runnable. T: another is. S: all sleep. H: only the hook's is runnable.
-    B: the hook is busy with a snapshot. E: the threads cannot be read.
+    W: another and the hook's are. B: the hook is busy with a snapshot. E: the threads cannot be read.
     """
     family, tenancy, traffic = mock.Mock(descendants=()), mock.Mock(), mock.Mock()
     tenancy.busy_s.return_value, traffic.read.return_value = (0, 0), (0, [])
@@ -34,7 +34,7 @@ def longest_idle_s(samples, stall):
     def read_thread_states(tree):
         if sample == "E":
             raise OSError
-        return ThreadStates(False, {"R": {1}, "T": {2}}.get(sample, set()), hook_is_runnable=sample == "H")
+        return ThreadStates(False, {"R": {1}, "T": {2}, "W": {2}}.get(sample, set()), hook_is_runnable=sample in "HW")
 
     with mock.patch.multiple(rank_usage, read_thread_states=read_thread_states, read_usage=lambda tree: Usage()):
         for tick, sample in zip(range(1, stall * 40), itertools.cycle(samples)):
@@ -55,17 +55,20 @@ def longest_idle_s(samples, stall):
         ("RE", True),
         ("RH", True),
         ("TTHH", True),
+        ("W", True),
+        ("WH", True),
         ("S", False),
         ("H", False),
         ("SBBB", False),
         ("SHHH", False),
         ("RSS", False),
         ("TS", False),
+        ("WS", False),
         ("RSHH", False),
     ],
 )
 @pytest.mark.parametrize("stall", [1, 120])
-def test_a_runnable_rank_works_whatever_its_hook_does_meanwhile(samples, is_work, stall):
+def test_a_rank_works_if_its_own_threads_are_mostly_runnable(samples, is_work, stall):
     assert (longest_idle_s(samples, stall) < stall) == is_work
 
 

@@ -41,17 +41,18 @@ class RunnableMeter:
 
     def __init__(self) -> None:
         self.total_s = 0.0
-        self._is_runnable = False
-        self._threads: Set[int] = frozenset()
+        self._was_runnable = False
+        self._last_threads: Set[int] = frozenset()
 
     def add(self, elapsed_s: float, main_is_runnable: bool, threads: Set[int], hook_is_runnable: bool) -> None:
         """Count one sample of the threads' states for all of `elapsed_s`. `threads` are the runnable ones."""
         # A thread that only polls is runnable for a moment, and so not in two samples in a row.
-        is_runnable = main_is_runnable or not self._threads.isdisjoint(threads)
-        # While the hook's thread waits for a CPU, the rank may sleep only because it waits for that thread and the GIL.
-        if is_runnable or not hook_is_runnable:
-            self._is_runnable, self._threads = is_runnable, threads
-        self.total_s += elapsed_s if self._is_runnable else 0
+        is_runnable = main_is_runnable or not self._last_threads.isdisjoint(threads)
+        if hook_is_runnable:
+            # Keep the last state: the rank may be asleep only until the hook's thread gets a CPU and frees the GIL.
+            is_runnable, threads = is_runnable or self._was_runnable, threads or self._last_threads
+        self._was_runnable, self._last_threads = is_runnable, threads
+        self.total_s += elapsed_s if is_runnable else 0
 
 
 class SpinMeter:

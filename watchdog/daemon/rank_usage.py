@@ -25,7 +25,7 @@ class UsageSampler:
     def __init__(self, family: Family, timers: RankTimers, tenancy: Tenancy, traffic: Traffic) -> None:
         self.state: ProcessState | None = None
         self._family, self._timers, self._tenancy, self._traffic = family, timers, tenancy, traffic
-        self._tried_at = self._measured_at = -math.inf
+        self._tried_at = self._measured_at = -math.inf  # A try that is skipped or fails measures nothing.
         self._skipped = 0
         self._spin, self._runnable, self._kernel_io_s = SpinMeter(), RunnableMeter(), 0.0
 
@@ -79,7 +79,7 @@ class UsageSampler:
         timers.use(usage, limits, now)
 
     def _count_states(self, threads: ThreadStates, now: float) -> None:
-        """This sample also stands for those that were skipped or failed, since the rates are taken over their time."""
+        """Add the time since the last measurement to the totals of I/O wait and of runnable time."""
         elapsed_s, self._measured_at = now - max(self._measured_at, self._timers.progress_at), now
         self._kernel_io_s += elapsed_s if threads.waits_for_io else 0
         main_is_runnable = self.state is not None and self.state.state == "running"
