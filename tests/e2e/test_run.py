@@ -6,11 +6,13 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from http.client import HTTPConnection
 
 import psutil
 import pytest
 from harness.daemons import MESHDOG, meshdog
+from harness.failing_calls import short_of_descriptors
 from harness.jobs import SHORT
 from harness.processes import clean_env, free_port, is_running, wait_for
 from harness.sidecars import RUN, Launch
@@ -143,6 +145,28 @@ def test_a_launcher_that_idles_after_the_verdict_is_ended(folder):
     launch = struck(folder, "1 / 0", shell)
     launch.assert_ended("crash", [1])
     assert "started no new rank" in launch.log(0)
+
+
+def test_a_launcher_that_idles_is_ended_although_the_sidecar_was_short_of_descriptors(folder):
+    launch = struck(folder, "1 / 0", f"{PYTHON} train.py; echo > alone-$RANK; until [ -e rest ]; do :; done; sleep 600")
+    launch.read("alone-0")
+    time.sleep(SHORT["grace"])
+    with short_of_descriptors(sidecar_of(launch.processes[0]).pid, 0):
+        time.sleep(1)
+    (launch.folder / "rest").touch()
+    launch.assert_ended("crash", [1])
+
+
+def test_a_sidecar_that_is_short_of_descriptors_as_meshdog_run_is_killed_still_leaves_with_the_command(folder):
+    launch = Launch(folder, BEATS).rank(0, size=1)
+    seen(launch, ranks=1)
+    sidecar = sidecar_of(launch.processes[0])
+    with short_of_descriptors(sidecar.pid, 0):
+        launch.processes[0].kill()
+        time.sleep(1)
+    (launch.folder / "finish").touch()
+    launch.wait(lambda: not is_running(sidecar.pid), "the sidecar to leave", timeout=30)
+    assert "Traceback" not in launch.log()
 
 
 def test_a_launcher_that_restarts_its_ranks_and_succeeds_exits_with_0(folder):

@@ -122,7 +122,10 @@ class Custody:
             self._command.stir(now)
             return False
         limits, ranks = job.context.limits, job.context.ranks_of(ending.round)
-        agents = {launcher_of(rank) for rank in ranks} - {None}
+        try:
+            agents = {launcher_of(rank) for rank in ranks} - {None}
+        except OSError:  # The next tick reads /proc again.
+            return False
         if agents and any(rank.identity.restarts_left for rank in ranks):
             limit_s = limits.startup
         else:

@@ -12,15 +12,18 @@ import signal
 import socket
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
+from functools import partial
 from typing import Any
 
 from collectors import processes
 from collectors.families import ProcessTable
 from watchdog.daemon.background import clock, spawn, until
 from watchdog.daemon.config import ConfigError, Settings
+from watchdog.daemon.enforce import once_readable
 from watchdog.daemon.local import LocalServer
 from watchdog.daemon.node import Node, allow_many_files
 from watchdog.daemon.paths import incident_folder
+from watchdog.daemon.tempo import TICK_S
 from watchdog.hook import reasons, record, sockets
 from watchdog.hook.stderr import say
 from watchdog.sidecar import parting
@@ -129,11 +132,13 @@ async def _follow(reader: asyncio.StreamReader, command: Command, node: Node, te
                 node.roster.note_cancelled()
                 node.alerts.is_abandoned = command.status is not None and message["signalled"] == signal.SIGINT
                 for rank in parting.live_ranks(node) if command.status is not None else ():
-                    rank.process.send(message["signalled"])  # They have no launcher left to pass it on.
+                    # They have no launcher left to pass it on.
+                    spawn(once_readable(partial(rank.process.send, message["signalled"])))
             if "status" in message:
                 command.note_status(message["status"])
     # The supervisor was killed, and the command runs on.
-    await until(lambda: command.process is None or not command.process.is_alive(), float("inf"))
+    while command.process is not None and await once_readable(command.process.is_alive):
+        await asyncio.sleep(TICK_S)
     command.note_status(0)
 
 
