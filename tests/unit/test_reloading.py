@@ -1,11 +1,14 @@
-"""What the daemon still complains of after it has read its settings again."""
+"""Reading the settings again: what takes effect, and what the daemon still complains of."""
 
 import asyncio
+from unittest import mock
 
-from harness.desks import on_a_loop
+from harness.desks import on_a_loop, wait
 
 from watchdog.daemon.config import ConfigError, Settings
+from watchdog.daemon.discovery import Discovery
 from watchdog.daemon.reloading import Reloader
+from watchdog.daemon.rendezvous import JobKey
 from watchdog.daemon.systemd import Notifier
 from watchdog.daemon.troubles import Troubles
 
@@ -25,3 +28,20 @@ async def test_a_good_reload_ends_the_complaint_although_a_reminder_comes_while_
     reloader.remind()
     await reloading
     assert troubles.current == []
+
+
+@on_a_loop
+async def test_new_peers_are_adopted_although_this_nodes_addresses_cannot_be_read():
+    mesh, job = mock.Mock(ports=(), address=("127.0.0.1", 1)), mock.MagicMock()
+    job.context.key = JobKey(0, "label", "localhost", 2)
+    discovery = Discovery(Settings(), mesh, Troubles())
+    with mock.patch.multiple(
+        "watchdog.daemon.discovery",
+        resolve=mock.AsyncMock(return_value=["127.0.0.1"]),
+        keep_diagnosing=mock.AsyncMock(),
+        keep_comparing=mock.AsyncMock(),
+    ):
+        discovery.introduce(job, ())
+        with mock.patch("psutil.net_if_addrs", side_effect=OSError):
+            discovery.configure(Settings(peers=(("127.0.0.1", 2),)))
+            await wait(lambda: ("127.0.0.1", 2) in job.gossip.seeds)

@@ -32,7 +32,7 @@ class Discovery:
         before, self._settings = self._settings, settings
         for job, (task, hosts) in list(self._looking.items()) if settings.peers != before.peers else ():
             task.cancel()
-            self.introduce(job, hosts)
+            self._looking[job] = (spawn(self._keep_looking(job, hosts)), hosts)
 
     def forget_all_but(self, jobs: Iterable[Job]) -> None:
         for job in self._looking.keys() - set(jobs):
