@@ -116,7 +116,7 @@ class Cluster:
 
         for node in self.nodes:
             wait_for(lambda node=node: is_healthy(node), lambda node=node: f"/healthz:\n{node.log}", timeout=20)
-            assert "meshdog_job_info" in node.get("/metrics")
+            assert "meshdog_job_info{" in node.get("/metrics")
 
 
 def stored_verdicts(node, job):

@@ -1,10 +1,13 @@
 """An alert on its way: retries, the queue, the spool and commands that fail."""
 
+import contextlib
 import errno
 import json
 import os
+import resource
 import shutil
 import sys
+import tempfile
 import time
 from pathlib import Path
 from unittest import mock
@@ -142,17 +145,39 @@ async def test_a_command_that_overruns_is_killed_with_its_children_and_none_is_r
     await wait(lambda: not is_running(int((tmp_path / "pid").read_text())))
 
 
-@pytest.mark.parametrize(
-    ("call", "number"), [("tempfile.TemporaryFile", errno.EMFILE), ("subprocess.Popen", errno.EAGAIN)]
-)
+@contextlib.contextmanager
+def no_descriptors():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))  # The standard streams take all three.
+    try:
+        with mock.patch.object(tempfile, "tempdir", None):  # As in a new daemon, which has yet to find that folder.
+            yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def no_processes():
+    return mock.patch("subprocess.Popen", side_effect=OSError(errno.EAGAIN, os.strerror(errno.EAGAIN)))
+
+
+@pytest.mark.parametrize("shortage", [no_descriptors, no_processes])
 @on_a_loop
-async def test_a_command_that_the_daemon_had_no_means_to_start_runs_later(tmp_path, receiver, call, number):
+async def test_a_command_that_could_not_be_started_is_retried(tmp_path, receiver, shortage):
     (site,) = await sites(tmp_path, toml("commands", run=["sh", "-c", f"echo ran >> {tmp_path}/runs"]))
-    with mock.patch(call, side_effect=OSError(number, os.strerror(number))):
+    with shortage():
         site.tell(incident())
         await wait(lambda: site.desk.outbox.retries or site.count("failed"))
     await concluded([site], 1)
     assert (site.count("delivered"), (tmp_path / "runs").read_text()) == (1, "ran\n")
+
+
+@on_a_loop
+async def test_a_post_that_cannot_import_its_modules_is_retried_with_no_traceback(tmp_path, receiver):
+    (site,) = await sites(tmp_path, receiver.hook("json"))
+    with mock.patch.object(sending, "_post", side_effect=OSError(errno.EMFILE, os.strerror(errno.EMFILE))):
+        site.tell(incident())
+        await wait(lambda: site.desk.outbox.retries)
+    await wait(receiver.alerts)
 
 
 @on_a_loop

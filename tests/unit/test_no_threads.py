@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import os
 import pwd
+import select
+import socket
 import threading
 from types import SimpleNamespace
 from unittest import mock
@@ -22,6 +24,7 @@ from watchdog.daemon.control import Control
 from watchdog.daemon.job_metrics import OwnerNames
 from watchdog.daemon.mesh import Mesh
 from watchdog.daemon.messages import Command
+from watchdog.daemon.rank import Rank
 from watchdog.daemon.reloading import Reloader
 from watchdog.daemon.store import Store
 from watchdog.daemon.systemd import Notifier
@@ -60,6 +63,17 @@ async def test_a_notice_leaks_no_descriptor(tmp_path, caplog):
         await notices.tell([SimpleNamespace(uid=0, stderr_fd=file.fileno())], "verdict\n")
         await wait(lambda: caplog.text)
         assert len(os.listdir("/proc/self/fd")) <= before
+
+
+@on_a_loop
+async def test_a_ranks_stderr_is_closed_later():
+    reader, writer = socket.socketpair()
+    with reader:
+        with no_threads() as start:
+            Rank._close_stderr(SimpleNamespace(stderr_fd=writer.detach()))
+            await wait(lambda: start.called)
+        await wait(lambda: select.select([reader], [], [], 0)[0])
+        assert reader.recv(1) == b""
 
 
 @pytest.mark.parametrize(

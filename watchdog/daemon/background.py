@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 REST_PER_WORK = 4  # After heavy work for one job or user, so that most of the loop is left to the others.
 _LOG_AGAIN_S = 60
+_START_AGAIN_S = 1
 _logged_at: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[str, float]] = WeakKeyDictionary()
 _tasks: set[asyncio.Task[Any]] = set()
 _spare: list[queue.SimpleQueue[Callable[[], None]]] = []
@@ -93,6 +94,15 @@ def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
             future.set_exception(NoThread(errno.EAGAIN, "no thread can be started"))
             future.exception()  # Or asyncio logs a traceback for a caller that does not wait.
     return future
+
+
+async def in_thread_when_possible(call: Callable[[], T]) -> T:
+    """Like `in_thread`, but wait until a thread can be started."""
+    while True:
+        try:
+            return await in_thread(call)
+        except NoThread:
+            await asyncio.sleep(_START_AGAIN_S)
 
 
 def _work(call: Callable[[], None]) -> None:

@@ -46,7 +46,8 @@ class Control:
         except RequestError as error:
             return {"error": str(error)}
         except OSError as error:
-            return {"error": f"the daemon could not answer: {error.strerror or error}; check its limits and try again"}
+            advice = "check its limits on open files and processes, and try again"
+            return {"error": f"the daemon could not answer: {error.strerror or error}; {advice}"}
         except Exception:
             log.exception("internal error in the command %r", command.name)
             return {"error": "the daemon failed with an internal error; its log has the details"}

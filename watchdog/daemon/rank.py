@@ -20,7 +20,7 @@ from watchdog.core.limits import Limits
 from watchdog.core.oom import OomKills
 from watchdog.core.samples import Abort, Error, Exit, Heartbeat, RankReport, Snapshot, Stack
 from watchdog.core.timers import RankTimers
-from watchdog.daemon.background import in_thread
+from watchdog.daemon.background import in_thread_when_possible, spawn
 from watchdog.daemon.exit_watch import ExitWatch, OpenPidfd
 from watchdog.daemon.family_stacks import FamilyStacks
 from watchdog.daemon.hardware import Monitor
@@ -309,7 +309,8 @@ class Rank:
 
     def _close_stderr(self) -> None:
         if self.stderr_fd is not None:
-            in_thread(partial(_close_quietly, self.stderr_fd))  # Closing a file on a hung NFS mount blocks.
+            # Closing a file on a hung NFS mount blocks.
+            spawn(in_thread_when_possible(partial(_close_quietly, self.stderr_fd)))
             self.stderr_fd = None
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ from watchdog.daemon.alerts.outbox import Delivery, Outbox
 from watchdog.daemon.alerts.spool import Contents, Parcel, Spool
 from watchdog.daemon.alerts.targets import Command, Target, Webhook
 from watchdog.daemon.alerts.turns import Turns
-from watchdog.daemon.background import NoThread, clock, in_thread, spawn, until
+from watchdog.daemon.background import clock, in_thread, in_thread_when_possible, spawn, until
 from watchdog.daemon.ending import SETTLE_S
 from watchdog.daemon.incidents import Incident
 from watchdog.daemon.mesh import Mesh
@@ -144,7 +144,7 @@ class Desk:
 
     async def _inherit(self) -> None:
         try:
-            for contents in await self._take_over():
+            for contents in await in_thread_when_possible(self._spool.take_over):
                 self.turns.note_done(contents.done)
                 for parcel in contents.parcels:
                     if parcel.alert.status == "resolved" and parcel.alert.resolved is None:
@@ -155,13 +155,6 @@ class Desk:
         finally:
             self._inheriting = False
         await self._save()
-
-    async def _take_over(self) -> list[Contents]:
-        while True:
-            try:
-                return await in_thread(self._spool.take_over)
-            except NoThread:
-                await asyncio.sleep(_SAVE_AGAIN_S)
 
     def _changed(self) -> None:
         self._is_saved = False

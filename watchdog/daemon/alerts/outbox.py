@@ -19,7 +19,7 @@ from watchdog.daemon.alerts.sending import Reply
 from watchdog.daemon.alerts.spool import Parcel
 from watchdog.daemon.alerts.targets import Command, Target
 from watchdog.daemon.alerts.turns import Turn, Turns
-from watchdog.daemon.background import NoThread, clock, in_thread, spawn
+from watchdog.daemon.background import clock, in_thread, spawn
 
 log = logging.getLogger(__name__)
 MAX_WAITING = 1000
@@ -201,8 +201,8 @@ class Outbox:
             return await asyncio.wait_for(started, getattr(target, "timeout", 0) + 2 * sending.TIMEOUT_S)
         except asyncio.TimeoutError:
             return Reply("refused" if is_command else "retry", "it hangs")
-        except NoThread:
-            return Reply("unreachable", "the daemon can start no thread; check its limits")
+        except OSError as error:  # Nothing has been sent or started.
+            return Reply("unreachable", f"{error.strerror}; check the daemon's limits on open files and processes")
         except Exception:
             if not is_command:
                 raise

@@ -45,6 +45,7 @@ class Reply:
 
 
 def send(alert: Alert, target: Target) -> Reply:
+    """Raises OSError if the daemon is too short of resources to begin."""
     if isinstance(target, Command):
         return _run(alert, target)
     assert isinstance(target, Webhook)
@@ -151,20 +152,22 @@ def _retry_after_s(header: str, body: str) -> float:
 def _run(alert: Alert, command: Command) -> Reply:
     """Once started it is never retried, since it may have done half its work."""
     env = {name: value for name, value in os.environ.items() if name not in _SECRET_VARIABLES}
-    process = None
-    try:
-        # A file, since a child that it leaves running would hold a pipe open.
-        with tempfile.TemporaryFile() as output:
+    # A file, since a child that it leaves running would hold a pipe open.
+    with tempfile.TemporaryFile() as output:
+        try:
             process = subprocess.Popen(
                 command.run, stdin=subprocess.PIPE, stdout=output, stderr=output, env=env, start_new_session=True
             )
+        except OSError as error:
+            if error.errno in (*SHORTAGES, errno.EAGAIN):
+                raise
+            return Reply("refused", f"cannot run it: {error.strerror}; correct `run`, or the program's mode")
+        try:
             why = _outcome(process, msgspec.json.encode(alert) + b"\n", command.timeout)
             output.seek(max(0, os.fstat(output.fileno()).st_size - _OUTPUT_KEPT))
             last_words = words.printable(output.read(_OUTPUT_KEPT).decode(errors="replace").strip())
-    except OSError as error:
-        if process is None and error.errno in (*SHORTAGES, errno.EAGAIN):
-            return Reply("unreachable", f"cannot start it: {error.strerror}; check the daemon's limits")
-        return Reply("refused", f"cannot run it: {error.strerror}; correct `run`, or the program's mode")
+        except OSError as error:
+            return Reply("refused", f"it was started, but its outcome is unknown: {error.strerror}")
     return Reply("refused" if why else "delivered", why, output=last_words)
 
 
