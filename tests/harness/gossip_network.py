@@ -1,0 +1,69 @@
+"""The gossip of several nodes about one job, over a simulated network."""
+
+import random
+from collections import Counter
+
+from watchdog.core import wire
+from watchdog.core.attempts import Holder
+from watchdog.core.gossip import JobGossip
+from watchdog.core.verdicts import Cause, Culprit, Finding, Kind
+
+KEYS = [b"k" * 32]
+
+
+def crash(rank, cause=Cause.EXCEPTION):
+    return Finding(Kind.CRASH, "it crashed", (Culprit(rank, "n"),), cause=cause)
+
+
+class Network:
+    def __init__(self, size, seed=0, loss=0.0):
+        self.size, self.loss, self.rng, self.now = size, loss, random.Random(seed), 100.0
+        self.nodes, self.sent, self.cut = {}, [], set()
+        self.refused, self.bad_link = Counter(), None
+
+    def start(self, name, slot, age=1):
+        if name not in self.nodes:
+            self.nodes[name] = JobGossip("job", self.size, str(name), random.Random(self.rng.random()), self.now)
+            self.nodes[name].seeds = [("host", 0)]
+        holder = Holder(slot, self.now - age)
+        assert self.nodes[name].seat(holder, self.now)
+        self.nodes[name].greet(self.now)
+        return holder
+
+    def start_all(self):
+        return [self.start(slot, slot) for slot in range(self.size)]
+
+    def end(self, name, holder):
+        self.nodes[name].attempts.exited(holder, self.now)
+
+    def issue(self, name, finding):
+        self.nodes[name].issue(finding, self.nodes[name].attempts.current, self.now)
+
+    def deliver(self, source, target, packet):
+        if target in self.nodes and not {source, target} & self.cut and {source, target} != self.bad_link:
+            try:
+                self.nodes[target].receive(wire.unseal(packet, wire.Gossip, KEYS), ("host", source), self.now)
+            except wire.Refused as refusal:
+                self.refused[str(refusal)] += 1
+
+    def run(self, seconds):
+        for _ in range(int(seconds * 50)):
+            self.now += 0.02
+            for name, node in self.nodes.items():
+                node.tick(self.now)
+                outbox, node.outbox = node.outbox, []
+                for (_, target), message in outbox:
+                    self.sent.append((name, target, wire.seal(message, KEYS)))
+                    assert len(self.sent[-1][2]) <= wire.MAX_DATAGRAM
+                    if self.rng.random() >= self.loss:
+                        self.deliver(*self.sent[-1])
+
+    def verdicts(self):
+        return {node.attempts.current.verdict for node in self.nodes.values()}
+
+
+def formed(size):
+    network = Network(size)
+    network.start_all()
+    network.run(5)
+    return network

@@ -1,0 +1,180 @@
+"""A node that was replaced cannot end the run that took its place, and a duplicate rank replaces nobody."""
+
+import pytest
+from harness.gossip_network import Network, crash
+
+from watchdog.core.samples import Activity, Pulse
+
+
+def train(network, holders, seconds=2, activity=Activity.MOVING):
+    for name, holder in holders.items():
+        network.nodes[name].pulse = Pulse(activity)
+        for _ in range(2):
+            network.nodes[name].attempts.beaten(holder, network.now)
+    network.run(seconds)
+
+
+def fail(network, name, holder):
+    """As the daemon does it: a process that was carried over fails in the attempt that it came from."""
+    node = network.nodes[name]
+    about = holder.origin or node.attempts.current
+    if holder.origin:
+        node.attempts.send_back(holder)
+    network.end(name, holder)
+    node.issue(crash(holder.slot), about, network.now)
+    before = len(network.sent)
+    network.run(5)
+    assert len(network.sent) - before < 500, "two nodes answer each other without end"
+
+
+@pytest.mark.parametrize("fails_after_s", [0, 0.1, 5])
+@pytest.mark.parametrize("paused", [False, True])
+@pytest.mark.parametrize("fresh_daemons", [False, True])
+@pytest.mark.parametrize(("had_met", "had_trained"), [(False, False), (True, False), (False, True), (True, True)])
+def test_a_frozen_node_cannot_end_the_run_that_replaced_it(had_met, had_trained, fresh_daemons, paused, fails_after_s):
+    network = Network(2)
+    first, old = network.start(0, 0), network.start("frozen", 1)
+    network.run(2 * had_met)
+    if had_trained:
+        train(network, {0: first, "frozen": old}, seconds=0)
+    frozen = network.nodes.pop("frozen")
+    frozen.pulse = network.nodes[0].pulse = Pulse(Activity.IDLE)
+    network.run(30)
+    network.end(0, first)
+    if fresh_daemons:
+        del network.nodes[0]
+    network.run(5)
+    new = network.start_all()
+    network.run(2)
+    train(network, dict(enumerate(new)))
+    for node in network.nodes.values() if paused else ():
+        node.pulse = Pulse(Activity.BUSY)
+    network.nodes["frozen"] = frozen
+    network.run(fails_after_s)
+    fail(network, "frozen", old)
+    assert [holder.condemned for holder in new] == [False, False]
+    fail(network, 1, new[1])
+    assert new[0].condemned
+
+
+def test_a_node_that_has_just_woken_does_not_displace_its_replacement():
+    network = Network(2)
+    train(network, dict(enumerate(network.start_all())))
+    network.run(10)
+    replacement = network.start("new", 1, age=1)
+    network.run(2)
+    assert replacement.origin is None
+
+
+@pytest.mark.parametrize("renames", [False, True])
+@pytest.mark.parametrize("activity", [Activity.MOVING, Activity.BUSY])
+def test_a_rank_that_never_beats_keeps_its_place_when_a_duplicate_comes(activity, renames):
+    network = Network(3)
+    first, silent = network.start(0, 0), network.start(1, 1)
+    network.run(5)
+    last = network.start(2, 2)
+    network.run(2)
+    train(network, {0: first, 2: last}, seconds=10, activity=activity)
+    network.start("extra", 1, age=5)
+    network.run(2)
+    network.nodes[1].members.learn(network.nodes[0].members.cards[network.nodes["extra"].id], network.now)
+    if renames:  # The duplicate's name for the attempt may be the lowest, which the others then take.
+        for name in (0, 2):
+            attempts = network.nodes[name].attempts
+            attempts.also_named(attempts.current, "0" * 10)
+    network.run(5)
+    assert silent.origin is None
+    fail(network, 1, silent)
+    assert first.condemned
+
+
+def test_a_replaced_nodes_ranks_fail_together_although_they_register_one_by_one():
+    network = Network(4)
+    ranks = network.start_all()
+    network.run(2)
+    train(network, dict(enumerate(ranks)))
+    extras = []
+    for slot in (1, 2, 3):
+        extras.append(network.start("extra", slot, age=60))
+        network.run(0.5)
+    fail(network, "extra", extras[-1])
+    assert [holder.condemned for holder in (*extras, *ranks)] == [True] * 3 + [False] * 4
+
+
+def test_a_node_that_offers_its_verdict_after_every_answer_is_not_asked_without_end(monkeypatch):
+    """As daemons of earlier releases do."""
+    network = Network(2)
+    ranks = network.start_all()
+    network.run(2)
+    train(network, dict(enumerate(ranks)))
+    extra = network.start("extra", 1, age=3)
+    agreement = network.nodes["extra"]._agreement
+    monkeypatch.setattr(
+        agreement, "offer", lambda m, now: agreement._lacked(m, now) if m.wants_answer or m.echo else None
+    )
+    fail(network, "extra", extra)
+    assert [holder.condemned for holder in ranks] == [False, False]
+
+
+def test_a_replaced_node_whose_ranks_have_just_died_does_not_pass_for_the_younger():
+    network = Network(2)
+    ranks = network.start_all()
+    network.run(2)
+    train(network, dict(enumerate(ranks)), seconds=10)
+    network.cut = {0, 1}
+    replacement = network.start("new", 0, age=1)
+    old, new = network.nodes[0], network.nodes["new"]
+    network.run(1)
+    new.members.learn(old.members.me, network.now)
+    network.end(0, ranks[0])
+    new.receive(old._message(new.id, network.now, echo=network.now), ("host", 0), network.now)
+    assert replacement.origin is None
+
+
+def replaced_run():
+    """A trained run, and the node that held slot 1 in the run before it."""
+    network = Network(2)
+    old = network.start("old", 1)
+    frozen = network.nodes.pop("old")
+    network.run(10)
+    new = network.start_all()
+    network.run(2)
+    train(network, dict(enumerate(new)))
+    network.nodes["old"] = frozen
+    return network, old, new
+
+
+def test_a_verdict_sent_just_as_a_replaced_nodes_ranks_die_spares_the_run():
+    network, old, new = replaced_run()
+    network.cut = {"old"}
+    train(network, {"old": old})
+    sender = network.nodes["old"]
+    network.issue("old", crash(1))
+    network.end("old", old)
+    fields = {"echo": network.now, "closed_s": 0, "verdict": sender.attempts.current.verdict}
+    network.nodes[0].receive(sender._message(network.nodes[0].id, network.now, **fields), ("host", "old"), network.now)
+    assert not new[0].condemned
+
+
+def test_a_restarted_daemon_takes_no_verdict_from_the_node_that_its_own_replaced():
+    network, old, _ = replaced_run()
+    fail(network, "old", old)
+    del network.nodes[1]
+    network.cut = {0}
+    rank = network.start(1, 1, age=20)
+    rank.unproven = True
+    network.nodes[1].seeds = [("host", "old")]
+    network.run(2)
+    assert not rank.condemned
+
+
+def test_a_spare_nodes_new_rank_is_no_part_of_the_attempt_that_it_has_watched():
+    network, old, new = replaced_run()
+    network.run(2)
+    fail(network, "old", old)
+    network.cut = {"old"}
+    network.issue(0, crash(1))
+    replacement = network.start("old", 1, age=0)
+    network.cut = set()
+    network.run(2)
+    assert [holder.condemned for holder in (*new, replacement)] == [True, True, False]
