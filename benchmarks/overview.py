@@ -19,8 +19,8 @@ from harness.live_views import MadeUpJob, large_view, serving
 
 from watchdog.core.limits import Limits
 from watchdog.core.view import NodeReport
-from watchdog.daemon import board, status
-from watchdog.daemon.control import ANYBODY
+from watchdog.daemon.api import overview_cache, status
+from watchdog.daemon.api.commands import ANYBODY
 
 
 async def measure(name, work):
@@ -56,7 +56,7 @@ async def main(view, control):
         return json.dumps(await status._status(job, view))
 
     async def fresh():
-        return msgspec.json.encode((await board.summarise(job, view)).entry)
+        return msgspec.json.encode((await overview_cache.summarise(job, view)).entry)
 
     async def kept():
         return msgspec.json.encode(await control.overview(ANYBODY))

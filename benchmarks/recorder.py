@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 import watchdog
-from watchdog.hook import calls, record
+from watchdog.common import shm_layout
+from watchdog.hook import calls
 
 RANKS, GROUPS, ENTRIES, STACK_DEPTH = 16384, 3, 20_000, 44
 STEPPING_S = 10
@@ -49,7 +50,7 @@ def main() -> None:
         reduce_at_depth(STACK_DEPTH, tensor)
         time.sleep(0.01)
         watchdog.beat()
-    print(f"The hook's thread in a job that moves: {cells[record.HOOK_CPU_NS] / 1e7 / STEPPING_S:.2f} % of a core")
+    print(f"The hook's thread in a job that moves: {cells[shm_layout.HOOK_CPU_NS] / 1e7 / STEPPING_S:.2f} % of a core")
     print(f"A snapshot of a rank that works: {snapshot_s():.3f} s")
     torch.cuda._sleep(5 * 2 * 10**9)  # Five seconds, at the stand-in's 2 GHz.
     reduce_at_depth(STACK_DEPTH, tensor)

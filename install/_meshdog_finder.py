@@ -23,7 +23,7 @@ class MeshdogFinder:
             if os.path.isdir(folder) and folder not in folders:
                 folders.append(folder)
         for folder in folders:
-            if os.path.isfile(os.path.join(folder, "hook", "record.py")):
+            if os.path.isfile(os.path.join(folder, "hook", "calls.py")):
                 module = os.path.join(folder, "__init__.py")
                 if not os.path.isfile(module) or not os.path.getsize(module):
                     module = os.path.join(folder, "api.py")

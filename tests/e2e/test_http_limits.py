@@ -14,7 +14,7 @@ from aiohttp import web
 from harness.daemons import MESHDOG, Daemon
 from harness.processes import clean_env, wait_for
 
-from watchdog.daemon.node import allow_many_files
+from watchdog.daemon.main import allow_many_files
 
 HALF = b"GET /healthz HTTP/1.1\r\nHost: a\r\n"
 
@@ -56,7 +56,7 @@ def test_rubbish_and_a_shortage_of_descriptors_leave_one_line_in_the_log(folder)
 
 @pytest.mark.parametrize("answered", [0, 1])
 def test_a_half_sent_request_is_dropped_in_time_but_a_slow_answer_is_not(monkeypatch, answered):
-    from watchdog.daemon import http_server
+    from watchdog.daemon.api import http_server
 
     monkeypatch.setattr(http_server, "NEXT_REQUEST_S" if answered else "FIRST_REQUEST_S", 0.1)
 

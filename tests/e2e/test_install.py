@@ -10,7 +10,7 @@ import pytest
 from harness.processes import clean_env
 
 CLONE = Path(__file__).parents[2]
-OURS = "import watchdog; watchdog.beat(1); watchdog.phase, watchdog.abort; import watchdog.hook.record"
+OURS = "import watchdog; watchdog.beat(1); watchdog.phase, watchdog.abort; import watchdog.common.shm_layout"
 THEIRS = "from watchdog.observers import Observer; from watchdog.events import FileSystemEventHandler"
 
 

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from watchdog.cli.main import main
 from watchdog.core.limits import Limits
-from watchdog.daemon import config
-from watchdog.daemon.config import Settings, load_settings
-from watchdog.service import shipped
+from watchdog.daemon.config import settings
+from watchdog.daemon.config.settings import Settings, load_settings
+from watchdog.service import package_data
 
 UNIT, CONFIG, KEY = "etc/systemd/system/meshdog.service", "etc/meshdog/meshdog.toml", "etc/meshdog/mesh.key"
 FIRST_KEY = "the first node's own key\n"
@@ -149,7 +149,7 @@ def test_systemd_accepts_the_unit_and_an_old_one_gets_a_plain_key_file(root, ins
 
 
 def test_the_example_config_shows_every_setting_at_its_default(tmp_path):
-    example = shipped.path("systemd/meshdog.toml")
+    example = package_data.path("systemd/meshdog.toml")
     (tmp_path / "all.toml").write_text(text := re.sub(r"^#(?!#)", "", example.read_text(), flags=re.M))
     assert load_settings({"config": example}, {}) == Settings()
     shown = load_settings({"config": tmp_path / "all.toml"}, {})
@@ -158,8 +158,8 @@ def test_the_example_config_shows_every_setting_at_its_default(tmp_path):
     differing = {name for name, value in vars(Settings()).items() if getattr(shown, name) != value}
     # These have no fixed default, or another one for root.
     assert differing - {"socket", "state_dir"} == {"node", "bind", "key_file", "webhooks", "commands"}
-    document = config.tomllib.loads(text)
-    assert {*document, *(f"timeouts.{name}" for name in document["timeouts"])} >= config._SETTINGS.keys()
+    document = settings.tomllib.loads(text)
+    assert {*document, *(f"timeouts.{name}" for name in document["timeouts"])} >= settings._SETTINGS.keys()
 
 
 def test_the_extras_are_copied_and_an_edited_copy_is_never_overwritten(tmp_path):
@@ -167,7 +167,7 @@ def test_the_extras_are_copied_and_an_edited_copy_is_never_overwritten(tmp_path)
         return CliRunner().invoke(main, ["install", "--copy-extras", tmp_path], catch_exceptions=False).exit_code
 
     assert copy() == copy() == 0
-    assert contents(tmp_path / "dashboards") == contents(shipped.path("dashboards")) != {}
+    assert contents(tmp_path / "dashboards") == contents(package_data.path("dashboards")) != {}
     script = tmp_path / "examples/drain_slurm_node.py"
     assert os.access(script, os.X_OK)
     script.write_text("mine")

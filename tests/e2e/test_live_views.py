@@ -249,5 +249,7 @@ def test_a_bad_interval_is_refused_with_the_mend(interval):
 
 def test_the_wheel_holds_the_page(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
-    files = {str(each.relative_to(ROOT)) for each in (ROOT / "watchdog/daemon/page").iterdir()}
-    assert {"watchdog/daemon/page/index.html"} < files <= set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
+    files = {str(each.relative_to(ROOT)) for each in (ROOT / "watchdog/daemon/api/page").iterdir()}
+    assert (
+        {"watchdog/daemon/api/page/index.html"} < files <= set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
+    )

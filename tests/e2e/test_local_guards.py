@@ -17,7 +17,7 @@ from harness.jobs import HERE, UNTIL_TOLD
 from harness.processes import clean_env, is_running, wait_for
 from harness.users import as_user, library_in, needs_other_users
 
-from watchdog.hook import sockets
+from watchdog.common import sockets
 
 OWNER, STRANGER = 61001, 61002
 

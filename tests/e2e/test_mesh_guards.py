@@ -11,10 +11,10 @@ from harness.daemons import Daemon
 from harness.jobs import UNTIL_TOLD
 from harness.processes import free_port, wait_for
 
-from watchdog.core import wire
+from watchdog.core.mesh import wire
 from watchdog.core.verdicts import Finding, Kind, Verdict
-from watchdog.daemon.config import parse_address
-from watchdog.daemon.mesh import MAX_SERVED
+from watchdog.daemon.config.settings import parse_address
+from watchdog.daemon.net.mesh_transport import MAX_SERVED
 
 HANGS_WHEN_TOLD = """
     for step in steps():

@@ -13,7 +13,7 @@ from harness.processes import is_running
 from harness.sidecars import BIN, RUN, Launch
 
 import watchdog.sidecar
-from watchdog.sidecar.launch import candidate_ports
+from watchdog.sidecar.launch_spec import candidate_ports
 
 PYTHON = sys.executable
 UNTIL_TOLD = "mkfifo finish; read line < finish"

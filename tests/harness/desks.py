@@ -9,23 +9,23 @@ from msgspec.structs import replace
 
 from harness.processes import free_port
 from harness.receivers import TOKEN, Receiver
-from watchdog.core.members import Line
-from watchdog.daemon.alerts import desk, outbox, turns
-from watchdog.daemon.alerts.desk import Desk
-from watchdog.daemon.background import until
-from watchdog.daemon.config import load_settings
-from watchdog.daemon.incidents import Incident
-from watchdog.daemon.mesh import Mesh
-from watchdog.daemon.troubles import Troubles
+from watchdog.core.mesh.members import Line
+from watchdog.daemon.alerts import dispatcher, outbox, sender_election
+from watchdog.daemon.alerts.dispatcher import Desk
+from watchdog.daemon.base.setup_problems import Troubles
+from watchdog.daemon.base.tasks import until
+from watchdog.daemon.config.settings import load_settings
+from watchdog.daemon.incidents.incident_files import Incident
+from watchdog.daemon.net.mesh_transport import Mesh
 
 
 @pytest.fixture(name="receiver")
 def receiver_for_desks(monkeypatch, caplog):
     for module, name, seconds in [
-        (desk, "SETTLE_S", 0.05),
-        (desk, "REFRESH_S", 0.3),
-        (turns, "LEASE_S", 0.3),
-        (turns, "_TURN_S", 0.05),
+        (dispatcher, "SETTLE_S", 0.05),
+        (dispatcher, "REFRESH_S", 0.3),
+        (sender_election, "LEASE_S", 0.3),
+        (sender_election, "_TURN_S", 0.05),
         (outbox, "_FIRST_RETRY_S", 0.05),
     ]:
         monkeypatch.setattr(module, name, seconds)

@@ -3,9 +3,9 @@
 import random
 from collections import Counter
 
-from watchdog.core import wire
-from watchdog.core.attempts import Holder
-from watchdog.core.gossip import JobGossip
+from watchdog.core.mesh import wire
+from watchdog.core.mesh.attempts import Holder
+from watchdog.core.mesh.gossip import JobGossip
 from watchdog.core.verdicts import Cause, Culprit, Finding, Kind
 
 KEYS = [b"k" * 32]

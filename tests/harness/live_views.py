@@ -22,11 +22,11 @@ from watchdog.core.hardware import Concern, Gpu, GpuUse, Hardware, Link, Reading
 from watchdog.core.samples import Collective, Counters, Group, RankReport, Snapshot
 from watchdog.core.verdicts import Attempt
 from watchdog.core.view import Absence, View
-from watchdog.daemon import roll
-from watchdog.daemon.control import Control
-from watchdog.daemon.store import Store
-from watchdog.daemon.troubles import Troubles
-from watchdog.daemon.web import Web
+from watchdog.daemon.api.commands import Control
+from watchdog.daemon.api.http_routes import Web
+from watchdog.daemon.base.setup_problems import Troubles
+from watchdog.daemon.incidents.store import Store
+from watchdog.daemon.job import roll_call
 
 _QUIET = "disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
 _COUNTERS = (
@@ -193,7 +193,7 @@ def serving(view, folder, name="pretrain-70b"):
 
     async def call_roll(job, purpose):
         served.roll_calls += 1
-        return roll.Roll(served.view, False, set())
+        return roll_call.Roll(served.view, False, set())
 
     here = SimpleNamespace(report=lambda now: view.hardware.get(node_of(0), Hardware()))
     roster = SimpleNamespace(jobs={name: MadeUpJob(view, name)})
@@ -202,7 +202,7 @@ def serving(view, folder, name="pretrain-70b"):
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     served.wait = lambda coroutine: asyncio.run_coroutine_threadsafe(coroutine, loop).result()
-    with mock.patch.object(roll, "call_roll", call_roll):
+    with mock.patch.object(roll_call, "call_roll", call_roll):
         served.http = f"127.0.0.1:{served.wait(web.start(('127.0.0.1', 0)))[1]}"
         try:
             yield served

@@ -10,21 +10,22 @@ from msgspec.structs import replace
 
 from simulator.loops import Loop
 from simulator.network import KEYS, Mesh
-from watchdog.core import relatives, wire
-from watchdog.core.attempts import Holder
-from watchdog.core.exits import exit_of
-from watchdog.core.gossip import JobGossip
-from watchdog.core.relatives import Candidate
+from watchdog.core.mesh import wire
+from watchdog.core.mesh.attempts import Holder
+from watchdog.core.mesh.gossip import JobGossip
+from watchdog.core.processes import rank_assignment
+from watchdog.core.processes.exit_status import exit_of
+from watchdog.core.processes.rank_assignment import Candidate
+from watchdog.core.progress.rank_timers import RankTimers
 from watchdog.core.samples import Collective, Group, Heartbeat, ProcessState, Snapshot, Usage
-from watchdog.core.timers import RankTimers
-from watchdog.daemon import routing
-from watchdog.daemon.config import Settings
-from watchdog.daemon.context import JobContext
-from watchdog.daemon.hardware import Monitor
-from watchdog.daemon.job import Job
-from watchdog.daemon.peer_ranks import Connection
-from watchdog.daemon.rendezvous import JobKey
-from watchdog.daemon.tempo import TICK_S, next_tick_s
+from watchdog.daemon.config.settings import Settings
+from watchdog.daemon.control import routing
+from watchdog.daemon.control.job_controller import Job
+from watchdog.daemon.control.tick_interval import TICK_S, next_tick_s
+from watchdog.daemon.hardware.monitor import Monitor
+from watchdog.daemon.job.job import JobContext
+from watchdog.daemon.net.hosts import JobKey
+from watchdog.daemon.ranks.peer_ranks import Connection
 
 _STACK = tuple((f"/env/lib/site-packages/library/module_{n * 7919 % 101}.py", n * 37, f"call_{n}") for n in range(24))
 _HUNG_STACK = (("data.py", 88, "__getitem__"), *_STACK[:8])
@@ -216,7 +217,7 @@ class Daemon:
         process = rank.process
         rivals = [self.ranks[each] for each in (*process.ancestors, *process.children) if each in self.ranks]
         has_live_ancestor = any(rival.alive and rival.process in process.ancestors for rival in rivals)
-        choice = relatives.choose(rank.candidate(), [rival.candidate() for rival in rivals], has_live_ancestor)
+        choice = rank_assignment.choose(rank.candidate(), [rival.candidate() for rival in rivals], has_live_ancestor)
         rank.was_helper |= choice.is_helper
         for rival in rivals:
             if rival.process in choice.displaces and rival.is_seated:

@@ -5,9 +5,9 @@ import contextlib
 import math
 from collections import Counter, deque
 
-from watchdog.core import wire
-from watchdog.core.contacts import Contacts
-from watchdog.daemon.mesh import MAX_SERVED
+from watchdog.core.mesh import wire
+from watchdog.core.mesh.reachability import Contacts
+from watchdog.daemon.net.mesh_transport import MAX_SERVED
 
 KEYS = [b"k" * 32]
 _UDP_HEADERS, _TCP_HEADERS, _SEGMENT = 28, 52, 1448

@@ -5,12 +5,12 @@ from collections import Counter
 from unittest import mock
 
 from simulator.training import JobSpec, Launch
-from watchdog.core.detector import Detector
 from watchdog.core.judge import judge
 from watchdog.core.limits import Limits
-from watchdog.core.rollcall import survey_interval_s
-from watchdog.core.wire import Purpose, Standing
-from watchdog.daemon import roll
+from watchdog.core.mesh.failure_detector import Detector
+from watchdog.core.mesh.roll_call_plan import survey_interval_s
+from watchdog.core.mesh.wire import Purpose, Standing
+from watchdog.daemon.job import roll_call
 
 RANKS_PER_NODE = 8
 
@@ -70,7 +70,7 @@ class Cluster:
     def call_roll(self, urgent=True):
         """Its simulated seconds, the share of ranks that it reached, and the real seconds of judging its view."""
         daemon = self.world.machines[-1].daemon
-        call = daemon.loop.create_task(roll.call_roll(daemon.jobs[self.spec].context, Purpose.JUDGE, urgent))
+        call = daemon.loop.create_task(roll_call.call_roll(daemon.jobs[self.spec].context, Purpose.JUDGE, urgent))
         seconds, view = self.seconds_until(call.done, 60), call.result().view
         began = time.process_time()
         judge(view)

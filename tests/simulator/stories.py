@@ -339,7 +339,7 @@ def run(seed):
     network = {"loss": rng.choice([0, 0, 0.05, 0.3]), "duplication": rng.choice([0, 0.2])}
     network |= {"delay_s": (0.0002, rng.choice([0.002, 0.03])), "straggling": rng.choice([0, 0, 0.05])}
     # A daemon ticks slowly only beside longer timeouts than these, so every other seed makes it do so anyway.
-    tempo = mock.patch("watchdog.daemon.tempo._PATIENT_S", 0 if seed % 2 else math.inf)
+    tempo = mock.patch("watchdog.daemon.control.tick_interval._PATIENT_S", 0 if seed % 2 else math.inf)
     with tempo, simulation(seed, nodes + 1, **network) as world:
         world.tell(f"{nodes} nodes, {network}")
         try:

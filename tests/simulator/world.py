@@ -77,8 +77,8 @@ class World:
 @contextlib.contextmanager
 def simulation(seed, size, **network):
     logging.disable(logging.ERROR)  # A task's error is raised instead.
-    connections = mock.patch("watchdog.daemon.peer_ranks.connections", machines.connections)
-    no_doctor = mock.patch("watchdog.daemon.startup.explained", side_effect=lambda job, finding: finding)
+    connections = mock.patch("watchdog.daemon.ranks.peer_ranks.connections", machines.connections)
+    no_doctor = mock.patch("watchdog.daemon.job.startup_checks.explained", side_effect=lambda job, finding: finding)
     with connections, no_doctor:
         world = World(seed, size, **network)
         try:

@@ -18,7 +18,7 @@ from harness.desks import receiver_for_desks as receiver_for_desks
 from harness.processes import free_port, is_running
 from harness.receivers import TOKEN, toml
 
-from watchdog.daemon.alerts import outbox, sending
+from watchdog.daemon.alerts import outbox, transport
 
 
 @pytest.mark.parametrize(
@@ -99,8 +99,8 @@ async def test_alerts_of_format_1_are_sent_and_unreadable_files_are_left(tmp_pat
     (folder / "later.json").write_text('{"format": 99}')
     (folder / "broken.json").write_text("{")
     monkeypatch.setattr(outbox, "_KEPT_S", float("inf"))
-    post = sending._post
-    monkeypatch.setattr(sending, "_post", lambda alert, hook: post(alert, type(hook)(url=receiver.url("json"))))
+    post = transport._post
+    monkeypatch.setattr(transport, "_post", lambda alert, hook: post(alert, type(hook)(url=receiver.url("json"))))
     line = await sites(tmp_path, toml("webhooks", url="http://127.0.0.1:9/"))
     await concluded(line, len(stored))
     for alert in stored:
@@ -174,7 +174,7 @@ async def test_a_command_that_could_not_be_started_is_retried(tmp_path, receiver
 @on_a_loop
 async def test_a_post_that_cannot_import_its_modules_is_retried_with_no_traceback(tmp_path, receiver):
     (site,) = await sites(tmp_path, receiver.hook("json"))
-    with mock.patch.object(sending, "_post", side_effect=OSError(errno.EMFILE, os.strerror(errno.EMFILE))):
+    with mock.patch.object(transport, "_post", side_effect=OSError(errno.EMFILE, os.strerror(errno.EMFILE))):
         site.tell(incident())
         await wait(lambda: site.desk.outbox.retries)
     await wait(receiver.alerts)

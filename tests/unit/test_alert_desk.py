@@ -7,7 +7,7 @@ from harness.desks import concluded, incident, on_a_loop, sites, wait, warning
 from harness.desks import receiver_for_desks as receiver_for_desks
 
 from watchdog.core.verdicts import Culprit
-from watchdog.daemon.alerts import desk
+from watchdog.daemon.alerts import dispatcher
 
 
 @on_a_loop
@@ -100,7 +100,7 @@ async def test_a_dead_gpus_page_stays_open_when_its_warning_ends(tmp_path, recei
 
 @on_a_loop
 async def test_a_sidecar_does_not_wait_for_alertmanagers_next_reminder(tmp_path, receiver, monkeypatch):
-    monkeypatch.setattr(desk, "REFRESH_S", 60)
+    monkeypatch.setattr(dispatcher, "REFRESH_S", 60)
     (site,) = await sites(tmp_path, receiver.hook("alertmanager"))
     site.tell(warning())
     await site.desk.deliver_all(2)

@@ -13,9 +13,9 @@ from standardwebhooks import WebhookVerificationError
 from watchdog.core.verdicts import Culprit
 from watchdog.daemon.alerts.alert import alert_of
 from watchdog.daemon.alerts.formats import render, signature
-from watchdog.daemon.alerts.targets import FORMATS, Webhook
-from watchdog.daemon.config import ConfigError, load_settings
-from watchdog.daemon.incidents import Incident
+from watchdog.daemon.config.alert_targets import FORMATS, Webhook
+from watchdog.daemon.config.settings import ConfigError, load_settings
+from watchdog.daemon.incidents.incident_files import Incident
 
 HOSTILE = "<!channel> <@U1> @everyone *b* _i_ `c` [a](http://x.example) &lt; {{DATE(2017-02-14T06:08:39Z)}}\n# h"
 URL = f"https://hooks.example.org/{TOKEN}"

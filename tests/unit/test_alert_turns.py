@@ -9,10 +9,10 @@ from harness.desks import Site, concluded, incident, on_a_loop, sites, wait
 from harness.desks import receiver_for_desks as receiver_for_desks
 from harness.receivers import toml
 
-from watchdog.core.members import Line
+from watchdog.core.mesh.members import Line
 from watchdog.core.verdicts import Culprit
-from watchdog.daemon.alerts import sending, turns
-from watchdog.daemon.alerts.targets import Webhook
+from watchdog.daemon.alerts import sender_election, transport
+from watchdog.daemon.config.alert_targets import Webhook
 
 
 @pytest.mark.parametrize("position", [None, 0], ids=["in their turns", "all at once"])
@@ -40,7 +40,7 @@ async def test_a_latecomer_and_a_node_that_knew_another_id_send_nothing(tmp_path
 
 @on_a_loop
 async def test_a_slow_answer_makes_no_other_node_send(tmp_path, receiver):
-    receiver.replies["json"] = lambda request: time.sleep(5 * turns.LEASE_S) or (200, {}, "")
+    receiver.replies["json"] = lambda request: time.sleep(5 * sender_election.LEASE_S) or (200, {}, "")
     line = await sites(tmp_path, *[receiver.hook("json")] * 3)
     for site in line:
         site.tell(incident())
@@ -59,12 +59,12 @@ async def test_the_only_node_that_has_a_webhook_sends_though_it_is_last(tmp_path
 
 @on_a_loop
 async def test_nodes_with_no_route_give_way_to_the_one_that_has(tmp_path, receiver, monkeypatch):
-    monkeypatch.setattr(sending, "_CONNECT_S", 0.3)
+    monkeypatch.setattr(transport, "_CONNECT_S", 0.3)
     receiver.replies["json"] = lambda request: time.sleep(0.6) or (200, {}, "")
     # A listener whose queue is full drops connections, as a firewall does.
     with socket.create_server(("127.0.0.1", 0), backlog=0) as full, socket.create_connection(full.getsockname()):
-        send, walled = sending.send, Webhook(url=f"http://127.0.0.1:{full.getsockname()[1]}/")
-        monkeypatch.setattr(sending, "send", lambda alert, hook: send(alert, hook if alert.node == "n3" else walled))
+        send, walled = transport.send, Webhook(url=f"http://127.0.0.1:{full.getsockname()[1]}/")
+        monkeypatch.setattr(transport, "send", lambda alert, hook: send(alert, hook if alert.node == "n3" else walled))
         line = await sites(tmp_path, *[receiver.hook("json")] * 4)
         for site in line:
             site.tell(incident())
@@ -89,9 +89,9 @@ async def test_a_command_gets_the_incident_as_json_where_it_is_asked_for(tmp_pat
 
 @on_a_loop
 async def test_an_alert_that_has_waited_long_is_claimed_ever_more_seldom():
-    turn = turns.Turn(("key",), Line())
+    turn = sender_election.Turn(("key",), Line())
     turn.since = 1000.0  # A reading of the clock would not add and subtract exactly.
-    assert [turn.lease_s(turn.since + waited_s) for waited_s in (1, 100, 86400)] == [turns.LEASE_S, 25, 120]
+    assert [turn.lease_s(turn.since + waited_s) for waited_s in (1, 100, 86400)] == [sender_election.LEASE_S, 25, 120]
 
 
 @on_a_loop
@@ -113,7 +113,7 @@ async def test_a_node_that_the_sender_had_not_met_is_told_too_before_the_sender_
 @pytest.mark.parametrize("nodes", [1, 2], ids=["it tries again", "another node sends"])
 @on_a_loop
 async def test_an_unexpected_error_in_a_delivery_loses_no_alert(tmp_path, receiver, monkeypatch, caplog, nodes):
-    send, failures = sending.send, []
+    send, failures = transport.send, []
 
     def fail_on_the_first_node(alert, target):
         if alert.node == "n0" and (nodes == 2 or not failures):
@@ -121,7 +121,7 @@ async def test_an_unexpected_error_in_a_delivery_loses_no_alert(tmp_path, receiv
             raise RuntimeError("can't start new thread")
         return send(alert, target)
 
-    monkeypatch.setattr(sending, "send", fail_on_the_first_node)
+    monkeypatch.setattr(transport, "send", fail_on_the_first_node)
     line = await sites(tmp_path, *[receiver.hook("json")] * nodes)
     line[0].tell(incident())
     await wait(lambda: failures)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from watchdog.core.verdicts import Finding, Kind
-from watchdog.daemon.notices import compose
+from watchdog.daemon.ranks.stderr_writer import compose
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 blamed_ranks = runpy.run_path(str(BENCHMARKS / "blame.py"))["blamed_ranks"]

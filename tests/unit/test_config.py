@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from watchdog.daemon.config import ConfigError, Settings, job_settings, load_settings, parse_address
-from watchdog.hook.durations import parse_duration
+from watchdog.common.durations import parse_duration
+from watchdog.daemon.config.settings import ConfigError, Settings, job_settings, load_settings, parse_address
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from watchdog.core import wire
-from watchdog.core.attempts import Holder
-from watchdog.core.gossip import JobGossip
+from watchdog.core.mesh import wire
+from watchdog.core.mesh.attempts import Holder
+from watchdog.core.mesh.gossip import JobGossip
 from watchdog.core.samples import Phase, Pulse
 from watchdog.core.verdicts import Attempt, Culprit, Finding, Kind, Verdict
-from watchdog.daemon import messages
+from watchdog.daemon.net import unix_messages
 
 settings.register_profile("repeatable", deadline=None, database=None, derandomize=True, max_examples=300)
 settings.load_profile("repeatable")
@@ -107,14 +107,14 @@ def test_a_stream_message_counts_only_under_its_own_challenge_and_within_the_lim
 @given(st.binary() | st.sampled_from(LINES).flatmap(altered).map(lambda each: json.dumps(each).encode()))
 def test_a_hooks_line_is_unreadable_or_survives_being_sent_on(line):
     try:
-        decoded = messages.decode(line)
-    except messages.Unreadable:
+        decoded = unix_messages.decode(line)
+    except unix_messages.Unreadable:
         return
-    assert msgspec.msgpack.decode(msgspec.msgpack.encode(decoded), type=messages.AnyLine) == decoded
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(decoded), type=unix_messages.AnyLine) == decoded
 
 
 @pytest.mark.parametrize("number", [2**64, -(2**64), 10**30])
 def test_a_number_that_the_mesh_could_not_carry_is_unreadable(number):
-    assert messages.decode(json.dumps(LINES[1]).encode()).error.stack == (("f", 1, "g"),)
-    with pytest.raises(messages.Unreadable):
-        messages.decode(json.dumps(LINES[1]).replace(" 1,", f" {number},").encode())
+    assert unix_messages.decode(json.dumps(LINES[1]).encode()).error.stack == (("f", 1, "g"),)
+    with pytest.raises(unix_messages.Unreadable):
+        unix_messages.decode(json.dumps(LINES[1]).replace(" 1,", f" {number},").encode())

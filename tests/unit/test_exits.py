@@ -2,7 +2,7 @@
 
 import pytest
 
-from watchdog.core.exits import coming_exit, exit_of
+from watchdog.core.processes.exit_status import coming_exit, exit_of
 from watchdog.core.samples import Exit, Heartbeat
 
 

@@ -10,10 +10,11 @@ from simulator import machines
 from simulator.scale import Cluster
 from simulator.world import simulation
 
-from watchdog.core import evidence
+from watchdog.core.report import evidence
 from watchdog.core.verdicts import Cause, Finding, Kind
-from watchdog.daemon import ending, enforce, notices
-from watchdog.daemon.context import JobContext
+from watchdog.daemon.actions import ending, kill
+from watchdog.daemon.job.job import JobContext
+from watchdog.daemon.ranks import stderr_writer
 
 NO_DESCRIPTORS = OSError(errno.EMFILE, "Too many open files")
 STEPS = {
@@ -21,7 +22,7 @@ STEPS = {
     "reading the ranks": (JobContext, "report"),
     "gathering the evidence": (evidence, "gather"),
     "marking the ranks": (machines.Rank, "mark_condemned"),
-    "telling stderr": (notices, "tell"),
+    "telling stderr": (stderr_writer, "tell"),
     "telling the hook": (machines.Rank, "say"),
     "reading the hook's answer": (machines.Rank, "owes_reason"),
 }
@@ -55,7 +56,7 @@ def test_a_step_that_fails_cancels_neither_the_kill_nor_the_record(owner, name, 
 
 
 def test_a_bug_in_a_step_is_reported_and_cancels_nothing():
-    with crashed_job(notices, "tell", KeyError("bug")) as (cluster, _):
+    with crashed_job(stderr_writer, "tell", KeyError("bug")) as (cluster, _):
         cluster.seconds_until(lambda: not cluster.launch.living(), 1)
         for daemon in cluster.world.daemons:
             assert isinstance(daemon.loop.errors.pop()["exception"], KeyError)
@@ -78,7 +79,7 @@ def test_a_kill_is_tried_again_until_the_ranks_are_gone_and_its_failure_is_logge
         cluster.wait(20)
         assert cluster.launch.living()
         assert incidents(cluster) == [["crash"], ["crash"]]
-        fault.side_effect = enforce.end_ranks
+        fault.side_effect = kill.end_ranks
         cluster.seconds_until(lambda: not cluster.launch.living(), 6)
         cluster.seconds_until(lambda: not any(each.busy for job in cluster.jobs for each in job.endings.values()), 3)
     assert caplog.text.count("Too many open files") + caplog.text.count("outlived SIGKILL") == 2

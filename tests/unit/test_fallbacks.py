@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import asdict
 
 from watchdog.core.limits import TIMEOUTS, Limits, variable
-from watchdog.daemon.config import Settings, job_settings, load_settings, unknown_variables
+from watchdog.daemon.config.settings import Settings, job_settings, load_settings, unknown_variables
 
 EVERY_TIMEOUT = {name: 7200 for name in TIMEOUTS if name != "external"}  # That one follows `stall`.
 HOOK = '[[webhooks]]\nurl = "http://127.0.0.1/a"\n'

@@ -3,9 +3,9 @@
 import pytest
 from harness.gossip_network import KEYS, Network, crash, formed
 
-from watchdog.core import members, wire
+from watchdog.core.mesh import members, wire
+from watchdog.core.mesh.wire import Standing
 from watchdog.core.verdicts import Cause, Culprit, Finding, Kind
-from watchdog.core.wire import Standing
 
 
 @pytest.mark.parametrize("warm_s", [0, 5])

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from collectors import kernel_log
 from watchdog.core.hardware import Gpu, GpuUse, Hardware, Reading
 from watchdog.core.health import placement
+from watchdog.core.health.fault_log import Ledger
 from watchdog.core.health.gpus import GpuHealth
-from watchdog.core.health.ledger import Ledger
 from watchdog.core.judge import judge
 from watchdog.core.limits import Limits
 from watchdog.core.samples import Collective, Error, Group, Phase, RankReport, Snapshot

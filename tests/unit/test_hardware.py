@@ -12,9 +12,9 @@ from collectors import kernel_log, ras
 from watchdog.core import nccl_errors
 from watchdog.core.hardware import Concern, Gpu, GpuUse, Hardware, Link, Reading, Severity
 from watchdog.core.health import placement, xids
+from watchdog.core.health.fault_log import MAX_CONCERNS, Ledger
 from watchdog.core.health.gpus import GpuHealth
-from watchdog.core.health.ledger import MAX_CONCERNS, Ledger
-from watchdog.core.health.links import LinkHealth
+from watchdog.core.health.ib_ports import LinkHealth
 from watchdog.core.judge import judge
 from watchdog.core.samples import Collective, Error, Exit, Group, Phase, RankReport, Snapshot
 from watchdog.core.view import View

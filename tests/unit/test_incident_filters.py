@@ -9,8 +9,8 @@ from click.testing import CliRunner
 
 from watchdog.cli.main import main
 from watchdog.core.verdicts import Culprit
-from watchdog.daemon import incidents
-from watchdog.daemon.incidents import Incident
+from watchdog.daemon.incidents import incident_files
+from watchdog.daemon.incidents.incident_files import Incident
 
 HOUR = 3600
 STORED = [
@@ -31,7 +31,7 @@ def listed(tmp_path):
         fields = {"action": "killed", "node": "gpu-09", "culprits": (Culprit(0, node),) * bool(node)} | more
         when = time.time() - hours * HOUR
         incident = Incident(format=1, id=f"{number:010}", job=job, kind=kind, summary="s", time=when, **fields)
-        incidents.write(str(tmp_path / "incidents"), incident)
+        incident_files.write(str(tmp_path / "incidents"), incident)
     return lambda *flags: CliRunner().invoke(main, ["incidents", "--state-dir", str(tmp_path), *flags])
 
 

@@ -5,9 +5,9 @@ import math
 import pytest
 from msgspec.structs import replace
 
-from watchdog.core import evidence
 from watchdog.core.judge import judge
 from watchdog.core.limits import Limits
+from watchdog.core.report import evidence
 from watchdog.core.samples import (
     Abort,
     Activity,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from watchdog.core import words
+from watchdog.core import fmt
 from watchdog.core.judge import judge
 from watchdog.core.samples import Call, Collective, Counters, Error, Exit, Group, RankReport, Snapshot, Transfer
 from watchdog.core.view import View
@@ -270,4 +270,4 @@ def test_verdict(name):
 @pytest.mark.parametrize("label", ["Last error:\n", "NCCL Last Error: "])
 def test_a_long_nccl_error_keeps_its_last_error(label):
     message = f"NCCL error in: {'/long/path' * 40}\nncclSystemError: System call failed.\n{label}{NVLS}\nframe #0"
-    assert words.exception(Error("DistBackendError", message)).endswith(f"Last error: {NVLS}")
+    assert fmt.exception(Error("DistBackendError", message)).endswith(f"Last error: {NVLS}")

@@ -4,10 +4,10 @@ import shlex
 
 import pytest
 
-from watchdog.core import kills
-from watchdog.core.kills import Target
 from watchdog.core.limits import Limits
-from watchdog.core.programs import is_launcher, torchrun_arguments
+from watchdog.core.processes import kill_plan
+from watchdog.core.processes.command_lines import is_launcher, torchrun_arguments
+from watchdog.core.processes.kill_plan import Target
 from watchdog.core.samples import Error, Phase, RankReport
 
 TERMINATIONS = {
@@ -21,11 +21,11 @@ TERMINATIONS = {
 
 @pytest.mark.parametrize(("target", "waited_s", "expected"), TERMINATIONS.values(), ids=TERMINATIONS)
 def test_who_gets_sigterm(target, waited_s, expected):
-    assert kills.to_terminate([target], waited_s) == expected
+    assert kill_plan.to_terminate([target], waited_s) == expected
 
 
 def test_sigkill_goes_to_all_that_are_left():
-    assert kills.to_kill([Target("rank", ("worker",)), Target(None, ("orphan",))]) == ["rank", "worker", "orphan"]
+    assert kill_plan.to_kill([Target("rank", ("worker",)), Target(None, ("orphan",))]) == ["rank", "worker", "orphan"]
 
 
 LAUNCHERS = [
@@ -62,8 +62,8 @@ def test_a_launcher_is_known_by_its_program(command):
 
 def test_the_nearest_launcher_that_the_ranks_user_could_signal_is_chosen():
     ancestors = [("shell", ["sh"], True), ("root's", ["torchrun"], False), ("own", ["torchrun"], True)]
-    assert kills.launcher_among(ancestors) == "own"
-    assert kills.launcher_among(ancestors[:2]) is None
+    assert kill_plan.launcher_among(ancestors) == "own"
+    assert kill_plan.launcher_among(ancestors[:2]) is None
 
 
 @pytest.mark.parametrize(
@@ -97,4 +97,4 @@ PROTECTIONS = {
 
 @pytest.mark.parametrize(("fields", "ending_s", "expected"), PROTECTIONS.values(), ids=PROTECTIONS)
 def test_whether_a_kill_waits_for_a_protected_phase(fields, ending_s, expected):
-    assert kills.is_protected(RankReport(0, **SAVING | fields), Limits(), ending_s) == expected
+    assert kill_plan.is_protected(RankReport(0, **SAVING | fields), Limits(), ending_s) == expected

@@ -11,7 +11,7 @@ from simulator.world import simulation
 
 from watchdog.core.limits import Limits
 from watchdog.core.samples import Phase
-from watchdog.daemon import startup
+from watchdog.daemon.job import startup_checks
 
 LIMITS = Limits(deadlock=1, node_lost=4, stall=3, busy=20, startup=6)
 PROBES_S = 5
@@ -25,7 +25,7 @@ async def probe_the_network(job, finding):
 @contextlib.contextmanager
 def stalled(fault):
     """Yields the world and a launch on three nodes, at the moment that its last rank begins to hold it up."""
-    with simulation(0, 3) as world, mock.patch.object(startup, "explained", probe_the_network):
+    with simulation(0, 3) as world, mock.patch.object(startup_checks, "explained", probe_the_network):
         spec = JobSpec("job", "master", 3, LIMITS, tuple(machine.address for machine in world.machines))
         launch = Launch(world, spec, world.machines, 0.2, workers=2)
         world.signalled = world.signalled_for_stacks = mock.Mock()

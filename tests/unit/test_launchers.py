@@ -7,14 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from watchdog.core import network
-from watchdog.core.claims import Claim, Claims
-from watchdog.core.muster import Launcher, MusterList
-from watchdog.core.network import Facts
+from watchdog.common import launcher_env
+from watchdog.core.startup import nccl_network
+from watchdog.core.startup.launcher_table import Launcher, MusterList
+from watchdog.core.startup.nccl_network import Facts
+from watchdog.core.startup.rank_conflicts import Claim, Claims
 from watchdog.core.verdicts import Finding, Kind
-from watchdog.hook import launchers
 from watchdog.hook.identity import Identity
-from watchdog.sidecar.launch import PORTS, candidate_ports, read_launch
+from watchdog.sidecar.launch_spec import PORTS, candidate_ports, read_launch
 
 SRUN = (
     "SLURM_JOB_ID=7 SLURM_STEP_ID=2 SLURM_PROCID=1 SLURM_LOCALID=1 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=n[08-20]"
@@ -58,9 +58,9 @@ def test_variables_that_a_trainer_sets_for_a_moment_do_not_stay_in_its_identity(
         return place(env)
 
     os.environ.update(variables(f"RANK=3 WORLD_SIZE=8 {MASTER}"))
-    lasting, place = dict(os.environ), launchers.place
+    lasting, place = dict(os.environ), launcher_env.place
     with monkeypatch.context() as meanwhile:
-        meanwhile.setattr(launchers, "place", place_as_the_trainer_runs)
+        meanwhile.setattr(launcher_env, "place", place_as_the_trainer_runs)
         identity.resolve()
     os.environ.clear()
     os.environ.update(lasting)
@@ -125,7 +125,7 @@ def test_the_key_is_not_sent_with_a_ranks_settings(identity):
     ],
 )
 def test_slurms_host_lists(hostlist, hosts):
-    assert list(itertools.islice(launchers.expand_hosts(hostlist), 5)) == hosts.split()
+    assert list(itertools.islice(launcher_env.expand_hosts(hostlist), 5)) == hosts.split()
 
 
 @pytest.mark.parametrize(
@@ -217,23 +217,23 @@ HOST = (("lo", "127.0.0.1"), ("docker0", "172.17.0.1"), ("eth10", "10.0.0.1"), (
     ],
 )
 def test_the_interface_that_nccl_would_choose(addresses, text, chosen):
-    found = network.choice(Facts("", "", "", addresses=addresses, variables=variables(text)))
+    found = nccl_network.choice(Facts("", "", "", addresses=addresses, variables=variables(text)))
     assert (found and found[0]) == chosen
 
 
 def test_the_mend_is_spelt_so_that_it_cannot_match_the_broken_interface():
     nodes = [Facts(name, name, name, 1, HOST) for name in "ab"]
-    failed = {"a": [each for each in network.targets(nodes[1]) if each.interface != "eth1"], "b": []}
-    assert "NCCL_SOCKET_IFNAME==eth1," in network.connectivity(nodes, failed)[-1].mend
+    failed = {"a": [each for each in nccl_network.targets(nodes[1]) if each.interface != "eth1"], "b": []}
+    assert "NCCL_SOCKET_IFNAME==eth1," in nccl_network.connectivity(nodes, failed)[-1].mend
 
 
 def test_a_chosen_interface_with_only_a_link_local_address_is_not_said_to_connect():
     nodes = [
         Facts(name, name, name, 1, (("ib0", "fe80::1"), *HOST), variables={"NCCL_SOCKET_IFNAME": "ib"}) for name in "ab"
     ]
-    assert "were not tried" in network.connectivity(nodes, {"a": [], "b": []})[-1].text
+    assert "were not tried" in nccl_network.connectivity(nodes, {"a": [], "b": []})[-1].text
 
 
 def test_versions_that_differ_are_named_with_the_odd_node_first():
     nodes = [Facts(name, name, name, versions={"NCCL": "2.27" if name == "c" else "2.29"}) for name in "abc"]
-    assert [each.text for each in network.differences(nodes)] == ["NCCL differs: 2.27 on c; 2.29 on a, b"]
+    assert [each.text for each in nccl_network.differences(nodes)] == ["NCCL differs: 2.27 on c; 2.29 on a, b"]

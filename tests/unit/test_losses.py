@@ -8,9 +8,9 @@ from simulator.training import JobSpec, Launch
 from simulator.world import simulation
 
 from watchdog.core.limits import Limits
+from watchdog.core.progress.step_time import Pace
 from watchdog.core.samples import Error, Phase
-from watchdog.daemon.losses import Losses
-from watchdog.daemon.pace import Pace
+from watchdog.daemon.metrics.stall_time import Losses
 
 STALL_S = 40
 

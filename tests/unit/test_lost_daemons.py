@@ -7,9 +7,9 @@ from simulator.lost_daemons import is_ended
 from simulator.scale import Cluster
 from simulator.world import simulation
 
-from watchdog.core.contacts import Contacts, merged
 from watchdog.core.judge import judge
 from watchdog.core.limits import Limits
+from watchdog.core.mesh.reachability import Contacts, merged
 from watchdog.core.samples import Activity, Collective, Error, Exit, Group, LastWord, Phase, Pulse, RankReport, Snapshot
 from watchdog.core.view import Absence, NodeCheck, View
 

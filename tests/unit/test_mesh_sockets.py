@@ -9,10 +9,10 @@ import socket
 from harness.desks import on_a_loop
 from harness.processes import free_port
 
-from watchdog.core.wire import Echo
-from watchdog.daemon.background import clock, until
-from watchdog.daemon.mesh import Mesh
-from watchdog.daemon.troubles import Troubles
+from watchdog.core.mesh.wire import Echo
+from watchdog.daemon.base.setup_problems import Troubles
+from watchdog.daemon.base.tasks import clock, until
+from watchdog.daemon.net.mesh_transport import Mesh
 
 ECHO = Echo("you", "me", "")
 

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 from unittest import mock
 
 from watchdog.core.verdicts import Culprit
-from watchdog.daemon.incident_metrics import MAX_SHOWN, SHOWN_S, IncidentMetrics
-from watchdog.daemon.incidents import FORMAT, Incident
-from watchdog.daemon.rendezvous import JobKey
-from watchdog.daemon.store import Store
+from watchdog.daemon.incidents.incident_files import FORMAT, Incident
+from watchdog.daemon.incidents.store import Store
+from watchdog.daemon.metrics.incidents import MAX_SHOWN, SHOWN_S, IncidentMetrics
+from watchdog.daemon.net.hosts import JobKey
 
 
 def key(host, *hosts):
@@ -56,6 +56,6 @@ def test_an_incident_is_shown_once_settled_is_not_pushed_out_by_warnings_and_exp
         assert shown(at=SHOWN_S + 4) == []
         await store.flush(10)
 
-    with mock.patch("watchdog.daemon.incident_metrics.time") as clock:
+    with mock.patch("watchdog.daemon.metrics.incidents.time") as clock:
         clock.monotonic.return_value = 0
         asyncio.run(story())

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from collectors import fabric, nccl_conf
-from watchdog.core import nccl_interface, network
 from watchdog.core.hardware import InterfaceAddress
-from watchdog.core.network import Facts
+from watchdog.core.startup import nccl_interface, nccl_network
+from watchdog.core.startup.nccl_network import Facts
 
 LO, ETH = InterfaceAddress("lo", "127.0.0.1", 8), InterfaceAddress("eth0", "10.0.0.5", 24)
 VIRBR, IB = InterfaceAddress("virbr0", "192.168.122.1", 24), InterfaceAddress("ib0", "10.1.0.5", 16)
@@ -25,7 +25,7 @@ def node(*interfaces, name="a", version="2.29.7", **fields):
 
 def findings(facts):
     """What is not in order about a node, beside a sound one which reaches it."""
-    checks = network.connectivity([facts, node(ETH, name="b")], {"a": (), "b": ()})
+    checks = nccl_network.connectivity([facts, node(ETH, name="b")], {"a": (), "b": ()})
     return [f"{each.level}: {each.text}" for each in checks if each.level != "ok" and each.node]
 
 
@@ -50,7 +50,7 @@ def findings(facts):
     ],
 )
 def test_the_interface_that_nccl_would_choose(facts, expected):
-    assert network.choice(facts) == expected
+    assert nccl_network.choice(facts) == expected
 
 
 @pytest.mark.parametrize(
@@ -72,14 +72,14 @@ def test_what_the_doctor_says_of_the_choice(facts, words):
 
 def test_an_interface_that_is_down_is_neither_tried_nor_advised():
     nodes = [node(ETH, IB_DOWN, name=name, version="2.27.7") for name in "ab"]
-    assert [each.interface for each in network.targets(nodes[0])] == ["eth0"]
-    assert "NCCL_SOCKET_IFNAME=eth0," in network.connectivity(nodes, {"a": (), "b": ()})[0].mend
+    assert [each.interface for each in nccl_network.targets(nodes[0])] == ["eth0"]
+    assert "NCCL_SOCKET_IFNAME=eth0," in nccl_network.connectivity(nodes, {"a": (), "b": ()})[0].mend
 
 
 @pytest.mark.parametrize(("other", "differs"), [({}, True), ({"NCCL_ALGO": "Tree"}, False), (None, False)])
 def test_the_files_settings_are_compared_only_if_every_node_has_read_its_own(other, differs):
     nodes = [node(ETH, conf={"NCCL_ALGO": "Tree"}), node(ETH, name="b", conf=other)]
-    assert bool(network.differences(nodes)) == differs
+    assert bool(nccl_network.differences(nodes)) == differs
 
 
 @pytest.mark.parametrize(("given", "host"), [("n0:29500", "n0"), ("[fe80::1%eth0]:29500", "fe80::1"), ("", "")])

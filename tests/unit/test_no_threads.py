@@ -16,21 +16,22 @@ from harness.desks import receiver_for_desks as receiver_for_desks
 from harness.processes import free_port
 from harness.receivers import toml
 
-from watchdog.core.muster import Launcher
-from watchdog.daemon import background, notices
-from watchdog.daemon.background import in_thread
-from watchdog.daemon.config import Settings
-from watchdog.daemon.control import Control
-from watchdog.daemon.job_metrics import OwnerNames
-from watchdog.daemon.mesh import Mesh
-from watchdog.daemon.messages import Command
-from watchdog.daemon.rank import Rank
-from watchdog.daemon.reloading import Reloader
-from watchdog.daemon.store import Store
-from watchdog.daemon.systemd import Notifier
-from watchdog.daemon.troubles import Troubles
-from watchdog.sidecar.launch import Launch
-from watchdog.sidecar.muster import MusterCall
+from watchdog.core.startup.launcher_table import Launcher
+from watchdog.daemon.api.commands import Control
+from watchdog.daemon.base import tasks
+from watchdog.daemon.base.sd_notify import Notifier
+from watchdog.daemon.base.setup_problems import Troubles
+from watchdog.daemon.base.tasks import in_thread
+from watchdog.daemon.config.reload import Reloader
+from watchdog.daemon.config.settings import Settings
+from watchdog.daemon.incidents.store import Store
+from watchdog.daemon.metrics.jobs import OwnerNames
+from watchdog.daemon.net.mesh_transport import Mesh
+from watchdog.daemon.net.unix_messages import Command
+from watchdog.daemon.ranks import stderr_writer
+from watchdog.daemon.ranks.rank import Rank
+from watchdog.sidecar.launch_spec import Launch
+from watchdog.sidecar.launcher_checkin import MusterCall
 
 
 @contextlib.contextmanager
@@ -38,7 +39,7 @@ def no_threads():
     """Yields the mock that refuses to start one."""
     refusal = RuntimeError("can't start new thread")
     with (
-        mock.patch.object(background, "_spare", mock.Mock(**{"pop.side_effect": IndexError})),
+        mock.patch.object(tasks, "_spare", mock.Mock(**{"pop.side_effect": IndexError})),
         mock.patch.object(threading.Thread, "start", side_effect=refusal) as start,
     ):
         yield start
@@ -60,7 +61,7 @@ async def test_the_future_raises_an_os_error():
 async def test_a_notice_leaks_no_descriptor(tmp_path, caplog):
     with open(tmp_path / "stderr", "ab") as file, no_threads():
         before = len(os.listdir("/proc/self/fd"))
-        await notices.tell([SimpleNamespace(uid=0, stderr_fd=file.fileno())], "verdict\n")
+        await stderr_writer.tell([SimpleNamespace(uid=0, stderr_fd=file.fileno())], "verdict\n")
         await wait(lambda: caplog.text)
         assert len(os.listdir("/proc/self/fd")) <= before
 

@@ -5,15 +5,15 @@ from types import SimpleNamespace
 
 from harness.desks import on_a_loop
 
-from watchdog.daemon import notices
-from watchdog.daemon.background import until
+from watchdog.daemon.base.tasks import until
+from watchdog.daemon.ranks import stderr_writer
 
 
 def test_a_verdict_that_comes_while_a_warning_is_written_follows_it_once(tmp_path):
     path = tmp_path / "stderr"
 
     async def tell_both(ranks):
-        await asyncio.gather(notices.tell(ranks, "warning\n"), notices.tell(ranks, "verdict\n"))
+        await asyncio.gather(stderr_writer.tell(ranks, "warning\n"), stderr_writer.tell(ranks, "verdict\n"))
         await until(lambda: "verdict" in path.read_text(), 10)
 
     with open(path, "ab") as file:
@@ -25,5 +25,5 @@ def test_a_verdict_that_comes_while_a_warning_is_written_follows_it_once(tmp_pat
 async def test_one_stderr_that_fails_does_not_silence_the_others(tmp_path):
     path = tmp_path / "stderr"
     with open(path, "ab") as file:
-        await notices.tell([SimpleNamespace(uid=0, stderr_fd=fd) for fd in (2**20, file.fileno())], "verdict\n")
+        await stderr_writer.tell([SimpleNamespace(uid=0, stderr_fd=fd) for fd in (2**20, file.fileno())], "verdict\n")
         assert await until(path.read_text, 10)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from watchdog.core.oom import OomKills
+from watchdog.core.processes.oom import OomKills
 
 # The cgroup's count starts at 3. Each reading is (its count, the hook's ticks).
 CASES = {

@@ -8,14 +8,14 @@ import pytest
 from harness.live_views import MadeUpJob, large_view, serving
 from msgspec.structs import replace
 
-from watchdog.cli.watch_source import from_status
-from watchdog.cli.watch_view import frame
-from watchdog.core import overview
+from watchdog.cli.views.live_frame import frame
+from watchdog.cli.views.live_source import from_status
+from watchdog.core.report import overview
 from watchdog.core.samples import Exit, Phase
 from watchdog.core.verdicts import Culprit, Finding, Kind
-from watchdog.daemon import board
-from watchdog.daemon.control import ANYBODY
-from watchdog.daemon.incidents import incident_of
+from watchdog.daemon.api import overview_cache
+from watchdog.daemon.api.commands import ANYBODY
+from watchdog.daemon.incidents.incident_files import incident_of
 
 
 def hang(size=4, everybody=None, **last):
@@ -28,7 +28,7 @@ def hang(size=4, everybody=None, **last):
 def entry_of(view, warned=False):
     job = MadeUpJob(view, "job")
     job.alarms.active = [SimpleNamespace(finding=Finding(Kind.STALL, "no progress"))] * warned
-    return asyncio.run(board.summarise(job, view)).entry
+    return asyncio.run(overview_cache.summarise(job, view)).entry
 
 
 def lines_of(answer, width=100, height=40, encoding="utf-8"):
@@ -86,7 +86,7 @@ def test_status_names_the_culprit_and_the_ranks_out_of_sight(tmp_path):
 def test_the_daemon_and_not_its_viewers_sets_the_pace_of_roll_calls(view, cpu_s, spacing_s, tmp_path, monkeypatch):
     with serving(view, tmp_path) as served:
         clock = SimpleNamespace(monotonic=lambda: now, thread_time=lambda: served.roll_calls * cpu_s)
-        monkeypatch.setattr(board, "time", clock)
+        monkeypatch.setattr(overview_cache, "time", clock)
 
         async def ask():
             await asyncio.gather(*(served.control.overview(ANYBODY) for _ in range(20)))

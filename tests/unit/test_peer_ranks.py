@@ -10,7 +10,7 @@ from harness.processes import wait_for
 from msgspec.structs import replace
 
 from collectors import processes
-from watchdog.daemon import peer_ranks
+from watchdog.daemon.ranks import peer_ranks
 
 
 def rank_of(pid):

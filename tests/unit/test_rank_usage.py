@@ -13,9 +13,9 @@ from harness.processes import wait_for
 from collectors import processes
 from collectors.processes import ThreadStates
 from watchdog.core.limits import Limits
+from watchdog.core.progress.rank_timers import RankTimers
 from watchdog.core.samples import Heartbeat, ProcessState, Usage
-from watchdog.core.timers import RankTimers
-from watchdog.daemon import rank_usage
+from watchdog.daemon.ranks import usage_sampler
 
 _PR_SET_NAME = 15
 
@@ -29,14 +29,14 @@ def longest_idle_s(samples, stall):
     family, tenancy, traffic = mock.Mock(descendants=()), mock.Mock(), mock.Mock()
     tenancy.busy_s.return_value, traffic.read.return_value = (0, 0), (0, [])
     timers, longest_s = RankTimers(0), 0
-    sampler = rank_usage.UsageSampler(family, timers, tenancy, traffic)
+    sampler = usage_sampler.UsageSampler(family, timers, tenancy, traffic)
 
     def read_thread_states(tree):
         if sample == "E":
             raise OSError
         return ThreadStates(False, {"R": {1}, "T": {2}, "W": {2}}.get(sample, set()), hook_is_runnable=sample in "HW")
 
-    with mock.patch.multiple(rank_usage, read_thread_states=read_thread_states, read_usage=lambda tree: Usage()):
+    with mock.patch.multiple(usage_sampler, read_thread_states=read_thread_states, read_usage=lambda tree: Usage()):
         for tick, sample in zip(range(1, stall * 40), itertools.cycle(samples)):
             family.head.state.return_value = ProcessState(1, "running" if sample == "R" else "sleeping", "", "")
             timers.hear(Heartbeat(ticks=tick, hook_busy=sample == "B"), now := tick / 8)

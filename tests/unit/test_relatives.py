@@ -3,7 +3,7 @@
 import pytest
 
 from watchdog.core.limits import Limits
-from watchdog.core.relatives import (
+from watchdog.core.processes.rank_assignment import (
     Candidate,
     Choice,
     choose,

@@ -5,12 +5,12 @@ from unittest import mock
 
 from harness.desks import on_a_loop, wait
 
-from watchdog.daemon.config import ConfigError, Settings
-from watchdog.daemon.discovery import Discovery
-from watchdog.daemon.reloading import Reloader
-from watchdog.daemon.rendezvous import JobKey
-from watchdog.daemon.systemd import Notifier
-from watchdog.daemon.troubles import Troubles
+from watchdog.daemon.base.sd_notify import Notifier
+from watchdog.daemon.base.setup_problems import Troubles
+from watchdog.daemon.config.reload import Reloader
+from watchdog.daemon.config.settings import ConfigError, Settings
+from watchdog.daemon.control.discovery import Discovery
+from watchdog.daemon.net.hosts import JobKey
 
 
 @on_a_loop
@@ -36,7 +36,7 @@ async def test_new_peers_are_adopted_although_this_nodes_addresses_cannot_be_rea
     job.context.key = JobKey(0, "label", "localhost", 2)
     discovery = Discovery(Settings(), mesh, Troubles())
     with mock.patch.multiple(
-        "watchdog.daemon.discovery",
+        "watchdog.daemon.control.discovery",
         resolve=mock.AsyncMock(return_value=["127.0.0.1"]),
         keep_diagnosing=mock.AsyncMock(),
         keep_comparing=mock.AsyncMock(),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from watchdog.core.replies import awaits_a_reply
+from watchdog.core.progress.service_waits import awaits_a_reply
 from watchdog.core.samples import TcpConnection
 
 CASES = {

@@ -11,11 +11,12 @@ from simulator import machines, stories
 from simulator.scale import Cluster
 from simulator.world import simulation
 
-from watchdog.core import kills, relatives
-from watchdog.core.agreement import Agreement
+from watchdog.core.mesh.agreement import Agreement
+from watchdog.core.processes import kill_plan, rank_assignment
 from watchdog.core.samples import Activity, Error, Exit, Pulse
-from watchdog.daemon import job, roll
-from watchdog.daemon.inquiry import Inquiry
+from watchdog.daemon.control import job_controller
+from watchdog.daemon.control.judge_loop import Inquiry
+from watchdog.daemon.job import roll_call
 
 pytestmark = pytest.mark.slow
 
@@ -38,19 +39,19 @@ def test_a_seed_tells_the_same_story_in_another_process():
 
 
 def prefer_the_child(process, rivals, has_live_ancestor):
-    return relatives.Choice(True, displaces=process.ancestors)
+    return rank_assignment.Choice(True, displaces=process.ancestors)
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "flaw", "check"),
     [
-        (job, "take_pulse", lambda *_: Pulse(Activity.MOVING), "safety"),
+        (job_controller, "take_pulse", lambda *_: Pulse(Activity.MOVING), "safety"),
         (Agreement, "_predecessors", lambda *_: [], "safety"),
         (Inquiry, "consider", lambda *_: None, "liveness"),
         (machines, "exit_of", lambda status, heartbeat: Exit(status or heartbeat.exit_status or 0), "safety"),
-        (kills, "is_launcher", lambda command: "torchrun" in command, "safety"),
-        (kills, "to_kill", lambda targets: [], "liveness"),
-        (relatives, "choose", prefer_the_child, "liveness"),
+        (kill_plan, "is_launcher", lambda command: "torchrun" in command, "safety"),
+        (kill_plan, "to_kill", lambda targets: [], "liveness"),
+        (rank_assignment, "choose", prefer_the_child, "liveness"),
     ],
     ids=[
         "a node always says that it moves",
@@ -96,7 +97,7 @@ def test_a_larger_job_meets_its_deadlines_and_loses_no_node_to_packet_loss():
 
 
 def count_roll_calls():
-    return mock.patch.object(roll, "call_roll", side_effect=roll.call_roll)
+    return mock.patch.object(roll_call, "call_roll", side_effect=roll_call.call_roll)
 
 
 def test_when_a_third_of_a_large_job_is_cut_off_with_its_caller_each_side_ends_with_few_roll_calls():

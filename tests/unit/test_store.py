@@ -7,12 +7,12 @@ from unittest.mock import Mock
 import pytest
 from msgspec.structs import replace
 
-from watchdog.daemon import incidents
-from watchdog.daemon.background import until
-from watchdog.daemon.control import Control
-from watchdog.daemon.incidents import FORMAT, Incident
-from watchdog.daemon.messages import Command
-from watchdog.daemon.store import Store
+from watchdog.daemon.api.commands import Control
+from watchdog.daemon.base.tasks import until
+from watchdog.daemon.incidents import incident_files
+from watchdog.daemon.incidents.incident_files import FORMAT, Incident
+from watchdog.daemon.incidents.store import Store
+from watchdog.daemon.net.unix_messages import Command
 
 
 def incident(number, action="killed", **fields):
@@ -29,7 +29,7 @@ def stored_after(folder, *added):
             await store.flush(10)
 
     asyncio.run(put())
-    return [int(each.id, 16) for each in incidents.read_all(str(folder / "incidents"))]
+    return [int(each.id, 16) for each in incident_files.read_all(str(folder / "incidents"))]
 
 
 def test_the_oldest_go_first_and_warnings_never_push_out_a_verdict(tmp_path):
@@ -39,7 +39,9 @@ def test_the_oldest_go_first_and_warnings_never_push_out_a_verdict(tmp_path):
 
 def test_an_incident_that_changes_its_id_is_stored_once_and_found_by_both(tmp_path):
     assert stored_after(tmp_path, incident(1), incident(2, aliases=(incident(1).id,))) == [2]
-    assert incidents.find(incidents.read_all(str(tmp_path / "incidents")), incident(1).id).id == incident(2).id
+    assert (
+        incident_files.find(incident_files.read_all(str(tmp_path / "incidents")), incident(1).id).id == incident(2).id
+    )
 
 
 def test_a_file_of_a_later_format_is_left_as_it_is(tmp_path, caplog):
@@ -54,7 +56,7 @@ def test_incidents_of_format_1_open_whole():
     paths = sorted((Path(__file__).parents[1] / "data/format-1/incidents").iterdir())
     assert paths
     for path in paths:
-        shown = json.loads(json.dumps(incidents.read_one(str(path.parent), path.stem).shown(evidence=True)))
+        shown = json.loads(json.dumps(incident_files.read_one(str(path.parent), path.stem).shown(evidence=True)))
         stored = json.loads(path.read_text())
         assert (stored.pop("evidence") or {}).items() <= (shown["evidence"] or {}).items()
         assert stored.items() <= shown.items()
@@ -89,7 +91,7 @@ def test_an_id_that_is_no_file_name_is_stored_all_the_same(tmp_path, name):
         await store.flush(5)
 
     asyncio.run(story())
-    assert [each.id for each in incidents.read_all(str(tmp_path / "incidents"))] == [name]
+    assert [each.id for each in incident_files.read_all(str(tmp_path / "incidents"))] == [name]
     assert [path.name for path in tmp_path.iterdir()] == ["incidents"]
 
 
@@ -97,7 +99,9 @@ def test_an_incident_is_saved_once_a_thread_can_be_started_again(tmp_path, monke
     async def story():
         store = Store(str(tmp_path))
         with monkeypatch.context() as short:
-            short.setattr("watchdog.daemon.store.in_thread", Mock(side_effect=RuntimeError("can't start new thread")))
+            short.setattr(
+                "watchdog.daemon.incidents.store.in_thread", Mock(side_effect=RuntimeError("can't start new thread"))
+            )
             store.put(incident(1))
             assert await until(lambda: store.failing, 5)
         await store.flush(20)
@@ -110,12 +114,12 @@ def test_an_old_file_that_cannot_be_removed_for_want_of_a_thread_is_no_internal_
     refused = []
 
     async def only_for_writes(call):
-        if call.func is incidents.remove:
+        if call.func is incident_files.remove:
             refused.append(call)
             raise OSError(errno.EAGAIN, "no thread can be started")
         call()
 
-    monkeypatch.setattr("watchdog.daemon.store.in_thread", only_for_writes)
+    monkeypatch.setattr("watchdog.daemon.incidents.store.in_thread", only_for_writes)
     assert stored_after(tmp_path, *map(incident, range(5)))[-3:] == [2, 3, 4]
     assert refused
     assert not caplog.text

@@ -3,9 +3,9 @@
 import pytest
 
 from watchdog.core.limits import Limits
-from watchdog.core.pulse import take_pulse
+from watchdog.core.progress.node_status import take_pulse
+from watchdog.core.progress.rank_timers import RankTimers
 from watchdog.core.samples import Activity, Heartbeat, Phase, Pulse, Usage
-from watchdog.core.timers import RankTimers
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ import pytest
 from watchdog.core.judge import judge
 from watchdog.core.limits import Limits
 from watchdog.core.samples import RankReport, Snapshot
-from watchdog.core.trends import Trends
 from watchdog.core.verdicts import Finding, Kind
 from watchdog.core.view import View
+from watchdog.core.warning_rules import Trends
 
 
 def warnings(rank_at, seconds=60, longest_gap_s=0, limits=None):

@@ -8,16 +8,16 @@ import msgspec
 import pytest
 from msgspec import inspect
 
-from watchdog.core import wire
-from watchdog.core.attempts import Holder
-from watchdog.core.gossip import JobGossip
-from watchdog.core.muster import Mustered
+from watchdog.core.mesh import wire
+from watchdog.core.mesh.attempts import Holder
+from watchdog.core.mesh.gossip import JobGossip
 from watchdog.core.samples import Activity
+from watchdog.core.startup.launcher_table import Mustered
 from watchdog.core.verdicts import Attempt, Cause, Finding, Kind, Verdict
 from watchdog.core.view import NodeReport
-from watchdog.daemon import incidents
-from watchdog.daemon.alerts.targets import Webhook
-from watchdog.daemon.ending import Dossier
+from watchdog.daemon.actions.ending import Dossier
+from watchdog.daemon.config.alert_targets import Webhook
+from watchdog.daemon.incidents import incident_files
 
 KEYS = [b"k" * 32]
 CARD = wire.Card("a" * 16, 3, "node", ((0, 7),), True)
@@ -39,7 +39,7 @@ def datagram(**finding):
 @pytest.mark.parametrize("finding", [{"kind": "melted"}, {"kind": "hang", "new_kind": "melted"}])
 def test_a_verdict_of_an_unknown_kind_keeps_its_name_and_is_passed_on_as_a_known_one(finding):
     message = read(datagram(**finding), wire.Gossip, b"")
-    incident = incidents.incident_of("b" * 10, message.verdict.finding, "killed", "here", 0)
+    incident = incident_files.incident_of("b" * 10, message.verdict.finding, "killed", "here", 0)
     assert (incident.kind, incident.headline) == ("melted", "it was told to stop")
     assert Webhook(url="").takes(incident.kind, incident.severity)
     assert not Webhook(url="", kinds=("abort", "hang")).takes(incident.kind, incident.severity)
@@ -87,7 +87,7 @@ def test_stored_evidence_keeps_all_else(tmp_path):
     stored = json.loads(next((Path(__file__).parents[1] / "data/format-1/incidents").iterdir()).read_text())
     stored["evidence"] = {"exceptions": [{"ranks": "0", "uncaught": True, "error": {"type": "E", "origin": "moon"}}]}
     (tmp_path / f"{stored['id']}.json").write_text(json.dumps(stored))
-    assert incidents.read_one(str(tmp_path), stored["id"]).evidence.exceptions[0].error.type == "E"
+    assert incident_files.read_one(str(tmp_path), stored["id"]).evidence.exceptions[0].error.type == "E"
 
 
 def test_a_value_of_the_wrong_type_is_still_refused():
@@ -106,7 +106,9 @@ def types_in(kind):
 def test_every_enum_and_literal_that_is_sent_has_a_stand_in():
     from watchdog.core.unknown_values import STAND_INS, choices_of
 
-    sent = inspect.type_info(tuple[wire.Gossip, wire.AnyRequest, NodeReport, Dossier, Mustered, incidents.Incident])
+    sent = inspect.type_info(
+        tuple[wire.Gossip, wire.AnyRequest, NodeReport, Dossier, Mustered, incident_files.Incident]
+    )
     structs = [kind for kind in types_in(sent) if isinstance(kind, inspect.StructType)]
     fields = {(struct.cls.__name__, field.name): field for struct in structs for field in struct.fields}
     needed = {place for place, field in fields.items() if choices_of(field.type) and field.default is msgspec.NODEFAULT}

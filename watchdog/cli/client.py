@@ -10,15 +10,15 @@ from typing import Any
 
 import click
 
-from watchdog.hook import sockets
-from watchdog.hook.durations import unquote
+from watchdog.common import sockets
+from watchdog.common.durations import unquote
 
 _TIMEOUT_S = 10
 
 
 class Failure(click.ClickException):
     def show(self, file: object = None) -> None:
-        from watchdog.hook.stderr import say
+        from watchdog.common.stderr import say
 
         say(self.message)
 
@@ -89,7 +89,7 @@ def read_status(socket_path: str | None, host: str | None) -> Any:
 def fetch(host: str, name: str) -> Any:
     import http.client
 
-    from watchdog.daemon.values import HTTP_PORT, parse_address
+    from watchdog.daemon.config.parsers import HTTP_PORT, parse_address
 
     try:
         address = parse_address(host.removeprefix("http://").rstrip("/"), HTTP_PORT)
@@ -105,7 +105,7 @@ def fetch(host: str, name: str) -> Any:
 
 def ask_or_read(socket_path: str | None, state_dir: str | None, name: str, target: str | None = None) -> Any:
     """`incidents` or `explain`: from the daemon, and from the disk for sidecars, or when no daemon runs."""
-    from watchdog.daemon.paths import default_state_dir, incident_folder
+    from watchdog.daemon.config.paths import default_state_dir, incident_folder
 
     if state_dir is not None:
         return _read([state_dir], name, target)
@@ -127,26 +127,26 @@ def ask_or_read(socket_path: str | None, state_dir: str | None, name: str, targe
 
 
 def _sidecars_folders(state_dir: str) -> list[str]:
-    from watchdog.daemon.paths import incident_folder, sidecars_folder
+    from watchdog.daemon.config.paths import incident_folder, sidecars_folder
 
     return sorted(glob.glob(incident_folder(f"{glob.escape(sidecars_folder(state_dir))}/*")))
 
 
 def _read(state_dirs: list[str], name: str, target: str | None) -> Any:
-    from watchdog.daemon import incidents
-    from watchdog.daemon.errors import RequestError
-    from watchdog.daemon.paths import incident_folder
+    from watchdog.daemon.base.errors import RequestError
+    from watchdog.daemon.config.paths import incident_folder
+    from watchdog.daemon.incidents import incident_files
 
     try:
         folders = [incident_folder(each) for each in state_dirs if "incidents" in os.listdir(each)]
         folders += [folder for each in state_dirs for folder in _sidecars_folders(each)]
-        places = {each.id: (each, folder) for folder in reversed(folders) for each in incidents.read_all(folder)}
+        places = {each.id: (each, folder) for folder in reversed(folders) for each in incident_files.read_all(folder)}
         stored = sorted((each for each, _ in places.values()), key=lambda each: each.time)
         if name == "incidents":
             return [each.shown() for each in stored]
-        found = incidents.find(stored, target)
+        found = incident_files.find(stored, target)
     except OSError as error:
         raise Failure(f"--state-dir: cannot read {error.filename}: {error.strerror}; name the daemon's own") from None
     except RequestError as error:
         raise Failure(str(error)) from None
-    return (incidents.read_one(places[found.id][1], found.id) or found).shown(evidence=True)
+    return (incident_files.read_one(places[found.id][1], found.id) or found).shown(evidence=True)

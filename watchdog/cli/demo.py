@@ -19,8 +19,8 @@ import psutil
 
 from collectors.processes import find, read_text
 from watchdog.cli.client import Failure, ask
-from watchdog.cli.views import line
-from watchdog.daemon.keys import write_key
+from watchdog.cli.views.text_views import line
+from watchdog.daemon.config.keys import write_key
 
 T = TypeVar("T")
 _RANKS_PER_NODE = 2

@@ -12,7 +12,7 @@ import click
 
 from watchdog.cli.client import Failure, ask, ask_each, ask_or_read, fetch, read_status
 from watchdog.cli.install import install
-from watchdog.hook.durations import parse_duration
+from watchdog.common.durations import parse_duration
 from watchdog.own_collectors import use_own_collectors
 
 _LONGEST_PAUSE_S = 30 * 86400
@@ -48,21 +48,21 @@ main.add_command(install)
 @click.option("--check", is_flag=True, help="Only say whether the daemon would start with these settings.")
 def daemon(check: bool, **flags: Any) -> None:
     """Watch the jobs on this node. SIGHUP reloads the settings."""
-    from watchdog.daemon.config import ConfigError, load_settings, unknown_variables
+    from watchdog.daemon.config.settings import ConfigError, load_settings, unknown_variables
 
     try:
         settings = load_settings(flags, os.environ)
         for warning in unknown_variables(os.environ):
             logging.warning("%s", warning)
         if check:
-            from watchdog.daemon.preflight import check_settings
+            from watchdog.daemon.config_check import check_settings
 
             check_settings(settings)
             click.echo("The settings are good.")
             return
         import asyncio
 
-        from watchdog.daemon.node import serve
+        from watchdog.daemon.main import serve
 
         logging.getLogger("watchdog").setLevel(logging.INFO)
         asyncio.run(serve(settings, lambda: load_settings(flags, os.environ)))
@@ -108,7 +108,7 @@ def run(command: tuple[str, ...], auto: bool, **flags: Any) -> None:
 @_socket
 def doctor(nodes: int | None, wait: str, as_json: bool, **flags: Any) -> None:
     """Check this node, or under srun or mpirun all of them, before a job starts. Exits with 1 if it finds a problem."""
-    from watchdog.doctor.visit import examine
+    from watchdog.doctor.multi_node import examine
 
     try:
         wait_s = parse_duration(wait)
@@ -123,9 +123,9 @@ def _print(result: Any, as_json: bool, view: str) -> None:
     if as_json:
         click.echo(json.dumps(result, indent=2))
     else:
-        from watchdog.cli import views
+        from watchdog.cli.views import text_views
 
-        getattr(views, view)(result)
+        getattr(text_views, view)(result)
 
 
 @main.command()
@@ -137,7 +137,7 @@ def _print(result: Any, as_json: bool, view: str) -> None:
 def status(as_json: bool, socket: str | None, host: str | None, watch: bool, interval: str) -> None:
     """Show each job that has ranks on this node, across all its nodes."""
     if watch:
-        from watchdog.cli.watch import watch_status
+        from watchdog.cli.views.live import watch_status
 
         watch_status(socket, host, interval, as_json)
     else:
@@ -158,7 +158,7 @@ def status(as_json: bool, socket: str | None, host: str | None, watch: bool, int
 @click.option("--blamed", is_flag=True, help="List only the nodes that were blamed more than once.")
 def incidents(as_json: bool, socket: str | None, host: str | None, state_dir: str | None, **only: Any) -> None:
     """List verdicts and warnings, oldest first, and the nodes that are blamed again and again."""
-    from watchdog.cli import incident_views
+    from watchdog.cli.views import incident_views
 
     since = incident_views.parse_time("--since", only["since"]) if only["since"] is not None else -math.inf
     until = incident_views.parse_time("--until", only["until"]) if only["until"] is not None else math.inf
@@ -182,7 +182,7 @@ def incidents(as_json: bool, socket: str | None, host: str | None, state_dir: st
 @click.option("--severity", type=click.Choice(["critical", "warning", "info"]), default="info", show_default=True)
 def alert_test(names: tuple[str, ...], config: str | None, severity: str) -> None:
     """Send a sample alert to every webhook, or to the webhooks and commands that are named, whatever their filters."""
-    from watchdog.cli.alert_test import send_samples
+    from watchdog.cli.send_test_alert import send_samples
 
     sys.exit(not send_samples(config, names, severity))
 
@@ -258,7 +258,7 @@ def release_gpus(duration: str, socket: str | None) -> None:
 @click.argument("file")
 def keygen(file: str) -> None:
     """Write a new mesh key to FILE, readable only by you."""
-    from watchdog.daemon.keys import write_key
+    from watchdog.daemon.config.keys import write_key
 
     try:
         write_key(file)

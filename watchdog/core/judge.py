@@ -4,7 +4,7 @@ import dataclasses
 
 from msgspec.structs import replace
 
-from watchdog.core import words
+from watchdog.core import fmt
 from watchdog.core.rules import absences, deadlocks, deaths, debuggers, hardware, laggards, stalls
 from watchdog.core.samples import RankReport
 from watchdog.core.verdicts import Decision
@@ -34,7 +34,7 @@ def judge(view: View) -> Decision:
 def _decide(view: View) -> Decision:
     failure = deaths.first_cause(list(view.ranks.values()))
     if view.paused_s > 0 and not any(rank.abort for rank in view.ranks.values()):
-        return Decision("paused", f"paused for another {words.duration(view.paused_s)}")
+        return Decision("paused", f"paused for another {fmt.duration(view.paused_s)}")
     if failure is not None:
         return Decision("failed", failure.headline, failure)
     graph = build_graph(view)
@@ -50,7 +50,7 @@ def _decide(view: View) -> Decision:
     brief = nearest.budget is not None and nearest.budget.used_s < min(_BRIEF_S, nearest.budget.limit_s / 2)
     if nearest.state in ("waiting", "uneven", "deadlocked") and brief and view.gap_s < _BRIEF_S:
         front = view.front(view.live)
-        return Decision("running", f"training {words.at_step(front)}", nearest.finding, nearest.budget)
+        return Decision("running", f"training {fmt.at_step(front)}", nearest.finding, nearest.budget)
     return nearest
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Hashable, Mapping
 
-from watchdog.core import words
+from watchdog.core import fmt
 from watchdog.core.samples import Collective, RankReport
 
 # Calls that differ in Python, and are one operation to the backend.
@@ -64,12 +64,12 @@ def place(collective: Collective) -> Hashable:
 
 
 def describe(numbers: Collection[int], collective: Collective) -> str:
-    text = f"{words.ranks(numbers)} called {operation(collective)}"
+    text = f"{fmt.ranks(numbers)} called {operation(collective)}"
     if (elements := _own_elements(collective)) and "barrier" not in collective.operation:
         text += f" on {elements} elements"
-        text += f" of {words.printable(collective.dtype, 40)}" if collective.dtype else ""
+        text += f" of {fmt.printable(collective.dtype, 40)}" if collective.dtype else ""
     if collective.site:
-        return f"{text} in {words.place(collective.site)}"
+        return f"{text} in {fmt.place(collective.site)}"
     return f"{text} in the backward pass" if collective.in_backward else text
 
 

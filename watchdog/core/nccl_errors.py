@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from watchdog.core import words
+from watchdog.core import fmt
 from watchdog.core.hardware import Hardware
 from watchdog.core.samples import RankReport
 
@@ -154,7 +154,7 @@ def explain(rank: RankReport, hardware: Mapping[str, Hardware]) -> Explanation |
 
 def _failed_connect(rank: RankReport, found: re.Match[str], hardware: Mapping[str, Hardware]) -> Explanation:
     target = f"port {found['port']} of {_owner(found['host'], rank, hardware)}" if found["host"] else "another rank"
-    notes = [f"NCCL on rank {rank.rank} ({rank.node}) could not connect to {target}: {words.printable(found['why'])}"]
+    notes = [f"NCCL on rank {rank.rank} ({rank.node}) could not connect to {target}: {fmt.printable(found['why'])}"]
     notes.append(f"its settings: {_settings(rank, _SOCKET_SETTINGS)}")
     if own := hardware.get(rank.node, Hardware()).addresses:
         notes.append(f"{rank.node} has " + ", ".join(f"{interface} {address}" for interface, address in own[:8]))
@@ -166,9 +166,9 @@ def _owner(address: str, asker: RankReport, hardware: Mapping[str, Hardware]) ->
     bare = address.partition("%")[0]
     nodes = sorted(hardware, key=lambda node: node == asker.node)
     owners = [f"{name} of {node}" for node in nodes for name, each in hardware[node].addresses if each == bare]
-    return words.printable(address) + (f" ({' or '.join(owners[:3])})" if owners else "")
+    return fmt.printable(address) + (f" ({' or '.join(owners[:3])})" if owners else "")
 
 
 def _settings(rank: RankReport, names: tuple[str, ...]) -> str:
     given = dict(rank.variables)
-    return ", ".join(f"{n}={words.printable(given[n], 100)}" if n in given else f"{n} is not set" for n in names)
+    return ", ".join(f"{n}={fmt.printable(given[n], 100)}" if n in given else f"{n} is not set" for n in names)

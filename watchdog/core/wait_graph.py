@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from watchdog.core import words
+from watchdog.core import fmt
 from watchdog.core.samples import Call, RankReport
 from watchdog.core.view import View
 from watchdog.core.waits import Wait, find_waits, groups_of, pending_in
@@ -60,8 +60,8 @@ class Graph:
             by_call[rank.stack[0][2] if rank.stack else "a collective"].add(rank.rank)
         places += [(frozenset(numbers), call) for call, numbers in sorted(by_call.items())[:_MAX_DESCRIBED]]
         return "; ".join(
-            f"{words.ranks(numbers)} {'has' if len(numbers) == 1 else 'have'} waited"
-            f" {words.duration(quiet_s(view, numbers))} in {name}"
+            f"{fmt.ranks(numbers)} {'has' if len(numbers) == 1 else 'have'} waited"
+            f" {fmt.duration(quiet_s(view, numbers))} in {name}"
             for numbers, name in places
         )
 
@@ -182,4 +182,4 @@ def runs_no_collective(rank: RankReport) -> bool:
 
 
 def _have(numbers: frozenset[int]) -> str:
-    return f"{words.ranks(numbers)} {'has' if len(numbers) == 1 else 'have'}"
+    return f"{fmt.ranks(numbers)} {'has' if len(numbers) == 1 else 'have'}"

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 
-from watchdog.core import words
+from watchdog.core import fmt
 from watchdog.core.samples import Call, Collective, Group, RankReport
 from watchdog.core.view import View
 
@@ -59,7 +59,7 @@ def identity(group: Group) -> tuple[object, ...]:
 
 
 def title(group: Group) -> str:
-    return f"group {words.printable(group.description or group.name, 80)}"
+    return f"group {fmt.printable(group.description or group.name, 80)}"
 
 
 def of_group(group: Group) -> str:
@@ -153,6 +153,6 @@ def _in_transfers(view: View, members: Members, blocked: Collection[int]) -> Ite
         for transfer in group.transfers if number in blocked else ():
             if not transfer.confirmed and view.ranks[number].call not in Call.WAITING:
                 continue
-            name, peer = words.transfer(transfer) + of_group(group), frozenset([transfer.peer])
+            name, peer = fmt.transfer(transfer) + of_group(group), frozenset([transfer.peer])
             wait = Wait(name, group, frozenset([number]), confirmed=transfer.confirmed)
             yield replace(wait, missing=peer) if transfer.peer in members else _with_silent(view, wait, set(peer))

@@ -14,13 +14,13 @@ from collections.abc import Iterator
 
 from collectors import processes, stacks
 from collectors.processes import read_text
-from watchdog.core import words
+from watchdog.common import gpu_devices, sockets
+from watchdog.core import fmt
 from watchdog.core.hardware import Hardware, Severity
-from watchdog.core.network import Check
-from watchdog.daemon.background import clock, until
-from watchdog.daemon.config import Settings
-from watchdog.daemon.hardware import Monitor
-from watchdog.hook import devices, sockets
+from watchdog.core.startup.nccl_network import Check
+from watchdog.daemon.base.tasks import clock, until
+from watchdog.daemon.config.settings import Settings
+from watchdog.daemon.hardware.monitor import Monitor
 
 _ANSWER_S = 5
 _LEAST_SHM_BYTES = _LEAST_LOCKED_BYTES = 1 << 30
@@ -135,7 +135,7 @@ def _gpus(hardware: Hardware) -> Iterator[Check]:
             "gpus", "problem", f"NVML has {'failed' if nvml.state == 'failed' else 'hung'}: {nvml.detail}", mend
         )
     elif not hardware.gpus:
-        hidden = bool(devices.permitted_minors()) and nvml is not None and nvml.state != "off"
+        hidden = bool(gpu_devices.permitted_minors()) and nvml is not None and nvml.state != "off"
         mend = "In a container, pass them in with their libraries: --gpus all in Docker, or --nv in Apptainer."
         yield Check(
             "gpus", "problem" if hidden else "note", f"none is seen: {nvml and (nvml.detail or nvml.state)}", mend
@@ -147,7 +147,7 @@ def _gpus(hardware: Hardware) -> Iterator[Check]:
     with contextlib.suppress(OSError):
         if len(hardware.gpus) > 1 and (size := shutil.disk_usage("/dev/shm").total) < _LEAST_SHM_BYTES:
             mend = "Make it larger: --shm-size in Docker, or a memory-backed emptyDir in Kubernetes."
-            yield Check("gpus", "problem", f"/dev/shm has only {words.size(size)}, and NCCL needs it", mend)
+            yield Check("gpus", "problem", f"/dev/shm has only {fmt.size(size)}, and NCCL needs it", mend)
 
 
 def _infiniband(hardware: Hardware) -> Iterator[Check]:
@@ -157,7 +157,7 @@ def _infiniband(hardware: Hardware) -> Iterator[Check]:
         yield Check("infiniband", "problem", f"{active[0]} is up, but there is no usable /dev/infiniband/uverbs*", mend)
     elif active and 0 <= (limit := resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]) < _LEAST_LOCKED_BYTES:
         mend = "Lift it: ulimit -l unlimited, or --ulimit memlock=-1 in Docker."
-        yield Check("infiniband", "problem", f"locked memory is limited to {words.size(limit)}", mend)
+        yield Check("infiniband", "problem", f"locked memory is limited to {fmt.size(limit)}", mend)
     elif active:
         yield Check("infiniband", "ok", f"{len(active)} of {len(hardware.links)} ports are up")
     elif hardware.links:

@@ -11,7 +11,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from watchdog.hook import calls, record, recorder_settings, sockets
+from watchdog.common import shm_layout, sockets
+from watchdog.hook import calls, recorder_settings
 
 _COLLECTIVES_OF_START_UP = 10
 _ALONE = (0, 1)
@@ -51,7 +52,7 @@ class Automatic:
         if (optimizer := self._stepping_graphs.get(graph)) is not None:
             self._count_step(optimizer() or graph)
         elif (link := calls.current_link()) is not None:
-            link.cells[record.REPLAYS] += 1
+            link.cells[shm_layout.REPLAYS] += 1
 
     def _before_rendezvous(self, url: str, rank: int = -1, world_size: int = -1, **options: object) -> None:
         recorder_settings.turn_on_here()
@@ -65,8 +66,8 @@ class Automatic:
         is_worker = calls.current_link() is None and _is_a_worker()
         if (link := calls.join(place, forked_too, is_worker)) is not None:
             link.on_tick = self._tick
-            if not link.cells[record.BEATS]:
-                link.cells[record.AUTOMATIC] = 1
+            if not link.cells[shm_layout.BEATS]:
+                link.cells[shm_layout.AUTOMATIC] = 1
 
     def _after_step(self, optimizer: Any, *arguments: object) -> None:
         if self._is_compiling():
@@ -98,13 +99,13 @@ class Automatic:
         if (link := calls.current_link()) is None:
             return
         # Two beats ahead, since one of ours may be half counted.
-        if link.announced or link.cells[record.BEATS] > link.cells[record.AUTOMATIC]:
+        if link.announced or link.cells[shm_layout.BEATS] > link.cells[shm_layout.AUTOMATIC]:
             link.identity.is_worker = False  # The script speaks for itself, so our guesses end.
             link.identity.hint = None if link.identity.hint is _ALONE else link.identity.hint
-        link.cells[record.BEATS_ARE_COLLECTIVES] = not (link.announced or self._has_stepped)
+        link.cells[shm_layout.BEATS_ARE_COLLECTIVES] = not (link.announced or self._has_stepped)
         if link.announced or self._has_stepped:
             return
-        completed = link.cells[record.COLLECTIVES_COMPLETED]
+        completed = link.cells[shm_layout.COLLECTIVES_COMPLETED]
         if completed != self._completed and completed >= _COLLECTIVES_OF_START_UP:
             self._beat(None, calls.count_beat)
         self._completed = completed
@@ -115,11 +116,11 @@ class Automatic:
         if (link := calls.current_link()) is None:
             return
         cells = link.cells
-        if cells[record.AUTOMATIC] == cells[record.BEATS] + 1 and not (
-            cells[record.DONE_AT] or cells[record.SHUTDOWN_AT]
+        if cells[shm_layout.AUTOMATIC] == cells[shm_layout.BEATS] + 1 and not (
+            cells[shm_layout.DONE_AT] or cells[shm_layout.SHUTDOWN_AT]
         ):
             beat(step)
-            cells[record.AUTOMATIC] = cells[record.BEATS] + 1
+            cells[shm_layout.AUTOMATIC] = cells[shm_layout.BEATS] + 1
 
 
 def _is_a_worker() -> bool:

@@ -6,8 +6,8 @@ import _thread
 import os
 import sys
 
-from watchdog.hook import record
-from watchdog.hook.record import BEATS, STEP
+from watchdog.common import shm_layout
+from watchdog.common.shm_layout import BEATS, STEP
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def count_beat(step: object) -> None:
     if (cells := _cells) is not None:
         if step is not None:
             label = _label(step)
-            cells[STEP] = label if abs(label) < 2**63 else record.NO_STEP
+            cells[STEP] = label if abs(label) < 2**63 else shm_layout.NO_STEP
         cells[BEATS] = _beats = _beats + 1
         if _beats >= _SLOW_BEATS:
             _fast_cells = cells
@@ -73,12 +73,12 @@ def _label(step: Any) -> int:
     try:
         library = type(step).__module__.partition(".")[0]
         if isinstance(step, (int, float)) or library == "numpy":
-            return int(step) if getattr(step, "ndim", 0) == 0 else record.NO_STEP
+            return int(step) if getattr(step, "ndim", 0) == 0 else shm_layout.NO_STEP
         if library == "torch" and step.device.type == "cpu":
             return int(step.item())
     except Exception:
         pass
-    return record.NO_STEP
+    return shm_layout.NO_STEP
 
 
 def init(job: str | None = None, rank: int | None = None, world_size: int | None = None, daemon: bool = False) -> None:
@@ -122,25 +122,25 @@ def done() -> None:
     """Say that training is over, and that only teardown remains. A later beat takes it back."""
     _start()
     if _cells is not None:
-        _cells[record.DONE_AT] = _cells[BEATS] + 1
+        _cells[shm_layout.DONE_AT] = _cells[BEATS] + 1
 
 
 def abort(reason: object = "", restart: bool = True) -> NoReturn:
     """End the job on every node, and exit with 75, or with 76 if it should not be restarted."""
     try:
-        from watchdog.hook import reasons
-        from watchdog.hook.stderr import flush_streams, say
+        from watchdog.common import termination_message
+        from watchdog.common.stderr import flush_streams, say
 
         flush_streams()
         say(f"this rank aborts the job: {reason}")
         _start()
         if _link is not None:
             _link.report_abort(str(reason), bool(restart))
-        if _link is None or _link.cells[record.VERDICT_UNHEARD]:
-            reasons.leave(f"meshdog: a rank aborted the job: {reason}", recoverable=bool(restart))
+        if _link is None or _link.cells[shm_layout.VERDICT_UNHEARD]:
+            termination_message.leave(f"meshdog: a rank aborted the job: {reason}", recoverable=bool(restart))
     finally:
         # Not SystemExit: it can be caught, and ends only the thread that raises it.
-        os._exit(record.EXIT_RETRY if restart else record.EXIT_FINAL)
+        os._exit(shm_layout.EXIT_RETRY if restart else shm_layout.EXIT_FINAL)
 
 
 class phase:
@@ -213,7 +213,7 @@ def _say_not_watched(error: Exception) -> None:
 
 
 def _private_cells() -> memoryview:
-    return memoryview(bytearray(record.SIZE)).cast("q")
+    return memoryview(bytearray(shm_layout.SIZE)).cast("q")
 
 
 def _around_fork() -> None:

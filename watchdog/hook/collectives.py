@@ -4,12 +4,12 @@ import contextlib
 import math
 from typing import Any
 
+from watchdog.common.stderr import say_once
 from watchdog.hook import call_kinds, groups, recorders
 from watchdog.hook.entries import Entry, Ring, Status
 from watchdog.hook.groups import GLOO, LEGACY_NCCL, distributed, is_on_gpu
 from watchdog.hook.recorder_settings import why_unreadable
 from watchdog.hook.stacks import Frame
-from watchdog.hook.stderr import say_once
 from watchdog.hook.training_thread import TrainingThread
 from watchdog.hook.unpatched import time
 

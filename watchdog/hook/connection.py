@@ -9,7 +9,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from watchdog.hook import sockets
+from watchdog.common import sockets
 from watchdog.hook.descriptors import Descriptor
 from watchdog.hook.unpatched import libc
 

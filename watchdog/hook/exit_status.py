@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from watchdog.hook import record
+from watchdog.common import shm_layout
 from watchdog.hook.unpatched import libc, posix
 
 _REMEMBERS_SINCE = (6, 15)
@@ -65,12 +65,12 @@ class ExitStatus:
 
     def at_exit(self, has_failed: bool) -> None:
         """Have the C library act once the interpreter has run all of its clean-up."""
-        if self._cells[record.CONDEMNED] and not (has_failed or self._asked_to_fail):
-            libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(record.EXIT_RETRY), None)
+        if self._cells[shm_layout.CONDEMNED] and not (has_failed or self._asked_to_fail):
+            libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(shm_layout.EXIT_RETRY), None)
         else:
             # glibc calls this with the status and the address, and srand48_r stores its first argument at its second.
             with contextlib.suppress(AttributeError):
-                libc.on_exit(libc.srand48_r, ctypes.c_void_p(self._address + 8 * record.FINAL_STATUS))
+                libc.on_exit(libc.srand48_r, ctypes.c_void_p(self._address + 8 * shm_layout.FINAL_STATUS))
 
     def wrap_hard_exit(self) -> None:
         """Where the kernel forgets a status, only this can tell `os._exit(0)` from a kill."""
@@ -81,8 +81,8 @@ class ExitStatus:
 
     def _before_hard_exit(self, status: Any) -> Any:
         if posix.getpid() == self._pid and isinstance(status, int):
-            status = record.EXIT_RETRY if self._cells[record.CONDEMNED] and not status else status
-            self._cells[record.EXIT_STATUS] = status % 256 + 1
+            status = shm_layout.EXIT_RETRY if self._cells[shm_layout.CONDEMNED] and not status else status
+            self._cells[shm_layout.EXIT_STATUS] = status % 256 + 1
         return status
 
     def _before_soft_exit(self, status: Any) -> Any:

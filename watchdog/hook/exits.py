@@ -9,7 +9,8 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NoReturn
 
-from watchdog.hook import frames, record
+from watchdog.common import shm_layout
+from watchdog.hook import frames
 from watchdog.hook.frames import outwards
 from watchdog.hook.prompts import is_interactive_interpreter
 from watchdog.hook.unpatched import posix
@@ -49,7 +50,7 @@ class Exits:
     def _crash_if_ours(self, error: BaseException) -> None:
         if posix.getpid() == self._pid:
             self.has_failed = True
-            self._cells[record.EXIT_STATUS] = 1 + 1
+            self._cells[shm_layout.EXIT_STATUS] = 1 + 1
             self._on_crash(error)
 
     def _at_shutdown(self) -> None:
@@ -59,15 +60,17 @@ class Exits:
         with contextlib.suppress(Exception):
             if isinstance(error := self.uncaught(), KeyboardInterrupt):
                 self.has_failed = True
-                self._cells[record.EXIT_STATUS] = _INTERRUPTED + 1
+                self._cells[shm_layout.EXIT_STATUS] = _INTERRUPTED + 1
             elif error is not None:
                 self._crash_if_ours(error)
-        self._cells[record.SHUTDOWN_AT] = self._cells[record.BEATS] + 1
+        self._cells[shm_layout.SHUTDOWN_AT] = self._cells[shm_layout.BEATS] + 1
 
     def _at_exit(self) -> None:
         if posix.getpid() == self._pid:
             self._at_shutdown()
-            self._cells[record.SHUTDOWN_AT] = self._cells[record.BEATS] + 1  # Other threads may have beaten since.
+            self._cells[shm_layout.SHUTDOWN_AT] = (
+                self._cells[shm_layout.BEATS] + 1
+            )  # Other threads may have beaten since.
             with contextlib.suppress(Exception):
                 self._on_exit()
 

@@ -7,9 +7,9 @@ import posix
 import sys
 from typing import Any
 
-from watchdog.hook import devices, launchers
+from watchdog.common import gpu_devices, launcher_env
+from watchdog.common.stderr import say_once
 from watchdog.hook.groups import distributed
-from watchdog.hook.stderr import say_once
 
 MAX_WORLD_SIZE = 2**20
 _NOT_FOR_THE_DAEMON = ("MESHDOG_JOB", "MESHDOG_SOCKET", "MESHDOG_DISABLE", "MESHDOG_KEY")
@@ -25,7 +25,7 @@ class Identity:
         self._store = ("", "")
         self._namespace = _pod_namespace()
         self._network = _network_namespace()
-        self._gpu_minors = devices.permitted_minors()
+        self._gpu_minors = gpu_devices.permitted_minors()
         self._overrides = 0  # Counted, since what was given may be tensors, which do not compare plainly.
         self._kept: tuple[object, dict[str, Any]] = (None, {})
         self.override(given)
@@ -51,33 +51,33 @@ class Identity:
             self._kept = (sources, self._describe(env))
         return self._kept[1] | {"versions": _versions()}
 
-    def _describe(self, env: launchers.Env) -> dict[str, Any]:
+    def _describe(self, env: launcher_env.Env) -> dict[str, Any]:
         place = self._place(env)
-        host, port = launchers.rendezvous(env)
+        host, port = launcher_env.rendezvous(env)
         if not host:
             host, port = self._store
         name, run_id = self._given.get("job") or env.get("MESHDOG_JOB", ""), env.get("TORCHELASTIC_RUN_ID", "none")
         scheduler = env.get("SLURM_JOB_ID") or self._namespace
-        local_rank, local_size = launchers.local_place(env)
+        local_rank, local_size = launcher_env.local_place(env)
         is_alone = place is None or place[1] == 1
         return {
             "name": _text(name),
             "nickname": _text(env.get("SLURM_JOB_NAME") or ("" if run_id == "none" else run_id)),
             "scheduler": _text(scheduler),
-            "scheduler_job": _text(launchers.scheduler_job(env)),
-            "run": _text(launchers.run_id(env)) if not (port or name) else "",
+            "scheduler_job": _text(launcher_env.scheduler_job(env)),
+            "run": _text(launcher_env.run_id(env)) if not (port or name) else "",
             "host": _text(host),
             "port": _text(port),
             "network": self._network,
             "in_pool": self.is_in_pool and is_alone,
-            "peers": [_text(each) for each in launchers.hosts(env)],
+            "peers": [_text(each) for each in launcher_env.hosts(env)],
             "rank": place[0] if place else None,
             "world_size": place[1] if place else 1,
             "local_rank": local_rank,
             "local_size": local_size,
-            "restarts_left": launchers.restarts_left(env),
+            "restarts_left": launcher_env.restarts_left(env),
             "gpu_minors": self._gpu_minors,
-            "variables": {_text(name): _text(env[name], 1000) for name in devices.variable_names(env)},
+            "variables": {_text(name): _text(env[name], 1000) for name in gpu_devices.variable_names(env)},
             "settings": {
                 _text(key): _text(value)
                 for key, value in env.items()
@@ -101,8 +101,8 @@ class Identity:
                 store = store.underlying_store
             self._store = (store.host, str(store.port)) if hasattr(store, "host") else ("", store.path)
 
-    def _place(self, env: launchers.Env) -> tuple[int, int] | None:
-        found: tuple[Any, Any] = self._from_torch or self.hint or launchers.place(env) or (None, None)
+    def _place(self, env: launcher_env.Env) -> tuple[int, int] | None:
+        found: tuple[Any, Any] = self._from_torch or self.hint or launcher_env.place(env) or (None, None)
         rank, size = self._given.get("rank", found[0]), self._given.get("world_size", found[1])
         if rank is None and size is None:
             return None

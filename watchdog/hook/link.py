@@ -6,7 +6,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from watchdog.hook import background, reasons, record, sockets, stacks
+from watchdog.common import shm_layout, sockets, termination_message
+from watchdog.common.stderr import flush_streams, handle_for_daemon, say_once
+from watchdog.hook import background, stacks
 from watchdog.hook.connection import Connection
 from watchdog.hook.exit_status import ExitStatus, kernel_forgets
 from watchdog.hook.exits import Exits
@@ -14,7 +16,6 @@ from watchdog.hook.identity import Identity
 from watchdog.hook.phases import Phases
 from watchdog.hook.probe import Probe
 from watchdog.hook.shared_memory import SharedMemory
-from watchdog.hook.stderr import flush_streams, handle_for_daemon, say_once
 from watchdog.hook.unpatched import thread, time
 
 TICK_S = 0.1
@@ -52,8 +53,8 @@ class Link:
     def __init__(self, given: dict[str, Any], memory: SharedMemory, ask_who_beats: Callable[[], None]) -> None:
         """Either the hook starts whole, or this raises and no daemon has heard of the process."""
         self.cells = memory.cells
-        self.cells[record.STEP] = record.NO_STEP
-        self.cells[record.VERDICT_UNHEARD] = 1
+        self.cells[shm_layout.STEP] = shm_layout.NO_STEP
+        self.cells[shm_layout.VERDICT_UNHEARD] = 1
         self.announced = False  # The script has called init(), so it knows of us.
         self.on_tick: Callable[[], None] = lambda: None
         self.identity = Identity(given)
@@ -73,7 +74,7 @@ class Link:
         with self._sending:
             background.start(self._run)
             memory.take_a_signal()
-            reasons.withdraw_earlier()
+            termination_message.withdraw_earlier()
             self._exits.install()
             if kernel_forgets():
                 self._status.wrap_hard_exit()
@@ -100,7 +101,7 @@ class Link:
     def _report_crash(self, error: BaseException) -> None:
         with contextlib.suppress(Exception):
             flush_streams()
-            reasons.restore()
+            termination_message.restore()
             self._report_end(self._crash_message(error))
 
     def _crash_message(self, error: BaseException) -> dict[str, Any]:
@@ -145,7 +146,7 @@ class Link:
             self._sent_identity, self._owes_last_words = self.identity.resolve(), True
             hello = {
                 "type": "hello",
-                "protocol": record.PROTOCOL,
+                "protocol": shm_layout.PROTOCOL,
                 "identity": self._sent_identity,
                 "memory_fd": memory.cells_file.number,
                 "dump_fd": memory.dump_file.number,
@@ -199,14 +200,14 @@ class Link:
             self.on_tick()
         if crash is not None:
             self._say_last_words(crash)
-        if self.cells[record.CONDEMNED]:
+        if self.cells[shm_layout.CONDEMNED]:
             self._status.forbid_success()
-        if self.cells[record.TICKS] % _TICKS_PER_ERRAND == 0:
+        if self.cells[shm_layout.TICKS] % _TICKS_PER_ERRAND == 0:
             self._keep_in_touch()
 
     def _look_for_a_crash(self) -> dict[str, Any] | None:
         """The shutdown callback reports a crash, unless another library's blocks ahead of it."""
-        error = None if self.cells[record.DEBUGGER] else self._exits.uncaught()
+        error = None if self.cells[shm_layout.DEBUGGER] else self._exits.uncaught()
         crashed_before, self._crashed_before = self._crashed_before, error is not None
         if crashed_before and isinstance(error, Exception) and self._last_words is None:
             return self._crash_message(error)
@@ -214,8 +215,8 @@ class Link:
 
     def _listen(self, until: float) -> None:
         while (left_s := until - time.monotonic()) > 0:
-            self.cells[record.HOOK_CPU_NS] = time.thread_time_ns()
-            self.cells[record.HOOK_BUSY] = 0
+            self.cells[shm_layout.HOOK_CPU_NS] = time.thread_time_ns()
+            self.cells[shm_layout.HOOK_BUSY] = 0
             if self._connection.wait(left_s):
                 with self._sending:
                     messages = self._connection.receive()
@@ -224,7 +225,7 @@ class Link:
 
     def _obey(self, message: dict[str, Any]) -> None:
         if message["type"] == "snapshot":
-            self.cells[record.HOOK_BUSY] = 1
+            self.cells[shm_layout.HOOK_BUSY] = 1
             self._send({"type": "snapshot", "snapshot": self.probe.snapshot(message["collectives"])})
         elif message["type"] == "notice":
             say_once(message["text"])
@@ -238,12 +239,12 @@ class Link:
 
     def _hear_verdict(self, text: str, recoverable: bool) -> None:
         """An observed verdict has no text."""
-        if self.cells[record.CONDEMNED]:
+        if self.cells[shm_layout.CONDEMNED]:
             self._status.forbid_success()
             if self.probe.exiting:
                 self._status.at_exit(self._exits.has_failed)  # The exit handler that would do it has already run.
-        if self.cells[record.VERDICT_UNHEARD] and text:
-            reasons.leave(text, recoverable)
-            self.cells[record.VERDICT_UNHEARD] = 0
+        if self.cells[shm_layout.VERDICT_UNHEARD] and text:
+            termination_message.leave(text, recoverable)
+            self.cells[shm_layout.VERDICT_UNHEARD] = 0
         if self._no_verdict.locked():
             self._no_verdict.release()

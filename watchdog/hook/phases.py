@@ -3,9 +3,9 @@
 import math
 from typing import Any, NamedTuple
 
-from watchdog.hook import record
-from watchdog.hook.durations import parse_duration
-from watchdog.hook.stderr import say_once
+from watchdog.common import shm_layout
+from watchdog.common.durations import parse_duration
+from watchdog.common.stderr import say_once
 from watchdog.hook.unpatched import thread
 
 
@@ -38,22 +38,22 @@ class Phases:
         innermost = {entry.thread: entry for entry in self._open}.values()
         longest = max(innermost, key=_length, default=None)
         if longest is not None:
-            name = str(longest.phase.name).encode(errors="replace")[: record.PHASE_NAME_BYTES]
-            self._memory[record.PHASE_NAME] = name.ljust(record.PHASE_NAME_BYTES, b"\0")
+            name = str(longest.phase.name).encode(errors="replace")[: shm_layout.PHASE_NAME_BYTES]
+            self._memory[shm_layout.PHASE_NAME] = name.ljust(shm_layout.PHASE_NAME_BYTES, b"\0")
         # The change comes first, so that the daemon never sets an old gap against the new budget.
-        self._cells[record.PHASE_CHANGES] += 1
-        self._cells[record.PHASE_PROTECTED] = any(entry.phase.protect for entry in self._open)
-        self._cells[record.PHASE_BUDGET_MS] = longest.budget_ms if longest else record.NO_PHASE
+        self._cells[shm_layout.PHASE_CHANGES] += 1
+        self._cells[shm_layout.PHASE_PROTECTED] = any(entry.phase.protect for entry in self._open)
+        self._cells[shm_layout.PHASE_BUDGET_MS] = longest.budget_ms if longest else shm_layout.NO_PHASE
 
 
 def _length(entry: _Open) -> tuple[int, int]:
-    return {record.ENDLESS_BUDGET: 2, record.DEFAULT_BUDGET: 1}.get(entry.budget_ms, 0), entry.budget_ms
+    return {shm_layout.ENDLESS_BUDGET: 2, shm_layout.DEFAULT_BUDGET: 1}.get(entry.budget_ms, 0), entry.budget_ms
 
 
 def _budget_ms(phase: Any) -> int:
     timeout = phase.timeout
     if timeout is None:
-        return record.DEFAULT_BUDGET
+        return shm_layout.DEFAULT_BUDGET
     if hasattr(timeout, "total_seconds"):
         timeout = timeout.total_seconds()
     try:
@@ -62,5 +62,5 @@ def _budget_ms(phase: Any) -> int:
             raise ValueError("0 leaves no time at all; write a longer one, or off")
     except ValueError as error:
         say_once(f"timeout of phase {phase.name!r}: {error}. Using the `busy` timeout.")
-        return record.DEFAULT_BUDGET
-    return record.ENDLESS_BUDGET if seconds > 1e12 else math.ceil(seconds * 1000)
+        return shm_layout.DEFAULT_BUDGET
+    return shm_layout.ENDLESS_BUDGET if seconds > 1e12 else math.ceil(seconds * 1000)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from types import CodeType
 
-from watchdog.hook import record
+from watchdog.common import shm_layout
 from watchdog.hook.frames import Frame, outwards
 
 # The function that takes tasks, and the ends of the paths of its file.
@@ -39,13 +39,13 @@ class Tasks:
         self._beats, self._task = beats, task
         if _is_in(_outside_queues(frame), _PROCESS_POOLS) or _is_in(frame, _RAY):
             self._has_finished = True
-            return record.WAITS_FOR_A_TASK
+            return shm_layout.WAITS_FOR_A_TASK
         if not is_alone:
             return 0
         if is_pool_worker(frame):
             self._has_finished |= is_done or task is not self._trainer
-            return record.MAY_HAVE_A_TASK if self._has_finished else 0
-        return record.MAY_HAVE_A_TASK if _may_be_in_a_hand_made_pool(frame) else 0
+            return shm_layout.MAY_HAVE_A_TASK if self._has_finished else 0
+        return shm_layout.MAY_HAVE_A_TASK if _may_be_in_a_hand_made_pool(frame) else 0
 
 
 def is_pool_worker(main: Frame | None) -> bool:

@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from watchdog.hook import call_kinds, frames, groups, pools, record, stacks
+from watchdog.common import shm_layout
+from watchdog.hook import call_kinds, frames, groups, pools, stacks
 from watchdog.hook.collectives import Collectives
 from watchdog.hook.frames import Frame
 from watchdog.hook.groups import distributed
@@ -60,21 +61,25 @@ class Probe:
             self._mark()
             self._look_for_the_end_of_training(has_groups, groups.is_initialising(frame), has_crashed)
         communicating, pending = training.kind == call_kinds.COMMUNICATION, has_groups and collectives.pending
-        cells[record.SOCKET_TICKS] += self._waits_on_a_socket(frame)
-        cells[record.ASLEEP_MS] = still_ms if call_kinds.is_in_timed_sleep(frame) else 0
-        cells[record.STILL_MS] = still_ms + 1 if has_groups else 0
-        cells[record.WAITING] = communicating or (pending and is_still)
-        cells[record.WAITING_TICKS] += communicating or pending
+        cells[shm_layout.SOCKET_TICKS] += self._waits_on_a_socket(frame)
+        cells[shm_layout.ASLEEP_MS] = still_ms if call_kinds.is_in_timed_sleep(frame) else 0
+        cells[shm_layout.STILL_MS] = still_ms + 1 if has_groups else 0
+        cells[shm_layout.WAITING] = communicating or (pending and is_still)
+        cells[shm_layout.WAITING_TICKS] += communicating or pending
         if sleeps:
-            cells[record.PYTHON_CPU_NS] = self._python_cpu.total_ns()
-        cells[record.SPINNING_GROUPS] = collectives.pending_gpu_groups if sleeps else 0
-        cells[record.TICKS] += 1
+            cells[shm_layout.PYTHON_CPU_NS] = self._python_cpu.total_ns()
+        cells[shm_layout.SPINNING_GROUPS] = collectives.pending_gpu_groups if sleeps else 0
+        cells[shm_layout.TICKS] += 1
 
     def _waits_on_a_socket(self, frame: Frame | None) -> bool:
         """Itself, or through another thread whose result it may be waiting for."""
         if call_kinds.waits_on_a_socket(frame):
             return True
-        if frame is None or not frame.file.endswith("/threading.py") or self._cells[record.TICKS] % _TICKS_PER_SEARCH:
+        if (
+            frame is None
+            or not frame.file.endswith("/threading.py")
+            or self._cells[shm_layout.TICKS] % _TICKS_PER_SEARCH
+        ):
             return False
         return any(
             call_kinds.waits_for_an_http_reply(frames.frame_of(each)) for each in frames.threads()[:_MAX_THREADS]
@@ -85,26 +90,26 @@ class Probe:
         found = prompt_of(ident, frame)
         if not found and ident != main:
             found = prompt_of(main, frames.frame_of(main))
-        self._cells[record.DEBUGGER] = found
+        self._cells[shm_layout.DEBUGGER] = found
 
     def _look_for_idling(self, frame: Frame | None) -> None:
-        cells, beats = self._cells, self._cells[record.BEATS]
-        is_done = cells[record.DONE_AT] == beats + 1
-        cells[record.BETWEEN_TASKS] = self._tasks.look(frame, beats, is_done, self._identity.is_alone)
+        cells, beats = self._cells, self._cells[shm_layout.BEATS]
+        is_done = cells[shm_layout.DONE_AT] == beats + 1
+        cells[shm_layout.BETWEEN_TASKS] = self._tasks.look(frame, beats, is_done, self._identity.is_alone)
 
     def _look_for_the_end_of_training(self, has_groups: bool, is_initialising: bool, has_crashed: bool) -> None:
         """A `finally` block destroys the group too, so two ticks must see no exception on its way out."""
         cells = self._cells
         if has_groups or is_initialising:
-            self._beats_at_destruction, self._calm_ticks, cells[record.GROUPS_DESTROYED_AT] = None, 0, 0
+            self._beats_at_destruction, self._calm_ticks, cells[shm_layout.GROUPS_DESTROYED_AT] = None, 0, 0
         elif self._had_groups:
-            self._beats_at_destruction = cells[record.BEATS]
+            self._beats_at_destruction = cells[shm_layout.BEATS]
         self._had_groups = has_groups
-        if self._beats_at_destruction is not None and not cells[record.GROUPS_DESTROYED_AT]:
+        if self._beats_at_destruction is not None and not cells[shm_layout.GROUPS_DESTROYED_AT]:
             is_failing = has_crashed or frames.exception_in_flight(self.thread.ident) is not None
             self._calm_ticks = 0 if is_failing else self._calm_ticks + 1
             if self._calm_ticks >= 2:
-                cells[record.GROUPS_DESTROYED_AT] = self._beats_at_destruction + 1
+                cells[shm_layout.GROUPS_DESTROYED_AT] = self._beats_at_destruction + 1
 
     def snapshot(self, collectives: bool, newest_failed: bool = False) -> dict[str, Any]:
         frame = self.thread.frame()
@@ -138,21 +143,21 @@ class Probe:
 
     def _poll(self, at_once: bool = False) -> None:
         cells, collectives = self._cells, self._collectives
-        cells[record.COLLECTIVE_CHANGES] += collectives.poll(at_once)
-        cells[record.COLLECTIVES_ENQUEUED] = collectives.enqueued
-        cells[record.COLLECTIVES_COMPLETED] = collectives.completed
-        cells[record.COLLECTIVE_PENDING] = collectives.pending
-        cells[record.COLLECTIVE_TIMEOUT_MS] = int(collectives.timeout_s * 1000)
+        cells[shm_layout.COLLECTIVE_CHANGES] += collectives.poll(at_once)
+        cells[shm_layout.COLLECTIVES_ENQUEUED] = collectives.enqueued
+        cells[shm_layout.COLLECTIVES_COMPLETED] = collectives.completed
+        cells[shm_layout.COLLECTIVE_PENDING] = collectives.pending
+        cells[shm_layout.COLLECTIVE_TIMEOUT_MS] = int(collectives.timeout_s * 1000)
 
     def _mark(self) -> None:
         """Note how many collectives had been issued at this step, for comparison with other ranks."""
-        beats, step = self._cells[record.BEATS], self._cells[record.STEP]
-        automatic = self._cells[record.AUTOMATIC] == beats + 1
+        beats, step = self._cells[shm_layout.BEATS], self._cells[shm_layout.STEP]
+        automatic = self._cells[shm_layout.AUTOMATIC] == beats + 1
         if beats < _BEATS_BEFORE_MARKS or automatic or self._counts_only_collectives is False:
             return
         if (issued := self._collectives.issued_on_default_group()) is None:
             return
         if self._counts_only_collectives is None:
             self._counts_only_collectives = self._collectives.counts_only_collectives(issued)
-        elif beats == self._cells[record.BEATS]:
-            self._marks.append((beats, beats if step == record.NO_STEP else step, issued))
+        elif beats == self._cells[shm_layout.BEATS]:
+            self._marks.append((beats, beats if step == shm_layout.NO_STEP else step, issued))

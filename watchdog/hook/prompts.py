@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from itertools import pairwise
 from types import CodeType
 
-from watchdog.hook import frames, record
+from watchdog.common import shm_layout
+from watchdog.hook import frames
 from watchdog.hook.frames import Frame, outwards
 from watchdog.hook.unpatched import posix
 
@@ -25,19 +26,19 @@ _ASKING = {"unix_getpass": ("getpass.py",), "_raw_input": ("getpass.py",), "prom
 
 def prompt_of(ident: int, frame: Frame | None) -> int:
     """Return the value of the DEBUGGER cell for a thread whose innermost frame is this."""
-    found = record.NO_DEBUGGER
+    found = shm_layout.NO_DEBUGGER
     for each in outwards(frame):
         if _is_in(each, _WITH_A_CLIENT):
-            return record.ATTENDED
+            return shm_layout.ATTENDED
         if _is_in(each, _ON_A_STREAM) and not found:
-            found = record.ATTENDED if _has_a_user(ident, frame, each) else record.UNATTENDED
+            found = shm_layout.ATTENDED if _has_a_user(ident, frame, each) else shm_layout.UNATTENDED
     if found:
         return found
     if frame is not None and (_is_in(frame, _ASKING) or _reads_stdin(frame)) and posix.isatty(0):
-        return record.ASKING
+        return shm_layout.ASKING
     if is_interactive_interpreter():
-        return record.ATTENDED if posix.isatty(0) else record.UNATTENDED
-    return record.NO_DEBUGGER
+        return shm_layout.ATTENDED if posix.isatty(0) else shm_layout.UNATTENDED
+    return shm_layout.NO_DEBUGGER
 
 
 def is_interactive_interpreter() -> bool:

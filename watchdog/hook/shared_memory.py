@@ -8,7 +8,7 @@ import ctypes
 import faulthandler
 import fcntl
 
-from watchdog.hook import record
+from watchdog.common import shm_layout
 from watchdog.hook.descriptors import Descriptor
 from watchdog.hook.unpatched import last_error, libc, posix
 
@@ -24,9 +24,9 @@ libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_i
 class SharedMemory:
     def __init__(self) -> None:
         self.address = self.dump_signal = 0
-        self._open(bytes(record.SIZE))
+        self._open(bytes(shm_layout.SIZE))
         # Never unmapped, since the exit status is written here after the interpreter has ended.
-        self.bytes = memoryview((ctypes.c_char * record.SIZE).from_address(self.address)).cast("B")
+        self.bytes = memoryview((ctypes.c_char * shm_layout.SIZE).from_address(self.address)).cast("B")
         self.cells = self.bytes.cast("q")
 
     def _open(self, contents: bytes) -> None:
@@ -36,7 +36,7 @@ class SharedMemory:
             fcntl.fcntl(self.cells_file.number, _ADD_SEALS, _SEAL_SHRINK | _SEAL_GROW)
             flags = _SHARED | (_FIXED if self.address else 0)
             if (
-                address := libc.mmap(self.address, record.SIZE, _READ_AND_WRITE, flags, self.cells_file.number, 0)
+                address := libc.mmap(self.address, shm_layout.SIZE, _READ_AND_WRITE, flags, self.cells_file.number, 0)
             ) == -1:
                 raise last_error()
             self.address, self.dump_file = address, _create(b"meshdog-stacks")

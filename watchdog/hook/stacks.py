@@ -5,13 +5,14 @@ import os
 import traceback
 from typing import Any
 
+from watchdog import common
 from watchdog.hook import frames
 from watchdog.hook.call_kinds import C10D
 
 MAX_FRAMES = 64
 _MAX_MESSAGE = 4000
 _POINT_TO_POINT = ("send", "recv", "isend", "irecv", "send_object_list", "recv_object_list")
-_OUR_FOLDER = os.path.dirname(__file__)
+_OUR_FOLDERS = (os.path.dirname(__file__), os.path.dirname(common.__file__))
 _COLLECTIVE_ERRORS = ("DistBackendError", "DistNetworkError", "DistStoreError")
 _COLLECTIVE_WORDS = ("gloo/transport", "NCCL error", "NCCL communicator", "NCCL Last Error", "monitoredBarrier")
 
@@ -20,7 +21,7 @@ Frame = tuple[str, int, str]
 
 def walk(frame: frames.Frame | None) -> list[Frame]:
     """Innermost first, without the hook's own frames."""
-    theirs = (each for each in frames.outwards(frame) if not each.file.startswith(_OUR_FOLDER))
+    theirs = (each for each in frames.outwards(frame) if not each.file.startswith(_OUR_FOLDERS))
     return [(clean(each.file, 300), each.line, each.function) for each in itertools.islice(theirs, MAX_FRAMES)]
 
 

@@ -10,8 +10,8 @@ import subprocess
 import sys
 import time
 
-from watchdog.hook import sockets
-from watchdog.hook.stderr import say_once
+from watchdog.common import sockets
+from watchdog.common.stderr import say_once
 
 _READY_S = 30
 _RETRY_S = 1.0

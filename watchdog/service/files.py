@@ -6,9 +6,9 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from watchdog.daemon.config import SYSTEM_CONFIG, ConfigError, load_settings, read_file
-from watchdog.daemon.keys import new_key, read_keys
-from watchdog.service import shipped, unit
+from watchdog.daemon.config.keys import new_key, read_keys
+from watchdog.daemon.config.settings import SYSTEM_CONFIG, ConfigError, load_settings, read_file
+from watchdog.service import package_data, unit
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def plan_config(root: Path, mode: str | None) -> tuple[File, str, str | None]:
     """With the mode that the daemon will have, and the key file that the config names."""
     path = under(root, SYSTEM_CONFIG)
     if not os.path.lexists(path):
-        text = shipped.path("systemd/meshdog.toml").read_text()
+        text = package_data.path("systemd/meshdog.toml").read_text()
         text = text.replace('#mode = "enforce"', f'mode = "{mode}"') if mode else text
         return File(path, text.encode()), mode or "enforce", None
     settings = load_settings({"config": str(path)}, {})

@@ -3,8 +3,8 @@
 import hashlib
 import re
 
-from watchdog.daemon.config import ConfigError
-from watchdog.service import shipped
+from watchdog.daemon.config.settings import ConfigError
+from watchdog.service import package_data
 
 PATH = "/etc/systemd/system/meshdog.service"
 KEY_PATH = "/etc/meshdog/mesh.key"
@@ -13,7 +13,7 @@ _SHIPPED_PROGRAM = "/usr/local/bin/meshdog"
 
 
 def render(program: str, credential: bool) -> str:
-    text = shipped.path("systemd/meshdog.service").read_text()
+    text = package_data.path("systemd/meshdog.service").read_text()
     if not credential:
         text = re.sub(r"^#.*\nLoadCredential=.*\n", "", text, flags=re.M)
         text = text.replace("${CREDENTIALS_DIRECTORY}/mesh.key", KEY_PATH)

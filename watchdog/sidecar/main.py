@@ -17,20 +17,20 @@ from typing import Any
 
 from collectors import processes
 from collectors.families import ProcessTable
-from watchdog.daemon.background import clock, spawn, until
-from watchdog.daemon.config import ConfigError, Settings
-from watchdog.daemon.enforce import once_readable
-from watchdog.daemon.local import LocalServer
-from watchdog.daemon.node import Node, allow_many_files
-from watchdog.daemon.paths import incident_folder
-from watchdog.daemon.tempo import TICK_S
-from watchdog.hook import reasons, record, sockets
-from watchdog.hook.stderr import say
-from watchdog.sidecar import parting
-from watchdog.sidecar.command import Command
-from watchdog.sidecar.custody import Custody
+from watchdog.common import shm_layout, sockets, termination_message
+from watchdog.common.stderr import say
+from watchdog.daemon.actions.kill import once_readable
+from watchdog.daemon.base.tasks import clock, spawn, until
+from watchdog.daemon.config.paths import incident_folder
+from watchdog.daemon.config.settings import ConfigError, Settings
+from watchdog.daemon.control.tick_interval import TICK_S
+from watchdog.daemon.main import Node, allow_many_files
+from watchdog.daemon.net.unix_server import LocalServer
+from watchdog.sidecar import shutdown
+from watchdog.sidecar.child_command import Command
 from watchdog.sidecar.inheritance import fill_closed_streams
-from watchdog.sidecar.launch import read_launch
+from watchdog.sidecar.launch_spec import read_launch
+from watchdog.sidecar.launcher_monitor import Custody
 from watchdog.sidecar.settings import sidecar_settings, spare_state_dir
 from watchdog.sidecar.signals import ENDING, PASSED_ON
 
@@ -114,8 +114,8 @@ async def _for_command(channel: socket.socket) -> None:
         following = spawn(_follow(reader, command, node, tell))
         await custody.run()
         if (outcome := custody.outcome) is not None:
-            tell(outcome=record.EXIT_RETRY if outcome.finding.restart else record.EXIT_FINAL)
-            reasons.leave_for_kubernetes(outcome.reason)
+            tell(outcome=shm_layout.EXIT_RETRY if outcome.finding.restart else shm_layout.EXIT_FINAL)
+            termination_message.leave_for_kubernetes(outcome.reason)
     following.cancel()
     _say_where(node, settings)
     with contextlib.suppress(OSError):
@@ -131,7 +131,7 @@ async def _follow(reader: asyncio.StreamReader, command: Command, node: Node, te
                 command.signalled = True
                 node.roster.note_cancelled()
                 node.alerts.is_abandoned = command.status is not None and message["signalled"] == signal.SIGINT
-                for rank in parting.live_ranks(node) if command.status is not None else ():
+                for rank in shutdown.live_ranks(node) if command.status is not None else ():
                     # They have no launcher left to pass it on.
                     spawn(once_readable(partial(rank.process.send, message["signalled"])))
             if "status" in message:
@@ -184,7 +184,7 @@ async def _for_ranks(path: str) -> None:
         spawn(_note_cancelled(node, signalled))
         while await _is_wanted(node, signalled, patience_s):
             await until(lambda: not node.roster.has_processes, float("inf"), _LOOK_S)
-            await parting.part(node, lambda: signalled.is_set() or node.roster.has_processes)
+            await shutdown.part(node, lambda: signalled.is_set() or node.roster.has_processes)
             patience_s = _NEXT_RANK_S
             if signalled.is_set() and not node.roster.has_processes:
                 break

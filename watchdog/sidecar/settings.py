@@ -5,13 +5,13 @@ import os
 import re
 from collections.abc import Callable, Mapping
 
-from watchdog.core.wire import Address
-from watchdog.daemon.config import ConfigError, Settings, load_settings
-from watchdog.daemon.keys import home_key_file, read_keys
-from watchdog.daemon.paths import default_state_dir, sidecars_folder
-from watchdog.daemon.preflight import check_http
-from watchdog.hook import sockets
-from watchdog.sidecar.launch import candidate_ports
+from watchdog.common import sockets
+from watchdog.core.mesh.wire import Address
+from watchdog.daemon.config.keys import home_key_file, read_keys
+from watchdog.daemon.config.paths import default_state_dir, sidecars_folder
+from watchdog.daemon.config.settings import ConfigError, Settings, load_settings
+from watchdog.daemon.config_check import check_http
+from watchdog.sidecar.launch_spec import candidate_ports
 
 
 def sidecar_settings(

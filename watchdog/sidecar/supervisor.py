@@ -13,9 +13,10 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from watchdog.hook import recorder_settings, sockets
+from watchdog.common import sockets
+from watchdog.common.stderr import say
+from watchdog.hook import recorder_settings
 from watchdog.hook.starter import import_path
-from watchdog.hook.stderr import say
 from watchdog.sidecar import inheritance
 from watchdog.sidecar.signals import ENDING, PASSED_ON, Witness
 

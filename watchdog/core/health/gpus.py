@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from watchdog.core.hardware import SLOW_EVERY, Concern, Gpu, Severity, XidEvent
 from watchdog.core.health import xids
-from watchdog.core.health.ledger import Ledger
+from watchdog.core.health.fault_log import Ledger
 
 POWER_CAP = "power cap"  # Ordinary under load, so it earns no warning.
 THROTTLES = {

@@ -2,7 +2,7 @@
 
 import math
 
-from watchdog.core import words
+from watchdog.core import fmt
 from watchdog.core.limits import variable
 from watchdog.core.samples import Activity
 from watchdog.core.verdicts import Budget, Cause, Culprit, Decision, Finding, Kind
@@ -87,13 +87,13 @@ def judge_node_lost(view: View, graph: Graph) -> Decision | None:
 
 def node_lost(view: View, lost: list[Absence], notes: tuple[str, ...], cause: Cause) -> Finding:
     names = sorted({each.node for each in lost})
-    nodes = f"node{'s' * (len(names) > 1)} {words.some(names, 3)}"
+    nodes = f"node{'s' * (len(names) > 1)} {fmt.some(names, 3)}"
     culprits = {number: Culprit(number, each.node) for each in lost for number in each.ranks}
     front = view.front(view.ranks.values())
     advice = "Check power, kernel log and network there. After a network split, each side names the other."
     return Finding(
         Kind.NODE_LOST,
-        f"{nodes} ({words.ranks(culprits)}) fell silent {words.at_step(front)}, and the job has not moved since",
+        f"{nodes} ({fmt.ranks(culprits)}) fell silent {fmt.at_step(front)}, and the job has not moved since",
         tuple(culprits[number] for number in sorted(culprits)),
         notes=notes,
         advice=advice + f" To wait longer, raise {variable('node_lost')}." * (cause is Cause.TIMEOUT),

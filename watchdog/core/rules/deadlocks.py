@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping
 
 from msgspec.structs import replace
 
-from watchdog.core import mismatches, words
+from watchdog.core import fmt, mismatches
 from watchdog.core.rules.suspects import how_to_allow, minority, only_one, unfinished_exception
 from watchdog.core.samples import Group, RankReport
 from watchdog.core.verdicts import Budget, Decision, Finding, Kind, blame
@@ -48,7 +48,7 @@ def _created_differently(view: View, graph: Graph) -> tuple[frozenset[int], Find
         culprits = _minority_by_groups_created(view.among(graph.waiting - behind), wait.group.name)
         theirs = _named(others[0], wait.group.name)
         notes = [
-            f"for {words.ranks(wait.waiters)}, {title(wait.group)} has {_members(view, wait.group)};"
+            f"for {fmt.ranks(wait.waiters)}, {title(wait.group)} has {_members(view, wait.group)};"
             f" for rank {others[0].rank} "
             + (f"the group of that number has {_members(view, theirs)}" if theirs else "there is no such group"),
             graph.describe(view),
@@ -119,7 +119,7 @@ def _blocks_on_creators(rank: RankReport, creation: Wait, graph: Graph) -> bool:
 
 
 def _members(view: View, group: Group) -> str:
-    return words.ranks(group.members or range(view.world_size))
+    return fmt.ranks(group.members or range(view.world_size))
 
 
 def _mismatch(view: View, graph: Graph) -> tuple[frozenset[int], Finding] | None:
@@ -174,8 +174,8 @@ def _cycle(view: View, graph: Graph) -> tuple[frozenset[int], Finding] | None:
     involved = frozenset().union(*(blocked[index] for index in cycle))
     members = view.among(involved)
     notes = [
-        f"the cycle: {words.ranks(blocked[index])} in {wait.name} for {words.ranks(wait.missing & involved)},"
-        f" in {words.place(wait.issued[min(blocked[index])].site)}"
+        f"the cycle: {fmt.ranks(blocked[index])} in {wait.name} for {fmt.ranks(wait.missing & involved)},"
+        f" in {fmt.place(wait.issued[min(blocked[index])].site)}"
         for index, wait in enumerate(waits)
         if index in cycle
     ]
@@ -192,9 +192,9 @@ def _desync(
     culprits: list[RankReport], members: list[RankReport], problem: str, notes: list[str], advice: str
 ) -> Finding:
     if len(culprits) == 1:
-        problem = f"{words.who(culprits[0])} is out of step {words.at_step(culprits[0])}; {problem}"
+        problem = f"{fmt.who(culprits[0])} is out of step {fmt.at_step(culprits[0])}; {problem}"
     elif culprits:
-        problem = f"{words.ranks(rank.rank for rank in culprits)} are out of step; {problem}"
+        problem = f"{fmt.ranks(rank.rank for rank in culprits)} are out of step; {problem}"
     exceptions = [line for rank in members for line in unfinished_exception(rank)][:2]
     suspects = () if culprits else tuple(rank.rank for rank in members)
     return Finding(Kind.DESYNC, problem, blame(*culprits), suspects, notes=(*exceptions, *notes), advice=advice)

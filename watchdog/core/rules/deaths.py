@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from watchdog.core import nccl_errors, words
+from watchdog.core import fmt, nccl_errors
 from watchdog.core.rules import absences, deadlocks, savers
 from watchdog.core.rules.hardware import gpu_fault
 from watchdog.core.rules.suspects import how_to_allow, only_one, portrait, unfinished_exception, without_spinners
@@ -36,13 +36,13 @@ def own_or_inflicted(rank: RankReport) -> Finding | None:
 
 
 def _own_failure(rank: RankReport) -> Finding | None:
-    subject, culprits = words.who(rank), blame(rank)
+    subject, culprits = fmt.who(rank), blame(rank)
     if rank.abort is not None:
         return Finding(
             Kind.ABORT,
-            f"{subject} called abort() {words.at_step(rank)}",
+            f"{subject} called abort() {fmt.at_step(rank)}",
             culprits,
-            detail=words.printable(rank.abort.reason, 240),
+            detail=fmt.printable(rank.abort.reason, 240),
             cause=Cause.REQUEST,
             restart=rank.abort.restart,
         )
@@ -79,10 +79,10 @@ def _raised(rank: RankReport, cause: Cause) -> Finding:
     assert error is not None
     finding = Finding(
         Kind.CRASH,
-        f"{words.who(rank)} crashed {words.at_step(rank)}",
+        f"{fmt.who(rank)} crashed {fmt.at_step(rank)}",
         blame(rank),
-        detail=words.exception(error),
-        notes=(f"raised in {words.place(error.stack)}",) if error.stack else (),
+        detail=fmt.exception(error),
+        notes=(f"raised in {fmt.place(error.stack)}",) if error.stack else (),
         advice="Its whole traceback is in that rank's own output, and in the details.",
         cause=cause,
     )
@@ -105,7 +105,7 @@ def _died(rank: RankReport, exit: Exit, cause: Cause) -> Finding:
         advice = "Look at the end of that rank's own output: torch aborts a process after an error in CUDA or NCCL."
     else:
         advice = "Look at the end of that rank's own output."
-    headline = f"{words.who(rank)} {words.ending(exit)} {words.at_step(rank)}"
+    headline = f"{fmt.who(rank)} {fmt.ending(exit)} {fmt.at_step(rank)}"
     return Finding(
         Kind.CRASH, headline, blame(rank), advice=advice, cause=cause, cancelled=exit.status in ASKED_TO_LEAVE
     )
@@ -131,7 +131,7 @@ def _after(budget: Budget, state: str, finding: Finding) -> Decision:
 def left_early(ranks: list[RankReport], notes: tuple[str, ...], advice: str, cause: Cause) -> Finding:
     first = ranks[0]
     assert first.exit is not None
-    others = f", as did {words.ranks(rank.rank for rank in ranks[1:])}" if ranks[1:] else ""
+    others = f", as did {fmt.ranks(rank.rank for rank in ranks[1:])}" if ranks[1:] else ""
     kind, when = Kind.LEFT_EARLY, "before the rest had finished"
     mend = "Give every rank the same number of batches and the same reasons to stop."
     if first.thread_error:
@@ -139,7 +139,7 @@ def left_early(ranks: list[RankReport], notes: tuple[str, ...], advice: str, cau
         mend = "Its whole traceback is in that rank's own output."
     return Finding(
         kind,
-        f"{words.who(first)} {words.ending(first.exit)} {words.at_step(first)}{others}, {when}",
+        f"{fmt.who(first)} {fmt.ending(first.exit)} {fmt.at_step(first)}{others}, {when}",
         blame(*ranks),
         notes=(*(unfinished_exception(first) if first.thread_error else ()), *notes),
         advice=f"{mend} {advice}".strip(),
@@ -166,7 +166,7 @@ def judge_victims(view: View, graph: Graph) -> Decision | None:
 
 def _behind_victims(view: View, graph: Graph, victims: list[RankReport]) -> Finding:
     first = max(victims, key=lambda rank: rank.quiet_s)
-    failure = words.exception(first.error) if first.error else "torch aborted it while it waited"
+    failure = fmt.exception(first.error) if first.error else "torch aborted it while it waited"
     note = f"rank {first.rank} failed in communication: {failure}"
     explained = [(rank, found) for rank in victims if (found := nccl_errors.explain(rank, view.hardware))]
     if local := [(rank, found) for rank, found in explained if found.whole_node]:
@@ -193,14 +193,14 @@ def _behind_victims(view: View, graph: Graph, victims: list[RankReport]) -> Find
         return replace(deadlock[1], notes=(*deadlock[1].notes, note))
     if mismatched := [(rank, found) for rank, found in explained if found.blames == "mismatch"]:
         rank, found = mismatched[0]
-        headline = f"{words.who(rank)} and a peer passed tensors of different sizes {words.at_step(rank)}"
+        headline = f"{fmt.who(rank)} and a peer passed tensors of different sizes {fmt.at_step(rank)}"
         return _with_nccl(Finding(Kind.DESYNC, headline, notes=(note,), cause=Cause.INFERRED), found)
     roots = without_spinners([rank for rank in view.live if rank.rank in graph.roots], graph)
     if not graph.roots & view.unseen and (culprits := only_one(roots, lambda _: True)):
         awaited = culprits[0]
         hang = Finding(
             Kind.HANG,
-            f"{words.who(awaited)} hung {words.at_step(awaited)}, until a rank that waited for it gave up",
+            f"{fmt.who(awaited)} hung {fmt.at_step(awaited)}, until a rank that waited for it gave up",
             blame(awaited),
             notes=(*portrait(awaited, working=awaited.activity_age_s < awaited.quiet_s), note),
             advice="If this pause is expected, raise timeout= of init_process_group() and new_group().",
@@ -222,16 +222,16 @@ def _failed_nodes(view: View, failures: list[tuple[RankReport, nccl_errors.Expla
     (first, found), nodes = failures[0], sorted({rank.node for rank, _ in failures})
     assert first.error is not None
     culprits = blame(*(rank for rank in view.ranks.values() if rank.node in nodes))
-    where = f"{words.some(nodes, 3)} ({words.ranks(culprit.rank for culprit in culprits)})"
-    headline = f"NCCL failed on {where} {words.at_step(first)}, for a reason of that node's own"
-    finding = Finding(Kind.CRASH, headline, culprits, detail=words.exception(first.error), cause=Cause.EXCEPTION)
+    where = f"{fmt.some(nodes, 3)} ({fmt.ranks(culprit.rank for culprit in culprits)})"
+    headline = f"NCCL failed on {where} {fmt.at_step(first)}, for a reason of that node's own"
+    finding = Finding(Kind.CRASH, headline, culprits, detail=fmt.exception(first.error), cause=Cause.EXCEPTION)
     return _with_nccl(finding, found)
 
 
 def _unexplained(first: RankReport, suspects: tuple[int, ...], notes: tuple[str, ...]) -> Finding:
     return Finding(
         Kind.CRASH,
-        f"{words.who(first)} failed in communication {words.at_step(first)}, and no rank is seen to be the cause",
+        f"{fmt.who(first)} failed in communication {fmt.at_step(first)}, and no rank is seen to be the cause",
         suspects=suspects,
         notes=notes,
         advice="Check the network between the nodes, and any ranks that no daemon watches.",

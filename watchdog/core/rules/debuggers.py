@@ -1,6 +1,6 @@
 """Ranks that stand in a debugger or at a prompt."""
 
-from watchdog.core import words
+from watchdog.core import fmt
 from watchdog.core.limits import variable
 from watchdog.core.rules.suspects import busy_or_longer_phase
 from watchdog.core.verdicts import Decision, Finding, Kind, blame
@@ -12,16 +12,16 @@ def judge_debugger(view: View) -> Decision | None:
     debugged = [rank for rank in view.live if rank.debugger]
     if not debugged:
         return None
-    summary = f"timers are held: a debugger or a prompt has {words.ranks(rank.rank for rank in debugged)}"
+    summary = f"timers are held: a debugger or a prompt has {fmt.ranks(rank.rank for rank in debugged)}"
     if not all(rank.unattended for rank in debugged):
         return Decision("held", summary)
     first, quiet_s = debugged[0], min(rank.quiet_s for rank in debugged)
     budget = busy_or_longer_phase(view.live, view.limits.busy, quiet_s)
     finding = Finding(
         Kind.HANG,
-        f"{words.who(first)} hung {words.at_step(first)}, in a debugger that has neither a terminal nor a client",
+        f"{fmt.who(first)} hung {fmt.at_step(first)}, in a debugger that has neither a terminal nor a client",
         blame(*debugged),
-        notes=(f"rank {first.rank} stopped in {words.place(first.stack)}",) if first.stack else (),
+        notes=(f"rank {first.rank} stopped in {fmt.place(first.stack)}",) if first.stack else (),
         advice=f"Remove the breakpoint, or set PYTHONBREAKPOINT=0. To wait longer, raise {variable('busy')}.",
     )
     return Decision("held", f"{summary}, with neither a terminal nor a client", finding, budget)

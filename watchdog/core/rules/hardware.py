@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from watchdog.core import words
+from watchdog.core import fmt
 from watchdog.core.hardware import Concern, Severity
 from watchdog.core.samples import RankReport
 from watchdog.core.verdicts import Budget, Cause, Decision, Finding, Kind, blame
@@ -53,8 +53,8 @@ def judge_gpu_standstill(view: View, graph: Graph) -> Decision | None:
         for rank in view.live
     )
     still_s = min(view.gap_s, max(_concern(rank).first_age_s for rank in struck), *work_ages)
-    finding = _fault(struck, Cause.HARDWARE, (f"nothing has completed for {words.duration(still_s)} since",))
-    summary = f"no progress for {words.duration(view.gap_s)}, after a GPU fault on {struck[0].node}"
+    finding = _fault(struck, Cause.HARDWARE, (f"nothing has completed for {fmt.duration(still_s)} since",))
+    summary = f"no progress for {fmt.duration(view.gap_s)}, after a GPU fault on {struck[0].node}"
     return Decision("waiting", summary, finding, Budget("deadlock", limit_s, still_s))
 
 
@@ -99,11 +99,11 @@ def _fault(struck: list[RankReport], cause: Cause, notes: tuple[str, ...] = ()) 
     owners = [rank for rank in struck if rank.gpu and _concern(rank).gpu in ("", rank.gpu.uuids[0])] or struck
     first = min(owners, key=lambda rank: rank.rank)
     concern = _concern(first)
-    subject = words.who(first) if len(owners) == 1 else words.ranks(rank.rank for rank in owners)
-    raised = (f"rank {first.rank} raised {words.exception(first.error)}",) if first.error else ()
+    subject = fmt.who(first) if len(owners) == 1 else fmt.ranks(rank.rank for rank in owners)
+    raised = (f"rank {first.rank} raised {fmt.exception(first.error)}",) if first.error else ()
     return Finding(
         Kind.GPU_FAULT,
-        f"a GPU fault struck {subject} {words.at_step(first)}: on {first.node}, {concern.text}",
+        f"a GPU fault struck {subject} {fmt.at_step(first)}: on {first.node}, {concern.text}",
         blame(*owners),
         notes=(*raised, *notes),
         advice=concern.advice,
@@ -149,7 +149,7 @@ def _with_silent_gpus(finding: Finding, silent: list[RankReport]) -> Finding:
         return finding
     if len(silent) > 1:
         return replace(finding, suspects=tuple(rank.rank for rank in silent))
-    headline = f"{words.who(first)} hung {words.at_step(first)}, and its GPU does not answer"
+    headline = f"{fmt.who(first)} hung {fmt.at_step(first)}, and its GPU does not answer"
     notes = (finding.headline, *finding.notes)
     return replace(finding, headline=headline, culprits=blame(first), suspects=(), notes=notes, sure=False)
 
@@ -167,7 +167,7 @@ def _coinciding(
     """Concerns that arose as the job stopped or later, and grave ones that are older and still hold."""
     ours = {"", *uuids}
     found = [
-        (f"on {node}, {each.text}, {words.duration(each.age_s)} ago", each)
+        (f"on {node}, {each.text}, {fmt.duration(each.age_s)} ago", each)
         for node in sorted(nodes)
         for each in (view.hardware[node].concerns if node in view.hardware else ())
         if each.part == part and each.gpu in ours and each.severity is not Severity.NOTE

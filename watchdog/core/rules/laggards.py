@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from watchdog.core import words
+from watchdog.core import fmt
 from watchdog.core.rules.suspects import how_to_allow, minority, phase_budget, portrait
 from watchdog.core.samples import RankReport
 from watchdog.core.verdicts import Budget, Decision, Finding, Kind, blame
@@ -29,8 +29,8 @@ def judge_laggard(view: View, graph: Graph) -> Decision | None:
     culprits = [rank for rank in behind if budgets[rank.rank].left_s <= budget.left_s + budget.limit_s / 4]
     front = min(view.ranks.values(), key=lambda rank: rank.beat_age_s)
     headline = (
-        f"{words.who(worst)} stopped beating {words.at_step(worst)}, while the rest ran on;"
-        f" rank {front.rank} is {words.at_step(front)}"
+        f"{fmt.who(worst)} stopped beating {fmt.at_step(worst)}, while the rest ran on;"
+        f" rank {front.rank} is {fmt.at_step(front)}"
     )
     finding = Finding(
         Kind.DESYNC if worst.phase is None else Kind.HANG,

@@ -1,7 +1,8 @@
 """Processes that were carried over from an earlier attempt, and never trained in this one."""
 
-from watchdog.core import claims, words
+from watchdog.core import fmt
 from watchdog.core.samples import RankReport
+from watchdog.core.startup import rank_conflicts
 from watchdog.core.verdicts import Cause, Finding, Kind, blame
 from watchdog.core.view import View
 
@@ -16,7 +17,7 @@ def in_place_of(finding: Finding, view: View) -> Finding | None:
         return None
     if not newcomers:
         return finding
-    replaced, left = (words.ranks(rank.rank for rank in ranks) for ranks in (newcomers, leftovers))
+    replaced, left = (fmt.ranks(rank.rank for rank in ranks) for ranks in (newcomers, leftovers))
     headline = f"new processes took the place of {replaced}, and {left} never trained with them"
     return Finding(Kind.LEFT_EARLY, headline, blame(*newcomers), advice=_advice(leftovers))
 
@@ -31,7 +32,7 @@ def displaced(here: tuple[RankReport, ...], view: View) -> Finding | None:
     idle = [rank for rank in certain if rank.quiet_s >= view.limits.stall]
     if not idle or view.paused_s > 0:
         return None
-    headline = f"{words.who(idle[0])} is left over from an earlier attempt, and another process has its place"
+    headline = f"{fmt.who(idle[0])} is left over from an earlier attempt, and another process has its place"
     return Finding(Kind.HANG, headline, blame(*idle), advice=_advice(idle))
 
 
@@ -39,4 +40,4 @@ def _advice(leftovers: list[RankReport]) -> str:
     """Before the first beat, a rank that is started twice looks the same as one that is replaced."""
     if any(rank.beats for rank in leftovers):
         return _ADVICE
-    return f"{_ADVICE} If there was no restart, a rank was started twice. {claims.MEND}"
+    return f"{_ADVICE} If there was no restart, a rank was started twice. {rank_conflicts.MEND}"

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from watchdog.core import words
+from watchdog.core import fmt
 from watchdog.core.rules import absences, deadlocks, deaths
 from watchdog.core.rules.suspects import (
     how_to_allow,
@@ -34,8 +34,8 @@ def judge_stall(view: View, graph: Graph) -> Decision:
     if finding.kind is Kind.TEARDOWN:
         return Decision("finishing", "training has finished, and the ranks are exiting", finding, budget)
     named = [culprit.rank for culprit in finding.culprits] or finding.suspects
-    summary = f"no progress for {words.duration(view.gap_s)}"
-    summary += f", waiting for {words.ranks(named)}" if named and len(named) < view.world_size else ""
+    summary = f"no progress for {fmt.duration(view.gap_s)}"
+    summary += f", waiting for {fmt.ranks(named)}" if named and len(named) < view.world_size else ""
     renewed = budget.name in ("stall", "external") and budget.used_s < min(view.gap_s, budget.limit_s) / 2
     return Decision(
         "waiting", summary, finding, budget, Budget("busy", view.limits.busy, view.gap_s) if renewed else None
@@ -147,7 +147,7 @@ def _finding(view: View, graph: Graph, roots: list[RankReport], unseen: frozense
             notes += portrait(rank, working=_work_age_s(rank) < min(view.limits.stall, rank.quiet_s / 2))
     if unseen:
         silent = ", ".join(sorted(each.node for each in view.absences)[:3])
-        notes.append(f"no daemon watches {words.ranks(unseen)}" + f"; silent: {silent}" * bool(silent))
+        notes.append(f"no daemon watches {fmt.ranks(unseen)}" + f"; silent: {silent}" * bool(silent))
     if not sure:
         reason = "not every wait is visible" if graph.waiting else "no collective is visible"
         notes.append(f"{reason}, so this blame is less sure: it rests on stacks and beats")
@@ -250,17 +250,17 @@ def _headline(
     view: View, graph: Graph, kind: Kind, culprits: list[RankReport], suspects: tuple[int, ...], budget: Budget
 ) -> str:
     inside = f" in {budget.name}" if budget.name.startswith("phase ") else ""
-    gap = words.duration(view.gap_s)
+    gap = fmt.duration(view.gap_s)
     if kind is Kind.TEARDOWN:
-        subject = words.who(culprits[0]) if culprits else words.ranks(suspects or graph.waiting)
+        subject = fmt.who(culprits[0]) if culprits else fmt.ranks(suspects or graph.waiting)
         return f"training had finished, but {subject} did not exit within {gap}"
     if culprits:
         owner = "the GPU of " if culprits[0].rank in graph.stuck_gpus else ""
-        return f"{owner}{words.who(culprits[0])} hung{inside} {words.at_step(culprits[0])}"
+        return f"{owner}{fmt.who(culprits[0])} hung{inside} {fmt.at_step(culprits[0])}"
     if graph.stuck_gpus:
-        return f"no progress{inside} for {gap}, and the GPUs of {words.ranks(suspects)} are behind their peers'"
+        return f"no progress{inside} for {gap}, and the GPUs of {fmt.ranks(suspects)} are behind their peers'"
     if suspects:
-        return f"no progress{inside} for {gap}, and no one rank stands out; suspects: {words.ranks(suspects)}"
+        return f"no progress{inside} for {gap}, and no one rank stands out; suspects: {fmt.ranks(suspects)}"
     if (wait := _shared_wait(graph)) is not None:
         return f"all ranks wait in one collective, {wait.name}, which has not moved for {gap}"
     return f"every rank waits in communication, and nothing has moved for {gap}"
@@ -270,7 +270,7 @@ def _missing_ranks(view: View, advice: str) -> Finding:
     heard = ", ".join(sorted(view.heard)[:8])
     return Finding(
         Kind.STARTUP,
-        f"{words.ranks(view.unseen)} of {view.world_size} never started",
+        f"{fmt.ranks(view.unseen)} of {view.world_size} never started",
         tuple(Culprit(number, None) for number in sorted(view.unseen)),
         notes=(f"no daemon that knows of them was heard; the daemons heard are those of {heard}",),
         advice=f"Check that their launcher ran, and that their daemon has the key and can be reached. {advice}",

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 
-from watchdog.core import words
+from watchdog.core import fmt
 from watchdog.core.limits import variable
 from watchdog.core.samples import Call, RankReport, Stack
 from watchdog.core.verdicts import Budget
@@ -73,7 +73,7 @@ def portrait(rank: RankReport, working: bool = False) -> list[str]:
         doing = "waits for a reply or for I/O"
     else:
         doing = "is working" if working else "is idle"
-    lines = [f"rank {rank.rank} {doing}" + (f" in {words.place(rank.stack)}" if rank.stack else "")]
+    lines = [f"rank {rank.rank} {doing}" + (f" in {fmt.place(rank.stack)}" if rank.stack else "")]
     lines += unfinished_exception(rank)
     if rank.workers:
         lines.append(f"its child processes: {_workers(rank)}")
@@ -82,19 +82,19 @@ def portrait(rank: RankReport, working: bool = False) -> list[str]:
 
 def unfinished_exception(rank: RankReport) -> list[str]:
     if rank.thread_error is not None:
-        where = words.place(rank.thread_error.stack, frames=1)
+        where = fmt.place(rank.thread_error.stack, frames=1)
         return [
-            f"the training thread of rank {rank.rank} died of {words.exception(rank.thread_error)}, raised in {where}"
+            f"the training thread of rank {rank.rank} died of {fmt.exception(rank.thread_error)}, raised in {where}"
         ]
     if rank.in_flight is None:
         return []
-    where = words.place(rank.in_flight.stack, frames=1)
-    return [f"rank {rank.rank} is still handling {words.exception(rank.in_flight)}, raised in {where}"]
+    where = fmt.place(rank.in_flight.stack, frames=1)
+    return [f"rank {rank.rank} is still handling {fmt.exception(rank.in_flight)}, raised in {where}"]
 
 
 def _workers(rank: RankReport) -> str:
     # The odd one first: idle loader workers all wait in the same place.
-    places = [words.place(worker.stack, frames=2) or worker.wait_channel for worker in rank.workers]
+    places = [fmt.place(worker.stack, frames=2) or worker.wait_channel for worker in rank.workers]
     ordered = sorted(zip(rank.workers, places, strict=True), key=lambda pair: places.count(pair[1]))
     shown = [f"pid {worker.pid} {worker.state} in {place or 'the kernel'}" for worker, place in ordered[:3]]
     return "; ".join(shown) + (f"; and {len(ordered) - 3} more" if len(ordered) > 3 else "")

@@ -10,9 +10,9 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from watchdog.core import words
+from watchdog.core import fmt
 from watchdog.core.verdicts import Culprit, blamed_nodes
-from watchdog.daemon.incidents import Incident
+from watchdog.daemon.incidents.incident_files import Incident
 
 _MAX_CULPRITS, _MAX_NOTES = 64, 6
 _TEXT, _NOTE = 600, 300
@@ -79,18 +79,18 @@ def alert_of(incident: Incident) -> Alert:
         kind=incident.kind,
         action=incident.action,
         severity=incident.severity,
-        job=words.printable(incident.job, 200),
-        scheduler_job=words.printable(incident.scheduler_job, 200),
+        job=fmt.printable(incident.job, 200),
+        scheduler_job=fmt.printable(incident.scheduler_job, 200),
         uid=incident.uid,
         attempt=incident.attempt,
         world_size=incident.world_size,
         culprits=incident.culprits[:_MAX_CULPRITS],
         culprit_count=len(incident.culprits),
         culprit_nodes=nodes_blamed(incident)[:_MAX_CULPRITS],
-        headline=words.printable(incident.headline, _TEXT),
-        summary=words.printable(incident.summary, _TEXT),
-        notes=tuple(words.printable(note, _NOTE) for note in incident.notes[:_MAX_NOTES]),
-        next_action=words.printable(advice, _TEXT),
+        headline=fmt.printable(incident.headline, _TEXT),
+        summary=fmt.printable(incident.summary, _TEXT),
+        notes=tuple(fmt.printable(note, _NOTE) for note in incident.notes[:_MAX_NOTES]),
+        next_action=fmt.printable(advice, _TEXT),
         restart=incident.restart,
         node=incident.node,
         time=incident.time,
@@ -101,7 +101,7 @@ def alert_of(incident: Incident) -> Alert:
 
 def user_name(uid: int) -> str:
     try:
-        return words.printable(pwd.getpwuid(uid).pw_name, 64)
+        return fmt.printable(pwd.getpwuid(uid).pw_name, 64)
     except KeyError:
         return str(uid)
 

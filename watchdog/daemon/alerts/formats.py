@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 
 import msgspec
 
-from watchdog.core import words
+from watchdog.core import fmt
 from watchdog.daemon.alerts.alert import Alert, timestamp
-from watchdog.daemon.alerts.targets import Webhook
+from watchdog.daemon.config.alert_targets import Webhook
 
 REFRESH_S = 60  # Of a warning in Alertmanager, which forgets one that is not sent again.
 _WARNING_LASTS_S, _VERDICT_LASTS_S = 5 * REFRESH_S, 3600
@@ -33,7 +33,7 @@ def _lines(alert: Alert) -> list[str]:
     facts = {
         "User": alert.user if alert.job else "",
         "Scheduler job": alert.scheduler_job,
-        "Node": words.some(alert.culprit_nodes, 8),
+        "Node": fmt.some(alert.culprit_nodes, 8),
     }
     lines = [_sentence(alert), ", ".join(f"{name}: {value}" for name, value in facts.items() if value)]
     if alert.status == "firing":
@@ -107,7 +107,7 @@ def _alertmanager(alert: Alert, hook: Webhook, now: float) -> object:
         "job_name": alert.job,
         "user": alert.user if alert.job else "",
         "scheduler_job": alert.scheduler_job,
-        "node": words.some(alert.culprit_nodes, 8) if alert.is_warning or alert.severity == "critical" else "",
+        "node": fmt.some(alert.culprit_nodes, 8) if alert.is_warning or alert.severity == "critical" else "",
     }
     annotations = {
         "summary": _sentence(alert),

@@ -13,13 +13,13 @@ from functools import partial
 from msgspec.structs import replace
 
 from watchdog.core.verdicts import SEVERITIES
-from watchdog.daemon.alerts import sending
+from watchdog.daemon.alerts import transport
 from watchdog.daemon.alerts.alert import user_name
-from watchdog.daemon.alerts.sending import Reply
+from watchdog.daemon.alerts.sender_election import Turn, Turns
 from watchdog.daemon.alerts.spool import Parcel
-from watchdog.daemon.alerts.targets import Command, Target
-from watchdog.daemon.alerts.turns import Turn, Turns
-from watchdog.daemon.background import clock, in_thread, spawn
+from watchdog.daemon.alerts.transport import Reply
+from watchdog.daemon.base.tasks import clock, in_thread, spawn
+from watchdog.daemon.config.alert_targets import Command, Target
 
 log = logging.getLogger(__name__)
 MAX_WAITING = 1000
@@ -194,11 +194,11 @@ class Outbox:
         with contextlib.suppress(asyncio.TimeoutError, OSError):
             name = alert.user or await asyncio.wait_for(in_thread(partial(user_name, alert.uid)), _LOOK_UP_S)
             alert = replace(alert, user=name)
-        call = partial(sending.send, replace(alert, user=alert.user or str(alert.uid)), target)
+        call = partial(transport.send, replace(alert, user=alert.user or str(alert.uid)), target)
         is_command = isinstance(target, Command)
         started = in_thread(call)
         try:  # The call's own limit covers neither a name look-up nor an answer that drips.
-            return await asyncio.wait_for(started, getattr(target, "timeout", 0) + 2 * sending.TIMEOUT_S)
+            return await asyncio.wait_for(started, getattr(target, "timeout", 0) + 2 * transport.TIMEOUT_S)
         except asyncio.TimeoutError:
             return Reply("refused" if is_command else "retry", "it hangs")
         except OSError as error:  # Nothing has been sent or started.

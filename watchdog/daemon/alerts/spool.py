@@ -9,9 +9,9 @@ import time
 import msgspec
 from msgspec import Struct
 
-from watchdog.core.members import Line
+from watchdog.core.mesh.members import Line
 from watchdog.daemon.alerts.alert import Alert
-from watchdog.daemon.files import read_stored, write_whole
+from watchdog.daemon.base.files import read_stored, write_whole
 
 log = logging.getLogger(__name__)
 FORMAT = 1

@@ -1,0 +1,1 @@
+"""Formats the daemon's answers for a terminal."""

@@ -1,0 +1,1 @@
+"""What the hook, the daemon and the commands share. It uses only the standard library."""

@@ -1,0 +1,55 @@
+"""Whom a kill may signal, and when."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from watchdog.core.limits import Limits
+from watchdog.core.processes.command_lines import is_launcher
+from watchdog.core.samples import RankReport
+
+P = TypeVar("P")
+LAUNCHER_DEPTH = 3  # A shell or a wrapper may stand between a launcher and its rank.
+OWN_EXIT_S = 1.0  # A rank that has failed is already leaving, and keeps its own status if it is quick.
+
+
+@dataclass(frozen=True)
+class Target(Generic[P]):
+    """A condemned rank, with those of its processes that still run and that its user could signal."""
+
+    process: P | None
+    descendants: tuple[P, ...] = ()
+    has_exited: bool = False
+    has_failed: bool = False
+
+
+def to_terminate(targets: Iterable[Target[P]], waited_s: float) -> list[P]:
+    """Return who is due for SIGTERM: each rank, and its descendants once it can no longer end them itself."""
+    due: list[P] = []
+    for target in targets:
+        if target.has_exited:
+            due += target.descendants
+        elif target.process is not None and not (target.has_failed and waited_s < OWN_EXIT_S):
+            due.append(target.process)
+    return due
+
+
+def to_kill(targets: Iterable[Target[P]]) -> list[P]:
+    return [each for target in targets for each in (target.process, *target.descendants) if each is not None]
+
+
+def launcher_among(ancestors: Iterable[tuple[P, Sequence[str], bool]]) -> P | None:
+    """Return a rank's launcher, given each near ancestor's command line and whether the rank's user could signal it."""
+    return next((process for process, command, is_owned in ancestors if is_owned and is_launcher(command)), None)
+
+
+def is_protected(rank: RankReport, limits: Limits, ending_s: float) -> bool:
+    """Return whether a kill that began so long ago still waits for this rank to finish a protected phase."""
+    if not rank.alive or rank.phase is None or not rank.phase.protected or rank.error or rank.abort:
+        return False
+    if max(rank.quiet_s, ending_s) >= (rank.phase.budget_s or limits.busy):
+        return False
+    if rank.waiting:
+        return rank.quiet_s < limits.stall
+    idle_s = min(rank.quiet_s, rank.activity_age_s)
+    return idle_s < limits.stall or (rank.outside_age_s < limits.stall and idle_s < limits.external_s)

@@ -1,0 +1,1 @@
+"""Summaries of a job for people: an incident's evidence, and the overview that live views show."""

@@ -1,0 +1,51 @@
+"""Processes that meet at one rendezvous, but claim the same rank or disagree on the world size."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from watchdog.core import fmt
+
+_MAX_CONFLICTS, _MAX_SIZES = 4, 16
+MAX_RANKS = 64
+MEND = (
+    "Start one launcher on each node, with the same counts: under Slurm either srun --ntasks-per-node=1 torchrun,"
+    " or one task for each GPU and no torchrun."
+)
+
+
+class Claim(Struct, frozen=True):
+    member: Annotated[str, Meta(max_length=80)]
+    node: Annotated[str, Meta(max_length=64)]
+    world_size: int
+    ranks: Annotated[tuple[int, ...], Meta(max_length=MAX_RANKS)]
+    age_s: float  # Of the youngest of those processes.
+
+
+class Claims:
+    def __init__(self) -> None:
+        self.conflicts: dict[str, None] = {}
+        self._sizes: dict[int, tuple[Claim, float]] = {}
+        self._slots: dict[tuple[int, int], tuple[Claim, float]] = {}
+
+    def note(self, claim: Claim, now: float) -> None:
+        """An earlier claim conflicts only if it was made while these processes lived, so a restart is none."""
+        since = now - claim.age_s
+        for size, (other, at) in self._sizes.items():
+            if size != claim.world_size and at >= since:
+                low, high = sorted((claim, other), key=lambda each: each.world_size)
+                self.add(f"world sizes differ: {low.world_size} on {low.node}, but {high.world_size} on {high.node}")
+        if claim.world_size not in self._sizes and len(self._sizes) >= _MAX_SIZES:
+            return
+        self._sizes[claim.world_size] = (claim, now)
+        taken = {rank: self._slots.get((claim.world_size, rank), (claim, now)) for rank in claim.ranks}
+        if twice := {
+            rank: other for rank, (other, at) in taken.items() if other.member != claim.member and at >= since
+        }:
+            nodes = " and ".join(sorted({claim.node, *(other.node for other in twice.values())})[:3])
+            self.add(f"duplicate ranks: more than one process is {fmt.ranks(twice)} of {claim.world_size}, on {nodes}")
+        self._slots.update({(claim.world_size, rank): (claim, now) for rank in claim.ranks})
+
+    def add(self, conflict: str) -> None:
+        if len(self.conflicts) < _MAX_CONFLICTS:
+            self.conflicts[conflict] = None

@@ -1,0 +1,1 @@
+"""What a verdict or a warning causes: evidence, messages, the kill and the incident."""

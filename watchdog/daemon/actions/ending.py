@@ -1,0 +1,328 @@
+"""What a node does with a verdict: evidence, the reason on stderr, the kill, and the record.
+
+Each step may fail alone. The kill and the record are tried again until they succeed.
+"""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from watchdog.core.hardware import RasReport
+from watchdog.core.mesh.attempts import Round
+from watchdog.core.mesh.wire import FetchEvidence, Message, Purpose
+from watchdog.core.report import evidence
+from watchdog.core.report.evidence import Evidence
+from watchdog.core.rules.deaths import first_cause
+from watchdog.core.rules.hardware import with_hardware
+from watchdog.core.verdicts import Cause, Finding, Kind, Verdict
+from watchdog.core.view import NodeReport, View
+from watchdog.daemon.actions import gpu_memory_check, nccl_report, stack_dump
+from watchdog.daemon.actions.kill import end_launchers, end_ranks
+from watchdog.daemon.base.tasks import clock, log_failure, may_fail, spawn, until
+from watchdog.daemon.incidents.incident_files import Incident
+from watchdog.daemon.job import roll_call
+from watchdog.daemon.job.job import JobContext
+from watchdog.daemon.ranks import stderr_writer
+from watchdog.daemon.ranks.rank import Rank
+
+log = logging.getLogger(__name__)
+SETTLE_S = 2.0
+_SNAPSHOT_S = 0.1
+_FETCH_TRIES, _FETCH_S_PER_NODE = 3, 0.003
+_SPREAD_S = 0.2  # For the verdict to reach every node, before they are asked what they saw.
+_FLUSH_S = 1.0
+_REASON_S = 0.2
+_STACKS_S = 2.0  # How long the reason on stderr waits for the stacks.
+_RETRY_S, _KILL_AGAIN_S = 0.5, 5.0
+_WORTH_A_RETRY = (Kind.ABORT, Kind.GPU_FAULT, Kind.NODE_LOST, Kind.HANG, Kind.STARTUP)
+_RECORDING = "record an incident"
+_STAY_S = nccl_report.QUERY_S + _FLUSH_S + 1
+
+
+class Dossier(Message, frozen=True):
+    """The issuer's whole account, which does not fit a datagram."""
+
+    tag: str
+    finding: Finding
+    evidence: Evidence
+
+
+class Ending:
+    def __init__(self, job: JobContext, round: Round, view: View | None) -> None:
+        """`view` is the roll call from which this node reached the verdict, if it did."""
+        self.round, self.began = round, clock()
+        self.observed = self.verdict.observe or (job.gossip.observe and self.verdict.finding.kind is not Kind.MANUAL)
+        round.observed = self.observed
+        self.before_kill: NodeReport | None = None
+        self.dossier: Dossier | None = None
+        self._job, self._view = job, view
+        self._incident: Incident | None = None
+        self._told: Finding | None = None
+        self._refined: dict[str, Finding] = {}  # With the stacks that were taken after the verdict, by its tag.
+        self._aftermath: list[str] = []
+        self._launchers_spared = False
+        self._nccl: RasReport | None = None
+        self._tasks = [spawn(self._run())]
+        self._settling: asyncio.Task[None] | None = None
+        self._recording: asyncio.Task[None] | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        assert self.round.verdict is not None
+        return self.round.verdict
+
+    @property
+    def finding(self) -> Finding:
+        return self._refined.get(self.verdict.tag, self.verdict.finding)
+
+    @property
+    def reason(self) -> str:
+        return stderr_writer.compose(f"ending job {self._job.name}", self.finding, self.verdict.attempt.nonce)
+
+    @property
+    def busy(self) -> bool:
+        return any(not task.done() for task in self._tasks)
+
+    @property
+    def killing(self) -> bool:
+        return not self._tasks[0].done()
+
+    async def _run(self) -> None:
+        ranks = self._job.ranks_of(self.round)
+        with may_fail("take the evidence"):
+            self._job.host.hardware.collectors.hasten()
+            await self._take_evidence(ranks)
+        if self.before_kill is None:
+            ranks = self._job.ranks_of(self.round)
+            self.before_kill = NodeReport(self._job.host.node, self._job.limits)
+        self._record()
+        self.revise()
+        self._tasks.append(spawn(self._count()))
+        await self._end(ranks)
+
+    def add(self, rank: Rank) -> None:
+        """A slow starter of the condemned attempt."""
+        if self.before_kill is not None:
+            self._tasks.append(spawn(self._end([rank])))
+
+    async def _take_evidence(self, ranks: list[Rank]) -> None:
+        for rank in ranks:
+            if not rank.has_snapshot():
+                rank.ask(collectives=False)
+        await until(lambda: all(rank.has_answered() for rank in ranks), _SNAPSHOT_S)
+        ranks[:] = self._job.ranks_of(self.round)
+        self.before_kill = self._job.report(self.round)
+        undisturbed = [report for report, rank in zip(self.before_kill.ranks, ranks, strict=True) if not rank.disturbed]
+        # A cause here may have lost the race to its victims' errors.
+        if self.verdict.finding.cause >= Cause.INFERRED and (cause := first_cause(undisturbed)):
+            self._job.gossip.issue(cause, self.round, clock())
+            self._job.send_gossip()
+
+    async def _end(self, ranks: list[Rank]) -> None:
+        if not self.observed:
+            for rank in ranks:
+                with may_fail("mark a rank as condemned"):
+                    rank.mark_condemned()
+        await self._wait_for_stacks(ranks)
+        self._told = self.finding
+        await self._tell(ranks, "would end job" if self.observed else "ending job")
+        finding = self.verdict.finding
+        recoverable = finding.restart and finding.kind in _WORTH_A_RETRY
+        with may_fail("give the ranks the reason"):
+            for rank in ranks:
+                rank.say(type="verdict", text="" if self.observed else self.reason[:4000], recoverable=recoverable)
+            await until(lambda: self.observed or not any(rank.owes_reason() for rank in ranks), _REASON_S)
+        if ranks and not self.observed:
+            await until(self._may_leave, self.began + _STAY_S - clock())
+            await self._kill(ranks)
+            self._tasks += [spawn(self._check_memory(ranks)), spawn(self._kill_survivors(ranks))]
+
+    async def _wait_for_stacks(self, ranks: list[Rank]) -> None:
+        """Wait until the reason is complete. A rank that fails meanwhile stays only a moment to hear it."""
+        sound = [rank for rank in ranks if rank.alive and rank.error is None]
+        left_s = self.began + _STACKS_S + len(self._job.gossip.members.cards) * 2 * _FETCH_S_PER_NODE - clock()
+
+        def is_complete() -> bool:
+            return self.verdict.tag in self._refined or self._may_leave()
+
+        if await until(lambda: is_complete() or any(rank.error or not rank.alive for rank in sound), left_s):
+            await until(is_complete, _REASON_S)
+
+    def _may_leave(self) -> bool:
+        """Return whether the issuer needs the ranks no longer, or cannot be asked."""
+        return not self.verdict.stay or self._settling is None or self._settling.done()
+
+    async def _kill(self, ranks: list[Rank]) -> None:
+        """Run the staged kill, from its start again each time that it fails."""
+        while True:
+            try:
+                aftermath = await end_ranks(ranks, self._job.host, self._allows_restart)
+                break
+            except Exception as error:
+                log_failure("end a job's ranks", error)
+                # A shortage passes, and the ranks' descendants may be left. A bug does not pass.
+                if not isinstance(error, OSError) and not self._living(ranks):
+                    return
+            await asyncio.sleep(_RETRY_S)
+        self._note_aftermath(aftermath)
+
+    async def _kill_survivors(self, ranks: list[Rank]) -> None:
+        while not await until(lambda: not self._living(ranks), _KILL_AGAIN_S):
+            await self._kill(self._living(ranks))
+
+    def _living(self, ranks: list[Rank]) -> list[Rank]:
+        """Return those that live and are still watched. No exit is noticed of one that the job has let go."""
+        return [rank for rank in ranks if rank.alive and self._job.ranks.get(rank.holder) is rank]
+
+    async def _check_memory(self, ranks: list[Rank]) -> None:
+        if any(rank.tenancy.uuids for rank in ranks):
+            with may_fail("check the GPUs' memory"):
+                self._note_aftermath(await gpu_memory_check.still_held(ranks, self._job.host.hardware))
+
+    def _note_aftermath(self, lines: list[str]) -> None:
+        lines = [line for line in lines if line not in self._aftermath]
+        for line in lines:
+            log.warning("job %s: %s", self._job.name, line)
+        if lines:
+            self._aftermath += lines
+            self._record()
+
+    def _allows_restart(self) -> bool:
+        self._launchers_spared = self.verdict.finding.restart
+        return self._launchers_spared
+
+    async def _tell(self, ranks: list[Rank], opening: str) -> None:
+        name = self._job.name + (" (it is only observed)" if self.observed else "")
+        with may_fail("write the reason to a job's stderr"):
+            text = stderr_writer.compose(f"{opening} {name}", self.finding, self.verdict.attempt.nonce)
+            await stderr_writer.tell(ranks, text)
+
+    async def _count(self) -> None:
+        await asyncio.sleep(SETTLE_S)  # A counter cannot be corrected, so it waits for the kind to settle.
+        if self._recording is not None:
+            await self._recording
+        if self._incident is not None:
+            self._job.store.counts[self._incident.kind, self._incident.action] += 1
+
+    def revise(self) -> None:
+        """The verdict is new, or a better one has replaced it."""
+        if self._launchers_spared and not self._allows_restart():
+            self._tasks.append(spawn(_retrying("end a job's launcher", self._end_launchers)))
+        if self.before_kill is not None and (self._settling is None or self._settling.done()):
+            self._settling = spawn(self._settle())
+            self._tasks.append(self._settling)
+
+    def _end_launchers(self) -> None:
+        end_launchers(self._job.ranks_of(self.round))
+
+    async def _settle(self) -> None:
+        settled = None
+        while settled is not (verdict := self.verdict):
+            self._record()
+            await self._tell_better_reason()
+            with may_fail("gather the other nodes' evidence"):
+                is_ours = verdict.issuer == self._job.gossip.id
+                self.dossier = await (self._compile(verdict) if is_ours else self._fetch(verdict))
+            if verdict.stay and self.dossier is not None and self.dossier.tag == verdict.tag:
+                self._refined[verdict.tag] = self.dossier.finding
+            self._record()
+            await self._tell_better_reason()
+            settled = verdict
+
+    async def _tell_better_reason(self) -> None:
+        told, finding = self._told, self.finding
+        if told is not None and (told.kind, told.culprits) != (finding.kind, finding.culprits):
+            self._told = finding
+            await self._tell(self._job.ranks_of(self.round), "a better reason for ending job")
+
+    async def settled_dossier(self) -> Dossier | None:
+        await until(lambda: self.dossier is not None and self.dossier.tag == self.verdict.tag, SETTLE_S)
+        return self.dossier
+
+    async def _compile(self, verdict: Verdict) -> Dossier:
+        view, finding = self._view, verdict.finding
+        if view is None:
+            await asyncio.sleep(_SPREAD_S)
+            others = await roll_call.call_others(self._job, self.round, Purpose.EVIDENCE)
+            view = roll_call.view_of(self._job, [*others.values(), *filter(None, [self.before_kill])])
+            finding = with_hardware(finding, view)
+        elif verdict.stay:
+            if stack_dump.is_wanted(finding, view):
+                with may_fail("take a job's stacks"):
+                    stacked = await stack_dump.with_stacks(self._job, self.round, view)
+                    finding = stack_dump.refined(finding, view, stacked)
+                    view = self._view = stacked
+            self._refined[verdict.tag] = finding
+            self._record()
+            if nccl_report.is_wanted(finding, view, self._job.ranks_of(self.round)) and not (
+                self.observed or self._nccl
+            ):
+                await self._ask_nccl(verdict)
+        return Dossier(verdict.tag, finding, replace(_evidence(view, finding), nccl=self._nccl))
+
+    async def _ask_nccl(self, verdict: Verdict) -> None:
+        """By then every node has taken its evidence, ours is on disk, and of two issuers only one is left."""
+        await asyncio.gather(asyncio.sleep(_SPREAD_S + _SNAPSHOT_S), self._job.store.flush(_FLUSH_S))
+        if verdict is self.verdict:
+            self._nccl = await nccl_report.query(
+                self._job.ranks_of(self.round), self._job.key.world_size, self._job.host
+            )
+
+    async def _fetch(self, verdict: Verdict) -> Dossier | None:
+        gossip = self._job.gossip
+        cards, dossier = gossip.members.cards, None
+        await until(lambda: verdict.issuer in cards, 1)
+        for _ in range(_FETCH_TRIES + verdict.stay * math.ceil(_STAY_S / SETTLE_S)):
+            await asyncio.sleep(gossip.rng.uniform(0, len(cards) * _FETCH_S_PER_NODE))  # Or all would ask at once.
+            if (issuer := cards.get(verdict.issuer)) is None or dossier is not None or verdict is not self.verdict:
+                break
+            request = FetchEvidence(issuer.id, gossip.id, verdict.attempt.nonce)
+            dossier = await self._job.mesh.call(issuer.address, request, Dossier, 2 * SETTLE_S)
+        return dossier
+
+    def _record(self) -> None:
+        """Store the incident as it now stands. If that fails, it is tried again beside the rest of the ending."""
+        try:
+            self._store_incident()
+        except Exception as error:
+            log_failure(_RECORDING, error)
+            if self._recording is None or self._recording.done():
+                self._recording = spawn(_retrying(_RECORDING, self._store_incident))
+                self._tasks.append(self._recording)
+
+    def _store_incident(self) -> None:
+        verdict, before, dossier = self.verdict, self._incident, self.dossier
+        if dossier is None or dossier.tag != verdict.tag:
+            seen_here = self._view or roll_call.view_of(self._job, [self.before_kill] if self.before_kill else [])
+            dossier = Dossier(verdict.tag, self.finding, _evidence(seen_here, self.finding))
+        action = "observed" if self.observed else "killed"
+        incident = self._job.incident(verdict.attempt.nonce, dossier.finding, action, self.round)
+        incident = replace(incident, evidence=dossier.evidence, aftermath=tuple(self._aftermath))
+        if before is not None:
+            aliases = tuple(sorted({*before.aliases, before.id} - {incident.id}))
+            incident = replace(incident, time=before.time, aliases=aliases)
+        if incident != before:
+            self._job.record(incident)
+            self._incident = incident
+        if before is None or (before.id, before.headline) != (incident.id, incident.headline):
+            log.warning("job %s: %s, incident %s: %s", incident.job, incident.kind, incident.id, incident.headline)
+
+
+def _evidence(view: View, finding: Finding) -> Evidence:
+    with may_fail("gather the evidence"):
+        return evidence.gather(view, (culprit.rank for culprit in finding.culprits))
+    return Evidence()
+
+
+async def _retrying(action: str, step: Callable[[], None]) -> None:
+    """Run a step until it raises no OSError."""
+    with may_fail(action):
+        while True:
+            try:
+                return step()
+            except OSError as error:
+                log_failure(action, error)
+            await asyncio.sleep(_RETRY_S)

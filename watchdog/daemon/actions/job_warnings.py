@@ -1,0 +1,62 @@
+"""Warnings: raised by whichever node calls the roll, and told to all the others."""
+
+import logging
+import time
+
+from msgspec.structs import replace
+
+from watchdog.core.mesh.wire import Alarm, Announce, Card
+from watchdog.core.report import evidence
+from watchdog.core.verdicts import Finding
+from watchdog.daemon.base.tasks import may_fail, spawn
+from watchdog.daemon.incidents.incident_files import Incident
+from watchdog.daemon.job import roll_call
+from watchdog.daemon.job.job import JobContext
+from watchdog.daemon.ranks import stderr_writer
+
+log = logging.getLogger(__name__)
+_ANNOUNCE_TIMEOUT_S = 2
+
+
+class Alarms:
+    def __init__(self, job: JobContext) -> None:
+        self._job = job
+        self._open: dict[str, tuple[Alarm, Incident]] = {}
+
+    @property
+    def active(self) -> list[Alarm]:
+        return [alarm for alarm, _ in self._open.values()]
+
+    @property
+    def ids(self) -> tuple[str, ...]:
+        return tuple(sorted(self._open))
+
+    def conclude(self, findings: list[Finding], elsewhere: set[tuple[str, ...]]) -> None:
+        """From our own roll call. A warning of a kind that is already open stays the same incident."""
+        by_kind = {alarm.finding.kind: alarm for alarm in self.active}
+        alarms = tuple(by_kind.get(finding.kind) or Alarm(self._job.gossip.new_name(), finding) for finding in findings)
+        self.adopt(alarms)
+        if elsewhere - {self.ids}:
+            gossip, round = self._job.gossip, self._job.current
+
+            def request(card: Card) -> Announce:
+                return Announce(card.id, gossip.id, gossip.name_for(card.id, round), alarms)
+
+            spawn(roll_call.ask_all(self._job, request, bool, _ANNOUNCE_TIMEOUT_S))
+
+    def adopt(self, alarms: tuple[Alarm, ...]) -> None:
+        job = self._job
+        for resolved in self._open.keys() - {alarm.id for alarm in alarms}:
+            job.record(replace(self._open.pop(resolved)[1], resolved=time.time()))
+        for alarm in alarms:
+            if alarm.id not in self._open:
+                incident = job.incident(alarm.id, alarm.finding, "warned", job.current)
+                with may_fail("take the evidence for a warning"):
+                    here = job.report(job.current)
+                    incident = replace(incident, evidence=evidence.of_hardware({here.node: here.hardware}, here.ranks))
+                self._open[alarm.id] = (alarm, incident)
+                job.record(incident)
+                job.store.counts[incident.kind, incident.action] += 1
+                log.warning("job %s: %s: %s", job.name, incident.kind, incident.headline)
+                text = stderr_writer.compose(f"warning for job {job.name} ({incident.kind})", alarm.finding, alarm.id)
+                spawn(stderr_writer.tell(job.ranks_of(job.current), text))

@@ -1,0 +1,49 @@
+"""The stacks of a condemned job's workers and frozen ranks, and the blame that they refine.
+
+They are taken by signal, which wakes a stopped rank and cuts a native sleep short. So they are taken only after the
+verdict, when nothing can spare the job any more, and the kill waits for them.
+"""
+
+import asyncio
+import dataclasses
+
+from msgspec.structs import replace
+
+from watchdog.core.judge import judge
+from watchdog.core.mesh.attempts import Round
+from watchdog.core.mesh.wire import Purpose
+from watchdog.core.verdicts import Finding, Kind
+from watchdog.core.view import View
+from watchdog.daemon.job import roll_call
+from watchdog.daemon.job.job import JobContext
+
+
+def is_wanted(finding: Finding, view: View | None) -> bool:
+    """Return whether the view lacks stacks that could explain this verdict."""
+    if view is None or finding.kind in (Kind.CRASH, Kind.ABORT, Kind.NODE_LOST):
+        return False
+    return view.has_workers or not all(rank.responsive for rank in view.live)
+
+
+async def with_stacks(job: JobContext, round: Round, view: View) -> View:
+    """Return the view with those stacks. Nothing else is taken from the new reports, since a rank may have woken."""
+    here, others = await asyncio.gather(
+        roll_call.answer_roll(job, round, Purpose.AUTOPSY), roll_call.call_others(job, round, Purpose.AUTOPSY)
+    )
+    later = roll_call.view_of(job, [here, *others.values()]).ranks
+    ranks = dict(view.ranks)
+    for number in ranks.keys() & later.keys():
+        process, stack = ranks[number].process, later[number].stack
+        process = replace(process, stack=stack) if process is not None else None
+        ranks[number] = replace(ranks[number], process=process, workers=later[number].workers)
+    return dataclasses.replace(view, ranks=ranks)
+
+
+def refined(finding: Finding, view: View, stacked: View) -> Finding:
+    """Judge again with the stacks. What was added to the judge's first finding is kept."""
+    first, second = judge(view).verdict, judge(stacked).verdict
+    if first is None or second is None or first.kind is not finding.kind:
+        return finding
+    added = [note for note in finding.notes if note not in first.notes]
+    advice = finding.advice.removesuffix(first.advice) + second.advice
+    return replace(second, notes=(*added, *second.notes), advice=advice, cancelled=finding.cancelled)

@@ -1,0 +1,103 @@
+"""HTTP: read-only and unauthenticated, so it never shows stacks or exception text."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from prometheus_client import CollectorRegistry
+from prometheus_client.exposition import choose_encoder
+
+from watchdog.core.mesh.wire import Address
+from watchdog.daemon.api.commands import ANYBODY, Control
+from watchdog.daemon.api.http_server import HttpServer
+from watchdog.daemon.base.errors import RequestError
+from watchdog.daemon.base.tasks import REST_PER_WORK, spawn
+
+_STATUS_KEPT_S = 0.5  # Each status is a roll call, which strangers must not be able to multiply.
+_PAGE = Path(__file__).with_name("page")
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self';"
+    " connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none';"
+    " require-trusted-types-for 'script'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+
+
+class Web:
+    def __init__(self, control: Control, registry: CollectorRegistry, is_healthy: Callable[[], bool]) -> None:
+        self._control, self._registry, self._is_healthy = control, registry, is_healthy
+        self._status: tuple[float, asyncio.Task[dict[str, Any]]] | None = None
+        self._overview: asyncio.Task[tuple[float, bytes]] | None = None
+        app = web.Application()
+        app.router.add_get("/healthz", self._healthz)
+        app.router.add_get("/metrics", self._metrics)
+        app.router.add_get("/api/v1/status", self._api_status)
+        app.router.add_get("/api/v1/incidents", self._api_incidents)
+        app.router.add_get("/api/v1/overview", self._api_overview)
+        app.router.add_get("/api/v1/node", self._api_node)
+        for file in _PAGE.iterdir():  # Read now, so that an upgrade on the disk cannot pair a new page with old routes.
+            if file.suffix in _TYPES:
+                path = "/" if file.name == "index.html" else f"/page/{file.name}"
+                app.router.add_get(path, partial(_serve, file.read_bytes(), _TYPES[file.suffix]))
+        self._server = HttpServer(app)
+        self._scraping, self._next_scrape_at = asyncio.Lock(), 0.0
+
+    async def start(self, address: Address) -> Address:
+        return await self._server.start(address)
+
+    async def close(self) -> None:
+        await self._server.close()
+
+    async def _healthz(self, request: web.Request) -> web.Response:
+        return web.Response(text="ok\n") if self._is_healthy() else web.Response(status=503, text="not judging\n")
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+        async with self._scraping:  # One at a time, with a rest between, since the same loop judges.
+            await asyncio.sleep(self._next_scrape_at - time.monotonic())
+            if request.transport is None:
+                raise web.HTTPServiceUnavailable  # The client has gone.
+            began = time.thread_time()
+            body = encode(self._registry)
+            self._next_scrape_at = time.monotonic() + min((time.thread_time() - began) * REST_PER_WORK, 1)
+        return web.Response(body=body, headers={"Content-Type": content_type})
+
+    async def _api_status(self, request: web.Request) -> web.Response:
+        if self._status is None or time.monotonic() - self._status[0] > _STATUS_KEPT_S:
+            self._status = (time.monotonic(), spawn(self._control.status(ANYBODY)))
+        return web.json_response(await asyncio.shield(self._status[1]))
+
+    async def _api_incidents(self, request: web.Request) -> web.Response:
+        return web.json_response(self._control.incidents(ANYBODY))
+
+    async def _api_overview(self, request: web.Request) -> web.Response:
+        task = self._overview
+        if task is None or (task.done() and (task.exception() or time.monotonic() > task.result()[0])):
+            task = self._overview = spawn(self._encode_overview())
+        return await _serve((await asyncio.shield(task))[1], "application/json", request)
+
+    async def _encode_overview(self) -> tuple[float, bytes]:
+        """With the time until which it is served."""
+        body = msgspec.json.encode(await self._control.overview(ANYBODY))
+        return time.monotonic() + _STATUS_KEPT_S, body
+
+    async def _api_node(self, request: web.Request) -> web.Response:
+        if not {"job", "name"} <= request.query.keys():
+            raise web.HTTPBadRequest(text="give ?job=ID&name=NODE; api/v1/overview lists both\n")
+        try:
+            found = await self._control.node(request.query["job"], request.query["name"])
+        except RequestError as error:
+            raise web.HTTPNotFound(text=f"{error}\n") from None
+        return await _serve(msgspec.json.encode(found), "application/json", request)
+
+
+async def _serve(body: bytes, content_type: str, request: web.Request) -> web.Response:
+    return web.Response(body=body, content_type=content_type, charset="utf-8", headers=_HEADERS)

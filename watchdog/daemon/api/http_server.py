@@ -1,0 +1,113 @@
+"""The HTTP port's connections: how many there may be, and how long each may stay.
+
+aiohttp limits neither, and the descriptors that idle clients would use up are needed for ranks.
+"""
+
+import asyncio
+import logging
+import resource
+import socket
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
+
+from watchdog.core.mesh.wire import Address
+from watchdog.daemon.base.tasks import spawn
+from watchdog.daemon.net.http_sockets import http_sockets
+
+log = logging.getLogger(__name__)
+MAX_CONNECTIONS = 128
+FIRST_REQUEST_S = 10.0
+NEXT_REQUEST_S = 75.0  # To read an answer and send the next request. Prometheus scrapes every minute by default.
+_MIN_CONNECTIONS, _FILES_PER_CONNECTION = 8, 8
+_BACKLOG = 1024
+_ACCEPT_AGAIN_S = 0.2
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """Return False for aiohttp's traceback about a client that sent rubbish or hung up."""
+    return not (record.exc_info and isinstance(record.exc_info[1], (HttpProcessingError, ConnectionError)))
+
+
+log.addFilter(_is_our_fault)
+
+
+class HttpServer:
+    def __init__(self, app: web.Application) -> None:
+        app.middlewares.append(self._answer)
+        self._runner = web.AppRunner(app, access_log=None, logger=log, shutdown_timeout=0.5)
+        self._listeners: list[socket.socket] = []
+        self._accepting: list[asyncio.Task[None]] = []
+        # The one that has been quiet for longest comes first. One that is being answered has no timer.
+        self._open: dict[asyncio.Transport, asyncio.TimerHandle | None] = {}
+
+    async def start(self, address: Address) -> Address:
+        """Listen, and return the address with the port that was taken. Raises ConfigError."""
+        await self._runner.setup()
+        self._listeners = http_sockets(address, _BACKLOG)
+        self._accepting = [spawn(self._accept(listener)) for listener in self._listeners]
+        return address[0], self._listeners[0].getsockname()[1]
+
+    async def close(self) -> None:
+        for task in self._accepting:
+            task.cancel()
+        await asyncio.gather(*self._accepting, return_exceptions=True)
+        for listener in self._listeners:
+            listener.close()
+        await self._runner.cleanup()
+
+    async def _accept(self, listener: socket.socket) -> None:
+        """Take connections one at a time. asyncio's own server takes a hundred, and logs each that fails."""
+        loop, protocol, failing = asyncio.get_running_loop(), self._runner.server, False
+        assert protocol is not None
+        while True:
+            try:
+                client, _ = await loop.sock_accept(listener)
+                transport, _ = await loop.connect_accepted_socket(protocol, client)
+            except OSError as error:
+                if not failing:
+                    log.error("cannot accept an HTTP client: %s; raise the daemon's limit on open files", error)
+                failing = True
+                await asyncio.sleep(_ACCEPT_AGAIN_S)
+                continue
+            failing = False
+            if transport not in self._open:
+                self._make_room()
+                self._close_after(transport, FIRST_REQUEST_S)
+
+    def _make_room(self) -> None:
+        """Close the longest idle connections, and never refuse the new one, which may be a probe or a scrape."""
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        most = max(_MIN_CONNECTIONS, min(MAX_CONNECTIONS, files // _FILES_PER_CONNECTION))
+        for transport in list(self._open):
+            if transport.is_closing() and not transport.get_write_buffer_size():
+                self._drop(transport)
+        while len(self._open) >= most:
+            idle = (transport for transport, timer in self._open.items() if timer is not None)
+            self._drop(next(idle, None) or next(iter(self._open)))
+
+    def _close_after(self, transport: asyncio.Transport, seconds: float | None) -> None:
+        if (timer := self._open.pop(transport, None)) is not None:
+            timer.cancel()
+        loop = asyncio.get_running_loop()
+        self._open[transport] = None if seconds is None else loop.call_later(seconds, self._drop, transport)
+
+    def _drop(self, transport: asyncio.Transport) -> None:
+        if (timer := self._open.pop(transport)) is not None:
+            timer.cancel()
+        if not transport.is_closing() or transport.get_write_buffer_size():
+            transport.abort()
+
+    @web.middleware
+    async def _answer(
+        self, request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+    ) -> web.StreamResponse:
+        if (transport := request.transport) is None:
+            raise web.HTTPServiceUnavailable  # The client has gone.
+        self._close_after(transport, None)
+        try:
+            return await handler(request)
+        finally:
+            if transport in self._open:
+                self._close_after(transport, NEXT_REQUEST_S)

@@ -1,0 +1,162 @@
+"""A job's entry in `meshdog status`."""
+
+import asyncio
+import logging
+import math
+import time
+from collections import defaultdict
+from typing import Any
+
+import msgspec
+
+from watchdog.core import fmt
+from watchdog.core.hardware import Hardware, is_healthy
+from watchdog.core.judge import judge
+from watchdog.core.mesh.wire import Purpose
+from watchdog.core.report import evidence, overview
+from watchdog.core.samples import RankReport
+from watchdog.core.verdicts import Finding, Kind
+from watchdog.core.view import View
+from watchdog.daemon.base.tasks import REST_PER_WORK, spawn
+from watchdog.daemon.control.hardware_warnings import KINDS
+from watchdog.daemon.control.job_controller import Job
+from watchdog.daemon.job import roll_call
+
+log = logging.getLogger(__name__)
+_STATUS_SPACING_S = 0.05
+_NODES_AT_A_STRETCH = 64
+
+
+class Survey:
+    """Roll calls for `status`. Askers share the next one, so that asking often costs a job's ranks no more."""
+
+    def __init__(self) -> None:
+        self._next: asyncio.Task[dict[str, Any] | None] | None = None
+        self._calling = asyncio.Lock()
+        self._not_before = 0.0
+
+    async def take(self, job: Job) -> dict[str, Any] | None:
+        self._next = self._next or spawn(self._call(job))
+        return await asyncio.shield(self._next)
+
+    async def _call(self, job: Job) -> dict[str, Any] | None:
+        async with self._calling:
+            await asyncio.sleep(self._not_before - time.monotonic())
+            self._next = None
+            try:
+                view = (await roll_call.call_roll(job.context, Purpose.STATUS)).view
+                began = time.monotonic()
+                status = await _status(job, view)
+            except Exception:  # One job must not hide the others.
+                log.exception("internal error in job %s", job.context.name)
+                return None
+            self._not_before = began + max(_STATUS_SPACING_S, (time.monotonic() - began) * (1 + REST_PER_WORK))
+            return status
+
+
+def id_of(job: Job) -> str:
+    return job.context.current.attempt.nonce
+
+
+def _finite(seconds: float) -> float | None:
+    return round(seconds, 2) if math.isfinite(seconds) else None
+
+
+def with_verdict(status: dict[str, Any], job: Job, uid: int) -> dict[str, Any]:
+    """Its summary may quote an exception, which is for the owner and root."""
+    ending = job.endings.get(job.context.current)
+    if ending is None or uid not in (0, job.context.key.uid) or status["id"] != id_of(job):
+        return status
+    return status | {"summary": ending.finding.summary}
+
+
+def heading(job: Job, view: View) -> tuple[dict[str, Any], Finding | None]:
+    """What `status` and the overview both say of a job, and the finding that they point by."""
+    context = job.context
+    decision = judge(view) if view.ranks else None
+    state, summary = (decision.state, decision.summary) if decision else ("starting", "no rank has registered")
+    budget = decision and (decision.outer or decision.budget)
+    alarms = [alarm.finding for alarm in job.alarms.active]
+    if (ending := job.endings.get(context.current)) is not None:
+        summary, budget = ending.finding.headline, None
+        state = "observed" if ending.observed else "ending" if view.live else "ended"
+    warned = any(each.kind is Kind.STALL for each in alarms)
+    suspicion = overview.suspicion(view, decision, warned) if decision else None
+    warnings = [{"kind": each.kind_name, "summary": each.headline} for each in alarms]
+    fields = {
+        "job": context.name,
+        "id": id_of(job),
+        "state": state,
+        "summary": summary,
+        "world_size": context.key.world_size,
+        "ranks_seen": len(view.ranks),
+        "step": max((rank.step for rank in view.ranks.values() if rank.step is not None), default=None),
+        "attempt": context.current.attempt.number,
+        "mode": "observe" if job.gossip.observe else "enforce",
+        "uid": context.key.uid,
+        "scheduler_job": context.scheduler_job,
+        "verdict": ending and ending.verdict.finding.kind_name,
+        "budget": budget
+        and {"name": budget.name, "limit_s": _finite(budget.limit_s), "used_s": _finite(budget.used_s)},
+        "warnings": warnings + _hardware_warnings(view),
+    }
+    return fields, ending.verdict.finding if ending else suspicion
+
+
+async def _status(job: Job, view: View) -> dict[str, Any]:
+    fields, finding = heading(job, view)
+    return fields | {
+        "culprits": msgspec.to_builtins(list(finding.culprits)) if finding else [],
+        "suspects": list(finding.suspects) if finding else [],
+        "nodes": sorted({rank.node for rank in view.ranks.values()}),
+        "silent_nodes": sorted({absence.node for absence in view.absences}),
+        "unseen_ranks": fmt.ranges(view.unseen),
+        "silent_ranks": fmt.ranges(number for absence in view.absences for number in absence.ranks),
+        "ranks": msgspec.to_builtins(evidence.alike_states(view)),
+        "node_details": await _node_details(view),
+    }
+
+
+def _hardware_warnings(view: View) -> list[dict[str, str]]:
+    return [
+        {"kind": KINDS[each.part].value, "summary": f"on {node}, {each.text}"}
+        for node, hardware in sorted(view.hardware.items())
+        for each in hardware.concerns
+        if each.warns
+    ]
+
+
+def hardware_status(hardware: Hardware) -> dict[str, Any]:
+    concerns = [each for each in hardware.concerns if each.warns]
+    return {
+        "gpus": [msgspec.to_builtins(gpu) | {"healthy": is_healthy(gpu, concerns)} for gpu in hardware.gpus],
+        "links": msgspec.to_builtins(hardware.links),
+        "concerns": msgspec.to_builtins(concerns),
+        "collectors": msgspec.to_builtins(hardware.collectors),
+    }
+
+
+async def _node_details(view: View) -> list[dict[str, Any]]:
+    states, by_node = evidence.rank_states(view), defaultdict(list)
+    for rank in view.among(view.ranks):
+        by_node[rank.node].append(rank_details(rank, states[rank.rank]))
+    details = []
+    for node, ranks in sorted(by_node.items()):
+        details.append({"node": node, "ranks": ranks, **hardware_status(view.hardware.get(node, Hardware()))})
+        if len(details) % _NODES_AT_A_STRETCH == 0:
+            await asyncio.sleep(0)  # The same loop judges.
+    return details
+
+
+def rank_details(rank: RankReport, state: str) -> dict[str, Any]:
+    return {
+        "rank": rank.rank,
+        "pid": rank.pid,
+        "alive": rank.alive,
+        "state": state,
+        "step": rank.step,
+        "beat_age_s": _finite(rank.beat_age_s),
+        "collectives": msgspec.to_builtins(rank.counters),
+        "gpus": list(rank.gpu.uuids) if rank.gpu else [],
+        "gpus_sure": bool(rank.gpu and rank.gpu.sure),
+    }

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of jobs: tasks, threads, files, errors and systemd notifications."""

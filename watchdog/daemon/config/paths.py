@@ -1,0 +1,25 @@
+"""Default places, which differ for root and for an ordinary user."""
+
+import os
+
+from watchdog.common.sockets import SYSTEM_SOCKET, user_folder, user_socket
+
+
+def default_socket() -> str:
+    return SYSTEM_SOCKET if os.geteuid() == 0 else user_socket()
+
+
+def default_state_dir() -> str:
+    if os.geteuid() == 0:
+        return "/var/lib/meshdog"
+    home = os.path.expanduser("~")
+    base = os.environ.get("XDG_STATE_HOME") or (f"{home}/.local/state" if os.access(home, os.W_OK) else "")
+    return f"{base}/meshdog" if base else f"{user_folder()}/state"
+
+
+def incident_folder(state_dir: str) -> str:
+    return os.path.join(state_dir, "incidents")
+
+
+def sidecars_folder(state_dir: str) -> str:
+    return os.path.join(state_dir, "nodes")

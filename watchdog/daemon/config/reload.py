@@ -1,0 +1,53 @@
+"""Reading the settings again on SIGHUP. Bad ones change nothing."""
+
+import asyncio
+import dataclasses
+import logging
+from collections.abc import Callable
+
+from watchdog.daemon.base.sd_notify import Notifier
+from watchdog.daemon.base.setup_problems import Troubles
+from watchdog.daemon.base.tasks import NoThread, in_thread
+from watchdog.daemon.config.settings import ConfigError, Settings
+
+log = logging.getLogger(__name__)
+_LIVE = ("mode", "limits", "nccl_ras", "peers", "webhooks", "commands")
+_READ_S = 10
+
+
+class Reloader:
+    def __init__(
+        self, settings: Settings, apply: Callable[[Settings], None], troubles: Troubles, notifier: Notifier
+    ) -> None:
+        self._settings, self._apply, self._troubles, self._notifier = settings, apply, troubles, notifier
+        self._trouble, self.succeeded = "", True
+        self._one_at_a_time = asyncio.Lock()
+
+    async def reload(self, read: Callable[[], Settings]) -> None:
+        async with self._one_at_a_time:
+            self._notifier.tell("RELOADING=1")
+            try:
+                self._adopt(await asyncio.wait_for(in_thread(read), _READ_S))
+            except (ConfigError, asyncio.TimeoutError) as error:
+                self._fail(str(error) or "config: reading it hangs; check its file system")
+            except NoThread as error:
+                self._fail(f"{error.strerror}; reload again")
+            finally:
+                self._notifier.tell("READY=1")
+            self._troubles.clear("reload")  # Only now, since a reminder may come while the file is read.
+            self.remind()
+
+    def _fail(self, why: str) -> None:
+        self._trouble, self.succeeded = f"not reloaded, so the old settings stay: {why}", False
+
+    def _adopt(self, new: Settings) -> None:
+        self._settings = dataclasses.replace(self._settings, **{name: getattr(new, name) for name in _LIVE})
+        self._apply(self._settings)
+        fixed = [name for name, value in vars(new).items() if value != getattr(self._settings, name)]
+        self._trouble = f"{', '.join(fixed)}: changed, but only a restart applies that" if fixed else ""
+        self.succeeded = True
+        log.info("reloaded the settings: mode %s", new.mode)
+
+    def remind(self) -> None:
+        if self._trouble:
+            self._troubles.note("reload", self._trouble)

@@ -1,0 +1,106 @@
+"""`gpu_warning` and `link_warning`. The node that sees the cause raises them, without waiting for a roll call."""
+
+import logging
+import math
+import os
+import secrets
+import time
+from collections.abc import Callable, Collection
+
+from msgspec.structs import replace
+
+from watchdog.core.hardware import Concern, Severity
+from watchdog.core.health.fault_log import Entry
+from watchdog.core.report import evidence
+from watchdog.core.verdicts import Finding, Kind, blame
+from watchdog.daemon.base.tasks import spawn
+from watchdog.daemon.control.job_controller import Job
+from watchdog.daemon.incidents.incident_files import Incident, incident_of
+from watchdog.daemon.incidents.store import Store
+from watchdog.daemon.ranks import stderr_writer
+from watchdog.daemon.ranks.rank import Host, Rank
+
+log = logging.getLogger(__name__)
+KINDS = {"gpu": Kind.GPU_WARNING, "link": Kind.LINK_WARNING}
+
+
+class HardwareAlarms:
+    def __init__(self, host: Host, store: Store, alert: Callable[[Incident], None] = lambda incident: None) -> None:
+        self._host, self._store, self._alert = host, store, alert
+        self._open: dict[Entry, dict[Job | None, Incident | None]] = {}
+
+    def tend(self, jobs: Collection[Job], now: float) -> None:
+        """One incident for each job that a concern touches, or one for the node if it touches none."""
+        entries = self._host.hardware.ledger.entries.values()
+        holding = [each for each in entries if now < each.open_until and each.concern.severity is not Severity.NOTE]
+        for entry in self._open.keys() - set(holding):
+            self._resolve(*self._open.pop(entry).values())
+        for entry in holding:
+            raised = self._open.setdefault(entry, {})
+            for job in [*jobs, None]:
+                if (earlier := raised.get(job)) and _has_become_critical(earlier, entry.concern, job):
+                    self._resolve(raised.pop(job))
+            for job in jobs:
+                if job not in raised and (ranks := _touched(job, entry)):
+                    raised[job] = None if _is_its_verdict(job, entry) else self._raise(entry.concern, job, ranks, now)
+            if not raised:
+                raised[None] = self._raise(entry.concern, None, [], now)
+            for ended in [job for job in raised if job is not None and job not in jobs]:
+                self._resolve(raised.pop(ended))
+                raised.setdefault(None, None)
+
+    def resolve_all(self) -> None:
+        while self._open:
+            self._resolve(*self._open.popitem()[1].values())
+
+    def _resolve(self, *incidents: Incident | None) -> None:
+        for incident in filter(None, incidents):
+            self._record(replace(incident, resolved=time.time()))
+
+    def _record(self, incident: Incident) -> None:
+        self._store.put(incident)
+        self._alert(incident)
+
+    def _raise(self, concern: Concern, job: Job | None, ranks: list[Rank], now: float) -> Incident:
+        node, incident_id = self._host.node, secrets.token_hex(5)
+        users = [rank.report(now) for rank in ranks if rank.tenancy.uuids[:1] == (concern.gpu,)]
+        finding = Finding(KINDS[concern.part], f"on {node}, {concern.text}", blame(*users), advice=concern.advice)
+        finding = replace(finding, infrastructure=_is_critical(concern, ranks))
+        if job is None:
+            incident = incident_of(incident_id, finding, "warned", node, os.geteuid())
+        else:
+            incident = job.context.incident(incident_id, finding, "warned", job.context.current)
+            opening = f"warning for job {incident.job} ({incident.kind})"
+            spawn(stderr_writer.tell(ranks, stderr_writer.compose(opening, finding, incident_id)))
+        state = evidence.of_hardware({node: self._host.hardware.report(now)}, users)
+        self._record(incident := replace(incident, evidence=state))
+        self._store.counts[incident.kind, incident.action] += 1
+        log.warning("%s%s: %s", f"job {incident.job}: " if job else "", incident.kind, incident.headline)
+        return incident
+
+
+def _is_critical(concern: Concern, ranks: list[Rank]) -> bool:
+    if concern.severity is Severity.PROCESS:
+        return any(rank.process.pid in concern.pids for rank in ranks)
+    return concern.severity in (Severity.NODE, Severity.FABRIC)
+
+
+def _has_become_critical(warning: Incident, concern: Concern, job: Job | None) -> bool:
+    """NVML may tell of an Xid first, without the text or the pid that the kernel log then adds."""
+    ranks = job.context.ranks_of(job.context.current) if job is not None else []
+    return warning.severity != "critical" and _is_critical(concern, ranks)
+
+
+def _touched(job: Job, entry: Entry) -> list[Rank]:
+    """Its ranks here, if the concern arose while they ran, or is an earlier one that lasts and is about their GPU."""
+    ranks = [rank for rank in job.context.ranks_of(job.context.current) if rank.alive]
+    arose = any(rank.holder.started_at <= entry.seen_at for rank in ranks)
+    lasts = math.isinf(entry.open_until) or entry.concern.severity is Severity.NODE
+    theirs = not entry.concern.gpu or any(entry.concern.gpu in rank.tenancy.uuids for rank in ranks)
+    return ranks if arose or (lasts and theirs) else []
+
+
+def _is_its_verdict(job: Job, entry: Entry) -> bool:
+    verdict, ranks = job.context.current.verdict, job.context.ranks_of(job.context.current)
+    uses_it = any(entry.concern.gpu in ("", *rank.tenancy.uuids) for rank in ranks)
+    return verdict is not None and verdict.finding.kind is Kind.GPU_FAULT and entry.concern.part == "gpu" and uses_it

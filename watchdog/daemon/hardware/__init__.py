@@ -1,0 +1,1 @@
+"""Runs the node's collectors, and keeps their latest samples."""

@@ -1,0 +1,176 @@
+"""The daemon's incidents. Memory serves at once, and the disk follows, so a bad disk delays no kill."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import os
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+from msgspec.structs import replace
+
+from watchdog.common import sockets
+from watchdog.daemon.base.files import check_writable
+from watchdog.daemon.base.tasks import in_thread, spawn, until
+from watchdog.daemon.config.paths import incident_folder
+from watchdog.daemon.config.settings import ConfigError
+from watchdog.daemon.incidents import incident_files
+from watchdog.daemon.incidents.incident_files import Incident
+
+log = logging.getLogger(__name__)
+KEPT = 1000  # Of verdicts, and as many of warnings, so that warnings never push a verdict out.
+_RETRY_S = 2
+_SPARE_S = 2
+
+
+def check_state_dir(state_dir: str) -> None:
+    """Raise ConfigError unless incidents can be kept there. A disk that has turned read-only since may be mended."""
+    folder = incident_folder(state_dir)
+    try:
+        check_writable(folder)
+    except OSError as error:
+        if error.errno != errno.EROFS or not os.path.isdir(folder):
+            raise _unusable(folder, error) from None
+        log.error("state_dir: %s is on a read-only file system; new incidents are kept in memory", folder)
+
+
+def _unusable(folder: str, error: OSError) -> ConfigError:
+    return ConfigError(f"state_dir: cannot use {folder}: {error.strerror}; choose another with --state-dir")
+
+
+class Store:
+    def __init__(self, state_dir: str, kept: int = KEPT) -> None:
+        self.counts: Counter[tuple[str, str]] = Counter()
+        self.failing = False
+        self.added: set[str] = set()  # Those that it holds and did not find on the disk.
+        self.listeners: list[Callable[[Incident], None]] = []  # Told of each incident, and of each change to it.
+        self._folder, self._kept = incident_folder(state_dir), kept
+        self._unsaved: dict[str, Incident] = {}
+        self._expired: list[str] = []
+        self._saving: asyncio.Task[None] | None = None
+        self._index: dict[str, Incident] = {}
+        self._changed = asyncio.Event()
+        self._spare_copies: dict[str, str] = {}  # By id, the folder of a copy to remove once the incident is saved.
+        check_state_dir(state_dir)
+        try:
+            os.makedirs(self._folder, 0o700, exist_ok=True)
+            self._index = {each.id: each for each in incident_files.read_all(self._folder)}
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise _unusable(self._folder, error) from None
+
+    @property
+    def unsaved(self) -> int:
+        return len(self._unsaved)
+
+    def all(self) -> list[Incident]:
+        return sorted(self._index.values(), key=lambda each: each.time)
+
+    async def whole(self, incident: Incident) -> Incident:
+        """With its evidence."""
+        unsaved = self._unsaved.get(incident.id)
+        return unsaved or await in_thread(partial(incident_files.read_one, self._folder, incident.id)) or incident
+
+    def put(self, incident: Incident) -> None:
+        for alias in incident.aliases:
+            self._drop(alias)
+        self._index[incident.id] = replace(incident, evidence=None)
+        self._unsaved[incident.id] = incident
+        self.added.add(incident.id)
+        alike = [each for each in self.all() if (each.action == "warned") == (incident.action == "warned")]
+        while len(alike) > self._kept:  # From whoever has the most, so that nobody can flush out another's.
+            uid = Counter(each.uid for each in alike).most_common(1)[0][0]
+            self._drop(alike.pop(next(index for index, each in enumerate(alike) if each.uid == uid)).id)
+        self._save_soon()
+        for listener in self.listeners:
+            try:
+                listener(incident)
+            except Exception:  # A kill may be waiting for this call.
+                log.exception("internal error")
+
+    def _drop(self, incident_id: str) -> None:
+        self._unsaved.pop(incident_id, None)
+        self.added.discard(incident_id)
+        if self._index.pop(incident_id, None) is not None:
+            self._expired.append(incident_id)
+
+    def _save_soon(self) -> None:
+        self._changed.set()
+        if self._saving is None or self._saving.done():
+            self._saving = spawn(self._save())
+
+    async def _save(self) -> None:
+        while self._unsaved or self._expired:
+            self._changed.clear()
+            saved = [await self._write(incident_id) for incident_id in list(self._unsaved)]
+            self.failing = not all(saved)
+            if any(saved) or not saved:  # Old files go only while new ones can be written.
+                await self._remove_expired()
+            if self.failing:
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._changed.wait(), _RETRY_S)
+
+    async def _write(self, incident_id: str) -> bool:
+        """Return whether it was saved. One that fails waits for the next pass, and holds up no other."""
+        if (incident := self._unsaved.get(incident_id)) is None:
+            return True
+        try:
+            await in_thread(partial(incident_files.write, self._folder, incident))
+        except Exception as error:  # Not only the disk's: a thread may fail to start.
+            if not self.failing:
+                log.error("cannot save incidents in %s: %s; keeping them in memory", self._folder, error)
+            self.failing = True
+            return False
+        if self._unsaved.get(incident_id) is incident:
+            del self._unsaved[incident_id]
+        if (spare := self._spare_copies.pop(incident_id, None)) is not None:
+            await _remove(spare, incident_id)
+        return True
+
+    async def _remove_expired(self) -> None:
+        replaced = {alias for incident in self._unsaved.values() for alias in incident.aliases}
+        due, self._expired = set(self._expired) - replaced, list(replaced.intersection(self._expired))
+        for incident_id in due:
+            if incident_id not in self._index:
+                await _remove(self._spare_copies.pop(incident_id, self._folder), incident_id)
+
+    async def flush(self, timeout_s: float) -> None:
+        self._changed.set()
+        await until(lambda: self._saving is None or self._saving.done(), timeout_s)
+
+    async def save_elsewhere(self, spare_dir: str) -> bool:
+        """Write the unsaved incidents into another state folder, as the daemon exits. Returns whether that worked."""
+        unsaved = list(self._unsaved.values())
+
+        def write() -> None:
+            os.makedirs(spare_dir, 0o700, exist_ok=True)
+            if not sockets.is_private(spare_dir):
+                raise PermissionError("it is not a private folder")
+            for incident in unsaved:
+                incident_files.write(incident_folder(spare_dir), incident)
+
+        try:
+            await asyncio.wait_for(in_thread(write), _SPARE_S)
+        except (OSError, asyncio.TimeoutError) as error:
+            why = str(error) or "it hangs"
+            log.error("%d incident(s) are lost, since %s cannot be written either: %s", len(unsaved), spare_dir, why)
+            return False
+        return True
+
+    def take_back(self, spare_dir: str) -> None:
+        """Add the incidents that an earlier run left there with `save_elsewhere`."""
+        folder = incident_folder(spare_dir)
+        with contextlib.suppress(OSError):
+            for found in incident_files.read_all(folder) if sockets.is_private(spare_dir) else ():
+                for alias in found.aliases:
+                    self._drop(alias)
+                self._index[found.id], self._spare_copies[found.id] = found, folder
+                self._unsaved[found.id] = incident_files.read_one(folder, found.id) or found
+                self._save_soon()
+
+
+async def _remove(folder: str, incident_id: str) -> None:
+    with contextlib.suppress(OSError):  # No thread could be started. The file is only left over.
+        await in_thread(partial(incident_files.remove, folder, incident_id))

@@ -1,0 +1,1 @@
+"""Prometheus metrics. A scrape reads only what the main loop has already collected."""

@@ -1,0 +1,90 @@
+"""Prometheus metrics of incidents. Each recent one has a series with its id, so that a fleet can count it once."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from watchdog.core import fmt
+from watchdog.core.verdicts import Kind
+from watchdog.daemon.actions.ending import SETTLE_S
+from watchdog.daemon.control.registry import Roster
+from watchdog.daemon.incidents.incident_files import Incident
+from watchdog.daemon.incidents.store import Store
+from watchdog.daemon.metrics.jobs import JOB_WARNINGS, key_of
+
+SHOWN_S = 600
+MAX_SHOWN = 32  # Of verdicts, and as many of warnings.
+_MAX_BLAMED = 8
+_WARNINGS = (*JOB_WARNINGS, Kind.GPU_WARNING, Kind.LINK_WARNING)
+_COUNTED = [
+    (kind.value, action) for kind in Kind for action in (("warned",) if kind in _WARNINGS else ("killed", "observed"))
+]
+_LABELS = ["id", "job_name", "job_key", "kind", "action", "severity", "culprit"]
+
+
+@dataclass
+class _Recent:
+    incident: Incident
+    job_key: str
+    seen_at: float
+
+
+class IncidentMetrics(Collector):
+    def __init__(self, roster: Roster, store: Store) -> None:
+        self._roster, self._store = roster, store
+        self._verdicts: dict[str, _Recent] = {}
+        self._warnings: dict[str, _Recent] = {}
+        store.listeners.append(self._note)
+
+    def _note(self, incident: Incident) -> None:
+        recent = self._warnings if incident.action == "warned" else self._verdicts
+        renamed = [recent.pop(alias) for alias in incident.aliases if alias in recent]
+        before = recent.get(incident.id) or next(iter(renamed), None)
+        if before is not None:
+            recent[incident.id] = _Recent(incident, before.job_key, before.seen_at)
+        elif incident.resolved is None:  # Or it is an old warning that has only now passed.
+            recent[incident.id] = _Recent(incident, self._job_key(incident), time.monotonic())
+        if len(recent) > MAX_SHOWN:
+            del recent[next(iter(recent))]
+
+    def _job_key(self, incident: Incident) -> str:
+        """Found now, since the job may be gone by the next scrape."""
+        wanted = (incident.job, incident.uid)
+        jobs = [job for key, job in self._roster.jobs.items() if (job.context.name, key.uid) == wanted]
+        own = [job for job in jobs if incident.id in job.alarms.ids or job.gossip.attempts.named(incident.id)]
+        return key_of((own or jobs)[0]) if jobs else ""
+
+    def collect(self) -> Iterator[Metric]:
+        counts = CounterMetricFamily("meshdog_incidents", "Incidents on this node.", labels=["kind", "action"])
+        for labels in dict.fromkeys([*_COUNTED, *self._store.counts]):
+            counts.add_metric(labels, self._store.counts[labels])
+        yield counts
+        yield GaugeMetricFamily("meshdog_incidents_unsaved", "Incidents not yet on disk.", self._store.unsaved)
+        yield from self._recent(time.monotonic())
+
+    def _recent(self, now: float) -> Iterator[Metric]:
+        times = GaugeMetricFamily("meshdog_incident_timestamp_seconds", "When a recent incident began.", labels=_LABELS)
+        blamed = GaugeMetricFamily(
+            "meshdog_incident_culprit_info",
+            "A node that a recent verdict blames.",
+            labels=["id", "job_key", "kind", "culprit_node"],
+        )
+        # A series cannot be corrected, so a verdict's waits for its id, kind and culprits to settle.
+        settled = (each for each in self._verdicts.values() if now - each.seen_at >= SETTLE_S)
+        for each in (each for each in (*settled, *self._warnings.values()) if now - each.seen_at < SHOWN_S):
+            incident = each.incident
+            nodes = sorted({fmt.printable(culprit.node, 200) for culprit in incident.culprits if culprit.node})
+            what = (incident.kind, incident.action, incident.severity, _culprit(incident, nodes))
+            times.add_metric([incident.id, fmt.printable(incident.job), each.job_key, *what], incident.time)
+            for node in nodes[:_MAX_BLAMED] if incident.action != "warned" else ():
+                blamed.add_metric([incident.id, each.job_key, incident.kind, node], 1)
+        yield from (times, blamed)
+
+
+def _culprit(incident: Incident, nodes: list[str]) -> str:
+    if not incident.culprits:
+        return "none"
+    return fmt.ranks(each.rank for each in incident.culprits) + f" on {fmt.some(nodes, 3)}" * bool(nodes)

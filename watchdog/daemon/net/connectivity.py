@@ -1,0 +1,103 @@
+"""Trying every pair of nodes on every interface, for `meshdog doctor` and for a job that does not start."""
+
+import asyncio
+import socket
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from collectors import fabric, nccl_conf
+from watchdog.core.mesh.wire import Address, Describe, Echo, Reach
+from watchdog.core.startup import nccl_interface, nccl_network
+from watchdog.core.startup.nccl_network import Check, Facts, Target
+from watchdog.daemon.base.tasks import in_thread
+from watchdog.daemon.net.hosts import machine
+from watchdog.daemon.net.mesh_transport import REACH_TIMEOUT_S, Mesh
+
+MAX_PEERS = 128  # In a larger job, each node tries this many of those after it.
+_CONNECT_S, _TRIES = 1.5, 2
+_OPEN_CALLS = 256
+_LOOKUP_S = 1.0  # For a home directory or a name server, either of which may hang.
+
+
+async def describe(
+    mesh: Mesh,
+    member: str,
+    node: str,
+    variables: dict[str, str],
+    versions: dict[str, str],
+    conf: dict[str, str] | None,
+    own_network: bool = True,
+) -> Facts:
+    port = mesh.address[1] if mesh.listens_everywhere else None
+    facts = Facts(member, node, machine(), port, variables=variables, versions=versions, conf=conf)
+    if not own_network:
+        return facts
+    return replace(
+        facts,
+        addresses=tuple(await in_thread(fabric.read_addresses)),
+        interfaces=tuple(await in_thread(fabric.read_interfaces)),
+        comm_id_address=await _resolve(nccl_interface.comm_id_host(facts.settings)),
+    )
+
+
+async def read_conf(pid: int, uid: int, variables: dict[str, str], versions: dict[str, str]) -> dict[str, str] | None:
+    """Return what that process would find in its nccl.conf files, or None if reading them hangs."""
+    user_file = nccl_interface.user_file(variables, versions.get("NCCL", ""))
+    try:
+        return await asyncio.wait_for(in_thread(lambda: nccl_conf.read(pid, uid, user_file)), _LOOKUP_S)
+    except asyncio.TimeoutError:
+        return None
+
+
+async def _resolve(host: str) -> str:
+    if not host:
+        return ""
+    try:
+        found = await asyncio.wait_for(in_thread(lambda: socket.getaddrinfo(host, None)), _LOOKUP_S)
+    except (OSError, ValueError, asyncio.TimeoutError):
+        return ""
+    return str(found[0][4][0])
+
+
+async def unreachable(mesh: Mesh, me: str, targets: Sequence[Target]) -> tuple[Target, ...]:
+    """That some host answers is not enough: a bridge's address leads back to this one."""
+    turns = asyncio.Semaphore(_OPEN_CALLS)
+
+    async def fails(target: Target) -> bool:
+        async with turns:
+            for _ in range(_TRIES):
+                if await mesh.call((target.address, target.port), Echo(target.member, me, ""), bool, _CONNECT_S):
+                    return False
+        return True
+
+    tried = [target for target in targets if mesh.reaches(target.address)]
+    return tuple(each for each, failed in zip(tried, await asyncio.gather(*map(fails, tried)), strict=True) if failed)
+
+
+async def inspect(mesh: Mesh, here: Facts, others: Mapping[str, Address]) -> list[Check]:
+    turns = asyncio.Semaphore(_OPEN_CALLS)
+
+    async def facts_of(member: str) -> Facts | None:
+        async with turns:
+            return await mesh.call(others[member], Describe(member, here.member, ""), Facts, 2 * _CONNECT_S)
+
+    everybody = [here, *filter(None, await asyncio.gather(*map(facts_of, others)))]
+    machines = nccl_network.machines(everybody)
+    targets = [nccl_network.targets(each) for each in machines]
+
+    async def failures(index: int) -> tuple[Target, ...] | None:
+        peers = (targets[index + 1 :] + targets[:index])[:MAX_PEERS]
+        member, its = machines[index].member, tuple(target for peer in peers for target in peer)
+        if member == here.member:
+            return await unreachable(mesh, member, its)
+        return await mesh.call(others[member], Reach(member, here.member, "", its), tuple[Target, ...], REACH_TIMEOUT_S)
+
+    answers = await asyncio.gather(*map(failures, range(len(machines))))
+    failed = {facts.member: its for facts, its in zip(machines, answers, strict=True) if its is not None}
+    found = nccl_network.connectivity(machines, failed) if machines else []
+    if silent := len(others) + 1 - len(everybody):
+        found.append(
+            Check("network", "problem", f"{here.node} cannot call {silent} node(s) back", "Open meshdog's ports.")
+        )
+    return found + nccl_network.differences(everybody)

@@ -1,0 +1,39 @@
+"""Opening the HTTP port. It is apart from the server, so that checking an address does not import aiohttp."""
+
+import errno
+import socket
+
+from watchdog.core.mesh.wire import Address
+from watchdog.daemon.config.settings import ConfigError
+
+
+def http_sockets(address: Address, backlog: int | None) -> list[socket.socket]:
+    """Return a socket for each of the host's addresses, which with no `backlog` is only bound. Raises ConfigError."""
+    opened: list[socket.socket] = []
+    try:
+        for family, kind, _, _, place in dict.fromkeys(socket.getaddrinfo(*address, type=socket.SOCK_STREAM)):
+            try:
+                opened.append(listener := socket.socket(family, kind))
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                if family == socket.AF_INET6:
+                    listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+                listener.setblocking(False)
+                listener.bind(place)
+                if backlog is not None:
+                    listener.listen(backlog)
+            except OSError as error:
+                if error.errno not in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):
+                    raise
+                missing = error  # As for `localhost` where IPv6 is off.
+                if error.errno == errno.EADDRNOTAVAIL:
+                    opened.pop().close()
+        if not opened:
+            raise missing
+    except (OSError, UnicodeError) as error:
+        for listener in opened:
+            listener.close()
+        reason = getattr(error, "strerror", None) or error
+        raise ConfigError(
+            f"http: cannot listen on {address[0]}:{address[1]}: {reason}; choose another with --http, or off"
+        ) from None
+    return opened

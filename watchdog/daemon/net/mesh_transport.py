@@ -1,0 +1,296 @@
+"""The mesh's sockets: gossip over UDP, and roll calls and evidence over TCP, on one port."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import socket
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
+from functools import lru_cache
+from typing import TypeVar
+
+from watchdog.core.mesh import wire
+from watchdog.core.mesh.reachability import Contacts
+from watchdog.core.mesh.wire import Address, AnyRequest, Gossip, Reach, Refused, Request
+from watchdog.daemon.base.setup_problems import Troubles
+from watchdog.daemon.base.tasks import clock, log_failure, may_fail, spawn
+from watchdog.daemon.config.settings import MESH_PORT, ConfigError
+from watchdog.daemon.net.hosts import is_loopback, is_numeric
+
+T = TypeVar("T")
+MAX_REQUEST_BYTES, MAX_ANSWER_BYTES = 1 << 20, 32 << 20
+MAX_SERVED = 256
+_DATAGRAMS_PER_TURN = _CONNECTIONS_PER_TURN = 64
+_BACKLOG = 1024
+_REST_S = 0.1  # After an error, since the socket stays readable.
+_COMPLAINT_INTERVAL_S = 20
+_CHALLENGE_BYTES = 16
+_SERVE_TIMEOUT_S = 5
+REACH_TIMEOUT_S = 12
+caller: ContextVar[str] = ContextVar("caller")  # The host whose request is being answered.
+COMPLAINTS = {
+    "key": "it is signed with another key; give every node the same key file",
+    "version": "it is from another major version of meshdog; upgrade that node or this one",
+}
+SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.ENOSPC, errno.EIO)  # On this node.
+_UNREACHABLE = (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN, errno.ETIMEDOUT)
+_ACCEPTING = "accept a connection from the mesh"
+_FAILURES = (OSError, EOFError, Refused, asyncio.TimeoutError)
+
+
+class Mesh:
+    def __init__(
+        self, bind: Address | None, keys: list[bytes], keyed: bool, troubles: Troubles, ports: Sequence[int] = ()
+    ) -> None:
+        """With `ports`, it takes the first of them that is free."""
+        self.ports = ports
+        self.on_other_key: Callable[[bytes, Address], None] = lambda packet, address: None
+        self.on_gossip: Callable[[Gossip, Address], None] = lambda message, address: None
+        self.dropped: Counter[str] = Counter()
+        self.keys = keys
+        self.contacts = Contacts()
+        self._troubles = troubles
+        self._unproven: dict[asyncio.StreamWriter, None] = {}
+        self._serving = 0
+        self._complain_at: dict[str, float] = {}
+        everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+        host, port = bind or (everywhere if keyed else "127.0.0.1", MESH_PORT)
+        for each in ports or (port,):
+            try:
+                self._bind(host, each, keyed)
+                return
+            except (OSError, UnicodeError) as error:
+                reason = getattr(error, "strerror", None) or error
+        raise ConfigError(f"bind: cannot listen on {host}:{each}: {reason}; choose another with --bind")
+
+    def _bind(self, host: str, port: int, keyed: bool) -> None:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)
+        family, _, _, _, address = min(found, key=lambda info: info[0] != socket.AF_INET)
+        self._family: socket.AddressFamily = family
+        if not keyed and not is_loopback(str(address[0])):
+            raise ConfigError(
+                f"bind: {host} is beyond loopback, which needs a key; run `meshdog keygen FILE` and give --key-file"
+            )
+        self._tcp = socket.socket(self._family, socket.SOCK_STREAM)
+        self._udp = socket.socket(self._family, socket.SOCK_DGRAM)
+        self._tcp.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        for each in (self._tcp, self._udp):
+            if self._family == socket.AF_INET6:
+                each.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            each.bind(address)
+            each.setblocking(False)
+            address = each.getsockname()
+        self.address: Address = (str(address[0]), int(address[1]))
+
+    @property
+    def listens_everywhere(self) -> bool:
+        return self.address[0] in ("::", "0.0.0.0")
+
+    async def start(self, on_request: Callable[[Request], Awaitable[object]]) -> None:
+        self._on_request = on_request
+        self._tcp.listen(_BACKLOG)
+        # Not asyncio's server, which logs a traceback for each connection that it has no descriptor for.
+        asyncio.get_running_loop().add_reader(self._tcp, self._accept)
+        asyncio.get_running_loop().add_reader(self._udp, self._read_datagrams)
+
+    def release(self) -> None:
+        """Give up the port of a mesh that was never started."""
+        self._tcp.close()
+        self._udp.close()
+
+    def close(self) -> None:
+        for each in (self._udp, self._tcp):
+            if each.fileno() >= 0:
+                asyncio.get_running_loop().remove_reader(each)
+                each.close()
+
+    def _rest(self, listener: socket.socket, on_readable: Callable[[], None]) -> None:
+        """Stop reading a socket for a moment."""
+        loop = asyncio.get_running_loop()
+
+        def resume() -> None:
+            try:
+                if listener.fileno() >= 0:
+                    loop.add_reader(listener, on_readable)
+            except OSError:
+                loop.call_later(_REST_S, resume)
+
+        loop.remove_reader(listener)
+        loop.call_later(_REST_S, resume)
+
+    def reaches(self, host: str) -> bool:
+        """Never a name: `sendto` would look it up on the loop."""
+        if not is_numeric(host) or (is_loopback(self.address[0]) and not is_loopback(host)):
+            return False
+        return self.address[0] == "::" or (":" in host) == (self._family == socket.AF_INET6)
+
+    def is_here(self, host: str) -> bool:
+        """Return whether this is known to be one of this machine's own addresses."""
+        try:
+            return is_numeric(host) and (is_loopback(host) or _is_own_address(host))
+        except OSError:
+            return False
+
+    def _note_error(self, action: str, error: OSError) -> None:
+        if error.errno in SHORTAGES:
+            self.contacts.failed_here_at = clock()
+            log_failure(action, error)
+
+    def send(self, address: Address, message: Gossip) -> None:
+        host, port = address
+        if self.reaches(host):
+            mapped = f"::ffff:{host}" if self._family == socket.AF_INET6 and ":" not in host else host
+            try:
+                self._udp.sendto(wire.seal(message, self.keys), (mapped, port))
+            except OverflowError:
+                pass
+            except OSError as error:
+                self._note_error("send to the mesh", error)
+
+    def _read_datagrams(self) -> None:
+        for _ in range(_DATAGRAMS_PER_TURN):
+            try:
+                packet, source = self._udp.recvfrom(wire.MAX_DATAGRAM + 1)
+            except BlockingIOError:
+                return
+            except OSError as error:
+                self._note_error("read from the mesh", error)
+                self._rest(self._udp, self._read_datagrams)
+                return
+            address = (_unmapped(source[0]), source[1])
+            try:
+                self.on_gossip(wire.unseal(packet, Gossip, self.keys), address)
+            except Refused as refusal:
+                self._count(str(refusal), address[0])
+                if str(refusal) == "key":
+                    self.on_other_key(packet, address)
+            except OSError as error:
+                log_failure("act on a message from the mesh", error)
+
+    def _count(self, reason: str, host: str) -> None:
+        self.dropped[reason] += 1
+        # Sidecars of other users try each other's ports as a matter of course.
+        if reason in COMPLAINTS and not self.ports and clock() >= self._complain_at.get(reason, 0):
+            # One host at a time is named, so that a stranger's noise cannot crowd out other troubles.
+            self._complain_at[reason] = clock() + _COMPLAINT_INTERVAL_S
+            self._troubles.note(reason, f"mesh: dropped a message from {host}: {COMPLAINTS[reason]}")
+
+    async def call(self, address: Address, request: Request, kind: type[T], timeout_s: float) -> T | None:
+        """None if no answer comes in time, or if that is the answer. `contacts` tells what the node's kernel did."""
+        with contextlib.suppress(*_FAILURES):
+            return await asyncio.wait_for(self.exchange(address, request, kind), timeout_s)
+        return None
+
+    async def exchange(self, address: Address, request: Request, kind: type[T]) -> T | None:
+        if not self.reaches(address[0]):
+            raise OSError("out of reach from the bound address")
+        try:
+            reader, writer = await self._connect(address)
+            with contextlib.closing(writer):
+                # Each side's challenge is under the other's signature, so neither can be replayed.
+                ours, theirs = os.urandom(_CHALLENGE_BYTES), await reader.readexactly(_CHALLENGE_BYTES)
+                self.contacts.answered(address, clock())
+                writer.write(ours + _framed(wire.seal(request, self.keys, b"ask" + theirs)))
+                packet = await _read_frame(reader, MAX_ANSWER_BYTES)
+                return wire.unseal(packet, kind | None, self.keys, b"answer" + ours)  # type: ignore[arg-type]
+        except OSError as error:
+            self._note_error("call another node", error)
+            raise
+
+    async def _connect(self, address: Address) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        """Open a connection, and note how the other kernel met it. An error that is not understood is not noted."""
+        began = clock()
+        try:
+            streams = await asyncio.open_connection(*address, flags=socket.AI_NUMERICHOST)
+        except asyncio.CancelledError:
+            self.contacts.gave_up(address, began, clock())
+            raise
+        except OSError as error:
+            if error.errno in (errno.ECONNREFUSED, errno.ECONNRESET):
+                self.contacts.answered(address, clock())
+            elif error.errno in _UNREACHABLE:
+                self.contacts.unreachable(address, began, clock())
+            raise
+        self.contacts.answered(address, clock(), queued=True)
+        return streams
+
+    def _accept(self) -> None:
+        for _ in range(_CONNECTIONS_PER_TURN):
+            try:
+                peer, _ = self._tcp.accept()
+            except (BlockingIOError, ConnectionAbortedError):
+                return
+            except OSError as error:
+                log_failure(_ACCEPTING, error)
+                self._rest(self._tcp, self._accept)
+                return
+            spawn(self._open_and_serve(peer))
+
+    async def _open_and_serve(self, peer: socket.socket) -> None:
+        with may_fail(_ACCEPTING):
+            await self._serve(*await asyncio.open_connection(sock=peer))
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        async def hear() -> tuple[Request, bytes]:
+            ours = os.urandom(_CHALLENGE_BYTES)
+            writer.write(ours)
+            theirs = await reader.readexactly(_CHALLENGE_BYTES)
+            packet = await _read_frame(reader, MAX_REQUEST_BYTES)
+            request: Request = wire.unseal(packet, AnyRequest, self.keys, b"ask" + ours)  # type: ignore[arg-type]
+            self._unproven.pop(writer, None)
+            return request, theirs
+
+        async def answer(request: Request, theirs: bytes) -> None:
+            caller.set(host)
+            writer.write(_framed(wire.seal(await self._on_request(request), self.keys, b"answer" + theirs)))
+            await writer.drain()
+
+        host = _unmapped((writer.get_extra_info("peername") or ("?",))[0])
+        self._serving += 1
+        self._unproven[writer] = None
+        try:
+            if self._serving > MAX_SERVED:  # The oldest that has shown no key goes, so idlers lock nobody out.
+                oldest = next(iter(self._unproven))
+                del self._unproven[oldest]
+                oldest.transport.abort()
+                self._count("busy", host)
+            request, theirs = await asyncio.wait_for(hear(), _SERVE_TIMEOUT_S)
+            timeout_s = REACH_TIMEOUT_S if isinstance(request, Reach) else _SERVE_TIMEOUT_S
+            await asyncio.wait_for(answer(request, theirs), timeout_s)
+        except Refused as refusal:
+            self._count(str(refusal), host)
+            writer.write(_framed(wire.refusal()))
+        except asyncio.IncompleteReadError as error:
+            if error.partial:
+                self._count("malformed", host)
+        except (*_FAILURES, asyncio.CancelledError):
+            writer.transport.abort()
+        finally:
+            self._serving -= 1
+            self._unproven.pop(writer, None)
+            writer.close()
+
+
+@lru_cache(maxsize=16384)
+def _is_own_address(host: str) -> bool:
+    """Ask which address the kernel would send from. Nothing is sent."""
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, MESH_PORT))
+        return bool(probe.getsockname()[0] == host)
+
+
+def _unmapped(host: str) -> str:
+    return host.removeprefix("::ffff:")
+
+
+def _framed(packet: bytes) -> bytes:
+    return len(packet).to_bytes(4, "big") + packet
+
+
+async def _read_frame(reader: asyncio.StreamReader, limit: int) -> bytes:
+    size = int.from_bytes(await reader.readexactly(4), "big")
+    if size > limit:
+        raise Refused("oversized")
+    return await reader.readexactly(size)

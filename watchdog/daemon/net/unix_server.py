@@ -1,0 +1,220 @@
+"""The Unix socket on which hooks and commands reach the daemon."""
+
+import asyncio
+import contextlib
+import errno
+import fcntl
+import logging
+import os
+import socket
+import stat
+from collections import Counter, deque
+from collections.abc import Callable
+
+import msgspec
+
+from collectors.processes import if_present
+from watchdog.common import sockets
+from watchdog.core.fmt import printable
+from watchdog.daemon.base.token_bucket import Allowance
+from watchdog.daemon.config.keys import private_folder
+from watchdog.daemon.config.settings import ConfigError
+from watchdog.daemon.net.unix_messages import AnyLine, Unreadable, decode
+
+log = logging.getLogger(__name__)
+MAX_LINE_BYTES = 4 << 20
+MAX_CONNECTIONS_PER_USER = 1024
+MAX_CONNECTIONS_PER_PROCESS = 32
+_MAX_UNREAD_BYTES = 64 << 20
+_LINES, _BYTES = (64, 10), (32 << 20, 8 << 20)  # At once, and then each second.
+_MAX_FDS = 3
+_SO_PEERPIDFD = 77
+_FIRST_LINE_TIMEOUT_S = 10
+_COMPLAINTS_REMEMBERED = 64
+
+
+class Connection:
+    def __init__(self, peer: socket.socket, server: "LocalServer") -> None:
+        self.pid, self.uid = sockets.peer_credentials(peer)
+        self.on_line: Callable[[AnyLine], None] = lambda line: server.on_first_line(self, line)
+        self.closed = False
+        self._socket, self._server = peer, server
+        self._fds: list[int] = []
+        self._buffer = bytearray()
+        self._lines, self._bytes = Allowance(*_LINES), Allowance(*_BYTES)
+        server.by_user[self.uid] += 1
+        server.by_process[self.pid] += 1
+        self._loop = asyncio.get_running_loop()
+        self._deadline = self._loop.call_later(_FIRST_LINE_TIMEOUT_S, self.close)
+        self._loop.add_reader(peer, self.read)
+
+    def open_pidfd(self) -> int | None:
+        """Return a pidfd of the process that connected, if the kernel can give one."""
+        with if_present():
+            try:
+                return self._socket.getsockopt(socket.SOL_SOCKET, _SO_PEERPIDFD)
+            except OSError as error:
+                if error.errno != errno.ENOPROTOOPT:
+                    raise
+        return None
+
+    def take_fds(self) -> list[int]:
+        fds, self._fds = self._fds, []
+        return fds
+
+    def read(self) -> bool:
+        """Whether there may be more."""
+        if self.closed:
+            return False
+        try:
+            data, fds, _, _ = socket.recv_fds(self._socket, 1 << 18, _MAX_FDS)
+        except BlockingIOError:
+            return False
+        except OSError:
+            data, fds = b"", []
+        self._fds += fds
+        try:
+            self._take(data)
+        except Unreadable as problem:
+            self.refuse(str(problem))
+        if not data:
+            self.close()
+        return not self.closed
+
+    def _take(self, data: bytes) -> None:
+        self._buffer += data
+        self._server.unread[self.uid] += len(data)
+        if len(self._fds) > _MAX_FDS:
+            raise Unreadable("it sent too many descriptors")
+        if not self._bytes.spend(len(data)):
+            raise Unreadable("it sent too much too fast")
+        while b"\n" in data and not self.closed and (end := self._buffer.find(b"\n")) >= 0:
+            line, self._buffer[: end + 1] = bytes(self._buffer[:end]), b""
+            self._server.unread[self.uid] -= end + 1
+            if not self._lines.spend():
+                raise Unreadable("it sent too many messages too fast")
+            self._deadline.cancel()
+            self.on_line(decode(line))
+        if len(self._buffer) > MAX_LINE_BYTES or (self._buffer and self._server.unread[self.uid] > _MAX_UNREAD_BYTES):
+            raise Unreadable(f"it sent a message over {MAX_LINE_BYTES >> 20} MiB, or its user too many unfinished ones")
+
+    def refuse(self, why: str) -> None:
+        self._server.complain(f"dropped pid {self.pid} of uid {self.uid}: {printable(why, 300)}")
+        self.send(type="notice", text=f"the daemon dropped this process: {why}")
+        self.close()
+
+    def send(self, **message: object) -> None:
+        """Never waits. A hook that has stopped reading loses the message."""
+        self._lines.spend(-1)  # An answer that we asked for is no flood.
+        with contextlib.suppress(OSError):
+            self._socket.send(msgspec.json.encode(message) + b"\n", socket.MSG_NOSIGNAL)
+
+    async def answer(self, answer: object) -> None:
+        if not self.closed:
+            with contextlib.suppress(OSError, asyncio.TimeoutError), self._socket.dup() as copy:
+                await asyncio.wait_for(self._loop.sock_sendall(copy, msgspec.json.encode(answer) + b"\n"), 10)
+        self.close()
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._deadline.cancel()
+            self._loop.remove_reader(self._socket)
+            self._socket.close()
+            self._server.by_user[self.uid] -= 1
+            self._server.by_process -= Counter([self.pid])
+            self._server.unread[self.uid] -= len(self._buffer)
+            self._buffer.clear()
+            for fd in self.take_fds():
+                os.close(fd)
+
+
+class LocalServer:
+    def __init__(self, path: str) -> None:
+        self.by_user: Counter[int] = Counter()
+        self.by_process: Counter[int] = Counter()
+        self.unread: Counter[int] = Counter()  # Bytes of unfinished lines, by user.
+        self._complaints = Allowance(10, 0.1)
+        self._logged: deque[str] = deque(maxlen=_COMPLAINTS_REMEMBERED)
+        self._path = path
+        try:
+            self._lock_fd = self._claim()
+            self._listeners = [_listen(path)]
+            # Only root can watch other users' jobs. The kernel says who each client is.
+            os.chmod(path, 0o666 if os.geteuid() == 0 else 0o600)
+        except OSError as error:
+            reason = error.strerror or str(error)
+            raise ConfigError(f"socket: cannot listen on {path}: {reason}; choose another with --socket") from None
+        if path == sockets.SYSTEM_SOCKET:
+            with contextlib.suppress(OSError):
+                self._listeners.append(_listen(sockets.ABSTRACT_SOCKET))
+
+    def _claim(self) -> int:
+        if self._path == sockets.user_socket():
+            private_folder()
+        os.makedirs(os.path.dirname(self._path), 0o755, exist_ok=True)
+        lock_fd = os.open(f"{self._path}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            fcntl.flock(lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(
+                f"socket: another daemon already listens on {self._path}; stop it, or choose another with --socket"
+            ) from None
+        with contextlib.suppress(FileNotFoundError):
+            if not stat.S_ISSOCK(os.lstat(self._path).st_mode):
+                raise FileExistsError(errno.EEXIST, "a file that is not a socket is there")
+            if live := sockets.connect(self._path):
+                live.close()
+                raise OSError(errno.EADDRINUSE, "another program listens there")
+            os.unlink(self._path)
+        return lock_fd
+
+    def start(self, on_first_line: Callable[[Connection, AnyLine], None]) -> None:
+        self.on_first_line = on_first_line
+        for listener in self._listeners:
+            asyncio.get_running_loop().add_reader(listener, self._accept, listener)
+
+    def complain(self, text: str) -> None:
+        """Log a complaint once, so that a client that repeats its fault does not use up the log's rate limit."""
+        if text not in self._logged and self._complaints.spend():
+            self._logged.append(text)
+            log.warning("%s", text)
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            peer, _ = listener.accept()
+        except BlockingIOError:
+            return
+        except OSError as error:
+            log.error("cannot accept a rank: %s; raise the daemon's limit on open files", error.strerror)
+            loop = asyncio.get_running_loop()
+            loop.remove_reader(listener)
+            loop.call_later(1, self.start, self.on_first_line)
+            return
+        peer.setblocking(False)
+        connection = Connection(peer, self)
+        if self.by_user[connection.uid] > MAX_CONNECTIONS_PER_USER:
+            connection.refuse(f"its user has over {MAX_CONNECTIONS_PER_USER} connections on this node")
+        elif connection.pid > 0 and self.by_process[connection.pid] > MAX_CONNECTIONS_PER_PROCESS:
+            connection.refuse(f"it has over {MAX_CONNECTIONS_PER_PROCESS} connections")
+        connection.read()
+
+    def close(self) -> None:
+        for listener in self._listeners:
+            asyncio.get_running_loop().remove_reader(listener)
+            listener.close()
+        with contextlib.suppress(OSError):
+            os.unlink(self._path)
+        os.close(self._lock_fd)
+
+
+def _listen(path: str) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+    try:
+        listener.bind(path)
+    except OSError:
+        listener.close()
+        raise
+    listener.listen(1024)
+    listener.setblocking(False)
+    return listener

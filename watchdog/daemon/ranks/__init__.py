@@ -1,0 +1,1 @@
+"""One watched process: its hook, its resource usage, its GPUs and its exit."""

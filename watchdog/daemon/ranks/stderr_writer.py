@@ -1,0 +1,68 @@
+"""The lines that a person reads on the job's own stderr."""
+
+import contextlib
+import os
+from collections.abc import Iterable
+from functools import partial
+
+from watchdog.core.fmt import printable
+from watchdog.core.verdicts import Finding
+from watchdog.daemon.base.tasks import in_thread, may_fail, spawn, until
+from watchdog.daemon.ranks.rank import Rank
+
+_WRITE_TIMEOUT_S = 0.1
+_MAX_WRITES_PER_USER = 256
+_MAX_BACKLOG_BYTES = 16384
+_WRITING = "write to a job's stderr"
+_backlogs: dict[tuple[int, str], bytes] = {}  # By uid and file, for each stderr with a write under way.
+
+
+def compose(opening: str, finding: Finding, incident: str) -> str:
+    lines = [*finding.notes, finding.advice, f"Details: meshdog explain {incident}"]
+    body = "".join(f"  {printable(line)}\n" for line in lines if line)
+    return f"meshdog: {printable(f'{opening}: {finding.summary}').rstrip('.')}.\n{body}"
+
+
+async def tell(ranks: Iterable[Rank], text: str) -> None:
+    """Once for each distinct stderr, after what it is still being told. One that blocks is not waited for."""
+    targets: dict[tuple[int, str], int] = {}
+    for rank in ranks:
+        if rank.stderr_fd is not None:
+            with may_fail(_WRITING):
+                # Unlike fstat, readlink never waits on the file's own file system.
+                targets[rank.uid, os.readlink(f"/proc/self/fd/{rank.stderr_fd}")] = rank.stderr_fd
+    for target, fd in targets.items():
+        if target in _backlogs:
+            _backlogs[target] += text.encode() if len(_backlogs[target]) < _MAX_BACKLOG_BYTES else b""
+        elif sum(uid == target[0] for uid, _ in _backlogs) < _MAX_WRITES_PER_USER:
+            with may_fail(_WRITING):
+                spawn(_drain(target, os.dup(fd)))
+                _backlogs[target] = text.encode()
+    await until(lambda: _backlogs.keys().isdisjoint(targets), _WRITE_TIMEOUT_S)
+
+
+async def _drain(target: tuple[int, str], fd: int) -> None:
+    try:
+        with may_fail(_WRITING):
+            while data := _backlogs[target]:
+                _backlogs[target] = b""
+                copy = os.dup(fd)
+                try:
+                    await in_thread(partial(_write, copy, target[1], data))
+                except OSError:  # No thread started, so none will close it.
+                    os.close(copy)
+                    raise
+    finally:
+        del _backlogs[target]
+        os.close(fd)
+
+
+def _write(fd: int, target: str, data: bytes) -> None:
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        stack.callback(os.close, fd)
+        # The hook hands over a pipe as a mere path. Only a nameless one is opened, never a named file.
+        if target.startswith("pipe:"):
+            with contextlib.suppress(PermissionError):
+                fd = os.open(f"/proc/self/fd/{fd}", os.O_WRONLY | os.O_NONBLOCK)
+                stack.callback(os.close, fd)
+        os.write(fd, data)
