@@ -127,8 +127,8 @@ class Meshdog(Contender):
 
 class Nvrx(Contender):
     def lacks(self, bed: Testbed) -> str:
-        mend = "`pip install nvidia-resiliency-ext` beside torch in another environment, and give --nvrx-python"
-        return "" if bed.nvrx_help else f"{bed.nvrx_python} cannot import it; {mend}"
+        fix = "`pip install nvidia-resiliency-ext` beside torch in another environment, and give --nvrx-python"
+        return "" if bed.nvrx_help else f"{bed.nvrx_python} cannot import it; {fix}"
 
     def prepare(self, bed: Testbed) -> dict[str, str]:
         if not bed.cold:

@@ -7,7 +7,7 @@ import socket
 import psutil
 
 from collectors.processes import read_text
-from watchdog.core.hardware import PORT_ERRORS, Absent, InterfaceAddress, Link
+from watchdog.core.hardware import PORT_ERRORS, Absent, IbPort, InterfaceAddress
 
 _COUNTERS = {
     "counters": (*PORT_ERRORS, "port_xmit_wait"),
@@ -25,7 +25,7 @@ _COUNTERS = {
 _MAX_LINKS, _MAX_ADDRESSES, _MAX_INTERFACE_ADDRESSES = 64, 32, 128
 
 
-def read_links(root: str) -> list[Link]:
+def read_links(root: str) -> list[IbPort]:
     try:
         devices = sorted(os.listdir(root))
     except FileNotFoundError:
@@ -41,10 +41,10 @@ def _listing(folder: str) -> list[str]:
         return []
 
 
-def _read_port(name: str, folder: str) -> Link:
+def _read_port(name: str, folder: str) -> IbPort:
     texts = {each: read_text(f"{folder}/{kind}/{each}").strip() for kind, names in _COUNTERS.items() for each in names}
     rate = read_text(f"{folder}/rate").partition(" ")[0]
-    return Link(
+    return IbPort(
         name,
         state=_state(f"{folder}/state"),
         physical_state=_state(f"{folder}/phys_state"),

@@ -46,7 +46,7 @@ class ProcessTable:
         return [Process(s.pid, s.started) for s in stats if s and s.parent == parent.pid and parent.stat()]
 
 
-class Family:
+class ProcessTree:
     def __init__(self, head: Process, table: ProcessTable, strangers: Container[Process]) -> None:
         """`strangers` are ranks in their own right: under Lightning, rank 0 is the parent of the rest."""
         self.head = head

@@ -81,8 +81,8 @@ class KernelLog:
         try:
             fd = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC)
         except OSError as error:
-            mend = "; it takes root or CAP_SYSLOG" if error.errno in (errno.EPERM, errno.EACCES) else ""
-            raise Absent(f"cannot read {self._path}: {error.strerror}{mend}") from None
+            fix = "; it takes root or CAP_SYSLOG" if error.errno in (errno.EPERM, errno.EACCES) else ""
+            raise Absent(f"cannot read {self._path}: {error.strerror}{fix}") from None
         try:
             os.lseek(fd, 0, os.SEEK_END)
             self._is_device = stat.S_ISCHR(os.fstat(fd).st_mode)

@@ -148,8 +148,8 @@ def test_a_protected_checkpoint_is_whole_before_its_rank_is_ended(gloo, ends):
     """
     job, _ = ends(gloo, body, "crash", [3])
     assert job.read("checkpoint").endswith("whole")
-    aftermath = job.wait(lambda: job.nodes[1].verdicts(job)[0]["aftermath"], "the aftermath")
-    assert aftermath == ["rank 2 was interrupted in phase upload"]
+    kill_notes = job.wait(lambda: job.nodes[1].verdicts(job)[0]["aftermath"], "the aftermath")
+    assert kill_notes == ["rank 2 was interrupted in phase upload"]
 
 
 def test_stubborn_ranks_and_their_children_go_after_grace_and_none_exits_0(gloo, plain, ends):

@@ -11,7 +11,7 @@ from harness.sidecars import RUN, Launch
 from harness.slurm import Slurm, needs_slurm
 
 PAIR = "n1 cannot reach n2 on eth0 (10.0.0.3)"
-MEND = "Set NCCL_SOCKET_IFNAME=eth1"
+FIX = "Set NCCL_SOCKET_IFNAME=eth1"
 
 
 def checks(folder, *flags, **env):
@@ -62,7 +62,7 @@ def test_the_pair_that_cannot_connect_and_the_interface_that_works_are_named(fol
     assert launch.statuses() == [1] * 3
     for index in range(3):
         assert PAIR in launch.log(index)
-        assert MEND in launch.log(index)
+        assert FIX in launch.log(index)
         assert "NCCL_ALGO differs: Tree on n2; not set on n0, n1" in launch.log(index)
     assert "n0 cannot reach" not in launch.log()
     mended = on_each(Launch(folder, NCCL_SOCKET_IFNAME="eth1"), islands, *doctor)
@@ -77,7 +77,7 @@ def test_a_job_that_does_not_start_gets_the_same_explanation(folder):
     on_each(launch, two_networks(folder), *RUN, sys.executable, "train.py", env=lambda index: place | {"RANK": index})
     incident = launch.assert_ended("startup", [])
     assert PAIR in incident["notes"]
-    assert MEND in incident["advice"]
+    assert FIX in incident["advice"]
     assert all(PAIR in launch.log(index) for index in range(3))
 
 

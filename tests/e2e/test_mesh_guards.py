@@ -38,9 +38,9 @@ def test_spoilt_and_replayed_packets_are_dropped_and_counted_also_after_a_restar
         greeting = wire.unseal(peer.recv(2000), wire.Gossip, keys)
 
         def message(seq, **fields):
-            card = wire.Card("peer", 1, "elsewhere", ((1, 1),), True)
+            card = wire.Member("peer", 1, "elsewhere", ((1, 1),), True)
             return wire.Gossip(
-                greeting.job, card, greeting.card.id, seq, 0, greeting.attempt, hosts=greeting.hosts, **fields
+                greeting.job, card, greeting.sender.id, seq, 0, greeting.attempt, hosts=greeting.hosts, **fields
             )
 
         def assert_dropped(packet, reason):

@@ -52,7 +52,7 @@ def test_each_side_of_a_split_ends_its_ranks_and_names_the_other(cable, job, con
     left, right = job.verdict("node_lost", [2, 3], on=job.nodes[:1]), job.verdict("node_lost", [0, 1], on=job.nodes[1:])
     assert left["id"] == right["id"]
     assert len(control.running()) == 4
-    cable.mend()
+    cable.fix()
     job.verdict("node_lost", [0, 1])
 
 
@@ -68,7 +68,7 @@ def test_a_job_outlives_a_cut_between_its_daemons_and_a_later_hang_is_caught(cab
         job.wait(lambda node=node: node.warnings(job, "unwatched"), "the warning")
         job.wait(lambda node=node: "or port 7947 is blocked" in node.troubles(), "the trouble", interval=0.2)
     assert len(job.running()) == 4
-    cable.mend()
+    cable.fix()
     job.watched(0), job.watched(1)
     job.touch("hang")
     job.assert_ended("hang", [3])
@@ -81,7 +81,7 @@ def test_a_blocked_port_is_named_in_the_log_and_in_status_until_it_is_opened(cab
     expected = f"its {protocol.upper()} port 7947 is blocked"
     node = job.wait(lambda: next((each for each in job.nodes if expected in each.log), None), "the log", interval=0.2)
     assert expected in node.run("status").stdout
-    cable.mend()
+    cable.fix()
     job.watched(0), job.watched(1)
     job.wait(lambda: not node.troubles(), "the trouble to clear", interval=0.2)
 

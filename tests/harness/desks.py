@@ -9,14 +9,14 @@ from msgspec.structs import replace
 
 from harness.processes import free_port
 from harness.receivers import TOKEN, Receiver
-from watchdog.core.mesh.members import Line
+from watchdog.core.mesh.members import SenderOrder
 from watchdog.daemon.alerts import dispatcher, outbox, sender_election
-from watchdog.daemon.alerts.dispatcher import Desk
-from watchdog.daemon.base.setup_problems import Troubles
+from watchdog.daemon.alerts.dispatcher import Dispatcher
+from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import until
 from watchdog.daemon.config.settings import load_settings
 from watchdog.daemon.incidents.incident_files import Incident
-from watchdog.daemon.net.mesh_transport import Mesh
+from watchdog.daemon.net.mesh_transport import MeshTransport
 
 
 @pytest.fixture(name="receiver")
@@ -53,8 +53,8 @@ def warning(number=1, **fields):
 class Site:
     def __init__(self, folder, name, line=()):
         self.name, self.folder, self.history, self._line = name, folder, {}, line
-        self.mesh = Mesh(("127.0.0.1", free_port()), [b"k" * 16], True, Troubles())
-        self.desk = Desk(str(folder / name), self.mesh, lambda: list(self.history.values()))
+        self.mesh = MeshTransport(("127.0.0.1", free_port()), [b"k" * 16], True, SetupProblems())
+        self.desk = Dispatcher(str(folder / name), self.mesh, lambda: list(self.history.values()))
 
     async def start(self, config):
         await self.mesh.start(self.desk.turns.serve)
@@ -70,7 +70,7 @@ class Site:
         others = tuple(each.mesh.address for each in self._line if each is not self)
         place = position if position is not None else self._line.index(self) if others else 0
         self.history[incident.id] = incident = replace(incident, node=self.name)
-        self.desk.tell(incident, lambda: Line(place, others))
+        self.desk.tell(incident, lambda: SenderOrder(place, others))
 
     def count(self, outcome):
         return sum(count for (_, each), count in self.desk.outbox.outcomes.items() if each == outcome)

@@ -4,7 +4,7 @@ import random
 from collections import Counter
 
 from watchdog.core.mesh import wire
-from watchdog.core.mesh.attempts import Holder
+from watchdog.core.mesh.attempts import Assignment
 from watchdog.core.mesh.gossip import JobGossip
 from watchdog.core.verdicts import Cause, Culprit, Finding, Kind
 
@@ -25,16 +25,16 @@ class Network:
         if name not in self.nodes:
             self.nodes[name] = JobGossip("job", self.size, str(name), random.Random(self.rng.random()), self.now)
             self.nodes[name].seeds = [("host", 0)]
-        holder = Holder(slot, self.now - age)
-        assert self.nodes[name].seat(holder, self.now)
+        assignment = Assignment(slot, self.now - age)
+        assert self.nodes[name].assign(assignment, self.now)
         self.nodes[name].greet(self.now)
-        return holder
+        return assignment
 
     def start_all(self):
         return [self.start(slot, slot) for slot in range(self.size)]
 
-    def end(self, name, holder):
-        self.nodes[name].attempts.exited(holder, self.now)
+    def end(self, name, assignment):
+        self.nodes[name].attempts.exited(assignment, self.now)
 
     def issue(self, name, finding):
         self.nodes[name].issue(finding, self.nodes[name].attempts.current, self.now)

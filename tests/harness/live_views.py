@@ -18,13 +18,13 @@ import pytest
 
 from harness.daemons import MESHDOG
 from harness.processes import clean_env, wait_for
-from watchdog.core.hardware import Concern, Gpu, GpuUse, Hardware, Link, Reading, Severity
+from watchdog.core.hardware import Fault, Gpu, GpuUse, Hardware, IbPort, Reading, Severity
 from watchdog.core.samples import Collective, Counters, Group, RankReport, Snapshot
-from watchdog.core.verdicts import Attempt
+from watchdog.core.verdicts import AttemptId
 from watchdog.core.view import Absence, View
-from watchdog.daemon.api.commands import Control
-from watchdog.daemon.api.http_routes import Web
-from watchdog.daemon.base.setup_problems import Troubles
+from watchdog.daemon.api.commands import Commands
+from watchdog.daemon.api.http_routes import HttpRoutes
+from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.incidents.store import Store
 from watchdog.daemon.job import roll_call
 
@@ -148,7 +148,7 @@ def large_view(size=16384, hung=9137, silent=(), unseen=(), hot=None):
         )
     )
     quiet_s = 0.1 if hung is None else 47
-    ages = dict.fromkeys(("quiet_s", "beat_age_s", "stride_age_s"), quiet_s)
+    ages = dict.fromkeys(("quiet_s", "beat_age_s", "synced_age_s"), quiet_s)
     ranks, gpus = {}, {}
     for rank in sorted(set(range(size)) - {*silent, *unseen}):
         waits = hung not in (None, rank)
@@ -167,38 +167,38 @@ def large_view(size=16384, hung=9137, silent=(), unseen=(), hot=None):
         )
         gpu = Gpu(rank % 8, f"GPU-{rank:036}", "Stand-in H100", readings=idle if rank == hung else busy)
         gpus.setdefault(node_of(rank), []).append(gpu)
-    links = tuple(Link(f"mlx5_{index}:1", "active", rate_gbps=400) for index in range(8))
-    concerns = {}
+    links = tuple(IbPort(f"mlx5_{index}:1", "active", rate_gbps=400) for index in range(8))
+    faults = {}
     if hot is not None:
         text = f"GPU {hot % 8} is slowed by heat"
-        concerns[node_of(hot)] = (Concern("gpu", Severity.WARNING, text, gpu=f"GPU-{hot:036}"),)
-    hardware = {node: Hardware(concerns.get(node, ()), tuple(its), links) for node, its in gpus.items()}
+        faults[node_of(hot)] = (Fault("gpu", Severity.WARNING, text, gpu=f"GPU-{hot:036}"),)
+    hardware = {node: Hardware(faults.get(node, ()), tuple(its), links) for node, its in gpus.items()}
     absences = (Absence(node_of(silent[0]), tuple(silent)),) if silent else ()
     return View(size, ranks, absences=absences, hardware=hardware)
 
 
 class MadeUpJob:
     def __init__(self, view, name):
-        current = mock.Mock(attempt=Attempt(1, "0123456789"), verdict=None)
+        current = mock.Mock(id=AttemptId(1, "0123456789"), verdict=None)
         key = SimpleNamespace(world_size=view.world_size, uid=1207)
         self.context = SimpleNamespace(name=name, key=key, current=current, scheduler_job="881204")
         self.gossip = SimpleNamespace(observe=False, paused_until=0)
-        self.alarms, self.endings = SimpleNamespace(active=[], ids=()), {}
+        self.warnings, self.endings = SimpleNamespace(active=[], ids=()), {}
 
 
 @contextlib.contextmanager
 def serving(view, folder, name="pretrain-70b"):
     """The production Control and Web. Only the job, and the roll call that gives its view, are made up."""
-    served = SimpleNamespace(view=view, roll_calls=0, store=Store(str(folder)), troubles=Troubles())
+    served = SimpleNamespace(view=view, roll_calls=0, store=Store(str(folder)), troubles=SetupProblems())
 
     async def call_roll(job, purpose):
         served.roll_calls += 1
-        return roll_call.Roll(served.view, False, set())
+        return roll_call.RollCallResult(served.view, False, set())
 
     here = SimpleNamespace(report=lambda now: view.hardware.get(node_of(0), Hardware()))
-    roster = SimpleNamespace(jobs={name: MadeUpJob(view, name)})
-    served.control = Control(SimpleNamespace(node=node_of(0), hardware=here), roster, served.store, served.troubles)
-    web, loop = Web(served.control, None, lambda: True), asyncio.new_event_loop()
+    registry = SimpleNamespace(jobs={name: MadeUpJob(view, name)})
+    served.control = Commands(SimpleNamespace(node=node_of(0), hardware=here), registry, served.store, served.troubles)
+    web, loop = HttpRoutes(served.control, None, lambda: True), asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     served.wait = lambda coroutine: asyncio.run_coroutine_threadsafe(coroutine, loop).result()

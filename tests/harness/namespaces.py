@@ -21,7 +21,7 @@ class Cable:
 
     def __init__(self):
         self._holders = [subprocess.Popen(["unshare", "--net", "sleep", "infinity"]) for _ in range(2)]
-        self._paths = [f"/proc/{holder.pid}/ns/net" for holder in self._holders]
+        self._paths = [f"/proc/{assignment.pid}/ns/net" for assignment in self._holders]
         ours = os.readlink("/proc/self/ns/net")
         wait_for(lambda: ours not in map(os.readlink, self._paths), "the namespaces")
         self._run(0, "ip", *f"link add wire type veth peer name wire netns {self._holders[1].pid}".split())
@@ -42,7 +42,7 @@ class Cable:
         for side in range(2):
             self._run(side, "nft", "; ".join(f"add rule inet test in iifname wire {rule}" for rule in rules))
 
-    def mend(self):
+    def fix(self):
         for side in range(2):
             self._run(side, "nft", "flush chain inet test in")
 
@@ -71,10 +71,12 @@ class Island:
         # Without a second address, name look-ups fail in a fresh namespace.
         script = f"mount --bind {folder}/{name}.hosts /etc/hosts; hostname {name}; ip link set lo up;"
         script += " ip address add 127.0.0.2/8 dev lo; echo ready; exec sleep infinity"
-        holder = subprocess.Popen(["unshare", "--net", "--mount", "--uts", "sh", "-ec", script], stdout=subprocess.PIPE)
-        assert holder.stdout.readline() == b"ready\n"
-        self.pid = holder.pid
-        self.inside = ["nsenter", f"--target={holder.pid}", "--net", "--mount", "--uts", "--wd=."]
+        assignment = subprocess.Popen(
+            ["unshare", "--net", "--mount", "--uts", "sh", "-ec", script], stdout=subprocess.PIPE
+        )
+        assert assignment.stdout.readline() == b"ready\n"
+        self.pid = assignment.pid
+        self.inside = ["nsenter", f"--target={assignment.pid}", "--net", "--mount", "--uts", "--wd=."]
 
     def run(self, *commands):
         for command in commands:

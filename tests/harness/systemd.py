@@ -90,16 +90,16 @@ def booted(shared, read_only):
         log = stack.enter_context(open(shared / "boot.txt", "w"))
         command = ["unshare", "--user", "sh", "-ec", _BOOT, _ASSEMBLE, root, " ".join(_UNITS)]
         command += [word for bind in binds for word in bind]
-        holder = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
-        stack.callback(holder.wait)
-        stack.callback(holder.kill)  # And with it pid 1, and so everything inside.
-        (group / "cgroup.procs").write_text(str(holder.pid))
-        wait_for(lambda: os.readlink(f"/proc/{holder.pid}/ns/user") != os.readlink("/proc/self/ns/user"), "unshare")
+        assignment = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
+        stack.callback(assignment.wait)
+        stack.callback(assignment.kill)  # And with it pid 1, and so everything inside.
+        (group / "cgroup.procs").write_text(str(assignment.pid))
+        wait_for(lambda: os.readlink(f"/proc/{assignment.pid}/ns/user") != os.readlink("/proc/self/ns/user"), "unshare")
         for name in ("uid_map", "gid_map"):
-            Path(f"/proc/{holder.pid}/{name}").write_text("0 0 65536")
-        with holder.stdin:
-            holder.stdin.write(b"\n")
-        yield Host(holder, shared / "boot.txt")
+            Path(f"/proc/{assignment.pid}/{name}").write_text("0 0 65536")
+        with assignment.stdin:
+            assignment.stdin.write(b"\n")
+        yield Host(assignment, shared / "boot.txt")
 
 
 def _remove_cgroup(group):
@@ -109,10 +109,10 @@ def _remove_cgroup(group):
 
 
 class Host:
-    def __init__(self, holder, log):
+    def __init__(self, assignment, log):
         def first_process():
-            assert holder.poll() is None, log.read_text()
-            children = psutil.Process(holder.pid).children()
+            assert assignment.poll() is None, log.read_text()
+            children = psutil.Process(assignment.pid).children()
             return next((each.pid for each in children if each.name() == "systemd"), None)
 
         self._pid = wait_for(first_process, log.read_text)

@@ -78,7 +78,7 @@ def test_a_sleeping_rank_is_named_while_nccls_waiters_spin_and_the_memory_is_fre
     if ras == "on":
         assert "version" in job.wait(lambda: evidence(incident)["nccl"], "NCCL's report")
 
-    def holders():
+    def assignments():
         return {each["pid"] for gpu in job.nodes[0].ask("status")["gpus"] for each in gpu.get("processes") or ()}
 
-    wait_for(lambda: not holders() & {job.pid(rank) for rank in range(job.size)}, "the memory")
+    wait_for(lambda: not assignments() & {job.pid(rank) for rank in range(job.size)}, "the memory")

@@ -1,4 +1,4 @@
-"""A machine, its daemon with the production `Job` inside, and a stand-in for the daemon's reading of a process."""
+"""A simulated machine, its daemon with the production `JobController` inside, and a stand-in for `Rank`."""
 
 import asyncio
 import errno
@@ -9,9 +9,9 @@ from types import SimpleNamespace
 from msgspec.structs import replace
 
 from simulator.loops import Loop
-from simulator.network import KEYS, Mesh
+from simulator.network import KEYS, MeshTransport
 from watchdog.core.mesh import wire
-from watchdog.core.mesh.attempts import Holder
+from watchdog.core.mesh.attempts import Assignment
 from watchdog.core.mesh.gossip import JobGossip
 from watchdog.core.processes import rank_assignment
 from watchdog.core.processes.exit_status import exit_of
@@ -20,20 +20,20 @@ from watchdog.core.progress.rank_timers import RankTimers
 from watchdog.core.samples import Collective, Group, Heartbeat, ProcessState, Snapshot, Usage
 from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.control import routing
-from watchdog.daemon.control.job_controller import Job
+from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.control.tick_interval import TICK_S, next_tick_s
-from watchdog.daemon.hardware.monitor import Monitor
-from watchdog.daemon.job.job import JobContext
-from watchdog.daemon.net.hosts import JobKey
-from watchdog.daemon.ranks.peer_ranks import Connection
+from watchdog.daemon.hardware.monitor import HardwareMonitor
+from watchdog.daemon.job.job import Job
+from watchdog.daemon.job.job_key import JobKey
+from watchdog.daemon.ranks.peer_ranks import RankConnection
 
 _STACK = tuple((f"/env/lib/site-packages/library/module_{n * 7919 % 101}.py", n * 37, f"call_{n}") for n in range(24))
 _HUNG_STACK = (("data.py", 88, "__getitem__"), *_STACK[:8])
 _HOOK_ANSWERS_S = 0.02
-_NO_GPUS = Monitor(Settings())
+_NO_GPUS = HardwareMonitor(Settings())
 
 
-class Family:
+class ProcessTree:
     def __init__(self, process):
         self.descendants = process.children
 
@@ -48,16 +48,16 @@ class Rank:
     stderr_fd = shares_memory = None
     uid = 0
     is_only_observed = wants_ras = False
-    tenancy = SimpleNamespace(uuids=())
+    gpus = SimpleNamespace(uuids=())
 
     def __init__(self, process, daemon):
         now = daemon.loop.time()
         self.process, self.daemon, self.limits = process, daemon, process.launch.spec.limits
-        self.holder = Holder(process.slot, now - (daemon.timeline.now - process.started_at))
+        self.assignment = Assignment(process.slot, now - (daemon.timeline.now - process.started_at))
         self.timers = RankTimers(now)
         self.exit = self.error = self.abort = None
         self.has_beaten = self.disturbed = self.is_seated = self.was_helper = False
-        self.family, self.ancestors = Family(process), process.ancestors
+        self.tree, self.ancestors = ProcessTree(process), process.ancestors
         self._answered_at, self._has_stacks = now, False
 
     @property
@@ -82,7 +82,7 @@ class Rank:
                 debugger=process.debugger,
                 exit_status=process.hook_status,
             )
-            self.has_beaten |= self.timers.hear(heartbeat, now)
+            self.has_beaten |= self.timers.read_heartbeat(heartbeat, now)
             if process.working:
                 self.timers.use(Usage(cpu_s=now), self.limits, now)
 
@@ -99,7 +99,7 @@ class Rank:
         return Candidate(self.process, self.ancestors, has_beaten=bool(self.timers.heartbeat.beats), **fields)
 
     def report(self, now):
-        report = self.timers.report(self.holder.slot, now)
+        report = self.timers.report(self.assignment.rank, now)
         last = Collective(report.beats + report.waiting, "all_reduce", 1 << 20, report.waiting, site=_STACK[2:8])
         groups = (Group("0", (), (last,)),) if report.quiet_s > 0.5 or self.error else None
         marks = tuple((report.beats - n, report.beats - n, report.beats - n) for n in range(4))
@@ -117,7 +117,7 @@ class Rank:
             abort=self.abort,
             exit=self.exit,
             alive=self.alive,
-            carried=self.holder.origin is not None,
+            carried=self.assignment.origin is not None,
         )
 
     def ask(self, collectives):
@@ -163,7 +163,7 @@ def connections(ranks):
         for peer in launch.processes:
             if (peer.slot - process.slot) % launch.spec.world_size in (1, launch.spec.world_size - 1):
                 closed_s = None if peer.closed_at is None else launch.timeline.now - peer.closed_at
-                found.append(Connection(peer.machine.address[0], closed_s))
+                found.append(RankConnection(peer.machine.address[0], closed_s))
     return found
 
 
@@ -175,7 +175,7 @@ class Daemon:
         self.running, self.serving = True, 0
         self.jobs, self.ranks = {}, {}
         self.dropped, self.counts, self.incidents = Counter(), Counter(), {}
-        self.mesh = Mesh(self, world.network)
+        self.mesh = MeshTransport(self, world.network)
         self.loop.call_later(self._rng.uniform(0, TICK_S), self._tick)
         for process in machine.processes:
             self.loop.call_later(self._rng.uniform(0, 0.3), self.notice, process)
@@ -205,7 +205,7 @@ class Daemon:
             rank.sample(self.loop.time())
             if process.status is not None or not self._is_the_rank(rank):
                 return
-            rank.is_seated = (self.jobs.get(spec) or self._new_job(spec)).seat(rank)
+            rank.is_seated = (self.jobs.get(spec) or self._new_job(spec)).assign(rank)
             if not rank.is_seated:
                 self.loop.call_later(TICK_S, self.notice, process)
                 return
@@ -239,7 +239,7 @@ class Daemon:
             JobKey(0, spec.label, spec.host, spec.world_size),
             SimpleNamespace(node=self.machine.name, hardware=_NO_GPUS, processes=SimpleNamespace(expire=lambda: None)),
         )
-        job = self.jobs[spec] = Job(JobContext(key, spec.label, gossip, host, self.mesh, self, spec.limits))
+        job = self.jobs[spec] = JobController(Job(key, spec.label, gossip, host, self.mesh, self, spec.limits))
         job.host_names.add(spec.host)
         return job
 
@@ -255,9 +255,9 @@ class Daemon:
 
     def note_condemned(self, rank):
         job = self.jobs[rank.process.launch.spec]
-        round = next(each for each in job.endings if each.holders.get(rank.holder.slot) is rank.holder)
-        rank.process.ended_by = (self, round)
-        self._world.condemned(rank.process, round.verdict)
+        attempt = next(each for each in job.endings if each.assignments.get(rank.assignment.rank) is rank.assignment)
+        rank.process.ended_by = (self, attempt)
+        self._world.condemned(rank.process, attempt.verdict)
 
     def signal_for_stacks(self, rank):
         rank.process.stopped = False

@@ -6,7 +6,7 @@ import math
 from collections import Counter, deque
 
 from watchdog.core.mesh import wire
-from watchdog.core.mesh.reachability import Contacts
+from watchdog.core.mesh.reachability import Reachability
 from watchdog.daemon.net.mesh_transport import MAX_SERVED
 
 KEYS = [b"k" * 32]
@@ -63,13 +63,13 @@ class Network:
         return self._delay_s() + retry_s * (2**losses - 1)
 
 
-class Mesh:
+class MeshTransport:
     """Stands in for the daemon's sockets."""
 
     def __init__(self, daemon, network):
         self._daemon, self._network, self._address = daemon, network, daemon.machine.address
         self._free_at = 0.0
-        self.contacts = Contacts()
+        self.contacts = Reachability()
         self.is_short = False  # Of descriptors and buffers, so that it can send and receive nothing.
         self.queued = 0
 
@@ -113,7 +113,7 @@ class Mesh:
         def settle(packet, result=None):
             if not answer.done():
                 # Tables are handed over as they are: 2,048 daemons' own copies would not fit one process.
-                shared = packet is None or isinstance(request, wire.FetchCards)
+                shared = packet is None or isinstance(request, wire.FetchMembers)
                 answer.set_result(result if shared else wire.unseal(packet, kind | None, KEYS, b"answer"))
 
         async def serve(server):

@@ -7,9 +7,9 @@ from unittest import mock
 from simulator.training import JobSpec, Launch
 from watchdog.core.judge import judge
 from watchdog.core.limits import Limits
-from watchdog.core.mesh.failure_detector import Detector
+from watchdog.core.mesh.failure_detector import FailureDetector
 from watchdog.core.mesh.roll_call_plan import survey_interval_s
-from watchdog.core.mesh.wire import Purpose, Standing
+from watchdog.core.mesh.wire import MemberState, Purpose
 from watchdog.daemon.job import roll_call
 
 RANKS_PER_NODE = 8
@@ -41,10 +41,7 @@ class Cluster:
 
         def formed():
             tables = (job and not job.gossip.incomplete and job.context.current.living() for job in self.jobs)
-            return (
-                all(tables)
-                and len({(job.gossip.members.digest, job.context.current.attempt) for job in self.jobs}) == 1
-            )
+            return all(tables) and len({(job.gossip.members.digest, job.context.current.id) for job in self.jobs}) == 1
 
         seconds = self.seconds_until(formed, 120)
         self.wait(5)
@@ -87,10 +84,12 @@ class Cluster:
 
     def accusations(self, seconds):
         """How often a node, all of which are well, is suspected and is declared lost."""
-        with mock.patch.object(Detector, "_declare", autospec=True, side_effect=Detector._declare) as declare:
+        with mock.patch.object(
+            FailureDetector, "_declare", autospec=True, side_effect=FailureDetector._declare
+        ) as declare:
             self.wait(seconds)
         standings = Counter(call.args[2] for call in declare.call_args_list)
-        return standings[Standing.SUSPECT], standings[Standing.LOST]
+        return standings[MemberState.SUSPECT], standings[MemberState.LOST]
 
     def crash(self):
         """Seconds from a rank's death until every node has the verdict."""

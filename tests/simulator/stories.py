@@ -50,7 +50,7 @@ class Story:
         ids = {
             machine.daemon.jobs[self.spec].gossip.id for machine in self.machines if self.spec in machine.daemon.jobs
         }
-        return any(each not in members.cards or each in members.doubted_at for each in ids - {job.gossip.id})
+        return any(each not in members.by_id or each in members.doubted_at for each in ids - {job.gossip.id})
 
     def settle(self):
         self.train(1)
@@ -251,13 +251,13 @@ class Story:
         self.wait(0.5)
         for side in filter(None, (self.side, [machine for machine in launch.machines if machine not in self.side])):
             ended = [process for process in launch.processes if process.ended_by and process.machine in side]
-            rounds = [round for daemon, round in (process.ended_by for process in ended) if daemon.running]
+            history = [attempt for daemon, attempt in (process.ended_by for process in ended) if daemon.running]
             if disturbed and not any(machine.address in self.spec.seeds and not machine.frozen for machine in side):
                 continue  # Restarted daemons have no way to find each other.
-            agreed = self.wait(15, lambda rounds=rounds: len({each.verdict.tag for each in rounds}) <= 1)
+            agreed = self.wait(15, lambda history=history: len({each.verdict.tag for each in history}) <= 1)
             assert agreed, "liveness: one side has two verdicts"
-            if expected and rounds:
-                finding, (kind, culprits) = rounds[0].verdict.finding, expected
+            if expected and history:
+                finding, (kind, culprits) = history[0].verdict.finding, expected
                 culprits = culprits or {each.slot for each in launch.processes if each.machine not in side}
                 assert (finding.kind.value, {each.rank for each in finding.culprits}) == (kind, culprits), finding
 

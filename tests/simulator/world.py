@@ -49,13 +49,13 @@ class World:
     def describe(self):
         for machine in self.machines:
             for job in machine.daemon.jobs.values() if machine.daemon else ():
-                doubts = {card.node: card.standing.name for card in job.gossip.members.cards.values() if card.standing}
+                doubts = {card.node: card.state.name for card in job.gossip.members.by_id.values() if card.state}
                 yield f"{machine.name}, {job.context.key.host}: doubts {doubts}"
-                for round in job.gossip.attempts.rounds:
-                    holders = {
-                        slot: "alive" * h.alive + " carried" * bool(h.origin) for slot, h in round.holders.items()
+                for attempt in job.gossip.attempts.history:
+                    assignments = {
+                        slot: "alive" * h.alive + " carried" * bool(h.origin) for slot, h in attempt.assignments.items()
                     }
-                    yield f"    {round.attempt} {holders} {round.verdict and round.verdict.finding.headline}"
+                    yield f"    {attempt.id} {assignments} {attempt.verdict and attempt.verdict.finding.headline}"
 
     def cut(self, side, one_way=False):
         """Returns the function that heals it."""

@@ -49,7 +49,7 @@ async def test_retries_follow_the_services_rules(tmp_path, receiver, format, rep
     assert [each.at - first.at >= pause_s for each in again] == [True] * (outcome == "delivered")
     assert len({each.headers["webhook-id"] for each in (first, *again)}) == 1
     assert list(receiver.requests) == [format]
-    assert TOKEN not in str(site.desk.outbox.troubles)
+    assert TOKEN not in str(site.desk.outbox.problems)
 
 
 @on_a_loop
@@ -68,7 +68,7 @@ async def test_after_410_nothing_is_sent_until_a_reload(tmp_path, receiver):
 async def test_an_alert_follows_a_corrected_url(tmp_path, receiver):
     (site,) = await sites(tmp_path, receiver.hook("json", url=f"http://127.0.0.1:{free_port()}/{TOKEN}"))
     site.tell(incident())
-    await wait(lambda: "connection refused" in site.desk.outbox.troubles.get("json", ""))
+    await wait(lambda: "connection refused" in site.desk.outbox.problems.get("json", ""))
     site.configure(receiver.hook("json"))
     await wait(receiver.alerts)
 

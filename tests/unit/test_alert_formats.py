@@ -13,8 +13,9 @@ from standardwebhooks import WebhookVerificationError
 from watchdog.core.verdicts import Culprit
 from watchdog.daemon.alerts.alert import alert_of
 from watchdog.daemon.alerts.formats import render, signature
+from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.config.alert_targets import FORMATS, Webhook
-from watchdog.daemon.config.settings import ConfigError, load_settings
+from watchdog.daemon.config.settings import load_settings
 from watchdog.daemon.incidents.incident_files import Incident
 
 HOSTILE = "<!channel> <@U1> @everyone *b* _i_ `c` [a](http://x.example) &lt; {{DATE(2017-02-14T06:08:39Z)}}\n# h"

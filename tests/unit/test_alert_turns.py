@@ -9,7 +9,7 @@ from harness.desks import Site, concluded, incident, on_a_loop, sites, wait
 from harness.desks import receiver_for_desks as receiver_for_desks
 from harness.receivers import toml
 
-from watchdog.core.mesh.members import Line
+from watchdog.core.mesh.members import SenderOrder
 from watchdog.core.verdicts import Culprit
 from watchdog.daemon.alerts import sender_election, transport
 from watchdog.daemon.config.alert_targets import Webhook
@@ -89,7 +89,7 @@ async def test_a_command_gets_the_incident_as_json_where_it_is_asked_for(tmp_pat
 
 @on_a_loop
 async def test_an_alert_that_has_waited_long_is_claimed_ever_more_seldom():
-    turn = sender_election.Turn(("key",), Line())
+    turn = sender_election.Turn(("key",), SenderOrder())
     turn.since = 1000.0  # A reading of the clock would not add and subtract exactly.
     assert [turn.lease_s(turn.since + waited_s) for waited_s in (1, 100, 86400)] == [sender_election.LEASE_S, 25, 120]
 

@@ -8,7 +8,7 @@ import pytest
 from harness.processes import wait_for
 
 from collectors import memory, processes
-from collectors.families import Family, ProcessTable
+from collectors.families import ProcessTable, ProcessTree
 from collectors.kernel_log import KernelLog
 
 
@@ -43,7 +43,7 @@ def test_a_family_keeps_its_orphans_and_leaves_out_other_ranks(folder):
     code = "import subprocess as s; print(*(s.Popen(['sleep', '60']).pid for _ in 'ab'), flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as head:
         worker, other_rank = (processes.find(int(pid)) for pid in head.stdout.readline().split())
-        family = Family(processes.find(head.pid), ProcessTable(), {other_rank})
+        family = ProcessTree(processes.find(head.pid), ProcessTable(), {other_rank})
         family.refresh()
         head.kill()
     wait_for(lambda: worker.stat().parent != head.pid, "the worker to be orphaned")
@@ -54,7 +54,7 @@ def test_a_family_keeps_its_orphans_and_leaves_out_other_ranks(folder):
 def test_a_glance_finds_a_new_child_at_once_and_its_children_within_ten(folder):
     script = "read a; (read b <&3; sleep 60 & echo; wait) 3<&4 & echo; wait"
     with subprocess.Popen(["sh", "-c", f"exec 4<&0; {script}"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as head:
-        family = Family(processes.find(head.pid), table := ProcessTable(), ())
+        family = ProcessTree(processes.find(head.pid), table := ProcessTable(), ())
         family.glance()
         for count, glances in ((1, 1), (2, 10)):
             os.write(head.stdin.fileno(), b"\n")

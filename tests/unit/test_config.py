@@ -5,7 +5,8 @@ import time
 import pytest
 
 from watchdog.common.durations import parse_duration
-from watchdog.daemon.config.settings import ConfigError, Settings, job_settings, load_settings, parse_address
+from watchdog.daemon.base.errors import ConfigError
+from watchdog.daemon.config.settings import Settings, job_settings, load_settings, parse_address
 
 
 @pytest.mark.parametrize(

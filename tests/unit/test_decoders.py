@@ -12,19 +12,19 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from watchdog.core.mesh import wire
-from watchdog.core.mesh.attempts import Holder
+from watchdog.core.mesh.attempts import Assignment
 from watchdog.core.mesh.gossip import JobGossip
-from watchdog.core.samples import Phase, Pulse
-from watchdog.core.verdicts import Attempt, Culprit, Finding, Kind, Verdict
+from watchdog.core.samples import NodeStatus, Phase
+from watchdog.core.verdicts import AttemptId, Culprit, Finding, Kind, Verdict
 from watchdog.daemon.net import unix_messages
 
 settings.register_profile("repeatable", deadline=None, database=None, derandomize=True, max_examples=300)
 settings.load_profile("repeatable")
 
 KEYS = [b"k" * 32]
-CARD = wire.Card("a" * 16, 3, "node", ((0, 7),), True, address=("10.0.0.1", 7947))
-VERDICT = Verdict(Attempt(1, "b" * 10), "a" * 16, Finding(Kind.CRASH, "it crashed", (Culprit(1, "node"),)))
-GOSSIP = wire.Gossip("job", CARD, "to", 9, 1.5, VERDICT.attempt, rumours=(CARD,), verdict=VERDICT, instead_of="x")
+CARD = wire.Member("a" * 16, 3, "node", ((0, 7),), True, address=("10.0.0.1", 7947))
+VERDICT = Verdict(AttemptId(1, "b" * 10), "a" * 16, Finding(Kind.CRASH, "it crashed", (Culprit(1, "node"),)))
+GOSSIP = wire.Gossip("job", CARD, "to", 9, 1.5, VERDICT.attempt, broadcasts=(CARD,), verdict=VERDICT, instead_of="x")
 PACKET = wire.seal(GOSSIP, KEYS)
 LINES = [
     {"type": "hello", "protocol": 1, "memory_fd": 3, "identity": {"name": "job", "rank": 1, "world_size": 2}},
@@ -75,7 +75,7 @@ def test_signed_rubbish_is_refused(body, context):
 @given(altered(msgspec.msgpack.decode(PACKET[19:])))
 def test_whatever_the_wire_accepts_the_core_takes_and_answers_in_one_datagram(document):
     node = JobGossip("job", 16, "here", random.Random(0), 0)
-    node.attempts.seat(Holder(8, -1), 0)
+    node.attempts.assign(Assignment(8, -1), 0)
     with contextlib.suppress(wire.Refused):
         message = wire.unseal(wire.seal(document, KEYS), wire.Gossip, KEYS)
         node.receive(replace(message, to=node.id, wants_answer=True), ("10.0.0.1", 7947), 0)
@@ -84,10 +84,12 @@ def test_whatever_the_wire_accepts_the_core_takes_and_answers_in_one_datagram(do
 
 
 @given(st.text(max_size=3000), st.text(max_size=3000), st.integers(0, 3000), st.integers(0, 6))
-def test_any_verdict_fits_a_datagram_beside_the_largest_card(headline, note, culprits, rumours):
-    card = replace(CARD, node="n" * 64, slots=tuple((130_000 + n, 130_000 + n) for n in range(wire.MAX_SPANS)))
+def test_any_verdict_fits_a_datagram_beside_the_largest_card(headline, note, culprits, broadcasts):
+    card = replace(CARD, node="n" * 64, ranks=tuple((130_000 + n, 130_000 + n) for n in range(wire.MAX_SPANS)))
     finding = Finding(Kind.HANG, headline * 9, (Culprit(9, "n" * 64),) * culprits, (1,) * culprits, note, (note,), note)
-    message = replace(GOSSIP, card=card, rumours=(card,) * rumours, pulse=Pulse(phase=Phase("\U0001f600" * 24, 1)))
+    message = replace(
+        GOSSIP, card=card, broadcasts=(card,) * broadcasts, status=NodeStatus(phase=Phase("\U0001f600" * 24, 1))
+    )
     fitted = wire.fit(replace(message, verdict=replace(VERDICT, finding=finding), hosts=("h" * 40,) * 6))
     assert wire.unseal(wire.seal(fitted, KEYS), wire.Gossip, KEYS).verdict.tag == replace(VERDICT, finding=finding).tag
 
@@ -110,7 +112,7 @@ def test_a_hooks_line_is_unreadable_or_survives_being_sent_on(line):
         decoded = unix_messages.decode(line)
     except unix_messages.Unreadable:
         return
-    assert msgspec.msgpack.decode(msgspec.msgpack.encode(decoded), type=unix_messages.AnyLine) == decoded
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(decoded), type=unix_messages.AnyMessage) == decoded
 
 
 @pytest.mark.parametrize("number", [2**64, -(2**64), 10**30])

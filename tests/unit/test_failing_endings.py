@@ -13,13 +13,13 @@ from simulator.world import simulation
 from watchdog.core.report import evidence
 from watchdog.core.verdicts import Cause, Finding, Kind
 from watchdog.daemon.actions import ending, kill
-from watchdog.daemon.job.job import JobContext
+from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks import stderr_writer
 
 NO_DESCRIPTORS = OSError(errno.EMFILE, "Too many open files")
 STEPS = {
     "asking for a snapshot": (machines.Rank, "ask"),
-    "reading the ranks": (JobContext, "report"),
+    "reading the ranks": (Job, "report"),
     "gathering the evidence": (evidence, "gather"),
     "marking the ranks": (machines.Rank, "mark_condemned"),
     "telling stderr": (stderr_writer, "tell"),
@@ -63,8 +63,8 @@ def test_a_bug_in_a_step_is_reported_and_cancels_nothing():
 
 
 def test_a_record_that_fails_delays_no_kill_and_is_made_later():
-    record = JobContext.record
-    with crashed_job(JobContext, "record") as (cluster, fault):
+    record = Job.record
+    with crashed_job(Job, "record") as (cluster, fault):
         cluster.seconds_until(lambda: not cluster.launch.living(), 1)
         cluster.wait(10)
         fault.side_effect = record

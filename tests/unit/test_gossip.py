@@ -4,7 +4,7 @@ import pytest
 from harness.gossip_network import KEYS, Network, crash, formed
 
 from watchdog.core.mesh import members, wire
-from watchdog.core.mesh.wire import Standing
+from watchdog.core.mesh.wire import MemberState
 from watchdog.core.verdicts import Cause, Culprit, Finding, Kind
 
 
@@ -12,14 +12,14 @@ from watchdog.core.verdicts import Cause, Culprit, Finding, Kind
 @pytest.mark.parametrize("seed", range(10))
 def test_racing_verdicts_settle_on_the_best_cause_everywhere_despite_loss(seed, warm_s):
     network = Network(8, seed, loss=0.3)
-    holders = network.start_all()
+    assignments = network.start_all()
     network.run(warm_s)
     network.issue(2, crash(2, Cause.COMMUNICATION))
     network.issue(6, crash(6))
     network.run(20)
     (verdict,) = network.verdicts()
     assert verdict.finding == crash(6)
-    assert all(holder.condemned for holder in holders)
+    assert all(assignment.condemned for assignment in assignments)
 
 
 def test_a_restarted_rank_opens_an_attempt_that_the_earlier_verdict_spares():
@@ -31,22 +31,22 @@ def test_a_restarted_rank_opens_an_attempt_that_the_earlier_verdict_spares():
     network.issue(0, crash(1))
     network.run(2)
     assert [each.condemned for each in (*old, new)] == [True, True, False]
-    assert [node.attempts.current.attempt.number for node in network.nodes.values()] == [2, 2]
+    assert [node.attempts.current.id.number for node in network.nodes.values()] == [2, 2]
 
 
 def test_a_late_verdict_still_reaches_a_process_that_was_carried_over():
     network = Network(3)
-    holders = network.start_all()
+    assignments = network.start_all()
     network.run(3)
     network.cut = {0}
     network.issue(0, crash(0))
-    network.end(1, holders[1])
+    network.end(1, assignments[1])
     new = network.start(1, 1, age=0)
     network.run(2)
-    assert holders[2] in network.nodes[2].attempts.current.living()
+    assert assignments[2] in network.nodes[2].attempts.current.living()
     network.cut = set()
     network.run(3)
-    assert (holders[2].condemned, new.condemned) == (True, False)
+    assert (assignments[2].condemned, new.condemned) == (True, False)
 
 
 @pytest.mark.parametrize(("age", "condemned"), [(10, True), (1, False)])
@@ -69,7 +69,7 @@ def test_a_replacement_node_is_spared_however_early_it_began():
     replacement = network.start(2, 1, age=50)
     network.run(2)
     assert not replacement.condemned
-    assert network.nodes[2].attempts.current.attempt.number == 2
+    assert network.nodes[2].attempts.current.id.number == 2
 
 
 def test_the_dead_of_a_finished_run_are_not_counted_into_the_next():
@@ -78,7 +78,7 @@ def test_the_dead_of_a_finished_run_are_not_counted_into_the_next():
     network.run(3)
     network.start(1, 1)
     network.run(2)
-    assert network.nodes[0].attempts.current.holders == {}
+    assert network.nodes[0].attempts.current.assignments == {}
 
 
 def test_replaying_a_whole_condemned_run_to_restarted_daemons_does_nothing():
@@ -89,11 +89,11 @@ def test_replaying_a_whole_condemned_run_to_restarted_daemons_does_nothing():
     network.issue(0, crash(0))
     network.run(2)
     recording, network.nodes = list(network.sent), {}
-    holders = [network.start(slot, slot, age=1000) for slot in range(2)]
+    assignments = [network.start(slot, slot, age=1000) for slot in range(2)]
     for packet in recording:
         network.deliver(*packet)
-    assert not any(holder.condemned for holder in holders)
-    assert all(not node.members.cards and node.paused_until < 0 for node in network.nodes.values())
+    assert not any(assignment.condemned for assignment in assignments)
+    assert all(not node.members.by_id and node.paused_until < 0 for node in network.nodes.values())
     greetings = sum(not wire.unseal(packet, wire.Gossip, KEYS).to for *_, packet in recording)
     assert network.refused["stale"] == len(recording) - greetings > 0
 
@@ -115,7 +115,7 @@ def test_each_packet_counts_once_in_whatever_order_it_comes():
 
 def standings(network, of):
     member = network.nodes[of].id
-    return {node.members.cards[member].standing for name, node in network.nodes.items() if name != of}
+    return {node.members.by_id[member].state for name, node in network.nodes.items() if name != of}
 
 
 def test_a_silent_node_is_suspected_then_lost_and_refutes_that_when_it_returns():
@@ -124,11 +124,11 @@ def test_a_silent_node_is_suspected_then_lost_and_refutes_that_when_it_returns()
     for _ in range(100):
         network.run(0.1)
         seen += [max(standings(network, 3))]
-    assert list(dict.fromkeys(seen)) == [Standing.ALIVE, Standing.SUSPECT, Standing.LOST]
-    assert standings(network, 3) == {Standing.LOST}
+    assert list(dict.fromkeys(seen)) == [MemberState.ALIVE, MemberState.SUSPECT, MemberState.LOST]
+    assert standings(network, 3) == {MemberState.LOST}
     network.cut = set()
     network.run(8)
-    assert all(standings(network, name) == {Standing.ALIVE} for name in network.nodes)
+    assert all(standings(network, name) == {MemberState.ALIVE} for name in network.nodes)
 
 
 def test_one_bad_link_gets_nobody_suspected_since_others_probe_across_it():
@@ -142,10 +142,10 @@ def test_one_bad_link_gets_nobody_suspected_since_others_probe_across_it():
 def test_a_node_that_hears_nobody_doubts_itself_and_accuses_later_than_it_is_accused():
     network = formed(6)
     network.cut = {3}
-    while standings(network, 3) != {Standing.LOST}:
+    while standings(network, 3) != {MemberState.LOST}:
         network.run(0.1)
     assert network.nodes[3].detector.awareness > 0
-    assert all(card.present for card in network.nodes[3].members.cards.values())
+    assert all(card.present for card in network.nodes[3].members.by_id.values())
 
 
 def test_a_node_that_said_goodbye_is_never_declared_lost():
@@ -154,26 +154,26 @@ def test_a_node_that_said_goodbye_is_never_declared_lost():
     network.run(0.02)
     network.cut = {3}
     network.run(20)
-    assert standings(network, 3) == {Standing.LEFT}
+    assert standings(network, 3) == {MemberState.LEFT}
 
 
 def test_a_full_table_makes_room_only_by_forgetting_one_that_is_away(monkeypatch):
     monkeypatch.setattr(members, "MAX_MEMBERS", 2)
-    table = members.Members(wire.Card("me", 0, "n"))
-    assert [table.learn(wire.Card(name, 0, "n"), 0) for name in "abc"] == [True, True, False]
-    table.learn(wire.Card("a", 0, "n", standing=Standing.LOST), 0)
-    assert table.learn(wire.Card("c", 0, "n"), 0)
-    assert (list(table.cards), table.refused) == (["b", "c"], 1)
+    table = members.Members(wire.Member("me", 0, "n"))
+    assert [table.learn(wire.Member(name, 0, "n"), 0) for name in "abc"] == [True, True, False]
+    table.learn(wire.Member("a", 0, "n", state=MemberState.LOST), 0)
+    assert table.learn(wire.Member("c", 0, "n"), 0)
+    assert (list(table.by_id), table.refused) == (["b", "c"], 1)
 
 
 def test_a_huge_verdict_is_shortened_to_one_datagram():
     network = Network(2)
-    holders = network.start_all()
+    assignments = network.start_all()
     network.run(1)
     culprits = tuple(Culprit(rank, "n" * 64) for rank in range(5000))
     network.issue(0, Finding(Kind.STARTUP, "h" * 400, culprits, detail="é" * 900, notes=("x" * 900,) * 9))
     network.run(0.1)
-    assert holders[1].condemned
+    assert assignments[1].condemned
 
 
 def test_of_two_pauses_given_on_either_side_of_a_cut_the_longer_holds():
@@ -190,7 +190,7 @@ def test_of_two_pauses_given_on_either_side_of_a_cut_the_longer_holds():
 def test_processes_that_all_existed_before_any_registered_do_not_replace_each_other():
     for seed in range(100):
         network = Network(3, seed, loss=0.3)
-        holders = [network.start(name, slot, age) for name, (slot, age) in enumerate([(0, 3), (1, 2), (1, 1)])]
+        assignments = [network.start(name, slot, age) for name, (slot, age) in enumerate([(0, 3), (1, 2), (1, 1)])]
         network.run(5)
-        assert [node.attempts.current.attempt.number for node in network.nodes.values()] == [1, 1, 1], seed
-        assert not any(holder.origin for holder in holders), seed
+        assert [node.attempts.current.id.number for node in network.nodes.values()] == [1, 1, 1], seed
+        assert not any(assignment.origin for assignment in assignments), seed

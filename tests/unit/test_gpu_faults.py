@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from collectors import kernel_log
 from watchdog.core.hardware import Gpu, GpuUse, Hardware, Reading
 from watchdog.core.health import placement
-from watchdog.core.health.fault_log import Ledger
+from watchdog.core.health.fault_log import FaultLog
 from watchdog.core.health.gpus import GpuHealth
 from watchdog.core.judge import judge
 from watchdog.core.limits import Limits
@@ -34,7 +34,7 @@ GRAVE = [
 
 
 def concerns_after(fault, ages, mig=False):
-    health = GpuHealth(ledger := Ledger())
+    health = GpuHealth(fault_log := FaultLog())
     gpu = Gpu(0, "a", pci="0000:1b:00", readings={"mig_enabled": Reading("value", mig)})
     health.read(gpu, NOW - max(ages) - 1)
     for at in (NOW - age_s for age_s in ages):
@@ -42,7 +42,7 @@ def concerns_after(fault, ages, mig=False):
             health.hear(event, [gpu], at)
         else:
             health.read(replace(gpu, readings={"mig_enabled": Reading("failed", error=fault)}), at)
-    return ledger.concerns(NOW)
+    return fault_log.faults(NOW)
 
 
 def verdict(fault=GSP_TIMEOUT, ages=(11,), quiet_s=None, peer=WAITS, struck=WAITS, mig=False, sure=True, **view):
@@ -50,7 +50,7 @@ def verdict(fault=GSP_TIMEOUT, ages=(11,), quiet_s=None, peer=WAITS, struck=WAIT
     quiet_s = ages[0] + 0.1 if quiet_s is None else quiet_s
     common = {"node": "n", "beats": 50, "step_s": 1, "quiet_s": quiet_s, "beat_age_s": quiet_s}
     ranks = {0: RankReport(0, gpu=GpuUse(("b",)), **common | peer), 1: RankReport(1, **common | struck)}
-    tenant = placement.Tenant(("a",), sure, PID, 900, ranks[1].beat_age_s, uses_fabric=True)
+    tenant = placement.GpuUser(("a",), sure, PID, 900, ranks[1].beat_age_s, uses_fabric=True)
     ranks[1] = replace(ranks[1], gpu=placement.gpu_use(tenant, concerns_after(fault, ages, mig)))
     found = judge(View(**{"world_size": 2} | view, ranks=ranks)).verdict
     return found and (found.kind.value, *(each.rank for each in found.culprits))

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from collectors import kernel_log, ras
 from watchdog.core import nccl_errors
-from watchdog.core.hardware import Concern, Gpu, GpuUse, Hardware, Link, Reading, Severity
+from watchdog.core.hardware import Fault, Gpu, GpuUse, Hardware, IbPort, Reading, Severity
 from watchdog.core.health import placement, xids
-from watchdog.core.health.fault_log import MAX_CONCERNS, Ledger
+from watchdog.core.health.fault_log import MAX_CONCERNS, FaultLog
 from watchdog.core.health.gpus import GpuHealth
-from watchdog.core.health.ib_ports import LinkHealth
+from watchdog.core.health.ib_ports import IbPortHealth
 from watchdog.core.judge import judge
 from watchdog.core.samples import Collective, Error, Exit, Group, Phase, RankReport, Snapshot
 from watchdog.core.view import View
@@ -138,7 +138,7 @@ def test_a_local_rank_surely_has_its_gpu_only_if_the_job_has_a_rank_for_each():
 
 
 @pytest.mark.parametrize(
-    ("concern", "rank", "expected"),
+    ("fault", "rank", "expected"),
     [
         ({"fatal": True}, {}, "fatal"),
         ({}, {}, "suspect"),
@@ -158,46 +158,46 @@ def test_a_local_rank_surely_has_its_gpu_only_if_the_job_has_a_rank_for_each():
         ({"severity": Severity.SILENCE, "age_s": 90}, {}, ""),
     ],
 )
-def test_how_a_concern_bears_on_a_rank(concern, rank, expected):
-    concern = {"part": "gpu", "severity": Severity.NODE, "text": "", "gpu": "mine"} | concern
+def test_how_a_concern_bears_on_a_rank(fault, rank, expected):
+    fault = {"part": "gpu", "severity": Severity.NODE, "text": "", "gpu": "mine"} | fault
     rank = {"uuids": ("mine",), "sure": True, "pid": 7, "age_s": 100, "beat_age_s": 1, "uses_fabric": False} | rank
-    assert placement.bearing(Concern(**concern), placement.Tenant(**rank)) == expected
+    assert placement.impact(Fault(**fault), placement.GpuUser(**rank)) == expected
 
 
 def test_a_gpu_that_is_lost_at_its_first_reading_may_have_been_so_for_ever():
-    ledger, lost = Ledger(), {"utilization_ratio": Reading("failed", error="GpuIsLost")}
-    health = GpuHealth(ledger)
+    fault_log, lost = FaultLog(), {"utilization_ratio": Reading("failed", error="GpuIsLost")}
+    health = GpuHealth(fault_log)
     health.read(Gpu(0, "a", readings=lost), 1000)
     health.read(Gpu(1, "b"), 1000)
     health.read(Gpu(1, "b", readings=lost), 1002)
-    assert {each.gpu: each.oldest_s > 5 for each in ledger.concerns(1002)} == {"a": True, "b": False}
+    assert {each.gpu: each.oldest_s > 5 for each in fault_log.faults(1002)} == {"a": True, "b": False}
 
 
 def test_a_storm_of_xids_is_bounded_and_does_not_push_out_the_grave_one():
-    health = GpuHealth(ledger := Ledger())
+    health = GpuHealth(fault_log := FaultLog())
     health.hear(event(XID + "79, gone"), [Gpu(0, "a", pci="0000:1b:00")], 0)
     for code in range(1000, 2000):
         health.hear(event(f"{XID}{code}, noise"), [], 1)
-    assert len(ledger.entries) == MAX_CONCERNS
-    assert "Xid 79" in ledger.concerns(2)[0].text
+    assert len(fault_log.entries) == MAX_CONCERNS
+    assert "Xid 79" in fault_log.faults(2)[0].text
 
 
 @pytest.mark.parametrize(
     ("later", "words"),
     [
-        ([Link("a", "active", rate_gbps=400, counters={"symbol_error": 5, "port_xmit_wait": 9})], None),
-        ([Link("a", "active", rate_gbps=400, counters={"symbol_error": 0})], None),
-        ([Link("a")], None),
-        ([Link("a", "active", rate_gbps=100)], "slowed from 400 to 100"),
-        ([Link("a", "active", counters={"symbol_error": 8})], "symbol_error +3"),
+        ([IbPort("a", "active", rate_gbps=400, counters={"symbol_error": 5, "port_xmit_wait": 9})], None),
+        ([IbPort("a", "active", rate_gbps=400, counters={"symbol_error": 0})], None),
+        ([IbPort("a")], None),
+        ([IbPort("a", "active", rate_gbps=100)], "slowed from 400 to 100"),
+        ([IbPort("a", "active", counters={"symbol_error": 8})], "symbol_error +3"),
         ([], "vanished"),
     ],
 )
 def test_only_a_change_for_the_worse_in_a_link_is_a_concern(later, words):
-    health, unused = LinkHealth(ledger := Ledger()), Link("unused", "down")
-    health.read([Link("a", "active", rate_gbps=400, counters={"symbol_error": 5, "port_xmit_wait": 0}), unused], 1)
+    health, unused = IbPortHealth(fault_log := FaultLog()), IbPort("unused", "down")
+    health.read([IbPort("a", "active", rate_gbps=400, counters={"symbol_error": 5, "port_xmit_wait": 0}), unused], 1)
     health.read([*later, unused], 2)
-    assert [words in each.text for each in ledger.concerns(2)] == ([True] if words else [])
+    assert [words in each.text for each in fault_log.faults(2)] == ([True] if words else [])
 
 
 WAITS = {"snapshot": Snapshot(groups=(Group("0", (), (Collective(9, "all_reduce", pending=True),)),))}
@@ -205,8 +205,8 @@ SLEEPS = {"snapshot": Snapshot(groups=(Group("0", (), (Collective(8, "all_reduce
 CUDA_ERROR = {"error": Error("RuntimeError", "CUDA error: unspecified launch failure")}
 
 
-def on(bearing, *uuids):
-    return {"gpu": GpuUse(uuids or ("a",), concern=Concern("gpu", Severity.NODE, "it broke", gpu="a"), bearing=bearing)}
+def on(impact, *uuids):
+    return {"gpu": GpuUse(uuids or ("a",), fault=Fault("gpu", Severity.NODE, "it broke", gpu="a"), impact=impact)}
 
 
 def verdict(quiet_s, *ranks, **fields):
@@ -244,7 +244,7 @@ def test_a_pause_holds_even_a_gpu_fault():
 
 @pytest.mark.parametrize(("age_s", "named"), [(125, True), (900, False)])
 def test_a_link_is_named_only_if_its_trouble_coincides_with_the_stall(age_s, named):
-    hardware = {"n": Hardware((Concern("link", Severity.WARNING, "link x went down", age_s=age_s),))}
+    hardware = {"n": Hardware((Fault("link", Severity.WARNING, "link x went down", age_s=age_s),))}
     assert ("link x" in verdict(121, WAITS, WAITS, hardware=hardware).headline) == named
     assert "link x" not in str(verdict(121, WAITS, SLEEPS, hardware=hardware))
 

@@ -45,7 +45,8 @@ def listed(tmp_path):
         ("--node gpu-09", []),
         ("--since 2d --until 4h", [1, 2, 3, 4]),
         ("--since 1d12h --node gpu-0[12] --job *b*", [1, 2, 3]),
-        (f"--until {datetime.fromtimestamp(time.time() - 50 * HOUR):%Y-%m-%dT%H:%M}", [0]),
+        # With the time in its id, workers that start in different minutes would collect different tests.
+        pytest.param(f"--until {datetime.fromtimestamp(time.time() - 50 * HOUR):%Y-%m-%dT%H:%M}", [0], id="a date"),
     ],
 )
 def test_filters(listed, flags, numbers):

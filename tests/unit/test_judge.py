@@ -15,10 +15,10 @@ from watchdog.core.samples import (
     Error,
     Exit,
     Group,
-    LastWord,
+    LastStatus,
+    NodeStatus,
     Phase,
     ProcessState,
-    Pulse,
     RankReport,
     Snapshot,
 )
@@ -69,11 +69,11 @@ def absent(**fields):
 
 
 def runs(**fields):
-    return rank(quiet_s=0, beat_age_s=0, stride_age_s=0, beats=900, step=900, **fields)
+    return rank(quiet_s=0, beat_age_s=0, synced_age_s=0, beats=900, step=900, **fields)
 
 
 def view(quiet_s, *ranks, limits=None, **fields):
-    common = {"node": "n", "beats": 5, "step": 5, "quiet_s": quiet_s, "beat_age_s": quiet_s, "stride_age_s": quiet_s}
+    common = {"node": "n", "beats": 5, "step": 5, "quiet_s": quiet_s, "beat_age_s": quiet_s, "synced_age_s": quiet_s}
     reports = {number: RankReport(number, **common | each) for number, each in enumerate(ranks) if each is not None}
     return View(len(ranks), reports, limits or Limits(), **fields)
 
@@ -84,7 +84,7 @@ def with_stacks(*stacks):
 
 def silent(heard_s, activity=Activity.MOVING, phase=None, slot=1, lost=True):
     """A node whose kernel does not answer either."""
-    word, check = LastWord("id", heard_s, Pulse(activity, phase)), NodeCheck(unanswered_s=0)
+    word, check = LastStatus("id", heard_s, NodeStatus(activity, phase)), NodeCheck(unanswered_s=0)
     return Absence(f"n{slot}", (slot,), lost, max(0, heard_s - 1.5), word, check)
 
 
@@ -308,7 +308,7 @@ CASES = {
     "a silent node that is only suspected": (alone(31, silent(31.2, lost=False)), ALIVE, []),
     "a silent node, after which the job moved": (alone(1799, silent(1802)), ALIVE, []),
     "a silent node, after which one collective was entered": (
-        alone(31, silent(40.2), stride_age_s=40),
+        alone(31, silent(40.2), synced_age_s=40),
         "node_lost",
         [1],
     ),

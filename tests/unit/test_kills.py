@@ -7,15 +7,15 @@ import pytest
 from watchdog.core.limits import Limits
 from watchdog.core.processes import kill_plan
 from watchdog.core.processes.command_lines import is_launcher, torchrun_arguments
-from watchdog.core.processes.kill_plan import Target
+from watchdog.core.processes.kill_plan import KillTarget
 from watchdog.core.samples import Error, Phase, RankReport
 
 TERMINATIONS = {
-    "a live rank ends its own workers": (Target("rank", ("worker",)), 0, ["rank"]),
-    "the workers of a rank that has gone": (Target(None, ("worker",), has_exited=True), 0, ["worker"]),
-    "a rank that has failed may leave by itself": (Target("rank", has_failed=True), 0.9, []),
-    "but only if it is quick": (Target("rank", has_failed=True), 1.1, ["rank"]),
-    "a rank that has become another user's": (Target(None, ("worker",)), 9, []),
+    "a live rank ends its own workers": (KillTarget("rank", ("worker",)), 0, ["rank"]),
+    "the workers of a rank that has gone": (KillTarget(None, ("worker",), has_exited=True), 0, ["worker"]),
+    "a rank that has failed may leave by itself": (KillTarget("rank", has_failed=True), 0.9, []),
+    "but only if it is quick": (KillTarget("rank", has_failed=True), 1.1, ["rank"]),
+    "a rank that has become another user's": (KillTarget(None, ("worker",)), 9, []),
 }
 
 
@@ -25,7 +25,11 @@ def test_who_gets_sigterm(target, waited_s, expected):
 
 
 def test_sigkill_goes_to_all_that_are_left():
-    assert kill_plan.to_kill([Target("rank", ("worker",)), Target(None, ("orphan",))]) == ["rank", "worker", "orphan"]
+    assert kill_plan.to_kill([KillTarget("rank", ("worker",)), KillTarget(None, ("orphan",))]) == [
+        "rank",
+        "worker",
+        "orphan",
+    ]
 
 
 LAUNCHERS = [

@@ -38,7 +38,7 @@ def stalled(fault):
 
 def verdicts(world, launch):
     jobs = [machine.daemon.jobs[launch.spec] for machine in world.machines]
-    return [round.verdict for job in jobs for round in job.gossip.attempts.rounds if round.verdict]
+    return [attempt.verdict for job in jobs for attempt in job.gossip.attempts.history if attempt.verdict]
 
 
 def pause(process):

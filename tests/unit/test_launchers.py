@@ -9,9 +9,9 @@ import pytest
 
 from watchdog.common import launcher_env
 from watchdog.core.startup import nccl_network
-from watchdog.core.startup.launcher_table import Launcher, MusterList
-from watchdog.core.startup.nccl_network import Facts
-from watchdog.core.startup.rank_conflicts import Claim, Claims
+from watchdog.core.startup.launcher_table import Launcher, LauncherTable
+from watchdog.core.startup.nccl_network import NodeFacts
+from watchdog.core.startup.rank_conflicts import RankClaim, RankConflicts
 from watchdog.core.verdicts import Finding, Kind
 from watchdog.hook.identity import Identity
 from watchdog.sidecar.launch_spec import PORTS, candidate_ports, read_launch
@@ -174,7 +174,7 @@ def test_ports_are_alike_within_a_job_and_differ_between_jobs():
 
 
 def test_a_failure_is_not_passed_to_a_replacement_nor_into_a_job_that_trains():
-    muster, failure = MusterList(3, 3, "id"), Finding(Kind.CRASH, "it died")
+    muster, failure = LauncherTable(3, 3, "id"), Finding(Kind.CRASH, "it died")
     muster.hear(Launcher("a", "n0", 1, 0, "failed", failure))
     assert muster.hear(Launcher("b", "n1", 1, 1)).finding == failure
     assert muster.hear(Launcher("c", "n0", 1, 0)).finding is None
@@ -183,7 +183,7 @@ def test_a_failure_is_not_passed_to_a_replacement_nor_into_a_job_that_trains():
 
 @pytest.mark.parametrize("place", [0, None], ids=["a second launch by mistake", "a spare node"])
 def test_a_launcher_that_the_job_does_not_need_may_fail(place):
-    muster, first = MusterList(2, 2, "id"), Launcher("a", "n0", 1, place)
+    muster, first = LauncherTable(2, 2, "id"), Launcher("a", "n0", 1, place)
     muster.hear(first), muster.hear(Launcher("b", "n1", 1, None if place is None else 1))
     muster.hear(Launcher("c", "n2", 1, place))
     muster.hear(Launcher("c", "n2", 1, place, "failed", Finding(Kind.CRASH, "it died")))
@@ -192,10 +192,10 @@ def test_a_launcher_that_the_job_does_not_need_may_fail(place):
 
 
 def test_the_claims_of_an_earlier_attempt_are_no_conflict():
-    claims = Claims()
-    claims.note(Claim("a", "n0", 2, (1,), 5), 10)
-    claims.note(Claim("b", "n1", 4, (1,), 1), 20)
-    claims.note(Claim("c", "n2", 2, (1,), 0.5), 21)
+    claims = RankConflicts()
+    claims.note(RankClaim("a", "n0", 2, (1,), 5), 10)
+    claims.note(RankClaim("b", "n1", 4, (1,), 1), 20)
+    claims.note(RankClaim("c", "n2", 2, (1,), 0.5), 21)
     assert not claims.conflicts
 
 
@@ -217,23 +217,24 @@ HOST = (("lo", "127.0.0.1"), ("docker0", "172.17.0.1"), ("eth10", "10.0.0.1"), (
     ],
 )
 def test_the_interface_that_nccl_would_choose(addresses, text, chosen):
-    found = nccl_network.choice(Facts("", "", "", addresses=addresses, variables=variables(text)))
+    found = nccl_network.choice(NodeFacts("", "", "", addresses=addresses, variables=variables(text)))
     assert (found and found[0]) == chosen
 
 
 def test_the_mend_is_spelt_so_that_it_cannot_match_the_broken_interface():
-    nodes = [Facts(name, name, name, 1, HOST) for name in "ab"]
+    nodes = [NodeFacts(name, name, name, 1, HOST) for name in "ab"]
     failed = {"a": [each for each in nccl_network.targets(nodes[1]) if each.interface != "eth1"], "b": []}
-    assert "NCCL_SOCKET_IFNAME==eth1," in nccl_network.connectivity(nodes, failed)[-1].mend
+    assert "NCCL_SOCKET_IFNAME==eth1," in nccl_network.connectivity(nodes, failed)[-1].fix
 
 
 def test_a_chosen_interface_with_only_a_link_local_address_is_not_said_to_connect():
     nodes = [
-        Facts(name, name, name, 1, (("ib0", "fe80::1"), *HOST), variables={"NCCL_SOCKET_IFNAME": "ib"}) for name in "ab"
+        NodeFacts(name, name, name, 1, (("ib0", "fe80::1"), *HOST), variables={"NCCL_SOCKET_IFNAME": "ib"})
+        for name in "ab"
     ]
     assert "were not tried" in nccl_network.connectivity(nodes, {"a": [], "b": []})[-1].text
 
 
 def test_versions_that_differ_are_named_with_the_odd_node_first():
-    nodes = [Facts(name, name, name, versions={"NCCL": "2.27" if name == "c" else "2.29"}) for name in "abc"]
+    nodes = [NodeFacts(name, name, name, versions={"NCCL": "2.27" if name == "c" else "2.29"}) for name in "abc"]
     assert [each.text for each in nccl_network.differences(nodes)] == ["NCCL differs: 2.27 on c; 2.29 on a, b"]

@@ -8,9 +8,9 @@ from simulator.training import JobSpec, Launch
 from simulator.world import simulation
 
 from watchdog.core.limits import Limits
-from watchdog.core.progress.step_time import Pace
+from watchdog.core.progress.step_time import StepTime
 from watchdog.core.samples import Error, Phase
-from watchdog.daemon.metrics.stall_time import Losses
+from watchdog.daemon.metrics.stall_time import StallTime
 
 STALL_S = 40
 
@@ -20,7 +20,7 @@ class Cluster:
 
     def __init__(self, world, step_s, gpu_of, sure, observe):
         self._world, self._gpu_of, self._sure, self._observe = world, gpu_of, sure, observe
-        self.losses = {machine.daemon: Losses() for machine in world.machines}
+        self.losses = {machine.daemon: StallTime() for machine in world.machines}
         spec = JobSpec("job", "master", 4, Limits(stall=STALL_S), (world.machines[0].address,))
         self.launch = Launch(world, spec, world.machines, step_s)
         self._tick()
@@ -30,7 +30,7 @@ class Cluster:
     def _tick(self):
         for daemon, losses in self.losses.items():
             for rank in daemon.ranks.values():
-                rank.tenancy = SimpleNamespace(uuids=(), sure=self._sure, used={self._gpu_of(rank.holder.slot)})
+                rank.gpus = SimpleNamespace(uuids=(), sure=self._sure, used={self._gpu_of(rank.assignment.rank)})
                 rank.is_only_observed = self._observe
             for job in daemon.jobs.values():
                 job.context.update_settings()
@@ -160,7 +160,7 @@ def test_a_shared_gpu_counts_once_and_a_presumed_one_not_at_all(start, options, 
 
 @pytest.mark.parametrize("step_s", [0.004, 0.25, 45])
 def test_the_step_time_is_right_for_steps_shorter_and_longer_than_a_tick(step_s):
-    pace, beats = Pace(), 0
+    pace, beats = StepTime(), 0
     for tenth in range(1500):
         if (count := 1000 + int(tenth / 10 / step_s)) != beats:
             beats, beat_at = count, tenth / 10

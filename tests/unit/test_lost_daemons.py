@@ -9,21 +9,32 @@ from simulator.world import simulation
 
 from watchdog.core.judge import judge
 from watchdog.core.limits import Limits
-from watchdog.core.mesh.reachability import Contacts, merged
-from watchdog.core.samples import Activity, Collective, Error, Exit, Group, LastWord, Phase, Pulse, RankReport, Snapshot
+from watchdog.core.mesh.reachability import Reachability, merged
+from watchdog.core.samples import (
+    Activity,
+    Collective,
+    Error,
+    Exit,
+    Group,
+    LastStatus,
+    NodeStatus,
+    Phase,
+    RankReport,
+    Snapshot,
+)
 from watchdog.core.view import Absence, NodeCheck, View
 
-MOVING = Pulse(Activity.MOVING)
+MOVING = NodeStatus(Activity.MOVING)
 DOWN, REFUSES = {"unanswered_s": 0}, {"answered_s": 1}
 THERE = ("10.0.0.2", 7947)
 
 
-def verdict(quiet_s, *checks, pulse=MOVING, silent_s=None, **fields):
+def verdict(quiet_s, *checks, status=MOVING, silent_s=None, **fields):
     """Return the kind and the culprits. Rank 0 waits, and each check is of a silent node with one more rank."""
     snapshot = Snapshot(groups=(Group("0", (), (Collective(10, "all_reduce", pending=True),)),))
-    ages = dict.fromkeys(("quiet_s", "beat_age_s", "stride_age_s"), quiet_s)
+    ages = dict.fromkeys(("quiet_s", "beat_age_s", "synced_age_s"), quiet_s)
     ranks = {0: RankReport(0, "n0", beats=5, step=5, snapshot=snapshot, **ages, **fields)}
-    word = LastWord("id", silent_s or quiet_s + 0.2, pulse)
+    word = LastStatus("id", silent_s or quiet_s + 0.2, status)
     absences = tuple(Absence(f"n{n}", (n,), True, 0, word, NodeCheck(**check)) for n, check in enumerate(checks, 1))
     finding = judge(View(1 + len(checks), ranks, heard=frozenset({"n0"}), absences=absences)).verdict
     return finding and (finding.kind.value, [culprit.rank for culprit in finding.culprits])
@@ -56,9 +67,9 @@ def test_a_node_is_lost_only_on_evidence(check, is_lost):
 
 
 def test_the_ranks_of_a_node_that_is_up_get_busy_whatever_its_last_word_was():
-    for pulse in (MOVING, Pulse(Activity.IDLE), Pulse(phase=Phase("save", 60))):
-        assert verdict(1799, REFUSES, pulse=pulse, silent_s=1798) is None
-        assert verdict(1801, REFUSES, pulse=pulse, silent_s=1800) == ("hang", [])
+    for status in (MOVING, NodeStatus(Activity.IDLE), NodeStatus(phase=Phase("save", 60))):
+        assert verdict(1799, REFUSES, status=status, silent_s=1798) is None
+        assert verdict(1801, REFUSES, status=status, silent_s=1800) == ("hang", [])
 
 
 def test_a_node_that_is_up_is_not_named_with_those_that_are_lost():
@@ -81,7 +92,7 @@ def test_silence_counts_only_after_many_fair_waits_and_with_no_failure_here():
             contacts.gave_up(THERE, began, now)
         assert contacts.check("id", THERE, 20).unanswered_s == math.inf
 
-    contacts = Contacts()
+    contacts = Reachability()
     give_up(10, 10.2)
     contacts.failed_here_at = 11.5
     give_up(11, 12)

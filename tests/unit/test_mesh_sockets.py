@@ -10,15 +10,15 @@ from harness.desks import on_a_loop
 from harness.processes import free_port
 
 from watchdog.core.mesh.wire import Echo
-from watchdog.daemon.base.setup_problems import Troubles
+from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import clock, until
-from watchdog.daemon.net.mesh_transport import Mesh
+from watchdog.daemon.net.mesh_transport import MeshTransport
 
 ECHO = Echo("you", "me", "")
 
 
 def new_mesh():
-    return Mesh(("127.0.0.1", free_port()), [b"k" * 16], True, Troubles())
+    return MeshTransport(("127.0.0.1", free_port()), [b"k" * 16], True, SetupProblems())
 
 
 @contextlib.asynccontextmanager

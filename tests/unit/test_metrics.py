@@ -7,8 +7,8 @@ from unittest import mock
 from watchdog.core.verdicts import Culprit
 from watchdog.daemon.incidents.incident_files import FORMAT, Incident
 from watchdog.daemon.incidents.store import Store
+from watchdog.daemon.job.job_key import JobKey
 from watchdog.daemon.metrics.incidents import MAX_SHOWN, SHOWN_S, IncidentMetrics
-from watchdog.daemon.net.hosts import JobKey
 
 
 def key(host, *hosts):

@@ -9,7 +9,7 @@ import pytest
 from collectors import fabric, nccl_conf
 from watchdog.core.hardware import InterfaceAddress
 from watchdog.core.startup import nccl_interface, nccl_network
-from watchdog.core.startup.nccl_network import Facts
+from watchdog.core.startup.nccl_network import NodeFacts
 
 LO, ETH = InterfaceAddress("lo", "127.0.0.1", 8), InterfaceAddress("eth0", "10.0.0.5", 24)
 VIRBR, IB = InterfaceAddress("virbr0", "192.168.122.1", 24), InterfaceAddress("ib0", "10.1.0.5", 16)
@@ -20,7 +20,7 @@ LINK_LOCAL, GLOBAL = InterfaceAddress("eno1", "fe80::1", 64), InterfaceAddress("
 def node(*interfaces, name="a", version="2.29.7", **fields):
     up = tuple((each.interface, each.address) for each in interfaces if each.up)
     versions = {"NCCL": version} if version else {}
-    return Facts(name, name, name, 7947, up, versions=versions, **{"interfaces": interfaces} | fields)
+    return NodeFacts(name, name, name, 7947, up, versions=versions, **{"interfaces": interfaces} | fields)
 
 
 def findings(facts):
@@ -73,7 +73,7 @@ def test_what_the_doctor_says_of_the_choice(facts, words):
 def test_an_interface_that_is_down_is_neither_tried_nor_advised():
     nodes = [node(ETH, IB_DOWN, name=name, version="2.27.7") for name in "ab"]
     assert [each.interface for each in nccl_network.targets(nodes[0])] == ["eth0"]
-    assert "NCCL_SOCKET_IFNAME=eth0," in nccl_network.connectivity(nodes, {"a": (), "b": ()})[0].mend
+    assert "NCCL_SOCKET_IFNAME=eth0," in nccl_network.connectivity(nodes, {"a": (), "b": ()})[0].fix
 
 
 @pytest.mark.parametrize(("other", "differs"), [({}, True), ({"NCCL_ALGO": "Tree"}, False), (None, False)])

@@ -17,21 +17,21 @@ from harness.processes import free_port
 from harness.receivers import toml
 
 from watchdog.core.startup.launcher_table import Launcher
-from watchdog.daemon.api.commands import Control
+from watchdog.daemon.api.commands import Commands
 from watchdog.daemon.base import tasks
-from watchdog.daemon.base.sd_notify import Notifier
-from watchdog.daemon.base.setup_problems import Troubles
+from watchdog.daemon.base.sd_notify import SystemdNotifier
+from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import in_thread
 from watchdog.daemon.config.reload import Reloader
 from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.incidents.store import Store
 from watchdog.daemon.metrics.jobs import OwnerNames
-from watchdog.daemon.net.mesh_transport import Mesh
+from watchdog.daemon.net.mesh_transport import MeshTransport
 from watchdog.daemon.net.unix_messages import Command
 from watchdog.daemon.ranks import stderr_writer
 from watchdog.daemon.ranks.rank import Rank
 from watchdog.sidecar.launch_spec import Launch
-from watchdog.sidecar.launcher_checkin import MusterCall
+from watchdog.sidecar.launcher_checkin import CheckInClient
 
 
 @contextlib.contextmanager
@@ -94,8 +94,8 @@ async def test_a_later_scrape_has_the_name_of_a_jobs_owner(fault):
 
 @on_a_loop
 async def test_a_reload_says_why_it_failed():
-    troubles = Troubles()
-    reloader = Reloader(Settings(), lambda new: None, troubles, Notifier({}))
+    troubles = SetupProblems()
+    reloader = Reloader(Settings(), lambda new: None, troubles, SystemdNotifier({}))
     with no_threads():
         await reloader.reload(Settings)
     assert not reloader.succeeded
@@ -107,7 +107,7 @@ async def test_explain_says_why_it_failed_and_works_later(tmp_path):
     store, stored = Store(str(tmp_path)), incident()
     store.put(stored)
     await store.flush(30)
-    control, command = Control(None, None, store, Troubles()), Command("explain", stored.id)
+    control, command = Commands(None, None, store, SetupProblems()), Command("explain", stored.id)
     with no_threads():
         assert "no thread can be started" in (await control.run(command, 0))["error"]
     assert (await control.run(command, 0))["result"]["id"] == stored.id
@@ -140,8 +140,8 @@ async def test_the_alerts_of_an_earlier_daemon_are_taken_over_later(tmp_path, re
 
 @on_a_loop
 async def test_a_sidecar_finds_the_others_later():
-    mesh, me = Mesh(("127.0.0.1", free_port()), [b"k" * 16], True, Troubles()), Launcher("id", "node0", 1)
-    muster = MusterCall(Launch("job", "label", most=2), [("localhost", mesh.address[1])], mesh, lambda: me)
+    mesh, me = MeshTransport(("127.0.0.1", free_port()), [b"k" * 16], True, SetupProblems()), Launcher("id", "node0", 1)
+    muster = CheckInClient(Launch("job", "label", most=2), [("localhost", mesh.address[1])], mesh, lambda: me)
     await mesh.start(muster.serve)
     with contextlib.closing(mesh):
         with no_threads():

@@ -27,7 +27,7 @@ def hang(size=4, everybody=None, **last):
 
 def entry_of(view, warned=False):
     job = MadeUpJob(view, "job")
-    job.alarms.active = [SimpleNamespace(finding=Finding(Kind.STALL, "no progress"))] * warned
+    job.warnings.active = [SimpleNamespace(finding=Finding(Kind.STALL, "no progress"))] * warned
     return asyncio.run(overview_cache.summarise(job, view)).entry
 
 

@@ -26,10 +26,10 @@ def longest_idle_s(samples, stall):
     R: the main thread is runnable. T: another is. S: all sleep. H: only the hook's is runnable.
     W: another and the hook's are. B: the hook is busy with a snapshot. E: the threads cannot be read.
     """
-    family, tenancy, traffic = mock.Mock(descendants=()), mock.Mock(), mock.Mock()
-    tenancy.busy_s.return_value, traffic.read.return_value = (0, 0), (0, [])
+    family, gpus, traffic = mock.Mock(descendants=()), mock.Mock(), mock.Mock()
+    gpus.busy_s.return_value, traffic.read.return_value = (0, 0), (0, [])
     timers, longest_s = RankTimers(0), 0
-    sampler = usage_sampler.UsageSampler(family, timers, tenancy, traffic)
+    sampler = usage_sampler.UsageSampler(family, timers, gpus, traffic)
 
     def read_thread_states(tree):
         if sample == "E":
@@ -39,7 +39,7 @@ def longest_idle_s(samples, stall):
     with mock.patch.multiple(usage_sampler, read_thread_states=read_thread_states, read_usage=lambda tree: Usage()):
         for tick, sample in zip(range(1, stall * 40), itertools.cycle(samples)):
             family.head.state.return_value = ProcessState(1, "running" if sample == "R" else "sleeping", "", "")
-            timers.hear(Heartbeat(ticks=tick, hook_busy=sample == "B"), now := tick / 8)
+            timers.read_heartbeat(Heartbeat(ticks=tick, hook_busy=sample == "B"), now := tick / 8)
             with contextlib.suppress(OSError):
                 sampler.measure(Limits(stall=stall), None, now)
             longest_s = max(longest_s, now - max(timers.work.worked_at, 0))

@@ -5,18 +5,19 @@ from unittest import mock
 
 from harness.desks import on_a_loop, wait
 
-from watchdog.daemon.base.sd_notify import Notifier
-from watchdog.daemon.base.setup_problems import Troubles
+from watchdog.daemon.base.errors import ConfigError
+from watchdog.daemon.base.sd_notify import SystemdNotifier
+from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.config.reload import Reloader
-from watchdog.daemon.config.settings import ConfigError, Settings
+from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.control.discovery import Discovery
-from watchdog.daemon.net.hosts import JobKey
+from watchdog.daemon.job.job_key import JobKey
 
 
 @on_a_loop
 async def test_a_good_reload_ends_the_complaint_although_a_reminder_comes_while_the_file_is_read():
-    settings, troubles = Settings(), Troubles()
-    reloader = Reloader(settings, lambda new: None, troubles, Notifier({}))
+    settings, troubles = Settings(), SetupProblems()
+    reloader = Reloader(settings, lambda new: None, troubles, SystemdNotifier({}))
 
     def bad():
         raise ConfigError("a typo")
@@ -34,7 +35,7 @@ async def test_a_good_reload_ends_the_complaint_although_a_reminder_comes_while_
 async def test_new_peers_are_adopted_although_this_nodes_addresses_cannot_be_read():
     mesh, job = mock.Mock(ports=(), address=("127.0.0.1", 1)), mock.MagicMock()
     job.context.key = JobKey(0, "label", "localhost", 2)
-    discovery = Discovery(Settings(), mesh, Troubles())
+    discovery = Discovery(Settings(), mesh, SetupProblems())
     with mock.patch.multiple(
         "watchdog.daemon.control.discovery",
         resolve=mock.AsyncMock(return_value=["127.0.0.1"]),

@@ -3,25 +3,25 @@
 import pytest
 from harness.gossip_network import Network, crash
 
-from watchdog.core.samples import Activity, Pulse
+from watchdog.core.samples import Activity, NodeStatus
 
 
-def train(network, holders, seconds=2, activity=Activity.MOVING):
-    for name, holder in holders.items():
-        network.nodes[name].pulse = Pulse(activity)
+def train(network, assignments, seconds=2, activity=Activity.MOVING):
+    for name, assignment in assignments.items():
+        network.nodes[name].status = NodeStatus(activity)
         for _ in range(2):
-            network.nodes[name].attempts.beaten(holder, network.now)
+            network.nodes[name].attempts.beaten(assignment, network.now)
     network.run(seconds)
 
 
-def fail(network, name, holder):
+def fail(network, name, assignment):
     """As the daemon does it: a process that was carried over fails in the attempt that it came from."""
     node = network.nodes[name]
-    about = holder.origin or node.attempts.current
-    if holder.origin:
-        node.attempts.send_back(holder)
-    network.end(name, holder)
-    node.issue(crash(holder.slot), about, network.now)
+    about = assignment.origin or node.attempts.current
+    if assignment.origin:
+        node.attempts.send_back(assignment)
+    network.end(name, assignment)
+    node.issue(crash(assignment.rank), about, network.now)
     before = len(network.sent)
     network.run(5)
     assert len(network.sent) - before < 500, "two nodes answer each other without end"
@@ -38,7 +38,7 @@ def test_a_frozen_node_cannot_end_the_run_that_replaced_it(had_met, had_trained,
     if had_trained:
         train(network, {0: first, "frozen": old}, seconds=0)
     frozen = network.nodes.pop("frozen")
-    frozen.pulse = network.nodes[0].pulse = Pulse(Activity.IDLE)
+    frozen.status = network.nodes[0].status = NodeStatus(Activity.IDLE)
     network.run(30)
     network.end(0, first)
     if fresh_daemons:
@@ -48,11 +48,11 @@ def test_a_frozen_node_cannot_end_the_run_that_replaced_it(had_met, had_trained,
     network.run(2)
     train(network, dict(enumerate(new)))
     for node in network.nodes.values() if paused else ():
-        node.pulse = Pulse(Activity.BUSY)
+        node.status = NodeStatus(Activity.BUSY)
     network.nodes["frozen"] = frozen
     network.run(fails_after_s)
     fail(network, "frozen", old)
-    assert [holder.condemned for holder in new] == [False, False]
+    assert [assignment.condemned for assignment in new] == [False, False]
     fail(network, 1, new[1])
     assert new[0].condemned
 
@@ -77,7 +77,7 @@ def test_a_rank_that_never_beats_keeps_its_place_when_a_duplicate_comes(activity
     train(network, {0: first, 2: last}, seconds=10, activity=activity)
     network.start("extra", 1, age=5)
     network.run(2)
-    network.nodes[1].members.learn(network.nodes[0].members.cards[network.nodes["extra"].id], network.now)
+    network.nodes[1].members.learn(network.nodes[0].members.by_id[network.nodes["extra"].id], network.now)
     if renames:  # The duplicate's name for the attempt may be the lowest, which the others then take.
         for name in (0, 2):
             attempts = network.nodes[name].attempts
@@ -98,7 +98,7 @@ def test_a_replaced_nodes_ranks_fail_together_although_they_register_one_by_one(
         extras.append(network.start("extra", slot, age=60))
         network.run(0.5)
     fail(network, "extra", extras[-1])
-    assert [holder.condemned for holder in (*extras, *ranks)] == [True] * 3 + [False] * 4
+    assert [assignment.condemned for assignment in (*extras, *ranks)] == [True] * 3 + [False] * 4
 
 
 def test_a_node_that_offers_its_verdict_after_every_answer_is_not_asked_without_end(monkeypatch):
@@ -113,7 +113,7 @@ def test_a_node_that_offers_its_verdict_after_every_answer_is_not_asked_without_
         agreement, "offer", lambda m, now: agreement._lacked(m, now) if m.wants_answer or m.echo else None
     )
     fail(network, "extra", extra)
-    assert [holder.condemned for holder in ranks] == [False, False]
+    assert [assignment.condemned for assignment in ranks] == [False, False]
 
 
 def test_a_replaced_node_whose_ranks_have_just_died_does_not_pass_for_the_younger():
@@ -162,7 +162,7 @@ def test_a_restarted_daemon_takes_no_verdict_from_the_node_that_its_own_replaced
     del network.nodes[1]
     network.cut = {0}
     rank = network.start(1, 1, age=20)
-    rank.unproven = True
+    rank.not_seen_to_step = True
     network.nodes[1].seeds = [("host", "old")]
     network.run(2)
     assert not rank.condemned
@@ -177,4 +177,4 @@ def test_a_spare_nodes_new_rank_is_no_part_of_the_attempt_that_it_has_watched():
     replacement = network.start("old", 1, age=0)
     network.cut = set()
     network.run(2)
-    assert [holder.condemned for holder in (*new, replacement)] == [True, True, False]
+    assert [assignment.condemned for assignment in (*new, replacement)] == [True, True, False]

@@ -13,9 +13,9 @@ from simulator.world import simulation
 
 from watchdog.core.mesh.agreement import Agreement
 from watchdog.core.processes import kill_plan, rank_assignment
-from watchdog.core.samples import Activity, Error, Exit, Pulse
+from watchdog.core.samples import Activity, Error, Exit, NodeStatus
 from watchdog.daemon.control import job_controller
-from watchdog.daemon.control.judge_loop import Inquiry
+from watchdog.daemon.control.judge_loop import JudgeLoop
 from watchdog.daemon.job import roll_call
 
 pytestmark = pytest.mark.slow
@@ -45,9 +45,9 @@ def prefer_the_child(process, rivals, has_live_ancestor):
 @pytest.mark.parametrize(
     ("owner", "name", "flaw", "check"),
     [
-        (job_controller, "take_pulse", lambda *_: Pulse(Activity.MOVING), "safety"),
+        (job_controller, "take_pulse", lambda *_: NodeStatus(Activity.MOVING), "safety"),
         (Agreement, "_predecessors", lambda *_: [], "safety"),
-        (Inquiry, "consider", lambda *_: None, "liveness"),
+        (JudgeLoop, "consider", lambda *_: None, "liveness"),
         (machines, "exit_of", lambda status, heartbeat: Exit(status or heartbeat.exit_status or 0), "safety"),
         (kill_plan, "is_launcher", lambda command: "torchrun" in command, "safety"),
         (kill_plan, "to_kill", lambda targets: [], "liveness"),

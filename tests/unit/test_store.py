@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 from msgspec.structs import replace
 
-from watchdog.daemon.api.commands import Control
+from watchdog.daemon.api.commands import Commands
 from watchdog.daemon.base.tasks import until
 from watchdog.daemon.incidents import incident_files
 from watchdog.daemon.incidents.incident_files import FORMAT, Incident
@@ -127,7 +127,7 @@ def test_an_old_file_that_cannot_be_removed_for_want_of_a_thread_is_no_internal_
 
 def test_a_fault_in_the_daemon_is_logged_and_not_shown_as_the_users(tmp_path, monkeypatch, caplog):
     async def ask(name):
-        return await Control(None, None, Store(str(tmp_path)), None).run(Command(name), 0)
+        return await Commands(None, None, Store(str(tmp_path)), None).run(Command(name), 0)
 
     assert asyncio.run(ask("explain")) == {"error": "no incidents yet"}
     assert not caplog.text

@@ -3,9 +3,9 @@
 import pytest
 
 from watchdog.core.limits import Limits
-from watchdog.core.progress.node_status import take_pulse
+from watchdog.core.progress.node_status import summarise_ranks
 from watchdog.core.progress.rank_timers import RankTimers
-from watchdog.core.samples import Activity, Heartbeat, Phase, Pulse, Usage
+from watchdog.core.samples import Activity, Heartbeat, NodeStatus, Phase, Usage
 
 
 @pytest.mark.parametrize(
@@ -41,11 +41,11 @@ def test_a_monitor_threads_short_bursts_do_not_hide_a_hang():
 
 def test_the_first_beats_after_a_shared_pause_do_not_count_the_pause_against_a_laggard():
     timers = RankTimers(0)
-    timers.hear(Heartbeat(beats=1), 0)
+    timers.read_heartbeat(Heartbeat(beats=1), 0)
     for now in (0.1, 1000, 1001, 1002):
         timers.others_beat(now)
     assert timers.behind_s == pytest.approx(2)
-    timers.hear(Heartbeat(beats=2), 1003)
+    timers.read_heartbeat(Heartbeat(beats=2), 1003)
     assert timers.behind_s == 0
 
 
@@ -61,7 +61,7 @@ def test_neither_the_daemons_own_stall_nor_a_suspension_counts_against_a_rank():
 def stepped(step_s):
     timers = RankTimers(-4 * step_s)
     for beats in range(1, 5):
-        timers.hear(Heartbeat(beats=beats), (beats - 4) * step_s)
+        timers.read_heartbeat(Heartbeat(beats=beats), (beats - 4) * step_s)
     return timers
 
 
@@ -80,24 +80,24 @@ def test_a_nodes_pulse_says_moving_only_within_a_usual_step_and_idle_only_when_s
     timers = stepped(step_s)
     timers.use(Usage(), Limits(), 0)
     timers.use(Usage(cpu_s=cpu_s), Limits(), quiet_s)
-    assert take_pulse([timers], Limits(), quiet_s) == Pulse(activity)
+    assert summarise_ranks([timers], Limits(), quiet_s) == NodeStatus(activity)
 
 
 def test_a_pulse_carries_the_longest_phase_and_never_takes_old_beats_for_movement():
     ranks = [RankTimers(0) for _ in range(3)]
-    ranks[0].hear(Heartbeat(beats=500), 0)
-    assert take_pulse(ranks, Limits(), 0) == Pulse(Activity.BUSY)
+    ranks[0].read_heartbeat(Heartbeat(beats=500), 0)
+    assert summarise_ranks(ranks, Limits(), 0) == NodeStatus(Activity.BUSY)
     for timers, budget_s in zip(ranks, (60, 7200, None), strict=True):
-        timers.hear(Heartbeat(phase=Phase("save", budget_s)), 0)
-    assert take_pulse(ranks, Limits(), 0).phase == Phase("save", 7200)
+        timers.read_heartbeat(Heartbeat(phase=Phase("save", budget_s)), 0)
+    assert summarise_ranks(ranks, Limits(), 0).phase == Phase("save", 7200)
 
 
 def test_a_hook_is_silent_only_once_a_reading_has_shown_it_to_be():
     timers = RankTimers(0)
-    timers.hear(Heartbeat(ticks=1), 100)
-    timers.hear(Heartbeat(ticks=1), 100.4)
+    timers.read_heartbeat(Heartbeat(ticks=1), 100)
+    timers.read_heartbeat(Heartbeat(ticks=1), 100.4)
     assert timers.ticking()
-    timers.hear(Heartbeat(ticks=1), 100.6)
+    timers.read_heartbeat(Heartbeat(ticks=1), 100.6)
     assert not timers.ticking()
 
 
@@ -134,11 +134,11 @@ RESTARTS = {
 @pytest.mark.parametrize(("heartbeat", "cpu_share", "quiet_s", "idle_s"), RESTARTS.values(), ids=RESTARTS)
 def test_a_restarted_daemon_counts_only_the_time_that_it_is_sure_of(heartbeat, cpu_share, quiet_s, idle_s):
     earlier, later = RankTimers(0), RankTimers(110)
-    earlier.hear(Heartbeat(beats=5), 0)
-    earlier.hear(Heartbeat(beats=5, ticks=1000), 100)
+    earlier.read_heartbeat(Heartbeat(beats=5), 0)
+    earlier.read_heartbeat(Heartbeat(beats=5, ticks=1000), 100)
     for now in range(101):
         earlier.use(Usage(cpu_s=cpu_share * now), Limits(), now)
-    later.hear(heartbeat, 110)
+    later.read_heartbeat(heartbeat, 110)
     later.restore(earlier.save(100), Limits(), 110)
     report = later.report(0, 110)
     assert (report.quiet_s, report.idle_s) == (quiet_s, idle_s)
@@ -147,9 +147,9 @@ def test_a_restarted_daemon_counts_only_the_time_that_it_is_sure_of(heartbeat, c
 @pytest.mark.parametrize(("ticks", "quiet_s"), [(7, 100), (8, 0)], ids=["it is still stopped", "it was continued"])
 def test_a_restarted_daemon_keeps_a_stopped_ranks_timers_only_while_it_stays_stopped(ticks, quiet_s):
     earlier, later = RankTimers(0), RankTimers(110)
-    earlier.hear(Heartbeat(beats=5, ticks=7), 0)
+    earlier.read_heartbeat(Heartbeat(beats=5, ticks=7), 0)
     earlier.hold(True, 1)
     earlier.use(Usage(), Limits(), 100)
-    later.hear(Heartbeat(beats=5, ticks=ticks), 110)
+    later.read_heartbeat(Heartbeat(beats=5, ticks=ticks), 110)
     later.restore(earlier.save(100), Limits(), 110)
     assert later.report(0, 110).quiet_s == quiet_s

@@ -7,11 +7,11 @@ from watchdog.core.limits import Limits
 from watchdog.core.samples import RankReport, Snapshot
 from watchdog.core.verdicts import Finding, Kind
 from watchdog.core.view import View
-from watchdog.core.warning_rules import Trends
+from watchdog.core.warning_rules import WarningRules
 
 
 def warnings(rank_at, seconds=60, longest_gap_s=0, limits=None):
-    trends, found = Trends(), set()
+    trends, found = WarningRules(), set()
     for now in range(1, seconds + 1):
         common = {"beats": now * 10, "step": now * 10, "ticks": now * 10}
         view = View(4, {n: RankReport(n, **common | rank_at(n, now)) for n in range(4)}, limits or Limits())
@@ -53,19 +53,17 @@ def test_collective_counts_that_disagree_with_steps_earn_a_warning(extra, expect
 
 
 def test_skew_is_not_timed_while_the_whole_job_pauses():
-    trends = Trends()
+    trends = WarningRules()
     ranks = {n: RankReport(n, beats=1000, step=1000 * n) for n in range(2)}
     assert max(trends.note(View(2, ranks, Limits(max_step_skew=5)), now) for now in range(600)) == 0
 
 
 def test_a_node_that_takes_over_the_roll_call_keeps_the_warnings_that_it_cannot_yet_judge():
     view = View(3, {n: RankReport(n, beats=10, step=10) for n in range(2)})
-    standing = [Finding(kind, "raised by another") for kind in (Kind.UNWATCHED, Kind.STRAGGLER, Kind.STEP_SKEW)]
-    trends = Trends()
+    state = [Finding(kind, "raised by another") for kind in (Kind.UNWATCHED, Kind.STRAGGLER, Kind.STEP_SKEW)]
+    trends = WarningRules()
     trends.note(view, 0)
-    assert [each.kind for each in trends.warnings(view, judge(view), 0, 0, standing)] == [
-        each.kind for each in standing
-    ]
+    assert [each.kind for each in trends.warnings(view, judge(view), 0, 0, state)] == [each.kind for each in state]
 
 
 @pytest.mark.parametrize(("gap_s", "warned"), [(9, False), (11, True)])

@@ -9,18 +9,18 @@ import pytest
 from msgspec import inspect
 
 from watchdog.core.mesh import wire
-from watchdog.core.mesh.attempts import Holder
+from watchdog.core.mesh.attempts import Assignment
 from watchdog.core.mesh.gossip import JobGossip
 from watchdog.core.samples import Activity
-from watchdog.core.startup.launcher_table import Mustered
-from watchdog.core.verdicts import Attempt, Cause, Finding, Kind, Verdict
+from watchdog.core.startup.launcher_table import CheckInReply
+from watchdog.core.verdicts import AttemptId, Cause, Finding, Kind, Verdict
 from watchdog.core.view import NodeReport
-from watchdog.daemon.actions.ending import Dossier
+from watchdog.daemon.actions.ending import EvidenceBundle
 from watchdog.daemon.config.alert_targets import Webhook
 from watchdog.daemon.incidents import incident_files
 
 KEYS = [b"k" * 32]
-CARD = wire.Card("a" * 16, 3, "node", ((0, 7),), True)
+CARD = wire.Member("a" * 16, 3, "node", ((0, 7),), True)
 
 
 def read(document, kind, context=b"answer"):
@@ -28,7 +28,7 @@ def read(document, kind, context=b"answer"):
 
 
 def datagram(**finding):
-    verdict = Verdict(Attempt(1, "b" * 10), CARD.id, Finding(Kind.CRASH, "it was told to stop"))
+    verdict = Verdict(AttemptId(1, "b" * 10), CARD.id, Finding(Kind.CRASH, "it was told to stop"))
     document = msgspec.msgpack.decode(
         msgspec.msgpack.encode(wire.Gossip("job", CARD, "to", 9, 1.5, verdict.attempt, verdict=verdict))
     )
@@ -48,9 +48,9 @@ def test_a_verdict_of_an_unknown_kind_keeps_its_name_and_is_passed_on_as_a_known
 
 def test_a_node_obeys_it():
     node = JobGossip("job", 16, "here", random.Random(0), 0)
-    node.attempts.seat(Holder(8, -1), 0)
+    node.attempts.assign(Assignment(8, -1), 0)
     document = datagram(kind="melted")
-    attempt = list(msgspec.structs.astuple(node.attempts.current.attempt))
+    attempt = list(msgspec.structs.astuple(node.attempts.current.id))
     document[2], document[5] = node.id, attempt
     document[wire.Gossip.__struct_fields__.index("verdict")]["attempt"] = attempt
     node.receive(read(document, wire.Gossip, b""), ("127.0.0.1", 1), 0)
@@ -65,9 +65,9 @@ def test_an_unknown_cause_keeps_its_place_in_the_order(number, cause):
 def test_an_unknown_standing_or_activity_counts_against_nobody():
     document, fields = datagram(), wire.Gossip.__struct_fields__
     document[1] = [CARD.id, 3, "node", [], True, False, ["", 0], 9]
-    document[fields.index("pulse")] = [9]
+    document[fields.index("status")] = [9]
     message = read(document, wire.Gossip, b"")
-    assert (message.card.standing, message.pulse.activity) == (wire.Standing.ALIVE, Activity.BUSY)
+    assert (message.sender.state, message.status.activity) == (wire.MemberState.ALIVE, Activity.BUSY)
 
 
 def test_a_roll_call_with_an_unknown_purpose_disturbs_no_rank():
@@ -76,11 +76,11 @@ def test_a_roll_call_with_an_unknown_purpose_disturbs_no_rank():
 
 
 def test_an_answer_keeps_all_else():
-    concern = {"part": "fan", "severity": "loud", "text": "it rattles"}
+    fault = {"part": "fan", "severity": "loud", "text": "it rattles"}
     gpu = {"index": 0, "readings": {"power_watts": {"state": "guessed", "value": 1.0}}}
-    hardware = {"concerns": [concern], "gpus": [gpu], "collectors": [{"name": "nvml", "state": "asleep"}]}
+    hardware = {"concerns": [fault], "gpus": [gpu], "collectors": [{"name": "nvml", "state": "asleep"}]}
     report = read({"node": "n", "ranks": [], "limits": {}, "hardware": hardware}, NodeReport | None)
-    assert (report.hardware.concerns[0].text, report.hardware.gpus[0].value("power_watts")) == ("it rattles", None)
+    assert (report.hardware.faults[0].text, report.hardware.gpus[0].value("power_watts")) == ("it rattles", None)
 
 
 def test_stored_evidence_keeps_all_else(tmp_path):
@@ -107,7 +107,7 @@ def test_every_enum_and_literal_that_is_sent_has_a_stand_in():
     from watchdog.core.unknown_values import STAND_INS, choices_of
 
     sent = inspect.type_info(
-        tuple[wire.Gossip, wire.AnyRequest, NodeReport, Dossier, Mustered, incident_files.Incident]
+        tuple[wire.Gossip, wire.AnyRequest, NodeReport, EvidenceBundle, CheckInReply, incident_files.Incident]
     )
     structs = [kind for kind in types_in(sent) if isinstance(kind, inspect.StructType)]
     fields = {(struct.cls.__name__, field.name): field for struct in structs for field in struct.fields}

@@ -20,14 +20,14 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 @click.option("--copy-extras", metavar="DIR", type=_FOLDER, help="Only copy the dashboards and examples to DIR.")
 def install(copy_extras: Path | None, **options: Any) -> None:
     """Install and start the systemd service. Run it again after an upgrade: the config and the key are kept."""
-    from watchdog.daemon.config.settings import ConfigError
+    from watchdog.daemon.base.errors import ConfigError
     from watchdog.service import installer, package_data
 
     if copy_extras is not None and not (options["start"] and sum(map(bool, options.values())) == 1):
         raise Failure("--copy-extras installs nothing, so it takes no other option; run the two apart")
     try:
         if copy_extras is None:
-            installer.install(installer.Wishes(**options), click.echo)
+            installer.install(installer.InstallOptions(**options), click.echo)
         else:
             click.echo("\n".join(f"Copied {each}" for each in package_data.copy_extras(copy_extras)))
     except ConfigError as error:

@@ -48,7 +48,8 @@ main.add_command(install)
 @click.option("--check", is_flag=True, help="Only say whether the daemon would start with these settings.")
 def daemon(check: bool, **flags: Any) -> None:
     """Watch the jobs on this node. SIGHUP reloads the settings."""
-    from watchdog.daemon.config.settings import ConfigError, load_settings, unknown_variables
+    from watchdog.daemon.base.errors import ConfigError
+    from watchdog.daemon.config.settings import load_settings, unknown_variables
 
     try:
         settings = load_settings(flags, os.environ)

@@ -8,7 +8,8 @@ from watchdog.cli.client import Failure
 from watchdog.cli.views.text_views import line
 from watchdog.daemon.alerts.alert import sample
 from watchdog.daemon.alerts.transport import send
-from watchdog.daemon.config.settings import SYSTEM_CONFIG, ConfigError, load_settings
+from watchdog.daemon.base.errors import ConfigError
+from watchdog.daemon.config.settings import SYSTEM_CONFIG, load_settings
 
 
 def send_samples(config: str | None, names: Sequence[str], severity: str) -> bool:

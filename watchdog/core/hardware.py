@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from enum import Enum
 from typing import Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 SLOW_EVERY = 5  # Most of a GPU's readings are taken only this many collections apart.
 PORT_ERRORS = (
@@ -17,7 +17,7 @@ PORT_ERRORS = (
     "local_link_integrity_errors",
     "excessive_buffer_overrun_errors",
 )
-Bearing = Literal["", "silent", "suspect", "fatal"]  # Of a concern on a rank, the lightest first.
+Impact = Literal["", "silent", "suspect", "fatal"]  # Of a concern on a rank, the lightest first.
 
 
 class Fact(Struct, frozen=True, omit_defaults=True):
@@ -68,7 +68,7 @@ class XidEvent(Fact, frozen=True):
     switch: bool = False  # An SXid.
 
 
-class Link(Fact, frozen=True):
+class IbPort(Fact, frozen=True):
     name: str  # The device and the port, as NCCL_IB_HCA spells them.
     state: str = ""
     physical_state: str = ""
@@ -95,7 +95,7 @@ class Severity(str, Enum):
     NODE = "node"  # The GPU must be reset or repaired. Running work may or may not survive.
 
 
-class Concern(Fact, frozen=True):
+class Fault(Fact, frozen=True):
     """Something that is, or lately was, wrong with a node's hardware."""
 
     part: Literal["gpu", "link"]
@@ -116,8 +116,8 @@ class Concern(Fact, frozen=True):
         return self.open and self.severity is not Severity.NOTE
 
 
-def is_healthy(gpu: Gpu, concerns: Iterable[Concern]) -> bool:
-    return bool(gpu.uuid) and not any(each.warns and each.gpu == gpu.uuid for each in concerns)
+def is_healthy(gpu: Gpu, faults: Iterable[Fault]) -> bool:
+    return bool(gpu.uuid) and not any(each.warns and each.gpu == gpu.uuid for each in faults)
 
 
 class GpuUse(Fact, frozen=True):
@@ -126,10 +126,10 @@ class GpuUse(Fact, frozen=True):
     uuids: tuple[str, ...] = ()
     sure: bool = True
     throttled: tuple[str, ...] = ()
-    concern: Concern | None = None
-    bearing: Bearing = ""
+    fault: Fault | None = field(name="concern", default=None)
+    impact: Impact = field(name="bearing", default="")
     # The concern is a grave one that surely struck this rank, which has not beaten since. The bearing is "suspect".
-    grave: bool = False
+    severe: bool = field(name="grave", default=False)
 
 
 class CollectorState(Fact, frozen=True):
@@ -144,9 +144,9 @@ class CollectorState(Fact, frozen=True):
 
 
 class Hardware(Fact, frozen=True):
-    concerns: tuple[Concern, ...] = ()
+    faults: tuple[Fault, ...] = field(name="concerns", default=())
     gpus: tuple[Gpu, ...] = ()
-    links: tuple[Link, ...] = ()
+    links: tuple[IbPort, ...] = ()
     addresses: tuple[tuple[str, str], ...] = ()  # An interface, and its address.
     collectors: tuple[CollectorState, ...] = ()
 

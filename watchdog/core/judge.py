@@ -59,7 +59,7 @@ def _hold(view: View, graph: Graph) -> Decision | None:
         return decision
     if all(rank.stopped for rank in view.live) and not deaths.bad_leavers(view):
         return Decision("held", "timers are held: every rank is stopped")
-    if view.advanced and view.unseen and all(rank.mute and not rank.finished for rank in view.ranks.values()):
+    if view.advanced and view.unwatched and all(rank.mute and not rank.finished for rank in view.ranks.values()):
         return Decision("held", "timers are held: no rank that beats is watched")
     if all(rank.may_idle and not rank.pool_idle_s for rank in view.live) and not (
         graph.waiting or deaths.bad_leavers(view)
@@ -72,7 +72,7 @@ def _hold(view: View, graph: Graph) -> Decision | None:
 def _with_the_end_of_training(view: View) -> View:
     """Once every rank has destroyed its default group or left cleanly, all count as having called `done()`."""
     ranks = view.ranks.values()
-    if view.unseen or not any(rank.groups_destroyed for rank in ranks) or not all(map(_has_stopped_training, ranks)):
+    if view.unwatched or not any(rank.groups_destroyed for rank in ranks) or not all(map(_has_stopped_training, ranks)):
         return view
     limits = view.limits
     if not all(rank.finished for rank in view.live):  # Whoever has raised `stall` may have done so for this wait.

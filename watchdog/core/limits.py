@@ -35,7 +35,7 @@ class Limits(Struct, frozen=True):
 TIMEOUTS = tuple(name for name in Limits.__struct_fields__ if name != "max_step_skew")
 
 
-def most_patient(limits: Iterable[Limits]) -> Limits:
+def longest_limits(limits: Iterable[Limits]) -> Limits:
     distinct = set(limits)
     longest = Limits(*(max(getattr(each, name) for each in distinct) for name in Limits.__struct_fields__))
     return replace(longest, external=max(each.external_s for each in distinct)) if longest.external else longest

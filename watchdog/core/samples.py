@@ -7,7 +7,7 @@ import math
 from enum import IntEnum
 from typing import Annotated, Final, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from watchdog.core.hardware import GpuUse
 
@@ -32,17 +32,17 @@ class Activity(IntEnum):
     IDLE = 2
 
 
-class Pulse(Sample, frozen=True, array_like=True):
+class NodeStatus(Sample, frozen=True, array_like=True):
     """What one node's ranks are doing, taken together."""
 
     activity: Activity = Activity.BUSY
     phase: Phase | None = None
 
 
-class LastWord(Sample, frozen=True, array_like=True):
+class LastStatus(Sample, frozen=True, array_like=True):
     member: str
     age_s: float
-    pulse: Pulse
+    status: NodeStatus
 
 
 class Heartbeat(Sample, frozen=True):
@@ -210,7 +210,9 @@ class RankReport(Sample, frozen=True):
     beats: int = 0
     quiet_s: float = 0  # Since it last made progress.
     beat_age_s: float = 0
-    stride_age_s: float = 0  # Since it last moved further than it could have without its peers.
+    synced_age_s: float = field(
+        name="stride_age_s", default=0
+    )  # Since it last moved further than it could have without its peers.
     earlier_beat_age_s: float = math.inf  # Since the beat before its last.
     mute: bool = False  # It has never beaten, and its collectives are not visible.
     step_s: float = 0  # What a step has lately taken.

@@ -18,8 +18,8 @@ STAND_INS = {
     ("RollCall", "purpose"): "status",
     ("Check", "level"): "note",
     ("Reading", "state"): "unsupported",
-    ("Concern", "part"): "gpu",
-    ("Concern", "severity"): "warning",
+    ("Fault", "part"): "gpu",
+    ("Fault", "severity"): "warning",
     ("CollectorState", "state"): "absent",
     ("RasProblem", "kind"): "error",
 }

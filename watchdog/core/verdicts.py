@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from watchdog.core.samples import RankReport
 
+SETTLE_S = 2.0  # For this long a verdict may be replaced by a better one. Gossip needs far less to reach every node.
 SEVERITIES = ("critical", "warning", "info", "silent")
 
 
@@ -93,13 +94,13 @@ class Finding(Struct, frozen=True, omit_defaults=True):
         return "warning" if is_warning else "info"
 
 
-class Attempt(Struct, frozen=True, array_like=True):
+class AttemptId(Struct, frozen=True, array_like=True):
     number: Annotated[int, Meta(ge=0, lt=2**62)]
     nonce: Annotated[str, Meta(max_length=32)]  # Random, so never repeated in a later run. Also the incident's id.
 
 
 class Verdict(Struct, frozen=True, omit_defaults=True):
-    attempt: Attempt
+    attempt: AttemptId
     issuer: str
     finding: Finding
     observe: bool = False

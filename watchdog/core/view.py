@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import msgspec
+
 from watchdog.core.hardware import Hardware
 from watchdog.core.limits import Limits
-from watchdog.core.samples import LastWord, RankReport, Sample
+from watchdog.core.samples import LastStatus, RankReport, Sample
 
 
 class NodeCheck(Sample, frozen=True):
@@ -29,8 +31,8 @@ class NodeReport(Sample, frozen=True):
     node: str
     limits: Limits
     ranks: tuple[RankReport, ...] = ()
-    last_words: tuple[LastWord, ...] = ()
-    alarms: tuple[str, ...] = ()  # The ids of the warnings that it holds open.
+    last_statuses: tuple[LastStatus, ...] = msgspec.field(name="last_words", default=())
+    warning_ids: tuple[str, ...] = msgspec.field(name="alarms", default=())  # Of its open warnings.
     hardware: Hardware = Hardware()
     paused_s: float = 0  # What is left of an operator's pause, of which gossip may not have told the caller yet.
     has_workers: bool = False  # A rank has child processes.
@@ -45,12 +47,12 @@ class Absence:
     ranks: tuple[int, ...]
     declared_lost: bool = False  # By the failure detector.
     doubted_s: float = 0  # Since the failure detector first suspected it.
-    word: LastWord | None = None
+    last_status: LastStatus | None = None
     check: NodeCheck = field(default_factory=NodeCheck)
 
     @property
     def silent_s(self) -> float:
-        return self.word.age_s if self.word else self.doubted_s
+        return self.last_status.age_s if self.last_status else self.doubted_s
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class View:
         return [rank for rank in self.ranks.values() if rank.alive and (rank.error is None or rank.done)]
 
     @cached_property
-    def unseen(self) -> set[int]:
+    def unwatched(self) -> set[int]:
         return set(range(self.world_size)) - self.ranks.keys()
 
     @cached_property
@@ -92,7 +94,7 @@ class View:
         return [self.ranks[number] for number in sorted(numbers) if number in self.ranks]
 
 
-def by_slot(reports: Iterable[NodeReport]) -> dict[int, RankReport]:
+def by_rank(reports: Iterable[NodeReport]) -> dict[int, RankReport]:
     """Where two nodes report one rank, a live process counts, of the later attempt, and lately active."""
     ranks = [rank for report in reports for rank in report.ranks]
     ranks.sort(key=lambda rank: (rank.rank, rank.alive, not rank.carried, -rank.quiet_s))

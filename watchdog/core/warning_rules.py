@@ -21,7 +21,7 @@ _SKEW_FLOOR = 10
 _SKEW_SURVEYS = 3
 
 
-class Trends:
+class WarningRules:
     def __init__(self) -> None:
         self._previous: dict[int, RankReport] = {}
         self._previous_at = 0.0
@@ -73,10 +73,10 @@ class Trends:
     def _unwatched(self, view: View, now: float) -> Finding | None:
         if self._advanced_at is None or now - self._advanced_at < min(_UNWATCHED_AFTER_S, view.limits.stall):
             return None
-        if view.unseen:
+        if view.unwatched:
             advice = "Start a daemon there with the same key, and give it a --peer if it cannot reach MASTER_ADDR."
-            headline = f"no daemon is heard to watch {fmt.ranks(view.unseen)}, so stalls get the `busy` timeout"
-            return Finding(Kind.UNWATCHED, headline, suspects=tuple(sorted(view.unseen)), advice=advice)
+            headline = f"no daemon is heard to watch {fmt.ranks(view.unwatched)}, so stalls get the `busy` timeout"
+            return Finding(Kind.UNWATCHED, headline, suspects=tuple(sorted(view.unwatched)), advice=advice)
         mute = tuple(rank.rank for rank in view.live if not rank.beats)
         if mute and max(rank.beats for rank in view.ranks.values()) > 1:
             headline = f"the job advances, but {fmt.ranks(mute)} never beat"

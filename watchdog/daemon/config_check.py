@@ -7,13 +7,14 @@ import stat
 
 from watchdog.common import sockets
 from watchdog.core.mesh.wire import Address
+from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.base.files import check_writable
-from watchdog.daemon.base.setup_problems import Troubles
+from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.config.keys import read_keys
-from watchdog.daemon.config.settings import ConfigError, Settings
+from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.incidents.store import check_state_dir
 from watchdog.daemon.net.http_sockets import http_sockets
-from watchdog.daemon.net.mesh_transport import Mesh
+from watchdog.daemon.net.mesh_transport import MeshTransport
 
 
 def check_settings(settings: Settings) -> None:
@@ -30,7 +31,7 @@ def check_settings(settings: Settings) -> None:
 
 
 def check_mesh(bind: Address | None, keyed: bool, any_port: bool) -> None:
-    Mesh(bind, [], keyed, Troubles(), [0] if any_port else []).release()
+    MeshTransport(bind, [], keyed, SetupProblems(), [0] if any_port else []).release()
 
 
 def check_http(address: Address) -> None:

@@ -12,28 +12,28 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from watchdog.core.fmt import address_text
-from watchdog.core.mesh.wire import Address, AlertClaim, Request
-from watchdog.daemon.alerts.dispatcher import Desk
-from watchdog.daemon.api.commands import Control
-from watchdog.daemon.base.sd_notify import Notifier
-from watchdog.daemon.base.setup_problems import Troubles
+from watchdog.core.mesh.wire import Address, LeaseRequest, Request
+from watchdog.daemon.alerts.dispatcher import Dispatcher
+from watchdog.daemon.api.commands import Commands
+from watchdog.daemon.base.sd_notify import SystemdNotifier
+from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import spawn, until
 from watchdog.daemon.config.keys import follow_keys, keys_of
 from watchdog.daemon.config.reload import Reloader
 from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.control import routing
 from watchdog.daemon.control.discovery import Discovery
-from watchdog.daemon.control.hardware_warnings import HardwareAlarms
-from watchdog.daemon.control.registry import Roster
+from watchdog.daemon.control.hardware_warnings import HardwareWarnings
+from watchdog.daemon.control.registry import Registry
 from watchdog.daemon.control.saved_ranks import RankSaver
 from watchdog.daemon.control.tick_interval import TICK_S, next_tick_s
-from watchdog.daemon.hardware.monitor import Monitor
+from watchdog.daemon.hardware.monitor import HardwareMonitor
 from watchdog.daemon.incidents.store import Store
 from watchdog.daemon.job import startup_checks
-from watchdog.daemon.metrics.stall_time import Losses
-from watchdog.daemon.net.mesh_transport import Mesh
-from watchdog.daemon.net.unix_messages import AnyLine, Command, Hello
-from watchdog.daemon.net.unix_server import Connection, LocalServer
+from watchdog.daemon.metrics.stall_time import StallTime
+from watchdog.daemon.net.mesh_transport import MeshTransport
+from watchdog.daemon.net.unix_messages import AnyMessage, Command, Hello
+from watchdog.daemon.net.unix_server import Connection, UnixServer
 from watchdog.daemon.ranks.rank import Host
 
 log = logging.getLogger(__name__)
@@ -42,25 +42,25 @@ _SAVE_S = 1
 _FINISH_S = 15  # For a kill that is under way when the daemon is told to stop.
 
 
-class Node:
-    def __init__(self, settings: Settings, local: LocalServer, notifier: Notifier | None = None) -> None:
-        self._settings, self._notifier = settings, notifier or Notifier({})
+class Daemon:
+    def __init__(self, settings: Settings, local: UnixServer, notifier: SystemdNotifier | None = None) -> None:
+        self._settings, self._notifier = settings, notifier or SystemdNotifier({})
         self.alerts_patience_s = 0.0  # How long to deliver before leaving. The service's wait for its next start.
         self.name, self.limits, self.is_ready = settings.node, settings.limits, False
         self.handlers: dict[type[Request], Callable[[Request], Awaitable[object]]] = {}  # For what is no job's.
-        self._troubles = Troubles()
-        self.mesh = Mesh(settings.bind, keys_of(settings), settings.keyed, self._troubles, settings.ports)
+        self._problems = SetupProblems()
+        self.mesh = MeshTransport(settings.bind, keys_of(settings), settings.keyed, self._problems, settings.ports)
         self.store = Store(settings.state_dir)
-        self._discovery = Discovery(settings, self.mesh, self._troubles)
-        self._hardware = Monitor(settings)
+        self._discovery = Discovery(settings, self.mesh, self._problems)
+        self._hardware = HardwareMonitor(settings)
         host = Host(settings.node, self._hardware)
-        self.roster = Roster(settings, self.mesh, self.store, self._discovery, host, self._troubles)
-        self.alerts = Desk(settings.state_dir, self.mesh, self.store.all)
-        self.roster.alert, self.handlers[AlertClaim] = self.alerts.tell, self.alerts.turns.serve
-        self._hardware_alarms = HardwareAlarms(host, self.store, self.alerts.tell)
-        self.reloader = Reloader(settings, self._configure, self._troubles, self._notifier)
-        self._losses = Losses()
-        self._control = Control(host, self.roster, self.store, self._troubles)
+        self.registry = Registry(settings, self.mesh, self.store, self._discovery, host, self._problems)
+        self.alerts = Dispatcher(settings.state_dir, self.mesh, self.store.all)
+        self.registry.alert, self.handlers[LeaseRequest] = self.alerts.tell, self.alerts.turns.serve
+        self._hardware_alarms = HardwareWarnings(host, self.store, self.alerts.tell)
+        self.reloader = Reloader(settings, self._configure, self._problems, self._notifier)
+        self._losses = StallTime()
+        self._control = Commands(host, self.registry, self.store, self._problems)
         self._local = local
         self.rank_saver: RankSaver | None = None  # A sidecar has none, since it is never started again.
         self._ticked_at = time.monotonic()
@@ -69,13 +69,13 @@ class Node:
         settings = self._settings
         async with contextlib.AsyncExitStack() as stack:
             http = "off" if settings.http is None else address_text(await self._serve_http(settings.http, stack))
-            jobs = self.roster.jobs.values()
+            jobs = self.registry.jobs.values()
             self.mesh.on_gossip = partial(routing.deliver, jobs)
             self.mesh.on_other_key = self._on_other_key
             await self.mesh.start(self._answer)
             if settings.key_file is not None:
                 adopt = partial(setattr, self.mesh, "keys")
-                stack.callback(spawn(follow_keys(settings.key_file, self.mesh.keys, adopt, self._troubles)).cancel)
+                stack.callback(spawn(follow_keys(settings.key_file, self.mesh.keys, adopt, self._problems)).cancel)
             stack.callback(self.mesh.close)
             stack.push_async_callback(self._hardware.close)
             stack.callback(spawn(self._hardware.run()).cancel)
@@ -108,56 +108,57 @@ class Node:
 
     async def _serve_http(self, address: Address, stack: contextlib.AsyncExitStack) -> Address:
         """Imported only here, since that is half of a start, and most sidecars serve none."""
-        from watchdog.daemon.api.http_routes import Web
+        from watchdog.daemon.api.http_routes import HttpRoutes
         from watchdog.daemon.metrics.alerts import AlertMetrics
         from watchdog.daemon.metrics.node import ReloadMetrics, build_registry
 
-        registry = build_registry(self.roster, self.mesh, self.store, self._hardware, self._losses)
-        registry.register(AlertMetrics(self.alerts.outbox))
-        registry.register(ReloadMetrics(self.reloader))
-        web = Web(self._control, registry, self._is_healthy)
+        metric_registry = build_registry(self.registry, self.mesh, self.store, self._hardware, self._losses)
+        metric_registry.register(AlertMetrics(self.alerts.outbox))
+        metric_registry.register(ReloadMetrics(self.reloader))
+        web = HttpRoutes(self._control, metric_registry, self._is_healthy)
         stack.push_async_callback(web.close)
         return await web.start(address)
 
     def _configure(self, settings: Settings) -> None:
-        self.roster.configure(settings)
+        self.registry.configure(settings)
         self._discovery.configure(settings)
         self.alerts.configure((*settings.webhooks, *settings.commands))
 
     def _tick(self) -> None:
-        rest_s, jobs = TICK_S, self.roster.jobs.values()
+        rest_s, jobs = TICK_S, self.registry.jobs.values()
         try:
-            self.roster.tick()
+            self.registry.tick()
             self._discovery.forget_all_but(jobs)
             self._hardware_alarms.tend(jobs, time.monotonic())
             self._losses.tend(jobs, now := time.monotonic())
             self._ticked_at, rest_s = now, next_tick_s(jobs, now)
             self._notifier.ticked(len(jobs), now)
             self.reloader.remind()
-            for name, text in self.alerts.outbox.troubles.items():
-                self._troubles.note(("alerts", name), text)
+            for name, text in self.alerts.outbox.problems.items():
+                self._problems.note(("alerts", name), text)
         except Exception:
-            self.roster.internal_errors += 1
+            self.registry.internal_errors += 1
             log.exception("internal error")
         self._ticker = asyncio.get_running_loop().call_later(rest_s, self._tick)
 
     async def _answer(self, request: Request) -> object:
-        handler = self.handlers.get(type(request)) or partial(routing.answer, self.roster.jobs.values())
+        handler = self.handlers.get(type(request)) or partial(routing.answer, self.registry.jobs.values())
         return await handler(request)
 
     def _on_other_key(self, packet: bytes, address: Address) -> None:
-        for job in self.roster.jobs.values():
+        for job in self.registry.jobs.values():
             startup_checks.notice_other_key(job.context, packet, address)
 
     def _is_healthy(self) -> bool:
         """Return whether the loop ticks, and judges every job."""
         return (
-            time.monotonic() - min(self._ticked_at, *self.roster.failing_since.values(), math.inf) < _UNHEALTHY_AFTER_S
+            time.monotonic() - min(self._ticked_at, *self.registry.failing_since.values(), math.inf)
+            < _UNHEALTHY_AFTER_S
         )
 
-    def _on_first_line(self, connection: Connection, line: AnyLine) -> None:
+    def _on_first_line(self, connection: Connection, line: AnyMessage) -> None:
         if isinstance(line, Hello):
-            self.roster.register(connection, line)
+            self.registry.register(connection, line)
         elif isinstance(line, Command):
             connection.on_line = lambda line: None
             spawn(self._obey(connection, line))
@@ -184,9 +185,9 @@ async def serve(settings: Settings, reread: Callable[[], Settings] | None = None
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     signal.signal(signal.SIGHUP, lambda *_: None)  # One that comes early must not end the daemon.
-    with contextlib.closing(LocalServer(settings.socket)) as local:
-        node = Node(settings, local, Notifier(os.environ))
-        node.rank_saver = RankSaver(settings.socket, node.roster)
+    with contextlib.closing(UnixServer(settings.socket)) as local:
+        node = Daemon(settings, local, SystemdNotifier(os.environ))
+        node.rank_saver = RankSaver(settings.socket, node.registry)
         reload = partial(node.reloader.reload, reread or (lambda: settings))
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: spawn(reload()))
         spare_dir = f"{settings.socket}.state"  # The socket's folder is writable, and seldom on the same disk.

@@ -20,7 +20,7 @@ from watchdog.core.hardware import Hardware, Severity
 from watchdog.core.startup.nccl_network import Check
 from watchdog.daemon.base.tasks import clock, until
 from watchdog.daemon.config.settings import Settings
-from watchdog.daemon.hardware.monitor import Monitor
+from watchdog.daemon.hardware.monitor import HardwareMonitor
 
 _ANSWER_S = 5
 _LEAST_SHM_BYTES = _LEAST_LOCKED_BYTES = 1 << 30
@@ -49,7 +49,7 @@ async def examine(settings: Settings, socket_path: str | None) -> list[Check]:
 
 
 async def _read_hardware(settings: Settings) -> Hardware:
-    monitor = Monitor(settings)
+    monitor = HardwareMonitor(settings)
     running, states = asyncio.ensure_future(monitor.run()), monitor.collectors.states
 
     def has_read() -> bool:
@@ -114,15 +114,15 @@ def _exits() -> Check:
 def _permissions(hardware: Hardware) -> Iterator[Check]:
     log = next((each for each in hardware.collectors if each.name == "kernel_log"), None)
     if log is not None and log.detail:
-        mend = "Xids then come from NVML alone, without their text. A node service that runs as root reads both."
-        yield Check("permissions", "note", log.detail, mend)
+        fix = "Xids then come from NVML alone, without their text. A node service that runs as root reads both."
+        yield Check("permissions", "note", log.detail, fix)
     scope = read_text("/proc/sys/kernel/yama/ptrace_scope").strip()
     if stacks.spy_program() is None:
-        mend = "Install py-spy beside meshdog."
-        yield Check("permissions", "note", "`meshdog stacks` cannot show frozen ranks or loader workers", mend)
+        fix = "Install py-spy beside meshdog."
+        yield Check("permissions", "note", "`meshdog stacks` cannot show frozen ranks or loader workers", fix)
     elif scope not in ("", "0") and os.geteuid() != 0:
-        mend = "Only a root daemon can show frozen ranks in `meshdog stacks`. Verdicts do not need it."
-        yield Check("permissions", "note", f"kernel.yama.ptrace_scope is {scope}", mend)
+        fix = "Only a root daemon can show frozen ranks in `meshdog stacks`. Verdicts do not need it."
+        yield Check("permissions", "note", f"kernel.yama.ptrace_scope is {scope}", fix)
     else:
         yield Check("permissions", "ok", "the stacks of frozen ranks can be read")
 
@@ -130,38 +130,36 @@ def _permissions(hardware: Hardware) -> Iterator[Check]:
 def _gpus(hardware: Hardware) -> Iterator[Check]:
     nvml = next((each for each in hardware.collectors if each.name == "nvml"), None)
     if nvml is not None and nvml.state in ("failed", "hung", "starting"):
-        mend = "See whether nvidia-smi works. If it does not, reboot the node."
-        yield Check(
-            "gpus", "problem", f"NVML has {'failed' if nvml.state == 'failed' else 'hung'}: {nvml.detail}", mend
-        )
+        fix = "See whether nvidia-smi works. If it does not, reboot the node."
+        yield Check("gpus", "problem", f"NVML has {'failed' if nvml.state == 'failed' else 'hung'}: {nvml.detail}", fix)
     elif not hardware.gpus:
         hidden = bool(gpu_devices.permitted_minors()) and nvml is not None and nvml.state != "off"
-        mend = "In a container, pass them in with their libraries: --gpus all in Docker, or --nv in Apptainer."
+        fix = "In a container, pass them in with their libraries: --gpus all in Docker, or --nv in Apptainer."
         yield Check(
-            "gpus", "problem" if hidden else "note", f"none is seen: {nvml and (nvml.detail or nvml.state)}", mend
+            "gpus", "problem" if hidden else "note", f"none is seen: {nvml and (nvml.detail or nvml.state)}", fix
         )
-    concerns = [each for each in hardware.concerns if each.part == "gpu" and each.severity is not Severity.NOTE]
-    yield from (Check("gpus", "problem", each.text, each.advice) for each in concerns)
-    if hardware.gpus and not concerns:
+    faults = [each for each in hardware.faults if each.part == "gpu" and each.severity is not Severity.NOTE]
+    yield from (Check("gpus", "problem", each.text, each.advice) for each in faults)
+    if hardware.gpus and not faults:
         yield Check("gpus", "ok", f"{len(hardware.gpus)} answer, and none reports a fault")
     with contextlib.suppress(OSError):
         if len(hardware.gpus) > 1 and (size := shutil.disk_usage("/dev/shm").total) < _LEAST_SHM_BYTES:
-            mend = "Make it larger: --shm-size in Docker, or a memory-backed emptyDir in Kubernetes."
-            yield Check("gpus", "problem", f"/dev/shm has only {fmt.size(size)}, and NCCL needs it", mend)
+            fix = "Make it larger: --shm-size in Docker, or a memory-backed emptyDir in Kubernetes."
+            yield Check("gpus", "problem", f"/dev/shm has only {fmt.size(size)}, and NCCL needs it", fix)
 
 
 def _infiniband(hardware: Hardware) -> Iterator[Check]:
     active = [link.name for link in hardware.links if link.state == "active"]
-    mend = "Pass /dev/infiniband into the container; on a host, load the module ib_uverbs. NCCL falls back on TCP."
+    fix = "Pass /dev/infiniband into the container; on a host, load the module ib_uverbs. NCCL falls back on TCP."
     if active and not any(os.access(each, os.R_OK | os.W_OK) for each in glob.glob("/dev/infiniband/uverbs*")):
-        yield Check("infiniband", "problem", f"{active[0]} is up, but there is no usable /dev/infiniband/uverbs*", mend)
+        yield Check("infiniband", "problem", f"{active[0]} is up, but there is no usable /dev/infiniband/uverbs*", fix)
     elif active and 0 <= (limit := resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]) < _LEAST_LOCKED_BYTES:
-        mend = "Lift it: ulimit -l unlimited, or --ulimit memlock=-1 in Docker."
-        yield Check("infiniband", "problem", f"locked memory is limited to {fmt.size(limit)}", mend)
+        fix = "Lift it: ulimit -l unlimited, or --ulimit memlock=-1 in Docker."
+        yield Check("infiniband", "problem", f"locked memory is limited to {fmt.size(limit)}", fix)
     elif active:
         yield Check("infiniband", "ok", f"{len(active)} of {len(hardware.links)} ports are up")
     elif hardware.links:
-        mend = "Check the cables and the subnet manager, if this node should use them."
-        yield Check("infiniband", "note", f"all {len(hardware.links)} ports are down", mend)
+        fix = "Check the cables and the subnet manager, if this node should use them."
+        yield Check("infiniband", "note", f"all {len(hardware.links)} ports are down", fix)
     elif any(read_text(each).startswith(("0x0207", "0x0c06")) for each in glob.glob("/sys/bus/pci/devices/*/class")):
-        yield Check("infiniband", "problem", "the machine has an InfiniBand card, but no device for it is seen", mend)
+        yield Check("infiniband", "problem", "the machine has an InfiniBand card, but no device for it is seen", fix)

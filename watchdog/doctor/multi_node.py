@@ -11,19 +11,20 @@ import msgspec
 from msgspec.structs import replace
 
 from watchdog.common import gpu_devices
-from watchdog.core.mesh.wire import Describe, Echo, Reach, Request
-from watchdog.core.startup.launcher_table import Launcher, Mustered
-from watchdog.core.startup.nccl_network import Check, Facts
-from watchdog.daemon.base.setup_problems import Troubles
+from watchdog.core.mesh.wire import DescribeNode, Echo, Request, TryTargets
+from watchdog.core.startup.launcher_table import CheckInReply, Launcher
+from watchdog.core.startup.nccl_network import Check, NodeFacts
+from watchdog.daemon.base.errors import ConfigError
+from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import clock, spawn, until
 from watchdog.daemon.config.keys import keys_of
-from watchdog.daemon.config.settings import ConfigError, Settings
+from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.main import allow_many_files
 from watchdog.daemon.net import connectivity
-from watchdog.daemon.net.mesh_transport import Mesh
+from watchdog.daemon.net.mesh_transport import MeshTransport
 from watchdog.doctor import checks
 from watchdog.sidecar.launch_spec import Launch, read_launch
-from watchdog.sidecar.launcher_checkin import MusterCall
+from watchdog.sidecar.launcher_checkin import CheckInClient
 from watchdog.sidecar.settings import sidecar_settings
 
 _EXAMINING_S = 60
@@ -48,35 +49,37 @@ async def _examine(flags: Mapping[str, Any], launch: Launch, wait_s: float) -> l
         found += await checks.examine(settings, flags["socket"])
         found = [replace(check, node=settings.node) for check in found]
         keyed = settings.keyed and launch.most > 1
-        mesh = Mesh(settings.bind if keyed else None, keys_of(settings), keyed, Troubles(), settings.ports)
+        mesh = MeshTransport(
+            settings.bind if keyed else None, keys_of(settings), keyed, SetupProblems(), settings.ports
+        )
     except (ConfigError, OSError) as error:
         return [*found, Check("settings", "problem", str(error))]
     return await _Visit(settings, launch, mesh, tuple(found)).run(wait_s)
 
 
 class _Visit:
-    def __init__(self, settings: Settings, launch: Launch, mesh: Mesh, own: tuple[Check, ...]) -> None:
+    def __init__(self, settings: Settings, launch: Launch, mesh: MeshTransport, own: tuple[Check, ...]) -> None:
         self._launch, self._mesh = launch, mesh
         self._me = Launcher(secrets.token_hex(5), settings.node, mesh.address[1], launch.place, checks=own)
-        self._muster = MusterCall(launch, settings.peers, mesh, lambda: self._me)
+        self._muster = CheckInClient(launch, settings.peers, mesh, lambda: self._me)
         self._muster.amend = self._with_result
         self._result: tuple[Check, ...] | None = None
         self._told: set[str] = set()
 
-    async def _facts(self) -> Facts:
+    async def _facts(self) -> NodeFacts:
         variables = {name: os.environ[name] for name in gpu_devices.variable_names(os.environ)}
         versions = checks.versions()
         conf = await connectivity.read_conf(os.getpid(), os.getuid(), variables, versions)
         return await connectivity.describe(self._mesh, self._me.id, self._me.node, variables, versions, conf)
 
     async def _answer(self, request: Request) -> object:
-        if isinstance(request, Reach):
+        if isinstance(request, TryTargets):
             return await connectivity.unreachable(self._mesh, self._me.id, request.targets)
         if isinstance(request, Echo):
             return request.to == self._me.id
-        return await (self._facts() if isinstance(request, Describe) else self._muster.serve(request))
+        return await (self._facts() if isinstance(request, DescribeNode) else self._muster.serve(request))
 
-    def _with_result(self, launcher: Launcher, answer: Mustered) -> Mustered:
+    def _with_result(self, launcher: Launcher, answer: CheckInReply) -> CheckInReply:
         self._told |= {launcher.id} if self._result is not None else set()
         return replace(answer, checks=self._result)
 
@@ -98,8 +101,8 @@ class _Visit:
             self._mesh.close()
 
     def _absence(self) -> Check:
-        mend = "Run it on every node with the same key, give --peer the first node, and open TCP ports 21000-21511."
-        return Check("nodes", "problem", self._muster.absence(self._launch.least), mend)
+        fix = "Run it on every node with the same key, give --peer the first node, and open TCP ports 21000-21511."
+        return Check("nodes", "problem", self._muster.absence(self._launch.least), fix)
 
     async def _keep(self, wait_s: float) -> None:
         came = self._muster.list.launchers

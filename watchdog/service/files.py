@@ -6,8 +6,9 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.config.keys import new_key, read_keys
-from watchdog.daemon.config.settings import SYSTEM_CONFIG, ConfigError, load_settings, read_file
+from watchdog.daemon.config.settings import SYSTEM_CONFIG, load_settings, read_file
 from watchdog.service import package_data, unit
 
 

@@ -11,14 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from watchdog.common.stderr import say
-from watchdog.daemon.config.settings import MESH_PORT, SYSTEM_CONFIG, ConfigError
+from watchdog.daemon.base.errors import ConfigError
+from watchdog.daemon.config.settings import MESH_PORT, SYSTEM_CONFIG
 from watchdog.service import files, systemctl, unit
 
 _ELSEWHERE = "install meshdog in a folder such as /opt/meshdog"
 
 
 @dataclass(frozen=True)
-class Wishes:
+class InstallOptions:
     key_file: str | None
     mode: str | None
     start: bool
@@ -27,7 +28,7 @@ class Wishes:
     program: str | None
 
 
-def install(wishes: Wishes, tell: Callable[[str], None]) -> None:
+def install(wishes: InstallOptions, tell: Callable[[str], None]) -> None:
     root, is_live = wishes.root or Path("/"), wishes.root is None
     program = os.path.abspath(wishes.program or _own_program())
     if is_live and os.geteuid() != 0:
@@ -74,7 +75,7 @@ def _check_program(program: str) -> None:
             return
 
 
-def _activate(wishes: Wishes) -> str:
+def _activate(wishes: InstallOptions) -> str:
     if wishes.root is not None:
         if not wishes.start:
             return "The service is not enabled."
@@ -88,7 +89,7 @@ def _activate(wishes: Wishes) -> str:
     try:
         systemctl.systemctl("restart", "meshdog.service")
     except ConfigError:
-        for line in systemctl.last_words(since=began):
+        for line in systemctl.last_statuses(since=began):
             say(line.removeprefix("meshdog: "))
         raise ConfigError(
             "the service is installed but did not start; `journalctl -u meshdog` says why."

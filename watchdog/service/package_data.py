@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from watchdog.daemon.config.settings import ConfigError
+from watchdog.daemon.base.errors import ConfigError
 
 _EXTRAS = ("dashboards", "examples/drain_slurm_node.py", "systemd")
 

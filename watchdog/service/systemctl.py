@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from watchdog.daemon.config.settings import ConfigError
+from watchdog.daemon.base.errors import ConfigError
 
 _LIBRARY_FOLDERS = ("lib/systemd", "usr/lib/systemd", "usr/lib64/systemd", "usr/lib/*/systemd")
 
@@ -37,7 +37,7 @@ def systemctl(*arguments: str) -> str:
     return done.stdout
 
 
-def last_words(since: float) -> list[str]:
+def last_statuses(since: float) -> list[str]:
     """Of the daemon itself, since `systemctl` only says that it failed."""
     command = ["journalctl", "--identifier=meshdog", f"--since=@{since:.6f}", "--output=cat", "--quiet"]
     try:

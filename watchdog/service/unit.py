@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from watchdog.daemon.config.settings import ConfigError
+from watchdog.daemon.base.errors import ConfigError
 from watchdog.service import package_data
 
 PATH = "/etc/systemd/system/meshdog.service"

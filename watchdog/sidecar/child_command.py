@@ -5,7 +5,7 @@ import contextlib
 import signal
 from functools import partial
 
-from collectors.families import Family, ProcessTable
+from collectors.families import ProcessTable, ProcessTree
 from collectors.processes import Process, find, read_usage
 from watchdog.core.progress.meters import WorkMeter
 from watchdog.daemon.actions.kill import once_readable
@@ -17,14 +17,14 @@ _SEARCH_S = 1
 _VERIFY_S, _KILL_AGAIN_S = 5, 0.02
 
 
-class Command:
+class ChildCommand:
     def __init__(self, pid: int, supervisor: Process, spared: set[Process], now: float) -> None:
         self.process = find(pid) if pid else None
         self.status: int | None = None
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.signalled = False  # Somebody has asked it to end, so its end is no failure.
         self._table = ProcessTable()
-        self._family = Family(supervisor, self._table, spared)  # Orphans become the supervisor's.
+        self._family = ProcessTree(supervisor, self._table, spared)  # Orphans become the supervisor's.
         self._meter = WorkMeter()
         self._usage, self._measured_at, self._active_at = read_usage(()), now, now
         self._agents: dict[Process, bool] = {}

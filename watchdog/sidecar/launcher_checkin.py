@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from watchdog.core.fmt import ranges
-from watchdog.core.mesh.members import Line
-from watchdog.core.mesh.wire import Address, Muster, Refused, Request
-from watchdog.core.startup.launcher_table import Launcher, Mustered, MusterList
+from watchdog.core.mesh.members import SenderOrder
+from watchdog.core.mesh.wire import Address, CheckIn, Refused, Request
+from watchdog.core.startup.launcher_table import CheckInReply, Launcher, LauncherTable
 from watchdog.daemon.base.tasks import may_fail
 from watchdog.daemon.net.hosts import resolve
-from watchdog.daemon.net.mesh_transport import Mesh, caller
+from watchdog.daemon.net.mesh_transport import MeshTransport, caller
 from watchdog.sidecar.launch_spec import Launch
 
 _TIMEOUT_S = 1.5
@@ -23,37 +23,39 @@ _MAX_ADDRESSES = 32
 _S_PER_LAUNCHER = 0.004
 
 
-class MusterCall:
-    def __init__(self, launch: Launch, peers: Sequence[Address], mesh: Mesh, me: Callable[[], Launcher]) -> None:
-        self.list = MusterList(launch.least, launch.most, secrets.token_hex(5))
+class CheckInClient:
+    def __init__(
+        self, launch: Launch, peers: Sequence[Address], mesh: MeshTransport, me: Callable[[], Launcher]
+    ) -> None:
+        self.list = LauncherTable(launch.least, launch.most, secrets.token_hex(5))
         self.addresses: dict[str, Address] = {}
-        self.answer: Mustered | None = None
+        self.answer: CheckInReply | None = None
         self.other_key: Address | None = None
         self.interval_s = max(0.25, launch.most * _S_PER_LAUNCHER)
-        self.amend: Callable[[Launcher, Mustered], Mustered] = lambda launcher, answer: answer
+        self.amend: Callable[[Launcher, CheckInReply], CheckInReply] = lambda launcher, answer: answer
         self._label, self._mesh, self._me = launch.label, mesh, me
         self._places = [*((host, 0) for host in launch.hosts), *peers]
         self._tried = _AT_ONCE
         self._keeper: Address | None = None
 
-    async def serve(self, request: Request) -> Mustered | None:
-        if not isinstance(request, Muster) or request.launch != self._label:
+    async def serve(self, request: Request) -> CheckInReply | None:
+        if not isinstance(request, CheckIn) or request.launch != self._label:
             return None
         self.addresses[request.launcher.id] = (caller.get(), request.launcher.port)
         return self._hear(request.launcher)
 
-    def _hear(self, launcher: Launcher) -> Mustered:
+    def _hear(self, launcher: Launcher) -> CheckInReply:
         answer = self.list.hear(launcher)
         if answer.incident:
             answer = replace(answer, addresses=tuple(itertools.islice(self.addresses.values(), _MAX_ADDRESSES)))
         return self.amend(launcher, answer)
 
-    def line(self) -> Line:
+    def line(self) -> SenderOrder:
         """The keeper comes first, since it alone knows all the others."""
-        others = (*filter(None, [self._keeper]), *self.addresses.values(), *(self.answer or Mustered(0)).addresses)
-        return Line(0 if self.addresses else 1 + (self._me().place or 0), tuple(dict.fromkeys(others)))
+        others = (*filter(None, [self._keeper]), *self.addresses.values(), *(self.answer or CheckInReply(0)).addresses)
+        return SenderOrder(0 if self.addresses else 1 + (self._me().place or 0), tuple(dict.fromkeys(others)))
 
-    async def report(self) -> Mustered | None:
+    async def report(self) -> CheckInReply | None:
         """To the first that answers, in an order that is the same on every node."""
         me = self._me()
         answer = await self._call(self._keeper, me) if self._keeper is not None else None
@@ -62,7 +64,7 @@ class MusterCall:
         self.answer = answer or self.answer
         return answer
 
-    async def _search(self, me: Launcher) -> Mustered | None:
+    async def _search(self, me: Launcher) -> CheckInReply | None:
         self._keeper = None
         for host, port in self._places:
             found = []
@@ -82,11 +84,11 @@ class MusterCall:
         self._tried = self._tried * 2 if self._tried < len(self._mesh.ports) else _AT_ONCE
         return None
 
-    async def _call(self, address: Address, me: Launcher) -> Mustered | None:
-        request = Muster("", me.id, "", self._label, me)
+    async def _call(self, address: Address, me: Launcher) -> CheckInReply | None:
+        request = CheckIn("", me.id, "", self._label, me)
         with contextlib.suppress(OSError, EOFError, asyncio.TimeoutError):
             try:
-                return await asyncio.wait_for(self._mesh.exchange(address, request, Mustered), _TIMEOUT_S)
+                return await asyncio.wait_for(self._mesh.exchange(address, request, CheckInReply), _TIMEOUT_S)
             except Refused as refusal:
                 self.other_key = address if str(refusal) == "key" else self.other_key
         return None

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from watchdog.common import launcher_env, stderr
 from watchdog.core import fmt
 from watchdog.core.limits import variable
-from watchdog.core.mesh.wire import Muster
+from watchdog.core.mesh.wire import CheckIn
 from watchdog.core.rules.deaths import ASKED_TO_LEAVE
 from watchdog.core.samples import Exit
 from watchdog.core.startup.launcher_table import Launcher
@@ -20,15 +20,15 @@ from watchdog.daemon.actions.ending import Ending
 from watchdog.daemon.actions.kill import launcher_of
 from watchdog.daemon.base.tasks import clock, spawn, until
 from watchdog.daemon.config.settings import Settings
-from watchdog.daemon.control.job_controller import Job
+from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.control.tick_interval import TICK_S
 from watchdog.daemon.incidents.incident_files import incident_of
-from watchdog.daemon.main import Node
+from watchdog.daemon.main import Daemon
 from watchdog.daemon.ranks import stderr_writer
 from watchdog.sidecar import shutdown
-from watchdog.sidecar.child_command import Command
+from watchdog.sidecar.child_command import ChildCommand
 from watchdog.sidecar.launch_spec import Launch
-from watchdog.sidecar.launcher_checkin import MusterCall
+from watchdog.sidecar.launcher_checkin import CheckInClient
 
 _CALM_S = 1.0
 _LEFT_ALONE = "This command is idle, but is not seen to wait for that, so it is left alone."
@@ -41,17 +41,17 @@ class Outcome:
     reason: str
 
 
-class Custody:
-    def __init__(self, node: Node, settings: Settings, launch: Launch, command: Command) -> None:
+class LauncherMonitor:
+    def __init__(self, node: Daemon, settings: Settings, launch: Launch, command: ChildCommand) -> None:
         self._node, self._settings, self._launch, self._command = node, settings, launch, command
         self._id = secrets.token_hex(5)
-        self._muster = MusterCall(launch, settings.peers, node.mesh, self._describe)
-        self._ending: tuple[Job, Ending] | None = None  # The latest, unless ranks have run since.
+        self._muster = CheckInClient(launch, settings.peers, node.mesh, self._describe)
+        self._ending: tuple[JobController, Ending] | None = None  # The latest, unless ranks have run since.
         self._ended_at = 0.0
         self._before_ranks: Outcome | None = None
         self._news = ""  # Of another task's failure. The muster forgets it if that task was its keeper.
         self._has_trained = self._is_complete = self._had_peers = self._judged = False
-        node.handlers[Muster] = self._muster.serve
+        node.handlers[CheckIn] = self._muster.serve
 
     @property
     def outcome(self) -> Outcome | None:
@@ -69,7 +69,7 @@ class Custody:
                 await self._command.end(self._settings.limits.grace)
             calm = self._has_trained and self._ending is None
             await asyncio.wait([self._command.ended], timeout=_CALM_S if calm else TICK_S)
-        for job in list(self._node.roster.jobs.values()):
+        for job in list(self._node.registry.jobs.values()):
             job.catch_up()
         self._look()
         self._condemn_orphans()
@@ -82,7 +82,7 @@ class Custody:
             await self._command.end(self._settings.limits.grace)
 
     def _look(self) -> None:
-        for job in self._node.roster.jobs.values():
+        for job in self._node.registry.jobs.values():
             self._has_trained |= job.context.current.advanced
             self._had_peers |= job.context.key.world_size > 1
             for ending in job.endings.values():
@@ -91,14 +91,14 @@ class Custody:
         if self._ending is not None and not self._ending[1].killing and self._has_gone_on(*self._ending):
             self._ending = None
 
-    def _has_gone_on(self, ended: Job, ending: Ending) -> bool:
+    def _has_gone_on(self, ended: JobController, ending: Ending) -> bool:
         """With a restart, with another job of the same command, or in the script that started the ended job."""
-        jobs = [job for job in self._node.roster.jobs.values() if ending.verdict.finding.restart or job is not ended]
-        spared = (rank for job in jobs for rank in job.context.ranks.values() if not rank.holder.condemned)
+        jobs = [job for job in self._node.registry.jobs.values() if ending.verdict.finding.restart or job is not ended]
+        spared = (rank for job in jobs for rank in job.context.ranks.values() if not rank.assignment.condemned)
         parents = {each for rank in ended.context.ranks.values() for each in rank.ancestors}
         return any(
             rank.exit is None
-            or rank.holder.started_at > ending.began
+            or rank.assignment.started_at > ending.began
             or (rank.process in parents and rank.exit.status == 0)
             for rank in spared
         )
@@ -109,19 +109,19 @@ class Custody:
         if self._has_trained or self._judged or self._command.signalled or self._launch.most == 1:
             self._command.stir(now)
             return False
-        if any(now < job.gossip.paused_until for job in self._node.roster.jobs.values()):
+        if any(now < job.gossip.paused_until for job in self._node.registry.jobs.values()):
             return False
         if (found := self._failure_elsewhere(now) or self._absence(now)) is None:
             return False
         self._record(*found)
         return self._before_ranks is not None
 
-    def _outlives_verdict(self, job: Job, ending: Ending, now: float) -> bool:
+    def _outlives_verdict(self, job: JobController, ending: Ending, now: float) -> bool:
         """A launcher that works, or may yet restart its ranks, is left to do so."""
         if ending.killing:
             self._command.stir(now)
             return False
-        limits, ranks = job.context.limits, job.context.ranks_of(ending.round)
+        limits, ranks = job.context.limits, job.context.ranks_of(ending.attempt)
         try:
             agents = {launcher_of(rank) for rank in ranks} - {None}
         except OSError:  # The next tick reads /proc again.
@@ -150,7 +150,7 @@ class Custody:
     def _absence(self, now: float) -> tuple[Finding, str] | None:
         """Once ranks have registered, the judge has this wait."""
         limit_s = self._settings.limits.startup
-        if self._is_complete or self._node.roster.jobs or self._command.idle_s(limit_s, now) < limit_s:
+        if self._is_complete or self._node.registry.jobs or self._command.idle_s(limit_s, now) < limit_s:
             return None
         what = "launchers" if self._launch.is_torchrun else "tasks"
         headline = f"of its {what}, {self._muster.absence(self._launch.least)}, and no rank has started"
@@ -182,7 +182,7 @@ class Custody:
                 rank.mark_condemned()
 
     def _observes(self) -> bool:
-        return self._settings.mode == "observe" or any(job.gossip.observe for job in self._node.roster.jobs.values())
+        return self._settings.mode == "observe" or any(job.gossip.observe for job in self._node.registry.jobs.values())
 
     def _death(self) -> str:
         return f"the launcher on {self._node.name} {fmt.ending(Exit(self._command.status or None))}"
@@ -192,16 +192,16 @@ class Custody:
 
     def _condemn_orphans(self) -> None:
         """torchrun's workers outlive it, with nobody left to restart them or to collect their status."""
-        ranks = [rank for job in self._node.roster.jobs.values() for rank in job.context.ranks.values()]
+        ranks = [rank for job in self._node.registry.jobs.values() for rank in job.context.ranks.values()]
         if not self._has_failed() or self.outcome or any(rank.process == self._command.process for rank in ranks):
             return
-        for job in list(self._node.roster.jobs.values()):
-            round = job.context.current
-            orphans = [rank for rank in job.context.report(round).ranks if rank.alive and not rank.finished]
-            if orphans and round.verdict is None and clock() >= job.gossip.paused_until:
+        for job in list(self._node.registry.jobs.values()):
+            attempt = job.context.current
+            orphans = [rank for rank in job.context.report(attempt).ranks if rank.alive and not rank.finished]
+            if orphans and attempt.verdict is None and clock() >= job.gossip.paused_until:
                 headline = f"{self._death()}, and left {fmt.ranks(rank.rank for rank in orphans)} behind"
                 advice = "Look at the end of that launcher's output, and for what ended it."
-                job.condemn(Finding(Kind.CRASH, headline, blame(*orphans), advice=advice, cause=Cause.STATUS), round)
+                job.condemn(Finding(Kind.CRASH, headline, blame(*orphans), advice=advice, cause=Cause.STATUS), attempt)
 
     def _early_death(self) -> Finding:
         culprits = tuple(Culprit(rank, self._node.name) for rank in self._launch.ranks)

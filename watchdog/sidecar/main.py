@@ -20,17 +20,18 @@ from collectors.families import ProcessTable
 from watchdog.common import shm_layout, sockets, termination_message
 from watchdog.common.stderr import say
 from watchdog.daemon.actions.kill import once_readable
+from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.base.tasks import clock, spawn, until
 from watchdog.daemon.config.paths import incident_folder
-from watchdog.daemon.config.settings import ConfigError, Settings
+from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.control.tick_interval import TICK_S
-from watchdog.daemon.main import Node, allow_many_files
-from watchdog.daemon.net.unix_server import LocalServer
+from watchdog.daemon.main import Daemon, allow_many_files
+from watchdog.daemon.net.unix_server import UnixServer
 from watchdog.sidecar import shutdown
-from watchdog.sidecar.child_command import Command
+from watchdog.sidecar.child_command import ChildCommand
 from watchdog.sidecar.inheritance import fill_closed_streams
 from watchdog.sidecar.launch_spec import read_launch
-from watchdog.sidecar.launcher_monitor import Custody
+from watchdog.sidecar.launcher_monitor import LauncherMonitor
 from watchdog.sidecar.settings import sidecar_settings, spare_state_dir
 from watchdog.sidecar.signals import ENDING, PASSED_ON
 
@@ -65,10 +66,10 @@ def _sweep() -> None:
 
 
 @contextlib.asynccontextmanager
-async def _running(settings: Settings) -> AsyncIterator[Node]:
+async def _running(settings: Settings) -> AsyncIterator[Daemon]:
     _sweep()
-    with contextlib.closing(LocalServer(settings.socket)) as local:
-        node, stop = Node(settings, local), asyncio.Event()
+    with contextlib.closing(UnixServer(settings.socket)) as local:
+        node, stop = Daemon(settings, local), asyncio.Event()
         node.alerts_patience_s = _ALERTS_S
         running = asyncio.ensure_future(node.run(stop))
         try:
@@ -109,8 +110,8 @@ async def _for_command(channel: socket.socket) -> None:
         tell(socket=path)
         if supervisor is None or not (line := await reader.readline()):
             return
-        command = Command(json.loads(line)["command"], supervisor, spared, clock())
-        custody = Custody(node, settings, launch, command)
+        command = ChildCommand(json.loads(line)["command"], supervisor, spared, clock())
+        custody = LauncherMonitor(node, settings, launch, command)
         following = spawn(_follow(reader, command, node, tell))
         await custody.run()
         if (outcome := custody.outcome) is not None:
@@ -122,14 +123,14 @@ async def _for_command(channel: socket.socket) -> None:
         os.unlink(f"{path}.lock")
 
 
-async def _follow(reader: asyncio.StreamReader, command: Command, node: Node, tell: Callable[..., None]) -> None:
+async def _follow(reader: asyncio.StreamReader, command: ChildCommand, node: Daemon, tell: Callable[..., None]) -> None:
     spawn(_reassure(command, tell))
     with contextlib.suppress(ConnectionError):
         while line := await reader.readline():
             message = json.loads(line)
             if "signalled" in message:
                 command.signalled = True
-                node.roster.note_cancelled()
+                node.registry.note_cancelled()
                 node.alerts.is_abandoned = command.status is not None and message["signalled"] == signal.SIGINT
                 for rank in shutdown.live_ranks(node) if command.status is not None else ():
                     # They have no launcher left to pass it on.
@@ -142,14 +143,14 @@ async def _follow(reader: asyncio.StreamReader, command: Command, node: Node, te
     command.note_status(0)
 
 
-async def _reassure(command: Command, tell: Callable[..., None]) -> None:
+async def _reassure(command: ChildCommand, tell: Callable[..., None]) -> None:
     while True:
         await asyncio.sleep(1)
         if command.status is not None:
             tell()
 
 
-def _say_where(node: Node, settings: Settings) -> None:
+def _say_where(node: Daemon, settings: Settings) -> None:
     for incident in (each for each in node.store.all() if each.id in node.store.added and each.action != "warned"):
         if node.store.unsaved:
             say(f"the evidence could not be saved in {settings.state_dir}")
@@ -162,15 +163,15 @@ def serve_ranks(path: str) -> None:
     _serve(_for_ranks(path))
 
 
-async def _note_cancelled(node: Node, signalled: asyncio.Event) -> None:
+async def _note_cancelled(node: Daemon, signalled: asyncio.Event) -> None:
     await signalled.wait()
-    node.roster.note_cancelled()
+    node.registry.note_cancelled()
 
 
-async def _is_wanted(node: Node, signalled: asyncio.Event, patience_s: float) -> bool:
-    if not await until(lambda: node.roster.has_processes or signalled.is_set(), patience_s):
+async def _is_wanted(node: Daemon, signalled: asyncio.Event, patience_s: float) -> bool:
+    if not await until(lambda: node.registry.has_processes or signalled.is_set(), patience_s):
         await node.alerts.deliver_all(_ALERTS_S)  # While it still watches, since a rank may come meanwhile.
-    return node.roster.has_processes or signalled.is_set()
+    return node.registry.has_processes or signalled.is_set()
 
 
 async def _for_ranks(path: str) -> None:
@@ -183,8 +184,8 @@ async def _for_ranks(path: str) -> None:
         patience_s = _FIRST_RANK_S
         spawn(_note_cancelled(node, signalled))
         while await _is_wanted(node, signalled, patience_s):
-            await until(lambda: not node.roster.has_processes, float("inf"), _LOOK_S)
-            await shutdown.part(node, lambda: signalled.is_set() or node.roster.has_processes)
+            await until(lambda: not node.registry.has_processes, float("inf"), _LOOK_S)
+            await shutdown.part(node, lambda: signalled.is_set() or node.registry.has_processes)
             patience_s = _NEXT_RANK_S
-            if signalled.is_set() and not node.roster.has_processes:
+            if signalled.is_set() and not node.registry.has_processes:
                 break

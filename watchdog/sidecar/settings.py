@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping
 
 from watchdog.common import sockets
 from watchdog.core.mesh.wire import Address
+from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.config.keys import home_key_file, read_keys
 from watchdog.daemon.config.paths import default_state_dir, sidecars_folder
-from watchdog.daemon.config.settings import ConfigError, Settings, load_settings
+from watchdog.daemon.config.settings import Settings, load_settings
 from watchdog.daemon.config_check import check_http
 from watchdog.sidecar.launch_spec import candidate_ports
 

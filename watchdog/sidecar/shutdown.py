@@ -3,42 +3,42 @@
 import asyncio
 from collections.abc import Callable
 
-from watchdog.core.mesh.wire import Standing
+from watchdog.core.mesh.wire import MemberState
 from watchdog.core.rules.deaths import is_bad
 from watchdog.daemon.base.tasks import until
-from watchdog.daemon.control.job_controller import Job
+from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.job import handoff
-from watchdog.daemon.main import Node
+from watchdog.daemon.main import Daemon
 from watchdog.daemon.ranks.rank import Rank
 
 _ENDING_S = 30
 
 
-def live_ranks(node: Node) -> list[Rank]:
-    return [rank for job in node.roster.jobs.values() for rank in job.context.ranks.values() if rank.alive]
+def live_ranks(node: Daemon) -> list[Rank]:
+    return [rank for job in node.registry.jobs.values() for rank in job.context.ranks.values() if rank.alive]
 
 
-def linger_s(node: Node) -> float:
+def linger_s(node: Daemon) -> float:
     """Long enough for the others to prove a deadlock, so that this node's exit status tells of it."""
     return (
-        min(max((job.context.limits.deadlock for job in node.roster.jobs.values()), default=node.limits.deadlock), 27)
+        min(max((job.context.limits.deadlock for job in node.registry.jobs.values()), default=node.limits.deadlock), 27)
         + 3
     )
 
 
-def _is_needed(job: Job) -> bool:
+def _is_needed(job: JobController) -> bool:
     ranks, gossip = job.context.ranks_of(job.context.current), job.gossip
     if not ranks or all(rank.timers.heartbeat.done for rank in ranks):
         return False
     failed = job.context.current.verdict is not None or any(rank.error for rank in ranks)
-    never_met = len(gossip.members.cards) == 1 and gossip.incomplete and not gossip.trained and failed
-    lost = any(card.running and card.standing is Standing.LOST for card in gossip.members.cards.values())
+    never_met = len(gossip.members.by_id) == 1 and gossip.incomplete and not gossip.trained and failed
+    lost = any(card.running and card.state is MemberState.LOST for card in gossip.members.by_id.values())
     bereft = lost and any(rank.exit is not None and is_bad(rank.exit) for rank in ranks)
     return never_met or (job.context.current.verdict is None and (failed or bereft or gossip.others_alive))
 
 
-async def part(node: Node, hurried: Callable[[], object]) -> None:
-    jobs = node.roster.jobs.values()
+async def part(node: Daemon, hurried: Callable[[], object]) -> None:
+    jobs = node.registry.jobs.values()
 
     async def bequeath() -> None:
         await asyncio.gather(*(handoff.bequeath(job.context) for job in list(jobs)))

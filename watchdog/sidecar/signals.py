@@ -20,7 +20,7 @@ with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name: name.wr
 while asked := os.read(0, 1): os.write(1, bytes([signal.sigtimedwait(asked, {_TOGETHER_S}) is not None]))"""
 
 
-class Witness:
+class SignalProbe:
     def __init__(self, command: Sequence[str]) -> None:
         """The caller has blocked the signals.
 

@@ -18,7 +18,7 @@ from watchdog.common.stderr import say
 from watchdog.hook import recorder_settings
 from watchdog.hook.starter import import_path
 from watchdog.sidecar import inheritance
-from watchdog.sidecar.signals import ENDING, PASSED_ON, Witness
+from watchdog.sidecar.signals import ENDING, PASSED_ON, SignalProbe
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SI_KERNEL = 0x80  # The origin of a signal that a terminal's key has sent.
@@ -73,7 +73,7 @@ class Supervisor:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         ignored = [signal.SIGCHLD] if signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN else []
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {*PASSED_ON, signal.SIGCHLD})
-        with contextlib.closing(Witness(self._command)) as witness:
+        with contextlib.closing(SignalProbe(self._command)) as witness:
             env = self._start_sidecar()
             self._missed = set(signal.sigpending())
             try:
@@ -115,7 +115,7 @@ class Supervisor:
         if self._sidecar is not None:
             self._sidecar.tell(**message)
 
-    def _attend(self, number: int, witness: Witness) -> None:
+    def _attend(self, number: int, witness: SignalProbe) -> None:
         if number != signal.SIGCHLD and self._pid is not None:
             if number in ENDING:
                 self._tell(signalled=number)

@@ -26,7 +26,7 @@ def gpu(found: Json) -> str:
     return f"GPU {found['index']} ({found.get('uuid', 'unknown')}): {', '.join(parts)}; read {age} ago"
 
 
-def concern(found: Json) -> str:
+def fault(found: Json) -> str:
     return f"{found['text']}, {fmt.duration(found.get('age_s', 0))} ago" + " (over)" * (not found.get("open", True))
 
 
@@ -56,7 +56,7 @@ def nodes(details: list[Json]) -> Iterator[str]:
 def evidence(hardware: list[Json]) -> Iterator[str]:
     for node in hardware:
         yield f"{node['node']}:"
-        yield from (f"  {concern(each)}" for each in node.get("concerns", ()))
+        yield from (f"  {fault(each)}" for each in node.get("concerns", ()))
         for each in node.get("gpus", ()):
             users = node.get("ranks", {}).get(each.get("uuid"))
             yield f"  {gpu(each)}" + (f"; used by rank {users}" if users else "")

@@ -70,8 +70,8 @@ def show_status(status: Json) -> None:
             line(f"    {text}")
         if silent := job.get("silent_nodes"):
             line(f"    silent: {', '.join(silent[:_MAX_ROWS])}" + ", ..." * (len(silent) > _MAX_ROWS))
-    for concern in status.get("concerns", ()) if not status["jobs"] else ():
-        line(badge(f"{concern['part']}_warning"), f": {hardware_views.concern(concern)}")
+    for fault in status.get("concerns", ()) if not status["jobs"] else ():
+        line(badge(f"{fault['part']}_warning"), f": {hardware_views.fault(fault)}")
     for each in status.get("collectors", ()):
         if each["state"] in ("failed", "hung") and "detail" in each:
             line(badge("trouble"), f": collector {each['name']} {each['state']}: {each['detail']}")
@@ -159,9 +159,9 @@ def show_checks(report: Json) -> None:
     alike: dict[tuple[str, ...], list[str]] = {}
     for check in report["checks"]:
         alike.setdefault((check["level"], check["topic"], check["text"], check["mend"]), []).append(check["node"])
-    for (level, topic, text, mend), nodes in sorted(alike.items(), key=lambda item: _LEVELS.index(item[0][0])):
+    for (level, topic, text, fix), nodes in sorted(alike.items(), key=lambda item: _LEVELS.index(item[0][0])):
         names = list(dict.fromkeys(filter(None, nodes)))
         where = f" [{fmt.some(names, 3)}]"
         line(badge(level), f"{'':{8 - len(level)}}{topic}{where * bool(names and report['nodes'] > 1)}: {text}")
-        if mend:
-            line(f"        {mend}")
+        if fix:
+            line(f"        {fix}")

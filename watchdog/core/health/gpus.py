@@ -4,9 +4,9 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from watchdog.core.hardware import SLOW_EVERY, Concern, Gpu, Severity, XidEvent
+from watchdog.core.hardware import SLOW_EVERY, Fault, Gpu, Severity, XidEvent
 from watchdog.core.health import xids
-from watchdog.core.health.fault_log import Ledger
+from watchdog.core.health.fault_log import FaultLog
 
 POWER_CAP = "power cap"  # Ordinary under load, so it earns no warning.
 THROTTLES = {
@@ -46,8 +46,8 @@ def throttle_reasons(gpu: Gpu) -> tuple[str, ...]:
 
 
 class GpuHealth:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, fault_log: FaultLog) -> None:
+        self._fault_log = fault_log
         self._previous: dict[int, tuple[Gpu, float]] = {}
         self._read_at: dict[int, deque[float]] = {}
         self._mig: dict[str, bool] = {}  # Kept, since a GPU that fails may no longer say.
@@ -77,18 +77,18 @@ class GpuHealth:
         for name, (severity, text, advice) in _RISES.items():
             old, new = before.value(name) if before else None, gpu.value(name)
             if old is not None and new is not None and new - old >= _LEAST_RISE.get(name, 1):
-                concern = Concern("gpu", severity, f"{gpu.title} {text}", advice, gpu.uuid)
-                self._ledger.happened((gpu.index, name), concern, slow_after, now, _EVENT_OPEN_S)
+                fault = Fault("gpu", severity, f"{gpu.title} {text}", advice, gpu.uuid)
+                self._fault_log.happened((gpu.index, name), fault, slow_after, now, _EVENT_OPEN_S)
 
     def _state(self, gpu: Gpu, name: str, state: State, after: float, now: float) -> None:
-        concern = None
+        fault = None
         if state is not None:
             severity, text, advice = state
             severity = severity if gpu.uuid else Severity.WARNING  # With no UUID, nobody can be known to use it.
             lost = name == "lost"
             mig = self._mig.get(gpu.uuid, False) and not lost
-            concern = Concern("gpu", severity, f"{gpu.title} {text}", advice, gpu.uuid, fatal=lost, mig=mig)
-        self._ledger.holds((gpu.index, name), concern, after, now)
+            fault = Fault("gpu", severity, f"{gpu.title} {text}", advice, gpu.uuid, fatal=lost, mig=mig)
+        self._fault_log.holds((gpu.index, name), fault, after, now)
 
     def _states(self, gpu: Gpu, now: float) -> Iterator[tuple[str, State]]:
         errors = {reading.error for reading in gpu.readings.values()}
@@ -119,8 +119,8 @@ class GpuHealth:
         """NVML and the kernel log both tell of an Xid, and only the log has its text and its pid."""
         meaning = xids.classify(event)
         key = (event.pci, event.switch, event.code)
-        earlier = self._ledger.entries.get(key)
-        same = earlier.concern if earlier is not None and now - earlier.seen_at < _SAME_EVENT_S else None
+        earlier = self._fault_log.entries.get(key)
+        same = earlier.fault if earlier is not None and now - earlier.seen_at < _SAME_EVENT_S else None
         gpu = next((each for each in gpus if each.pci == event.pci and not event.switch), None)
         subject = gpu.title if gpu else f"the {'NVSwitch' if event.switch else 'GPU'} at PCI {event.pci}"
         text = f"{subject} reported {'S' * event.switch}Xid {event.code}: {meaning.text}"
@@ -131,7 +131,7 @@ class GpuHealth:
         uuid = gpu.uuid if gpu else ""
         mig = self._mig.get(uuid, False) and event.code != xids.OFF_THE_BUS
         fatal = gpu is not None and event.code in xids.FATAL and not mig
-        concern = Concern("gpu", severity, text, meaning.advice, uuid, tuple(dict.fromkeys(pids)), fatal=fatal, mig=mig)
+        fault = Fault("gpu", severity, text, meaning.advice, uuid, tuple(dict.fromkeys(pids)), fatal=fatal, mig=mig)
         if same is not None and (not event.text or severity is Severity.NOTE or same.severity is Severity.NODE):
-            concern = same
-        self._ledger.happened(key, concern, event.after, now, _EVENT_OPEN_S)
+            fault = same
+        self._fault_log.happened(key, fault, event.after, now, _EVENT_OPEN_S)

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
-from watchdog.core.hardware import Bearing, Concern, Gpu, GpuUse, Severity
+from watchdog.core.hardware import Fault, Gpu, GpuUse, Impact, Severity
 
-_BEARINGS: tuple[Bearing, ...] = get_args(Bearing)
+_BEARINGS: tuple[Impact, ...] = get_args(Impact)
 _SLACK_S = 10  # CUDA is asynchronous, so a rank beats on for a little after its GPU has failed.
 _BEAT_READ_LATE_S = 0.5  # Beats are polled, so the last one before a fault may be dated just after it.
 
@@ -54,7 +54,7 @@ def presumed(sight: Visible, local_rank: int | None, local_size: int) -> tuple[G
 
 
 @dataclass(frozen=True)
-class Tenant:
+class GpuUser:
     """A rank, as far as its GPUs' concerns go."""
 
     uuids: tuple[str, ...]
@@ -66,42 +66,42 @@ class Tenant:
     stray: tuple[str, ...] = ()  # Those of its GPUs on which it has little more than a context.
 
 
-def bearing(concern: Concern, rank: Tenant) -> Bearing:
-    severity = concern.severity
-    if concern.part != "gpu" or not rank.uuids or concern.gpu not in ("", *rank.uuids):
+def impact(fault: Fault, rank: GpuUser) -> Impact:
+    severity = fault.severity
+    if fault.part != "gpu" or not rank.uuids or fault.gpu not in ("", *rank.uuids):
         return ""
     if severity is Severity.SILENCE:
-        return "silent" if concern.open and concern.age_s <= rank.beat_age_s + _SLACK_S else ""
-    if severity in (Severity.NOTE, Severity.WARNING) or concern.oldest_s > rank.age_s:
+        return "silent" if fault.open and fault.age_s <= rank.beat_age_s + _SLACK_S else ""
+    if severity in (Severity.NOTE, Severity.WARNING) or fault.oldest_s > rank.age_s:
         return ""
-    if not concern.gpu and not rank.uses_fabric:
+    if not fault.gpu and not rank.uses_fabric:
         return ""
-    if severity is Severity.PROCESS and concern.pids and rank.pid is not None and rank.pid not in concern.pids:
+    if severity is Severity.PROCESS and fault.pids and rank.pid is not None and rank.pid not in fault.pids:
         return ""
-    if concern.age_s > rank.beat_age_s + _SLACK_S:
+    if fault.age_s > rank.beat_age_s + _SLACK_S:
         return ""  # The rank has trained on since.
-    return "fatal" if concern.fatal and _surely_struck(concern, rank) else "suspect"
+    return "fatal" if fault.fatal and _surely_struck(fault, rank) else "suspect"
 
 
-def _surely_struck(concern: Concern, rank: Tenant) -> bool:
+def _surely_struck(fault: Fault, rank: GpuUser) -> bool:
     """Return whether the concern is a grave one, and is about this rank beyond doubt."""
-    if concern.severity is Severity.PROCESS:
-        return rank.pid in concern.pids
-    is_its_gpu = rank.sure and concern.gpu not in rank.stray and not concern.mig
-    return is_its_gpu and concern.severity in (Severity.NODE, Severity.FABRIC)
+    if fault.severity is Severity.PROCESS:
+        return rank.pid in fault.pids
+    is_its_gpu = rank.sure and fault.gpu not in rank.stray and not fault.mig
+    return is_its_gpu and fault.severity in (Severity.NODE, Severity.FABRIC)
 
 
-def gpu_use(rank: Tenant, concerns: Iterable[Concern], throttled: tuple[str, ...] = ()) -> GpuUse:
+def gpu_use(rank: GpuUser, faults: Iterable[Fault], throttled: tuple[str, ...] = ()) -> GpuUse:
     """Return the rank's GPUs, with the concern that bears on it most."""
     uses = []
-    for concern in concerns:
-        if found := bearing(concern, rank):
-            has_beaten_since = rank.beat_age_s < concern.first_age_s - _BEAT_READ_LATE_S
-            grave = found == "suspect" and _surely_struck(concern, rank) and not has_beaten_since
-            uses.append(GpuUse(rank.uuids, rank.sure, throttled, concern, found, grave))
+    for fault in faults:
+        if found := impact(fault, rank):
+            has_beaten_since = rank.beat_age_s < fault.first_age_s - _BEAT_READ_LATE_S
+            severe = found == "suspect" and _surely_struck(fault, rank) and not has_beaten_since
+            uses.append(GpuUse(rank.uuids, rank.sure, throttled, fault, found, severe))
     return max(uses, key=_weight, default=GpuUse(rank.uuids, rank.sure, throttled))
 
 
 def _weight(use: GpuUse) -> tuple[int, bool, bool]:
     # Of two accounts of one fault, the one with the Xid says more.
-    return _BEARINGS.index(use.bearing), use.grave, use.concern is not None and "Xid" in use.concern.text
+    return _BEARINGS.index(use.impact), use.severe, use.fault is not None and "Xid" in use.fault.text

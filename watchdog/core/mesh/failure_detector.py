@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from watchdog.core.mesh.members import Members
-from watchdog.core.mesh.wire import Card, Standing
+from watchdog.core.mesh.wire import Member, MemberState
 
 PROBE_INTERVAL_S = 0.3
 _RETRY_S = 0.2
@@ -27,7 +27,7 @@ _UNHURRIED_NODE_LOST_S = 12  # With a shorter `node_lost`, every wait here shrin
 
 
 @dataclass(frozen=True)
-class Errand:
+class Ping:
     to: str
     about: str = ""  # Ask `to` to probe this member for us.
     repeated: bool = False
@@ -42,7 +42,7 @@ class _Probe:
     confirmers: set[str] = field(default_factory=set)
 
 
-class Detector:
+class FailureDetector:
     def __init__(self, members: Members, rng: random.Random, now: float) -> None:
         self.awareness = 0  # Lifeguard's local health: the more this node doubts itself, the slower it accuses.
         self._members, self._rng = members, rng
@@ -60,7 +60,7 @@ class Detector:
 
     def probe(self, member: str, now: float) -> bool:
         """Whether a probe has begun."""
-        card = self._members.cards.get(member)
+        card = self._members.by_id.get(member)
         if card is None or not card.present or member in self._probes or len(self._probes) >= _MAX_PROBES:
             return False
         self._probes[member] = _Probe(now, now)
@@ -78,20 +78,20 @@ class Detector:
         self._probes.clear()
         self.doubt_self()
 
-    def note_accusation(self, card: Card) -> None:
+    def note_accusation(self, card: Member) -> None:
         probe = self._probes.get(card.id)
         if probe is not None and card.accuser != self._members.me.id and len(probe.confirmers) < _CONFIRMATIONS:
             probe.confirmers.add(card.accuser)
 
-    def tick(self, node_lost_s: float, now: float) -> list[Errand]:
+    def tick(self, node_lost_s: float, now: float) -> list[Ping]:
         errands = []
         if now >= self._probe_at:
             self._probe_at = now + PROBE_INTERVAL_S * 0.95  # Or a tick that comes a little early is a tick lost.
             if (member := self._next_in_rota()) and not self.probe(member, now) and member not in self._probes:
-                errands.append(Errand(member))
+                errands.append(Ping(member))
         pace = min(1, node_lost_s / _UNHURRIED_NODE_LOST_S)
         for member, probe in list(self._probes.items()):
-            card = self._members.cards.get(member)
+            card = self._members.by_id.get(member)
             if card is None or not card.present:
                 del self._probes[member]
             elif now >= probe.next_at:
@@ -101,7 +101,7 @@ class Detector:
         return errands
 
     def _next_in_rota(self) -> str | None:
-        cards = self._members.cards
+        cards = self._members.by_id
         # One drawn up while the job was still forming would send every node to the same few.
         if not self._rota or len(cards) > self._rota_drawn_from * 1.1:
             self._rota_drawn_from = len(cards)
@@ -112,42 +112,42 @@ class Detector:
                 return card.id
         return None
 
-    def _try(self, member: str, probe: _Probe) -> list[Errand]:
+    def _try(self, member: str, probe: _Probe) -> list[Ping]:
         probe.tries += 1
-        errands = [Errand(member, repeated=probe.tries > 1)]
+        errands = [Ping(member, repeated=probe.tries > 1)]
         if probe.tries > _DIRECT_TRIES:
-            errands += [Errand(helper, about=member) for helper in self.sample(_HELPERS) if helper != member]
+            errands += [Ping(helper, about=member) for helper in self.sample(_HELPERS) if helper != member]
         return errands
 
     def sample(self, count: int) -> list[str]:
         """Members that stand as alive, at random."""
-        cards, doubted = self._members.cards, self._members.doubted_at
+        cards, doubted = self._members.by_id, self._members.doubted_at
         pool = self._rota if len(self._rota) > 16 * count else list(cards)
         drawn = self._rng.sample(pool, min(len(pool), count + min(len(doubted), 8 * count)))
         return [member for member in drawn if member in cards and member not in doubted][:count]
 
-    def _accuse(self, card: Card, probe: _Probe, pace: float, node_lost_s: float, now: float) -> None:
+    def _accuse(self, card: Member, probe: _Probe, pace: float, node_lost_s: float, now: float) -> None:
         if probe.suspected_at is None:
             patience_s = min(_SUSPECT_AFTER_S * pace * (1 + self.awareness), node_lost_s / 4)
             if probe.tries > _DIRECT_TRIES and now - probe.began >= patience_s:
                 probe.suspected_at = now
                 if self._heard_at < probe.began:  # Nobody at all was heard, so the fault may well be here.
                     self.doubt_self()
-                self._declare(card, Standing.SUSPECT, now)
-        elif card.standing is Standing.ALIVE:  # It has refuted us, by way of others.
+                self._declare(card, MemberState.SUSPECT, now)
+        elif card.state is MemberState.ALIVE:  # It has refuted us, by way of others.
             del self._probes[card.id]
         elif now - probe.suspected_at >= min(self._suspicion_s(probe) * pace, node_lost_s / 2):
-            self._declare(card, Standing.LOST, now)
+            self._declare(card, MemberState.LOST, now)
 
     def _suspicion_s(self, probe: _Probe) -> float:
-        others = len(self._members.cards) - 1
+        others = len(self._members.by_id) - 1
         shortest_s = _SUSPICION_S * max(1, math.log10(others + 2))
         expected = min(_CONFIRMATIONS, others)
         confirmed = min(1, math.log(len(probe.confirmers) + 1) / math.log(expected + 1)) if expected else 1
         return shortest_s * (_UNCONFIRMED_FACTOR - (_UNCONFIRMED_FACTOR - 1) * confirmed)
 
-    def _declare(self, card: Card, standing: Standing, now: float) -> None:
-        accusation = replace(card, standing=standing, accuser=self._members.me.id)
+    def _declare(self, card: Member, state: MemberState, now: float) -> None:
+        accusation = replace(card, state=state, accuser=self._members.me.id)
         if not self._members.learn(accusation, now):  # Another was first, and ours confirms it.
-            self._members.cards[card.id] = accusation
-            self._members.retell(card.id)
+            self._members.by_id[card.id] = accusation
+            self._members.rebroadcast(card.id)

@@ -4,7 +4,7 @@ _MAX_RELAYS = 64
 _RELAY_S = 1.0
 
 
-class Relays:
+class IndirectProbes:
     def __init__(self) -> None:
         self._until: dict[tuple[str, str], float] = {}
 

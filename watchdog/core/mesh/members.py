@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from watchdog.core.mesh.wire import BUCKETS, Address, Card, Spans, Standing
+from watchdog.core.mesh.wire import BUCKETS, Address, Member, MemberState, Spans
 from watchdog.core.verdicts import Finding, Kind
 
 MAX_MEMBERS = 8192
@@ -26,7 +26,7 @@ def numbers(slots: Spans) -> Iterable[int]:
     return itertools.chain.from_iterable(range(low, high + 1) for low, high in slots)
 
 
-class Line(Struct, frozen=True, omit_defaults=True):
+class SenderOrder(Struct, frozen=True, omit_defaults=True):
     """The order in which nodes take on what only one of them should do."""
 
     position: int = 0
@@ -36,44 +36,46 @@ class Line(Struct, frozen=True, omit_defaults=True):
 class Members:
     """The totals count present members, this node included, and are kept up so that no message costs a scan."""
 
-    def __init__(self, me: Card) -> None:
+    def __init__(self, me: Member) -> None:
         self.me = me
-        self.cards: dict[str, Card] = {}
+        self.by_id: dict[str, Member] = {}
         self.doubted_at: dict[str, float] = {}  # Every member that does not stand as alive.
         self.refused = 0
         self.buckets, self.digest = [0] * BUCKETS, 0  # Sums over ids and incarnations.
-        self.slots_held = self.with_slots = self.running = 0
+        self.rank_count = self.nodes_with_ranks = self.running = 0
         self.position = 0  # Members with slots whose id is lower than ours.
         self._observers: set[str] = set()
-        self._rumours: dict[str, int] = {}
+        self._broadcasts: dict[str, int] = {}
         self._agreements = 0
         self._count(me, 1)
 
     @property
     def observed(self) -> bool:
         """A node that only observes still counts while it is away, until another holds its slots."""
-        cards = (self.cards[each] for each in self._observers)
+        cards = (self.by_id[each] for each in self._observers)
         return self.me.observe or any(card.present or not self._is_replaced(card) for card in cards)
 
-    def _is_replaced(self, card: Card) -> bool:
-        return any(each.present for each in self.sharing_slots_with(card))
+    def _is_replaced(self, card: Member) -> bool:
+        return any(each.present for each in self.sharing_ranks_with(card))
 
-    def sharing_slots_with(self, card: Card) -> list[Card]:
-        everyone = (self.me, *self.cards.values())
-        return [each for each in everyone if each.id != card.id and overlap(card.slots, each.slots)]
+    def sharing_ranks_with(self, card: Member) -> list[Member]:
+        everyone = (self.me, *self.by_id.values())
+        return [each for each in everyone if each.id != card.id and overlap(card.ranks, each.ranks)]
 
-    def present(self) -> list[Card]:
-        return [card for card in self.cards.values() if card.present]
+    def present(self) -> list[Member]:
+        return [card for card in self.by_id.values() if card.present]
 
-    def line(self) -> Line:
+    def line(self) -> SenderOrder:
         """The absent come last, and are asked in case they are back."""
-        cards = sorted(self.cards.values(), key=lambda card: (card.standing, card.id))
-        ahead = sum(card.standing is Standing.ALIVE and card.id < self.me.id for card in cards)
-        return Line(ahead, tuple(dict.fromkeys(card.address for card in cards if card.standing is not Standing.LEFT)))
+        cards = sorted(self.by_id.values(), key=lambda card: (card.state, card.id))
+        ahead = sum(card.state is MemberState.ALIVE and card.id < self.me.id for card in cards)
+        return SenderOrder(
+            ahead, tuple(dict.fromkeys(card.address for card in cards if card.state is not MemberState.LEFT))
+        )
 
     def were_cancelled(self, finding: Finding) -> bool:
         """Whether this node, or all that it blames, had been signalled to end. With no culprit, any node counts."""
-        signalled = {card.node for card in self.cards.values() if card.cancelled and not self._is_replaced(card)}
+        signalled = {card.node for card in self.by_id.values() if card.cancelled and not self._is_replaced(card)}
         blamed = {culprit.node for culprit in finding.culprits}
         explained = self.me.cancelled or (bool(signalled) and blamed <= signalled)
         return explained and finding.kind not in (Kind.GPU_FAULT, Kind.ABORT, Kind.MANUAL)
@@ -83,40 +85,40 @@ class Members:
         self.me = replace(self.me, incarnation=self.me.incarnation + 1, **changes)
         self._count(self.me, 1)
 
-    def learn(self, card: Card, now: float, retell: bool = True) -> bool:
+    def learn(self, card: Member, now: float, rebroadcast: bool = True) -> bool:
         """Whether it was news. A later incarnation wins, and within one the worse standing."""
         if card.id == self.me.id:
-            accused = card.incarnation >= self.me.incarnation and card.standing > self.me.standing
+            accused = card.incarnation >= self.me.incarnation and card.state > self.me.state
             if accused:
                 self.describe_me()
             return accused
-        known = self.cards.get(card.id)
+        known = self.by_id.get(card.id)
         if known is None:
             if not card.present or not self._make_room():
                 return False
-        elif (card.incarnation, card.standing) <= (known.incarnation, known.standing):
+        elif (card.incarnation, card.state) <= (known.incarnation, known.state):
             return False
         else:
             self._count(known, -1)
             if card.address != known.address:
                 card = replace(card, address=known.address)
-        self.cards[card.id] = card
+        self.by_id[card.id] = card
         self._count(card, 1)
-        if card.standing is Standing.ALIVE:
+        if card.state is MemberState.ALIVE:
             self.doubted_at.pop(card.id, None)
         else:
             self.doubted_at.setdefault(card.id, now)
-        if card.observe and card.slots:
+        if card.observe and card.ranks:
             self._observers.add(card.id)
         else:
             self._observers.discard(card.id)
-        if retell:
-            self.retell(card.id)
+        if rebroadcast:
+            self.rebroadcast(card.id)
         return True
 
     def _make_room(self) -> bool:
-        if len(self.cards) >= MAX_MEMBERS:
-            gone = next((each for each in self.doubted_at if not self.cards[each].present), None)
+        if len(self.by_id) >= MAX_MEMBERS:
+            gone = next((each for each in self.doubted_at if not self.by_id[each].present), None)
             if gone is None:
                 self.refused += 1
                 return False
@@ -125,17 +127,17 @@ class Members:
 
     def forget_replaced(self, doubted_before: float) -> None:
         """One that is away is remembered for as long as nobody else has its slots, to name it in a report."""
-        old = (self.cards[each] for each, at in self.doubted_at.items() if at < doubted_before)
+        old = (self.by_id[each] for each, at in self.doubted_at.items() if at < doubted_before)
         for card in list(itertools.islice((card for card in old if not card.present), _MAX_RUMOURS)):
-            if not card.slots or self._is_replaced(card):
+            if not card.ranks or self._is_replaced(card):
                 self._forget(card.id)
 
     def _forget(self, member: str) -> None:
-        del self.cards[member], self.doubted_at[member]
+        del self.by_id[member], self.doubted_at[member]
         self._observers.discard(member)
-        self._rumours.pop(member, None)
+        self._broadcasts.pop(member, None)
 
-    def _count(self, card: Card, sign: int) -> None:
+    def _count(self, card: Member, sign: int) -> None:
         if not card.present:
             return
         mark = zlib.crc32(card.id.encode())
@@ -143,35 +145,35 @@ class Members:
         self.buckets[mark % BUCKETS] = (self.buckets[mark % BUCKETS] + term) % _WORD
         self.digest = (self.digest + term) % _WORD
         self.running += sign * card.running
-        if card.slots:
-            self.with_slots += sign
+        if card.ranks:
+            self.nodes_with_ranks += sign
             self.position += sign * (card.id < self.me.id)
-            for low, high in card.slots:
-                self.slots_held += sign * (high - low + 1)
+            for low, high in card.ranks:
+                self.rank_count += sign * (high - low + 1)
 
-    def differing_from(self, buckets: tuple[int, ...]) -> tuple[Card, ...]:
+    def differing_from(self, buckets: tuple[int, ...]) -> tuple[Member, ...]:
         differs = [ours != theirs for ours, theirs in zip(self.buckets, buckets, strict=True)]
-        return tuple(card for card in self.cards.values() if differs[zlib.crc32(card.id.encode()) % BUCKETS])
+        return tuple(card for card in self.by_id.values() if differs[zlib.crc32(card.id.encode()) % BUCKETS])
 
     def compare_digest(self, theirs: int) -> bool:
         """Whether the tables agree. When several in a row do, what the digest covers is no longer news."""
         self._agreements = self._agreements + 1 if theirs == self.digest else 0
-        if self._agreements >= _AGREEMENTS_TO_STOP and self._rumours:
-            self._rumours = {each: left for each, left in self._rumours.items() if each in self.doubted_at}
+        if self._agreements >= _AGREEMENTS_TO_STOP and self._broadcasts:
+            self._broadcasts = {each: left for each, left in self._broadcasts.items() if each in self.doubted_at}
         return bool(self._agreements)
 
-    def retell(self, member: str) -> None:
+    def rebroadcast(self, member: str) -> None:
         self._agreements = 0
-        self._rumours.pop(member, None)
-        self._rumours[member] = _RETELLINGS_PER_DOUBLING * math.ceil(math.log2(len(self.cards) + 1))
-        if len(self._rumours) > _MAX_RUMOURS:
-            del self._rumours[next(iter(self._rumours))]
+        self._broadcasts.pop(member, None)
+        self._broadcasts[member] = _RETELLINGS_PER_DOUBLING * math.ceil(math.log2(len(self.by_id) + 1))
+        if len(self._broadcasts) > _MAX_RUMOURS:
+            del self._broadcasts[next(iter(self._broadcasts))]
 
-    def rumours(self, count: int) -> list[Card]:
+    def broadcasts(self, count: int) -> list[Member]:
         """The newest, each of which is told a number of times that grows with the job's size."""
-        chosen = list(itertools.islice(reversed(self._rumours), count))
+        chosen = list(itertools.islice(reversed(self._broadcasts), count))
         for member in chosen:
-            self._rumours[member] -= 1
-            if not self._rumours[member]:
-                del self._rumours[member]
-        return [self.cards[member] for member in chosen]
+            self._broadcasts[member] -= 1
+            if not self._broadcasts[member]:
+                del self._broadcasts[member]
+        return [self.by_id[member] for member in chosen]

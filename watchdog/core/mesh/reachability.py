@@ -21,7 +21,7 @@ class _Contact:
     unanswered: int = 0
 
 
-class Contacts:
+class Reachability:
     def __init__(self) -> None:
         self.failed_here_at = -math.inf  # When this daemon last lacked the means to send or receive.
         self._contacts: dict[Address, _Contact] = {}

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from watchdog.core.limits import Limits, most_patient
+from watchdog.core.limits import Limits, longest_limits
 from watchdog.core.mesh import reachability
 from watchdog.core.mesh.members import Members, numbers
-from watchdog.core.mesh.wire import Standing
-from watchdog.core.samples import LastWord
-from watchdog.core.view import Absence, NodeCheck, NodeReport, View, by_slot
+from watchdog.core.mesh.wire import MemberState
+from watchdog.core.samples import LastStatus
+from watchdog.core.view import Absence, NodeCheck, NodeReport, View, by_rank
 
 _SLOWEST_S = 5.0
 _FASTEST_S = 0.1
@@ -39,7 +39,7 @@ def survey_interval_s(limits: Limits, nodes: int) -> float:
     return base_s * max(1, (nodes - 1) * _SURVEY_SHARE_PER_NODE)
 
 
-class RollCallTurn:
+class RollCallSchedule:
     """One node calls the roll. The others take over in the order of their ids if it falls silent."""
 
     def __init__(self, me: str, now: float) -> None:
@@ -96,8 +96,8 @@ class RollCallTurn:
 def assemble(world_size: int, reports: Sequence[NodeReport], fallback: Limits, paused_s: float = 0) -> View:
     return View(
         world_size=world_size,
-        ranks={slot: rank for slot, rank in by_slot(reports).items() if 0 <= slot < world_size},
-        limits=most_patient([report.limits for report in reports if report.ranks] or [fallback]),
+        ranks={slot: rank for slot, rank in by_rank(reports).items() if 0 <= slot < world_size},
+        limits=longest_limits([report.limits for report in reports if report.ranks] or [fallback]),
         paused_s=max([paused_s, *(report.paused_s for report in reports)]),
         heard=frozenset(report.node for report in reports),
         hardware={report.node: report.hardware for report in reports if report.ranks},
@@ -109,7 +109,7 @@ def absences(
     view: View,
     members: Members,
     silent: Sequence[str],
-    words: Sequence[LastWord],
+    words: Sequence[LastStatus],
     checks: Sequence[NodeCheck],
     now: float,
 ) -> tuple[Absence, ...]:
@@ -119,10 +119,10 @@ def absences(
     for check in checks:
         known[check.member].append(check)
     found = []
-    for card in (members.cards[each] for each in silent if each in members.cards):
-        ranks = tuple(number for number in numbers(card.slots) if number in view.unseen)
-        if ranks and card.standing is not Standing.LEFT:
+    for card in (members.by_id[each] for each in silent if each in members.by_id):
+        ranks = tuple(number for number in numbers(card.ranks) if number in view.unwatched)
+        if ranks and card.state is not MemberState.LEFT:
             doubted_s = now - members.doubted_at.get(card.id, now)
-            is_lost, check = card.standing is Standing.LOST, reachability.merged(known[card.id])
+            is_lost, check = card.state is MemberState.LOST, reachability.merged(known[card.id])
             found.append(Absence(card.node, ranks, is_lost, doubted_s, latest.get(card.id), check))
     return tuple(found)

@@ -8,16 +8,16 @@ from functools import lru_cache
 from typing import Annotated, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from watchdog.core import unknown_values
 from watchdog.core.limits import MAX_WORLD_SIZE
-from watchdog.core.samples import Pulse, RankReport
+from watchdog.core.samples import NodeStatus, RankReport
 from watchdog.core.startup.launcher_table import Launcher
 from watchdog.core.startup.nccl_network import Target
-from watchdog.core.startup.rank_conflicts import Claim
-from watchdog.core.verdicts import Attempt, Finding, Verdict
+from watchdog.core.startup.rank_conflicts import RankClaim
+from watchdog.core.verdicts import AttemptId, Finding, Verdict
 
 MAX_DATAGRAM = 1400
 MAX_UNPACKED_BYTES = 64 << 20
@@ -44,32 +44,32 @@ class Message(Struct, frozen=True, omit_defaults=True):
     pass
 
 
-class Standing(IntEnum):
+class MemberState(IntEnum):
     ALIVE = 0
     SUSPECT = 1
     LOST = 2
     LEFT = 3  # It said goodbye, or a later run of its daemon answers in its place.
 
 
-class Card(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+class Member(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """What the mesh knows of one node's part in one job."""
 
     id: Name  # Random for each job on each run of a daemon.
     incarnation: Count  # Only its owner raises it: to change the card, or to refute an accusation.
     node: Name
-    slots: Spans = ()
+    ranks: Spans = ()
     running: bool = False
     observe: bool = False
     address: tuple[Name, Annotated[int, Meta(ge=0, lt=2**16)]] = ("", 0)  # Filled in by whoever hears from it.
-    standing: Standing = Standing.ALIVE
+    state: MemberState = MemberState.ALIVE
     accuser: Name = ""
     cancelled: bool = False  # Its sidecar has lately been signalled to end.
 
     @property
     def present(self) -> bool:
-        return self.standing <= Standing.SUSPECT
+        return self.state <= MemberState.SUSPECT
 
-    def as_told_by(self, teller: Address) -> "Card":
+    def as_told_by(self, teller: Address) -> "Member":
         """A loopback address in a rumour is on the teller's machine."""
         if self.address[0].startswith(("127.", "::1")) and not teller[0].startswith(("127.", "::1")):
             return replace(self, address=(teller[0], self.address[1]))
@@ -87,40 +87,40 @@ class Gossip(Message, frozen=True, array_like=True):
     """Sent as an array, so new fields go at the end, where older readers ignore them."""
 
     job: Name
-    card: Card
+    sender: Member
     to: Name  # Without the receiver's id a message could be a replay, and earns only an invitation.
     seq: Count
     sent: float  # The sender's clock, which only the sender reads, when it comes back as `echo`.
-    attempt: Attempt
+    attempt: AttemptId
     age_s: float = 0  # Of its oldest live rank.
     beats: Count = 0
     trained: bool = False  # A rank of its attempt has beaten there.
-    advanced: bool = False  # As `Round.advanced`.
+    advanced: bool = False  # As `LocalAttempt.advanced`.
     digest: int = 0  # Of its table of members.
-    pulse: Pulse = Pulse()
+    status: NodeStatus = NodeStatus()
     wants_answer: bool = False
     echo: float | None = None
-    rumours: tuple[Card, ...] = ()
-    knows: Name = ""  # The tag of its latest verdict.
+    broadcasts: tuple[Member, ...] = ()
+    verdict_tag: Name = ""  # The tag of its latest verdict.
     pause: tuple[Count, Annotated[float, Meta(ge=0)]] = (0, 0)  # A serial number, and the seconds left.
     closed: bool = False
     closed_s: float | None = None  # How long ago, in an answer.
     origin: Name = ""  # The attempt from which its ranks were carried over.
     verdict: Verdict | None = None
     about: Name = ""  # Please probe this member.
-    vouches: Name = ""  # This member has just been heard.
+    indirect_ack: Name = ""  # This member has just been heard.
     hosts: tuple[Name, ...] = ()  # What the job's rendezvous host is called.
-    invites: bool = False
+    is_challenge: bool = False
     instead_of: Name = ""  # The id that the invited asked for, which is not at this address.
     pids: Pids | None = None  # Only to a daemon on the sender's own machine.
 
 
-class Alarm(Message, frozen=True):
+class OpenWarning(Message, frozen=True):
     id: str
     finding: Finding
 
 
-class Request(Message, frozen=True, tag=True):
+class Request(Message, frozen=True):
     to: str
     sender: str
     nonce: str
@@ -130,65 +130,65 @@ class Purpose(str, Enum):
     STATUS = "status"
     JUDGE = "judge"
     STACKS = "stacks"
-    AUTOPSY = "autopsy"  # The job is condemned, so stacks may be taken by signal.
+    STACKS_BY_SIGNAL = "autopsy"  # The job is condemned, so stacks may be taken by signal.
     EVIDENCE = "evidence"  # The report that was taken before the kill.
 
 
-class RollCall(Request, frozen=True):
+class RollCall(Request, frozen=True, tag="RollCall"):
     purpose: Purpose
     urgent: bool = False  # A rank has just failed, so even ranks that moved a moment ago are looked into.
     missing: tuple[str, ...] = ()  # Members whose last word the caller wants.
 
 
-class FetchEvidence(Request, frozen=True):
+class FetchEvidence(Request, frozen=True, tag="FetchEvidence"):
     pass
 
 
-class Announce(Request, frozen=True):
-    warnings: tuple[Alarm, ...]
+class AnnounceWarnings(Request, frozen=True, tag="Announce"):
+    warnings: tuple[OpenWarning, ...]
 
 
-class FetchCards(Request, frozen=True):
+class FetchMembers(Request, frozen=True, tag="FetchCards"):
     buckets: Annotated[tuple[int, ...], Meta(min_length=BUCKETS, max_length=BUCKETS)]
 
 
-class Knock(Request, frozen=True):
+class FindJob(Request, frozen=True, tag="Knock"):
     """Asks whether a daemon has a job, to tell why its gossip is not heard."""
 
     job: str
     hosts: tuple[str, ...]
 
 
-class Bequest(Request, frozen=True):
+class Handoff(Request, frozen=True, tag="Bequest"):
     ranks: tuple[RankReport, ...]
 
 
-class Compare(Request, frozen=True):
-    kin: str
+class CompareRanks(Request, frozen=True, tag="Compare"):
+    label_without_size: str = field(name="kin")
     hosts: tuple[str, ...]
-    claims: Annotated[tuple[Claim, ...], Meta(max_length=2)]
+    claims: Annotated[tuple[RankClaim, ...], Meta(max_length=2)]
 
 
-class Muster(Request, frozen=True):
+class CheckIn(Request, frozen=True, tag="Muster"):
     launch: str
     launcher: Launcher
 
 
-class Describe(Request, frozen=True):
+class DescribeNode(Request, frozen=True, tag="Describe"):
     """Asks for a node's interfaces, settings and versions."""
 
 
-class Reach(Request, frozen=True):
+class TryTargets(Request, frozen=True, tag="Reach"):
     """Asks which of these cannot be reached."""
 
     targets: Annotated[tuple[Target, ...], Meta(max_length=1024)]
 
 
-class Echo(Request, frozen=True):
+class Echo(Request, frozen=True, tag="Echo"):
     """Asks whether that member is at this address."""
 
 
-class AlertClaim(Request, frozen=True):
+class LeaseRequest(Request, frozen=True, tag="AlertClaim"):
     """Asks to be the one that sends an alert, or says that it is done."""
 
     keys: Annotated[tuple[Annotated[str, Meta(max_length=128)], ...], Meta(min_length=1, max_length=64)]
@@ -197,8 +197,19 @@ class AlertClaim(Request, frozen=True):
     done: bool = False
 
 
-_ForAJob = RollCall | FetchEvidence | Announce | FetchCards | Knock | Bequest | Compare | Describe | Reach | Echo
-AnyRequest = _ForAJob | Muster | AlertClaim
+_ForAJob = (
+    RollCall
+    | FetchEvidence
+    | AnnounceWarnings
+    | FetchMembers
+    | FindJob
+    | Handoff
+    | CompareRanks
+    | DescribeNode
+    | TryTargets
+    | Echo
+)
+AnyRequest = _ForAJob | CheckIn | LeaseRequest
 
 
 def seal(message: object, keys: Sequence[bytes], context: bytes = b"") -> bytes:
@@ -255,8 +266,8 @@ def _mac(key: bytes, context: bytes, body: bytes) -> bytes:
 def fit(message: Gossip) -> Gossip:
     """Shorten a message until it is one datagram. A verdict's full text follows with the evidence."""
     while len(msgspec.msgpack.encode(message)) + _HEADER_BYTES > MAX_DATAGRAM:
-        if message.rumours:
-            message = replace(message, rumours=message.rumours[: len(message.rumours) // 2])
+        if message.broadcasts:
+            message = replace(message, broadcasts=message.broadcasts[: len(message.broadcasts) // 2])
         elif message.pids:
             message = replace(message, pids=None)
         elif message.verdict and (shorter := _shorten(message.verdict.finding)) != message.verdict.finding:

@@ -14,7 +14,7 @@ OWN_EXIT_S = 1.0  # A rank that has failed is already leaving, and keeps its own
 
 
 @dataclass(frozen=True)
-class Target(Generic[P]):
+class KillTarget(Generic[P]):
     """A condemned rank, with those of its processes that still run and that its user could signal."""
 
     process: P | None
@@ -23,7 +23,7 @@ class Target(Generic[P]):
     has_failed: bool = False
 
 
-def to_terminate(targets: Iterable[Target[P]], waited_s: float) -> list[P]:
+def to_terminate(targets: Iterable[KillTarget[P]], waited_s: float) -> list[P]:
     """Return who is due for SIGTERM: each rank, and its descendants once it can no longer end them itself."""
     due: list[P] = []
     for target in targets:
@@ -34,7 +34,7 @@ def to_terminate(targets: Iterable[Target[P]], waited_s: float) -> list[P]:
     return due
 
 
-def to_kill(targets: Iterable[Target[P]]) -> list[P]:
+def to_kill(targets: Iterable[KillTarget[P]]) -> list[P]:
     return [each for target in targets for each in (target.process, *target.descendants) if each is not None]
 
 

@@ -33,8 +33,8 @@ class SavedTimers(Sample, frozen=True):
 class RankTimers:
     def __init__(self, now: float) -> None:
         self.heartbeat = Heartbeat()
-        self.progress_at = self.beat_at = self.ticked_at = self.stride_at = self._counted_at = self._heard_at = now
-        self.step_s = self.lull_s = 0.0  # Of recent steps: their length, and their longest time without progress.
+        self.progress_at = self.beat_at = self.ticked_at = self.synced_at = self._counted_at = self._heard_at = now
+        self.step_s = self.gap_s = 0.0  # Of recent steps: their length, and their longest time without progress.
         self._moves = deque([now], _MOVES_PER_STRIDE)
         self._steps: deque[float] = deque(maxlen=_STEPS_KEPT)
         self._lulls: deque[float] = deque(maxlen=_STEPS_KEPT)
@@ -65,7 +65,7 @@ class RankTimers:
         return bool(self._steps)
 
     @property
-    def has_stridden(self) -> bool:
+    def has_synced(self) -> bool:
         return len(self._moves) == _MOVES_PER_STRIDE
 
     @property
@@ -82,7 +82,7 @@ class RankTimers:
         """As of the last reading: time in which the daemon did not look says nothing of the rank."""
         return self._heard_at - self.ticked_at < _SILENT_TICK_S
 
-    def hear(self, heartbeat: Heartbeat, now: float) -> bool:
+    def read_heartbeat(self, heartbeat: Heartbeat, now: float) -> bool:
         """Whether the rank has beaten."""
         before, self.heartbeat = self.heartbeat, heartbeat
         self._heard_at = now
@@ -97,12 +97,12 @@ class RankTimers:
                 self.longest_gap_s = max(self.longest_gap_s, now - self.progress_at)
                 self._lull_s = max(self._lull_s, now - self.progress_at)
             self._moves.append(now)
-            self.stride_at = max(self.stride_at, self._moves[0])
+            self.synced_at = max(self.synced_at, self._moves[0])
             self.restart(now)
         if heartbeat.beats != before.beats:
             if before.beats:
                 self._note_step(now - self.beat_at)
-            self.beat_at = self.stride_at = now
+            self.beat_at = self.synced_at = now
         return heartbeat.beats != before.beats
 
     def _note_step(self, step_s: float) -> None:
@@ -111,7 +111,7 @@ class RankTimers:
         self._lull_s = 0
         if len(self._steps) > 1:  # The first alone may be one of compiling.
             middle = (len(self._steps) - 1) // 2
-            self.step_s, self.lull_s = sorted(self._steps)[middle], sorted(self._lulls)[middle]
+            self.step_s, self.gap_s = sorted(self._steps)[middle], sorted(self._lulls)[middle]
 
     def hold(self, held: bool, now: float) -> None:
         """Coming back from a stop counts as progress: a resumed job starts with full budgets."""
@@ -133,7 +133,7 @@ class RankTimers:
             self._catch_up()
 
     def resume(self, now: float) -> None:
-        self.stride_at = now
+        self.synced_at = now
         self.restart(now)
 
     def restart(self, now: float) -> None:
@@ -165,7 +165,7 @@ class RankTimers:
     def skip(self, lost_s: float, now: float) -> None:
         """The daemon itself stood still for this long, which must count against nobody."""
         if lost_s > _LONG_STALL_S:  # The other nodes may have been suspended too, and wake later.
-            self.stride_at = now
+            self.synced_at = now
         self.progress_at = min(self.progress_at + lost_s, now)
         self.beat_at = min(self.beat_at + lost_s, now)
         self.ticked_at = min(self.ticked_at + lost_s, now)
@@ -216,7 +216,7 @@ class RankTimers:
             beats=heartbeat.beats,
             quiet_s=now - self.progress_at,
             beat_age_s=now - self.beat_at,
-            stride_age_s=now - self.stride_at,
+            synced_age_s=now - self.synced_at,
             earlier_beat_age_s=now - self.beat_at + self._steps[-1] if self._steps else math.inf,
             mute=self.mute,
             step_s=self.step_s,

@@ -3,7 +3,7 @@
 _WINDOW_S = 2.0
 
 
-class Pace:
+class StepTime:
     def __init__(self) -> None:
         self.step_s: float | None = None
         self._beats = 0

@@ -7,7 +7,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from watchdog.core import fmt
-from watchdog.core.hardware import CollectorState, Concern, Gpu, Hardware, Link, RasReport
+from watchdog.core.hardware import CollectorState, Fault, Gpu, Hardware, IbPort, RasReport
 from watchdog.core.samples import Error, Group, ProcessState, RankReport, Sample, Stack
 from watchdog.core.view import View
 from watchdog.core.wait_graph import build_graph
@@ -50,10 +50,10 @@ class AlikeStates(Sample, frozen=True):
 
 class NodeHardware(Sample, frozen=True):
     node: str
-    concerns: tuple[Concern, ...] = ()
+    faults: tuple[Fault, ...] = field(name="concerns", default=())
     gpus: tuple[Gpu, ...] = ()
     ranks: dict[str, str] = field(default_factory=dict)  # That use each GPU, by its UUID.
-    links: tuple[Link, ...] = ()
+    links: tuple[IbPort, ...] = ()
     collectors: tuple[CollectorState, ...] = ()  # Those that failed or hang.
 
 
@@ -75,12 +75,12 @@ def of_hardware(nodes: Mapping[str, Hardware], ranks: Iterable[RankReport], firs
         for uuid in rank.gpu.uuids if rank.gpu else ():
             users[rank.node][uuid].append(rank.rank)
     found = []
-    for node in sorted(nodes, key=lambda node: (node not in blamed, not nodes[node].concerns, node))[:_MAX_NODES]:
+    for node in sorted(nodes, key=lambda node: (node not in blamed, not nodes[node].faults, node))[:_MAX_NODES]:
         its = nodes[node]
         failing = tuple(each for each in its.collectors if each.is_failing)
-        if its.concerns or its.gpus or its.links or failing:
+        if its.faults or its.gpus or its.links or failing:
             numbers = {uuid: fmt.ranges(each) for uuid, each in users[node].items()}
-            found.append(NodeHardware(node, its.concerns, its.gpus, numbers, its.links, failing))
+            found.append(NodeHardware(node, its.faults, its.gpus, numbers, its.links, failing))
     return Evidence(hardware=tuple(found))
 
 

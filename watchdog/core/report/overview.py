@@ -49,7 +49,7 @@ def kind_of(state: str) -> str:
 
 def rank_kinds(view: View, states: Mapping[int, str], calm: bool) -> dict[int, str]:
     """Of every slot. In a calm job, a rank that is in mid-step counts as running."""
-    kinds = dict.fromkeys(view.unseen, "unseen")
+    kinds = dict.fromkeys(view.unwatched, "unseen")
     kinds.update((number, "silent") for absence in view.absences for number in absence.ranks)
     for number, state in states.items():
         kind = kind_of(state)
@@ -81,14 +81,14 @@ def placement(view: View) -> dict[str, list[int]]:
 
 def problems(hardware: Hardware) -> list[str]:
     failing = (each for each in hardware.collectors if each.is_failing)
-    return [each.text for each in hardware.concerns if each.warns] + [f"collector {c.name} {c.state}" for c in failing]
+    return [each.text for each in hardware.faults if each.warns] + [f"collector {c.name} {c.state}" for c in failing]
 
 
 def hardware_totals(nodes: Collection[Hardware]) -> Json:
     busy = [ratio for node in nodes for gpu in node.gpus if (ratio := gpu.value("utilization_ratio")) is not None]
     return {
         "gpus": sum(len(node.gpus) for node in nodes),
-        "gpus_healthy": sum(is_healthy(gpu, node.concerns) for node in nodes for gpu in node.gpus),
+        "gpus_healthy": sum(is_healthy(gpu, node.faults) for node in nodes for gpu in node.gpus),
         "utilization_ratio": round(sum(busy) / len(busy), 2) if busy else None,
         "links": sum(len(node.links) for node in nodes),
         "links_up": sum(link.state == "active" for node in nodes for link in node.links),
@@ -131,5 +131,5 @@ def machine(hardware: Hardware) -> Json:
 
 def _gpu(gpu: Gpu, hardware: Hardware) -> Json:
     identity = {"index": gpu.index, "uuid": gpu.uuid, "name": gpu.name}
-    health = {"healthy": is_healthy(gpu, hardware.concerns), "stale": gpu.is_stale}
+    health = {"healthy": is_healthy(gpu, hardware.faults), "stale": gpu.is_stale}
     return identity | health | {name: gpu.value(name) for name in _READINGS}

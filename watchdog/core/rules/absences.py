@@ -42,25 +42,27 @@ def fallen(view: View) -> list[Absence]:
     if not view.absences or not view.advanced:
         return []
     step_s = max(rank.step_s for rank in view.ranks.values())
-    stride_s = min(rank.stride_age_s for rank in view.ranks.values())
+    stride_s = min(rank.synced_age_s for rank in view.ranks.values())
     since_s = stride_s + _SLACK_S + min(2 * step_s, view.limits.node_lost / 2)
     # However slow the steps, a second beat shows that the job went on without them.
     since_s = min(since_s, *(rank.earlier_beat_age_s + _SLACK_S for rank in view.ranks.values()))
     silent = [each for each in _silent(view) if each.doubted_s <= since_s]
-    pulses = [each.word.pulse for each in silent if each.word and each.word.age_s <= since_s]
-    moving = [pulse.activity is Activity.MOVING for pulse in pulses]
+    pulses = [each.last_status.status for each in silent if each.last_status and each.last_status.age_s <= since_s]
+    moving = [status.activity is Activity.MOVING for status in pulses]
     # A few nodes hear seldom from any one of many, so for them a word may not be the last.
     was_moving = any(moving) and (all(moving) or len(view.heard) > len(silent))
-    return silent if was_moving and not any(pulse.phase for pulse in pulses) else []
+    return silent if was_moving and not any(status.phase for status in pulses) else []
 
 
 def _silent(view: View) -> list[Absence]:
-    return [each for each in view.absences if each.word is None or each.word.age_s > SILENT_S]
+    return [each for each in view.absences if each.last_status is None or each.last_status.age_s > SILENT_S]
 
 
 def vanished(view: View, failed_s: float) -> list[Absence]:
     """The nodes that would explain a connection that broke so long ago."""
-    return fallen(view) or [each for each in _silent(view) if each.word and each.word.age_s <= failed_s + 2 * _SLACK_S]
+    return fallen(view) or [
+        each for each in _silent(view) if each.last_status and each.last_status.age_s <= failed_s + 2 * _SLACK_S
+    ]
 
 
 def judge_node_lost(view: View, graph: Graph) -> Decision | None:
@@ -70,7 +72,11 @@ def judge_node_lost(view: View, graph: Graph) -> Decision | None:
         return None
     # Of many that fall silent together only some are asked, and the rest are named with them.
     lost = [each for each in silent if lost_s(each) is not None or not _is_up(each)]
-    moving_s = [each.word.age_s for each in lost if each.word and each.word.pulse.activity is Activity.MOVING]
+    moving_s = [
+        each.last_status.age_s
+        for each in lost
+        if each.last_status and each.last_status.status.activity is Activity.MOVING
+    ]
     if not moving_s:
         return None
     # A rank here that works, or waits for a service, may be why the job stands still.
@@ -106,19 +112,19 @@ def standing_excuses(view: View, graph: Graph, idle: Budget, busy: Budget) -> li
 
     Where only the daemon may be lost, its ranks may have gone on to anything, and get `busy` as well.
     """
-    unaccounted = set(graph.roots & view.unseen)
+    unaccounted = set(graph.roots & view.unwatched)
     active_s = (rank.traffic_age_s if rank.rank in graph.waiting else rank.work_age_s for rank in view.live)
     changed_s = min([view.gap_s, *active_s])
     excuses = []
     for absence in view.absences:
-        if absence.word is None:
+        if absence.last_status is None:
             continue
-        pulse, age_s = absence.word.pulse, absence.word.age_s
+        status, age_s = absence.last_status.status, absence.last_status.age_s
         still_true = age_s < changed_s and (age_s <= SILENT_S or lost_s(absence) is not None)
-        if pulse.phase is not None:
-            excuses.append(Budget(f"phase {pulse.phase.name}", pulse.phase.budget_s or busy.limit_s, view.gap_s))
-        elif pulse.activity is Activity.IDLE and unaccounted.intersection(absence.ranks):
+        if status.phase is not None:
+            excuses.append(Budget(f"phase {status.phase.name}", status.phase.budget_s or busy.limit_s, view.gap_s))
+        elif status.activity is Activity.IDLE and unaccounted.intersection(absence.ranks):
             excuses.append(idle)
-        if still_true and (pulse.phase is not None or pulse.activity is Activity.IDLE):
+        if still_true and (status.phase is not None or status.activity is Activity.IDLE):
             unaccounted.difference_update(absence.ranks)
     return excuses + [busy] * bool(unaccounted)

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from watchdog.core import fmt, nccl_errors
 from watchdog.core.rules import absences, deadlocks, savers
 from watchdog.core.rules.hardware import gpu_fault
-from watchdog.core.rules.suspects import how_to_allow, only_one, portrait, unfinished_exception, without_spinners
+from watchdog.core.rules.suspects import describe_rank, how_to_allow, only_one, unfinished_exception, without_spinners
 from watchdog.core.samples import Exit, RankReport
 from watchdog.core.verdicts import Budget, Cause, Decision, Finding, Kind, blame
 from watchdog.core.view import View
@@ -133,16 +133,16 @@ def left_early(ranks: list[RankReport], notes: tuple[str, ...], advice: str, cau
     assert first.exit is not None
     others = f", as did {fmt.ranks(rank.rank for rank in ranks[1:])}" if ranks[1:] else ""
     kind, when = Kind.LEFT_EARLY, "before the rest had finished"
-    mend = "Give every rank the same number of batches and the same reasons to stop."
+    fix = "Give every rank the same number of batches and the same reasons to stop."
     if first.thread_error:
         kind, when = Kind.CRASH, "after an exception had ended its training thread"
-        mend = "Its whole traceback is in that rank's own output."
+        fix = "Its whole traceback is in that rank's own output."
     return Finding(
         kind,
         f"{fmt.who(first)} {fmt.ending(first.exit)} {fmt.at_step(first)}{others}, {when}",
         blame(*ranks),
         notes=(*(unfinished_exception(first) if first.thread_error else ()), *notes),
-        advice=f"{mend} {advice}".strip(),
+        advice=f"{fix} {advice}".strip(),
         cause=cause,
         cancelled=first.exit.status in ASKED_TO_LEAVE,
     )
@@ -196,13 +196,13 @@ def _behind_victims(view: View, graph: Graph, victims: list[RankReport]) -> Find
         headline = f"{fmt.who(rank)} and a peer passed tensors of different sizes {fmt.at_step(rank)}"
         return _with_nccl(Finding(Kind.DESYNC, headline, notes=(note,), cause=Cause.INFERRED), found)
     roots = without_spinners([rank for rank in view.live if rank.rank in graph.roots], graph)
-    if not graph.roots & view.unseen and (culprits := only_one(roots, lambda _: True)):
+    if not graph.roots & view.unwatched and (culprits := only_one(roots, lambda _: True)):
         awaited = culprits[0]
         hang = Finding(
             Kind.HANG,
             f"{fmt.who(awaited)} hung {fmt.at_step(awaited)}, until a rank that waited for it gave up",
             blame(awaited),
-            notes=(*portrait(awaited, working=awaited.activity_age_s < awaited.quiet_s), note),
+            notes=(*describe_rank(awaited, working=awaited.activity_age_s < awaited.quiet_s), note),
             advice="If this pause is expected, raise timeout= of init_process_group() and new_group().",
         )
         return replace(hang, notes=(*hang.notes, *explained[0][1].notes)) if explained else hang

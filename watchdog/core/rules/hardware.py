@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from watchdog.core import fmt
-from watchdog.core.hardware import Concern, Severity
+from watchdog.core.hardware import Fault, Severity
 from watchdog.core.samples import RankReport
 from watchdog.core.verdicts import Budget, Cause, Decision, Finding, Kind, blame
 from watchdog.core.view import View
@@ -29,7 +29,7 @@ def gpu_fault(ranks: Iterable[RankReport]) -> Finding | None:
         for rank in ranks
         if rank.gpu is not None
         and not rank.done
-        and (rank.gpu.bearing == "fatal" or (rank.gpu.bearing == "suspect" and _failed_on_its_gpu(rank)))
+        and (rank.gpu.impact == "fatal" or (rank.gpu.impact == "suspect" and _failed_on_its_gpu(rank)))
         and not _had_left(rank)
     ]
     return _fault(struck, Cause.HARDWARE) if struck else None
@@ -37,8 +37,8 @@ def gpu_fault(ranks: Iterable[RankReport]) -> Finding | None:
 
 def judge_gpu_standstill(view: View, graph: Graph) -> Decision | None:
     """End a job that has stood still since a grave fault, unless anything else could explain its pause."""
-    struck = [rank for rank in view.live if _is_grave(rank) and not rank.finished]
-    if not struck or view.unseen or any(rank.phase for rank in view.live):
+    struck = [rank for rank in view.live if _is_severe(rank) and not rank.finished]
+    if not struck or view.unwatched or any(rank.phase for rank in view.live):
         return None
     step_s = max(rank.step_s for rank in view.live)
     if not step_s or _has_a_computing_gpu(view):  # Until a step has been timed, any pause may be just a step.
@@ -52,14 +52,14 @@ def judge_gpu_standstill(view: View, graph: Graph) -> Decision | None:
         min(rank.work_age_s, rank.activity_age_s) if graph.counts_work_of(rank.rank) else rank.traffic_age_s
         for rank in view.live
     )
-    still_s = min(view.gap_s, max(_concern(rank).first_age_s for rank in struck), *work_ages)
+    still_s = min(view.gap_s, max(_fault_of(rank).first_age_s for rank in struck), *work_ages)
     finding = _fault(struck, Cause.HARDWARE, (f"nothing has completed for {fmt.duration(still_s)} since",))
     summary = f"no progress for {fmt.duration(view.gap_s)}, after a GPU fault on {struck[0].node}"
     return Decision("waiting", summary, finding, Budget("deadlock", limit_s, still_s))
 
 
-def _is_grave(rank: RankReport) -> bool:
-    return rank.gpu is not None and rank.gpu.grave
+def _is_severe(rank: RankReport) -> bool:
+    return rank.gpu is not None and rank.gpu.severe
 
 
 def _has_a_computing_gpu(view: View) -> bool:
@@ -70,7 +70,7 @@ def _has_a_computing_gpu(view: View) -> bool:
 
 def _may_hold_up_the_job(rank: RankReport, graph: Graph, limit_s: float) -> bool:
     """Return whether the fault of this rank's GPU can be why the job stands still."""
-    fault_age_s = _concern(rank).first_age_s
+    fault_age_s = _fault_of(rank).first_age_s
     if rank.quiet_s < fault_age_s - _RUNS_AHEAD_S or rank.earlier_beat_age_s < fault_age_s:
         return False  # It has made progress since.
     if not graph.roots:
@@ -80,7 +80,7 @@ def _may_hold_up_the_job(rank: RankReport, graph: Graph, limit_s: float) -> bool
 
 
 def _had_left(rank: RankReport) -> bool:
-    return rank.exit is not None and (rank.exit.status == 0 or rank.quiet_s > _concern(rank).age_s + _LATE_NEWS_S)
+    return rank.exit is not None and (rank.exit.status == 0 or rank.quiet_s > _fault_of(rank).age_s + _LATE_NEWS_S)
 
 
 def _failed_on_its_gpu(rank: RankReport) -> bool:
@@ -89,24 +89,24 @@ def _failed_on_its_gpu(rank: RankReport) -> bool:
     return rank.exit is not None and rank.exit.status in _FATAL_SIGNALS
 
 
-def _concern(rank: RankReport) -> Concern:
-    assert rank.gpu is not None and rank.gpu.concern is not None
-    return rank.gpu.concern
+def _fault_of(rank: RankReport) -> Fault:
+    assert rank.gpu is not None and rank.gpu.fault is not None
+    return rank.gpu.fault
 
 
 def _fault(struck: list[RankReport], cause: Cause, notes: tuple[str, ...] = ()) -> Finding:
     # Ranks often hold a stray context on their node's first GPU, which does not make it theirs.
-    owners = [rank for rank in struck if rank.gpu and _concern(rank).gpu in ("", rank.gpu.uuids[0])] or struck
+    owners = [rank for rank in struck if rank.gpu and _fault_of(rank).gpu in ("", rank.gpu.uuids[0])] or struck
     first = min(owners, key=lambda rank: rank.rank)
-    concern = _concern(first)
+    fault = _fault_of(first)
     subject = fmt.who(first) if len(owners) == 1 else fmt.ranks(rank.rank for rank in owners)
     raised = (f"rank {first.rank} raised {fmt.exception(first.error)}",) if first.error else ()
     return Finding(
         Kind.GPU_FAULT,
-        f"a GPU fault struck {subject} {fmt.at_step(first)}: on {first.node}, {concern.text}",
+        f"a GPU fault struck {subject} {fmt.at_step(first)}: on {first.node}, {fault.text}",
         blame(*owners),
         notes=(*raised, *notes),
-        advice=concern.advice,
+        advice=fault.advice,
         cause=cause,
         restart=all(rank.abort is None or rank.abort.restart for rank in struck),
     )
@@ -120,11 +120,11 @@ def with_hardware(finding: Finding, view: View) -> Finding:
     transport = not finding.culprits and (not finding.suspects or finding.cause is Cause.COMMUNICATION)
     candidates = list(view.ranks.values()) if transport else blamed or view.among(finding.suspects)
     if finding.kind is not Kind.CRASH:
-        if struck := _with_bearing(candidates, "suspect"):
+        if struck := _with_impact(candidates, "suspect"):
             return _fault(struck, finding.cause, (finding.headline, *finding.notes))
-        if silent := _with_bearing(candidates, "silent"):
+        if silent := _with_impact(candidates, "silent"):
             finding = _with_silent_gpus(finding, silent)
-    elif transport and (struck := [rank for rank in candidates if _is_grave(rank)]):
+    elif transport and (struck := [rank for rank in candidates if _is_severe(rank)]):
         return _fault(struck, finding.cause, (finding.headline, *finding.notes))
     notes = _gpu_notes(view, blamed or candidates)
     if transport or finding.cause is Cause.COMMUNICATION:
@@ -138,13 +138,13 @@ def with_hardware(finding: Finding, view: View) -> Finding:
     return replace(finding, notes=(*finding.notes, *notes)) if notes else finding
 
 
-def _with_bearing(ranks: list[RankReport], bearing: str) -> list[RankReport]:
-    return [rank for rank in ranks if rank.gpu is not None and rank.gpu.bearing == bearing]
+def _with_impact(ranks: list[RankReport], impact: str) -> list[RankReport]:
+    return [rank for rank in ranks if rank.gpu is not None and rank.gpu.impact == impact]
 
 
 def _with_silent_gpus(finding: Finding, silent: list[RankReport]) -> Finding:
     first = silent[0]
-    finding = replace(finding, advice=f"{_concern(first).advice} {finding.advice}", infrastructure=True)
+    finding = replace(finding, advice=f"{_fault_of(first).advice} {finding.advice}", infrastructure=True)
     if finding.culprits:
         return finding
     if len(silent) > 1:
@@ -163,13 +163,13 @@ def _gpu_notes(view: View, ranks: list[RankReport]) -> list[str]:
 
 def _coinciding(
     view: View, nodes: Iterable[str], part: str, since_s: float, uuids: Iterable[str] = ()
-) -> list[tuple[str, Concern]]:
+) -> list[tuple[str, Fault]]:
     """Concerns that arose as the job stopped or later, and grave ones that are older and still hold."""
     ours = {"", *uuids}
     found = [
         (f"on {node}, {each.text}, {fmt.duration(each.age_s)} ago", each)
         for node in sorted(nodes)
-        for each in (view.hardware[node].concerns if node in view.hardware else ())
+        for each in (view.hardware[node].faults if node in view.hardware else ())
         if each.part == part and each.gpu in ours and each.severity is not Severity.NOTE
         if each.age_s <= since_s + _COINCIDES_S or (each.open and each.severity is not Severity.WARNING)
     ]

@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 from watchdog.core import fmt
-from watchdog.core.rules.suspects import how_to_allow, minority, phase_budget, portrait
+from watchdog.core.rules.suspects import describe_rank, how_to_allow, minority, phase_budget
 from watchdog.core.samples import RankReport
 from watchdog.core.verdicts import Budget, Decision, Finding, Kind, blame
 from watchdog.core.view import View
@@ -36,7 +36,7 @@ def judge_laggard(view: View, graph: Graph) -> Decision | None:
         Kind.DESYNC if worst.phase is None else Kind.HANG,
         headline,
         blame(*culprits),
-        notes=tuple(portrait(worst)),
+        notes=tuple(describe_rank(worst)),
         advice=how_to_allow(budget),
     )
     return Decision("uneven", headline, finding, budget)

@@ -40,4 +40,4 @@ def _advice(leftovers: list[RankReport]) -> str:
     """Before the first beat, a rank that is started twice looks the same as one that is replaced."""
     if any(rank.beats for rank in leftovers):
         return _ADVICE
-    return f"{_ADVICE} If there was no restart, a rank was started twice. {rank_conflicts.MEND}"
+    return f"{_ADVICE} If there was no restart, a rank was started twice. {rank_conflicts.FIX}"

@@ -5,12 +5,12 @@ from msgspec.structs import replace
 from watchdog.core import fmt
 from watchdog.core.rules import absences, deadlocks, deaths
 from watchdog.core.rules.suspects import (
+    describe_rank,
     how_to_allow,
     minority,
     only_one,
     only_one_elsewhere,
     phase_budget,
-    portrait,
     without_spinners,
 )
 from watchdog.core.samples import Call, RankReport
@@ -26,7 +26,7 @@ def judge_stall(view: View, graph: Graph) -> Decision:
     if _may_be_a_server(view, graph):
         return Decision("held", "timers are held: no training step has been seen, and no rank waits for another")
     roots = [rank for rank in view.live if rank.rank in graph.roots]
-    unseen = graph.roots & view.unseen
+    unseen = graph.roots & view.unwatched
     budget = max(_excuses(view, graph, roots), key=lambda each: each.left_s)
     finding = _finding(view, graph, roots, unseen, budget)
     if not view.advanced:
@@ -46,7 +46,7 @@ def _may_be_a_server(view: View, graph: Graph) -> bool:
     """An unchanged script that has only issued collectives may be idle, or busy out of sight, for good."""
     ranks = view.ranks.values()
     running = all(rank.exit is None and not rank.finished and not rank.stopped for rank in ranks)
-    has_started = view.advanced and not view.unseen
+    has_started = view.advanced and not view.unwatched
     return has_started and running and not graph.waiting and all(rank.beats_are_collectives for rank in ranks)
 
 
@@ -76,7 +76,7 @@ def _excuses(view: View, graph: Graph, roots: list[RankReport]) -> list[Budget]:
     excuses += [Budget("teardown", limits.teardown, rank.idle_s) for rank in leaving if rank.quiet_s < busy_s]
     # Nobody can tell whether an unwatched rank works. Before the first beat, it has just not come.
     excuses += absences.standing_excuses(view, graph, unless_idle(gap_s), busy if view.advanced else unless_idle(gap_s))
-    if (graph.stuck_gpus or not roots) and not graph.roots & view.unseen:
+    if (graph.stuck_gpus or not roots) and not graph.roots & view.unwatched:
         # Waiters may spin, so only data on the move shows that a collective or a kernel is under way.
         excuses.append(unless_idle(min(rank.traffic_age_s for rank in view.live)))
         if view.advanced and not graph.stuck_gpus and _is_out_of_sight(view, graph):
@@ -117,7 +117,7 @@ def _is_out_of_sight(view: View, graph: Graph) -> bool:
 def _finding(view: View, graph: Graph, roots: list[RankReport], unseen: frozenset[int], budget: Budget) -> Finding:
     waits = tuple(filter(None, [graph.describe(view)]))
     advice = how_to_allow(budget)
-    if not view.advanced and view.unseen:
+    if not view.advanced and view.unwatched:
         return _missing_ranks(view, advice)
     finishing = view.advanced and all(rank.finished for rank in view.live)
     gone = [rank for rank in deaths.departed(view) if rank.rank in graph.roots]
@@ -144,7 +144,7 @@ def _finding(view: View, graph: Graph, roots: list[RankReport], unseen: frozense
         if rank.rank in graph.stuck_gpus:
             notes.append(f"the GPU of rank {rank.rank} {graph.stuck_gpus[rank.rank]}")
         else:
-            notes += portrait(rank, working=_work_age_s(rank) < min(view.limits.stall, rank.quiet_s / 2))
+            notes += describe_rank(rank, working=_work_age_s(rank) < min(view.limits.stall, rank.quiet_s / 2))
     if unseen:
         silent = ", ".join(sorted(each.node for each in view.absences)[:3])
         notes.append(f"no daemon watches {fmt.ranks(unseen)}" + f"; silent: {silent}" * bool(silent))
@@ -170,8 +170,8 @@ def _finding(view: View, graph: Graph, roots: list[RankReport], unseen: frozense
 
 def _unproved_desync(view: View, graph: Graph) -> Finding | None:
     """Trouble on a link is better evidence than a difference that may be meant."""
-    concerns = (concern for node in view.hardware.values() for concern in node.concerns)
-    if any(concern.part == "link" and concern.warns for concern in concerns):
+    faults = (fault for node in view.hardware.values() for fault in node.faults)
+    if any(fault.part == "link" and fault.warns for fault in faults):
         return None
     return deadlocks.called_from_different_places(view, graph)
 
@@ -270,8 +270,8 @@ def _missing_ranks(view: View, advice: str) -> Finding:
     heard = ", ".join(sorted(view.heard)[:8])
     return Finding(
         Kind.STARTUP,
-        f"{fmt.ranks(view.unseen)} of {view.world_size} never started",
-        tuple(Culprit(number, None) for number in sorted(view.unseen)),
+        f"{fmt.ranks(view.unwatched)} of {view.world_size} never started",
+        tuple(Culprit(number, None) for number in sorted(view.unwatched)),
         notes=(f"no daemon that knows of them was heard; the daemons heard are those of {heard}",),
         advice=f"Check that their launcher ran, and that their daemon has the key and can be reached. {advice}",
     )

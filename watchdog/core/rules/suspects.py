@@ -63,7 +63,7 @@ def without_spinners(ranks: list[RankReport], graph: Graph) -> list[RankReport]:
     return [rank for rank in ranks if not may_spin(rank)] or ranks
 
 
-def portrait(rank: RankReport, working: bool = False) -> list[str]:
+def describe_rank(rank: RankReport, working: bool = False) -> list[str]:
     """What the rank is doing and where, what it raised, and its workers."""
     if rank.stopped:
         doing = "is stopped"

@@ -30,7 +30,7 @@ class Launcher(Struct, frozen=True, omit_defaults=True):
         return (self.node, None) if self.place is None else ("", self.place)
 
 
-class Mustered(Struct, frozen=True, omit_defaults=True):
+class CheckInReply(Struct, frozen=True, omit_defaults=True):
     present: int
     nodes: tuple[str, ...] = ()  # Some of those that have come.
     missing: tuple[int, ...] = ()  # Some of the places that nobody has taken.
@@ -41,7 +41,7 @@ class Mustered(Struct, frozen=True, omit_defaults=True):
     addresses: tuple[tuple[str, int], ...] = ()  # Of some that have come, to agree with on who sends an alert.
 
 
-class MusterList:
+class LauncherTable:
     def __init__(self, least: int, most: int, incident: str) -> None:
         """`incident` is the id under which all will record it, should some never come."""
         self._incident = incident
@@ -58,7 +58,7 @@ class MusterList:
     def all_told(self) -> bool:
         return self._training or (len(self.launchers) >= self._least and not self._untold)
 
-    def hear(self, launcher: Launcher) -> Mustered:
+    def hear(self, launcher: Launcher) -> CheckInReply:
         self._observed |= launcher.observe
         return replace(self._hear(launcher), observe=self._observed)
 
@@ -76,7 +76,7 @@ class MusterList:
         self._failed.add(seat)
         return max(self._most, len(self.launchers)) - len(self._failed) < self._least
 
-    def _hear(self, launcher: Launcher) -> Mustered:
+    def _hear(self, launcher: Launcher) -> CheckInReply:
         seat = launcher.seat
         before = self.launchers.get(seat)
         if before is not None and before.id != launcher.id and self.failure is not None:
@@ -89,10 +89,10 @@ class MusterList:
             self._untold = {each for each, other in self.launchers.items() if other.state == "waiting"}
         self._untold.discard(seat)
         if self.failure is not None and not self._training and launcher.id not in self._later:
-            return Mustered(len(self.launchers), finding=self.failure.finding, incident=self.failure.incident)
+            return CheckInReply(len(self.launchers), finding=self.failure.finding, incident=self.failure.incident)
         if len(self.launchers) >= self._least:
-            return Mustered(len(self.launchers), incident=self._incident)  # The asker may expect more of them.
+            return CheckInReply(len(self.launchers), incident=self._incident)  # The asker may expect more of them.
         places = range(self._least) if launcher.place is not None else ()
         missing = [place for place in places if ("", place) not in self.launchers]
         nodes = sorted({each.node for each in itertools.islice(self.launchers.values(), 8)})
-        return Mustered(len(self.launchers), tuple(nodes), tuple(missing[:64]), incident=self._incident)
+        return CheckInReply(len(self.launchers), tuple(nodes), tuple(missing[:64]), incident=self._incident)

@@ -26,11 +26,11 @@ class Check(Struct, frozen=True):
     topic: str
     level: Literal["ok", "note", "problem"]
     text: str
-    mend: str = ""
+    fix: str = field(name="mend", default="")
     node: str = ""
 
 
-class Facts(Struct, frozen=True, omit_defaults=True):
+class NodeFacts(Struct, frozen=True, omit_defaults=True):
     """One node, as its ranks will find it."""
 
     member: str
@@ -60,12 +60,12 @@ class Target(Struct, frozen=True, array_like=True):
     port: int
 
 
-def _usable(facts: Facts) -> dict[str, str]:
+def _usable(facts: NodeFacts) -> dict[str, str]:
     found = nccl_interface.candidates(facts.all_addresses, facts.settings)
     return {each.interface: each.address for each in found if each.up}
 
 
-def choice(facts: Facts) -> InterfaceAddress | None:
+def choice(facts: NodeFacts) -> InterfaceAddress | None:
     """The interface and the address on which NCCL's ranks would meet."""
     if facts.comm_id_address:
         return nccl_interface.by_subnet(facts.all_addresses, facts.comm_id_address)
@@ -76,13 +76,13 @@ def _is(target: Target, chosen: InterfaceAddress | None) -> bool:
     return chosen is not None and (target.interface, target.address) == (chosen.interface, chosen.address)
 
 
-def machines(nodes: Iterable[Facts]) -> list[Facts]:
+def machines(nodes: Iterable[NodeFacts]) -> list[NodeFacts]:
     """One for each network namespace whose interfaces are known."""
     ordered = sorted((facts for facts in nodes if facts.addresses), key=lambda facts: facts.node, reverse=True)
     return sorted({facts.machine: facts for facts in ordered}.values(), key=lambda facts: facts.node)
 
 
-def targets(facts: Facts) -> list[Target]:
+def targets(facts: NodeFacts) -> list[Target]:
     """Its chosen interface first, then those that might do instead."""
     chosen = choice(facts)
     first = [(chosen.interface, chosen.address)] if chosen is not None and chosen.up else []
@@ -92,7 +92,7 @@ def targets(facts: Facts) -> list[Target]:
     return [Target(facts.member, *each, facts.port) for each in outward] if facts.port is not None else []
 
 
-def connectivity(nodes: Sequence[Facts], failed: Mapping[str, Collection[Target]]) -> list[Check]:
+def connectivity(nodes: Sequence[NodeFacts], failed: Mapping[str, Collection[Target]]) -> list[Check]:
     """`failed` has, for each member that tried, the targets that it could not reach."""
     chosen = {facts.member: choice(facts) for facts in nodes}
     names = {facts.member: facts.node for facts in nodes}
@@ -114,11 +114,11 @@ def connectivity(nodes: Sequence[Facts], failed: Mapping[str, Collection[Target]
         found.append(
             Check("network", "ok", f"all {len(nodes)} nodes connect over the interfaces that NCCL would choose")
         )
-    mend = _mend(nodes, failed)
-    return [Check(c.topic, c.level, c.text, mend, c.node) if c.level == "problem" else c for c in found] + doubts
+    fix = _mend(nodes, failed)
+    return [Check(c.topic, c.level, c.text, fix, c.node) if c.level == "problem" else c for c in found] + doubts
 
 
-def _choice_check(facts: Facts, alone: bool) -> Check:
+def _choice_check(facts: NodeFacts, alone: bool) -> Check:
     chosen = choice(facts)
     if chosen is None:
         return Check("network", "problem", f"NCCL would find no interface {_why(facts)}", node=facts.node)
@@ -130,7 +130,7 @@ def _choice_check(facts: Facts, alone: bool) -> Check:
     return Check("network", "ok", text, node=facts.node)
 
 
-def _why(facts: Facts) -> str:
+def _why(facts: NodeFacts) -> str:
     if not facts.comm_id_address and not nccl_interface.given_pattern(facts.settings):
         return "by default"
     name = "NCCL_COMM_ID" if facts.comm_id_address else "NCCL_SOCKET_IFNAME"
@@ -138,22 +138,22 @@ def _why(facts: Facts) -> str:
     return f"with {name}={fmt.printable(facts.settings.get(name, ''), 100)}{source}"
 
 
-def _doubt(facts: Facts) -> Check | None:
+def _doubt(facts: NodeFacts) -> Check | None:
     """Return a note where NCCL's choice is not sure, or may not work and cannot be tried."""
-    chosen, mend = choice(facts), "Set NCCL_SOCKET_IFNAME to the interface that connects the nodes."
+    chosen, fix = choice(facts), "Set NCCL_SOCKET_IFNAME to the interface that connects the nodes."
     older = nccl_interface.by_name(facts.all_addresses, facts.settings, "2.27")
     if "NCCL_COMM_ID" in facts.settings and facts.interfaces and not facts.comm_id_address:
-        text, mend = "the host in NCCL_COMM_ID did not resolve, so NCCL may not start", "Correct it, or unset it."
+        text, fix = "the host in NCCL_COMM_ID did not resolve, so NCCL may not start", "Correct it, or unset it."
     elif chosen is not None and chosen.address.startswith("fe80"):
         text = f"{chosen.interface} has only a link-local address, which other nodes may not reach"
     elif "NCCL" not in facts.versions and not facts.comm_id_address and older is not None and older != chosen:
         text = f"NCCL's version is not known, and one before 2.28 would choose {older.interface} ({older.address})"
     else:
         return None
-    return Check("network", "note", text, mend, facts.node)
+    return Check("network", "note", text, fix, facts.node)
 
 
-def _mend(nodes: Sequence[Facts], failed: Mapping[str, Collection[Target]]) -> str:
+def _mend(nodes: Sequence[NodeFacts], failed: Mapping[str, Collection[Target]]) -> str:
     if any(facts.comm_id_address for facts in nodes):
         return "NCCL takes the interface in the subnet of NCCL_COMM_ID: give it an address that all share, or unset it."
     bad = {each for its in failed.values() for each in its}
@@ -168,7 +168,7 @@ def _mend(nodes: Sequence[Facts], failed: Mapping[str, Collection[Target]]) -> s
     return f"Set NCCL_SOCKET_IFNAME for each node: {_some([f'{its[0]} on {node}' for node, its in good.items()])}."
 
 
-def differences(nodes: Sequence[Facts]) -> list[Check]:
+def differences(nodes: Sequence[NodeFacts]) -> list[Check]:
     found = []
     # A node whose files were not read would seem to differ from the rest.
     with_files = all(facts.conf is not None for facts in nodes)
@@ -176,8 +176,8 @@ def differences(nodes: Sequence[Facts]) -> list[Check]:
     for name in sorted({name for its in settings.values() for name in its if name.startswith("NCCL_")}):
         if text := _differs({node: its.get(name, "not set") for node, its in settings.items()}):
             level: Literal["note", "problem"] = "note" if name.startswith(_OF_THE_NODE) else "problem"
-            mend = "Give it one value on every node" + ", unless the nodes differ so" * (level == "note")
-            found.append(Check("settings", level, f"{fmt.printable(name, 100)} differs: {text}", f"{mend}."))
+            fix = "Give it one value on every node" + ", unless the nodes differ so" * (level == "note")
+            found.append(Check("settings", level, f"{fmt.printable(name, 100)} differs: {text}", f"{fix}."))
     for name in sorted({name for facts in nodes for name in facts.versions}):
         if text := _differs({facts.node: facts.versions[name] for facts in nodes if name in facts.versions}):
             level = "problem" if name in ("NCCL", "torch") else "note"

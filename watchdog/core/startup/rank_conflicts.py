@@ -8,13 +8,13 @@ from watchdog.core import fmt
 
 _MAX_CONFLICTS, _MAX_SIZES = 4, 16
 MAX_RANKS = 64
-MEND = (
+FIX = (
     "Start one launcher on each node, with the same counts: under Slurm either srun --ntasks-per-node=1 torchrun,"
     " or one task for each GPU and no torchrun."
 )
 
 
-class Claim(Struct, frozen=True):
+class RankClaim(Struct, frozen=True):
     member: Annotated[str, Meta(max_length=80)]
     node: Annotated[str, Meta(max_length=64)]
     world_size: int
@@ -22,13 +22,13 @@ class Claim(Struct, frozen=True):
     age_s: float  # Of the youngest of those processes.
 
 
-class Claims:
+class RankConflicts:
     def __init__(self) -> None:
         self.conflicts: dict[str, None] = {}
-        self._sizes: dict[int, tuple[Claim, float]] = {}
-        self._slots: dict[tuple[int, int], tuple[Claim, float]] = {}
+        self._sizes: dict[int, tuple[RankClaim, float]] = {}
+        self._slots: dict[tuple[int, int], tuple[RankClaim, float]] = {}
 
-    def note(self, claim: Claim, now: float) -> None:
+    def note(self, claim: RankClaim, now: float) -> None:
         """An earlier claim conflicts only if it was made while these processes lived, so a restart is none."""
         since = now - claim.age_s
         for size, (other, at) in self._sizes.items():

@@ -11,25 +11,24 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from watchdog.core.hardware import RasReport
-from watchdog.core.mesh.attempts import Round
+from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.mesh.wire import FetchEvidence, Message, Purpose
 from watchdog.core.report import evidence
 from watchdog.core.report.evidence import Evidence
 from watchdog.core.rules.deaths import first_cause
 from watchdog.core.rules.hardware import with_hardware
-from watchdog.core.verdicts import Cause, Finding, Kind, Verdict
+from watchdog.core.verdicts import SETTLE_S, Cause, Finding, Kind, Verdict
 from watchdog.core.view import NodeReport, View
 from watchdog.daemon.actions import gpu_memory_check, nccl_report, stack_dump
 from watchdog.daemon.actions.kill import end_launchers, end_ranks
 from watchdog.daemon.base.tasks import clock, log_failure, may_fail, spawn, until
 from watchdog.daemon.incidents.incident_files import Incident
 from watchdog.daemon.job import roll_call
-from watchdog.daemon.job.job import JobContext
+from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks import stderr_writer
 from watchdog.daemon.ranks.rank import Rank
 
 log = logging.getLogger(__name__)
-SETTLE_S = 2.0
 _SNAPSHOT_S = 0.1
 _FETCH_TRIES, _FETCH_S_PER_NODE = 3, 0.003
 _SPREAD_S = 0.2  # For the verdict to reach every node, before they are asked what they saw.
@@ -42,7 +41,7 @@ _RECORDING = "record an incident"
 _STAY_S = nccl_report.QUERY_S + _FLUSH_S + 1
 
 
-class Dossier(Message, frozen=True):
+class EvidenceBundle(Message, frozen=True):
     """The issuer's whole account, which does not fit a datagram."""
 
     tag: str
@@ -51,18 +50,18 @@ class Dossier(Message, frozen=True):
 
 
 class Ending:
-    def __init__(self, job: JobContext, round: Round, view: View | None) -> None:
+    def __init__(self, job: Job, attempt: LocalAttempt, view: View | None) -> None:
         """`view` is the roll call from which this node reached the verdict, if it did."""
-        self.round, self.began = round, clock()
+        self.attempt, self.began = attempt, clock()
         self.observed = self.verdict.observe or (job.gossip.observe and self.verdict.finding.kind is not Kind.MANUAL)
-        round.observed = self.observed
+        attempt.observed = self.observed
         self.before_kill: NodeReport | None = None
-        self.dossier: Dossier | None = None
+        self.bundle: EvidenceBundle | None = None
         self._job, self._view = job, view
         self._incident: Incident | None = None
         self._told: Finding | None = None
         self._refined: dict[str, Finding] = {}  # With the stacks that were taken after the verdict, by its tag.
-        self._aftermath: list[str] = []
+        self._kill_notes: list[str] = []
         self._launchers_spared = False
         self._nccl: RasReport | None = None
         self._tasks = [spawn(self._run())]
@@ -71,8 +70,8 @@ class Ending:
 
     @property
     def verdict(self) -> Verdict:
-        assert self.round.verdict is not None
-        return self.round.verdict
+        assert self.attempt.verdict is not None
+        return self.attempt.verdict
 
     @property
     def finding(self) -> Finding:
@@ -91,12 +90,12 @@ class Ending:
         return not self._tasks[0].done()
 
     async def _run(self) -> None:
-        ranks = self._job.ranks_of(self.round)
+        ranks = self._job.ranks_of(self.attempt)
         with may_fail("take the evidence"):
             self._job.host.hardware.collectors.hasten()
             await self._take_evidence(ranks)
         if self.before_kill is None:
-            ranks = self._job.ranks_of(self.round)
+            ranks = self._job.ranks_of(self.attempt)
             self.before_kill = NodeReport(self._job.host.node, self._job.limits)
         self._record()
         self.revise()
@@ -113,12 +112,12 @@ class Ending:
             if not rank.has_snapshot():
                 rank.ask(collectives=False)
         await until(lambda: all(rank.has_answered() for rank in ranks), _SNAPSHOT_S)
-        ranks[:] = self._job.ranks_of(self.round)
-        self.before_kill = self._job.report(self.round)
+        ranks[:] = self._job.ranks_of(self.attempt)
+        self.before_kill = self._job.report(self.attempt)
         undisturbed = [report for report, rank in zip(self.before_kill.ranks, ranks, strict=True) if not rank.disturbed]
         # A cause here may have lost the race to its victims' errors.
         if self.verdict.finding.cause >= Cause.INFERRED and (cause := first_cause(undisturbed)):
-            self._job.gossip.issue(cause, self.round, clock())
+            self._job.gossip.issue(cause, self.attempt, clock())
             self._job.send_gossip()
 
     async def _end(self, ranks: list[Rank]) -> None:
@@ -143,7 +142,7 @@ class Ending:
     async def _wait_for_stacks(self, ranks: list[Rank]) -> None:
         """Wait until the reason is complete. A rank that fails meanwhile stays only a moment to hear it."""
         sound = [rank for rank in ranks if rank.alive and rank.error is None]
-        left_s = self.began + _STACKS_S + len(self._job.gossip.members.cards) * 2 * _FETCH_S_PER_NODE - clock()
+        left_s = self.began + _STACKS_S + len(self._job.gossip.members.by_id) * 2 * _FETCH_S_PER_NODE - clock()
 
         def is_complete() -> bool:
             return self.verdict.tag in self._refined or self._may_leave()
@@ -159,7 +158,7 @@ class Ending:
         """Run the staged kill, from its start again each time that it fails."""
         while True:
             try:
-                aftermath = await end_ranks(ranks, self._job.host, self._allows_restart)
+                kill_notes = await end_ranks(ranks, self._job.host, self._allows_restart)
                 break
             except Exception as error:
                 log_failure("end a job's ranks", error)
@@ -167,7 +166,7 @@ class Ending:
                 if not isinstance(error, OSError) and not self._living(ranks):
                     return
             await asyncio.sleep(_RETRY_S)
-        self._note_aftermath(aftermath)
+        self._add_kill_notes(kill_notes)
 
     async def _kill_survivors(self, ranks: list[Rank]) -> None:
         while not await until(lambda: not self._living(ranks), _KILL_AGAIN_S):
@@ -175,19 +174,19 @@ class Ending:
 
     def _living(self, ranks: list[Rank]) -> list[Rank]:
         """Return those that live and are still watched. No exit is noticed of one that the job has let go."""
-        return [rank for rank in ranks if rank.alive and self._job.ranks.get(rank.holder) is rank]
+        return [rank for rank in ranks if rank.alive and self._job.ranks.get(rank.assignment) is rank]
 
     async def _check_memory(self, ranks: list[Rank]) -> None:
-        if any(rank.tenancy.uuids for rank in ranks):
+        if any(rank.gpus.uuids for rank in ranks):
             with may_fail("check the GPUs' memory"):
-                self._note_aftermath(await gpu_memory_check.still_held(ranks, self._job.host.hardware))
+                self._add_kill_notes(await gpu_memory_check.still_held(ranks, self._job.host.hardware))
 
-    def _note_aftermath(self, lines: list[str]) -> None:
-        lines = [line for line in lines if line not in self._aftermath]
+    def _add_kill_notes(self, lines: list[str]) -> None:
+        lines = [line for line in lines if line not in self._kill_notes]
         for line in lines:
             log.warning("job %s: %s", self._job.name, line)
         if lines:
-            self._aftermath += lines
+            self._kill_notes += lines
             self._record()
 
     def _allows_restart(self) -> bool:
@@ -216,7 +215,7 @@ class Ending:
             self._tasks.append(self._settling)
 
     def _end_launchers(self) -> None:
-        end_launchers(self._job.ranks_of(self.round))
+        end_launchers(self._job.ranks_of(self.attempt))
 
     async def _settle(self) -> None:
         settled = None
@@ -225,9 +224,9 @@ class Ending:
             await self._tell_better_reason()
             with may_fail("gather the other nodes' evidence"):
                 is_ours = verdict.issuer == self._job.gossip.id
-                self.dossier = await (self._compile(verdict) if is_ours else self._fetch(verdict))
-            if verdict.stay and self.dossier is not None and self.dossier.tag == verdict.tag:
-                self._refined[verdict.tag] = self.dossier.finding
+                self.bundle = await (self._compile(verdict) if is_ours else self._fetch(verdict))
+            if verdict.stay and self.bundle is not None and self.bundle.tag == verdict.tag:
+                self._refined[verdict.tag] = self.bundle.finding
             self._record()
             await self._tell_better_reason()
             settled = verdict
@@ -236,52 +235,52 @@ class Ending:
         told, finding = self._told, self.finding
         if told is not None and (told.kind, told.culprits) != (finding.kind, finding.culprits):
             self._told = finding
-            await self._tell(self._job.ranks_of(self.round), "a better reason for ending job")
+            await self._tell(self._job.ranks_of(self.attempt), "a better reason for ending job")
 
-    async def settled_dossier(self) -> Dossier | None:
-        await until(lambda: self.dossier is not None and self.dossier.tag == self.verdict.tag, SETTLE_S)
-        return self.dossier
+    async def settled_evidence(self) -> EvidenceBundle | None:
+        await until(lambda: self.bundle is not None and self.bundle.tag == self.verdict.tag, SETTLE_S)
+        return self.bundle
 
-    async def _compile(self, verdict: Verdict) -> Dossier:
+    async def _compile(self, verdict: Verdict) -> EvidenceBundle:
         view, finding = self._view, verdict.finding
         if view is None:
             await asyncio.sleep(_SPREAD_S)
-            others = await roll_call.call_others(self._job, self.round, Purpose.EVIDENCE)
+            others = await roll_call.call_others(self._job, self.attempt, Purpose.EVIDENCE)
             view = roll_call.view_of(self._job, [*others.values(), *filter(None, [self.before_kill])])
             finding = with_hardware(finding, view)
         elif verdict.stay:
             if stack_dump.is_wanted(finding, view):
                 with may_fail("take a job's stacks"):
-                    stacked = await stack_dump.with_stacks(self._job, self.round, view)
+                    stacked = await stack_dump.with_stacks(self._job, self.attempt, view)
                     finding = stack_dump.refined(finding, view, stacked)
                     view = self._view = stacked
             self._refined[verdict.tag] = finding
             self._record()
-            if nccl_report.is_wanted(finding, view, self._job.ranks_of(self.round)) and not (
+            if nccl_report.is_wanted(finding, view, self._job.ranks_of(self.attempt)) and not (
                 self.observed or self._nccl
             ):
                 await self._ask_nccl(verdict)
-        return Dossier(verdict.tag, finding, replace(_evidence(view, finding), nccl=self._nccl))
+        return EvidenceBundle(verdict.tag, finding, replace(_evidence(view, finding), nccl=self._nccl))
 
     async def _ask_nccl(self, verdict: Verdict) -> None:
         """By then every node has taken its evidence, ours is on disk, and of two issuers only one is left."""
         await asyncio.gather(asyncio.sleep(_SPREAD_S + _SNAPSHOT_S), self._job.store.flush(_FLUSH_S))
         if verdict is self.verdict:
             self._nccl = await nccl_report.query(
-                self._job.ranks_of(self.round), self._job.key.world_size, self._job.host
+                self._job.ranks_of(self.attempt), self._job.key.world_size, self._job.host
             )
 
-    async def _fetch(self, verdict: Verdict) -> Dossier | None:
+    async def _fetch(self, verdict: Verdict) -> EvidenceBundle | None:
         gossip = self._job.gossip
-        cards, dossier = gossip.members.cards, None
+        cards, bundle = gossip.members.by_id, None
         await until(lambda: verdict.issuer in cards, 1)
         for _ in range(_FETCH_TRIES + verdict.stay * math.ceil(_STAY_S / SETTLE_S)):
             await asyncio.sleep(gossip.rng.uniform(0, len(cards) * _FETCH_S_PER_NODE))  # Or all would ask at once.
-            if (issuer := cards.get(verdict.issuer)) is None or dossier is not None or verdict is not self.verdict:
+            if (issuer := cards.get(verdict.issuer)) is None or bundle is not None or verdict is not self.verdict:
                 break
             request = FetchEvidence(issuer.id, gossip.id, verdict.attempt.nonce)
-            dossier = await self._job.mesh.call(issuer.address, request, Dossier, 2 * SETTLE_S)
-        return dossier
+            bundle = await self._job.mesh.call(issuer.address, request, EvidenceBundle, 2 * SETTLE_S)
+        return bundle
 
     def _record(self) -> None:
         """Store the incident as it now stands. If that fails, it is tried again beside the rest of the ending."""
@@ -294,13 +293,13 @@ class Ending:
                 self._tasks.append(self._recording)
 
     def _store_incident(self) -> None:
-        verdict, before, dossier = self.verdict, self._incident, self.dossier
-        if dossier is None or dossier.tag != verdict.tag:
+        verdict, before, bundle = self.verdict, self._incident, self.bundle
+        if bundle is None or bundle.tag != verdict.tag:
             seen_here = self._view or roll_call.view_of(self._job, [self.before_kill] if self.before_kill else [])
-            dossier = Dossier(verdict.tag, self.finding, _evidence(seen_here, self.finding))
+            bundle = EvidenceBundle(verdict.tag, self.finding, _evidence(seen_here, self.finding))
         action = "observed" if self.observed else "killed"
-        incident = self._job.incident(verdict.attempt.nonce, dossier.finding, action, self.round)
-        incident = replace(incident, evidence=dossier.evidence, aftermath=tuple(self._aftermath))
+        incident = self._job.incident(verdict.attempt.nonce, bundle.finding, action, self.attempt)
+        incident = replace(incident, evidence=bundle.evidence, kill_notes=tuple(self._kill_notes))
         if before is not None:
             aliases = tuple(sorted({*before.aliases, before.id} - {incident.id}))
             incident = replace(incident, time=before.time, aliases=aliases)

@@ -7,7 +7,7 @@ from collectors import processes
 from watchdog.core import fmt
 from watchdog.core.hardware import Gpu, GpuProcess
 from watchdog.daemon.base.tasks import until
-from watchdog.daemon.hardware.monitor import Monitor
+from watchdog.daemon.hardware.monitor import HardwareMonitor
 from watchdog.daemon.ranks.rank import Rank
 
 _RELEASE_S = 5.0  # The driver frees a large context some time after its process has gone.
@@ -15,8 +15,8 @@ _UNOWNED_BYTES = 1 << 30  # An idle GPU shows some hundreds of MiB on older driv
 _MAX_HOLDERS = 4
 
 
-async def still_held(ranks: list[Rank], monitor: Monitor) -> list[str]:
-    uuids = {uuid for rank in ranks for uuid in rank.tenancy.uuids}
+async def still_held(ranks: list[Rank], monitor: HardwareMonitor) -> list[str]:
+    uuids = {uuid for rank in ranks for uuid in rank.gpus.uuids}
     indices = sorted(gpu.index for gpu in monitor.latest.values() if gpu.uuid in uuids)
     deadline, lines = time.monotonic() + _RELEASE_S, []
     while indices:
@@ -29,7 +29,7 @@ async def still_held(ranks: list[Rank], monitor: Monitor) -> list[str]:
     return lines
 
 
-async def _read_afresh(indices: list[int], monitor: Monitor, deadline: float) -> list[int]:
+async def _read_afresh(indices: list[int], monitor: HardwareMonitor, deadline: float) -> list[int]:
     asked_at = time.monotonic()
     monitor.collectors.hasten()
     wait_s = max(deadline - asked_at, monitor.fresh_s)
@@ -37,7 +37,7 @@ async def _read_afresh(indices: list[int], monitor: Monitor, deadline: float) ->
     return [index for index in indices if monitor.read_at[index] >= asked_at]
 
 
-def _held(gpu: Gpu, ranks: list[Rank], monitor: Monitor, answered: bool) -> str | None:
+def _held(gpu: Gpu, ranks: list[Rank], monitor: HardwareMonitor, answered: bool) -> str | None:
     used = gpu.value("memory_used_bytes")
     if not answered or (used is None and gpu.processes is None):
         return f"{gpu.title} cannot be asked whether its memory was freed"
@@ -51,13 +51,13 @@ def _held(gpu: Gpu, ranks: list[Rank], monitor: Monitor, answered: bool) -> str 
     return None
 
 
-def _holder(holder: GpuProcess, ranks: list[Rank], monitor: Monitor) -> str:
+def _holder(holder: GpuProcess, ranks: list[Rank], monitor: HardwareMonitor) -> str:
     amount = "some" if holder.memory_bytes is None else fmt.size(holder.memory_bytes)
     if not monitor.sees_host_pids:
         return f"{amount} by the driver's pid {holder.pid}"
     process = processes.find(holder.pid)
     if process is None or (state := process.state()) is None:
         return f"{amount} by pid {holder.pid}, which has gone"
-    ours = any(process == rank.process or process in rank.family.descendants for rank in ranks)
+    ours = any(process == rank.process or process in rank.tree.descendants for rank in ranks)
     whose = "of this job" if ours else f"not of this job, uid {(process.status_field('Uid') or ['?'])[0]}"
     return f"{amount} by pid {holder.pid} ({fmt.printable(state.command)}, {whose})"

@@ -5,26 +5,26 @@ import time
 
 from msgspec.structs import replace
 
-from watchdog.core.mesh.wire import Alarm, Announce, Card
+from watchdog.core.mesh.wire import AnnounceWarnings, Member, OpenWarning
 from watchdog.core.report import evidence
 from watchdog.core.verdicts import Finding
 from watchdog.daemon.base.tasks import may_fail, spawn
 from watchdog.daemon.incidents.incident_files import Incident
 from watchdog.daemon.job import roll_call
-from watchdog.daemon.job.job import JobContext
+from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks import stderr_writer
 
 log = logging.getLogger(__name__)
 _ANNOUNCE_TIMEOUT_S = 2
 
 
-class Alarms:
-    def __init__(self, job: JobContext) -> None:
+class JobWarnings:
+    def __init__(self, job: Job) -> None:
         self._job = job
-        self._open: dict[str, tuple[Alarm, Incident]] = {}
+        self._open: dict[str, tuple[OpenWarning, Incident]] = {}
 
     @property
-    def active(self) -> list[Alarm]:
+    def active(self) -> list[OpenWarning]:
         return [alarm for alarm, _ in self._open.values()]
 
     @property
@@ -34,17 +34,19 @@ class Alarms:
     def conclude(self, findings: list[Finding], elsewhere: set[tuple[str, ...]]) -> None:
         """From our own roll call. A warning of a kind that is already open stays the same incident."""
         by_kind = {alarm.finding.kind: alarm for alarm in self.active}
-        alarms = tuple(by_kind.get(finding.kind) or Alarm(self._job.gossip.new_name(), finding) for finding in findings)
+        alarms = tuple(
+            by_kind.get(finding.kind) or OpenWarning(self._job.gossip.new_name(), finding) for finding in findings
+        )
         self.adopt(alarms)
         if elsewhere - {self.ids}:
-            gossip, round = self._job.gossip, self._job.current
+            gossip, attempt = self._job.gossip, self._job.current
 
-            def request(card: Card) -> Announce:
-                return Announce(card.id, gossip.id, gossip.name_for(card.id, round), alarms)
+            def request(card: Member) -> AnnounceWarnings:
+                return AnnounceWarnings(card.id, gossip.id, gossip.name_for(card.id, attempt), alarms)
 
             spawn(roll_call.ask_all(self._job, request, bool, _ANNOUNCE_TIMEOUT_S))
 
-    def adopt(self, alarms: tuple[Alarm, ...]) -> None:
+    def adopt(self, alarms: tuple[OpenWarning, ...]) -> None:
         job = self._job
         for resolved in self._open.keys() - {alarm.id for alarm in alarms}:
             job.record(replace(self._open.pop(resolved)[1], resolved=time.time()))

@@ -9,7 +9,7 @@ from typing import TypeVar
 from collectors.processes import Process
 from watchdog.core import fmt
 from watchdog.core.processes import kill_plan
-from watchdog.core.processes.kill_plan import Target
+from watchdog.core.processes.kill_plan import KillTarget
 from watchdog.daemon.base.tasks import clock, spawn, until
 from watchdog.daemon.ranks.rank import Host, Rank
 
@@ -27,8 +27,8 @@ async def end_ranks(ranks: list[Rank], host: Host, restart: Callable[[], bool]) 
 
     # No rank is signalled meanwhile: its launcher would answer by ending the protected one.
     await until(lambda: not any(is_protected(rank) for rank in ranks if rank.timers.heartbeat.phase), float("inf"))
-    aftermath = [
-        f"rank {rank.holder.slot} was interrupted in phase {phase.name}"
+    kill_notes = [
+        f"rank {rank.assignment.rank} was interrupted in phase {phase.name}"
         for rank in ranks
         if (phase := rank.timers.heartbeat.phase) is not None
     ]
@@ -44,7 +44,7 @@ async def end_ranks(ranks: list[Rank], host: Host, restart: Callable[[], bool]) 
         ):
             await asyncio.sleep(0.02)
     survivors = await once_readable(lambda: [each.state() for each in kill_plan.to_kill(map(_target, ranks))])
-    return aftermath + [
+    return kill_notes + [
         f"pid {state.pid} ({fmt.printable(state.command)}) outlived SIGKILL, {state.state}"
         f" in {state.wait_channel or 'the kernel'}"
         for state in survivors
@@ -78,18 +78,18 @@ def _take_census(ranks: list[Rank], host: Host, orphans: bool = False) -> None:
     host.processes.expire()
     for rank in ranks:
         if orphans:
-            rank.family.adopt_orphans(rank.shares_memory)
+            rank.tree.adopt_orphans(rank.shares_memory)
         else:
-            rank.family.refresh()
+            rank.tree.refresh()
 
 
-def _target(rank: Rank, with_descendants: bool = True) -> Target[Process]:
+def _target(rank: Rank, with_descendants: bool = True) -> KillTarget[Process]:
     def may_signal(process: Process) -> bool:
         return process.is_alive() and process.belongs_to(rank.uid)
 
-    return Target(
+    return KillTarget(
         rank.process if may_signal(rank.process) else None,
-        tuple(filter(may_signal, rank.family.descendants)) if with_descendants else (),
+        tuple(filter(may_signal, rank.tree.descendants)) if with_descendants else (),
         has_exited=not rank.alive,
         has_failed=rank.error is not None or rank.abort is not None,
     )

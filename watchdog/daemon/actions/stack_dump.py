@@ -10,12 +10,12 @@ import dataclasses
 from msgspec.structs import replace
 
 from watchdog.core.judge import judge
-from watchdog.core.mesh.attempts import Round
+from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.mesh.wire import Purpose
 from watchdog.core.verdicts import Finding, Kind
 from watchdog.core.view import View
 from watchdog.daemon.job import roll_call
-from watchdog.daemon.job.job import JobContext
+from watchdog.daemon.job.job import Job
 
 
 def is_wanted(finding: Finding, view: View | None) -> bool:
@@ -25,10 +25,11 @@ def is_wanted(finding: Finding, view: View | None) -> bool:
     return view.has_workers or not all(rank.responsive for rank in view.live)
 
 
-async def with_stacks(job: JobContext, round: Round, view: View) -> View:
+async def with_stacks(job: Job, attempt: LocalAttempt, view: View) -> View:
     """Return the view with those stacks. Nothing else is taken from the new reports, since a rank may have woken."""
     here, others = await asyncio.gather(
-        roll_call.answer_roll(job, round, Purpose.AUTOPSY), roll_call.call_others(job, round, Purpose.AUTOPSY)
+        roll_call.answer_roll(job, attempt, Purpose.STACKS_BY_SIGNAL),
+        roll_call.call_others(job, attempt, Purpose.STACKS_BY_SIGNAL),
     )
     later = roll_call.view_of(job, [here, *others.values()]).ranks
     ranks = dict(view.ranks)

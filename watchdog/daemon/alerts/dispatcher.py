@@ -9,18 +9,18 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from watchdog.core.mesh.members import Line
-from watchdog.daemon.actions.ending import SETTLE_S
+from watchdog.core.mesh.members import SenderOrder
+from watchdog.core.verdicts import SETTLE_S
 from watchdog.daemon.alerts import restart_loops, transport
 from watchdog.daemon.alerts.alert import alert_of, nodes_blamed
 from watchdog.daemon.alerts.formats import REFRESH_S
 from watchdog.daemon.alerts.outbox import Delivery, Outbox
-from watchdog.daemon.alerts.sender_election import Turns
-from watchdog.daemon.alerts.spool import Contents, Parcel, Spool
+from watchdog.daemon.alerts.sender_election import SenderElection
+from watchdog.daemon.alerts.spool import Contents, Notification, Spool
 from watchdog.daemon.base.tasks import clock, in_thread, in_thread_when_possible, spawn, until
-from watchdog.daemon.config.alert_targets import Command, Target, Webhook
+from watchdog.daemon.config.alert_targets import AlertTarget, Command, Webhook
 from watchdog.daemon.incidents.incident_files import Incident
-from watchdog.daemon.net.mesh_transport import Mesh
+from watchdog.daemon.net.mesh_transport import MeshTransport
 
 log = logging.getLogger(__name__)
 _REVISED_FOR_S = 120
@@ -33,14 +33,14 @@ _QUIET_WAIT_S = 5
 @dataclass(eq=False)
 class _Case:
     incident: Incident
-    line: Callable[[], Line]
+    line: Callable[[], SenderOrder]
     settled: bool = False
-    told: dict[str, Parcel] = field(default_factory=dict)  # By the target's entry.
+    told: dict[str, Notification] = field(default_factory=dict)  # By the target's entry.
 
 
-class Desk:
-    def __init__(self, state_dir: str, mesh: Mesh, history: Callable[[], list[Incident]]) -> None:
-        self.turns = Turns(mesh, self._is_still_open)
+class Dispatcher:
+    def __init__(self, state_dir: str, mesh: MeshTransport, history: Callable[[], list[Incident]]) -> None:
+        self.turns = SenderElection(mesh, self._is_still_open)
         self.outbox = Outbox(self.turns, self._changed, self._keep_alive)
         self.is_abandoned = False  # A person does not want to wait for `deliver_all`.
         self._history, self._spool = history, Spool(state_dir)
@@ -49,13 +49,13 @@ class Desk:
         self._is_saved, self._inheriting = True, False
         self._began = clock()
 
-    def configure(self, targets: Iterable[Target]) -> None:
+    def configure(self, targets: Iterable[AlertTarget]) -> None:
         self.outbox.configure(targets)
         if self.outbox.targets and (self._saving is None or self._saving.done()):
             self._inheriting = True
             self._saving = spawn(self._inherit())
 
-    def tell(self, incident: Incident, line: Callable[[], Line] = Line) -> None:
+    def tell(self, incident: Incident, line: Callable[[], SenderOrder] = SenderOrder) -> None:
         """Of an incident that is new, revised or resolved. It returns at once."""
         names = [name for name in (incident.id, *incident.aliases) if name in self._cases]
         if names:
@@ -94,7 +94,7 @@ class Desk:
         if delivery.is_held:
             self.outbox.withdraw(delivery)
 
-    def _parcels(self, case: _Case) -> Iterator[Parcel]:
+    def _parcels(self, case: _Case) -> Iterator[Notification]:
         incident = case.incident
         takers = [each for each in self.outbox.targets if each.takes(incident.kind, incident.severity)]
         alert = alert_of(incident)
@@ -103,12 +103,12 @@ class Desk:
             return
         line, history = case.line(), self._history()
         for target in takers:
-            parcel = Parcel(alert, (target.id,), target.entry, line, incident.aliases)
+            parcel = Notification(alert, (target.id,), target.entry, line, incident.aliases)
             if isinstance(target, Command):
                 if target.where == "once":
                     yield parcel
                 elif target.where == "everywhere" or incident.node in nodes_blamed(incident):
-                    yield replace(parcel, line=Line())
+                    yield replace(parcel, line=SenderOrder())
             elif isinstance(target, Webhook) and not alert.is_warning:
                 loop = restart_loops.loop_of(incident, history, target.group_for)
                 held_s = restart_loops.held_s(loop, target.group_for)
@@ -119,7 +119,7 @@ class Desk:
             ):
                 yield parcel
 
-    def _resolutions(self, case: _Case) -> Iterator[Parcel]:
+    def _resolutions(self, case: _Case) -> Iterator[Notification]:
         # A grave fault's warning also ends with its job or its daemon, neither of which mends a GPU.
         for parcel in case.told.values() if case.incident.severity == "warning" else ():
             if not isinstance(self.outbox.target_of(parcel), Command):
@@ -136,7 +136,7 @@ class Desk:
         case = self._cases.get(keys[0].partition("/")[0])
         return case is not None and any(not set(keys).isdisjoint(each.keys) for each in self._resolutions(case))
 
-    def _keep_alive(self, parcel: Parcel) -> None:
+    def _keep_alive(self, parcel: Notification) -> None:
         case, alert = self._cases.get(parcel.alert.id), parcel.alert
         forgets = getattr(self.outbox.target_of(parcel), "format", "") == "alertmanager"
         if case is not None and forgets and alert.is_warning and alert.status == "firing":
@@ -212,7 +212,7 @@ class Desk:
                 self.outbox.withdraw(delivery)
             elif not delivery.inherited and not self.turns.is_done(delivery.turn):
                 name = getattr(self.outbox.target_of(delivery.parcel), "name", "")
-                why = self.outbox.troubles.get(name, f"{name} has not answered")
+                why = self.outbox.problems.get(name, f"{name} has not answered")
                 log.error("%s. The alert waits in %s for the next run here.", why, self._spool.folder)
                 delivery.inherited = True
 

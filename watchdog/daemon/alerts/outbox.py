@@ -15,11 +15,11 @@ from msgspec.structs import replace
 from watchdog.core.verdicts import SEVERITIES
 from watchdog.daemon.alerts import transport
 from watchdog.daemon.alerts.alert import user_name
-from watchdog.daemon.alerts.sender_election import Turn, Turns
-from watchdog.daemon.alerts.spool import Parcel
+from watchdog.daemon.alerts.sender_election import SenderElection, Turn
+from watchdog.daemon.alerts.spool import Notification
 from watchdog.daemon.alerts.transport import Reply
 from watchdog.daemon.base.tasks import clock, in_thread, spawn
-from watchdog.daemon.config.alert_targets import Command, Target
+from watchdog.daemon.config.alert_targets import AlertTarget, Command
 
 log = logging.getLogger(__name__)
 MAX_WAITING = 1000
@@ -33,7 +33,7 @@ _LOOK_UP_S, _NO_TARGET_S = 2, 600
 
 @dataclass(eq=False)
 class Delivery:
-    parcel: Parcel
+    parcel: Notification
     turn: Turn
     due: float
     inherited: bool = False  # From an earlier run.
@@ -56,18 +56,20 @@ class _Gate:
 
 
 class Outbox:
-    def __init__(self, turns: Turns, changed: Callable[[], None], sent: Callable[[Parcel], None]) -> None:
-        self.targets: tuple[Target, ...] = ()
+    def __init__(
+        self, turns: SenderElection, changed: Callable[[], None], sent: Callable[[Notification], None]
+    ) -> None:
+        self.targets: tuple[AlertTarget, ...] = ()
         self.waiting: list[Delivery] = []
         self.outcomes: Counter[tuple[str, str]] = Counter()
         self.retries: Counter[str] = Counter()
-        self.troubles: dict[str, str] = {}  # By target, until its next success.
+        self.problems: dict[str, str] = {}  # By target, until its next success.
         self._turns, self._changed, self._sent = turns, changed, sent
         self._gates: dict[str, _Gate] = defaultdict(_Gate)
 
-    def configure(self, targets: Iterable[Target]) -> None:
+    def configure(self, targets: Iterable[AlertTarget]) -> None:
         before, self.targets = {each.entry: each for each in self.targets}, tuple(targets)
-        self.troubles.clear()
+        self.problems.clear()
         for gate in self._gates.values():
             gate.gone = False
         for delivery in self.waiting:
@@ -76,18 +78,18 @@ class Outbox:
                 delivery.due = delivery.due if delivery.is_held else clock()
                 delivery.turn.woken.set()
 
-    def target_of(self, parcel: Parcel) -> Target | None:
+    def target_of(self, parcel: Notification) -> AlertTarget | None:
         kind, severity = parcel.alert.kind, parcel.alert.severity
         same_place = (each for each in self.targets if each.id == parcel.targets[-1])
         same_entry = (each for each in self.targets if each.entry == parcel.entry and each.takes(kind, severity))
         return min(same_place, key=lambda each: each.entry != parcel.entry, default=None) or next(same_entry, None)
 
-    def _readdress(self, delivery: Delivery, target: Target) -> None:
+    def _readdress(self, delivery: Delivery, target: AlertTarget) -> None:
         if target.id != delivery.parcel.targets[-1]:
             delivery.parcel = replace(delivery.parcel, targets=(*delivery.parcel.targets, target.id))
             delivery.turn.keys, delivery.turn.holding = delivery.parcel.keys, False
 
-    def add(self, parcel: Parcel, inherited: bool = False) -> None:
+    def add(self, parcel: Notification, inherited: bool = False) -> None:
         if any(each.parcel.keys == parcel.keys for each in self.waiting):
             return
         due = clock() + min(max(0, parcel.not_before - time.time()), _LONGEST_HOLD_S)
@@ -189,7 +191,7 @@ class Outbox:
         self._put_off(delivery, target, reply)
         return None
 
-    async def _try(self, delivery: Delivery, target: Target) -> Reply:
+    async def _try(self, delivery: Delivery, target: AlertTarget) -> Reply:
         alert = delivery.parcel.alert
         with contextlib.suppress(asyncio.TimeoutError, OSError):
             name = alert.user or await asyncio.wait_for(in_thread(partial(user_name, alert.uid)), _LOOK_UP_S)
@@ -211,14 +213,14 @@ class Outbox:
         finally:
             delivery.tries += 1
 
-    def _put_off(self, delivery: Delivery, target: Target, reply: Reply) -> None:
+    def _put_off(self, delivery: Delivery, target: AlertTarget, reply: Reply) -> None:
         backoff_s = min(_FIRST_RETRY_S * 2 ** min(delivery.tries - 1, 16), _LAST_RETRY_S) * random.uniform(0.8, 1.2)
         delivery.due = clock() + max(backoff_s, reply.retry_after_s)
         delivery.failing_since, delivery.is_under_way = delivery.failing_since or clock(), False
         if reply.outcome == "unreachable":
             delivery.turn.give_way()
         self.retries[target.name] += 1
-        self.troubles[target.name] = f"alerts to {target.name} are failing, and will be tried again: {reply.why}"
+        self.problems[target.name] = f"alerts to {target.name} are failing, and will be tried again: {reply.why}"
         if reply.retry_after_s:
             delivery.parcel = replace(delivery.parcel, not_before=time.time() + reply.retry_after_s)
             self._changed()
@@ -230,12 +232,12 @@ class Outbox:
             self.outcomes[name, outcome] += 1
         if why:
             log.error("the alert for incident %s did not reach %s: %s", alert.id, name, why)
-            self.troubles |= {name: f"the last alert to {name} failed: {why}"} if target else {}
+            self.problems |= {name: f"the last alert to {name} failed: {why}"} if target else {}
         elif outcome == "delivered" or delivery.failing_since:
-            self.troubles.pop(name, None)
+            self.problems.pop(name, None)
         if outcome == "delivered" and not delivery.parcel.refresh:
             log.info("told %s of incident %s (%s)", name, alert.id, alert.status)
 
 
-def _subject(parcel: Parcel) -> tuple[str, str]:
+def _subject(parcel: Notification) -> tuple[str, str]:
     return parcel.alert.id, parcel.entry

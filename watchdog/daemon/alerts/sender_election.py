@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from watchdog.core.mesh.members import Line
-from watchdog.core.mesh.wire import Address, AlertClaim, Request
+from watchdog.core.mesh.members import SenderOrder
+from watchdog.core.mesh.wire import Address, LeaseRequest, Request
 from watchdog.daemon.base.tasks import clock
-from watchdog.daemon.net.mesh_transport import Mesh, caller
+from watchdog.daemon.net.mesh_transport import MeshTransport, caller
 
 T = TypeVar("T")
 LEASE_S = 4.0
@@ -31,7 +31,7 @@ _GO, _WAIT, _DONE, _STILL_OPEN = "go", "wait", "done", "open"
 @dataclass(eq=False)
 class Turn:
     keys: tuple[str, ...]  # The alert's, for each id that its incident and its target have had.
-    line: Line
+    line: SenderOrder
     since: float = field(default_factory=clock)
     claiming: bool = False
     holding: bool = False
@@ -55,8 +55,8 @@ class Turn:
         return min(max(LEASE_S, (claimed_at - self.since) / 4), _LONGEST_LEASE_S)
 
 
-class Turns:
-    def __init__(self, mesh: Mesh, is_still_open: Callable[[Sequence[str]], bool]) -> None:
+class SenderElection:
+    def __init__(self, mesh: MeshTransport, is_still_open: Callable[[Sequence[str]], bool]) -> None:
         self.done: dict[str, None] = {}
         self.own: set[Turn] = set()
         self._mesh, self._is_still_open = mesh, is_still_open
@@ -77,7 +77,7 @@ class Turns:
             _remember(self.done, key, None)
 
     async def serve(self, claim: Request) -> str:
-        assert isinstance(claim, AlertClaim)
+        assert isinstance(claim, LeaseRequest)
         if claim.sender == self._id:
             return _GO
         ours = [turn for turn in self.own if any(key in claim.keys for key in turn.keys)]
@@ -121,7 +121,7 @@ class Turns:
 
     async def _claim(self, turn: Turn) -> set[str | None]:
         turn.claiming, others = True, turn.line.others
-        claim = AlertClaim("", self._id, "", turn.keys, turn.position, self._mesh.address[1])
+        claim = LeaseRequest("", self._id, "", turn.keys, turn.position, self._mesh.address[1])
         # A latecomer learns from a few that it is too late, and spares the rest.
         answers = set((await self._ask(others[:_ASKED_FIRST], claim)).values())
         if answers.isdisjoint((_DONE, _STILL_OPEN)):
@@ -136,12 +136,12 @@ class Turns:
         return answers
 
     async def tell_done(self, turn: Turn) -> None:
-        news = AlertClaim("", self._id, "", turn.keys, done=True)
+        news = LeaseRequest("", self._id, "", turn.keys, done=True)
         answers = await self._ask(list(dict.fromkeys((*turn.line.others, *turn.askers))), news)
         # Once more, since a sidecar that has left cannot be asked.
         await self._ask([address for address, answer in answers.items() if answer is None], news)
 
-    async def _ask(self, addresses: Sequence[Address], claim: AlertClaim) -> dict[Address, str | None]:
+    async def _ask(self, addresses: Sequence[Address], claim: LeaseRequest) -> dict[Address, str | None]:
         waiting, answers = deque(addresses), {}
 
         async def work() -> None:

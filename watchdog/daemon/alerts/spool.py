@@ -9,7 +9,7 @@ import time
 import msgspec
 from msgspec import Struct
 
-from watchdog.core.mesh.members import Line
+from watchdog.core.mesh.members import SenderOrder
 from watchdog.daemon.alerts.alert import Alert
 from watchdog.daemon.base.files import read_stored, write_whole
 
@@ -17,13 +17,13 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 
 
-class Parcel(Struct, frozen=True, omit_defaults=True):
+class Notification(Struct, frozen=True, omit_defaults=True):
     """One alert for one target. It holds no URL or secret."""
 
     alert: Alert
     targets: tuple[str, ...]  # The target's id, after any that it had before its address was corrected.
     entry: str
-    line: Line = Line()
+    line: SenderOrder = SenderOrder()
     aliases: tuple[str, ...] = ()
     refresh: int = 0  # Counts the repeats that keep a warning alive in Alertmanager.
     not_before: float = 0  # By the wall clock, since it must outlast a reboot.
@@ -36,7 +36,7 @@ class Parcel(Struct, frozen=True, omit_defaults=True):
 
 class Contents(Struct, frozen=True):
     format: int = FORMAT
-    parcels: tuple[Parcel, ...] = ()
+    parcels: tuple[Notification, ...] = ()
     done: tuple[str, ...] = ()
 
 

@@ -22,7 +22,7 @@ from watchdog.core import fmt
 from watchdog.core.samples import Exit
 from watchdog.daemon.alerts.alert import Alert
 from watchdog.daemon.alerts.formats import render
-from watchdog.daemon.config.alert_targets import Command, Target, Webhook
+from watchdog.daemon.config.alert_targets import AlertTarget, Command, Webhook
 from watchdog.daemon.net.hosts import is_loopback
 from watchdog.daemon.net.mesh_transport import SHORTAGES
 
@@ -44,7 +44,7 @@ class Reply:
     output: str = ""  # A command's, for the log alone.
 
 
-def send(alert: Alert, target: Target) -> Reply:
+def send(alert: Alert, target: AlertTarget) -> Reply:
     """Raises OSError if the daemon is too short of resources to begin."""
     if isinstance(target, Command):
         return _run(alert, target)
@@ -165,10 +165,10 @@ def _run(alert: Alert, command: Command) -> Reply:
         try:
             why = _outcome(process, msgspec.json.encode(alert) + b"\n", command.timeout)
             output.seek(max(0, os.fstat(output.fileno()).st_size - _OUTPUT_KEPT))
-            last_words = fmt.printable(output.read(_OUTPUT_KEPT).decode(errors="replace").strip())
+            last_statuses = fmt.printable(output.read(_OUTPUT_KEPT).decode(errors="replace").strip())
         except OSError as error:
             return Reply("refused", f"it was started, but its outcome is unknown: {error.strerror}")
-    return Reply("refused" if why else "delivered", why, output=last_words)
+    return Reply("refused" if why else "delivered", why, output=last_statuses)
 
 
 def _outcome(process: "subprocess.Popen[bytes]", given: bytes, timeout_s: float) -> str:

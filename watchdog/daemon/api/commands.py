@@ -15,13 +15,13 @@ from watchdog.core import fmt
 from watchdog.core.mesh.wire import Purpose
 from watchdog.core.report import evidence, overview
 from watchdog.core.verdicts import Cause, Finding, Kind
-from watchdog.daemon.api.overview_cache import Board, incident_in_brief
-from watchdog.daemon.api.status import Survey, hardware_status, id_of, with_verdict
+from watchdog.daemon.api.overview_cache import OverviewCache, incident_in_brief
+from watchdog.daemon.api.status import StatusPoller, hardware_status, id_of, with_verdict
 from watchdog.daemon.base.errors import RequestError
-from watchdog.daemon.base.setup_problems import Troubles
+from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import REST_PER_WORK
-from watchdog.daemon.control.job_controller import Job
-from watchdog.daemon.control.registry import Roster
+from watchdog.daemon.control.job_controller import JobController
+from watchdog.daemon.control.registry import Registry
 from watchdog.daemon.control.shown_jobs import shown_jobs
 from watchdog.daemon.incidents import incident_files
 from watchdog.daemon.incidents.store import Store
@@ -35,11 +35,11 @@ _JOBS_AT_A_STRETCH = 4
 _LATEST_INCIDENTS = 20
 
 
-class Control:
-    def __init__(self, host: Host, roster: Roster, store: Store, troubles: Troubles) -> None:
-        self._host, self._roster, self._store, self._troubles = host, roster, store, troubles
-        self._surveys: WeakKeyDictionary[Job, Survey] = WeakKeyDictionary()
-        self._boards: WeakKeyDictionary[Job, Board] = WeakKeyDictionary()
+class Commands:
+    def __init__(self, host: Host, registry: Registry, store: Store, problems: SetupProblems) -> None:
+        self._host, self._registry, self._store, self._problems = host, registry, store, problems
+        self._surveys: WeakKeyDictionary[JobController, StatusPoller] = WeakKeyDictionary()
+        self._boards: WeakKeyDictionary[JobController, OverviewCache] = WeakKeyDictionary()
         self._turns: dict[tuple[int, bool], asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def run(self, command: Command, uid: int) -> dict[str, Any]:
@@ -96,8 +96,8 @@ class Control:
         if not seconds:
             self._host.hardware.open_gpus()
             return {"node": self._host.node}
-        for job in self._roster.jobs.values():
-            uses_gpus = any(rank.alive and rank.tenancy.uuids for rank in job.context.ranks.values())
+        for job in self._registry.jobs.values():
+            uses_gpus = any(rank.alive and rank.gpus.uuids for rank in job.context.ranks.values())
             if uses_gpus and job.gossip.paused_until < time.monotonic() + seconds:
                 raise RequestError(
                     f"job {job.context.name} uses GPUs here, and without NVML its work on them would look idle;"
@@ -107,8 +107,8 @@ class Control:
             raise RequestError("the GPUs are still open, since NVML is slow or hangs; try again, or else reboot")
         return {"node": self._host.node}
 
-    def _choose(self, target: str | None, uid: int) -> list[Job]:
-        running = [j for j in self._roster.jobs.values() if j.context.current.living() or j.gossip.others_alive]
+    def _choose(self, target: str | None, uid: int) -> list[JobController]:
+        running = [j for j in self._registry.jobs.values() if j.context.current.living() or j.gossip.others_alive]
         named = [job for job in running if target in (None, job.context.name, id_of(job))]
         own = [job for job in named if uid in (0, job.context.key.uid)]
         if not named:
@@ -118,22 +118,22 @@ class Control:
         return own
 
     async def status(self, uid: int) -> dict[str, Any]:
-        jobs = list(self._roster.jobs.values())
-        found = await _read_each(jobs, lambda job: self._surveys.setdefault(job, Survey()).take(job))
+        jobs = list(self._registry.jobs.values())
+        found = await _read_each(jobs, lambda job: self._surveys.setdefault(job, StatusPoller()).take(job))
         shown = [with_verdict(each, job, uid) for job, each in zip(jobs, found, strict=True) if each is not None]
         hardware = hardware_status(self._host.hardware.report(time.monotonic()))
-        return {"node": self._host.node, "jobs": shown, "troubles": self._troubles.current, **hardware}
+        return {"node": self._host.node, "jobs": shown, "troubles": self._problems.current, **hardware}
 
     async def overview(self, uid: int) -> dict[str, Any]:
         """All that a live view shows, small enough to be asked for again and again."""
-        jobs = shown_jobs(self._roster.jobs.values())
-        found = await _read_each(jobs, lambda job: self._boards.setdefault(job, Board()).read(job))
+        jobs = shown_jobs(self._registry.jobs.values())
+        found = await _read_each(jobs, lambda job: self._boards.setdefault(job, OverviewCache()).read(job))
         stored = self._store.all()
         return {
             "node": self._host.node,
             "time": time.time(),
             "jobs": [with_verdict(each, job, uid) for job, each in zip(jobs, found, strict=True) if each is not None],
-            "troubles": self._troubles.current,
+            "troubles": self._problems.current,
             "machine": overview.machine(self._host.hardware.report(time.monotonic())),
             "incidents": [incident_in_brief(each, uid in (0, each.uid)) for each in stored[-_LATEST_INCIDENTS:]],
             "incidents_stored": len(stored),
@@ -141,17 +141,17 @@ class Control:
 
     async def node(self, job_id: str, name: str) -> dict[str, Any]:
         """One node's share of a job. Raises RequestError."""
-        job = next((each for each in self._roster.jobs.values() if id_of(each) == job_id), None)
+        job = next((each for each in self._registry.jobs.values() if id_of(each) == job_id), None)
         if job is None:
             raise RequestError("no job has that id here; api/v1/overview lists them")
-        return await self._boards.setdefault(job, Board()).node(job, name)
+        return await self._boards.setdefault(job, OverviewCache()).node(job, name)
 
     def incidents(self, uid: int) -> list[dict[str, Any]]:
         return [each.shown(private=uid in (0, each.uid)) for each in self._store.all()]
 
 
 async def _read_each(
-    jobs: list[Job], read: Callable[[Job], Awaitable[dict[str, Any] | None]]
+    jobs: list[JobController], read: Callable[[JobController], Awaitable[dict[str, Any] | None]]
 ) -> list[dict[str, Any] | None]:
     """Read all the jobs side by side, but begin only a few on each pass of the loop, which also judges."""
     reading = []
@@ -162,12 +162,12 @@ async def _read_each(
     return await asyncio.gather(*reading)
 
 
-async def _stacks(job: Job) -> dict[str, Any]:
+async def _stacks(job: JobController) -> dict[str, Any]:
     view = (await roll_call.call_roll(job.context, Purpose.STACKS)).view
     return {"job": job.context.name, "id": id_of(job), "evidence": msgspec.to_builtins(evidence.gather(view))}
 
 
-def _kill(job: Job, reason: str, uid: int) -> None:
+def _kill(job: JobController, reason: str, uid: int) -> None:
     if job.context.current in job.endings and job.endings[job.context.current].observed:
         job.gossip.attempts.rearm()
     headline = f"uid {uid} ran `meshdog kill` on {job.context.host.node}"

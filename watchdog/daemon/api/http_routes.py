@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
 from watchdog.core.mesh.wire import Address
-from watchdog.daemon.api.commands import ANYBODY, Control
+from watchdog.daemon.api.commands import ANYBODY, Commands
 from watchdog.daemon.api.http_server import HttpServer
 from watchdog.daemon.base.errors import RequestError
 from watchdog.daemon.base.tasks import REST_PER_WORK, spawn
@@ -31,9 +31,9 @@ _HEADERS = {
 }
 
 
-class Web:
-    def __init__(self, control: Control, registry: CollectorRegistry, is_healthy: Callable[[], bool]) -> None:
-        self._control, self._registry, self._is_healthy = control, registry, is_healthy
+class HttpRoutes:
+    def __init__(self, control: Commands, metric_registry: CollectorRegistry, is_healthy: Callable[[], bool]) -> None:
+        self._control, self._metric_registry, self._is_healthy = control, metric_registry, is_healthy
         self._status: tuple[float, asyncio.Task[dict[str, Any]]] | None = None
         self._overview: asyncio.Task[tuple[float, bytes]] | None = None
         app = web.Application()
@@ -66,7 +66,7 @@ class Web:
             if request.transport is None:
                 raise web.HTTPServiceUnavailable  # The client has gone.
             began = time.thread_time()
-            body = encode(self._registry)
+            body = encode(self._metric_registry)
             self._next_scrape_at = time.monotonic() + min((time.thread_time() - began) * REST_PER_WORK, 1)
         return web.Response(body=body, headers={"Content-Type": content_type})
 

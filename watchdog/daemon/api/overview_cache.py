@@ -14,7 +14,7 @@ from watchdog.core.view import View
 from watchdog.daemon.api.status import heading, id_of, rank_details
 from watchdog.daemon.base.errors import RequestError
 from watchdog.daemon.base.tasks import spawn
-from watchdog.daemon.control.job_controller import Job
+from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.incidents.incident_files import Incident
 from watchdog.daemon.job import roll_call
 
@@ -30,7 +30,7 @@ _MAX_WARNINGS = 8
 
 
 @dataclass(frozen=True)
-class Reading:
+class JobOverview:
     entry: dict[str, Any]
     view: View
     states: dict[int, str]
@@ -39,19 +39,19 @@ class Reading:
     taken_at: float
 
 
-class Board:
+class OverviewCache:
     def __init__(self) -> None:
-        self._reading: Reading | None = None
+        self._reading: JobOverview | None = None
         self._taking: asyncio.Task[None] | None = None
         self._forgetting: asyncio.TimerHandle | None = None
         self._news: object = None
         self._rest_until = self._due_at = 0.0
 
-    async def read(self, job: Job) -> dict[str, Any] | None:
+    async def read(self, job: JobController) -> dict[str, Any] | None:
         reading = await self._latest(job)
         return reading.entry | {"age_s": round(time.monotonic() - reading.taken_at, 1)} if reading else None
 
-    async def node(self, job: Job, name: str) -> dict[str, Any]:
+    async def node(self, job: JobController, name: str) -> dict[str, Any]:
         reading = self._reading or await self._latest(job)
         if reading is None or name not in reading.places:
             raise RequestError("that job has no such node; api/v1/overview lists them")
@@ -64,9 +64,9 @@ class Board:
         ]
         return {"node": name, "ranks": ranks, **overview.machine(view.hardware.get(name, Hardware()))}
 
-    async def _latest(self, job: Job) -> Reading | None:
+    async def _latest(self, job: JobController) -> JobOverview | None:
         now, verdict = time.monotonic(), job.context.current.verdict
-        news = (id_of(job), verdict and verdict.tag, job.alarms.ids, now < job.gossip.paused_until)
+        news = (id_of(job), verdict and verdict.tag, job.warnings.ids, now < job.gossip.paused_until)
         due = now >= self._rest_until and (now >= self._due_at or news != self._news)
         if due and (self._taking is None or self._taking.done()):
             self._news, self._taking = news, spawn(self._take(job))
@@ -74,7 +74,7 @@ class Board:
             await asyncio.wait([self._taking], timeout=_PATIENCE_S if self._reading else None)
         return self._reading
 
-    async def _take(self, job: Job) -> None:
+    async def _take(self, job: JobController) -> None:
         began, cpu_s = time.monotonic(), time.thread_time()
         spacing_s = _SPACING_S
         try:
@@ -98,7 +98,7 @@ class Board:
         self._reading = None
 
 
-async def summarise(job: Job, view: View) -> Reading:
+async def summarise(job: JobController, view: View) -> JobOverview:
     """In stages, between which the loop goes on judging."""
     taken_at = time.monotonic()
     entry, finding = heading(job, view)
@@ -124,7 +124,7 @@ async def summarise(job: Job, view: View) -> Reading:
     }
     await asyncio.sleep(0)
     entry["hardware"] = overview.hardware_totals(view.hardware.values())
-    return Reading(entry, view, states, kinds, places, taken_at)
+    return JobOverview(entry, view, states, kinds, places, taken_at)
 
 
 def incident_in_brief(incident: Incident, private: bool) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from watchdog.core.verdicts import Finding, Kind
 from watchdog.core.view import View
 from watchdog.daemon.base.tasks import REST_PER_WORK, spawn
 from watchdog.daemon.control.hardware_warnings import KINDS
-from watchdog.daemon.control.job_controller import Job
+from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.job import roll_call
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _STATUS_SPACING_S = 0.05
 _NODES_AT_A_STRETCH = 64
 
 
-class Survey:
+class StatusPoller:
     """Roll calls for `status`. Askers share the next one, so that asking often costs a job's ranks no more."""
 
     def __init__(self) -> None:
@@ -35,11 +35,11 @@ class Survey:
         self._calling = asyncio.Lock()
         self._not_before = 0.0
 
-    async def take(self, job: Job) -> dict[str, Any] | None:
+    async def take(self, job: JobController) -> dict[str, Any] | None:
         self._next = self._next or spawn(self._call(job))
         return await asyncio.shield(self._next)
 
-    async def _call(self, job: Job) -> dict[str, Any] | None:
+    async def _call(self, job: JobController) -> dict[str, Any] | None:
         async with self._calling:
             await asyncio.sleep(self._not_before - time.monotonic())
             self._next = None
@@ -54,15 +54,15 @@ class Survey:
             return status
 
 
-def id_of(job: Job) -> str:
-    return job.context.current.attempt.nonce
+def id_of(job: JobController) -> str:
+    return job.context.current.id.nonce
 
 
 def _finite(seconds: float) -> float | None:
     return round(seconds, 2) if math.isfinite(seconds) else None
 
 
-def with_verdict(status: dict[str, Any], job: Job, uid: int) -> dict[str, Any]:
+def with_verdict(status: dict[str, Any], job: JobController, uid: int) -> dict[str, Any]:
     """Its summary may quote an exception, which is for the owner and root."""
     ending = job.endings.get(job.context.current)
     if ending is None or uid not in (0, job.context.key.uid) or status["id"] != id_of(job):
@@ -70,13 +70,13 @@ def with_verdict(status: dict[str, Any], job: Job, uid: int) -> dict[str, Any]:
     return status | {"summary": ending.finding.summary}
 
 
-def heading(job: Job, view: View) -> tuple[dict[str, Any], Finding | None]:
+def heading(job: JobController, view: View) -> tuple[dict[str, Any], Finding | None]:
     """What `status` and the overview both say of a job, and the finding that they point by."""
     context = job.context
     decision = judge(view) if view.ranks else None
     state, summary = (decision.state, decision.summary) if decision else ("starting", "no rank has registered")
     budget = decision and (decision.outer or decision.budget)
-    alarms = [alarm.finding for alarm in job.alarms.active]
+    alarms = [alarm.finding for alarm in job.warnings.active]
     if (ending := job.endings.get(context.current)) is not None:
         summary, budget = ending.finding.headline, None
         state = "observed" if ending.observed else "ending" if view.live else "ended"
@@ -91,7 +91,7 @@ def heading(job: Job, view: View) -> tuple[dict[str, Any], Finding | None]:
         "world_size": context.key.world_size,
         "ranks_seen": len(view.ranks),
         "step": max((rank.step for rank in view.ranks.values() if rank.step is not None), default=None),
-        "attempt": context.current.attempt.number,
+        "attempt": context.current.id.number,
         "mode": "observe" if job.gossip.observe else "enforce",
         "uid": context.key.uid,
         "scheduler_job": context.scheduler_job,
@@ -103,14 +103,14 @@ def heading(job: Job, view: View) -> tuple[dict[str, Any], Finding | None]:
     return fields, ending.verdict.finding if ending else suspicion
 
 
-async def _status(job: Job, view: View) -> dict[str, Any]:
+async def _status(job: JobController, view: View) -> dict[str, Any]:
     fields, finding = heading(job, view)
     return fields | {
         "culprits": msgspec.to_builtins(list(finding.culprits)) if finding else [],
         "suspects": list(finding.suspects) if finding else [],
         "nodes": sorted({rank.node for rank in view.ranks.values()}),
         "silent_nodes": sorted({absence.node for absence in view.absences}),
-        "unseen_ranks": fmt.ranges(view.unseen),
+        "unseen_ranks": fmt.ranges(view.unwatched),
         "silent_ranks": fmt.ranges(number for absence in view.absences for number in absence.ranks),
         "ranks": msgspec.to_builtins(evidence.alike_states(view)),
         "node_details": await _node_details(view),
@@ -121,17 +121,17 @@ def _hardware_warnings(view: View) -> list[dict[str, str]]:
     return [
         {"kind": KINDS[each.part].value, "summary": f"on {node}, {each.text}"}
         for node, hardware in sorted(view.hardware.items())
-        for each in hardware.concerns
+        for each in hardware.faults
         if each.warns
     ]
 
 
 def hardware_status(hardware: Hardware) -> dict[str, Any]:
-    concerns = [each for each in hardware.concerns if each.warns]
+    faults = [each for each in hardware.faults if each.warns]
     return {
-        "gpus": [msgspec.to_builtins(gpu) | {"healthy": is_healthy(gpu, concerns)} for gpu in hardware.gpus],
+        "gpus": [msgspec.to_builtins(gpu) | {"healthy": is_healthy(gpu, faults)} for gpu in hardware.gpus],
         "links": msgspec.to_builtins(hardware.links),
-        "concerns": msgspec.to_builtins(concerns),
+        "concerns": msgspec.to_builtins(faults),
         "collectors": msgspec.to_builtins(hardware.collectors),
     }
 

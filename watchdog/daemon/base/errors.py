@@ -1,5 +1,9 @@
-"""The error that is shown to whoever asked, as opposed to a fault in meshdog."""
+"""Errors whose text is meant for the user, as opposed to bugs in meshdog."""
+
+
+class ConfigError(Exception):
+    """A setting cannot be used. The text names the setting and says how to fix it."""
 
 
 class RequestError(LookupError):
-    """A command or an HTTP request cannot be met. The text says why, and what to do."""
+    """A command or an HTTP request cannot be carried out. The text says why, and what to do."""

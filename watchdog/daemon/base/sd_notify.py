@@ -9,7 +9,7 @@ from collections.abc import MutableMapping
 _PINGS_PER_PERIOD = 4
 
 
-class Notifier:
+class SystemdNotifier:
     def __init__(self, env: MutableMapping[str, str]) -> None:
         """The variables are removed, so that no child speaks for the daemon."""
         address, period_us, pid = (env.pop(each, "") for each in ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"))

@@ -11,7 +11,7 @@ _MAX_TROUBLES = 32
 _SHOWN_FOR_S = 30
 
 
-class Troubles:
+class SetupProblems:
     def __init__(self) -> None:
         self._open: dict[Hashable, tuple[str, float]] = {}
 

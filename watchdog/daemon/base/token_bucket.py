@@ -3,7 +3,7 @@
 from watchdog.daemon.base.tasks import clock
 
 
-class Allowance:
+class TokenBucket:
     def __init__(self, burst: float, per_second: float) -> None:
         self._burst, self._per_second = burst, per_second
         self._left, self._at = burst, clock()

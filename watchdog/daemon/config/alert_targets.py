@@ -22,7 +22,7 @@ _KINDS = tuple(kind.value for kind in Kind)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Target:
+class AlertTarget:
     name: str = ""
     entry: str = ""  # Its place in the config, which stays when a webhook's address is corrected.
     kinds: tuple[str, ...] = _KINDS
@@ -39,7 +39,7 @@ class Target:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Webhook(Target):
+class Webhook(AlertTarget):
     url: str = field(repr=False)
     format: str = "json"
     secret: tuple[bytes, ...] = field(default=(), repr=False)
@@ -54,7 +54,7 @@ class Webhook(Target):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Command(Target):
+class Command(AlertTarget):
     run: tuple[str, ...] = field(repr=False)
     timeout: float = 30
     where: str = "once"
@@ -179,8 +179,8 @@ def _fields(entry: dict[str, object], readers: Readers) -> dict[str, Any]:
     for key, value in entry.items():
         if key not in readers:
             close = difflib.get_close_matches(key, readers, n=1)
-            mend = f"did you mean {close[0]}?" if close else "remove it, or move it above the first [table]"
-            raise ValueError(f"{key[:24]}: no such setting; {mend}")
+            fix = f"did you mean {close[0]}?" if close else "remove it, or move it above the first [table]"
+            raise ValueError(f"{key[:24]}: no such setting; {fix}")
         try:
             fields[key] = readers[key](value)
         except ValueError as error:
@@ -225,14 +225,14 @@ def unknown_keys(table: str, value: object) -> dict[str, object]:
 
 
 def parse_targets(
-    table: str, value: object, config: str, others: Iterable[Target], on_error: Callable[[str], None]
-) -> tuple[Target, ...]:
+    table: str, value: object, config: str, others: Iterable[AlertTarget], on_error: Callable[[str], None]
+) -> tuple[AlertTarget, ...]:
     """Return the targets in the table `webhooks` or `commands`. Raises ValueError if it is no list of tables.
 
     A wrong entry is reported and left out whole: without its filter or `details = false`, it would do more than asked.
     """
     readers, build = (_WEBHOOK, _webhook) if table == "webhooks" else (_COMMAND, _command)
-    found: list[Target] = []
+    found: list[AlertTarget] = []
     taken = {each.name for each in others}
     for number, entry in enumerate(entries := _entries(table, value), 1):
         try:

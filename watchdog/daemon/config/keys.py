@@ -11,9 +11,10 @@ from collections.abc import Callable
 from functools import partial
 
 from watchdog.common import sockets
-from watchdog.daemon.base.setup_problems import Troubles
+from watchdog.daemon.base.errors import ConfigError
+from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import in_thread
-from watchdog.daemon.config.settings import SHORTEST_KEY, ConfigError, Settings, read_file
+from watchdog.daemon.config.settings import SHORTEST_KEY, Settings, read_file
 
 log = logging.getLogger(__name__)
 _MAX_KEYS = 16
@@ -56,7 +57,9 @@ def read_keys(path: str) -> list[bytes]:
     return keys
 
 
-async def follow_keys(path: str, keys: list[bytes], adopt: Callable[[list[bytes]], None], troubles: Troubles) -> None:
+async def follow_keys(
+    path: str, keys: list[bytes], adopt: Callable[[list[bytes]], None], problems: SetupProblems
+) -> None:
     """Adopt what the file holds whenever that changes. While it is missing or bad, the keys stay as they are."""
     if not os.path.isfile(path):
         return  # A pipe can be read only once.
@@ -65,9 +68,9 @@ async def follow_keys(path: str, keys: list[bytes], adopt: Callable[[list[bytes]
         try:
             found = await in_thread(partial(_parse_keys, path))
         except (ConfigError, OSError) as error:
-            troubles.note("key_file", f"{error}. The keys read before stay in use")
+            problems.note("key_file", f"{error}. The keys read before stay in use")
             continue
-        troubles.clear("key_file")
+        problems.clear("key_file")
         if found != keys:
             adopt(keys := found)
             log.info("key_file: now using the %d key(s) in %s", len(keys), path)

@@ -5,10 +5,11 @@ import dataclasses
 import logging
 from collections.abc import Callable
 
-from watchdog.daemon.base.sd_notify import Notifier
-from watchdog.daemon.base.setup_problems import Troubles
+from watchdog.daemon.base.errors import ConfigError
+from watchdog.daemon.base.sd_notify import SystemdNotifier
+from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import NoThread, in_thread
-from watchdog.daemon.config.settings import ConfigError, Settings
+from watchdog.daemon.config.settings import Settings
 
 log = logging.getLogger(__name__)
 _LIVE = ("mode", "limits", "nccl_ras", "peers", "webhooks", "commands")
@@ -17,9 +18,9 @@ _READ_S = 10
 
 class Reloader:
     def __init__(
-        self, settings: Settings, apply: Callable[[Settings], None], troubles: Troubles, notifier: Notifier
+        self, settings: Settings, apply: Callable[[Settings], None], problems: SetupProblems, notifier: SystemdNotifier
     ) -> None:
-        self._settings, self._apply, self._troubles, self._notifier = settings, apply, troubles, notifier
+        self._settings, self._apply, self._problems, self._notifier = settings, apply, problems, notifier
         self._trouble, self.succeeded = "", True
         self._one_at_a_time = asyncio.Lock()
 
@@ -34,7 +35,7 @@ class Reloader:
                 self._fail(f"{error.strerror}; reload again")
             finally:
                 self._notifier.tell("READY=1")
-            self._troubles.clear("reload")  # Only now, since a reminder may come while the file is read.
+            self._problems.clear("reload")  # Only now, since a reminder may come while the file is read.
             self.remind()
 
     def _fail(self, why: str) -> None:
@@ -50,4 +51,4 @@ class Reloader:
 
     def remind(self) -> None:
         if self._trouble:
-            self._troubles.note("reload", self._trouble)
+            self._problems.note("reload", self._trouble)

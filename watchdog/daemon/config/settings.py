@@ -14,8 +14,9 @@ from watchdog.common.durations import parse_duration, unquote
 from watchdog.core.fmt import printable
 from watchdog.core.limits import TIMEOUTS, Limits, variable
 from watchdog.core.mesh.wire import Address
+from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.config import fallbacks
-from watchdog.daemon.config.alert_targets import Target, parse_targets, unknown_keys
+from watchdog.daemon.config.alert_targets import AlertTarget, parse_targets, unknown_keys
 from watchdog.daemon.config.fallbacks import Fallback
 from watchdog.daemon.config.parsers import HTTP_PORT as HTTP_PORT
 from watchdog.daemon.config.parsers import MESH_PORT as MESH_PORT
@@ -46,10 +47,6 @@ _MAX_FILE_BYTES = 1 << 20
 _KERNEL_LOG, _INFINIBAND = "/dev/kmsg", "/sys/class/infiniband"
 
 
-class ConfigError(Exception):
-    """One line that names the setting and the mend."""
-
-
 @dataclass(frozen=True)
 class Settings:
     node: str = field(default_factory=socket.gethostname)
@@ -69,8 +66,8 @@ class Settings:
     nccl_ras: bool = False
     key: str | None = field(default=None, repr=False)
     ports: tuple[int, ...] = ()  # A sidecar takes the first that is free, and looks for its peers on all.
-    webhooks: tuple[Target, ...] = ()
-    commands: tuple[Target, ...] = ()
+    webhooks: tuple[AlertTarget, ...] = ()
+    commands: tuple[AlertTarget, ...] = ()
 
     @property
     def keyed(self) -> bool:
@@ -115,8 +112,8 @@ def read_file(setting: str, path: str) -> bytes:
         with open(path, "rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
-        mend = "make it with `meshdog keygen`, or correct" if setting == "key_file" else "correct"
-        raise ConfigError(f"{setting}: cannot read {path}: {error.strerror}; {mend} the path or its mode") from None
+        fix = "make it with `meshdog keygen`, or correct" if setting == "key_file" else "correct"
+        raise ConfigError(f"{setting}: cannot read {path}: {error.strerror}; {fix} the path or its mode") from None
     if len(data) > _MAX_FILE_BYTES:
         raise ConfigError(f"{setting}: {path} is larger than 1 MiB; name the right file")
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -131,8 +128,8 @@ def _from_file(path: str) -> dict[str, object]:
     except UnicodeDecodeError:
         raise ConfigError(f"config: {path} is not UTF-8 text; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
-        mend = 'correct it, and put text and durations in quotes, as in stall = "2m"'
-        raise ConfigError(f"config: {path} is not TOML: {error}; {mend}") from None
+        fix = 'correct it, and put text and durations in quotes, as in stall = "2m"'
+        raise ConfigError(f"config: {path} is not TOML: {error}; {fix}") from None
     found: dict[str, object] = {}
     for name, value in document.items():
         if isinstance(value, dict) and name not in (*_SETTINGS, *_TABLES):

@@ -4,24 +4,24 @@ import asyncio
 from collections.abc import Iterable
 
 from watchdog.core.mesh.wire import Address
-from watchdog.daemon.base.setup_problems import Troubles
+from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import clock, may_fail, spawn
 from watchdog.daemon.config.settings import Settings
-from watchdog.daemon.control.job_controller import Job
+from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.control.peer_diagnosis import keep_diagnosing
 from watchdog.daemon.job.startup_checks import keep_comparing
 from watchdog.daemon.net.hosts import host_name, is_loopback, own_names, resolve
-from watchdog.daemon.net.mesh_transport import Mesh
+from watchdog.daemon.net.mesh_transport import MeshTransport
 
 _LOOK_UP_INTERVAL_S = 10
 
 
 class Discovery:
-    def __init__(self, settings: Settings, mesh: Mesh, troubles: Troubles) -> None:
-        self._settings, self._mesh, self._troubles = settings, mesh, troubles
-        self._looking: dict[Job, tuple[asyncio.Task[None], tuple[str, ...]]] = {}
+    def __init__(self, settings: Settings, mesh: MeshTransport, problems: SetupProblems) -> None:
+        self._settings, self._mesh, self._problems = settings, mesh, problems
+        self._looking: dict[JobController, tuple[asyncio.Task[None], tuple[str, ...]]] = {}
 
-    def introduce(self, job: Job, hosts: Iterable[str]) -> None:
+    def introduce(self, job: JobController, hosts: Iterable[str]) -> None:
         key = job.context.key
         if key.world_size > 1:
             self._name(job, [])
@@ -34,11 +34,11 @@ class Discovery:
             task.cancel()
             self._looking[job] = (spawn(self._keep_looking(job, hosts)), hosts)
 
-    def forget_all_but(self, jobs: Iterable[Job]) -> None:
+    def forget_all_but(self, jobs: Iterable[JobController]) -> None:
         for job in self._looking.keys() - set(jobs):
             self._looking.pop(job)[0].cancel()
 
-    def _name(self, job: Job, addresses: list[str]) -> None:
+    def _name(self, job: JobController, addresses: list[str]) -> None:
         if host := job.context.key.host:
             names = [host_name(each, job.context.key.network) for each in (host, *addresses[:3])]
             job.gossip.hosts = tuple(dict.fromkeys((*names, *job.gossip.hosts)))[:6]
@@ -46,7 +46,7 @@ class Discovery:
             if host == "localhost" or (not is_loopback(host) and any(map(is_loopback, addresses))):
                 job.host_names |= own_names(self._settings.node, self._mesh.address[0], job.context.key.network)
 
-    async def _keep_looking(self, job: Job, hosts: tuple[str, ...]) -> None:
+    async def _keep_looking(self, job: JobController, hosts: tuple[str, ...]) -> None:
         """Names are looked up again and again: a Kubernetes service gains addresses as pods start."""
         master = (job.context.key.host, 0)
         ports = self._mesh.ports or (self._mesh.address[1],)
@@ -65,10 +65,10 @@ class Discovery:
             tried = (target[1],) if target[1] else ports
             reachable = [(each, port) for each in addresses if self._mesh.reaches(each) for port in tried]
             if reachable or not job.gossip.incomplete:
-                self._troubles.clear(target[0])
+                self._problems.clear(target[0])
             else:
                 why = "is out of reach from --bind; give a key and bind wider" if addresses else "has no address"
-                self._troubles.note(target[0], f"mesh: {target[0]!r} {why}")
+                self._problems.note(target[0], f"mesh: {target[0]!r} {why}")
             if reachable and reachable != found.get(target):
                 found[target] = reachable
                 job.gossip.seeds = seeds()
@@ -84,4 +84,4 @@ class Discovery:
                 await asyncio.sleep(_LOOK_UP_INTERVAL_S if addresses else 1)
 
         look_ups = (keep_looking_up(target) for target in targets if target[0])
-        await asyncio.gather(keep_diagnosing(job, self._mesh, self._troubles), keep_comparing(job.context), *look_ups)
+        await asyncio.gather(keep_diagnosing(job, self._mesh, self._problems), keep_comparing(job.context), *look_ups)

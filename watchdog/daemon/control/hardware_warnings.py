@@ -9,12 +9,12 @@ from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
-from watchdog.core.hardware import Concern, Severity
-from watchdog.core.health.fault_log import Entry
+from watchdog.core.hardware import Fault, Severity
+from watchdog.core.health.fault_log import FaultEntry
 from watchdog.core.report import evidence
 from watchdog.core.verdicts import Finding, Kind, blame
 from watchdog.daemon.base.tasks import spawn
-from watchdog.daemon.control.job_controller import Job
+from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.incidents.incident_files import Incident, incident_of
 from watchdog.daemon.incidents.store import Store
 from watchdog.daemon.ranks import stderr_writer
@@ -24,27 +24,27 @@ log = logging.getLogger(__name__)
 KINDS = {"gpu": Kind.GPU_WARNING, "link": Kind.LINK_WARNING}
 
 
-class HardwareAlarms:
+class HardwareWarnings:
     def __init__(self, host: Host, store: Store, alert: Callable[[Incident], None] = lambda incident: None) -> None:
         self._host, self._store, self._alert = host, store, alert
-        self._open: dict[Entry, dict[Job | None, Incident | None]] = {}
+        self._open: dict[FaultEntry, dict[JobController | None, Incident | None]] = {}
 
-    def tend(self, jobs: Collection[Job], now: float) -> None:
+    def tend(self, jobs: Collection[JobController], now: float) -> None:
         """One incident for each job that a concern touches, or one for the node if it touches none."""
-        entries = self._host.hardware.ledger.entries.values()
-        holding = [each for each in entries if now < each.open_until and each.concern.severity is not Severity.NOTE]
+        entries = self._host.hardware.fault_log.entries.values()
+        holding = [each for each in entries if now < each.open_until and each.fault.severity is not Severity.NOTE]
         for entry in self._open.keys() - set(holding):
             self._resolve(*self._open.pop(entry).values())
         for entry in holding:
             raised = self._open.setdefault(entry, {})
             for job in [*jobs, None]:
-                if (earlier := raised.get(job)) and _has_become_critical(earlier, entry.concern, job):
+                if (earlier := raised.get(job)) and _has_become_critical(earlier, entry.fault, job):
                     self._resolve(raised.pop(job))
             for job in jobs:
                 if job not in raised and (ranks := _touched(job, entry)):
-                    raised[job] = None if _is_its_verdict(job, entry) else self._raise(entry.concern, job, ranks, now)
+                    raised[job] = None if _is_its_verdict(job, entry) else self._raise(entry.fault, job, ranks, now)
             if not raised:
-                raised[None] = self._raise(entry.concern, None, [], now)
+                raised[None] = self._raise(entry.fault, None, [], now)
             for ended in [job for job in raised if job is not None and job not in jobs]:
                 self._resolve(raised.pop(ended))
                 raised.setdefault(None, None)
@@ -61,11 +61,11 @@ class HardwareAlarms:
         self._store.put(incident)
         self._alert(incident)
 
-    def _raise(self, concern: Concern, job: Job | None, ranks: list[Rank], now: float) -> Incident:
+    def _raise(self, fault: Fault, job: JobController | None, ranks: list[Rank], now: float) -> Incident:
         node, incident_id = self._host.node, secrets.token_hex(5)
-        users = [rank.report(now) for rank in ranks if rank.tenancy.uuids[:1] == (concern.gpu,)]
-        finding = Finding(KINDS[concern.part], f"on {node}, {concern.text}", blame(*users), advice=concern.advice)
-        finding = replace(finding, infrastructure=_is_critical(concern, ranks))
+        users = [rank.report(now) for rank in ranks if rank.gpus.uuids[:1] == (fault.gpu,)]
+        finding = Finding(KINDS[fault.part], f"on {node}, {fault.text}", blame(*users), advice=fault.advice)
+        finding = replace(finding, infrastructure=_is_critical(fault, ranks))
         if job is None:
             incident = incident_of(incident_id, finding, "warned", node, os.geteuid())
         else:
@@ -79,28 +79,28 @@ class HardwareAlarms:
         return incident
 
 
-def _is_critical(concern: Concern, ranks: list[Rank]) -> bool:
-    if concern.severity is Severity.PROCESS:
-        return any(rank.process.pid in concern.pids for rank in ranks)
-    return concern.severity in (Severity.NODE, Severity.FABRIC)
+def _is_critical(fault: Fault, ranks: list[Rank]) -> bool:
+    if fault.severity is Severity.PROCESS:
+        return any(rank.process.pid in fault.pids for rank in ranks)
+    return fault.severity in (Severity.NODE, Severity.FABRIC)
 
 
-def _has_become_critical(warning: Incident, concern: Concern, job: Job | None) -> bool:
+def _has_become_critical(warning: Incident, fault: Fault, job: JobController | None) -> bool:
     """NVML may tell of an Xid first, without the text or the pid that the kernel log then adds."""
     ranks = job.context.ranks_of(job.context.current) if job is not None else []
-    return warning.severity != "critical" and _is_critical(concern, ranks)
+    return warning.severity != "critical" and _is_critical(fault, ranks)
 
 
-def _touched(job: Job, entry: Entry) -> list[Rank]:
+def _touched(job: JobController, entry: FaultEntry) -> list[Rank]:
     """Its ranks here, if the concern arose while they ran, or is an earlier one that lasts and is about their GPU."""
     ranks = [rank for rank in job.context.ranks_of(job.context.current) if rank.alive]
-    arose = any(rank.holder.started_at <= entry.seen_at for rank in ranks)
-    lasts = math.isinf(entry.open_until) or entry.concern.severity is Severity.NODE
-    theirs = not entry.concern.gpu or any(entry.concern.gpu in rank.tenancy.uuids for rank in ranks)
+    arose = any(rank.assignment.started_at <= entry.seen_at for rank in ranks)
+    lasts = math.isinf(entry.open_until) or entry.fault.severity is Severity.NODE
+    theirs = not entry.fault.gpu or any(entry.fault.gpu in rank.gpus.uuids for rank in ranks)
     return ranks if arose or (lasts and theirs) else []
 
 
-def _is_its_verdict(job: Job, entry: Entry) -> bool:
+def _is_its_verdict(job: JobController, entry: FaultEntry) -> bool:
     verdict, ranks = job.context.current.verdict, job.context.ranks_of(job.context.current)
-    uses_it = any(entry.concern.gpu in ("", *rank.tenancy.uuids) for rank in ranks)
-    return verdict is not None and verdict.finding.kind is Kind.GPU_FAULT and entry.concern.part == "gpu" and uses_it
+    uses_it = any(entry.fault.gpu in ("", *rank.gpus.uuids) for rank in ranks)
+    return verdict is not None and verdict.finding.kind is Kind.GPU_FAULT and entry.fault.part == "gpu" and uses_it

@@ -2,35 +2,35 @@
 
 from msgspec.structs import replace
 
-from watchdog.core.mesh.attempts import Round
+from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.mesh.wire import (
     Address,
-    Announce,
-    Bequest,
-    Card,
-    Describe,
+    AnnounceWarnings,
+    DescribeNode,
     Echo,
-    FetchCards,
     FetchEvidence,
+    FetchMembers,
     Gossip,
+    Handoff,
+    Member,
     Purpose,
-    Reach,
     Request,
     RollCall,
+    TryTargets,
 )
-from watchdog.core.progress.node_status import take_pulse
+from watchdog.core.progress.node_status import summarise_ranks
 from watchdog.core.rules.deaths import first_cause, is_victim, needs_the_others, own_or_inflicted
 from watchdog.core.rules.hardware import gpu_fault
-from watchdog.core.startup.rank_conflicts import Claims
-from watchdog.core.verdicts import Cause, Finding, Kind
+from watchdog.core.startup.rank_conflicts import RankConflicts
+from watchdog.core.verdicts import SETTLE_S, Cause, Finding, Kind
 from watchdog.core.view import View
 from watchdog.daemon.actions import nccl_report, stack_dump
-from watchdog.daemon.actions.ending import SETTLE_S, Ending
-from watchdog.daemon.actions.job_warnings import Alarms
+from watchdog.daemon.actions.ending import Ending
+from watchdog.daemon.actions.job_warnings import JobWarnings
 from watchdog.daemon.base.tasks import clock, may_fail, spawn, until
-from watchdog.daemon.control.judge_loop import Inquiry
+from watchdog.daemon.control.judge_loop import JudgeLoop
 from watchdog.daemon.job import handoff, roll_call, silent_nodes, startup_checks
-from watchdog.daemon.job.job import JobContext
+from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks.rank import Rank
 
 _LINGER_S, _CONDEMNED_LINGER_S = 10, 120  # Long enough to tell a slow starter on another node.
@@ -40,34 +40,34 @@ _COMPARE_TIMEOUT_S = 3
 _RECOVERABLE = (Kind.HANG, Kind.DESYNC, Kind.STARTUP, Kind.TEARDOWN, Kind.NODE_LOST)
 
 
-class Job:
-    def __init__(self, context: JobContext) -> None:
+class JobController:
+    def __init__(self, context: Job) -> None:
         self.context, self.gossip = context, context.gossip
-        self.alarms = Alarms(context)
-        self.inquiry = Inquiry(context, self.alarms, self._sample, self.condemn)
-        self.endings: dict[Round, Ending] = {}
+        self.warnings = JobWarnings(context)
+        self.judge_loop = JudgeLoop(context, self.warnings, self._sample, self.condemn)
+        self.endings: dict[LocalAttempt, Ending] = {}
         self.host_names: set[str] = set()
         self.slack_s = 0.0  # How much later than usual the next tick is planned.
         self._round = context.current
         self._beats_seen = 0
         self._sampled_at = self._alive_at = self._had_ranks_at = clock()
 
-    def seat(self, rank: Rank) -> bool:
+    def assign(self, rank: Rank) -> bool:
         now = self._sample()  # Deaths that came before it must be known first.
-        rank.holder.unproven = rank.timers.heartbeat.beats > _BEATS_AT_FIRST_SIGHT
+        rank.assignment.not_seen_to_step = rank.timers.heartbeat.beats > _BEATS_AT_FIRST_SIGHT
         before = self.context.current
-        round = self.gossip.seat(rank.holder, now)
-        if round is None:
-            self.context.doubles.add(rank)
+        attempt = self.gossip.assign(rank.assignment, now)
+        if attempt is None:
+            self.context.duplicates.add(rank)
             return False
-        self.context.doubles.discard(rank)
-        if round is not before and len(round.holders) == 1:
+        self.context.duplicates.discard(rank)
+        if attempt is not before and len(attempt.assignments) == 1:
             self._end_pause()
-        self.context.ranks[rank.holder] = rank
+        self.context.ranks[rank.assignment] = rank
         self.context.update_settings()
         self.gossip.greet(clock())
-        if round in self.endings:
-            self.endings[round].add(rank)
+        if attempt in self.endings:
+            self.endings[attempt].add(rank)
         return True
 
     def _end_pause(self) -> None:
@@ -76,8 +76,8 @@ class Job:
             self.gossip.pause(0, clock())
 
     def withdraw(self, rank: Rank) -> None:
-        self.gossip.attempts.withdraw(rank.holder)
-        self.context.ranks.pop(rank.holder, None)
+        self.gossip.attempts.withdraw(rank.assignment)
+        self.context.ranks.pop(rank.assignment, None)
 
     @property
     def is_ending(self) -> bool:
@@ -86,23 +86,23 @@ class Job:
     def is_over(self, now: float) -> bool:
         linger_s = _CONDEMNED_LINGER_S if self.context.current.verdict else _LINGER_S
         # Between attempts a node has no ranks, and staying saves it joining the mesh again.
-        rankless_s = _CONDEMNED_LINGER_S if len(self.gossip.attempts.rounds) > 1 else 0
+        rankless_s = _CONDEMNED_LINGER_S if len(self.gossip.attempts.history) > 1 else 0
         deserted = not self.context.ranks and now - self._had_ranks_at >= rankless_s
         return (deserted or now - self._alive_at > linger_s) and not any(each.busy for each in self.endings.values())
 
     def leave(self) -> None:
-        self.alarms.adopt(())
+        self.warnings.adopt(())
         self.gossip.leave(clock())
         self.context.send_gossip()
 
     def tick(self) -> None:
         now = self._sample()
         self.gossip.tick(now)
-        if self.context.host.hardware.ledger.entries:
+        if self.context.host.hardware.fault_log.entries:
             self._look_at_gpus(now)
         self.react()
         if self.context.current.verdict is None and now - self._alive_at <= SETTLE_S:
-            self.inquiry.consider(now)
+            self.judge_loop.consider(now)
 
     def _sample(self) -> float:
         now, gossip = clock(), self.gossip
@@ -117,14 +117,14 @@ class Job:
         gossip.beats += any(rank.has_beaten for rank in ranks)
         for rank in ranks:
             if rank.has_beaten and rank.timers.has_stepped:
-                gossip.attempts.beaten(rank.holder, now)
+                gossip.attempts.beaten(rank.assignment, now)
             elif gossip.beats != self._beats_seen and not rank.has_beaten:
                 rank.timers.others_beat(now)
             rank.has_beaten = False
         self._beats_seen = gossip.beats
         gossip.trained = any(rank.timers.heartbeat.beats for rank in self.context.ranks_of(self.context.current))
         living = [rank.timers for rank in ranks if rank.alive]
-        gossip.pulse = take_pulse(living, self.context.limits, now, self.context.current.advanced)
+        gossip.status = summarise_ranks(living, self.context.limits, now, self.context.current.advanced)
         if living or gossip.others_alive:
             self._alive_at = now
         if ranks:
@@ -134,7 +134,7 @@ class Job:
     def _wake(self, ranks: list[Rank], lost_s: float, now: float) -> None:
         self.gossip.attempts.stood_still(now - lost_s, now)
         if lost_s > _OWN_STALL_S + self.slack_s:
-            self.inquiry.own_stalls += 1
+            self.judge_loop.own_stalls += 1
             for rank in ranks:
                 rank.timers.skip(lost_s, now)
         self.catch_up()
@@ -156,9 +156,9 @@ class Job:
             self.gossip.compare_with = None
             spawn(self._compare(source))
 
-    async def _compare(self, source: Card) -> None:
-        request = FetchCards(source.id, self.gossip.id, "", tuple(self.gossip.members.buckets))
-        cards = await self.context.mesh.call(source.address, request, tuple[Card, ...], _COMPARE_TIMEOUT_S)
+    async def _compare(self, source: Member) -> None:
+        request = FetchMembers(source.id, self.gossip.id, "", tuple(self.gossip.members.buckets))
+        cards = await self.context.mesh.call(source.address, request, tuple[Member, ...], _COMPARE_TIMEOUT_S)
         self.gossip.compared(source, cards or (), clock())
 
     def react(self, view: View | None = None) -> None:
@@ -169,54 +169,58 @@ class Job:
                 self._look_at_failures(failed, now)
         context.send_gossip()
         while self.gossip.news:  # One at a time, so that an error loses no other verdict.
-            round = self.gossip.news.pop(0)
-            if round in self.endings:
-                self.endings[round].revise()
+            attempt = self.gossip.news.pop(0)
+            if attempt in self.endings:
+                self.endings[attempt].revise()
             else:
-                self.endings[round] = Ending(context, round, view)
-                self.alarms.adopt(())
+                self.endings[attempt] = Ending(context, attempt, view)
+                self.warnings.adopt(())
         self._rearm(now)
         if context.current is not self._round:
             self._round = context.current
-            context.claims = Claims()
-            self.inquiry.begin_attempt()
-            self.alarms.adopt(())
+            context.claims = RankConflicts()
+            self.judge_loop.begin_attempt()
+            self.warnings.adopt(())
 
     def _look_at_failures(self, failed: list[Rank], now: float) -> None:
         attempts, paused = self.gossip.attempts, now < self.gossip.paused_until
         for rank in failed:
-            if (origin := rank.holder.origin) is not None:
-                rank.holder.origin = None
-                attempts.send_back(rank.holder)
+            if (origin := rank.assignment.origin) is not None:
+                rank.assignment.origin = None
+                attempts.send_back(rank.assignment)
                 if not rank.disturbed and not paused and (finding := own_or_inflicted(rank.report(now))):
                     self.gossip.issue(finding, origin, now)
-            if rank.holder.alive and not rank.alive:
-                attempts.exited(rank.holder, now)
+            if rank.assignment.alive and not rank.alive:
+                attempts.exited(rank.assignment, now)
         current = attempts.current
         if current.verdict is None:
-            ours = [r.report(now) for r in failed if current.holders.get(r.holder.slot) is r.holder and not r.disturbed]
+            ours = [
+                r.report(now)
+                for r in failed
+                if current.assignments.get(r.assignment.rank) is r.assignment and not r.disturbed
+            ]
             cause = first_cause([report for report in ours if is_victim(report) or not needs_the_others(report)])
             if cause is not None and (not paused or any(report.abort for report in ours)):
                 self.gossip.issue(cause, current, now)
             else:
-                self.inquiry.note_victims({report.rank for report in ours if needs_the_others(report)}, now)
+                self.judge_loop.note_victims({report.rank for report in ours if needs_the_others(report)}, now)
 
     def _look_at_gpus(self, now: float) -> None:
         """A rank's error often comes before the Xid that explains it, so a fresh verdict may still be bettered."""
-        fresh = [round for round, ending in self.endings.items() if now - ending.began < SETTLE_S]
-        for round in dict.fromkeys([*fresh, self.context.current]):
-            finding = round.verdict and round.verdict.finding
+        fresh = [attempt for attempt, ending in self.endings.items() if now - ending.began < SETTLE_S]
+        for attempt in dict.fromkeys([*fresh, self.context.current]):
+            finding = attempt.verdict and attempt.verdict.finding
             if finding is None and now < self.gossip.paused_until:
                 continue
-            if finding and (round not in fresh or finding.cause <= Cause.HARDWARE):
+            if finding and (attempt not in fresh or finding.cause <= Cause.HARDWARE):
                 continue
-            ranks = self.context.ranks_of(round)
-            uses_fabric = len({uuid for rank in ranks for uuid in rank.tenancy.used}) > 1
+            ranks = self.context.ranks_of(attempt)
+            uses_fabric = len({uuid for rank in ranks for uuid in rank.gpus.used}) > 1
             for rank in ranks:
-                rank.tenancy.uses_fabric = uses_fabric
-            if (fault := gpu_fault(rank.report(now) for rank in ranks if rank.tenancy.uuids)) is not None:
+                rank.gpus.uses_fabric = uses_fabric
+            if (fault := gpu_fault(rank.report(now) for rank in ranks if rank.gpus.uuids)) is not None:
                 self.gossip.issue(
-                    replace(fault, restart=fault.restart and (not finding or finding.restart)), round, now
+                    replace(fault, restart=fault.restart and (not finding or finding.restart)), attempt, now
                 )
 
     def _rearm(self, now: float) -> None:
@@ -225,61 +229,65 @@ class Job:
             return
         finding = ending.verdict.finding
         blamed = {culprit.rank for culprit in finding.culprits if finding.kind is not Kind.NODE_LOST}
-        ranks = [r for r in self.context.ranks_of(ending.round) if r.alive and (not blamed or r.holder.slot in blamed)]
+        ranks = [
+            r for r in self.context.ranks_of(ending.attempt) if r.alive and (not blamed or r.assignment.rank in blamed)
+        ]
         if now - ending.began > SETTLE_S and any(rank.timers.beat_at > ending.began for rank in ranks):
             self.gossip.attempts.rearm()
 
     def judge_again(self) -> None:
         """Begin a new attempt with the same ranks and timers, since the job is no longer only observed."""
         self.gossip.attempts.rearm()
-        for holder in self.context.current.holders.values():
-            holder.origin = None
+        for assignment in self.context.current.assignments.values():
+            assignment.origin = None
 
-    def condemn(self, finding: Finding, round: Round, view: View | None = None) -> None:
-        wants_stacks = round is self.context.current and stack_dump.is_wanted(finding, view)
-        stay = wants_stacks or nccl_report.is_wanted(finding, view, self.context.ranks_of(round))
-        self.gossip.issue(finding, round, clock(), stay)
+    def condemn(self, finding: Finding, attempt: LocalAttempt, view: View | None = None) -> None:
+        wants_stacks = attempt is self.context.current and stack_dump.is_wanted(finding, view)
+        stay = wants_stacks or nccl_report.is_wanted(finding, view, self.context.ranks_of(attempt))
+        self.gossip.issue(finding, attempt, clock(), stay)
         if finding.kind is Kind.MANUAL:
             self._end_pause()
         self.react(view)
 
     async def answer(self, request: Request) -> object:
-        if isinstance(request, FetchCards):
+        if isinstance(request, FetchMembers):
             return self.gossip.members.differing_from(request.buckets)
-        if isinstance(request, (Describe, Reach, Echo)):
+        if isinstance(request, (DescribeNode, TryTargets, Echo)):
             return await startup_checks.answer(self.context, request)
-        round = self.gossip.attempts.named(request.nonce)
-        if round is None:
+        attempt = self.gossip.attempts.named(request.nonce)
+        if attempt is None:
             return None
         now = self._sample()
-        if isinstance(request, Announce) and round is self.context.current and round.verdict is None:
-            self.alarms.adopt(request.warnings)
+        if isinstance(request, AnnounceWarnings) and attempt is self.context.current and attempt.verdict is None:
+            self.warnings.adopt(request.warnings)
             return True
-        if isinstance(request, Bequest):
-            handoff.inherit(self.context, round, request.ranks)
+        if isinstance(request, Handoff):
+            handoff.inherit(self.context, attempt, request.ranks)
             return True
-        if isinstance(request, FetchEvidence) and (ending := self.endings.get(round)):
-            return await ending.settled_dossier()
+        if isinstance(request, FetchEvidence) and (ending := self.endings.get(attempt)):
+            return await ending.settled_evidence()
         if isinstance(request, RollCall):
-            if request.purpose is Purpose.JUDGE and round is self.context.current:
-                self.inquiry.answered(request, now)
-            ending = self.endings.get(round)
+            if request.purpose is Purpose.JUDGE and attempt is self.context.current:
+                self.judge_loop.answered(request, now)
+            ending = self.endings.get(attempt)
             if ending is not None and request.purpose not in (Purpose.STATUS, Purpose.STACKS):
                 await until(lambda: ending.before_kill, 1)
-                if request.purpose is not Purpose.AUTOPSY:
+                if request.purpose is not Purpose.STACKS_BY_SIGNAL:
                     return ending.before_kill  # Deaths that we cause are never causes.
-            report = await roll_call.answer_roll(self.context, round, request.purpose, request.urgent)
-            last_words = self.gossip.links.last_words(request.missing, clock())
-            ranks = (*handoff.inherited(self.context, round), *report.ranks)
+            report = await roll_call.answer_roll(self.context, attempt, request.purpose, request.urgent)
+            last_statuses = self.gossip.peers.last_statuses(request.missing, clock())
+            ranks = (*handoff.inherited(self.context, attempt), *report.ranks)
             paused_s = max(0, self.gossip.paused_until - clock())
-            report = replace(report, ranks=ranks, last_words=last_words, alarms=self.alarms.ids, paused_s=paused_s)
+            report = replace(
+                report, ranks=ranks, last_statuses=last_statuses, warning_ids=self.warnings.ids, paused_s=paused_s
+            )
             return replace(report, checks=silent_nodes.check(self.context, request.missing))
         return None
 
     def release(self) -> list[Rank]:
         """Forget the dead of attempts that are past."""
         context = self.context
-        needed = {context.current, *(round for round, ending in self.endings.items() if ending.busy)}
-        self.endings = {r: e for r, e in self.endings.items() if r in needed or r in self.gossip.attempts.rounds}
-        kept = {holder for round in needed for holder in round.holders.values()}
+        needed = {context.current, *(attempt for attempt, ending in self.endings.items() if ending.busy)}
+        self.endings = {r: e for r, e in self.endings.items() if r in needed or r in self.gossip.attempts.history}
+        kept = {assignment for attempt in needed for assignment in attempt.assignments.values()}
         return [context.ranks.pop(h) for h, rank in list(context.ranks.items()) if h not in kept and not rank.alive]

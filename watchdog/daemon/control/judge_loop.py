@@ -8,42 +8,42 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from watchdog.core.judge import judge
-from watchdog.core.mesh.attempts import Round
-from watchdog.core.mesh.roll_call_plan import RollCallTurn, Situation
+from watchdog.core.mesh.attempts import LocalAttempt
+from watchdog.core.mesh.roll_call_plan import RollCallSchedule, Situation
 from watchdog.core.mesh.wire import Purpose, RollCall
 from watchdog.core.rules import leftovers
 from watchdog.core.rules.absences import SILENT_S
 from watchdog.core.rules.deaths import is_victim
 from watchdog.core.verdicts import Cause, Decision, Finding, Kind
 from watchdog.core.view import View
-from watchdog.core.warning_rules import Trends
-from watchdog.daemon.actions.job_warnings import Alarms
+from watchdog.core.warning_rules import WarningRules
+from watchdog.daemon.actions.job_warnings import JobWarnings
 from watchdog.daemon.base.tasks import REST_PER_WORK, clock, may_fail, spawn
 from watchdog.daemon.job import roll_call, startup_checks
-from watchdog.daemon.job.job import JobContext
+from watchdog.daemon.job.job import Job
 
 _URGENT_TURN_S_PER_NODE = 0.001  # A broken network fails ranks on every node at once, and one call will do.
 _SHORTAGE_S = 1.0  # Between roll calls while this daemon cannot make them properly.
 _NO_DIAGNOSIS = Finding(Kind.STARTUP, "")
 
 
-class Inquiry:
+class JudgeLoop:
     def __init__(
         self,
-        job: JobContext,
-        alarms: Alarms,
+        job: Job,
+        warnings: JobWarnings,
         sample: Callable[[], float],
-        condemn: Callable[[Finding, Round, View | None], None],
+        condemn: Callable[[Finding, LocalAttempt, View | None], None],
     ) -> None:
         self.own_stalls = 0
-        self._job, self._alarms, self._sample, self._condemn = job, alarms, sample, condemn
-        self._turn = RollCallTurn(job.gossip.id, clock())
+        self._job, self._alarms, self._sample, self._condemn = job, warnings, sample, condemn
+        self._turn = RollCallSchedule(job.gossip.id, clock())
         self._task: asyncio.Task[None] | None = None
         self._rest_until = -math.inf
         self.begin_attempt()
 
     def begin_attempt(self) -> None:
-        self._trends = Trends()
+        self._trends = WarningRules()
         self._victims: set[int] = set()
         self._urgent_at = math.inf
 
@@ -51,11 +51,11 @@ class Inquiry:
         if victims - self._victims:
             self._victims |= victims
             members = self._job.gossip.members
-            turn_s = max(0, members.with_slots - 16) * _URGENT_TURN_S_PER_NODE
+            turn_s = max(0, members.nodes_with_ranks - 16) * _URGENT_TURN_S_PER_NODE
             self._urgent_at = min(self._urgent_at, now + turn_s * math.log2(1 + members.position))
 
     def answered(self, call: RollCall, now: float) -> None:
-        if not self._job.gossip.is_ousted:  # The caller sees only their successors.
+        if not self._job.gossip.is_replaced:  # The caller sees only their successors.
             self._turn.answered(call.sender, now)
         if call.urgent:
             self._urgent_at = math.inf
@@ -70,8 +70,8 @@ class Inquiry:
             job.limits,
             quiet_s=max((each for each, alive in quiet if alive or each < 2 * job.limits.deadlock), default=0),
             shortest_s=job.shortest_s(),
-            usual_s=min(rank.timers.lull_s for rank in ranks),
-            nodes=job.gossip.members.with_slots,
+            usual_s=min(rank.timers.gap_s for rank in ranks),
+            nodes=job.gossip.members.nodes_with_ranks,
             position=job.gossip.members.position,
             incomplete=job.gossip.incomplete,
         )
@@ -88,12 +88,12 @@ class Inquiry:
     async def _call_and_judge(self, urgent: bool) -> None:
         """Nothing is awaited between the last judging and the verdict, so whatever comes before it is honoured."""
         job = self._job
-        round, stalls = job.current, self.own_stalls
+        attempt, stalls = job.current, self.own_stalls
         result = await roll_call.call_roll(job, Purpose.JUDGE, urgent, self._sample)
         if result.newly_silent and any(is_victim(rank) for rank in result.view.ranks.values()):
             await asyncio.sleep(SILENT_S + 0.1)  # The broken connection may be to a node that has gone.
             result = await roll_call.call_roll(job, Purpose.JUDGE, True, self._sample)
-        if (judged := self._judge(result, round, stalls)) is None:
+        if (judged := self._judge(result, attempt, stalls)) is None:
             return
         finding, diagnosis = judged[1].verdict, _NO_DIAGNOSIS
         if finding is not None and finding.kind is Kind.STARTUP:
@@ -101,17 +101,19 @@ class Inquiry:
                 diagnosis = await startup_checks.explained(job, _NO_DIAGNOSIS)
             stalls = self.own_stalls
             result = await roll_call.call_roll(job, Purpose.JUDGE, urgent, self._sample)
-            judged = self._judge(result, round, stalls)
+            judged = self._judge(result, attempt, stalls)
         if judged is not None and judged[1].verdict and judged[1].budget and result.is_stale:
             result = await roll_call.call_roll(job, Purpose.JUDGE, urgent, self._sample, earlier=result)
-            judged = self._judge(result, round, stalls)
+            judged = self._judge(result, attempt, stalls)
         if judged is not None:
             self._act(*judged, result.alarms, diagnosis)
 
-    def _judge(self, result: roll_call.Roll, round: Round, stalls: int) -> tuple[View, Decision] | None:
+    def _judge(
+        self, result: roll_call.RollCallResult, attempt: LocalAttempt, stalls: int
+    ) -> tuple[View, Decision] | None:
         """Return None if the roll call no longer holds. `stalls` is `own_stalls` from before it."""
         now = clock()
-        if round is not self._job.current or round.verdict is not None:
+        if attempt is not self._job.current or attempt.verdict is not None:
             return None
         if stalls != self.own_stalls:
             self._turn.concluded(0, now)
@@ -125,28 +127,28 @@ class Inquiry:
         self._rest_until = clock() + (clock() - now) * REST_PER_WORK
         return view, decision
 
-    def _act(self, view: View, decision: Decision, alarms: set[tuple[str, ...]], diagnosis: Finding) -> None:
+    def _act(self, view: View, decision: Decision, warnings: set[tuple[str, ...]], diagnosis: Finding) -> None:
         job, finding = self._job, decision.verdict
-        round = job.current
-        if leftover := leftovers.displaced(job.report(round).ranks, view):
+        attempt = job.current
+        if leftover := leftovers.displaced(job.report(attempt).ranks, view):
             self._end_leftovers(leftover, view)
         elif finding is None:
-            longest_gap_s = max((rank.timers.longest_gap_s for rank in job.ranks_of(round)), default=0)
+            longest_gap_s = max((rank.timers.longest_gap_s for rank in job.ranks_of(attempt)), default=0)
             standing = [alarm.finding for alarm in self._alarms.active]
-            self._alarms.conclude(self._trends.warnings(view, decision, longest_gap_s, clock(), standing), alarms)
+            self._alarms.conclude(self._trends.warnings(view, decision, longest_gap_s, clock(), standing), warnings)
         elif leftover := leftovers.in_place_of(finding, view):
             self._end_leftovers(leftover, view)
         elif finding.cause is Cause.HARDWARE:
             # Nodes whose ranks still moved have left their GPUs out of the answer, so the evidence is taken anew.
-            self._condemn(finding, round, None)
+            self._condemn(finding, attempt, None)
         elif finding.kind is Kind.STARTUP:
             notes, advice = (*diagnosis.notes, *finding.notes), diagnosis.advice + finding.advice
-            self._condemn(replace(finding, notes=notes, advice=advice), round, view)
+            self._condemn(replace(finding, notes=notes, advice=advice), attempt, view)
         else:
-            self._condemn(finding, round, view)
+            self._condemn(finding, attempt, view)
 
     def _end_leftovers(self, finding: Finding, view: View) -> None:
-        origins = [holder.origin for holder in self._job.current.living() if holder.origin]
+        origins = [assignment.origin for assignment in self._job.current.living() if assignment.origin]
         if origins and origins[0].verdict is None:
             self._condemn(finding, origins[0], view)
         else:

@@ -4,11 +4,11 @@ import asyncio
 
 from watchdog.core.fmt import address_text
 from watchdog.core.mesh.members import MAX_MEMBERS
-from watchdog.core.mesh.wire import Address, Knock, Refused
-from watchdog.daemon.base.setup_problems import Troubles
+from watchdog.core.mesh.wire import Address, FindJob, Refused
+from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import clock
-from watchdog.daemon.control.job_controller import Job
-from watchdog.daemon.net.mesh_transport import COMPLAINTS, SHORTAGES, Mesh
+from watchdog.daemon.control.job_controller import JobController
+from watchdog.daemon.net.mesh_transport import COMPLAINTS, SHORTAGES, MeshTransport
 
 _FIRST_LOOK_S, _INTERVAL_S = 2, 5
 _TIMEOUT_S = 2
@@ -16,45 +16,45 @@ _MAX_KNOCKS = 8
 _HEARD_LATELY_S = 3
 
 
-async def keep_diagnosing(job: Job, mesh: Mesh, troubles: Troubles) -> None:
+async def keep_diagnosing(job: JobController, mesh: MeshTransport, problems: SetupProblems) -> None:
     await asyncio.sleep(_FIRST_LOOK_S)
     troubled: list[Address] = []
     while True:
         if job.gossip.members.refused:
-            troubles.note(
+            problems.note(
                 "members", f"mesh: job {job.context.name} has over {MAX_MEMBERS} nodes; the rest are unwatched"
             )
         doubtful = _doubtful(job)
         for address in set(troubled) - set(doubtful):
-            troubles.clear(address)
+            problems.clear(address)
         troubled = doubtful
         found = await asyncio.gather(*(_knock(job, mesh, address) for address in doubtful))
         for address, text in zip(doubtful, found, strict=True):
             if text is None or address not in _doubtful(job):
-                troubles.clear(address)
+                problems.clear(address)
             else:
-                troubles.note(address, f"mesh: {address_text(address)} {text}")
+                problems.note(address, f"mesh: {address_text(address)} {text}")
         await asyncio.sleep(_INTERVAL_S if doubtful else 1)
 
 
-def _doubtful(job: Job) -> list[Address]:
+def _doubtful(job: JobController) -> list[Address]:
     gossip, members = job.gossip, job.gossip.members
     if job.context.current.verdict is not None or not members.me.running:
         return []
-    unanswering = [members.cards[each] for each in job.context.unanswering if each in members.cards]
+    unanswering = [members.by_id[each] for each in job.context.unanswering if each in members.by_id]
     found = [card.address for card in unanswering if card.present]
     if gossip.incomplete:
         heard = {card.address for card in members.present()}
-        away = [card.address for card in members.cards.values() if card.slots and not card.present]
+        away = [card.address for card in members.by_id.values() if card.ranks and not card.present]
         seeds = [each for each in gossip.seeds if each[1] not in job.context.mesh.ports[1:]]  # Most are rightly closed.
         found += [address for address in (*away, *seeds) if address not in heard]
     return list(dict.fromkeys(found))[:_MAX_KNOCKS]
 
 
-async def _knock(job: Job, mesh: Mesh, address: Address) -> str | None:
+async def _knock(job: JobController, mesh: MeshTransport, address: Address) -> str | None:
     gossip, port = job.gossip, address[1]
     try:
-        request = Knock("", gossip.id, "", gossip.job, gossip.hosts)
+        request = FindJob("", gossip.id, "", gossip.job, gossip.hosts)
         member = await asyncio.wait_for(mesh.exchange(address, request, str), _TIMEOUT_S)
     except Refused as refusal:
         return f"is refused: {COMPLAINTS.get(str(refusal), 'it is not a meshdog daemon; correct the address')}"
@@ -69,12 +69,12 @@ async def _knock(job: Job, mesh: Mesh, address: Address) -> str | None:
     if member is None or member == gossip.id or _gossips(job, address):
         return None
     await asyncio.sleep(_HEARD_LATELY_S)  # Its first rank may only just have come.
-    card = gossip.members.cards.get(member)
+    card = gossip.members.by_id.get(member)
     if card is not None and card.present:
         return None
     return f"has the job and answers over TCP, but its UDP port {port} is blocked, or ours; open both"
 
 
-def _gossips(job: Job, address: Address) -> bool:
-    links = (job.gossip.links.get(card.id) for card in job.gossip.members.present() if card.address == address)
+def _gossips(job: JobController, address: Address) -> bool:
+    links = (job.gossip.peers.get(card.id) for card in job.gossip.members.present() if card.address == address)
     return any(link is not None and clock() - link.heard_at < _TIMEOUT_S / 2 for link in links)

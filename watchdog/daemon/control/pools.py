@@ -8,12 +8,12 @@ import contextlib
 import math
 from collections.abc import Collection, Iterable
 
-from collectors.families import Family
+from collectors.families import ProcessTree
 from collectors.processes import read_usage
 from watchdog.core.processes.rank_assignment import is_pool_idle
 from watchdog.core.progress.meters import WorkMeter
 from watchdog.core.samples import Usage
-from watchdog.daemon.control.job_controller import Job
+from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.ranks.rank import Host, Rank
 
 _READINGS_PER_STALL, _LONGEST_INTERVAL_S = 16, 5
@@ -23,8 +23,8 @@ class _Pool:
     """A quiet worker's parent, and all else that the parent has started."""
 
     def __init__(self, worker: Rank, host: Host, now: float) -> None:
-        self.worker, self._seated = worker, host.seated
-        self._family = Family(worker.parent or worker.ancestors[0], host.processes, host.seated)
+        self.worker, self._seated = worker, host.rank_processes
+        self._family = ProcessTree(worker.parent or worker.ancestors[0], host.processes, host.rank_processes)
         self._unwatched = WorkMeter()
         self._unwatched.worked_at = self.read_at = now
         self._usage: Usage | None = None
@@ -55,9 +55,9 @@ class _Pool:
 class Pools:
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._pools: dict[Job, _Pool] = {}
+        self._pools: dict[JobController, _Pool] = {}
 
-    def tick(self, jobs: Collection[Job], now: float) -> None:
+    def tick(self, jobs: Collection[JobController], now: float) -> None:
         quiet = {job: worker for job in jobs if (worker := _quiet_worker(job, now)) is not None}
         for job in self._pools.keys() - quiet.keys():
             _note(job, self._pools.pop(job).worker, False, now)
@@ -69,18 +69,18 @@ class Pools:
                 _note(job, worker, pool.is_idle((r for each in sound for r in each.context.ranks.values()), now), now)
 
 
-def _quiet_worker(job: Job, now: float) -> Rank | None:
-    round = job.context.current
-    for rank in job.context.ranks_of(round) if job.context.key.world_size == 1 else ():
+def _quiet_worker(job: JobController, now: float) -> Rank | None:
+    attempt = job.context.current
+    for rank in job.context.ranks_of(attempt) if job.context.key.world_size == 1 else ():
         heartbeat, limits = rank.timers.heartbeat, rank.limits
         is_in_a_task = heartbeat.may_have_a_task or (rank.may_be_needed and not heartbeat.between_tasks)
-        is_quiet = now - rank.timers.progress_at > min(limits.stall, limits.busy) / 8 or round.verdict is not None
+        is_quiet = now - rank.timers.progress_at > min(limits.stall, limits.busy) / 8 or attempt.verdict is not None
         if rank.alive and is_in_a_task and is_quiet and rank.ancestors:
             return rank
     return None
 
 
-def _note(job: Job, worker: Rank, is_idle: bool, now: float) -> None:
+def _note(job: JobController, worker: Rank, is_idle: bool, now: float) -> None:
     if is_idle != (worker.pool_idle_since is not None):
         worker.pool_idle_since = now if is_idle else None
         job.context.update_settings()

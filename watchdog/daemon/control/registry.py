@@ -13,19 +13,19 @@ from collectors.processes import Process
 from watchdog.common.shm_layout import PROTOCOL
 from watchdog.core.fmt import printable
 from watchdog.core.limits import MAX_WORLD_SIZE
-from watchdog.core.mesh.attempts import Holder
+from watchdog.core.mesh.attempts import Assignment
 from watchdog.core.mesh.gossip import JobGossip
 from watchdog.core.processes import rank_assignment
 from watchdog.core.processes.rank_assignment import Candidate
-from watchdog.daemon.base.setup_problems import Troubles
+from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.config.settings import Settings, job_settings, wants_ras
 from watchdog.daemon.control.discovery import Discovery
-from watchdog.daemon.control.job_controller import Job
+from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.control.pools import Pools
 from watchdog.daemon.incidents.store import Store
-from watchdog.daemon.job.job import Alerter, JobContext
-from watchdog.daemon.net.hosts import JobKey, job_key, job_name
-from watchdog.daemon.net.mesh_transport import Mesh
+from watchdog.daemon.job.job import Alerter, Job
+from watchdog.daemon.job.job_key import JobKey, job_key, job_name
+from watchdog.daemon.net.mesh_transport import MeshTransport
 from watchdog.daemon.net.unix_messages import Hello, Identity
 from watchdog.daemon.net.unix_server import Connection
 from watchdog.daemon.ranks.rank import Host, Rank
@@ -38,31 +38,37 @@ _CANCELLED_FOR_S = 600  # A job that runs on for longer has taken the signal for
 
 
 @dataclass
-class Entry:
+class Registration:
     rank: Rank
     identity: Identity | None = None  # As last acted on.
     claim: tuple[JobKey, int] | None = None
-    job: Job | None = None
+    job: JobController | None = None
     had_beaten: bool = False  # When its claim was last worked out.
     was_launcher: bool = False
     was_helper: bool = False
 
 
-class Roster:
+class Registry:
     def __init__(
-        self, settings: Settings, mesh: Mesh, store: Store, discovery: Discovery, host: Host, troubles: Troubles
+        self,
+        settings: Settings,
+        mesh: MeshTransport,
+        store: Store,
+        discovery: Discovery,
+        host: Host,
+        problems: SetupProblems,
     ) -> None:
         self.alert: Alerter = lambda incident, line: None
-        self.jobs: dict[JobKey, Job] = {}
+        self.jobs: dict[JobKey, JobController] = {}
         self._settings, self._mesh, self._store, self._discovery = settings, mesh, store, discovery
-        self.host, self._troubles = host, troubles
+        self.host, self._problems = host, problems
         self.internal_errors = 0
-        self.failing_since: dict[Job, float] = {}  # The jobs whose every tick has raised, since that time.
+        self.failing_since: dict[JobController, float] = {}  # The jobs whose every tick has raised, since that time.
         self._cancelled_until = -math.inf
-        self._entries: dict[Process, Entry] = {}
+        self._entries: dict[Process, Registration] = {}
         self._pools = Pools(host)
         # A sidecar is a rank's descendant if that rank adopts orphans.
-        host.seated.update(filter(None, [processes.find(os.getpid())]))
+        host.rank_processes.update(filter(None, [processes.find(os.getpid())]))
 
     @property
     def has_processes(self) -> bool:
@@ -88,7 +94,7 @@ class Roster:
             for fd in fds:
                 os.close(fd)
 
-    def _admit(self, connection: Connection, hello: Hello, fds: list[int]) -> Entry:
+    def _admit(self, connection: Connection, hello: Hello, fds: list[int]) -> Registration:
         """The descriptors that the rank keeps are taken out of `fds`."""
         process = _sender(connection, hello, fds[0])
         if (entry := self._entries.get(process)) is not None and entry.rank.alive and entry.rank.owns(fds[0]):
@@ -102,27 +108,27 @@ class Roster:
         entry.rank.sample(time.monotonic())
         return entry
 
-    def _add(self, rank: Rank) -> Entry:
+    def _add(self, rank: Rank) -> Registration:
         if (earlier := self._entries.get(rank.process)) is not None:
             self._forget(earlier)
-        entry = self._entries[rank.process] = Entry(rank)
+        entry = self._entries[rank.process] = Registration(rank)
         rank.on_change = lambda: self._changed(entry)
         return entry
 
-    def adopt(self, rank: Rank) -> Job | None:
+    def adopt(self, rank: Rank) -> JobController | None:
         """Watch a rank that an earlier run of the daemon knew, and return its job."""
         self._changed(entry := self._add(rank))
         return entry.job
 
     def _note_failed_read(self, error: OSError) -> None:
-        self._troubles.note("ranks", f"cannot read a rank's process: {error.strerror}; {_FAILED_READ}")
+        self._problems.note("ranks", f"cannot read a rank's process: {error.strerror}; {_FAILED_READ}")
 
     def _crowding(self, connection: Connection) -> str | None:
         ranks = (entry.rank for entry in self._entries.values())
         others = sum(rank.uid == connection.uid and rank.process.pid != connection.pid for rank in ranks)
         return f"its user has {MAX_RANKS_PER_USER} others on this node" if others >= MAX_RANKS_PER_USER else None
 
-    def _changed(self, entry: Entry) -> None:
+    def _changed(self, entry: Registration) -> None:
         try:
             self._place(entry)
         except OSError as error:  # The next tick tries again.
@@ -161,7 +167,7 @@ class Roster:
                 if (released := self._entries.get(rank.process)) is not None and released.rank is rank:
                     self._forget(released)
 
-    def _tick_job(self, job: Job) -> None:
+    def _tick_job(self, job: JobController) -> None:
         try:
             job.tick()
         except Exception:  # One job must not take the others' watchdog with it.
@@ -169,10 +175,10 @@ class Roster:
             if job not in self.failing_since:
                 log.exception("internal error in job %s", job.context.name)
             self.failing_since.setdefault(job, time.monotonic())
-            self._troubles.note(job, f"job {job.context.name} is not judged: an internal error repeats; see the log")
+            self._problems.note(job, f"job {job.context.name} is not judged: an internal error repeats; see the log")
         else:
             if self.failing_since.pop(job, None) is not None:
-                self._troubles.clear(job)
+                self._problems.clear(job)
 
     def _find_parents(self, now: float) -> None:
         live = [entry for entry in self._entries.values() if entry.rank.alive]
@@ -182,7 +188,7 @@ class Roster:
         for process in jobs:
             self._entries[process].rank.timers.note_parent(process in found, now)
 
-    def _tend(self, entry: Entry, now: float) -> None:
+    def _tend(self, entry: Registration, now: float) -> None:
         if entry.job is None:
             entry.rank.sample(now)
         if entry.job is None or entry.identity != entry.rank.identity:
@@ -190,32 +196,32 @@ class Roster:
         if entry.rank.has_lost_its_hook() or (entry.job is None and not entry.rank.alive):
             self._forget(entry)
 
-    def _forget(self, entry: Entry) -> None:
+    def _forget(self, entry: Registration) -> None:
         self._unseat(entry)
         self._entries.pop(entry.rank.process, None)
         entry.rank.close()
 
-    def _unseat(self, entry: Entry) -> None:
+    def _unseat(self, entry: Registration) -> None:
         if entry.job is not None:
             entry.job.withdraw(entry.rank)
-            self.host.seated.discard(entry.rank.process)
+            self.host.rank_processes.discard(entry.rank.process)
             entry.job = None
 
-    def _elders(self, rank: Rank) -> list[Entry]:
+    def _elders(self, rank: Rank) -> list[Registration]:
         return [self._entries[each] for each in rank.ancestors if each in self._entries]
 
-    def _place(self, entry: Entry) -> None:
+    def _place(self, entry: Registration) -> None:
         rank = entry.rank
         has_begun_to_beat = entry.job is None and not entry.had_beaten and rank.timers.heartbeat.beats
-        if (entry.identity != rank.identity or has_begun_to_beat) and not (entry.job and rank.holder.condemned):
+        if (entry.identity != rank.identity or has_begun_to_beat) and not (entry.job and rank.assignment.condemned):
             self._identify(entry)
         if entry.job is None and entry.claim is not None and self._deserves_seat(entry):
             key, slot = entry.claim
             job = self.jobs.get(key) or self._new_job(key, rank)
-            rank.holder = Holder(slot, rank.holder.started_at)
-            if job.seat(rank):
+            rank.assignment = Assignment(slot, rank.assignment.started_at)
+            if job.assign(rank):
                 entry.job = job
-                self.host.seated.add(rank.process)
+                self.host.rank_processes.add(rank.process)
                 for elder in self._elders(rank):
                     if rank_assignment.is_only_a_launcher(_candidate(elder)):
                         self._unseat(elder)
@@ -239,7 +245,7 @@ class Roster:
         for warning in warnings:
             rank.warn_once(warning)
 
-    def _identify(self, entry: Entry) -> None:
+    def _identify(self, entry: Registration) -> None:
         rank, identity = entry.rank, entry.rank.identity
         self._apply_settings(rank)
         elders = [elder for elder in self._elders(rank) if elder.rank.uid == rank.uid]
@@ -263,7 +269,7 @@ class Roster:
         elif entry.job is not None:
             entry.job.context.update_settings()
 
-    def _deserves_seat(self, entry: Entry) -> bool:
+    def _deserves_seat(self, entry: Registration) -> bool:
         rivals = (other for other in self._entries.values() if other is not entry and other.claim == entry.claim)
         has_live_ancestor = any(elder.rank.alive for elder in self._elders(entry.rank))
         choice = rank_assignment.choose(_candidate(entry), map(_candidate, rivals), has_live_ancestor)
@@ -272,18 +278,18 @@ class Roster:
             self._unseat(other)
         return choice.is_rank
 
-    def _new_job(self, key: JobKey, rank: Rank) -> Job:
+    def _new_job(self, key: JobKey, rank: Rank) -> JobController:
         gossip = JobGossip(key.label, key.world_size, self.host.node, random.SystemRandom(), time.monotonic())
         name = job_name(rank.identity, rank.process)
-        context = JobContext(key, name, gossip, self.host, self._mesh, self._store, rank.limits, self.alert)
+        context = Job(key, name, gossip, self.host, self._mesh, self._store, rank.limits, self.alert)
         context.scheduler_job = printable(rank.identity.scheduler_job or rank.identity.scheduler, 200)
-        self._discovery.introduce(job := Job(context), rank.identity.peers)
+        self._discovery.introduce(job := JobController(context), rank.identity.peers)
         self.jobs[key] = job
         log.info("watching job %s of uid %d, with world size %d", name, key.uid, key.world_size)
         return job
 
 
-def _is_awaited(child: Entry, now: float) -> bool:
+def _is_awaited(child: Registration, now: float) -> bool:
     rank = child.rank
     is_alone = child.claim is not None and child.claim[0].world_size == 1
     may_be_a_trial = is_alone and not rank.timers.heartbeat.phase_changes
@@ -291,7 +297,7 @@ def _is_awaited(child: Entry, now: float) -> bool:
     return rank_assignment.keeps_its_parent_waiting(report, child.job is not None, may_be_a_trial, rank.limits)
 
 
-def _candidate(entry: Entry) -> Candidate:
+def _candidate(entry: Registration) -> Candidate:
     rank = entry.rank
     return Candidate(
         rank.process,

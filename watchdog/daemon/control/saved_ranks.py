@@ -19,7 +19,7 @@ from collectors.processes import Process
 from watchdog.core.progress.rank_timers import SavedTimers
 from watchdog.daemon.base.files import write_whole
 from watchdog.daemon.base.tasks import in_thread
-from watchdog.daemon.control.registry import Roster
+from watchdog.daemon.control.registry import Registry
 from watchdog.daemon.net.hosts import machine
 from watchdog.daemon.net.unix_messages import Hello
 from watchdog.daemon.ranks.rank import Rank
@@ -45,8 +45,8 @@ class SavedRanks(Struct, frozen=True):
 
 
 class RankSaver:
-    def __init__(self, socket_path: str, roster: Roster) -> None:
-        self._path, self._roster = f"{socket_path}.ranks", roster
+    def __init__(self, socket_path: str, registry: Registry) -> None:
+        self._path, self._registry = f"{socket_path}.ranks", registry
         self._written: tuple[SavedRank, ...] | None = None
 
     def restore(self) -> None:
@@ -77,10 +77,10 @@ class RankSaver:
                 unless_adopted.callback(os.close, fds[-1])
             if not (process.is_alive() and process.belongs_to(saved.uid)):
                 return
-            rank = Rank(process, saved.uid, hello, fds, self._roster.host)
+            rank = Rank(process, saved.uid, hello, fds, self._registry.host)
             unless_adopted.pop_all()
         rank.sample(now := time.monotonic())
-        job = self._roster.adopt(rank)
+        job = self._registry.adopt(rank)
         if job is not None and saved.paused_until > max(now, job.gossip.paused_until + 1):
             job.gossip.pause(saved.paused_until - now, now)
         if saved.timers is not None:
@@ -96,7 +96,7 @@ class RankSaver:
         now = time.monotonic()
         ranks = tuple(
             _saved(rank, job.gossip.paused_until, now)
-            for job in self._roster.jobs.values()
+            for job in self._registry.jobs.values()
             for rank in job.context.ranks.values()
             if rank.alive
         )

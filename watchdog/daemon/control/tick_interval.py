@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from watchdog.core.mesh.failure_detector import PROBE_INTERVAL_S
-from watchdog.daemon.control.job_controller import Job
+from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.ranks.rank import Rank
 
 TICK_S = 0.1
@@ -12,7 +12,7 @@ _PATIENT_S = 5  # Beside a shorter timeout, a slow tick would count.
 _MOVED_WITHIN_S = 1.5 * _CALM_TICK_S
 
 
-def _is_calm(job: Job, now: float) -> bool:
+def _is_calm(job: JobController, now: float) -> bool:
     """Every rank here moves, every node answers, and nothing could end the job soon."""
     context, gossip = job.context, job.gossip
     if context.current.verdict or gossip.incomplete or gossip.detector.is_uneasy or context.shortest_s() < _PATIENT_S:
@@ -21,11 +21,11 @@ def _is_calm(job: Job, now: float) -> bool:
 
 
 def _trains(rank: Rank, now: float) -> bool:
-    settled = rank.tells_its_exit and rank.timers.step_s > 0 and rank.holder.origin is None
+    settled = rank.tells_its_exit and rank.timers.step_s > 0 and rank.assignment.origin is None
     return settled and now - rank.timers.moved_at < _MOVED_WITHIN_S
 
 
-def next_tick_s(jobs: Collection[Job], now: float) -> float:
+def next_tick_s(jobs: Collection[JobController], now: float) -> float:
     """The jobs are told, so that they do not take a slow tick for a stall of the daemon."""
     rest_s = _CALM_TICK_S if jobs and all(_is_calm(job, now) for job in jobs) else TICK_S
     for job in jobs:

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 _RETRY_S = {"absent": 300, "failed": 60}
 
 
-class Collectors:
+class CollectorRunner:
     def __init__(self) -> None:
         self.states: dict[str, CollectorState] = {}
         self._wake: dict[str, asyncio.Event] = {}

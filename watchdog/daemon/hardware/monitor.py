@@ -12,13 +12,13 @@ from msgspec.structs import replace
 from collectors import fabric
 from collectors.kernel_log import KernelLog
 from collectors.nvml import Nvml
-from watchdog.core.hardware import Absent, CollectorState, Concern, Gpu, Hardware, Link, Severity, XidEvent
-from watchdog.core.health.fault_log import Ledger
+from watchdog.core.hardware import Absent, CollectorState, Fault, Gpu, Hardware, IbPort, Severity, XidEvent
+from watchdog.core.health.fault_log import FaultLog
 from watchdog.core.health.gpus import SILENT_ADVICE, GpuHealth
-from watchdog.core.health.ib_ports import LinkHealth
+from watchdog.core.health.ib_ports import IbPortHealth
 from watchdog.daemon.base.tasks import in_thread, until
 from watchdog.daemon.config.settings import Settings
-from watchdog.daemon.hardware.collector_runner import Collectors
+from watchdog.daemon.hardware.collector_runner import CollectorRunner
 
 _HOST_PID_NAMESPACE = 0xEFFFFFFC
 _KERNEL_LOG_S, _ADDRESSES_S = 0.5, 30
@@ -28,10 +28,10 @@ _RELEASE_S = 5
 _MAX_CONCERNS_TOLD = 16
 
 
-class Monitor:
+class HardwareMonitor:
     def __init__(self, settings: Settings) -> None:
-        self.collectors, self.ledger = Collectors(), Ledger()
-        self.health = GpuHealth(self.ledger)
+        self.collectors, self.fault_log = CollectorRunner(), FaultLog()
+        self.health = GpuHealth(self.fault_log)
         self.latest: dict[int, Gpu] = {}
         self.read_at: dict[int, float] = {}
         self.sees_host_pids = _sees_host_pids()
@@ -41,8 +41,8 @@ class Monitor:
         self._nvml = Nvml(self._take_gpu, self._take_xid)
         self._well_at = time.monotonic()
         self._released: asyncio.TimerHandle | None = None  # It opens the GPUs again.
-        self._link_health = LinkHealth(self.ledger)
-        self._links: tuple[list[Link], float] = ([], 0)
+        self._link_health = IbPortHealth(self.fault_log)
+        self._links: tuple[list[IbPort], float] = ([], 0)
         self._addresses: list[tuple[str, str]] = []
 
     async def run(self) -> None:
@@ -109,8 +109,8 @@ class Monitor:
             if gpu.is_stale:
                 self.health.read(gpu, now)
         unstarted = not gpus and overdue_s >= self.timeout_s * _START_PATIENCE
-        silence = Concern("gpu", Severity.SILENCE, "NVML hangs as it starts", SILENT_ADVICE) if unstarted else None
-        self.ledger.holds("nvml", silence, -math.inf, now)
+        silence = Fault("gpu", Severity.SILENCE, "NVML hangs as it starts", SILENT_ADVICE) if unstarted else None
+        self.fault_log.holds("nvml", silence, -math.inf, now)
         return overdue_s
 
     def _take_gpu(self, gpu: Gpu) -> None:
@@ -139,15 +139,15 @@ class Monitor:
         found = self._nvml.gpus(now, self.timeout_s)
         return [gpu for gpu in found if gpu.uuid or any(each.state != "unsupported" for each in gpu.readings.values())]
 
-    def links(self, now: float) -> list[Link]:
+    def links(self, now: float) -> list[IbPort]:
         return [replace(link, age_s=now - self._links[1]) for link in self._links[0]]
 
     def report(self, now: float, brief: bool = False) -> Hardware:
-        concerns = tuple(self.ledger.concerns(now)[:_MAX_CONCERNS_TOLD])
+        faults = tuple(self.fault_log.faults(now)[:_MAX_CONCERNS_TOLD])
         if brief:
-            return Hardware(tuple(each for each in concerns if each.warns)[:2])
+            return Hardware(tuple(each for each in faults if each.warns)[:2])
         states = tuple(self.collectors.states.values())
-        return Hardware(concerns, tuple(self.gpus(now)), tuple(self.links(now)), tuple(self._addresses), states)
+        return Hardware(faults, tuple(self.gpus(now)), tuple(self.links(now)), tuple(self._addresses), states)
 
 
 def _sees_host_pids() -> bool:

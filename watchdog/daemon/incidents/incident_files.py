@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from watchdog.core.report.evidence import Evidence
 from watchdog.core.verdicts import Culprit, Finding
@@ -44,7 +44,9 @@ class Incident(Struct, frozen=True, kw_only=True):
     aliases: tuple[str, ...] = ()  # Ids that it was given before the nodes agreed.
     severity: str = ""  # Empty in those that were stored before there were alerts.
     scheduler_job: str = ""
-    aftermath: tuple[str, ...] = ()  # Of the kill on this node: interrupted phases, survivors, GPU memory.
+    kill_notes: tuple[str, ...] = field(
+        name="aftermath", default=()
+    )  # Of the kill on this node: interrupted phases, survivors, GPU memory.
     evidence: Evidence | None = None
 
     def shown(self, private: bool = True, evidence: bool = False) -> dict[str, Any]:

@@ -12,10 +12,10 @@ from functools import partial
 from msgspec.structs import replace
 
 from watchdog.common import sockets
+from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.base.files import check_writable
 from watchdog.daemon.base.tasks import in_thread, spawn, until
 from watchdog.daemon.config.paths import incident_folder
-from watchdog.daemon.config.settings import ConfigError
 from watchdog.daemon.incidents import incident_files
 from watchdog.daemon.incidents.incident_files import Incident
 

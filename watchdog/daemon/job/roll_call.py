@@ -10,19 +10,19 @@ from msgspec.structs import replace
 
 from watchdog.core.hardware import GpuUse
 from watchdog.core.mesh import roll_call_plan
-from watchdog.core.mesh.attempts import Round
-from watchdog.core.mesh.wire import Card, Purpose, Request, RollCall, Standing
+from watchdog.core.mesh.attempts import LocalAttempt
+from watchdog.core.mesh.wire import Member, MemberState, Purpose, Request, RollCall
 from watchdog.core.rules.absences import SILENT_S
 from watchdog.core.samples import RankReport
 from watchdog.core.view import NodeReport, View
 from watchdog.daemon.base.tasks import clock, may_fail, until
 from watchdog.daemon.job import handoff, silent_nodes
-from watchdog.daemon.job.job import JobContext
+from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks.rank import Rank
 
 T = TypeVar("T")
 _SNAPSHOT_S = {Purpose.STATUS: 0.1, Purpose.JUDGE: 0.4, Purpose.STACKS: 1.0}
-_STACKS_S = {Purpose.STACKS: 3.0, Purpose.AUTOPSY: 0.5}
+_STACKS_S = {Purpose.STACKS: 3.0, Purpose.STACKS_BY_SIGNAL: 0.5}
 _NETWORK_S = {Purpose.STATUS: 0.15}
 _STALLED_S = 2.0
 _OPEN_CALLS = 512
@@ -34,7 +34,7 @@ _STALE_S = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
-class Roll:
+class RollCallResult:
     view: View
     newly_silent: bool  # A node has only just stopped answering, so the judge would not yet count it as gone.
     alarms: set[tuple[str, ...]]  # The sets of warnings that the other nodes hold open.
@@ -43,8 +43,8 @@ class Roll:
     failed_here: bool = False  # Ranks are unseen, and this daemon's own shortage may be why.
 
 
-async def answer_roll(job: JobContext, round: Round, purpose: Purpose, urgent: bool = False) -> NodeReport:
-    ranks = job.ranks_of(round)
+async def answer_roll(job: Job, attempt: LocalAttempt, purpose: Purpose, urgent: bool = False) -> NodeReport:
+    ranks = job.ranks_of(attempt)
     now = clock()
     # A full dump of collectives holds the GIL, so only a rank that has stood still is asked for one.
     stalled_s = min(job.shortest_s() / 2, _STALLED_S)
@@ -54,7 +54,7 @@ async def answer_roll(job: JobContext, round: Round, purpose: Purpose, urgent: b
         await until(lambda: all(rank.has_answered() for rank in ranks), _SNAPSHOT_S[purpose])
     moving = all(rank.alive and clock() - rank.timers.progress_at < stalled_s for rank in ranks)
     survey = purpose is Purpose.JUDGE and moving and not urgent
-    report = job.report(round, brief=survey)
+    report = job.report(attempt, brief=survey)
     if survey:
         return replace(report, ranks=tuple(_surveyed(rank) for rank in report.ranks))
     if purpose is Purpose.STATUS or (purpose is Purpose.JUDGE and not urgent):
@@ -62,7 +62,7 @@ async def answer_roll(job: JobContext, round: Round, purpose: Purpose, urgent: b
     if purpose not in _STACKS_S or not ranks:
         return report
     timeout_s = _STACKS_S[purpose]
-    by_signal = purpose is Purpose.AUTOPSY and not (job.gossip.observe or round.observed)
+    by_signal = purpose is Purpose.STACKS_BY_SIGNAL and not (job.gossip.observe or attempt.observed)
 
     async def take_stacks(rank: Rank) -> None:
         with may_fail("take a rank's stacks"):
@@ -71,7 +71,7 @@ async def answer_roll(job: JobContext, round: Round, purpose: Purpose, urgent: b
     tasks = [asyncio.ensure_future(take_stacks(rank)) for rank in ranks]
     for late in (await asyncio.wait(tasks, timeout=timeout_s))[1]:
         late.cancel()
-    slots = {rank.holder.slot: rank for rank in ranks}
+    slots = {rank.assignment.rank: rank for rank in ranks}
     return replace(report, ranks=tuple(slots[r.rank].with_stacks(r) for r in report.ranks if r.rank in slots))
 
 
@@ -84,13 +84,13 @@ def _brief(rank: RankReport) -> RankReport:
 
 def _surveyed(rank: RankReport) -> RankReport:
     """Surveys are steady traffic, and of a GPU they need only what slows it."""
-    gpu = rank.gpu if rank.gpu is None or rank.gpu.bearing else GpuUse(throttled=rank.gpu.throttled)
+    gpu = rank.gpu if rank.gpu is None or rank.gpu.impact else GpuUse(throttled=rank.gpu.throttled)
     return replace(_brief(rank), counters=None, gpu=gpu)
 
 
 async def ask_all(
-    job: JobContext,
-    request: Callable[[Card], Request],
+    job: Job,
+    request: Callable[[Member], Request],
     kind: type[T],
     timeout_s: float,
     patience_s: float = 0,
@@ -101,8 +101,8 @@ async def ask_all(
     For up to `patience_s`, one that times out is asked again for as long as gossip says that it lives.
     """
     members = job.gossip.members
-    lost = [card for card in members.cards.values() if card.standing is Standing.LOST and card.slots]
-    cards = sorted(members.present(), key=lambda card: (card.standing, card.id)) + lost[:_MAX_LOST_CALLED]
+    lost = [card for card in members.by_id.values() if card.state is MemberState.LOST and card.ranks]
+    cards = sorted(members.present(), key=lambda card: (card.state, card.id)) + lost[:_MAX_LOST_CALLED]
     waiting = deque(card for card in cards if only is None or card.id in only)
     deadline = clock() + max(timeout_s + len(waiting) * _EXTRA_S_PER_NODE, patience_s)
     answers: dict[str, T] = {}
@@ -120,63 +120,68 @@ async def ask_all(
 
 
 async def call_others(
-    job: JobContext, round: Round, purpose: Purpose, urgent: bool = False, only: Container[str] | None = None
+    job: Job, attempt: LocalAttempt, purpose: Purpose, urgent: bool = False, only: Container[str] | None = None
 ) -> dict[str, NodeReport]:
     gossip = job.gossip
     timeout_s = _SNAPSHOT_S.get(purpose, 0) + _STACKS_S.get(purpose, 0) + _NETWORK_S.get(purpose, 0.6)
     # The latest to fall silent first.
-    doubted = [each for each in reversed(gossip.members.doubted_at) if gossip.members.cards[each].slots]
+    doubted = [each for each in reversed(gossip.members.doubted_at) if gossip.members.by_id[each].ranks]
     fresh = [each for each in job.unanswering if each not in gossip.members.doubted_at]
     missing = tuple(dict.fromkeys(doubted[: _MAX_MISSING // 2] + fresh + doubted))[:_MAX_MISSING]
 
-    def request(card: Card) -> RollCall:
-        return RollCall(card.id, gossip.id, gossip.name_for(card.id, round), purpose, urgent, missing)
+    def request(card: Member) -> RollCall:
+        return RollCall(card.id, gossip.id, gossip.name_for(card.id, attempt), purpose, urgent, missing)
 
     patience_s = _PATIENCE_S if purpose is Purpose.JUDGE and only is None else 0
     return await ask_all(job, request, NodeReport, timeout_s, patience_s, only)
 
 
 async def call_roll(
-    job: JobContext,
+    job: Job,
     purpose: Purpose,
     urgent: bool = False,
     sample: Callable[[], object] = lambda: None,
-    earlier: Roll | None = None,
-) -> Roll:
+    earlier: RollCallResult | None = None,
+) -> RollCallResult:
     """Ask every node about its ranks. `sample` reads the ranks here once the others have answered.
 
     With `earlier`, only the nodes that answered that call are asked, to bring it up to date.
     """
-    round, gossip, began = job.current, job.gossip, clock()
+    attempt, gossip, began = job.current, job.gossip, clock()
     here, others, _ = await asyncio.gather(
-        answer_roll(job, round, purpose, urgent),
-        call_others(job, round, purpose, urgent, earlier.answers if earlier else None),
+        answer_roll(job, attempt, purpose, urgent),
+        call_others(job, attempt, purpose, urgent, earlier.answers if earlier else None),
         silent_nodes.ask_kernels(job) if purpose is Purpose.JUDGE and earlier is None else asyncio.sleep(0),
     )
     others = earlier.answers | others if earlier else others
     if purpose in (Purpose.STATUS, Purpose.JUDGE):
         sample()
-        here = job.report(round)  # Afresh: a rank here may have moved while a slow node answered.
+        here = job.report(attempt)  # Afresh: a rank here may have moved while a slow node answered.
     now, members = clock(), gossip.members
-    here = replace(here, ranks=(*handoff.inherited(job, round), *here.ranks))
+    here = replace(here, ranks=(*handoff.inherited(job, attempt), *here.ranks))
     view = view_of(job, [here, *others.values()])
-    unanswering = [card.id for card in members.cards.values() if card.slots and card.id not in others]
+    unanswering = [card.id for card in members.by_id.values() if card.ranks and card.id not in others]
     # One missed call proves little, and nobody has been asked for that node's last word.
     silent = tuple(each for each in unanswering if each in job.unanswering or each in members.doubted_at)
     if purpose is Purpose.JUDGE and earlier is None:
         job.unanswering = dict.fromkeys(unanswering)
         for member in unanswering:
             gossip.detector.probe(member, now)
-    words = [*gossip.links.last_words(silent, now), *(word for each in others.values() for word in each.last_words)]
+    words = [
+        *gossip.peers.last_statuses(silent, now),
+        *(word for each in others.values() for word in each.last_statuses),
+    ]
     checks = [*silent_nodes.check(job, silent), *(check for each in others.values() for check in each.checks)]
-    failed_here = bool(view.unseen) and job.mesh.contacts.failed_here_at >= began
+    failed_here = bool(view.unwatched) and job.mesh.contacts.failed_here_at >= began
     absences = () if failed_here else roll_call_plan.absences(view, members, silent, words, checks, now)
-    view = dataclasses.replace(view, absences=absences, has_advanced=round.advanced)
-    newly_silent = len(silent) < len(unanswering) or any(each.word and each.word.age_s <= SILENT_S for each in absences)
-    alarms = {report.alarms for report in others.values() if report.ranks}
-    is_stale = bool(others and view.unseen) and now - began > _STALE_S
-    return Roll(view, newly_silent, alarms, others, is_stale, failed_here)
+    view = dataclasses.replace(view, absences=absences, has_advanced=attempt.advanced)
+    newly_silent = len(silent) < len(unanswering) or any(
+        each.last_status and each.last_status.age_s <= SILENT_S for each in absences
+    )
+    alarms = {report.warning_ids for report in others.values() if report.ranks}
+    is_stale = bool(others and view.unwatched) and now - began > _STALE_S
+    return RollCallResult(view, newly_silent, alarms, others, is_stale, failed_here)
 
 
-def view_of(job: JobContext, reports: list[NodeReport]) -> View:
+def view_of(job: Job, reports: list[NodeReport]) -> View:
     return roll_call_plan.assemble(job.key.world_size, reports, job.limits, max(0, job.gossip.paused_until - clock()))

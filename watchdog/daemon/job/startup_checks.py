@@ -7,13 +7,13 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from collectors.traffic import shares_our_network
-from watchdog.core.mesh.wire import Address, Compare, Describe, Echo, Reach
+from watchdog.core.mesh.wire import Address, CompareRanks, DescribeNode, Echo, TryTargets
 from watchdog.core.startup import rank_conflicts
-from watchdog.core.startup.nccl_network import Facts
-from watchdog.core.startup.rank_conflicts import Claim
+from watchdog.core.startup.nccl_network import NodeFacts
+from watchdog.core.startup.rank_conflicts import RankClaim
 from watchdog.core.verdicts import Finding
 from watchdog.daemon.base.tasks import clock
-from watchdog.daemon.job.job import JobContext
+from watchdog.daemon.job.job import Job
 from watchdog.daemon.net import connectivity
 
 _FIRST_LOOK_S = 1.0
@@ -23,45 +23,45 @@ _ANSWER_AGAIN_S, _MAX_STRANGERS = 10, 4096
 _LABEL_WITHIN_BYTES = 64
 
 
-def _is_starting(job: JobContext) -> bool:
+def _is_starting(job: Job) -> bool:
     return not (job.current.advanced or job.gossip.trained) and job.current.verdict is None
 
 
-def _tell(job: JobContext, text: str) -> None:
+def _tell(job: Job, text: str) -> None:
     for rank in [rank for rank in job.ranks_of(job.current) if rank.alive][:1]:
         rank.warn_once(f"job {job.name}: {text}")
 
 
-def _own_claims(job: JobContext, now: float) -> tuple[Claim, ...]:
+def _own_claims(job: Job, now: float) -> tuple[RankClaim, ...]:
     seated = [rank for rank in job.ranks_of(job.current) if rank.alive]
     found = []
-    for member, ranks in ((job.gossip.id, seated), (f"{job.gossip.id}+", [r for r in job.doubles if r.alive])):
+    for member, ranks in ((job.gossip.id, seated), (f"{job.gossip.id}+", [r for r in job.duplicates if r.alive])):
         if ranks:
-            slots = tuple(sorted({rank.holder.slot for rank in ranks}))[: rank_conflicts.MAX_RANKS]
-            age_s = now - max(rank.holder.started_at for rank in ranks)
-            found.append(Claim(member, job.host.node, job.key.world_size, slots, age_s))
+            slots = tuple(sorted({rank.assignment.rank for rank in ranks}))[: rank_conflicts.MAX_RANKS]
+            age_s = now - max(rank.assignment.started_at for rank in ranks)
+            found.append(RankClaim(member, job.host.node, job.key.world_size, slots, age_s))
     return tuple(found)
 
 
-def compare(job: JobContext, theirs: Collection[Claim]) -> list[str]:
+def compare(job: Job, theirs: Collection[RankClaim]) -> list[str]:
     now = clock()
     if not _is_starting(job):
         return []
     for claim in (*_own_claims(job, now), *theirs):
         job.claims.note(claim, now)
     for conflict in job.claims.conflicts:
-        _tell(job, f"{conflict}. {rank_conflicts.MEND}")
+        _tell(job, f"{conflict}. {rank_conflicts.FIX}")
     return list(job.claims.conflicts)
 
 
-async def keep_comparing(job: JobContext) -> None:
+async def keep_comparing(job: Job) -> None:
     """Such ranks never meet in gossip, so they are compared at the rendezvous host, ever more seldom."""
     pause_s = _FIRST_LOOK_S + job.key.world_size * _S_PER_RANK
-    while job.key.kin:
+    while job.key.label_without_size:
         await asyncio.sleep(pause_s * job.gossip.rng.uniform(0.7, 1.3))
         pause_s = min(pause_s * 1.5, 300)
         if _is_starting(job) and (own := _own_claims(job, clock())):
-            request = Compare("", job.gossip.id, "", job.key.kin, job.gossip.hosts, own)
+            request = CompareRanks("", job.gossip.id, "", job.key.label_without_size, job.gossip.hosts, own)
             ours = ("127.0.0.1", job.mesh.address[1]) if job.mesh.listens_everywhere else job.mesh.address
             calls = (job.mesh.call(each, request, list[str], 2) for each in (ours, *job.gossip.seeds[:_MAX_SEEDS]))
             for conflict in (each for answer in await asyncio.gather(*calls) for each in answer or ()):
@@ -69,23 +69,23 @@ async def keep_comparing(job: JobContext) -> None:
             compare(job, ())
 
 
-def notice_other_key(job: JobContext, packet: bytes, address: Address) -> None:
+def notice_other_key(job: Job, packet: bytes, address: Address) -> None:
     """The job's label is in the clear. An answer under our own key lets the sender see the same."""
     if job.gossip.job.encode() not in packet[:_LABEL_WITHIN_BYTES] or not job.gossip.incomplete:
         return
-    if not job.strangers:
+    if not job.other_keys:
         _tell(
             job,
             f"its daemon at {address[0]} has another key than the one on {job.host.node}, so neither sees the other's"
             " ranks. Give every node the same MESHDOG_KEY, or the same key file.",
         )
-    if clock() - job.strangers.get(address, -math.inf) > _ANSWER_AGAIN_S and len(job.strangers) < _MAX_STRANGERS:
-        job.strangers[address] = clock()
+    if clock() - job.other_keys.get(address, -math.inf) > _ANSWER_AGAIN_S and len(job.other_keys) < _MAX_STRANGERS:
+        job.other_keys[address] = clock()
         job.gossip.introduce_to(address, clock())
         job.send_gossip()
 
 
-async def _facts(job: JobContext) -> Facts:
+async def _facts(job: Job) -> NodeFacts:
     rank = next((rank for rank in job.ranks_of(job.current) if rank.alive), None)
     variables, versions = (rank.identity.variables, rank.identity.versions) if rank else ({}, {})
     own_network = rank is not None and shares_our_network(rank.process)
@@ -93,21 +93,21 @@ async def _facts(job: JobContext) -> Facts:
     return await connectivity.describe(job.mesh, job.gossip.id, job.host.node, variables, versions, conf, own_network)
 
 
-async def answer(job: JobContext, request: Describe | Reach | Echo) -> object:
-    if isinstance(request, Reach):
+async def answer(job: Job, request: DescribeNode | TryTargets | Echo) -> object:
+    if isinstance(request, TryTargets):
         return await connectivity.unreachable(job.mesh, job.gossip.id, request.targets)
-    return await _facts(job) if isinstance(request, Describe) else True
+    return await _facts(job) if isinstance(request, DescribeNode) else True
 
 
-async def explained(job: JobContext, finding: Finding) -> Finding:
+async def explained(job: Job, finding: Finding) -> Finding:
     """A `startup` finding, with what `meshdog doctor` would have said."""
-    notes, mends = [*job.claims.conflicts], [rank_conflicts.MEND] * bool(job.claims.conflicts)
-    if job.strangers:
-        notes.append(f"a daemon with this job but another key was heard from {next(iter(job.strangers))[0]}")
+    notes, fixes = [*job.claims.conflicts], [rank_conflicts.FIX] * bool(job.claims.conflicts)
+    if job.other_keys:
+        notes.append(f"a daemon with this job but another key was heard from {next(iter(job.other_keys))[0]}")
     others = {card.id: card.address for card in job.gossip.members.present() if card.running}
     for check in await connectivity.inspect(job.mesh, await _facts(job), others):
         if check.level == "problem" and len(notes) < 6:
             notes.append(f"on {check.node}, {check.text}" if check.node else check.text)
-            mends.append(check.mend)
-    advice = " ".join([*list(dict.fromkeys(mends))[:2], finding.advice])
+            fixes.append(check.fix)
+    advice = " ".join([*list(dict.fromkeys(fixes))[:2], finding.advice])
     return replace(finding, notes=(*notes, *finding.notes), advice=advice)

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from watchdog.core.hardware import Gpu, Link, is_healthy
+from watchdog.core.hardware import Gpu, IbPort, is_healthy
 from watchdog.core.health.gpus import THROTTLES, throttle_reasons
-from watchdog.daemon.control.registry import Roster
-from watchdog.daemon.hardware.monitor import Monitor
+from watchdog.daemon.control.registry import Registry
+from watchdog.daemon.hardware.monitor import HardwareMonitor
 
 _GPU = ["gpu", "uuid"]
 _GAUGES = {
@@ -38,8 +38,8 @@ _COUNTERS = {
 
 
 class HardwareMetrics(Collector):
-    def __init__(self, monitor: Monitor, roster: Roster) -> None:
-        self._monitor, self._roster = monitor, roster
+    def __init__(self, monitor: HardwareMonitor, registry: Registry) -> None:
+        self._monitor, self._registry = monitor, registry
 
     def collect(self) -> Iterator[Metric]:
         monitor, now = self._monitor, time.monotonic()
@@ -68,10 +68,10 @@ class HardwareMetrics(Collector):
         healthy = GaugeMetricFamily("meshdog_gpu_healthy", "Whether no warning or fault is open for it.", labels=_GPU)
         age = GaugeMetricFamily("meshdog_gpu_reading_age_seconds", "Time since NVML last answered.", labels=_GPU)
         throttled = GaugeMetricFamily("meshdog_gpu_throttled", "Whether this slows it.", labels=[*_GPU, "reason"])
-        concerns = self._monitor.ledger.concerns(now)
+        faults = self._monitor.fault_log.faults(now)
         for gpu in gpus:
             labels = [str(gpu.index), gpu.uuid]
-            healthy.add_metric(labels, is_healthy(gpu, concerns))
+            healthy.add_metric(labels, is_healthy(gpu, faults))
             age.add_metric(labels, gpu.age_s)
             for reason in THROTTLES.values() if gpu.value("throttle_reasons") is not None else ():
                 throttled.add_metric([*labels, reason.replace(" ", "_")], reason in throttle_reasons(gpu))
@@ -80,15 +80,15 @@ class HardwareMetrics(Collector):
     def _uses(self, gpus: list[Gpu]) -> Iterator[Metric]:
         info = GaugeMetricFamily("meshdog_gpu_info", "Its model and PCI address.", labels=[*_GPU, "model", "pci"])
         watched = GaugeMetricFamily("meshdog_gpu_watched", "Whether a watched rank uses it.", labels=_GPU)
-        ranks = (rank for job in self._roster.jobs.values() for rank in job.context.ranks.values() if rank.alive)
-        used = {uuid for rank in ranks for uuid in rank.tenancy.uuids}
+        ranks = (rank for job in self._registry.jobs.values() for rank in job.context.ranks.values() if rank.alive)
+        used = {uuid for rank in ranks for uuid in rank.gpus.uuids}
         for gpu in gpus:
             info.add_metric([str(gpu.index), gpu.uuid, gpu.name, gpu.pci], 1)
             watched.add_metric([str(gpu.index), gpu.uuid], gpu.uuid in used)
         yield from (info, watched)
 
 
-def _links(links: list[Link]) -> Iterator[Metric]:
+def _links(links: list[IbPort]) -> Iterator[Metric]:
     up = GaugeMetricFamily("meshdog_link_up", "Whether the InfiniBand or RoCE port is active.", labels=["link"])
     rate = GaugeMetricFamily("meshdog_link_rate_bytes_per_second", "The port's speed.", labels=["link"])
     events = CounterMetricFamily("meshdog_link_events", "Its errors and congestion.", labels=["link", "event"])

@@ -8,9 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from watchdog.core import fmt
-from watchdog.core.verdicts import Kind
-from watchdog.daemon.actions.ending import SETTLE_S
-from watchdog.daemon.control.registry import Roster
+from watchdog.core.verdicts import SETTLE_S, Kind
+from watchdog.daemon.control.registry import Registry
 from watchdog.daemon.incidents.incident_files import Incident
 from watchdog.daemon.incidents.store import Store
 from watchdog.daemon.metrics.jobs import JOB_WARNINGS, key_of
@@ -33,8 +32,8 @@ class _Recent:
 
 
 class IncidentMetrics(Collector):
-    def __init__(self, roster: Roster, store: Store) -> None:
-        self._roster, self._store = roster, store
+    def __init__(self, registry: Registry, store: Store) -> None:
+        self._registry, self._store = registry, store
         self._verdicts: dict[str, _Recent] = {}
         self._warnings: dict[str, _Recent] = {}
         store.listeners.append(self._note)
@@ -53,8 +52,8 @@ class IncidentMetrics(Collector):
     def _job_key(self, incident: Incident) -> str:
         """Found now, since the job may be gone by the next scrape."""
         wanted = (incident.job, incident.uid)
-        jobs = [job for key, job in self._roster.jobs.items() if (job.context.name, key.uid) == wanted]
-        own = [job for job in jobs if incident.id in job.alarms.ids or job.gossip.attempts.named(incident.id)]
+        jobs = [job for key, job in self._registry.jobs.items() if (job.context.name, key.uid) == wanted]
+        own = [job for job in jobs if incident.id in job.warnings.ids or job.gossip.attempts.named(incident.id)]
         return key_of((own or jobs)[0]) if jobs else ""
 
     def collect(self) -> Iterator[Metric]:

@@ -10,14 +10,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from watchdog.core.fmt import printable
-from watchdog.core.mesh.wire import Standing
+from watchdog.core.mesh.wire import MemberState
 from watchdog.core.report.evidence import MOVING_S, WORKED_S
 from watchdog.core.verdicts import Kind
 from watchdog.daemon.base.tasks import in_thread, spawn
-from watchdog.daemon.control.job_controller import Job
-from watchdog.daemon.control.registry import Roster
+from watchdog.daemon.control.job_controller import JobController
+from watchdog.daemon.control.registry import Registry
 from watchdog.daemon.control.shown_jobs import has_ended, shown_jobs
-from watchdog.daemon.metrics.stall_time import JobAccount, Losses
+from watchdog.daemon.metrics.stall_time import JobAccount, StallTime
 from watchdog.daemon.ranks.rank import Rank
 
 JOB_STATES = ("starting", "running", "stalled", "paused", "observed", "ending", "ended")
@@ -55,29 +55,29 @@ _FAMILIES = {
     "rank_gpu_info": ("A GPU that the rank uses.", (*_RANK, "uuid")),
 }
 
-Reading = tuple[str, tuple[str, ...], float]  # A family, the labels that follow the job's or the rank's, and a value.
+Series = tuple[str, tuple[str, ...], float]  # A family, the labels that follow the job's or the rank's, and a value.
 
 
-def key_of(job: Job) -> str:
+def key_of(job: JobController) -> str:
     return job.context.key.short(job.gossip.hosts)
 
 
 class JobMetrics(Collector):
-    def __init__(self, roster: Roster, losses: Losses) -> None:
-        self._roster, self._losses = roster, losses
+    def __init__(self, registry: Registry, losses: StallTime) -> None:
+        self._registry, self._losses = registry, losses
         self._owners = OwnerNames()
 
     def collect(self) -> Iterator[Metric]:
         now = time.monotonic()
         # By labels, since ranks here that spell the rendezvous differently are two jobs under one key.
         values: dict[str, dict[tuple[str, ...], float]] = {name: {} for name in _FAMILIES}
-        for job in shown_jobs(self._roster.jobs.values()):
+        for job in shown_jobs(self._registry.jobs.values()):
             labels, account = (job.context.name, key_of(job)), self._losses.jobs.get(job) or JobAccount()
             for name, more, value in (self._info(job), *_of_job(job, account, now)):
                 values[name].setdefault((*labels, *more), value)
             for rank in job.context.ranks_of(job.context.current):
                 for name, more, value in _of_rank(rank, account, now):
-                    values[name].setdefault((*labels, str(rank.holder.slot), *more), value)
+                    values[name].setdefault((*labels, str(rank.assignment.rank), *more), value)
         for name, (meaning, label_names) in _FAMILIES.items():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(f"meshdog_{name}", meaning, labels=label_names)
@@ -85,7 +85,7 @@ class JobMetrics(Collector):
                 family.add_metric(series, value)
             yield family
 
-    def _info(self, job: Job) -> Reading:
+    def _info(self, job: JobController) -> Series:
         uid, mode = job.context.key.uid, "observe" if job.gossip.observe else "enforce"
         return "job_info", (str(uid), self._owners.get(uid), job.context.scheduler_job, mode), 1
 
@@ -110,28 +110,28 @@ class OwnerNames:
             del self._names[uid]
 
 
-def _of_job(job: Job, account: JobAccount, now: float) -> Iterator[Reading]:
+def _of_job(job: JobController, account: JobAccount, now: float) -> Iterator[Series]:
     context, members = job.context, job.gossip.members
-    ranks, warnings = context.ranks_of(context.current), {alarm.finding.kind for alarm in job.alarms.active}
+    ranks, warnings = context.ranks_of(context.current), {alarm.finding.kind for alarm in job.warnings.active}
     state, states = _job_state(job, warnings, now), Counter(rank_state(rank, now) for rank in ranks)
-    doubted = Counter(card.standing for card in map(members.cards.__getitem__, members.doubted_at) if card.slots)
+    doubted = Counter(card.state for card in map(members.by_id.__getitem__, members.doubted_at) if card.ranks)
     yield from (("job_state", (each,), each == state) for each in JOB_STATES)
     yield from (("job_local_ranks", (each,), states[each]) for each in RANK_STATES)
     yield from (("job_warning", (each.value,), each in warnings) for each in JOB_WARNINGS)
-    yield "job_attempt", (), context.current.attempt.number
+    yield "job_attempt", (), context.current.id.number
     if ranks:
-        age_s = now - min(rank.holder.started_at for rank in ranks)
+        age_s = now - min(rank.assignment.started_at for rank in ranks)
         yield "job_attempt_start_timestamp_seconds", (), round(time.time() - age_s)
     yield "job_world_size", (), context.key.world_size
-    yield "job_ranks_seen", (), min(members.slots_held, context.key.world_size)
-    yield "job_peers", (), members.with_slots - bool(members.me.slots)
-    yield "job_peers_suspected", (), doubted[Standing.SUSPECT]
-    yield "job_peers_lost", (), doubted[Standing.LOST]
+    yield "job_ranks_seen", (), min(members.rank_count, context.key.world_size)
+    yield "job_peers", (), members.nodes_with_ranks - bool(members.me.ranks)
+    yield "job_peers_suspected", (), doubted[MemberState.SUSPECT]
+    yield "job_peers_lost", (), doubted[MemberState.LOST]
     yield "job_stall_gpu_seconds_total", (), account.loss.gpu_s
     yield "job_stall_rank_seconds_total", (), account.loss.rank_s
 
 
-def _job_state(job: Job, warnings: set[Kind], now: float) -> str:
+def _job_state(job: JobController, warnings: set[Kind], now: float) -> str:
     current = job.context.current
     ending = job.endings.get(current)
     if has_ended(job):
@@ -145,7 +145,7 @@ def _job_state(job: Job, warnings: set[Kind], now: float) -> str:
     return "running" if current.advanced or job.gossip.trained else "starting"
 
 
-def _of_rank(rank: Rank, account: JobAccount, now: float) -> Iterator[Reading]:
+def _of_rank(rank: Rank, account: JobAccount, now: float) -> Iterator[Series]:
     heartbeat, state = rank.timers.heartbeat, rank_state(rank, now)
     yield "rank_up", (), rank.alive
     yield from (("rank_state", (each,), each == state) for each in RANK_STATES)
@@ -160,7 +160,7 @@ def _of_rank(rank: Rank, account: JobAccount, now: float) -> Iterator[Reading]:
         yield "rank_collectives_completed", (), counters.completed
         yield "rank_collective_pending", (), counters.pending
         yield "rank_collective_age_seconds", (), counters.changed_s
-    yield from (("rank_gpu_info", (uuid,), 1) for uuid in rank.tenancy.uuids)
+    yield from (("rank_gpu_info", (uuid,), 1) for uuid in rank.gpus.uuids)
 
 
 def rank_state(rank: Rank, now: float) -> str:

@@ -9,22 +9,22 @@ from prometheus_client.registry import Collector
 
 from watchdog.core.fmt import printable
 from watchdog.daemon.config.reload import Reloader
-from watchdog.daemon.control.registry import Roster
-from watchdog.daemon.hardware.monitor import Monitor
+from watchdog.daemon.control.registry import Registry
+from watchdog.daemon.hardware.monitor import HardwareMonitor
 from watchdog.daemon.incidents.store import Store
 from watchdog.daemon.metrics.hardware import HardwareMetrics
 from watchdog.daemon.metrics.incidents import IncidentMetrics
 from watchdog.daemon.metrics.jobs import JobMetrics
-from watchdog.daemon.metrics.stall_time import Losses
-from watchdog.daemon.net.mesh_transport import Mesh
+from watchdog.daemon.metrics.stall_time import StallTime
+from watchdog.daemon.net.mesh_transport import MeshTransport
 
 _DROP_REASONS = ("malformed", "key", "version", "oversized", "replay", "stale", "no_job", "busy")
 
 
 class _NodeMetrics(Collector):
-    def __init__(self, roster: Roster, mesh: Mesh, losses: Losses) -> None:
-        self._roster, self._mesh, self._losses = roster, mesh, losses
-        self._info = [printable(roster.host.node), _version()]  # Now: an upgrade changes the files under a daemon.
+    def __init__(self, registry: Registry, mesh: MeshTransport, losses: StallTime) -> None:
+        self._registry, self._mesh, self._losses = registry, mesh, losses
+        self._info = [printable(registry.host.node), _version()]  # Now: an upgrade changes the files under a daemon.
 
     def collect(self) -> Iterator[Metric]:
         info = GaugeMetricFamily(
@@ -34,12 +34,14 @@ class _NodeMetrics(Collector):
         yield info
         losses = self._losses
         yield CounterMetricFamily("meshdog_ticks", "Whole passes of the loop that judges.", losses.ticks)
-        yield GaugeMetricFamily("meshdog_jobs", "Jobs known to this node.", len(self._roster.jobs))
-        roster = self._roster
+        yield GaugeMetricFamily("meshdog_jobs", "Jobs known to this node.", len(self._registry.jobs))
+        registry = self._registry
         yield GaugeMetricFamily(
-            "meshdog_jobs_failing", "Jobs whose last tick raised an error.", len(roster.failing_since)
+            "meshdog_jobs_failing", "Jobs whose last tick raised an error.", len(registry.failing_since)
         )
-        yield CounterMetricFamily("meshdog_internal_errors", "Errors in the loop that judges.", roster.internal_errors)
+        yield CounterMetricFamily(
+            "meshdog_internal_errors", "Errors in the loop that judges.", registry.internal_errors
+        )
         yield CounterMetricFamily("meshdog_stall_gpu_seconds", "GPU time lost to stalls here.", losses.total.gpu_s)
         yield CounterMetricFamily("meshdog_stall_rank_seconds", "Ranks' time lost to stalls here.", losses.total.rank_s)
         dropped = CounterMetricFamily("meshdog_mesh_dropped", "Mesh messages that were refused.", labels=["reason"])
@@ -65,12 +67,12 @@ def _version() -> str:
 
 
 def build_registry(
-    roster: Roster, mesh: Mesh, store: Store, hardware: Monitor, losses: Losses | None = None
+    registry: Registry, mesh: MeshTransport, store: Store, hardware: HardwareMonitor, losses: StallTime | None = None
 ) -> CollectorRegistry:
-    registry, losses = CollectorRegistry(), losses or Losses()
-    registry.register(_NodeMetrics(roster, mesh, losses))
-    registry.register(JobMetrics(roster, losses))
-    registry.register(IncidentMetrics(roster, store))
-    registry.register(HardwareMetrics(hardware, roster))
-    ProcessCollector(registry=registry)
-    return registry
+    metric_registry, losses = CollectorRegistry(), losses or StallTime()
+    metric_registry.register(_NodeMetrics(registry, mesh, losses))
+    metric_registry.register(JobMetrics(registry, losses))
+    metric_registry.register(IncidentMetrics(registry, store))
+    metric_registry.register(HardwareMetrics(hardware, registry))
+    ProcessCollector(registry=metric_registry)
+    return metric_registry

@@ -4,10 +4,10 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from watchdog.core.progress.step_time import Pace
+from watchdog.core.progress.step_time import StepTime
 from watchdog.core.verdicts import Kind
 from watchdog.daemon.actions.ending import Ending
-from watchdog.daemon.control.job_controller import Job
+from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.ranks.rank import Rank
 
 _WAITS = (Kind.HANG, Kind.DESYNC, Kind.NODE_LOST, Kind.LEFT_EARLY, Kind.STARTUP, Kind.TEARDOWN)
@@ -17,7 +17,7 @@ _USUAL_LULLS = 2
 
 
 @dataclass
-class Loss:
+class LostTime:
     rank_s: float = 0
     gpu_s: float = 0
 
@@ -29,33 +29,33 @@ class RankAccount:
     booked_until: float = -math.inf
     stalled: bool = False
     gpus: Collection[str] = ()  # Remembered, since a rank gives them back as it exits.
-    pace: Pace = field(default_factory=Pace)
+    pace: StepTime = field(default_factory=StepTime)
 
 
 @dataclass
 class JobAccount:
-    loss: Loss = field(default_factory=Loss)
+    loss: LostTime = field(default_factory=LostTime)
     ranks: dict[Rank, RankAccount] = field(default_factory=dict)
 
 
-class Losses:
+class StallTime:
     def __init__(self) -> None:
         self.ticks = 0
-        self.total = Loss()
-        self.jobs: dict[Job, JobAccount] = {}
+        self.total = LostTime()
+        self.jobs: dict[JobController, JobAccount] = {}
         self._gpus_booked_until: dict[str, float] = {}  # So that one which ranks share counts once.
 
-    def tend(self, jobs: Collection[Job], now: float) -> None:
+    def tend(self, jobs: Collection[JobController], now: float) -> None:
         """Called on every tick."""
         self.jobs = {job: self.jobs.get(job) or JobAccount() for job in jobs}
         for job, account in self.jobs.items():
             self._tend_job(job, account, now)
         self.ticks += 1
 
-    def _tend_job(self, job: Job, account: JobAccount, now: float) -> None:
+    def _tend_job(self, job: JobController, account: JobAccount, now: float) -> None:
         known, ranks = account.ranks, job.context.ranks.values()
         account.ranks = {rank: known.get(rank) or RankAccount(rank.timers.progress_at, now) for rank in ranks}
-        endings = {rank: ending for round, ending in job.endings.items() for rank in job.context.ranks_of(round)}
+        endings = {rank: ending for attempt, ending in job.endings.items() for rank in job.context.ranks_of(attempt)}
         least_s, most_s = _stalled_gaps(job)
         for rank, its in account.ranks.items():
             ending = endings.get(rank)
@@ -68,7 +68,7 @@ class Losses:
             if its.stalled:
                 self._book(account.loss, its)
 
-    def _book(self, loss: Loss, rank: RankAccount) -> None:
+    def _book(self, loss: LostTime, rank: RankAccount) -> None:
         since, until = max(rank.quiet_since, rank.booked_until), rank.alive_at
         if until <= since:
             return
@@ -87,16 +87,16 @@ def _follow(rank: Rank, account: RankAccount, ending: Ending | None, now: float)
     account.pace.note(rank.timers.heartbeat.beats, rank.timers.beat_at)
     if ending is None or ending.observed:
         account.quiet_since = rank.timers.progress_at
-        if rank.tenancy.sure:
-            account.gpus = rank.tenancy.used
+        if rank.gpus.sure:
+            account.gpus = rank.gpus.used
 
 
-def _stalled_gaps(job: Job) -> tuple[float, float]:
+def _stalled_gaps(job: JobController) -> tuple[float, float]:
     """The shortest and the longest time without progress that an open warning now shows to be a stall."""
-    for alarm in job.alarms.active:
+    for alarm in job.warnings.active:
         if alarm.finding.budget in _IDLE_BUDGETS:
             limit_s = getattr(job.context.limits, alarm.finding.budget)
-            lulls = (rank.timers.lull_s for rank in job.context.ranks.values() if rank.timers.step_s)
+            lulls = (rank.timers.gap_s for rank in job.context.ranks.values() if rank.timers.step_s)
             # A gap that outlasts its limit with no verdict shows that somebody has begun to work.
             return max(min(_LEAST_GAP_S, limit_s / 2), _USUAL_LULLS * max(lulls, default=math.inf)), limit_s
     return math.inf, 0

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from collectors import fabric, nccl_conf
-from watchdog.core.mesh.wire import Address, Describe, Echo, Reach
+from watchdog.core.mesh.wire import Address, DescribeNode, Echo, TryTargets
 from watchdog.core.startup import nccl_interface, nccl_network
-from watchdog.core.startup.nccl_network import Check, Facts, Target
+from watchdog.core.startup.nccl_network import Check, NodeFacts, Target
 from watchdog.daemon.base.tasks import in_thread
 from watchdog.daemon.net.hosts import machine
-from watchdog.daemon.net.mesh_transport import REACH_TIMEOUT_S, Mesh
+from watchdog.daemon.net.mesh_transport import REACH_TIMEOUT_S, MeshTransport
 
 MAX_PEERS = 128  # In a larger job, each node tries this many of those after it.
 _CONNECT_S, _TRIES = 1.5, 2
@@ -21,16 +21,16 @@ _LOOKUP_S = 1.0  # For a home directory or a name server, either of which may ha
 
 
 async def describe(
-    mesh: Mesh,
+    mesh: MeshTransport,
     member: str,
     node: str,
     variables: dict[str, str],
     versions: dict[str, str],
     conf: dict[str, str] | None,
     own_network: bool = True,
-) -> Facts:
+) -> NodeFacts:
     port = mesh.address[1] if mesh.listens_everywhere else None
-    facts = Facts(member, node, machine(), port, variables=variables, versions=versions, conf=conf)
+    facts = NodeFacts(member, node, machine(), port, variables=variables, versions=versions, conf=conf)
     if not own_network:
         return facts
     return replace(
@@ -60,7 +60,7 @@ async def _resolve(host: str) -> str:
     return str(found[0][4][0])
 
 
-async def unreachable(mesh: Mesh, me: str, targets: Sequence[Target]) -> tuple[Target, ...]:
+async def unreachable(mesh: MeshTransport, me: str, targets: Sequence[Target]) -> tuple[Target, ...]:
     """That some host answers is not enough: a bridge's address leads back to this one."""
     turns = asyncio.Semaphore(_OPEN_CALLS)
 
@@ -75,12 +75,12 @@ async def unreachable(mesh: Mesh, me: str, targets: Sequence[Target]) -> tuple[T
     return tuple(each for each, failed in zip(tried, await asyncio.gather(*map(fails, tried)), strict=True) if failed)
 
 
-async def inspect(mesh: Mesh, here: Facts, others: Mapping[str, Address]) -> list[Check]:
+async def inspect(mesh: MeshTransport, here: NodeFacts, others: Mapping[str, Address]) -> list[Check]:
     turns = asyncio.Semaphore(_OPEN_CALLS)
 
-    async def facts_of(member: str) -> Facts | None:
+    async def facts_of(member: str) -> NodeFacts | None:
         async with turns:
-            return await mesh.call(others[member], Describe(member, here.member, ""), Facts, 2 * _CONNECT_S)
+            return await mesh.call(others[member], DescribeNode(member, here.member, ""), NodeFacts, 2 * _CONNECT_S)
 
     everybody = [here, *filter(None, await asyncio.gather(*map(facts_of, others)))]
     machines = nccl_network.machines(everybody)
@@ -91,7 +91,9 @@ async def inspect(mesh: Mesh, here: Facts, others: Mapping[str, Address]) -> lis
         member, its = machines[index].member, tuple(target for peer in peers for target in peer)
         if member == here.member:
             return await unreachable(mesh, member, its)
-        return await mesh.call(others[member], Reach(member, here.member, "", its), tuple[Target, ...], REACH_TIMEOUT_S)
+        return await mesh.call(
+            others[member], TryTargets(member, here.member, "", its), tuple[Target, ...], REACH_TIMEOUT_S
+        )
 
     answers = await asyncio.gather(*map(failures, range(len(machines))))
     failed = {facts.member: its for facts, its in zip(machines, answers, strict=True) if its is not None}

@@ -4,7 +4,7 @@ import errno
 import socket
 
 from watchdog.core.mesh.wire import Address
-from watchdog.daemon.config.settings import ConfigError
+from watchdog.daemon.base.errors import ConfigError
 
 
 def http_sockets(address: Address, backlog: int | None) -> list[socket.socket]:

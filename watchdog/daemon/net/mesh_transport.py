@@ -12,11 +12,12 @@ from functools import lru_cache
 from typing import TypeVar
 
 from watchdog.core.mesh import wire
-from watchdog.core.mesh.reachability import Contacts
-from watchdog.core.mesh.wire import Address, AnyRequest, Gossip, Reach, Refused, Request
-from watchdog.daemon.base.setup_problems import Troubles
+from watchdog.core.mesh.reachability import Reachability
+from watchdog.core.mesh.wire import Address, AnyRequest, Gossip, Refused, Request, TryTargets
+from watchdog.daemon.base.errors import ConfigError
+from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import clock, log_failure, may_fail, spawn
-from watchdog.daemon.config.settings import MESH_PORT, ConfigError
+from watchdog.daemon.config.settings import MESH_PORT
 from watchdog.daemon.net.hosts import is_loopback, is_numeric
 
 T = TypeVar("T")
@@ -40,9 +41,9 @@ _ACCEPTING = "accept a connection from the mesh"
 _FAILURES = (OSError, EOFError, Refused, asyncio.TimeoutError)
 
 
-class Mesh:
+class MeshTransport:
     def __init__(
-        self, bind: Address | None, keys: list[bytes], keyed: bool, troubles: Troubles, ports: Sequence[int] = ()
+        self, bind: Address | None, keys: list[bytes], keyed: bool, problems: SetupProblems, ports: Sequence[int] = ()
     ) -> None:
         """With `ports`, it takes the first of them that is free."""
         self.ports = ports
@@ -50,8 +51,8 @@ class Mesh:
         self.on_gossip: Callable[[Gossip, Address], None] = lambda message, address: None
         self.dropped: Counter[str] = Counter()
         self.keys = keys
-        self.contacts = Contacts()
-        self._troubles = troubles
+        self.contacts = Reachability()
+        self._problems = problems
         self._unproven: dict[asyncio.StreamWriter, None] = {}
         self._serving = 0
         self._complain_at: dict[str, float] = {}
@@ -175,7 +176,7 @@ class Mesh:
         if reason in COMPLAINTS and not self.ports and clock() >= self._complain_at.get(reason, 0):
             # One host at a time is named, so that a stranger's noise cannot crowd out other troubles.
             self._complain_at[reason] = clock() + _COMPLAINT_INTERVAL_S
-            self._troubles.note(reason, f"mesh: dropped a message from {host}: {COMPLAINTS[reason]}")
+            self._problems.note(reason, f"mesh: dropped a message from {host}: {COMPLAINTS[reason]}")
 
     async def call(self, address: Address, request: Request, kind: type[T], timeout_s: float) -> T | None:
         """None if no answer comes in time, or if that is the answer. `contacts` tells what the node's kernel did."""
@@ -257,7 +258,7 @@ class Mesh:
                 oldest.transport.abort()
                 self._count("busy", host)
             request, theirs = await asyncio.wait_for(hear(), _SERVE_TIMEOUT_S)
-            timeout_s = REACH_TIMEOUT_S if isinstance(request, Reach) else _SERVE_TIMEOUT_S
+            timeout_s = REACH_TIMEOUT_S if isinstance(request, TryTargets) else _SERVE_TIMEOUT_S
             await asyncio.wait_for(answer(request, theirs), timeout_s)
         except Refused as refusal:
             self._count(str(refusal), host)

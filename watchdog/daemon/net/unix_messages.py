@@ -32,11 +32,11 @@ class Identity(Struct, frozen=True):
     in_pool: bool = False  # It is the worker of a process pool, and the only rank of its job.
 
 
-class Line(Struct, frozen=True, tag_field="type"):
+class UnixMessage(Struct, frozen=True, tag_field="type"):
     pass
 
 
-class Hello(Line, frozen=True, tag="hello"):
+class Hello(UnixMessage, frozen=True, tag="hello"):
     protocol: int
     identity: Identity
     memory_fd: Annotated[int, Meta(ge=0, lt=2**31)]
@@ -44,47 +44,47 @@ class Hello(Line, frozen=True, tag="hello"):
     dump_fd: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
 
 
-class IdentityChanged(Line, frozen=True, tag="identity"):
+class IdentityChanged(UnixMessage, frozen=True, tag="identity"):
     identity: Identity
 
 
-class SnapshotTaken(Line, frozen=True, tag="snapshot"):
+class SnapshotTaken(UnixMessage, frozen=True, tag="snapshot"):
     snapshot: Snapshot
     thread_error: Error | None = None
 
 
-class SocketTableOpened(Line, frozen=True, tag="socket_table"):
+class SocketTableOpened(UnixMessage, frozen=True, tag="socket_table"):
     """Comes with a sock_diag socket of the rank's network namespace."""
 
 
-class Crashed(Line, frozen=True, tag="crash"):
+class Crashed(UnixMessage, frozen=True, tag="crash"):
     error: Error
     snapshot: Snapshot
 
 
-class Aborted(Line, frozen=True, tag="abort"):
+class Aborted(UnixMessage, frozen=True, tag="abort"):
     reason: str
     restart: bool
 
 
-class Command(Line, frozen=True, tag="command"):
+class Command(UnixMessage, frozen=True, tag="command"):
     name: Short
     target: Short | None = None
     seconds: Annotated[float, Meta(ge=0, le=30 * 86400)] = 0
     reason: Short = ""
 
 
-AnyLine = Hello | IdentityChanged | SnapshotTaken | SocketTableOpened | Crashed | Aborted | Command
-_DECODER = msgspec.json.Decoder(AnyLine)
+AnyMessage = Hello | IdentityChanged | SnapshotTaken | SocketTableOpened | Crashed | Aborted | Command
+_DECODER = msgspec.json.Decoder(AnyMessage)
 
 
 class Unreadable(Exception):
     pass
 
 
-def decode(line: bytes) -> AnyLine:
+def decode(line: bytes) -> AnyMessage:
     try:
-        decoded: AnyLine = _DECODER.decode(line)
+        decoded: AnyMessage = _DECODER.decode(line)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise Unreadable(f"it sent a message that this daemon cannot read: {error}") from None
     return decoded

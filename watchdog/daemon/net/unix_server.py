@@ -16,10 +16,10 @@ import msgspec
 from collectors.processes import if_present
 from watchdog.common import sockets
 from watchdog.core.fmt import printable
-from watchdog.daemon.base.token_bucket import Allowance
+from watchdog.daemon.base.errors import ConfigError
+from watchdog.daemon.base.token_bucket import TokenBucket
 from watchdog.daemon.config.keys import private_folder
-from watchdog.daemon.config.settings import ConfigError
-from watchdog.daemon.net.unix_messages import AnyLine, Unreadable, decode
+from watchdog.daemon.net.unix_messages import AnyMessage, Unreadable, decode
 
 log = logging.getLogger(__name__)
 MAX_LINE_BYTES = 4 << 20
@@ -34,14 +34,14 @@ _COMPLAINTS_REMEMBERED = 64
 
 
 class Connection:
-    def __init__(self, peer: socket.socket, server: "LocalServer") -> None:
+    def __init__(self, peer: socket.socket, server: "UnixServer") -> None:
         self.pid, self.uid = sockets.peer_credentials(peer)
-        self.on_line: Callable[[AnyLine], None] = lambda line: server.on_first_line(self, line)
+        self.on_line: Callable[[AnyMessage], None] = lambda line: server.on_first_line(self, line)
         self.closed = False
         self._socket, self._server = peer, server
         self._fds: list[int] = []
         self._buffer = bytearray()
-        self._lines, self._bytes = Allowance(*_LINES), Allowance(*_BYTES)
+        self._lines, self._bytes = TokenBucket(*_LINES), TokenBucket(*_BYTES)
         server.by_user[self.uid] += 1
         server.by_process[self.pid] += 1
         self._loop = asyncio.get_running_loop()
@@ -129,12 +129,12 @@ class Connection:
                 os.close(fd)
 
 
-class LocalServer:
+class UnixServer:
     def __init__(self, path: str) -> None:
         self.by_user: Counter[int] = Counter()
         self.by_process: Counter[int] = Counter()
         self.unread: Counter[int] = Counter()  # Bytes of unfinished lines, by user.
-        self._complaints = Allowance(10, 0.1)
+        self._complaints = TokenBucket(10, 0.1)
         self._logged: deque[str] = deque(maxlen=_COMPLAINTS_REMEMBERED)
         self._path = path
         try:
@@ -169,7 +169,7 @@ class LocalServer:
             os.unlink(self._path)
         return lock_fd
 
-    def start(self, on_first_line: Callable[[Connection, AnyLine], None]) -> None:
+    def start(self, on_first_line: Callable[[Connection, AnyMessage], None]) -> None:
         self.on_first_line = on_first_line
         for listener in self._listeners:
             asyncio.get_running_loop().add_reader(listener, self._accept, listener)

@@ -20,7 +20,7 @@ _DIAG_MESSAGE = struct.Struct("BB22x16s28xI")  # The family, the state, the peer
 _LAST_ACK_MS = struct.Struct("56xI")
 
 
-class Connection(NamedTuple):
+class RankConnection(NamedTuple):
     host: str
     closed_s: float | None  # Since the other end closed it. None while it is open.
 
@@ -47,7 +47,7 @@ def any_runs(pids: Pids | None) -> bool | None:
     return False
 
 
-def connections(ranks: Iterable[Rank]) -> list[Connection]:
+def connections(ranks: Iterable[Rank]) -> list[RankConnection]:
     """Return the ranks' TCP connections that are open, or that only the other end has closed."""
     inodes = {inode for rank in ranks for inode in socket_inodes(rank.process.pid)}
     found = []
@@ -55,7 +55,9 @@ def connections(ranks: Iterable[Rank]) -> list[Connection]:
         family, state, address, inode = _DIAG_MESSAGE.unpack_from(message)
         if inode in inodes:
             host = socket.inet_ntop(family, address[:4] if family == socket.AF_INET else address)
-            found.append(Connection(host.removeprefix("::ffff:"), _silent_s(message) if state == _CLOSE_WAIT else None))
+            found.append(
+                RankConnection(host.removeprefix("::ffff:"), _silent_s(message) if state == _CLOSE_WAIT else None)
+            )
     return found
 
 

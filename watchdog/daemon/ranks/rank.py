@@ -11,20 +11,20 @@ from functools import partial
 from msgspec.structs import replace
 
 from collectors import heartbeats, memory, stacks
-from collectors.families import Family, ProcessTable
+from collectors.families import ProcessTable, ProcessTree
 from collectors.processes import Process, can_ask_for_statuses
 from collectors.traffic import SocketTable, Traffic, shares_our_network
 from watchdog.core.limits import Limits
-from watchdog.core.mesh.attempts import Holder
+from watchdog.core.mesh.attempts import Assignment
 from watchdog.core.processes.exit_status import coming_exit, exit_of
 from watchdog.core.processes.oom import OomKills
 from watchdog.core.progress.rank_timers import RankTimers
 from watchdog.core.samples import Abort, Error, Exit, Heartbeat, RankReport, Snapshot, Stack
 from watchdog.daemon.base.tasks import in_thread_when_possible, spawn
-from watchdog.daemon.hardware.monitor import Monitor
+from watchdog.daemon.hardware.monitor import HardwareMonitor
 from watchdog.daemon.net.unix_messages import (
     Aborted,
-    AnyLine,
+    AnyMessage,
     Crashed,
     Hello,
     IdentityChanged,
@@ -33,9 +33,9 @@ from watchdog.daemon.net.unix_messages import (
 )
 from watchdog.daemon.net.unix_server import Connection
 from watchdog.daemon.ranks.exit_watch import ExitWatch, OpenPidfd
-from watchdog.daemon.ranks.rank_gpus import Tenancy
+from watchdog.daemon.ranks.rank_gpus import RankGpus
 from watchdog.daemon.ranks.usage_sampler import UsageSampler
-from watchdog.daemon.ranks.worker_stacks import FamilyStacks
+from watchdog.daemon.ranks.worker_stacks import WorkerStacks
 
 _QUIET_S = 0.2  # From here on a rank's work is measured. A rank that makes progress costs one read.
 _CENSUS_INTERVAL_S = 1.0
@@ -49,10 +49,10 @@ class Host:
     """What the ranks of one node share."""
 
     node: str
-    hardware: Monitor
+    hardware: HardwareMonitor
     processes: ProcessTable = field(default_factory=ProcessTable)
     sockets: SocketTable = field(default_factory=SocketTable)
-    seated: set[Process] = field(default_factory=set)
+    rank_processes: set[Process] = field(default_factory=set)
 
 
 class Rank:
@@ -64,13 +64,13 @@ class Rank:
         self.process, self.uid, self.identity = process, uid, hello.identity
         self.connection: Connection | None = None
         self.on_change: Callable[[], None] = lambda: None
-        self.holder = Holder(0, now - process.least_age_s() if process.stat() else now)
+        self.assignment = Assignment(0, now - process.least_age_s() if process.stat() else now)
         self.limits, self.observe, self.wants_ras = Limits(), False, False
         self.parent: Process | None = None  # The nearest ancestor that has beaten, if this is a job of one rank.
         self.pool_idle_since: float | None = None
-        self.tenancy = Tenancy(process, self.holder.started_at, host.hardware)
+        self.gpus = RankGpus(process, self.assignment.started_at, host.hardware)
         self.timers = RankTimers(now)
-        self.family = Family(process, host.processes, host.seated)
+        self.tree = ProcessTree(process, host.processes, host.rank_processes)
         self.error: Error | None = None
         self.abort: Abort | None = None
         self.exit: Exit | None = None
@@ -85,9 +85,9 @@ class Rank:
         self._memory_file = os.fstat(self._memory_fd)
         self._snapshot: tuple[Snapshot, float] | None = None
         self._asked = 0
-        self._stacks = FamilyStacks(self.family)
+        self._stacks = WorkerStacks(self.tree)
         self._traffic = Traffic(host.sockets)
-        self._usage = UsageSampler(self.family, self.timers, self.tenancy, self._traffic)
+        self._usage = UsageSampler(self.tree, self.timers, self.gpus, self._traffic)
         self._census_at = self._exited_at = -math.inf
         self._oom_path = memory.counter_path(process.pid)
         self._oom_kills = OomKills(memory.oom_kills(self._oom_path))
@@ -139,7 +139,7 @@ class Rank:
         cut_off = self.alive and (self.connection is None or self.connection.closed)
         return cut_off and self.shares_memory(self.process) is False and any(self.process.arguments())
 
-    def _hear(self, line: AnyLine) -> None:
+    def _hear(self, line: AnyMessage) -> None:
         now = time.monotonic()
         self._read_heartbeat(now)
         if isinstance(line, SocketTableOpened):
@@ -169,7 +169,7 @@ class Rank:
         except OSError:
             self.timers.resume(now)  # It may have made progress.
         else:
-            self.has_beaten |= self.timers.hear(heartbeat, now)
+            self.has_beaten |= self.timers.read_heartbeat(heartbeat, now)
             self._mention_debugger(heartbeat)
 
     def _mention_debugger(self, heartbeat: Heartbeat) -> None:
@@ -189,7 +189,7 @@ class Rank:
 
     def _exited(self, status: int | None, last: Heartbeat) -> None:
         now = self._exited_at = time.monotonic()
-        self.has_beaten |= self.timers.hear(last, now)
+        self.has_beaten |= self.timers.read_heartbeat(last, now)
         oom_kill = False
         with contextlib.suppress(OSError):
             oom_kill = bool(status) and self._oom_kills.explains_death(memory.oom_kills(self._oom_path))
@@ -230,7 +230,7 @@ class Rank:
                 self._read_heartbeat(now)
             with collectors.timed("processes"):
                 self._take_census(now)
-        self.tenancy.refresh(self.identity)
+        self.gpus.refresh(self.identity)
         if now - self.timers.progress_at < _QUIET_S:
             self._usage.state = None
         elif self._usage.is_due(self.limits, now):
@@ -240,7 +240,7 @@ class Rank:
 
     def _take_census(self, now: float) -> None:
         self._census_at = now
-        self.family.glance()
+        self.tree.glance()
         self._oom_kills.note(memory.oom_kills(self._oom_path), self.timers.heartbeat.ticks)
 
     def ask(self, collectives: bool) -> None:
@@ -292,7 +292,7 @@ class Rank:
         snapshot = self._snapshot[0] if self._snapshot and believed else None
         failing = self.error is not None or (snapshot is not None and snapshot.in_flight is not None)
         return replace(
-            self.timers.report(self.holder.slot, now),
+            self.timers.report(self.assignment.rank, now),
             node=self._host.node,
             pid=self.process.pid,
             responsive=responsive,
@@ -305,9 +305,9 @@ class Rank:
             thread_error=thread_error if beats_by_then == heartbeat.beats else None,
             pool_idle_s=now - (self.pool_idle_since or now) if heartbeat.may_have_a_task else 0,
             alive=self.alive,
-            carried=self.holder.origin is not None,
-            gpu=self.tenancy.report(now - self.timers.beat_at, now),
-            gpu_spins=self.tenancy.spins(now),
+            carried=self.assignment.origin is not None,
+            gpu=self.gpus.report(now - self.timers.beat_at, now),
+            gpu_spins=self.gpus.spins(now),
             variables=tuple(self.identity.variables.items()) if failing else (),
         )
 

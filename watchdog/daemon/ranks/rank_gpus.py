@@ -6,16 +6,16 @@ from collectors.processes import Process
 from watchdog.common.gpu_devices import NVIDIA_MAJOR
 from watchdog.core.hardware import Gpu, GpuUse
 from watchdog.core.health import placement
-from watchdog.core.health.placement import Tenant
-from watchdog.daemon.hardware.monitor import Monitor
+from watchdog.core.health.placement import GpuUser
+from watchdog.daemon.hardware.monitor import HardwareMonitor
 from watchdog.daemon.net.unix_messages import Identity
 
 _CONTEXT_BYTES = 1 << 30  # A bare CUDA context takes less.
 _FULLY_BUSY = 0.95
 
 
-class Tenancy:
-    def __init__(self, process: Process, started_at: float, monitor: Monitor) -> None:
+class RankGpus:
+    def __init__(self, process: Process, started_at: float, monitor: HardwareMonitor) -> None:
         self.uuids: tuple[str, ...] = ()  # The main one first.
         self.sure = False
         self.uses_fabric = False
@@ -60,7 +60,7 @@ class Tenancy:
             self._presume(sight, identity)
 
     def _is_troubled(self, gpu: Gpu) -> bool:
-        return any(entry.concern.gpu == gpu.uuid for entry in self._monitor.ledger.entries.values())
+        return any(entry.fault.gpu == gpu.uuid for entry in self._monitor.fault_log.entries.values())
 
     def _presume(self, sight: placement.Visible, identity: Identity) -> None:
         gpu, inevitable = placement.presumed(sight, identity.local_rank, identity.local_size)
@@ -104,5 +104,5 @@ class Tenancy:
             return None
         monitor = self._monitor
         pid = self._process.pid if monitor.sees_host_pids else None
-        tenant = Tenant(self.uuids, self.sure, pid, now - self._started_at, beat_age_s, self.uses_fabric, self.stray)
-        return placement.gpu_use(tenant, monitor.ledger.concerns(now), monitor.health.throttled(self.uuids[0], now))
+        tenant = GpuUser(self.uuids, self.sure, pid, now - self._started_at, beat_age_s, self.uses_fabric, self.stray)
+        return placement.gpu_use(tenant, monitor.fault_log.faults(now), monitor.health.throttled(self.uuids[0], now))

@@ -5,7 +5,7 @@ import math
 from msgspec.structs import replace
 
 from collectors import freezer
-from collectors.families import Family
+from collectors.families import ProcessTree
 from collectors.processes import ThreadStates, read_thread_states, read_usage
 from collectors.traffic import Traffic
 from watchdog.core.limits import Limits
@@ -13,7 +13,7 @@ from watchdog.core.progress.meters import RunnableMeter, SpinMeter
 from watchdog.core.progress.rank_timers import RankTimers
 from watchdog.core.progress.service_waits import awaits_a_reply
 from watchdog.core.samples import ProcessState
-from watchdog.daemon.ranks.rank_gpus import Tenancy
+from watchdog.daemon.ranks.rank_gpus import RankGpus
 
 _MAX_SKIPPED = 3
 _THREADS_UNREAD = ThreadStates(waits_for_io=False, runnable=set(), hook_is_runnable=False)
@@ -22,9 +22,9 @@ _THREADS_UNREAD = ThreadStates(waits_for_io=False, runnable=set(), hook_is_runna
 class UsageSampler:
     """Every method that reads raises OSError if the kernel cannot be asked just now."""
 
-    def __init__(self, family: Family, timers: RankTimers, tenancy: Tenancy, traffic: Traffic) -> None:
+    def __init__(self, family: ProcessTree, timers: RankTimers, tenancy: RankGpus, traffic: Traffic) -> None:
         self.state: ProcessState | None = None
-        self._family, self._timers, self._tenancy, self._traffic = family, timers, tenancy, traffic
+        self._family, self._timers, self._gpus, self._traffic = family, timers, tenancy, traffic
         self._tried_at = self._measured_at = -math.inf  # A try that is skipped or fails measures nothing.
         self._skipped = 0
         self._spin, self._runnable, self._kernel_io_s = SpinMeter(), RunnableMeter(), 0.0
@@ -32,7 +32,7 @@ class UsageSampler:
     def is_due(self, limits: Limits, now: float) -> bool:
         """Return whether to measure now. Skip the gap in every step, but leave time for the two readings of a rate."""
         interval_s = min(max(min(limits.stall, limits.deadlock) / 8, 0.09), 0.5)
-        usual_s = min(1.5 * self._timers.lull_s, min(limits.shortest_s, 5) / 4 - interval_s - 0.1)
+        usual_s = min(1.5 * self._timers.gap_s, min(limits.shortest_s, 5) / 4 - interval_s - 0.1)
         return now - self._timers.progress_at >= usual_s and now - self._tried_at >= interval_s
 
     def read_state(self, now: float) -> None:
@@ -66,7 +66,7 @@ class UsageSampler:
             self._spin.add(read_usage([head]).cpu_s - heartbeat.hook_cpu_s, heartbeat, now)
         else:
             self._spin.add(0, None, now)
-        gpu_s, gpu_memory_s = self._tenancy.busy_s(heartbeat.waiting, heartbeat.pending, now)
+        gpu_s, gpu_memory_s = self._gpus.busy_s(heartbeat.waiting, heartbeat.pending, now)
         usage = replace(
             usage,
             cpu_s=usage.cpu_s - heartbeat.hook_cpu_s - self._spin.total_s,

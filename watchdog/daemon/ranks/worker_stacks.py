@@ -5,15 +5,15 @@ from collections.abc import Awaitable, Callable
 from msgspec.structs import replace
 
 from collectors import stacks
-from collectors.families import Family
+from collectors.families import ProcessTree
 from collectors.processes import Process
 from watchdog.core.samples import ProcessState, RankReport, Stack
 
 _MAX_WORKERS = 64
 
 
-class FamilyStacks:
-    def __init__(self, family: Family) -> None:
+class WorkerStacks:
+    def __init__(self, family: ProcessTree) -> None:
         self._family = family
         self._taken: dict[Process, Stack] = {}
 
