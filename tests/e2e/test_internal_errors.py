@@ -10,9 +10,9 @@ from harness.processes import wait_for
 WITH_A_BUG = """
 import os, sys
 from watchdog.cli.main import main
-from watchdog.daemon.control.job_controller import Job
-switch, tick = sys.argv.pop(1), Job.tick
-Job.tick = lambda job: 1 / 0 if job.context.name == "unlucky" and os.path.exists(switch) else tick(job)
+from watchdog.daemon.control.job_controller import JobController
+switch, tick = sys.argv.pop(1), JobController.tick
+JobController.tick = lambda job: 1 / 0 if job.name == "unlucky" and os.path.exists(switch) else tick(job)
 main()
 """
 

@@ -6,6 +6,7 @@ from collections import Counter
 from watchdog.core.mesh import wire
 from watchdog.core.mesh.attempts import Assignment
 from watchdog.core.mesh.gossip import JobGossip
+from watchdog.core.mesh.job_state import JobState
 from watchdog.core.verdicts import Cause, Culprit, Finding, Kind
 
 KEYS = [b"k" * 32]
@@ -23,10 +24,12 @@ class Network:
 
     def start(self, name, slot, age=1):
         if name not in self.nodes:
-            self.nodes[name] = JobGossip("job", self.size, str(name), random.Random(self.rng.random()), self.now)
+            self.nodes[name] = JobGossip(
+                "job", JobState(self.size, str(name), random.Random(self.rng.random())), self.now
+            )
             self.nodes[name].seeds = [("host", 0)]
         assignment = Assignment(slot, self.now - age)
-        assert self.nodes[name].assign(assignment, self.now)
+        assert self.nodes[name].state.assign(assignment, self.now)
         self.nodes[name].greet(self.now)
         return assignment
 
@@ -34,10 +37,10 @@ class Network:
         return [self.start(slot, slot) for slot in range(self.size)]
 
     def end(self, name, assignment):
-        self.nodes[name].attempts.exited(assignment, self.now)
+        self.nodes[name].state.attempts.exited(assignment, self.now)
 
     def issue(self, name, finding):
-        self.nodes[name].issue(finding, self.nodes[name].attempts.current, self.now)
+        self.nodes[name].issue(finding, self.nodes[name].state.attempts.current, self.now)
 
     def deliver(self, source, target, packet):
         if target in self.nodes and not {source, target} & self.cut and {source, target} != self.bad_link:
@@ -59,7 +62,7 @@ class Network:
                         self.deliver(*self.sent[-1])
 
     def verdicts(self):
-        return {node.attempts.current.verdict for node in self.nodes.values()}
+        return {node.state.attempts.current.verdict for node in self.nodes.values()}
 
 
 def formed(size):

@@ -181,8 +181,8 @@ class MadeUpJob:
     def __init__(self, view, name):
         current = mock.Mock(id=AttemptId(1, "0123456789"), verdict=None)
         key = SimpleNamespace(world_size=view.world_size, uid=1207)
-        self.context = SimpleNamespace(name=name, key=key, current=current, scheduler_job="881204")
-        self.gossip = SimpleNamespace(observe=False, paused_until=0)
+        self.name, self.key, self.current, self.scheduler_job = name, key, current, "881204"
+        self.state = SimpleNamespace(observe=False, paused_until=0)
         self.warnings, self.endings = SimpleNamespace(active=[], ids=()), {}
 
 

@@ -13,6 +13,7 @@ from simulator.network import KEYS, MeshTransport
 from watchdog.core.mesh import wire
 from watchdog.core.mesh.attempts import Assignment
 from watchdog.core.mesh.gossip import JobGossip
+from watchdog.core.mesh.job_state import JobState
 from watchdog.core.processes import rank_assignment
 from watchdog.core.processes.exit_status import exit_of
 from watchdog.core.processes.rank_assignment import Candidate
@@ -23,7 +24,7 @@ from watchdog.daemon.control import routing
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.control.tick_interval import TICK_S, next_tick_s
 from watchdog.daemon.hardware.monitor import HardwareMonitor
-from watchdog.daemon.job.job import Job
+from watchdog.daemon.incidents.recorder import Recorder
 from watchdog.daemon.job.job_key import JobKey
 from watchdog.daemon.ranks.peer_ranks import RankConnection
 
@@ -45,7 +46,9 @@ class ProcessTree:
 
 
 class Rank:
-    stderr_fd = shares_memory = None
+    """Stands in for the daemon's `Rank`, and for its `HookSession` too."""
+
+    stderr_fd = shares_memory = snapshot = None
     uid = 0
     is_only_observed = wants_ras = False
     gpus = SimpleNamespace(uuids=())
@@ -65,6 +68,14 @@ class Rank:
         return self.exit is None
 
     tells_its_exit = alive
+
+    @property
+    def hook(self):
+        return self
+
+    @property
+    def has_failed(self):
+        return self.error is not None or self.abort is not None
 
     def sample(self, now):
         process, launch = self.process, self.process.launch
@@ -120,16 +131,14 @@ class Rank:
             carried=self.assignment.origin is not None,
         )
 
-    def ask(self, collectives):
+    def request_snapshot(self, collectives):
         self._answered_at = self.daemon.loop.time() + _HOOK_ANSWERS_S
 
-    def has_answered(self):
-        return self.daemon.loop.time() >= self._answered_at
+    @property
+    def has_open_request(self):
+        return self.daemon.loop.time() < self._answered_at
 
     def owes_reason(self):
-        return False
-
-    def has_snapshot(self):
         return False
 
     async def take_stacks(self, by_signal, timeout_s):
@@ -151,7 +160,7 @@ class Rank:
         self.disturbed = True
         self.daemon.note_condemned(self)
 
-    def say(self, **message):
+    def send(self, **message):
         pass
 
 
@@ -175,6 +184,7 @@ class Daemon:
         self.running, self.serving = True, 0
         self.jobs, self.ranks = {}, {}
         self.dropped, self.counts, self.incidents = Counter(), Counter(), {}
+        self._recorder = Recorder(self, lambda incident, senders: None)
         self.mesh = MeshTransport(self, world.network)
         self.loop.call_later(self._rng.uniform(0, TICK_S), self._tick)
         for process in machine.processes:
@@ -233,13 +243,14 @@ class Daemon:
             raise OSError(errno.EMFILE, "Too many open files")
 
     def _new_job(self, spec):
-        gossip = JobGossip(spec.label, spec.world_size, self.machine.name, self._rng, self.loop.time())
+        gossip = JobGossip(spec.label, JobState(spec.world_size, self.machine.name, self._rng), self.loop.time())
         gossip.seeds, gossip.hosts = [each for each in spec.seeds if each != self.machine.address], (spec.host,)
         key, host = (
             JobKey(0, spec.label, spec.host, spec.world_size),
             SimpleNamespace(node=self.machine.name, hardware=_NO_GPUS, processes=SimpleNamespace(expire=lambda: None)),
         )
-        job = self.jobs[spec] = JobController(Job(key, spec.label, gossip, host, self.mesh, self, spec.limits))
+        job = self.jobs[spec] = JobController(key, spec.label, gossip, host, self.mesh, self._recorder)
+        job.limits = spec.limits
         job.host_names.add(spec.host)
         return job
 

@@ -40,8 +40,8 @@ class Cluster:
         self.launch = Launch(self.world, self.spec, self.world.machines, step_s, stagger_s=1)
 
         def formed():
-            tables = (job and not job.gossip.incomplete and job.context.current.living() for job in self.jobs)
-            return all(tables) and len({(job.gossip.members.digest, job.context.current.id) for job in self.jobs}) == 1
+            tables = (job and not job.state.incomplete and job.current.living() for job in self.jobs)
+            return all(tables) and len({(job.state.members.digest, job.current.id) for job in self.jobs}) == 1
 
         seconds = self.seconds_until(formed, 120)
         self.wait(5)
@@ -67,7 +67,7 @@ class Cluster:
     def call_roll(self, urgent=True):
         """Its simulated seconds, the share of ranks that it reached, and the real seconds of judging its view."""
         daemon = self.world.machines[-1].daemon
-        call = daemon.loop.create_task(roll_call.call_roll(daemon.jobs[self.spec].context, Purpose.JUDGE, urgent))
+        call = daemon.loop.create_task(roll_call.call_roll(daemon.jobs[self.spec], Purpose.JUDGE, urgent))
         seconds, view = self.seconds_until(call.done, 60), call.result().view
         began = time.process_time()
         judge(view)
@@ -95,4 +95,4 @@ class Cluster:
         """Seconds from a rank's death until every node has the verdict."""
         self.launch.broken = True
         self.world.rng.choice(self.launch.processes).end(-9)
-        return self.seconds_until(lambda: all(job.context.current.verdict for job in self.jobs), 60)
+        return self.seconds_until(lambda: all(job.current.verdict for job in self.jobs), 60)

@@ -43,14 +43,16 @@ class Story:
 
     def is_whole(self):
         jobs = [machine.daemon.jobs.get(self.spec) for machine in self.machines]
-        return all(job and not job.gossip.incomplete and not self._doubts(job) for job in jobs)
+        return all(job and not job.state.incomplete and not self._doubts(job) for job in jobs)
 
     def _doubts(self, job):
-        members = job.gossip.members
+        members = job.state.members
         ids = {
-            machine.daemon.jobs[self.spec].gossip.id for machine in self.machines if self.spec in machine.daemon.jobs
+            machine.daemon.jobs[self.spec].state.member_id
+            for machine in self.machines
+            if self.spec in machine.daemon.jobs
         }
-        return any(each not in members.by_id or each in members.doubted_at for each in ids - {job.gossip.id})
+        return any(each not in members.by_id or each in members.doubted_at for each in ids - {job.state.member_id})
 
     def settle(self):
         self.train(1)

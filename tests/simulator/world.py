@@ -49,9 +49,9 @@ class World:
     def describe(self):
         for machine in self.machines:
             for job in machine.daemon.jobs.values() if machine.daemon else ():
-                doubts = {card.node: card.state.name for card in job.gossip.members.by_id.values() if card.state}
-                yield f"{machine.name}, {job.context.key.host}: doubts {doubts}"
-                for attempt in job.gossip.attempts.history:
+                doubts = {card.node: card.state.name for card in job.state.members.by_id.values() if card.state}
+                yield f"{machine.name}, {job.key.host}: doubts {doubts}"
+                for attempt in job.state.attempts.history:
                     assignments = {
                         slot: "alive" * h.alive + " carried" * bool(h.origin) for slot, h in attempt.assignments.items()
                     }

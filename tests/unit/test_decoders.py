@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from watchdog.core.mesh import wire
 from watchdog.core.mesh.attempts import Assignment
 from watchdog.core.mesh.gossip import JobGossip
+from watchdog.core.mesh.job_state import JobState
 from watchdog.core.samples import NodeStatus, Phase
 from watchdog.core.verdicts import AttemptId, Culprit, Finding, Kind, Verdict
 from watchdog.daemon.net import unix_messages
@@ -74,11 +75,11 @@ def test_signed_rubbish_is_refused(body, context):
 
 @given(altered(msgspec.msgpack.decode(PACKET[19:])))
 def test_whatever_the_wire_accepts_the_core_takes_and_answers_in_one_datagram(document):
-    node = JobGossip("job", 16, "here", random.Random(0), 0)
-    node.attempts.assign(Assignment(8, -1), 0)
+    node = JobGossip("job", JobState(16, "here", random.Random(0)), 0)
+    node.state.attempts.assign(Assignment(8, -1), 0)
     with contextlib.suppress(wire.Refused):
         message = wire.unseal(wire.seal(document, KEYS), wire.Gossip, KEYS)
-        node.receive(replace(message, to=node.id, wants_answer=True), ("10.0.0.1", 7947), 0)
+        node.receive(replace(message, to=node.state.member_id, wants_answer=True), ("10.0.0.1", 7947), 0)
     node.tick(0.1)
     assert all(len(wire.seal(message, KEYS)) <= wire.MAX_DATAGRAM for _, message in node.outbox)
 

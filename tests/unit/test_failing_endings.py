@@ -18,12 +18,12 @@ from watchdog.daemon.ranks import stderr_writer
 
 NO_DESCRIPTORS = OSError(errno.EMFILE, "Too many open files")
 STEPS = {
-    "asking for a snapshot": (machines.Rank, "ask"),
+    "asking for a snapshot": (machines.Rank, "request_snapshot"),
     "reading the ranks": (Job, "report"),
     "gathering the evidence": (evidence, "gather"),
     "marking the ranks": (machines.Rank, "mark_condemned"),
     "telling stderr": (stderr_writer, "tell"),
-    "telling the hook": (machines.Rank, "say"),
+    "telling the hook": (machines.Rank, "send"),
     "reading the hook's answer": (machines.Rank, "owes_reason"),
 }
 
@@ -37,7 +37,7 @@ def crashed_job(owner, name, error=NO_DESCRIPTORS):
         logging.disable(logging.NOTSET)
         cluster.launch.broken = True
         daemon, job = world.daemons[0], cluster.jobs[0]
-        daemon.loop.call_soon(job.condemn, Finding(Kind.CRASH, "it crashed", cause=Cause.SIGNAL), job.context.current)
+        daemon.loop.call_soon(job.condemn, Finding(Kind.CRASH, "it crashed", cause=Cause.SIGNAL), job.current)
         with mock.patch.object(owner, name, autospec=True, side_effect=error) as fault:
             yield cluster, fault
 

@@ -4,6 +4,7 @@ import pytest
 from harness.gossip_network import KEYS, Network, crash, formed
 
 from watchdog.core.mesh import members, wire
+from watchdog.core.mesh.directives import PAUSE
 from watchdog.core.mesh.wire import MemberState
 from watchdog.core.verdicts import Cause, Culprit, Finding, Kind
 
@@ -31,7 +32,7 @@ def test_a_restarted_rank_opens_an_attempt_that_the_earlier_verdict_spares():
     network.issue(0, crash(1))
     network.run(2)
     assert [each.condemned for each in (*old, new)] == [True, True, False]
-    assert [node.attempts.current.id.number for node in network.nodes.values()] == [2, 2]
+    assert [node.state.attempts.current.id.number for node in network.nodes.values()] == [2, 2]
 
 
 def test_a_late_verdict_still_reaches_a_process_that_was_carried_over():
@@ -43,7 +44,7 @@ def test_a_late_verdict_still_reaches_a_process_that_was_carried_over():
     network.end(1, assignments[1])
     new = network.start(1, 1, age=0)
     network.run(2)
-    assert assignments[2] in network.nodes[2].attempts.current.living()
+    assert assignments[2] in network.nodes[2].state.attempts.current.living()
     network.cut = set()
     network.run(3)
     assert (assignments[2].condemned, new.condemned) == (True, False)
@@ -69,7 +70,7 @@ def test_a_replacement_node_is_spared_however_early_it_began():
     replacement = network.start(2, 1, age=50)
     network.run(2)
     assert not replacement.condemned
-    assert network.nodes[2].attempts.current.id.number == 2
+    assert network.nodes[2].state.attempts.current.id.number == 2
 
 
 def test_the_dead_of_a_finished_run_are_not_counted_into_the_next():
@@ -78,14 +79,14 @@ def test_the_dead_of_a_finished_run_are_not_counted_into_the_next():
     network.run(3)
     network.start(1, 1)
     network.run(2)
-    assert network.nodes[0].attempts.current.assignments == {}
+    assert network.nodes[0].state.attempts.current.assignments == {}
 
 
 def test_replaying_a_whole_condemned_run_to_restarted_daemons_does_nothing():
     network = Network(2)
     network.start_all()
     network.run(2)
-    network.nodes[0].pause(1000, network.now)
+    network.nodes[0].give(PAUSE, 1000, network.now)
     network.issue(0, crash(0))
     network.run(2)
     recording, network.nodes = list(network.sent), {}
@@ -93,7 +94,7 @@ def test_replaying_a_whole_condemned_run_to_restarted_daemons_does_nothing():
     for packet in recording:
         network.deliver(*packet)
     assert not any(assignment.condemned for assignment in assignments)
-    assert all(not node.members.by_id and node.paused_until < 0 for node in network.nodes.values())
+    assert all(not node.state.members.by_id and node.state.paused_until < 0 for node in network.nodes.values())
     greetings = sum(not wire.unseal(packet, wire.Gossip, KEYS).to for *_, packet in recording)
     assert network.refused["stale"] == len(recording) - greetings > 0
 
@@ -114,8 +115,8 @@ def test_each_packet_counts_once_in_whatever_order_it_comes():
 
 
 def standings(network, of):
-    member = network.nodes[of].id
-    return {node.members.by_id[member].state for name, node in network.nodes.items() if name != of}
+    member = network.nodes[of].state.member_id
+    return {node.state.members.by_id[member].state for name, node in network.nodes.items() if name != of}
 
 
 def test_a_silent_node_is_suspected_then_lost_and_refutes_that_when_it_returns():
@@ -134,9 +135,9 @@ def test_a_silent_node_is_suspected_then_lost_and_refutes_that_when_it_returns()
 def test_one_bad_link_gets_nobody_suspected_since_others_probe_across_it():
     network = formed(4)
     network.bad_link = {1, 2}
-    incarnations = [node.members.me.incarnation for node in network.nodes.values()]
+    incarnations = [node.state.members.me.incarnation for node in network.nodes.values()]
     network.run(30)
-    assert [node.members.me.incarnation for node in network.nodes.values()] == incarnations
+    assert [node.state.members.me.incarnation for node in network.nodes.values()] == incarnations
 
 
 def test_a_node_that_hears_nobody_doubts_itself_and_accuses_later_than_it_is_accused():
@@ -145,7 +146,7 @@ def test_a_node_that_hears_nobody_doubts_itself_and_accuses_later_than_it_is_acc
     while standings(network, 3) != {MemberState.LOST}:
         network.run(0.1)
     assert network.nodes[3].detector.awareness > 0
-    assert all(card.present for card in network.nodes[3].members.by_id.values())
+    assert all(card.present for card in network.nodes[3].state.members.by_id.values())
 
 
 def test_a_node_that_said_goodbye_is_never_declared_lost():
@@ -179,12 +180,12 @@ def test_a_huge_verdict_is_shortened_to_one_datagram():
 def test_of_two_pauses_given_on_either_side_of_a_cut_the_longer_holds():
     network = formed(2)
     network.cut = {0}
-    network.nodes[0].pause(10, network.now)
-    network.nodes[1].pause(3600, network.now)
+    network.nodes[0].give(PAUSE, 10, network.now)
+    network.nodes[1].give(PAUSE, 3600, network.now)
     network.run(1)
     network.cut = set()
     network.run(2)
-    assert all(node.paused_until - network.now > 3500 for node in network.nodes.values())
+    assert all(node.state.paused_until - network.now > 3500 for node in network.nodes.values())
 
 
 def test_processes_that_all_existed_before_any_registered_do_not_replace_each_other():
@@ -192,5 +193,5 @@ def test_processes_that_all_existed_before_any_registered_do_not_replace_each_ot
         network = Network(3, seed, loss=0.3)
         assignments = [network.start(name, slot, age) for name, (slot, age) in enumerate([(0, 3), (1, 2), (1, 1)])]
         network.run(5)
-        assert [node.attempts.current.id.number for node in network.nodes.values()] == [1, 1, 1], seed
+        assert [node.state.attempts.current.id.number for node in network.nodes.values()] == [1, 1, 1], seed
         assert not any(assignment.origin for assignment in assignments), seed

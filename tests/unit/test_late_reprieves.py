@@ -10,6 +10,7 @@ from simulator.training import JobSpec, Launch
 from simulator.world import simulation
 
 from watchdog.core.limits import Limits
+from watchdog.core.mesh.directives import PAUSE
 from watchdog.core.samples import Phase
 from watchdog.daemon.job import startup_checks
 
@@ -38,13 +39,13 @@ def stalled(fault):
 
 def verdicts(world, launch):
     jobs = [machine.daemon.jobs[launch.spec] for machine in world.machines]
-    return [attempt.verdict for job in jobs for attempt in job.gossip.attempts.history if attempt.verdict]
+    return [attempt.verdict for job in jobs for attempt in job.state.attempts.history if attempt.verdict]
 
 
 def pause(process):
     daemon = process.machine.daemon
     job = daemon.jobs[process.launch.spec]
-    job.gossip.pause(3600, daemon.loop.time())
+    job.gossip.give(PAUSE, 3600, daemon.loop.time())
     job.gossip.outbox.clear()  # The datagrams that tell of it are lost.
 
 

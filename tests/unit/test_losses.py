@@ -8,6 +8,7 @@ from simulator.training import JobSpec, Launch
 from simulator.world import simulation
 
 from watchdog.core.limits import Limits
+from watchdog.core.mesh.directives import PAUSE
 from watchdog.core.progress.step_time import StepTime
 from watchdog.core.samples import Error, Phase
 from watchdog.daemon.metrics.stall_time import StallTime
@@ -33,7 +34,7 @@ class Cluster:
                 rank.gpus = SimpleNamespace(uuids=(), sure=self._sure, used={self._gpu_of(rank.assignment.rank)})
                 rank.is_only_observed = self._observe
             for job in daemon.jobs.values():
-                job.context.update_settings()
+                job.update_settings()
             before = losses.total.gpu_s
             losses.tend(daemon.jobs.values(), daemon.loop.time())
             assert losses.total.gpu_s >= before
@@ -108,7 +109,7 @@ def test_an_operators_pause_stops_the_count(start):
     cluster.hold_up(15, hung=True)
     for daemon in cluster.losses:
         for job in daemon.jobs.values():
-            job.gossip.pause(60, daemon.loop.time())
+            job.gossip.give(PAUSE, 60, daemon.loop.time())
     cluster.hold_up(20, hung=True)
     assert cluster.gpu_s == each_node(2 * 15)
 

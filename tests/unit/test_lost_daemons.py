@@ -136,7 +136,7 @@ def lose_a_node(cluster, kernel_lives):
 
 
 def ended_as(cluster):
-    return {job.context.current.verdict.finding.kind.value for job in (cluster.job_on(1), cluster.job_on(2))}
+    return {job.current.verdict.finding.kind.value for job in (cluster.job_on(1), cluster.job_on(2))}
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_a_daemon_that_can_send_and_receive_nothing_ends_no_job_until_it_can():
         world.cut(world.machines[:1])
         world.machines[0].kill_daemon()
         cluster.wait(200)
-        assert not any(cluster.job_on(index).context.current.verdict for index in (1, 2))
+        assert not any(cluster.job_on(index).current.verdict for index in (1, 2))
         lose_a_node(cluster, kernel_lives=False)
         for mesh in meshes:
             mesh.is_short = False

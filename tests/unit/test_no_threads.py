@@ -29,7 +29,7 @@ from watchdog.daemon.metrics.jobs import OwnerNames
 from watchdog.daemon.net.mesh_transport import MeshTransport
 from watchdog.daemon.net.unix_messages import Command
 from watchdog.daemon.ranks import stderr_writer
-from watchdog.daemon.ranks.rank import Rank
+from watchdog.daemon.ranks.hook_session import HookSession
 from watchdog.sidecar.launch_spec import Launch
 from watchdog.sidecar.launcher_checkin import CheckInClient
 
@@ -61,7 +61,7 @@ async def test_the_future_raises_an_os_error():
 async def test_a_notice_leaks_no_descriptor(tmp_path, caplog):
     with open(tmp_path / "stderr", "ab") as file, no_threads():
         before = len(os.listdir("/proc/self/fd"))
-        await stderr_writer.tell([SimpleNamespace(uid=0, stderr_fd=file.fileno())], "verdict\n")
+        await stderr_writer.tell([SimpleNamespace(uid=0, hook=SimpleNamespace(stderr_fd=file.fileno()))], "verdict\n")
         await wait(lambda: caplog.text)
         assert len(os.listdir("/proc/self/fd")) <= before
 
@@ -71,7 +71,7 @@ async def test_a_ranks_stderr_is_closed_later():
     reader, writer = socket.socketpair()
     with reader:
         with no_threads() as start:
-            Rank._close_stderr(SimpleNamespace(stderr_fd=writer.detach()))
+            HookSession.close_stderr(SimpleNamespace(stderr_fd=writer.detach()))
             await wait(lambda: start.called)
         await wait(lambda: select.select([reader], [], [], 0)[0])
         assert reader.recv(1) == b""

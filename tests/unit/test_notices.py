@@ -17,7 +17,7 @@ def test_a_verdict_that_comes_while_a_warning_is_written_follows_it_once(tmp_pat
         await until(lambda: "verdict" in path.read_text(), 10)
 
     with open(path, "ab") as file:
-        asyncio.run(tell_both([SimpleNamespace(uid=0, stderr_fd=file.fileno())] * 2))
+        asyncio.run(tell_both([SimpleNamespace(uid=0, hook=SimpleNamespace(stderr_fd=file.fileno()))] * 2))
     assert path.read_text() == "warning\nverdict\n"
 
 
@@ -25,5 +25,7 @@ def test_a_verdict_that_comes_while_a_warning_is_written_follows_it_once(tmp_pat
 async def test_one_stderr_that_fails_does_not_silence_the_others(tmp_path):
     path = tmp_path / "stderr"
     with open(path, "ab") as file:
-        await stderr_writer.tell([SimpleNamespace(uid=0, stderr_fd=fd) for fd in (2**20, file.fileno())], "verdict\n")
+        await stderr_writer.tell(
+            [SimpleNamespace(uid=0, hook=SimpleNamespace(stderr_fd=fd)) for fd in (2**20, file.fileno())], "verdict\n"
+        )
         assert await until(path.read_text, 10)

@@ -12,6 +12,7 @@ from watchdog.cli.views.live_frame import frame
 from watchdog.cli.views.live_source import from_status
 from watchdog.core.report import overview
 from watchdog.core.samples import Exit, Phase
+from watchdog.core.states import Action
 from watchdog.core.verdicts import Culprit, Finding, Kind
 from watchdog.daemon.api import overview_cache
 from watchdog.daemon.api.commands import ANYBODY
@@ -106,7 +107,7 @@ def large(tmp_path_factory):
 
         async def ask():
             for number in range(30):
-                served.store.put(incident_of(f"{number:010x}", finding, "killed", "gpu-0000", 1207))
+                served.store.put(incident_of(f"{number:010x}", finding, Action.KILLED, "gpu-0000", 1207))
                 served.store._unsaved.clear()
             return await served.control.overview(ANYBODY)
 
@@ -168,7 +169,7 @@ def test_the_oldest_status_with_no_node_details_is_shown_with_the_suspect_from_i
         "warnings": [{"kind": "stall", "summary": "no progress"}],
         "ranks": [{"ranks": "0-1", "state": "waiting"}, {"ranks": "2", "state": "in a debugger"}],
     }
-    warning = incident_of("0123456789", Finding(Kind.STALL, "no progress", (Culprit(2, "a"),)), "warned", "a", 0)
+    warning = incident_of("0123456789", Finding(Kind.STALL, "no progress", (Culprit(2, "a"),)), Action.WARNED, "a", 0)
     text = text_of(from_status({"node": "a", "jobs": [job]}, [replace(warning, job="old").shown()]))
     for part in ("SUSPECT  rank 2", "1 □ waiting", "2 X stopped", "3 ? unseen", "12.0s of no limit"):
         assert part in text

@@ -34,7 +34,7 @@ async def test_a_good_reload_ends_the_complaint_although_a_reminder_comes_while_
 @on_a_loop
 async def test_new_peers_are_adopted_although_this_nodes_addresses_cannot_be_read():
     mesh, job = mock.Mock(ports=(), address=("127.0.0.1", 1)), mock.MagicMock()
-    job.context.key = JobKey(0, "label", "localhost", 2)
+    job.key = JobKey(0, "label", "localhost", 2)
     discovery = Discovery(Settings(), mesh, SetupProblems())
     with mock.patch.multiple(
         "watchdog.daemon.control.discovery",

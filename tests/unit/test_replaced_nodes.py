@@ -8,18 +8,18 @@ from watchdog.core.samples import Activity, NodeStatus
 
 def train(network, assignments, seconds=2, activity=Activity.MOVING):
     for name, assignment in assignments.items():
-        network.nodes[name].status = NodeStatus(activity)
+        network.nodes[name].state.status = NodeStatus(activity)
         for _ in range(2):
-            network.nodes[name].attempts.beaten(assignment, network.now)
+            network.nodes[name].state.attempts.beaten(assignment, network.now)
     network.run(seconds)
 
 
 def fail(network, name, assignment):
     """As the daemon does it: a process that was carried over fails in the attempt that it came from."""
     node = network.nodes[name]
-    about = assignment.origin or node.attempts.current
+    about = assignment.origin or node.state.attempts.current
     if assignment.origin:
-        node.attempts.send_back(assignment)
+        node.state.attempts.send_back(assignment)
     network.end(name, assignment)
     node.issue(crash(assignment.rank), about, network.now)
     before = len(network.sent)
@@ -38,7 +38,7 @@ def test_a_frozen_node_cannot_end_the_run_that_replaced_it(had_met, had_trained,
     if had_trained:
         train(network, {0: first, "frozen": old}, seconds=0)
     frozen = network.nodes.pop("frozen")
-    frozen.status = network.nodes[0].status = NodeStatus(Activity.IDLE)
+    frozen.status = network.nodes[0].state.status = NodeStatus(Activity.IDLE)
     network.run(30)
     network.end(0, first)
     if fresh_daemons:
@@ -48,7 +48,7 @@ def test_a_frozen_node_cannot_end_the_run_that_replaced_it(had_met, had_trained,
     network.run(2)
     train(network, dict(enumerate(new)))
     for node in network.nodes.values() if paused else ():
-        node.status = NodeStatus(Activity.BUSY)
+        node.state.status = NodeStatus(Activity.BUSY)
     network.nodes["frozen"] = frozen
     network.run(fails_after_s)
     fail(network, "frozen", old)
@@ -77,10 +77,12 @@ def test_a_rank_that_never_beats_keeps_its_place_when_a_duplicate_comes(activity
     train(network, {0: first, 2: last}, seconds=10, activity=activity)
     network.start("extra", 1, age=5)
     network.run(2)
-    network.nodes[1].members.learn(network.nodes[0].members.by_id[network.nodes["extra"].id], network.now)
+    network.nodes[1].state.members.learn(
+        network.nodes[0].state.members.by_id[network.nodes["extra"].state.member_id], network.now
+    )
     if renames:  # The duplicate's name for the attempt may be the lowest, which the others then take.
         for name in (0, 2):
-            attempts = network.nodes[name].attempts
+            attempts = network.nodes[name].state.attempts
             attempts.also_named(attempts.current, "0" * 10)
     network.run(5)
     assert silent.origin is None
@@ -125,7 +127,7 @@ def test_a_replaced_node_whose_ranks_have_just_died_does_not_pass_for_the_younge
     replacement = network.start("new", 0, age=1)
     old, new = network.nodes[0], network.nodes["new"]
     network.run(1)
-    new.members.learn(old.members.me, network.now)
+    new.state.members.learn(old.state.members.me, network.now)
     network.end(0, ranks[0])
     new.receive(old._message(new.id, network.now, echo=network.now), ("host", 0), network.now)
     assert replacement.origin is None
@@ -151,8 +153,10 @@ def test_a_verdict_sent_just_as_a_replaced_nodes_ranks_die_spares_the_run():
     sender = network.nodes["old"]
     network.issue("old", crash(1))
     network.end("old", old)
-    fields = {"echo": network.now, "closed_s": 0, "verdict": sender.attempts.current.verdict}
-    network.nodes[0].receive(sender._message(network.nodes[0].id, network.now, **fields), ("host", "old"), network.now)
+    fields = {"echo": network.now, "closed_s": 0, "verdict": sender.state.attempts.current.verdict}
+    network.nodes[0].receive(
+        sender._message(network.nodes[0].state.member_id, network.now, **fields), ("host", "old"), network.now
+    )
     assert not new[0].condemned
 
 

@@ -12,6 +12,7 @@ from simulator.scale import Cluster
 from simulator.world import simulation
 
 from watchdog.core.mesh.agreement import Agreement
+from watchdog.core.mesh.directives import PAUSE
 from watchdog.core.processes import kill_plan, rank_assignment
 from watchdog.core.samples import Activity, Error, Exit, NodeStatus
 from watchdog.daemon.control import job_controller
@@ -45,7 +46,7 @@ def prefer_the_child(process, rivals, has_live_ancestor):
 @pytest.mark.parametrize(
     ("owner", "name", "flaw", "check"),
     [
-        (job_controller, "take_pulse", lambda *_: NodeStatus(Activity.MOVING), "safety"),
+        (job_controller, "summarise_ranks", lambda *_: NodeStatus(Activity.MOVING), "safety"),
         (Agreement, "_predecessors", lambda *_: [], "safety"),
         (JudgeLoop, "consider", lambda *_: None, "liveness"),
         (machines, "exit_of", lambda status, heartbeat: Exit(status or heartbeat.exit_status or 0), "safety"),
@@ -104,7 +105,7 @@ def test_when_a_third_of_a_large_job_is_cut_off_with_its_caller_each_side_ends_w
     with simulation(0, 60) as world:
         cluster = Cluster(world)
         cluster.form()
-        side = sorted(world.machines, key=lambda machine: machine.daemon.jobs[cluster.spec].gossip.id)[:20]
+        side = sorted(world.machines, key=lambda machine: machine.daemon.jobs[cluster.spec].state.member_id)[:20]
         cluster.launch.broken = True
         world.cut(side)
         with count_roll_calls() as calls:
@@ -136,13 +137,13 @@ def test_a_node_that_vanishes_during_a_survey_is_still_named_when_connections_to
         cluster.form()
         cluster.launch.broken = True
         lost, _, caller = world.machines
-        lost.daemon.jobs[cluster.spec].gossip.pause(0, lost.daemon.loop.time())  # Its last word is fresh.
+        lost.daemon.jobs[cluster.spec].gossip.give(PAUSE, 0, lost.daemon.loop.time())  # Its last word is fresh.
         cluster.wait(0.01)
         lost.kill_daemon()
         cluster.call_roll(urgent=False)
         victim = caller.processes[0]
         victim.error = Error("RuntimeError", "Connection reset by peer", origin="collective")
         caller.notice(victim)
-        current = caller.daemon.jobs[cluster.spec].context.current
+        current = caller.daemon.jobs[cluster.spec].current
         cluster.seconds_until(lambda: current.verdict, 10)
         assert current.verdict.finding.kind == "node_lost"

@@ -11,8 +11,10 @@ from msgspec import inspect
 from watchdog.core.mesh import wire
 from watchdog.core.mesh.attempts import Assignment
 from watchdog.core.mesh.gossip import JobGossip
+from watchdog.core.mesh.job_state import JobState
 from watchdog.core.samples import Activity
 from watchdog.core.startup.launcher_table import CheckInReply
+from watchdog.core.states import Action
 from watchdog.core.verdicts import AttemptId, Cause, Finding, Kind, Verdict
 from watchdog.core.view import NodeReport
 from watchdog.daemon.actions.ending import EvidenceBundle
@@ -39,7 +41,7 @@ def datagram(**finding):
 @pytest.mark.parametrize("finding", [{"kind": "melted"}, {"kind": "hang", "new_kind": "melted"}])
 def test_a_verdict_of_an_unknown_kind_keeps_its_name_and_is_passed_on_as_a_known_one(finding):
     message = read(datagram(**finding), wire.Gossip, b"")
-    incident = incident_files.incident_of("b" * 10, message.verdict.finding, "killed", "here", 0)
+    incident = incident_files.incident_of("b" * 10, message.verdict.finding, Action.KILLED, "here", 0)
     assert (incident.kind, incident.headline) == ("melted", "it was told to stop")
     assert Webhook(url="").takes(incident.kind, incident.severity)
     assert not Webhook(url="", kinds=("abort", "hang")).takes(incident.kind, incident.severity)
@@ -47,14 +49,14 @@ def test_a_verdict_of_an_unknown_kind_keeps_its_name_and_is_passed_on_as_a_known
 
 
 def test_a_node_obeys_it():
-    node = JobGossip("job", 16, "here", random.Random(0), 0)
-    node.attempts.assign(Assignment(8, -1), 0)
+    node = JobGossip("job", JobState(16, "here", random.Random(0)), 0)
+    node.state.attempts.assign(Assignment(8, -1), 0)
     document = datagram(kind="melted")
-    attempt = list(msgspec.structs.astuple(node.attempts.current.id))
-    document[2], document[5] = node.id, attempt
+    attempt = list(msgspec.structs.astuple(node.state.attempts.current.id))
+    document[2], document[5] = node.state.member_id, attempt
     document[wire.Gossip.__struct_fields__.index("verdict")]["attempt"] = attempt
     node.receive(read(document, wire.Gossip, b""), ("127.0.0.1", 1), 0)
-    assert node.attempts.current.verdict.finding.kind_name == "melted"
+    assert node.state.attempts.current.verdict.finding.kind_name == "melted"
 
 
 @pytest.mark.parametrize(("number", "cause"), [(15, Cause.REQUEST), (99, Cause.COMMUNICATION), (0, Cause.OPERATOR)])

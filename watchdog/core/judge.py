@@ -1,13 +1,15 @@
 """The judge: a pure function from a view of the job to a decision with its reason."""
 
 import dataclasses
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from watchdog.core import fmt
-from watchdog.core.rules import absences, deadlocks, deaths, debuggers, hardware, laggards, stalls
+from watchdog.core.rules import absences, deadlocks, deaths, debuggers, hardware, laggards, leftovers, stalls
 from watchdog.core.samples import RankReport
-from watchdog.core.verdicts import Decision
+from watchdog.core.states import JobStatus
+from watchdog.core.verdicts import Cause, Decision, Finding, Kind
 from watchdog.core.view import View
 from watchdog.core.wait_graph import Graph, build_graph
 
@@ -26,17 +28,42 @@ _TIMED_RULES = (
 
 def judge(view: View) -> Decision:
     decision = _decide(view := _with_the_end_of_training(view))
-    if decision.finding is None or decision.state == "running":
+    if decision.finding is None or decision.state is JobStatus.RUNNING:
         return decision
     return replace(decision, finding=hardware.with_hardware(decision.finding, view))
+
+
+class Ruling(NamedTuple):
+    """A verdict that is due, and how to issue it."""
+
+    finding: Finding
+    only_leftovers: bool = False  # It is against the processes left over from an earlier attempt.
+    needs_new_evidence: bool = False  # The roll call is not enough to explain it.
+
+
+def final_ruling(view: View, decision: Decision, here: tuple[RankReport, ...], diagnosis: Finding) -> Ruling | None:
+    """Return the verdict that this node should issue now, if any.
+
+    `here` are its own ranks, of which the view may show a replacement. `diagnosis` says why a job does not start.
+    """
+    if leftover := leftovers.displaced(here, view):
+        return Ruling(leftover, only_leftovers=True)
+    if (finding := decision.verdict) is None:
+        return None
+    if leftover := leftovers.in_place_of(finding, view):
+        return Ruling(leftover, only_leftovers=True)
+    if finding.kind is Kind.STARTUP:
+        finding = replace(finding, notes=(*diagnosis.notes, *finding.notes), advice=diagnosis.advice + finding.advice)
+    # A node whose ranks still make progress leaves its GPUs out of its answer.
+    return Ruling(finding, needs_new_evidence=finding.cause is Cause.HARDWARE)
 
 
 def _decide(view: View) -> Decision:
     failure = deaths.first_cause(list(view.ranks.values()))
     if view.paused_s > 0 and not any(rank.abort for rank in view.ranks.values()):
-        return Decision("paused", f"paused for another {fmt.duration(view.paused_s)}")
+        return Decision(JobStatus.PAUSED, f"paused for another {fmt.duration(view.paused_s)}")
     if failure is not None:
-        return Decision("failed", failure.headline, failure)
+        return Decision(JobStatus.FAILED, failure.headline, failure)
     graph = build_graph(view)
     if (decision := deaths.judge_victims(view, graph)) is not None:
         return decision
@@ -48,9 +75,9 @@ def _decide(view: View) -> Decision:
     # Of those that have run out, the first explains the most.
     nearest = min(decisions, key=lambda decision: max(decision.left_s, 0))
     brief = nearest.budget is not None and nearest.budget.used_s < min(_BRIEF_S, nearest.budget.limit_s / 2)
-    if nearest.state in ("waiting", "uneven", "deadlocked") and brief and view.gap_s < _BRIEF_S:
+    if nearest.state in (JobStatus.WAITING, JobStatus.UNEVEN, JobStatus.DEADLOCKED) and brief and view.gap_s < _BRIEF_S:
         front = view.front(view.live)
-        return Decision("running", f"training {fmt.at_step(front)}", nearest.finding, nearest.budget)
+        return Decision(JobStatus.RUNNING, f"training {fmt.at_step(front)}", nearest.finding, nearest.budget)
     return nearest
 
 
@@ -58,14 +85,14 @@ def _hold(view: View, graph: Graph) -> Decision | None:
     if (decision := debuggers.judge_debugger(view)) is not None:
         return decision
     if all(rank.stopped for rank in view.live) and not deaths.bad_leavers(view):
-        return Decision("held", "timers are held: every rank is stopped")
+        return Decision(JobStatus.HELD, "timers are held: every rank is stopped")
     if view.advanced and view.unwatched and all(rank.mute and not rank.finished for rank in view.ranks.values()):
-        return Decision("held", "timers are held: no rank that beats is watched")
+        return Decision(JobStatus.HELD, "timers are held: no rank that beats is watched")
     if all(rank.may_idle and not rank.pool_idle_s for rank in view.live) and not (
         graph.waiting or deaths.bad_leavers(view)
     ):
         reason = "it has started the ranks of another job" if view.live[0].is_parent else "it waits for its next task"
-        return Decision("held", f"timers are held: {reason}")
+        return Decision(JobStatus.HELD, f"timers are held: {reason}")
     return None
 
 

@@ -1,34 +1,72 @@
 """What the judge concludes, and the order that lets every node settle on the same conclusion."""
 
 from collections.abc import Iterable
-from enum import Enum, IntEnum
+from enum import Enum, Flag, IntEnum, auto
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from watchdog.core.samples import RankReport
+from watchdog.core.states import JobStatus
 
 SETTLE_S = 2.0  # For this long a verdict may be replaced by a better one. Gossip needs far less to reach every node.
 SEVERITIES = ("critical", "warning", "info", "silent")
 
 
+class Trait(Flag):
+    """The ways in which kinds of incident are treated differently."""
+
+    JOB_WARNING = auto()  # It ends nothing, and comes from a roll call.
+    HARDWARE_WARNING = auto()  # It ends nothing, and is about the node that raised it.
+    STALL_TIME = auto()  # The wait before the verdict counts as time lost to stalls.
+    MAY_RECOVER = auto()  # In observe mode the job may train on, and is then judged anew.
+    RETRY = auto()  # The hook marks the failure as worth a retry, for a launcher that asks.
+    DUMP_STACKS = auto()  # The stacks of workers and frozen ranks are taken before the kill.
+    ASK_NCCL = auto()  # NCCL's own report is taken before the kill, if `nccl_ras` is on.
+    HARDWARE_NOTES = auto()  # GPU and link faults at that time may explain it, and are added.
+    NOT_CANCELLED = auto()  # It counts even if the scheduler had asked the job to end.
+    CRITICAL = auto()  # Its alerts have the severity `critical`.
+    NOT_THE_NODE = auto()  # It does not count against the culprit's node in `meshdog incidents --blamed`.
+
+
+_STANDSTILL = Trait.STALL_TIME | Trait.MAY_RECOVER | Trait.DUMP_STACKS
+
+
 class Kind(str, Enum):
-    CRASH = "crash"
-    ABORT = "abort"
-    MANUAL = "manual"
-    GPU_FAULT = "gpu_fault"
-    LEFT_EARLY = "left_early"
-    DESYNC = "desync"
-    NODE_LOST = "node_lost"
-    HANG = "hang"
-    STARTUP = "startup"
-    TEARDOWN = "teardown"
-    STALL = "stall"
-    STRAGGLER = "straggler"
-    STEP_SKEW = "step_skew"
-    UNWATCHED = "unwatched"
-    GPU_WARNING = "gpu_warning"
-    LINK_WARNING = "link_warning"
+    """Every kind of verdict and warning, with its traits. docs/verdicts.md says what each means."""
+
+    CRASH = "crash", Trait.HARDWARE_NOTES
+    ABORT = "abort", Trait.RETRY | Trait.NOT_CANCELLED | Trait.NOT_THE_NODE
+    MANUAL = "manual", Trait.DUMP_STACKS | Trait.NOT_CANCELLED | Trait.NOT_THE_NODE
+    GPU_FAULT = "gpu_fault", Trait.RETRY | Trait.DUMP_STACKS | Trait.NOT_CANCELLED | Trait.CRITICAL
+    LEFT_EARLY = "left_early", Trait.STALL_TIME | Trait.DUMP_STACKS
+    DESYNC = "desync", _STANDSTILL | Trait.ASK_NCCL
+    NODE_LOST = "node_lost", Trait.STALL_TIME | Trait.MAY_RECOVER | Trait.RETRY | Trait.CRITICAL
+    HANG = "hang", _STANDSTILL | Trait.RETRY | Trait.ASK_NCCL | Trait.HARDWARE_NOTES
+    STARTUP = "startup", _STANDSTILL | Trait.RETRY | Trait.ASK_NCCL | Trait.HARDWARE_NOTES
+    TEARDOWN = "teardown", _STANDSTILL
+    STALL = "stall", Trait.JOB_WARNING | Trait.NOT_THE_NODE
+    STRAGGLER = "straggler", Trait.JOB_WARNING
+    STEP_SKEW = "step_skew", Trait.JOB_WARNING | Trait.NOT_THE_NODE
+    UNWATCHED = "unwatched", Trait.JOB_WARNING | Trait.NOT_THE_NODE
+    GPU_WARNING = "gpu_warning", Trait.HARDWARE_WARNING
+    LINK_WARNING = "link_warning", Trait.HARDWARE_WARNING
+
+    _traits: Trait
+
+    def __new__(cls, name: str, traits: Trait) -> "Kind":
+        kind = str.__new__(cls, name)
+        kind._value_, kind._traits = name, traits
+        return kind
+
+    def has(self, traits: Trait) -> bool:
+        """Return whether it has any of these traits."""
+        return bool(self._traits & traits)
+
+
+def kinds_with(traits: Trait) -> tuple[Kind, ...]:
+    """Return the kinds that have any of these traits. A kind equals its name, so `name in kinds_with(...)` works."""
+    return tuple(kind for kind in Kind if kind.has(traits))
 
 
 class Cause(IntEnum):
@@ -56,7 +94,7 @@ def blame(*ranks: RankReport) -> tuple[Culprit, ...]:
 
 def blamed_nodes(kind: str, node: str, culprit_nodes: Iterable[str | None]) -> tuple[str, ...]:
     """Of an incident. A warning about hardware is about the `node` that raised it, whoever uses that hardware."""
-    if kind in (Kind.GPU_WARNING, Kind.LINK_WARNING):
+    if kind in kinds_with(Trait.HARDWARE_WARNING):
         return (node,)
     return tuple(sorted(set(filter(None, culprit_nodes))))
 
@@ -89,7 +127,7 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     def severity(self, is_warning: bool) -> str:
         if self.cancelled:
             return "silent"
-        if self.infrastructure or self.kind in (Kind.GPU_FAULT, Kind.NODE_LOST):
+        if self.infrastructure or self.kind.has(Trait.CRITICAL):
             return "critical"
         return "warning" if is_warning else "info"
 
@@ -132,11 +170,16 @@ class Budget(Struct, frozen=True):
     def left_s(self) -> float:
         return self.limit_s - self.used_s
 
+    @property
+    def phase(self) -> str | None:
+        """Return the name of the phase, if this is a phase's budget."""
+        return self.name.removeprefix("phase ") if self.name.startswith("phase ") else None
+
 
 class Decision(Struct, frozen=True):
     """One rule's answer. Its finding becomes the verdict when its budget has run out, or if it has none."""
 
-    state: str
+    state: JobStatus
     summary: str
     finding: Finding | None = None
     budget: Budget | None = None

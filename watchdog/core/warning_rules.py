@@ -9,6 +9,7 @@ from watchdog.core.health.gpus import POWER_CAP
 from watchdog.core.rules import laggards
 from watchdog.core.rules.suspects import how_to_allow
 from watchdog.core.samples import RankReport
+from watchdog.core.states import JobStatus
 from watchdog.core.verdicts import Decision, Finding, Kind, blame
 from watchdog.core.view import View
 
@@ -143,7 +144,7 @@ def _stall(decision: Decision, longest_gap_s: float) -> Finding | None:
     if budget is None or finding is None:
         return None
     threshold_s = budget.limit_s / 2
-    if decision.state == "held":  # By a debugger that nobody can reach.
+    if decision.state is JobStatus.HELD:  # By a debugger that nobody can reach.
         threshold_s = min(threshold_s, _DEBUGGER_FLOOR_S)
     elif budget.name in ("stall", "external", "busy", "uneven"):
         threshold_s = min(threshold_s, max(_STALL_FLOOR_S, 5 * longest_gap_s))
@@ -155,7 +156,7 @@ def _stall(decision: Decision, longest_gap_s: float) -> Finding | None:
         finding.culprits,
         finding.suspects,
         notes=finding.notes,
-        advice=finding.advice if decision.state == "held" else how_to_allow(budget),
+        advice=finding.advice if decision.state is JobStatus.HELD else how_to_allow(budget),
         budget=budget.name,
     )
 

@@ -28,13 +28,13 @@ from watchdog.daemon.control.registry import Registry
 from watchdog.daemon.control.saved_ranks import RankSaver
 from watchdog.daemon.control.tick_interval import TICK_S, next_tick_s
 from watchdog.daemon.hardware.monitor import HardwareMonitor
+from watchdog.daemon.incidents.recorder import Recorder
 from watchdog.daemon.incidents.store import Store
 from watchdog.daemon.job import startup_checks
 from watchdog.daemon.metrics.stall_time import StallTime
 from watchdog.daemon.net.mesh_transport import MeshTransport
 from watchdog.daemon.net.unix_messages import AnyMessage, Command, Hello
 from watchdog.daemon.net.unix_server import Connection, UnixServer
-from watchdog.daemon.ranks.rank import Host
 
 log = logging.getLogger(__name__)
 _UNHEALTHY_AFTER_S = 5
@@ -53,14 +53,14 @@ class Daemon:
         self.store = Store(settings.state_dir)
         self._discovery = Discovery(settings, self.mesh, self._problems)
         self._hardware = HardwareMonitor(settings)
-        host = Host(settings.node, self._hardware)
-        self.registry = Registry(settings, self.mesh, self.store, self._discovery, host, self._problems)
         self.alerts = Dispatcher(settings.state_dir, self.mesh, self.store.all)
-        self.registry.alert, self.handlers[LeaseRequest] = self.alerts.tell, self.alerts.turns.serve
-        self._hardware_alarms = HardwareWarnings(host, self.store, self.alerts.tell)
+        self.handlers[LeaseRequest] = self.alerts.turns.serve
+        self.recorder = Recorder(self.store, self.alerts.tell)
+        self.registry = Registry(settings, self.mesh, self.recorder, self._discovery, self._hardware, self._problems)
+        self._hardware_alarms = HardwareWarnings(self.registry.host, self.recorder)
         self.reloader = Reloader(settings, self._configure, self._problems, self._notifier)
         self._losses = StallTime()
-        self._control = Commands(host, self.registry, self.store, self._problems)
+        self._control = Commands(self.registry.host, self.registry, self.store, self._problems)
         self._local = local
         self.rank_saver: RankSaver | None = None  # A sidecar has none, since it is never started again.
         self._ticked_at = time.monotonic()
@@ -147,7 +147,7 @@ class Daemon:
 
     def _on_other_key(self, packet: bytes, address: Address) -> None:
         for job in self.registry.jobs.values():
-            startup_checks.notice_other_key(job.context, packet, address)
+            startup_checks.notice_other_key(job, packet, address)
 
     def _is_healthy(self) -> bool:
         """Return whether the loop ticks, and judges every job."""

@@ -15,6 +15,7 @@ from watchdog.core.mesh.wire import CheckIn
 from watchdog.core.rules.deaths import ASKED_TO_LEAVE
 from watchdog.core.samples import Exit
 from watchdog.core.startup.launcher_table import Launcher
+from watchdog.core.states import Action
 from watchdog.core.verdicts import Cause, Culprit, Finding, Kind, blame
 from watchdog.daemon.actions.ending import Ending
 from watchdog.daemon.actions.kill import launcher_of
@@ -83,8 +84,8 @@ class LauncherMonitor:
 
     def _look(self) -> None:
         for job in self._node.registry.jobs.values():
-            self._has_trained |= job.context.current.advanced
-            self._had_peers |= job.context.key.world_size > 1
+            self._has_trained |= job.current.advanced
+            self._had_peers |= job.key.world_size > 1
             for ending in job.endings.values():
                 if not ending.observed and ending.began > self._ended_at:
                     self._ended_at, self._ending = ending.began, (job, ending)
@@ -94,8 +95,8 @@ class LauncherMonitor:
     def _has_gone_on(self, ended: JobController, ending: Ending) -> bool:
         """With a restart, with another job of the same command, or in the script that started the ended job."""
         jobs = [job for job in self._node.registry.jobs.values() if ending.verdict.finding.restart or job is not ended]
-        spared = (rank for job in jobs for rank in job.context.ranks.values() if not rank.assignment.condemned)
-        parents = {each for rank in ended.context.ranks.values() for each in rank.ancestors}
+        spared = (rank for job in jobs for rank in job.ranks.values() if not rank.assignment.condemned)
+        parents = {each for rank in ended.ranks.values() for each in rank.ancestors}
         return any(
             rank.exit is None
             or rank.assignment.started_at > ending.began
@@ -109,7 +110,7 @@ class LauncherMonitor:
         if self._has_trained or self._judged or self._command.signalled or self._launch.most == 1:
             self._command.stir(now)
             return False
-        if any(now < job.gossip.paused_until for job in self._node.registry.jobs.values()):
+        if any(now < job.state.paused_until for job in self._node.registry.jobs.values()):
             return False
         if (found := self._failure_elsewhere(now) or self._absence(now)) is None:
             return False
@@ -121,12 +122,12 @@ class LauncherMonitor:
         if ending.killing:
             self._command.stir(now)
             return False
-        limits, ranks = job.context.limits, job.context.ranks_of(ending.attempt)
+        limits, ranks = job.limits, job.ranks_of(ending.attempt)
         try:
             agents = {launcher_of(rank) for rank in ranks} - {None}
         except OSError:  # The next tick reads /proc again.
             return False
-        if agents and any(rank.identity.restarts_left for rank in ranks):
+        if agents and any(rank.hook.identity.restarts_left for rank in ranks):
             limit_s = limits.startup
         else:
             limit_s = limits.grace + 1 if self._command.process in agents else limits.stall
@@ -167,11 +168,12 @@ class LauncherMonitor:
         answer, node, self._judged = self._muster.answer, self._node, True
         incident_id = incident_id or self._id  # A keeper of an earlier release may have given none.
         observed = self._observes() or (answer is not None and answer.observe)
-        incident = incident_of(incident_id, finding, "observed" if observed else "killed", node.name, os.geteuid())
+        incident = incident_of(
+            incident_id, finding, Action.OBSERVED if observed else Action.KILLED, node.name, os.geteuid()
+        )
         scheduler_job = fmt.printable(launcher_env.scheduler_job(os.environ), 200)
-        node.store.put(incident := replace(incident, job=self._launch.name, scheduler_job=scheduler_job))
-        node.store.counts[incident.kind, incident.action] += 1
-        node.alerts.tell(incident, self._muster.line)
+        incident = replace(incident, job=self._launch.name, scheduler_job=scheduler_job)
+        node.recorder.record(incident, senders=self._muster.line)
         reason = stderr_writer.compose(
             f"{'would end' if observed else 'ending'} job {self._launch.name}", finding, incident_id
         )
@@ -182,7 +184,7 @@ class LauncherMonitor:
                 rank.mark_condemned()
 
     def _observes(self) -> bool:
-        return self._settings.mode == "observe" or any(job.gossip.observe for job in self._node.registry.jobs.values())
+        return self._settings.mode == "observe" or any(job.state.observe for job in self._node.registry.jobs.values())
 
     def _death(self) -> str:
         return f"the launcher on {self._node.name} {fmt.ending(Exit(self._command.status or None))}"
@@ -192,13 +194,13 @@ class LauncherMonitor:
 
     def _condemn_orphans(self) -> None:
         """torchrun's workers outlive it, with nobody left to restart them or to collect their status."""
-        ranks = [rank for job in self._node.registry.jobs.values() for rank in job.context.ranks.values()]
+        ranks = [rank for job in self._node.registry.jobs.values() for rank in job.ranks.values()]
         if not self._has_failed() or self.outcome or any(rank.process == self._command.process for rank in ranks):
             return
         for job in list(self._node.registry.jobs.values()):
-            attempt = job.context.current
-            orphans = [rank for rank in job.context.report(attempt).ranks if rank.alive and not rank.finished]
-            if orphans and attempt.verdict is None and clock() >= job.gossip.paused_until:
+            attempt = job.current
+            orphans = [rank for rank in job.report(attempt).ranks if rank.alive and not rank.finished]
+            if orphans and attempt.verdict is None and clock() >= job.state.paused_until:
                 headline = f"{self._death()}, and left {fmt.ranks(rank.rank for rank in orphans)} behind"
                 advice = "Look at the end of that launcher's output, and for what ended it."
                 job.condemn(Finding(Kind.CRASH, headline, blame(*orphans), advice=advice, cause=Cause.STATUS), attempt)

@@ -151,7 +151,7 @@ async def _reassure(command: ChildCommand, tell: Callable[..., None]) -> None:
 
 
 def _say_where(node: Daemon, settings: Settings) -> None:
-    for incident in (each for each in node.store.all() if each.id in node.store.added and each.action != "warned"):
+    for incident in (each for each in node.store.all() if each.id in node.store.added and not each.is_warning):
         if node.store.unsaved:
             say(f"the evidence could not be saved in {settings.state_dir}")
             return

@@ -15,33 +15,30 @@ _ENDING_S = 30
 
 
 def live_ranks(node: Daemon) -> list[Rank]:
-    return [rank for job in node.registry.jobs.values() for rank in job.context.ranks.values() if rank.alive]
+    return [rank for job in node.registry.jobs.values() for rank in job.ranks.values() if rank.alive]
 
 
 def linger_s(node: Daemon) -> float:
     """Long enough for the others to prove a deadlock, so that this node's exit status tells of it."""
-    return (
-        min(max((job.context.limits.deadlock for job in node.registry.jobs.values()), default=node.limits.deadlock), 27)
-        + 3
-    )
+    return min(max((job.limits.deadlock for job in node.registry.jobs.values()), default=node.limits.deadlock), 27) + 3
 
 
 def _is_needed(job: JobController) -> bool:
-    ranks, gossip = job.context.ranks_of(job.context.current), job.gossip
+    ranks = job.ranks_of(job.current)
     if not ranks or all(rank.timers.heartbeat.done for rank in ranks):
         return False
-    failed = job.context.current.verdict is not None or any(rank.error for rank in ranks)
-    never_met = len(gossip.members.by_id) == 1 and gossip.incomplete and not gossip.trained and failed
-    lost = any(card.running and card.state is MemberState.LOST for card in gossip.members.by_id.values())
+    failed = job.current.verdict is not None or any(rank.hook.error for rank in ranks)
+    never_met = len(job.state.members.by_id) == 1 and job.state.incomplete and not job.state.trained and failed
+    lost = any(card.running and card.state is MemberState.LOST for card in job.state.members.by_id.values())
     bereft = lost and any(rank.exit is not None and is_bad(rank.exit) for rank in ranks)
-    return never_met or (job.context.current.verdict is None and (failed or bereft or gossip.others_alive))
+    return never_met or (job.current.verdict is None and (failed or bereft or job.state.others_alive))
 
 
 async def part(node: Daemon, hurried: Callable[[], object]) -> None:
     jobs = node.registry.jobs.values()
 
     async def bequeath() -> None:
-        await asyncio.gather(*(handoff.bequeath(job.context) for job in list(jobs)))
+        await asyncio.gather(*(handoff.bequeath(job) for job in list(jobs)))
 
     await bequeath()  # At once too, since a container may not wait for us.
     await until(lambda: hurried() or not any(map(_is_needed, jobs)), linger_s(node))

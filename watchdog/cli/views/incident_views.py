@@ -11,10 +11,10 @@ from typing import Any
 
 from watchdog.cli.client import Failure
 from watchdog.common.durations import parse_duration
-from watchdog.core.verdicts import blamed_nodes
+from watchdog.core.verdicts import Trait, blamed_nodes, kinds_with
 
 Json = dict[str, Any]
-_NO_NODES_FAULT = ("abort", "manual", "stall", "step_skew", "unwatched")
+_NO_NODES_FAULT = kinds_with(Trait.NOT_THE_NODE)
 _MAX_NODES = 10
 
 

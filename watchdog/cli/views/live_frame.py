@@ -12,7 +12,7 @@ from rich.text import Text
 
 from watchdog.cli.views.text_views import Part, badge, budget_text, ranks_text, safe_text
 from watchdog.core import fmt
-from watchdog.core.report.overview import KINDS
+from watchdog.core.states import RankStatus
 
 Json = dict[str, Any]
 _LOOKS = {  # A glyph, its stand-in for terminals without Unicode, and a style.
@@ -148,7 +148,7 @@ def _glyph(kind: str, unicode: bool) -> tuple[str, str]:
 
 def _grid(job: Json, marked: set[int], width: int, max_rows: int, unicode: bool) -> Iterator[Row]:
     size = job["world_size"]
-    found = {kind: job["grid"][kind] for kind in KINDS if kind in job["grid"]}
+    found = {kind: job["grid"][kind] for kind in map(str, RankStatus) if kind in job["grid"]}
     if size <= _MAX_TILES and size <= max_rows * (across := (width - 2) // 15):
         kinds = {number: kind for kind, ranges in found.items() for number in fmt.numbers_in(ranges)}
         tiles = [_tile(number, kinds.get(number, "unseen"), number in marked, unicode) for number in range(size)]

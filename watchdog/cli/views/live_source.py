@@ -7,6 +7,7 @@ from typing import Any
 from watchdog.cli import client
 from watchdog.core import fmt
 from watchdog.core.report import overview
+from watchdog.core.states import RankStatus
 
 Json = dict[str, Any]
 _TOO_OLD = ("has no command", "HTTP status 404")
@@ -57,9 +58,9 @@ def _problems(node: Json) -> list[str]:
 def _job(job: Json, incidents: list[Json]) -> Json:
     """Such a status names no suspect, but the incident of its verdict or its stall does."""
     details = job.get("node_details", [])
-    kinds = dict.fromkeys(range(job["world_size"]), "unseen")
-    kinds |= {n: overview.kind_of(alike["state"]) for alike in job["ranks"] for n in fmt.numbers_in(alike["ranks"])}
-    kinds |= {rank["rank"]: overview.kind_of(rank["state"]) for node in details for rank in node["ranks"]}
+    kinds = dict.fromkeys(range(job["world_size"]), RankStatus.UNWATCHED)
+    kinds |= {n: _status_of(alike["state"]) for alike in job["ranks"] for n in fmt.numbers_in(alike["ranks"])}
+    kinds |= {rank["rank"]: _status_of(rank["state"]) for node in details for rank in node["ranks"]}
     verdicts = [each for each in incidents if each["id"] == job["id"]]
     stalls = [
         each for each in incidents if (each["job"], each["kind"], each["resolved"]) == (job["job"], "stall", None)
@@ -80,12 +81,21 @@ def _job(job: Json, incidents: list[Json]) -> Json:
     }
 
 
-def _node(node: Json, kinds: dict[int, str], marked: set[int]) -> Json:
+def _status_of(words: str) -> RankStatus:
+    """Return a rank's status, which an older daemon gives only in words."""
+    if words in list(RankStatus):
+        return RankStatus(words)
+    if words.startswith("in "):
+        return RankStatus.PHASE if words.startswith("in phase ") else RankStatus.STOPPED
+    return RankStatus.DONE if words in ("exited", "exited with status 0") else RankStatus.DEAD
+
+
+def _node(node: Json, kinds: dict[int, RankStatus], marked: set[int]) -> Json:
     ranks = [rank["rank"] for rank in node["ranks"]]
     return {
         "node": node["node"],
         "ranks": fmt.ranges(ranks),
-        "states": Counter(kinds[number] for number in ranks),
+        "states": Counter(kinds[number].value for number in ranks),
         "marked": not marked.isdisjoint(ranks),
         "problems": _problems(node),
         "gpus": len(node["gpus"]),

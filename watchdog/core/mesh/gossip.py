@@ -1,7 +1,6 @@
-"""One job's gossip on one node. Feed it messages and the time; drain `outbox` and `news`."""
+"""The gossip protocol for one job on one node. Pass in messages and the time, and send what is left in `outbox`."""
 
 import math
-import random
 from collections.abc import Iterable
 
 from msgspec.structs import replace
@@ -9,79 +8,56 @@ from msgspec.structs import replace
 from watchdog.core.fmt import spans
 from watchdog.core.limits import Limits
 from watchdog.core.mesh.agreement import Agreement
-from watchdog.core.mesh.attempts import Assignment, Attempts, LocalAttempt
+from watchdog.core.mesh.attempts import LocalAttempt
+from watchdog.core.mesh.directives import PAUSE
 from watchdog.core.mesh.failure_detector import FailureDetector
 from watchdog.core.mesh.indirect_probes import IndirectProbes
-from watchdog.core.mesh.members import Members, overlap
+from watchdog.core.mesh.job_state import JobState
+from watchdog.core.mesh.members import overlap
 from watchdog.core.mesh.peer_history import PeerHistory
-from watchdog.core.mesh.wire import MAX_SPANS, Address, Gossip, Member, MemberState, Refused, fit
-from watchdog.core.samples import Activity, NodeStatus
-from watchdog.core.verdicts import Cause, Finding, Kind, Verdict
+from watchdog.core.mesh.wire import MAX_SPANS, Address, Directive, Gossip, Member, MemberState, Refused, fit
+from watchdog.core.samples import Activity
+from watchdog.core.verdicts import Cause, Finding, Verdict
 
 _FANOUT = 6
 _FIRST_FANOUT = 64  # For what many nodes may say at once: every rank can raise the same exception.
 _RUMOURS_PER_MESSAGE = 6
 _GREETINGS_PER_ROUND = 4  # To the likeliest seeds, and as many to others.
 _MAX_HOST_NAMES = 6
-_PAUSE_STEP = 1 << 22  # More than the seconds of the longest pause.
 _FORGET_AFTER_S = 600
 _OWN_STALL_S, _DEAF_S = 1.0, 0.05
 _COMPARE_EVERY_S = (0.5, 60.0)
 
 
 class JobGossip:
-    def __init__(self, job: str, world_size: int, node: str, rng: random.Random, now: float) -> None:
-        self.job, self.world_size, self.rng = job, world_size, rng
-        self.id = f"{rng.getrandbits(64):016x}"
-        self.attempts = Attempts(self.new_name)
-        self.members, self.peers = Members(Member(self.id, 0, node)), PeerHistory()
-        self.detector = FailureDetector(self.members, rng, now)
+    """Keeps one node's `JobState` in agreement with its peers', by SWIM-style gossip. It does no I/O itself."""
+
+    def __init__(self, job: str, state: JobState, now: float) -> None:
+        self.job, self.state = job, state
+        self._members, self._attempts = state.members, state.attempts
+        self.peers = PeerHistory()
+        self.detector = FailureDetector(state.members, state.rng, now)
         self.hosts: tuple[str, ...] = ()
         self.seeds: list[Address] = []
         self.outbox: list[tuple[Address, Gossip]] = []
-        self.news: list[LocalAttempt] = []
         self.compare_with: Member | None = None  # Its table differs: fetch its cards and pass them to `compared`.
-        self.beats = 0  # Job-wide, merged by maximum: each rise says that some rank has beaten.
-        self.paused_until = -math.inf
-        self.observes_here = self.trained = False
-        self.status = NodeStatus()
         self.node_lost_s = Limits().node_lost
-        self._agreement = Agreement(self.attempts, self.members, self.peers)
+        self._agreement = Agreement(state.attempts, state.members, self.peers)
         self._relays = IndirectProbes()
-        self._pause_serial = self._seq = 0
+        self._seq = 0
         self._ticked_at = self._deaf_until = self._seek_at = self._seeking_since = self._tidy_at = now
         self._compare_at, self._compare_every_s = now, _COMPARE_EVERY_S[0]
 
     @property
-    def observe(self) -> bool:
-        return self.observes_here or self.members.observed
-
-    @property
-    def others_alive(self) -> bool:
-        return self.members.running > self.members.me.running
-
-    @property
-    def incomplete(self) -> bool:
-        return self.members.rank_count < self.world_size
-
-    @property
     def is_replaced(self) -> bool:
         """Ranks here were carried over, and another node has theirs in the same slots."""
-        carried = any(assignment.origin for assignment in self.attempts.current.living())
-        return carried and bool(self._agreement.rivals(self.members.me))
-
-    def new_name(self) -> str:
-        return f"{self.rng.getrandbits(40):010x}"
+        carried = any(assignment.origin for assignment in self._attempts.current.living())
+        return carried and bool(self._agreement.rivals(self._members.me))
 
     def name_for(self, member: str, attempt: LocalAttempt) -> str:
         """Of an attempt's names, one that the member is likely to know."""
         link = self.peers.get(member)
         return link.nonce if link is not None and link.nonce in attempt.names else attempt.id.nonce
-
-    def assign(self, assignment: Assignment, now: float) -> LocalAttempt | None:
-        slot, me = spans([assignment.rank]), self.members.me
-        held_elsewhere = any(card.node != me.node and overlap(slot, card.ranks) for card in self.members.by_id.values())
-        return self.attempts.assign(assignment, now, held_elsewhere)
 
     def greet(self, now: float) -> None:
         """Something has changed here that the others should soon hear of."""
@@ -100,61 +76,57 @@ class JobGossip:
             self._seek(now)
         if now >= self._tidy_at:
             self._tidy_at = now + _FORGET_AFTER_S / 10
-            self.members.forget_replaced(now - _FORGET_AFTER_S)
+            self._members.forget_replaced(now - _FORGET_AFTER_S)
 
     def _describe_self(self) -> None:
-        current, me = self.attempts.current, self.members.me
+        current, me = self._attempts.current, self._members.me
         slots, running = spans(current.assignments)[:MAX_SPANS], bool(current.living())
-        if (slots, running, self.observes_here) != (me.ranks, me.running, me.observe):
-            self.members.describe_me(ranks=slots, running=running, observe=self.observes_here)
+        if (slots, running, self.state.observes_here) != (me.ranks, me.running, me.observe):
+            self._members.describe_me(ranks=slots, running=running, observe=self.state.observes_here)
 
     def _seek(self, now: float) -> None:
         """While slots are unaccounted for, try the seeds, and the members that are away."""
-        if not self.incomplete:
+        if not self.state.incomplete:
             return
-        away = [each for each in self.members.doubted_at if not self.members.by_id[each].present]
+        away = [each for each in self._members.doubted_at if not self._members.by_id[each].present]
         self._seek_at = now + min(0.2 + (now - self._seeking_since) / 20, 1 if away else 5)
         likeliest, rest = self.seeds[:_GREETINGS_PER_ROUND], self.seeds[_GREETINGS_PER_ROUND:]
-        for address in (*likeliest, *self.rng.sample(rest, min(len(rest), _GREETINGS_PER_ROUND))):
+        for address in (*likeliest, *self.state.rng.sample(rest, min(len(rest), _GREETINGS_PER_ROUND))):
             self.outbox.append((address, fit(self._message("", now, wants_answer=True, hosts=self.hosts))))
-        for member in self.rng.sample(away, min(len(away), 2)):
+        for member in self.state.rng.sample(away, min(len(away), 2)):
             self._send(member, now, wants_answer=True, named=True)
 
     def introduce_to(self, address: Address, now: float) -> None:
         self.outbox.append((address, fit(self._message("", now))))
 
     def issue(self, finding: Finding, about: LocalAttempt, now: float, stay: bool = False) -> None:
-        observe = self.observe and finding.kind is not Kind.MANUAL
-        finding = replace(finding, cancelled=True) if self.members.were_cancelled(finding) else finding
-        verdict = Verdict(about.id, self.id, finding, observe, stay)
-        if attempt := self.attempts.condemn(verdict, now):
-            few = finding.cause < Cause.INFERRED and len(self.members.by_id) > _FIRST_FANOUT
-            self._spread(attempt, self.detector.sample(_FIRST_FANOUT) if few else self.members.by_id, now)
+        """Issue a verdict against an attempt and send it to the peers, unless the attempt has a better one."""
+        if attempt := self._attempts.condemn(self.state.verdict_for(finding, about, stay), now):
+            few = finding.cause < Cause.INFERRED and len(self._members.by_id) > _FIRST_FANOUT
+            self._spread(attempt, self.detector.sample(_FIRST_FANOUT) if few else self._members.by_id, now)
 
-    def pause(self, seconds: float, now: float) -> None:
-        """Zero seconds ends a pause."""
-        # Of two that are given apart from each other, the longer wins.
-        self._pause_serial = (self._pause_serial // _PAUSE_STEP + 1) * _PAUSE_STEP + math.ceil(seconds)
-        self.paused_until = now + seconds
-        for member in self.members.by_id:
+    def give(self, kind: str, seconds: float, now: float, payload: str = "") -> None:
+        """Give a directive, and send it to every peer at once. Zero seconds ends the one of that kind."""
+        self.state.directives.give(kind, seconds, now, payload)
+        for member in self._members.by_id:
             self._send(member, now)
 
     def note_cancelled(self, cancelled: bool, now: float) -> None:
-        if cancelled != self.members.me.cancelled:
-            self.members.describe_me(cancelled=cancelled)
+        if cancelled != self._members.me.cancelled:
+            self._members.describe_me(cancelled=cancelled)
             for member in self.detector.sample(_FIRST_FANOUT):
                 self._send(member, now)
 
     def leave(self, now: float) -> None:
         """Say goodbye, so that nobody takes the silence for a lost node."""
         self._describe_self()
-        self.members.describe_me(state=MemberState.LEFT)
-        members = list(self.members.by_id)
-        for member in self.rng.sample(members, min(len(members), _FIRST_FANOUT)) * 3:
+        self._members.describe_me(state=MemberState.LEFT)
+        members = list(self._members.by_id)
+        for member in self.state.rng.sample(members, min(len(members), _FIRST_FANOUT)) * 3:
             self._send(member, now)
 
     def compared(self, source: Member, cards: Iterable[Member], now: float) -> None:
-        learnt = sum(self.members.learn(card.as_told_by(source.address), now, rebroadcast=False) for card in cards)
+        learnt = sum(self._members.learn(card.as_told_by(source.address), now, rebroadcast=False) for card in cards)
         soonest, latest = _COMPARE_EVERY_S
         self._compare_every_s = soonest if learnt > _RUMOURS_PER_MESSAGE else min(self._compare_every_s * 2, latest)
         self._compare_at = now + self._compare_every_s
@@ -163,16 +135,16 @@ class JobGossip:
         """Raises Refused for a message that is a replay, or may be one."""
         sender = message.sender.id
         # What queued up while this daemon stood still would pass for fresh.
-        if sender == self.id or now - self._ticked_at > _OWN_STALL_S or now < self._deaf_until:
+        if sender == self.state.member_id or now - self._ticked_at > _OWN_STALL_S or now < self._deaf_until:
             return
-        if message.to != self.id:
+        if message.to != self.state.member_id:
             self._invite(message, address, now)
         elif not self._is_another_run(message):
             latest = self.peers.admit(message, now)
             self.hosts = tuple(dict.fromkeys(self.hosts + message.hosts))[:_MAX_HOST_NAMES]
             self._agreement.notice_successor(message, now)
             refuted = self._hear_of_members(message, address, latest, now)
-            if sender in self.members.by_id:
+            if sender in self._members.by_id:
                 self._hear_of_job(message, refuted, now)
 
     def _invite(self, message: Gossip, address: Address, now: float) -> None:
@@ -188,14 +160,14 @@ class JobGossip:
 
     def _is_another_run(self, message: Gossip) -> bool:
         """Two runs that look alike, since both have a live process in one slot."""
-        current, card = self.attempts.current, message.sender
-        if message.closed or not card.running or card.id in self.members.by_id or current.verdict:
+        current, card = self._attempts.current, message.sender
+        if message.closed or not card.running or card.id in self._members.by_id or current.verdict:
             return False
         return overlap(card.ranks, spans(assignment.rank for assignment in current.living()))
 
     def _hear_of_members(self, message: Gossip, address: Address, latest: bool, now: float) -> bool:
         """Returns whether we were accused, and have refuted it."""
-        members, sender, incarnation = self.members, message.sender.id, self.members.me.incarnation
+        members, sender, incarnation = self._members, message.sender.id, self._members.me.incarnation
         if (known := members.by_id.get(sender)) is None or message.sender.incarnation > known.incarnation:
             members.learn(replace(message.sender, address=address), now)
         if latest and (known := members.by_id.get(sender)) is not None and known.address != address:
@@ -222,7 +194,7 @@ class JobGossip:
         sender = message.sender.id
         for asker in self._relays.heard(sender, now):
             self._send(asker, now, indirect_ack=sender)
-        if message.about in self.members.by_id and self._relays.begin(sender, message.about, now):
+        if message.about in self._members.by_id and self._relays.begin(sender, message.about, now):
             self._send(message.about, now, wants_answer=True)
 
     def _hear_of_job(self, message: Gossip, refuted: bool, now: float) -> None:
@@ -230,23 +202,22 @@ class JobGossip:
         if message.is_challenge:  # Its attempt counts only once it has had a look at us.
             self._send(sender, now, wants_answer=True, named=True)
             return
-        self.beats = max(self.beats, message.beats)
-        if message.pause[0] > self._pause_serial:
-            self._pause_serial = message.pause[0]
-            self.paused_until = now + message.pause[1] if message.pause[1] else min(self.paused_until, now)
+        self.state.beats = max(self.state.beats, message.beats)
+        for directive in (Directive(PAUSE, *message.pause), *message.directives):
+            self.state.directives.merge(directive, now)
         self._agreement.notice_own_leftovers(message, now)
         self._agreement.notice_replacement(message, now)
-        if attempt := self._agreement.absorb(message, self.status.activity is Activity.MOVING, now):
+        if attempt := self._agreement.absorb(message, self.state.status.activity is Activity.MOVING, now):
             self._spread(attempt, [each for each in self.detector.sample(_FANOUT) if each != sender], now)
         if message.sender.state is MemberState.LEFT:
             return
         asks = self._agreement.must_ask(message, now)
         offer = self._agreement.offer(message, now)
-        if message.wants_answer or asks or offer or refuted or sender in self.members.doubted_at:
+        if message.wants_answer or asks or offer or refuted or sender in self._members.doubted_at:
             self._send(sender, now, wants_answer=asks, asker=message if message.wants_answer else None, verdict=offer)
 
     def _spread(self, attempt: LocalAttempt, members: Iterable[str], now: float) -> None:
-        self.news.append(attempt)
+        self.state.new_verdicts.append(attempt)
         for member in members:
             self._send(member, now, verdict=attempt.verdict)
 
@@ -262,11 +233,11 @@ class JobGossip:
         named: bool = False,
     ) -> None:
         """`named` lets a daemon that has restarted tell which job is meant."""
-        cards = self.members.by_id
+        cards = self._members.by_id
         if member not in cards:
             return
         # A member that is doubted is told so first, so that it can refute at once.
-        concerned = [member] * (member in self.members.doubted_at)
+        concerned = [member] * (member in self._members.doubted_at)
         concerned += [each for each in (about, indirect_ack) if each in cards]
         if asker is not None:
             concerned += [rival.id for rival in self._agreement.rivals_to_name(asker, now)[:2] if rival.id in cards]
@@ -276,7 +247,7 @@ class JobGossip:
             wants_answer=wants_answer,
             echo=asker.sent if asker else None,
             closed_s=self._agreement.closed_s(asker, now) if asker else None,
-            broadcasts=(*(cards[each] for each in concerned), *self.members.broadcasts(_RUMOURS_PER_MESSAGE)),
+            broadcasts=(*(cards[each] for each in concerned), *self._members.broadcasts(_RUMOURS_PER_MESSAGE)),
             verdict=verdict,
             about=about,
             indirect_ack=indirect_ack,
@@ -285,25 +256,28 @@ class JobGossip:
         self.outbox.append((cards[member].address, fit(message)))
 
     def _message(self, to: str, now: float, **fields: object) -> Gossip:
-        current, latest = self.attempts.current, self._agreement.latest
+        current, latest = self._attempts.current, self._agreement.latest
         living = current.living()
+        directives = self.state.directives.to_send(now)
+        pause = directives.pop(PAUSE, None)  # It has a field of its own, which earlier releases read.
         self._seq += 1
         return Gossip(
             job=self.job,
-            sender=self.members.me,
+            sender=self._members.me,
             to=to,
             seq=self._seq,
             sent=now,
             attempt=current.id,
             age_s=now - min((assignment.started_at for assignment in living), default=now),
-            beats=self.beats,
-            trained=self.trained or current.advanced,
+            beats=self.state.beats,
+            trained=self.state.trained or current.advanced,
             advanced=current.advanced,
-            digest=self.members.digest,
-            status=self.status,
+            digest=self._members.digest,
+            status=self.state.status,
             closed=current.closed_at is not None,
             verdict_tag=latest.verdict.tag if latest and latest.verdict else "",
             origin=next((assignment.origin.id.nonce for assignment in living if assignment.origin), ""),
-            pause=(self._pause_serial, max(0.0, self.paused_until - now)) if self._pause_serial else (0, 0),
+            pause=(pause.serial, pause.left_s) if pause else (0, 0),
+            directives=tuple(directives.values()),
             **fields,  # type: ignore[arg-type]
         )

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from watchdog.core.mesh.wire import BUCKETS, Address, Member, MemberState, Spans
-from watchdog.core.verdicts import Finding, Kind
+from watchdog.core.verdicts import Finding, Trait
 
 MAX_MEMBERS = 8192
 _MAX_RUMOURS = 64
@@ -78,7 +78,7 @@ class Members:
         signalled = {card.node for card in self.by_id.values() if card.cancelled and not self._is_replaced(card)}
         blamed = {culprit.node for culprit in finding.culprits}
         explained = self.me.cancelled or (bool(signalled) and blamed <= signalled)
-        return explained and finding.kind not in (Kind.GPU_FAULT, Kind.ABORT, Kind.MANUAL)
+        return explained and not finding.kind.has(Trait.NOT_CANCELLED)
 
     def describe_me(self, **changes: object) -> None:
         self._count(self.me, -1)

@@ -23,6 +23,7 @@ MAX_DATAGRAM = 1400
 MAX_UNPACKED_BYTES = 64 << 20
 MAX_SPANS = 32
 MAX_PIDS = 16
+MAX_DIRECTIVES = 4  # Besides the pause.
 BUCKETS = 64
 _MAGIC, _VERSION = b"MD", 1
 _MAC_BYTES = 16
@@ -83,6 +84,15 @@ class Pids(Message, frozen=True, array_like=True):
     processes: Annotated[tuple[tuple[Count, int], ...], Meta(max_length=MAX_PIDS)]  # Each pid with its start time.
 
 
+class Directive(Message, frozen=True, array_like=True):
+    """An instruction for the whole job, such as a pause. Of two of one kind, the higher serial wins."""
+
+    kind: Annotated[str, Meta(max_length=16)]
+    serial: Count
+    left_s: Annotated[float, Meta(ge=0)]  # 0 once it has ended.
+    payload: Annotated[str, Meta(max_length=32)] = ""
+
+
 class Gossip(Message, frozen=True, array_like=True):
     """Sent as an array, so new fields go at the end, where older readers ignore them."""
 
@@ -102,7 +112,7 @@ class Gossip(Message, frozen=True, array_like=True):
     echo: float | None = None
     broadcasts: tuple[Member, ...] = ()
     verdict_tag: Name = ""  # The tag of its latest verdict.
-    pause: tuple[Count, Annotated[float, Meta(ge=0)]] = (0, 0)  # A serial number, and the seconds left.
+    pause: tuple[Count, Annotated[float, Meta(ge=0)]] = (0, 0)  # The pause directive's serial and `left_s`.
     closed: bool = False
     closed_s: float | None = None  # How long ago, in an answer.
     origin: Name = ""  # The attempt from which its ranks were carried over.
@@ -113,6 +123,7 @@ class Gossip(Message, frozen=True, array_like=True):
     is_challenge: bool = False
     instead_of: Name = ""  # The id that the invited asked for, which is not at this address.
     pids: Pids | None = None  # Only to a daemon on the sender's own machine.
+    directives: Annotated[tuple[Directive, ...], Meta(max_length=MAX_DIRECTIVES)] = ()  # All but the pause.
 
 
 class OpenWarning(Message, frozen=True):
@@ -274,6 +285,8 @@ def fit(message: Gossip) -> Gossip:
             message = replace(message, verdict=replace(message.verdict, finding=shorter))
         elif message.hosts:
             message = replace(message, hosts=message.hosts[:-1])
+        elif message.directives:
+            message = replace(message, directives=message.directives[:-1])
         else:
             break
     return message

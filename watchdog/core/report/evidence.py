@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from watchdog.core import fmt
 from watchdog.core.hardware import CollectorState, Fault, Gpu, Hardware, IbPort, RasReport
 from watchdog.core.samples import Error, Group, ProcessState, RankReport, Sample, Stack
+from watchdog.core.states import RankStatus, rank_status
 from watchdog.core.view import View
 from watchdog.core.wait_graph import build_graph
 
-MOVING_S, WORKED_S = 0.5, 3  # A rank counts as running this long after progress, and as working after work.
 _MAX_SETS = 64
 _MAX_PIDS = 16
 _MAX_NODES = 8
@@ -84,25 +84,25 @@ def of_hardware(nodes: Mapping[str, Hardware], ranks: Iterable[RankReport], firs
     return Evidence(hardware=tuple(found))
 
 
-def rank_states(view: View) -> dict[int, str]:
+def rank_statuses(view: View) -> dict[int, RankStatus]:
     waiting = build_graph(view).waiting
-    return {number: state_of(rank, number in waiting) for number, rank in view.ranks.items()}
+    return {number: rank_status(rank, number in waiting) for number, rank in view.ranks.items()}
 
 
-def state_of(rank: RankReport, waiting: bool) -> str:
+def rank_states(view: View) -> dict[int, str]:
+    """Return each rank's status in words."""
+    return {number: describe_status(view.ranks[number], status) for number, status in rank_statuses(view).items()}
+
+
+def describe_status(rank: RankReport, status: RankStatus) -> str:
+    """Return the status in words, with its detail: how the rank ended, or which phase it is in."""
     if rank.abort is not None or rank.error is not None:
         return "aborted" if rank.abort is not None else "raised"
     if rank.exit is not None:
         return fmt.ending(rank.exit)
-    if rank.stopped or rank.debugger:
-        return "stopped" if rank.stopped else "in a debugger"
-    if rank.phase is not None:
-        return f"in phase {rank.phase.name}"
-    if rank.finished:
-        return "done"
-    if rank.quiet_s < MOVING_S:
-        return "running" if rank.beats else "starting"
-    return "waiting" if waiting else "working" if rank.activity_age_s < min(rank.quiet_s, WORKED_S) else "idle"
+    if status is RankStatus.STOPPED and not rank.stopped:
+        return "in a debugger"
+    return f"in phase {rank.phase.name}" if status is RankStatus.PHASE and rank.phase else status.value
 
 
 def alike_states(view: View) -> tuple[AlikeStates, ...]:

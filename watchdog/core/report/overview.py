@@ -7,28 +7,29 @@ from typing import Any
 from watchdog.core import fmt
 from watchdog.core.hardware import Gpu, Hardware, is_healthy
 from watchdog.core.samples import RankReport
+from watchdog.core.states import JobStatus, RankStatus
 from watchdog.core.verdicts import Decision, Finding
 from watchdog.core.view import View
 
 Json = dict[str, Any]
-# What a cell of the grid can show, the worst first.
-KINDS = ("dead", "silent", "unseen", "stopped", "idle", "phase", "working", "waiting", "starting", "running", "done")
 LISTED_NODES = 8
 _BRIEF_S = 2.0
-_BROKEN = ("failed", "failing", "deadlocked", "silent")
+_BROKEN = (JobStatus.FAILED, JobStatus.FAILING, JobStatus.DEADLOCKED, JobStatus.SILENT)
+_QUIET = (RankStatus.WAITING, RankStatus.WORKING, RankStatus.IDLE)
+_WORST_FIRST = list(RankStatus)
 _READINGS = ("utilization_ratio", "memory_used_bytes", "memory_total_bytes", "temperature_celsius", "power_watts")
 
 
 def suspicion(view: View, decision: Decision, warned: bool) -> Finding | None:
     """The judge always has a finding ready. It is worth showing only once the job has outwaited its own rhythm."""
     finding, budget = decision.finding, decision.outer or decision.budget
-    if finding is None or decision.state == "running":
+    if finding is None or decision.state is JobStatus.RUNNING:
         return None
     if warned or decision.state in _BROKEN:
         return finding
-    if decision.state not in ("waiting", "uneven") or budget is None:
+    if decision.state not in (JobStatus.WAITING, JobStatus.UNEVEN) or budget is None:
         return None
-    if budget.name == "busy" or budget.name.startswith("phase "):  # The awaited rank has an excuse.
+    if budget.name == "busy" or budget.phase is not None:  # The awaited rank has an excuse.
         return None
     return finding if budget.used_s > 2 * max(rank.step_s for rank in view.ranks.values()) else None
 
@@ -38,35 +39,25 @@ def pointed_at(culprits: Iterable[int], suspects: Collection[int], world_size: i
     return set(culprits) or (set(suspects) if len(suspects) < world_size else set())
 
 
-def kind_of(state: str) -> str:
-    """Of a rank's state as `evidence.state_of` words it."""
-    if state in KINDS:
-        return state
-    if state.startswith("in "):
-        return "phase" if state.startswith("in phase ") else "stopped"
-    return "done" if state in ("exited", "exited with status 0") else "dead"
-
-
-def rank_kinds(view: View, states: Mapping[int, str], calm: bool) -> dict[int, str]:
-    """Of every slot. In a calm job, a rank that is in mid-step counts as running."""
-    kinds = dict.fromkeys(view.unwatched, "unseen")
-    kinds.update((number, "silent") for absence in view.absences for number in absence.ranks)
-    for number, state in states.items():
-        kind = kind_of(state)
-        in_step = calm and kind in ("waiting", "working", "idle") and _is_in_step(view.ranks[number])
-        kinds[number] = "running" if in_step else kind
-    return kinds
+def grid_statuses(view: View, statuses: Mapping[int, RankStatus], calm: bool) -> dict[int, RankStatus]:
+    """Return the status to show for every rank, watched or not. In a calm job, a rank in mid-step shows as running."""
+    shown = dict.fromkeys(view.unwatched, RankStatus.UNWATCHED)
+    shown.update((number, RankStatus.SILENT) for absence in view.absences for number in absence.ranks)
+    for number, status in statuses.items():
+        in_step = calm and status in _QUIET and _is_in_step(view.ranks[number])
+        shown[number] = RankStatus.RUNNING if in_step else status
+    return shown
 
 
 def _is_in_step(rank: RankReport) -> bool:
     return rank.beats > 0 and rank.quiet_s < max(_BRIEF_S, 2 * rank.step_s)
 
 
-def grid(kinds: Mapping[int, str]) -> dict[str, str]:
+def grid(statuses: Mapping[int, RankStatus]) -> dict[str, str]:
     alike = defaultdict(list)
-    for number, kind in kinds.items():
-        alike[kind].append(number)
-    return {kind: fmt.ranges(alike[kind]) for kind in KINDS if kind in alike}
+    for number, status in statuses.items():
+        alike[status].append(number)
+    return {status.value: fmt.ranges(alike[status]) for status in RankStatus if status in alike}
 
 
 def placement(view: View) -> dict[str, list[int]]:
@@ -96,22 +87,27 @@ def hardware_totals(nodes: Collection[Hardware]) -> Json:
 
 
 def worst_nodes(
-    places: Mapping[str, list[int]], hardware: Mapping[str, Hardware], kinds: Mapping[int, str], marked: Collection[int]
+    places: Mapping[str, list[int]],
+    hardware: Mapping[str, Hardware],
+    statuses: Mapping[int, RankStatus],
+    marked: Collection[int],
 ) -> list[Json]:
     """The suspects' nodes, then those with something wrong, then the first ones."""
-    order = {kind: min(index, KINDS.index("waiting")) for index, kind in enumerate(KINDS)}
+    order = {status: min(index, _WORST_FIRST.index(RankStatus.WAITING)) for index, status in enumerate(_WORST_FIRST)}
     none = Hardware()
 
     def urgency(node: str) -> tuple[bool, int, int]:
-        worst = min(order[kinds[number]] for number in places[node])
-        worst = min(worst, order["stopped"]) if problems(hardware.get(node, none)) else worst
+        worst = min(order[statuses[number]] for number in places[node])
+        worst = min(worst, order[RankStatus.STOPPED]) if problems(hardware.get(node, none)) else worst
         return not any(number in marked for number in places[node]), worst, places[node][0]
 
     return [
         {
             "node": node,
             "ranks": fmt.ranges(places[node], 4),
-            "states": dict(Counter(sorted((kinds[number] for number in places[node]), key=KINDS.index))),
+            "states": dict(
+                Counter(map(str, sorted((statuses[number] for number in places[node]), key=_WORST_FIRST.index)))
+            ),
             "marked": any(number in marked for number in places[node]),
             "problems": problems(hardware.get(node, none))[:3],
             **hardware_totals([hardware.get(node, none)]),

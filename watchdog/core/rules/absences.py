@@ -5,6 +5,7 @@ import math
 from watchdog.core import fmt
 from watchdog.core.limits import variable
 from watchdog.core.samples import Activity
+from watchdog.core.states import JobStatus
 from watchdog.core.verdicts import Budget, Cause, Culprit, Decision, Finding, Kind
 from watchdog.core.view import Absence, View
 from watchdog.core.wait_graph import Graph
@@ -88,7 +89,7 @@ def judge_node_lost(view: View, graph: Graph) -> Decision | None:
         used_s = min(used_s, view.limits.node_lost - _UNCONFIRMED_S)
     notes = (graph.describe(view),) if graph.waiting else ()
     finding = node_lost(view, lost, notes, Cause.TIMEOUT)
-    return Decision("silent", finding.headline, finding, Budget("node_lost", view.limits.node_lost, used_s))
+    return Decision(JobStatus.SILENT, finding.headline, finding, Budget("node_lost", view.limits.node_lost, used_s))
 
 
 def node_lost(view: View, lost: list[Absence], notes: tuple[str, ...], cause: Cause) -> Finding:

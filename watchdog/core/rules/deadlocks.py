@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from watchdog.core import fmt, mismatches
 from watchdog.core.rules.suspects import how_to_allow, minority, only_one, unfinished_exception
 from watchdog.core.samples import Group, RankReport
+from watchdog.core.states import JobStatus
 from watchdog.core.verdicts import Budget, Decision, Finding, Kind, blame
 from watchdog.core.view import View
 from watchdog.core.wait_graph import Graph, quiet_s
@@ -25,7 +26,7 @@ def judge_deadlock(view: View, graph: Graph) -> Decision | None:
         used_s = max(used_s / 2, view.gap_s)
     budget = Budget("deadlock", view.limits.deadlock, used_s)
     finding = replace(finding, advice=f"{finding.advice} {how_to_allow(budget)}")
-    return Decision("deadlocked", finding.headline, finding, budget)
+    return Decision(JobStatus.DEADLOCKED, finding.headline, finding, budget)
 
 
 def find_deadlock(view: View, graph: Graph) -> tuple[frozenset[int], Finding] | None:

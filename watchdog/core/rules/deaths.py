@@ -7,6 +7,7 @@ from watchdog.core.rules import absences, deadlocks, savers
 from watchdog.core.rules.hardware import gpu_fault
 from watchdog.core.rules.suspects import describe_rank, how_to_allow, only_one, unfinished_exception, without_spinners
 from watchdog.core.samples import Exit, RankReport
+from watchdog.core.states import JobStatus
 from watchdog.core.verdicts import Budget, Cause, Decision, Finding, Kind, blame
 from watchdog.core.view import View
 from watchdog.core.wait_graph import Graph, quiet_s
@@ -122,7 +123,7 @@ def _since_the_latest_exit_s(view: View) -> float:
     return departed(view)[-1].quiet_s
 
 
-def _after(budget: Budget, state: str, finding: Finding) -> Decision:
+def _after(budget: Budget, state: JobStatus, finding: Finding) -> Decision:
     """Return the decision to act on `finding` once `budget` has run out, with advice on how to wait longer."""
     advice = f"{finding.advice} {how_to_allow(budget)}"
     return Decision(state, finding.headline, replace(finding, advice=advice), budget)
@@ -160,8 +161,8 @@ def judge_victims(view: View, graph: Graph) -> Decision | None:
     finding = _behind_victims(view, graph, victims)
     running = (rank for rank in view.live if rank.rank not in graph.waiting)
     if departed(view) and any(savers.is_too_soon_to_tell(view, rank) for rank in running):
-        return _after(savers.budget(view, [], _since_the_latest_exit_s(view)), "failing", finding)
-    return Decision("failed", finding.headline, finding)
+        return _after(savers.budget(view, [], _since_the_latest_exit_s(view)), JobStatus.FAILING, finding)
+    return Decision(JobStatus.FAILED, finding.headline, finding)
 
 
 def _behind_victims(view: View, graph: Graph, victims: list[RankReport]) -> Finding:
@@ -243,8 +244,8 @@ def judge_exited(view: View) -> Decision:
     """torchrun ends its workers when the node that keeps its store is lost, before any of them has noticed."""
     if bad_leavers(view) and (lost := absences.fallen(view)):
         finding = absences.node_lost(view, lost, ("the ranks that were left have exited since",), Cause.INFERRED)
-        return Decision("failed", finding.headline, finding)
-    return Decision("finished", "every rank has exited")
+        return Decision(JobStatus.FAILED, finding.headline, finding)
+    return Decision(JobStatus.FINISHED, "every rank has exited")
 
 
 def judge_bad_exit(view: View, graph: Graph) -> Decision | None:
@@ -253,7 +254,7 @@ def judge_bad_exit(view: View, graph: Graph) -> Decision | None:
     if not bad or bad[0].exit is None or all(rank.finished for rank in view.live):
         return None
     budget = savers.budget(view, savers.after_a_failure(view, graph), _since_the_latest_exit_s(view))
-    return _after(budget, "failing", _died(bad[0], bad[0].exit, Cause.TIMEOUT))
+    return _after(budget, JobStatus.FAILING, _died(bad[0], bad[0].exit, Cause.TIMEOUT))
 
 
 def judge_abandoned(view: View, graph: Graph) -> Decision | None:
@@ -271,7 +272,7 @@ def judge_abandoned(view: View, graph: Graph) -> Decision | None:
             else:
                 finding = left_early(gone, (graph.describe(view),), "", Cause.TIMEOUT)
                 saving = savers.after_a_clean_exit(view, graph, waited_s)
-            return _after(savers.budget(view, saving, waited_s), "deadlocked", finding)
+            return _after(savers.budget(view, saving, waited_s), JobStatus.DEADLOCKED, finding)
     return None
 
 

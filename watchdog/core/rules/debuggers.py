@@ -3,6 +3,7 @@
 from watchdog.core import fmt
 from watchdog.core.limits import variable
 from watchdog.core.rules.suspects import busy_or_longer_phase
+from watchdog.core.states import JobStatus
 from watchdog.core.verdicts import Decision, Finding, Kind, blame
 from watchdog.core.view import View
 
@@ -14,7 +15,7 @@ def judge_debugger(view: View) -> Decision | None:
         return None
     summary = f"timers are held: a debugger or a prompt has {fmt.ranks(rank.rank for rank in debugged)}"
     if not all(rank.unattended for rank in debugged):
-        return Decision("held", summary)
+        return Decision(JobStatus.HELD, summary)
     first, quiet_s = debugged[0], min(rank.quiet_s for rank in debugged)
     budget = busy_or_longer_phase(view.live, view.limits.busy, quiet_s)
     finding = Finding(
@@ -24,4 +25,4 @@ def judge_debugger(view: View) -> Decision | None:
         notes=(f"rank {first.rank} stopped in {fmt.place(first.stack)}",) if first.stack else (),
         advice=f"Remove the breakpoint, or set PYTHONBREAKPOINT=0. To wait longer, raise {variable('busy')}.",
     )
-    return Decision("held", f"{summary}, with neither a terminal nor a client", finding, budget)
+    return Decision(JobStatus.HELD, f"{summary}, with neither a terminal nor a client", finding, budget)

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from watchdog.core import fmt
 from watchdog.core.hardware import Fault, Severity
 from watchdog.core.samples import RankReport
-from watchdog.core.verdicts import Budget, Cause, Decision, Finding, Kind, blame
+from watchdog.core.states import JobStatus
+from watchdog.core.verdicts import Budget, Cause, Decision, Finding, Kind, Trait, blame
 from watchdog.core.view import View
 from watchdog.core.wait_graph import Graph
 
@@ -55,7 +56,7 @@ def judge_gpu_standstill(view: View, graph: Graph) -> Decision | None:
     still_s = min(view.gap_s, max(_fault_of(rank).first_age_s for rank in struck), *work_ages)
     finding = _fault(struck, Cause.HARDWARE, (f"nothing has completed for {fmt.duration(still_s)} since",))
     summary = f"no progress for {fmt.duration(view.gap_s)}, after a GPU fault on {struck[0].node}"
-    return Decision("waiting", summary, finding, Budget("deadlock", limit_s, still_s))
+    return Decision(JobStatus.WAITING, summary, finding, Budget("deadlock", limit_s, still_s))
 
 
 def _is_severe(rank: RankReport) -> bool:
@@ -114,7 +115,7 @@ def _fault(struck: list[RankReport], cause: Cause, notes: tuple[str, ...] = ()) 
 
 def with_hardware(finding: Finding, view: View) -> Finding:
     """Add what the hardware explains of a wait that has run out, or of a failure."""
-    if finding.kind not in (Kind.HANG, Kind.CRASH, Kind.STARTUP):
+    if not finding.kind.has(Trait.HARDWARE_NOTES):
         return finding
     blamed = view.among(culprit.rank for culprit in finding.culprits)
     transport = not finding.culprits and (not finding.suspects or finding.cause is Cause.COMMUNICATION)

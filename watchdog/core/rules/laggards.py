@@ -5,6 +5,7 @@ from itertools import pairwise
 from watchdog.core import fmt
 from watchdog.core.rules.suspects import describe_rank, how_to_allow, minority, phase_budget
 from watchdog.core.samples import RankReport
+from watchdog.core.states import JobStatus
 from watchdog.core.verdicts import Budget, Decision, Finding, Kind, blame
 from watchdog.core.view import View
 from watchdog.core.wait_graph import Graph
@@ -39,7 +40,7 @@ def judge_laggard(view: View, graph: Graph) -> Decision | None:
         notes=tuple(describe_rank(worst)),
         advice=how_to_allow(budget),
     )
-    return Decision("uneven", headline, finding, budget)
+    return Decision(JobStatus.UNEVEN, headline, finding, budget)
 
 
 def _budget(view: View, rank: RankReport) -> Budget:
@@ -84,4 +85,4 @@ def judge_skew(view: View, graph: Graph) -> Decision | None:
         suspects=() if culprits else tuple(sorted(rank.rank for rank in ends)),
         advice="If this is expected, raise MESHDOG_MAX_STEP_SKEW or MESHDOG_TIMEOUT_UNEVEN.",
     )
-    return Decision("uneven", headline, finding, Budget("uneven", view.limits.uneven, view.skewed_s))
+    return Decision(JobStatus.UNEVEN, headline, finding, Budget("uneven", view.limits.uneven, view.skewed_s))

@@ -14,6 +14,7 @@ from watchdog.core.rules.suspects import (
     without_spinners,
 )
 from watchdog.core.samples import Call, RankReport
+from watchdog.core.states import JobStatus
 from watchdog.core.verdicts import Budget, Cause, Culprit, Decision, Finding, Kind, blame
 from watchdog.core.view import View
 from watchdog.core.wait_graph import ROOTED, Graph, runs_no_collective, uses_nccl
@@ -24,21 +25,25 @@ _TIMING = "TORCH_NCCL_ENABLE_TIMING=1 (from torch 2.15, with TORCH_DIST_USE_NCCL
 
 def judge_stall(view: View, graph: Graph) -> Decision:
     if _may_be_a_server(view, graph):
-        return Decision("held", "timers are held: no training step has been seen, and no rank waits for another")
+        return Decision(
+            JobStatus.HELD, "timers are held: no training step has been seen, and no rank waits for another"
+        )
     roots = [rank for rank in view.live if rank.rank in graph.roots]
     unseen = graph.roots & view.unwatched
     budget = max(_excuses(view, graph, roots), key=lambda each: each.left_s)
     finding = _finding(view, graph, roots, unseen, budget)
     if not view.advanced:
-        return Decision("starting", f"starting, with {len(view.ranks)} of {view.world_size} ranks", finding, budget)
+        return Decision(
+            JobStatus.STARTING, f"starting, with {len(view.ranks)} of {view.world_size} ranks", finding, budget
+        )
     if finding.kind is Kind.TEARDOWN:
-        return Decision("finishing", "training has finished, and the ranks are exiting", finding, budget)
+        return Decision(JobStatus.FINISHING, "training has finished, and the ranks are exiting", finding, budget)
     named = [culprit.rank for culprit in finding.culprits] or finding.suspects
     summary = f"no progress for {fmt.duration(view.gap_s)}"
     summary += f", waiting for {fmt.ranks(named)}" if named and len(named) < view.world_size else ""
     renewed = budget.name in ("stall", "external") and budget.used_s < min(view.gap_s, budget.limit_s) / 2
     return Decision(
-        "waiting", summary, finding, budget, Budget("busy", view.limits.busy, view.gap_s) if renewed else None
+        JobStatus.WAITING, summary, finding, budget, Budget("busy", view.limits.busy, view.gap_s) if renewed else None
     )
 
 
@@ -224,7 +229,7 @@ def _single_out(
         return candidates, True
     if found := only_one(candidates, lambda rank: rank.stopped):
         return found, True
-    if budget.name.startswith("phase ") and (found := only_one(candidates, lambda rank: rank.phase)):
+    if budget.phase is not None and (found := only_one(candidates, lambda rank: rank.phase)):
         return found, True
     if len(others := without_spinners(candidates, graph)) == 1:
         return others, graph.missing.intersection(rank.rank for rank in candidates) == {others[0].rank}
@@ -249,7 +254,7 @@ def _single_out(
 def _headline(
     view: View, graph: Graph, kind: Kind, culprits: list[RankReport], suspects: tuple[int, ...], budget: Budget
 ) -> str:
-    inside = f" in {budget.name}" if budget.name.startswith("phase ") else ""
+    inside = f" in {budget.name}" if budget.phase is not None else ""
     gap = fmt.duration(view.gap_s)
     if kind is Kind.TEARDOWN:
         subject = fmt.who(culprits[0]) if culprits else fmt.ranks(suspects or graph.waiting)

@@ -101,8 +101,8 @@ def _workers(rank: RankReport) -> str:
 
 
 def how_to_allow(budget: Budget) -> str:
-    if budget.name.startswith("phase "):
-        return f"If this wait is expected, raise timeout= of watchdog.phase({budget.name[6:]!r})."
+    if budget.phase is not None:
+        return f"If this wait is expected, raise timeout= of watchdog.phase({budget.phase!r})."
     if budget.name in ("deadlock", "teardown"):
         return f"To wait longer, raise {variable(budget.name)}."
     return f"If this pause is expected, wrap it in watchdog.phase(...) or raise {variable(budget.name)}."

@@ -15,9 +15,10 @@ from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.mesh.wire import FetchEvidence, Message, Purpose
 from watchdog.core.report import evidence
 from watchdog.core.report.evidence import Evidence
-from watchdog.core.rules.deaths import first_cause
+from watchdog.core.rules import local
 from watchdog.core.rules.hardware import with_hardware
-from watchdog.core.verdicts import SETTLE_S, Cause, Finding, Kind, Verdict
+from watchdog.core.states import Action
+from watchdog.core.verdicts import SETTLE_S, Finding, Kind, Trait, Verdict
 from watchdog.core.view import NodeReport, View
 from watchdog.daemon.actions import gpu_memory_check, nccl_report, stack_dump
 from watchdog.daemon.actions.kill import end_launchers, end_ranks
@@ -36,7 +37,6 @@ _FLUSH_S = 1.0
 _REASON_S = 0.2
 _STACKS_S = 2.0  # How long the reason on stderr waits for the stacks.
 _RETRY_S, _KILL_AGAIN_S = 0.5, 5.0
-_WORTH_A_RETRY = (Kind.ABORT, Kind.GPU_FAULT, Kind.NODE_LOST, Kind.HANG, Kind.STARTUP)
 _RECORDING = "record an incident"
 _STAY_S = nccl_report.QUERY_S + _FLUSH_S + 1
 
@@ -53,7 +53,7 @@ class Ending:
     def __init__(self, job: Job, attempt: LocalAttempt, view: View | None) -> None:
         """`view` is the roll call from which this node reached the verdict, if it did."""
         self.attempt, self.began = attempt, clock()
-        self.observed = self.verdict.observe or (job.gossip.observe and self.verdict.finding.kind is not Kind.MANUAL)
+        self.observed = self.verdict.observe or (job.state.observe and self.verdict.finding.kind is not Kind.MANUAL)
         attempt.observed = self.observed
         self.before_kill: NodeReport | None = None
         self.bundle: EvidenceBundle | None = None
@@ -99,7 +99,7 @@ class Ending:
             self.before_kill = NodeReport(self._job.host.node, self._job.limits)
         self._record()
         self.revise()
-        self._tasks.append(spawn(self._count()))
+        self._tasks.append(spawn(asyncio.sleep(SETTLE_S)))  # Stay `busy` while a better verdict may still come.
         await self._end(ranks)
 
     def add(self, rank: Rank) -> None:
@@ -109,14 +109,13 @@ class Ending:
 
     async def _take_evidence(self, ranks: list[Rank]) -> None:
         for rank in ranks:
-            if not rank.has_snapshot():
-                rank.ask(collectives=False)
-        await until(lambda: all(rank.has_answered() for rank in ranks), _SNAPSHOT_S)
+            if rank.hook.snapshot is None:
+                rank.hook.request_snapshot(collectives=False)
+        await until(lambda: not any(rank.alive and rank.hook.has_open_request for rank in ranks), _SNAPSHOT_S)
         ranks[:] = self._job.ranks_of(self.attempt)
         self.before_kill = self._job.report(self.attempt)
         undisturbed = [report for report, rank in zip(self.before_kill.ranks, ranks, strict=True) if not rank.disturbed]
-        # A cause here may have lost the race to its victims' errors.
-        if self.verdict.finding.cause >= Cause.INFERRED and (cause := first_cause(undisturbed)):
+        if cause := local.better_cause(self.verdict.finding, undisturbed):
             self._job.gossip.issue(cause, self.attempt, clock())
             self._job.send_gossip()
 
@@ -129,11 +128,15 @@ class Ending:
         self._told = self.finding
         await self._tell(ranks, "would end job" if self.observed else "ending job")
         finding = self.verdict.finding
-        recoverable = finding.restart and finding.kind in _WORTH_A_RETRY
+        recoverable = finding.restart and finding.kind.has(Trait.RETRY)
         with may_fail("give the ranks the reason"):
             for rank in ranks:
-                rank.say(type="verdict", text="" if self.observed else self.reason[:4000], recoverable=recoverable)
-            await until(lambda: self.observed or not any(rank.owes_reason() for rank in ranks), _REASON_S)
+                rank.hook.send(
+                    type="verdict", text="" if self.observed else self.reason[:4000], recoverable=recoverable
+                )
+            await until(
+                lambda: self.observed or not any(rank.alive and rank.hook.owes_reason() for rank in ranks), _REASON_S
+            )
         if ranks and not self.observed:
             await until(self._may_leave, self.began + _STAY_S - clock())
             await self._kill(ranks)
@@ -141,13 +144,13 @@ class Ending:
 
     async def _wait_for_stacks(self, ranks: list[Rank]) -> None:
         """Wait until the reason is complete. A rank that fails meanwhile stays only a moment to hear it."""
-        sound = [rank for rank in ranks if rank.alive and rank.error is None]
-        left_s = self.began + _STACKS_S + len(self._job.gossip.members.by_id) * 2 * _FETCH_S_PER_NODE - clock()
+        sound = [rank for rank in ranks if rank.alive and rank.hook.error is None]
+        left_s = self.began + _STACKS_S + len(self._job.state.members.by_id) * 2 * _FETCH_S_PER_NODE - clock()
 
         def is_complete() -> bool:
             return self.verdict.tag in self._refined or self._may_leave()
 
-        if await until(lambda: is_complete() or any(rank.error or not rank.alive for rank in sound), left_s):
+        if await until(lambda: is_complete() or any(rank.hook.error or not rank.alive for rank in sound), left_s):
             await until(is_complete, _REASON_S)
 
     def _may_leave(self) -> bool:
@@ -158,7 +161,7 @@ class Ending:
         """Run the staged kill, from its start again each time that it fails."""
         while True:
             try:
-                kill_notes = await end_ranks(ranks, self._job.host, self._allows_restart)
+                kill_notes = await end_ranks(ranks, self._job.host, self._decide_to_spare_launchers)
                 break
             except Exception as error:
                 log_failure("end a job's ranks", error)
@@ -189,7 +192,8 @@ class Ending:
             self._kill_notes += lines
             self._record()
 
-    def _allows_restart(self) -> bool:
+    def _decide_to_spare_launchers(self) -> bool:
+        """Return whether the launchers may restart the job, and remember that in case a better verdict forbids it."""
         self._launchers_spared = self.verdict.finding.restart
         return self._launchers_spared
 
@@ -199,16 +203,10 @@ class Ending:
             text = stderr_writer.compose(f"{opening} {name}", self.finding, self.verdict.attempt.nonce)
             await stderr_writer.tell(ranks, text)
 
-    async def _count(self) -> None:
-        await asyncio.sleep(SETTLE_S)  # A counter cannot be corrected, so it waits for the kind to settle.
-        if self._recording is not None:
-            await self._recording
-        if self._incident is not None:
-            self._job.store.counts[self._incident.kind, self._incident.action] += 1
-
     def revise(self) -> None:
         """The verdict is new, or a better one has replaced it."""
-        if self._launchers_spared and not self._allows_restart():
+        if self._launchers_spared and not self.verdict.finding.restart:
+            self._launchers_spared = False
             self._tasks.append(spawn(_retrying("end a job's launcher", self._end_launchers)))
         if self.before_kill is not None and (self._settling is None or self._settling.done()):
             self._settling = spawn(self._settle())
@@ -223,7 +221,7 @@ class Ending:
             self._record()
             await self._tell_better_reason()
             with may_fail("gather the other nodes' evidence"):
-                is_ours = verdict.issuer == self._job.gossip.id
+                is_ours = verdict.issuer == self._job.state.member_id
                 self.bundle = await (self._compile(verdict) if is_ours else self._fetch(verdict))
             if verdict.stay and self.bundle is not None and self.bundle.tag == verdict.tag:
                 self._refined[verdict.tag] = self.bundle.finding
@@ -264,21 +262,21 @@ class Ending:
 
     async def _ask_nccl(self, verdict: Verdict) -> None:
         """By then every node has taken its evidence, ours is on disk, and of two issuers only one is left."""
-        await asyncio.gather(asyncio.sleep(_SPREAD_S + _SNAPSHOT_S), self._job.store.flush(_FLUSH_S))
+        await asyncio.gather(asyncio.sleep(_SPREAD_S + _SNAPSHOT_S), self._job.recorder.store.flush(_FLUSH_S))
         if verdict is self.verdict:
             self._nccl = await nccl_report.query(
                 self._job.ranks_of(self.attempt), self._job.key.world_size, self._job.host
             )
 
     async def _fetch(self, verdict: Verdict) -> EvidenceBundle | None:
-        gossip = self._job.gossip
-        cards, bundle = gossip.members.by_id, None
+        job = self._job
+        cards, bundle = job.state.members.by_id, None
         await until(lambda: verdict.issuer in cards, 1)
         for _ in range(_FETCH_TRIES + verdict.stay * math.ceil(_STAY_S / SETTLE_S)):
-            await asyncio.sleep(gossip.rng.uniform(0, len(cards) * _FETCH_S_PER_NODE))  # Or all would ask at once.
+            await asyncio.sleep(job.state.rng.uniform(0, len(cards) * _FETCH_S_PER_NODE))  # Or all would ask at once.
             if (issuer := cards.get(verdict.issuer)) is None or bundle is not None or verdict is not self.verdict:
                 break
-            request = FetchEvidence(issuer.id, gossip.id, verdict.attempt.nonce)
+            request = FetchEvidence(issuer.id, job.state.member_id, verdict.attempt.nonce)
             bundle = await self._job.mesh.call(issuer.address, request, EvidenceBundle, 2 * SETTLE_S)
         return bundle
 
@@ -297,17 +295,15 @@ class Ending:
         if bundle is None or bundle.tag != verdict.tag:
             seen_here = self._view or roll_call.view_of(self._job, [self.before_kill] if self.before_kill else [])
             bundle = EvidenceBundle(verdict.tag, self.finding, _evidence(seen_here, self.finding))
-        action = "observed" if self.observed else "killed"
-        incident = self._job.incident(verdict.attempt.nonce, bundle.finding, action, self.attempt)
+        action = Action.OBSERVED if self.observed else Action.KILLED
+        incident = self._job.new_incident(verdict.attempt.nonce, bundle.finding, action, self.attempt)
         incident = replace(incident, evidence=bundle.evidence, kill_notes=tuple(self._kill_notes))
         if before is not None:
             aliases = tuple(sorted({*before.aliases, before.id} - {incident.id}))
             incident = replace(incident, time=before.time, aliases=aliases)
         if incident != before:
-            self._job.record(incident)
+            self._job.record(incident, before)
             self._incident = incident
-        if before is None or (before.id, before.headline) != (incident.id, incident.headline):
-            log.warning("job %s: %s, incident %s: %s", incident.job, incident.kind, incident.id, incident.headline)
 
 
 def _evidence(view: View, finding: Finding) -> Evidence:

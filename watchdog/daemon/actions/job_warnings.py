@@ -1,12 +1,10 @@
 """Warnings: raised by whichever node calls the roll, and told to all the others."""
 
-import logging
-import time
-
 from msgspec.structs import replace
 
 from watchdog.core.mesh.wire import AnnounceWarnings, Member, OpenWarning
 from watchdog.core.report import evidence
+from watchdog.core.states import Action
 from watchdog.core.verdicts import Finding
 from watchdog.daemon.base.tasks import may_fail, spawn
 from watchdog.daemon.incidents.incident_files import Incident
@@ -14,7 +12,6 @@ from watchdog.daemon.job import roll_call
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks import stderr_writer
 
-log = logging.getLogger(__name__)
 _ANNOUNCE_TIMEOUT_S = 2
 
 
@@ -35,30 +32,28 @@ class JobWarnings:
         """From our own roll call. A warning of a kind that is already open stays the same incident."""
         by_kind = {alarm.finding.kind: alarm for alarm in self.active}
         alarms = tuple(
-            by_kind.get(finding.kind) or OpenWarning(self._job.gossip.new_name(), finding) for finding in findings
+            by_kind.get(finding.kind) or OpenWarning(self._job.state.new_id(), finding) for finding in findings
         )
         self.adopt(alarms)
         if elsewhere - {self.ids}:
             gossip, attempt = self._job.gossip, self._job.current
 
             def request(card: Member) -> AnnounceWarnings:
-                return AnnounceWarnings(card.id, gossip.id, gossip.name_for(card.id, attempt), alarms)
+                return AnnounceWarnings(card.id, gossip.state.member_id, gossip.name_for(card.id, attempt), alarms)
 
             spawn(roll_call.ask_all(self._job, request, bool, _ANNOUNCE_TIMEOUT_S))
 
     def adopt(self, alarms: tuple[OpenWarning, ...]) -> None:
         job = self._job
         for resolved in self._open.keys() - {alarm.id for alarm in alarms}:
-            job.record(replace(self._open.pop(resolved)[1], resolved=time.time()))
+            job.recorder.resolve(self._open.pop(resolved)[1], job.state.members.line)
         for alarm in alarms:
             if alarm.id not in self._open:
-                incident = job.incident(alarm.id, alarm.finding, "warned", job.current)
+                incident = job.new_incident(alarm.id, alarm.finding, Action.WARNED, job.current)
                 with may_fail("take the evidence for a warning"):
                     here = job.report(job.current)
                     incident = replace(incident, evidence=evidence.of_hardware({here.node: here.hardware}, here.ranks))
                 self._open[alarm.id] = (alarm, incident)
                 job.record(incident)
-                job.store.counts[incident.kind, incident.action] += 1
-                log.warning("job %s: %s: %s", job.name, incident.kind, incident.headline)
                 text = stderr_writer.compose(f"warning for job {job.name} ({incident.kind})", alarm.finding, alarm.id)
                 spawn(stderr_writer.tell(job.ranks_of(job.current), text))

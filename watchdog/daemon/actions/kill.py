@@ -78,7 +78,7 @@ def _take_census(ranks: list[Rank], host: Host, orphans: bool = False) -> None:
     host.processes.expire()
     for rank in ranks:
         if orphans:
-            rank.tree.adopt_orphans(rank.shares_memory)
+            rank.tree.adopt_orphans(rank.hook.shares_memory)
         else:
             rank.tree.refresh()
 
@@ -91,7 +91,7 @@ def _target(rank: Rank, with_descendants: bool = True) -> KillTarget[Process]:
         rank.process if may_signal(rank.process) else None,
         tuple(filter(may_signal, rank.tree.descendants)) if with_descendants else (),
         has_exited=not rank.alive,
-        has_failed=rank.error is not None or rank.abort is not None,
+        has_failed=rank.has_failed,
     )
 
 

@@ -5,7 +5,7 @@ import time
 
 from collectors import ras
 from watchdog.core.hardware import Absent, CollectorState, RasReport
-from watchdog.core.verdicts import Finding, Kind
+from watchdog.core.verdicts import Finding, Trait
 from watchdog.core.view import View
 from watchdog.daemon.base.tasks import in_thread
 from watchdog.daemon.net import connectivity
@@ -17,7 +17,7 @@ _DEFAULT_PORT = 28028
 
 def is_wanted(finding: Finding, view: View | None, ranks: list[Rank]) -> bool:
     """Only of a job that stands still, and never while a rank may yet finish a protected phase."""
-    if view is None or finding.kind not in (Kind.HANG, Kind.DESYNC, Kind.STARTUP):
+    if view is None or not finding.kind.has(Trait.ASK_NCCL):
         return False
     protected = any(rank.phase is not None and rank.phase.protected for rank in view.live)
     return not protected and any(rank.wants_ras for rank in ranks)
@@ -44,7 +44,7 @@ async def _ask(ranks: list[Rank], world_size: int) -> RasReport:
 
 
 async def _port(rank: Rank) -> int:
-    variables = rank.identity.variables
-    conf = await connectivity.read_conf(rank.process.pid, rank.uid, variables, rank.identity.versions)
+    variables = rank.hook.identity.variables
+    conf = await connectivity.read_conf(rank.process.pid, rank.uid, variables, rank.hook.identity.versions)
     given = ((conf or {}) | variables).get("NCCL_RAS_ADDR", "").rpartition(":")[2]
     return int(given) if given.isdecimal() else _DEFAULT_PORT

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from watchdog.core.judge import judge
 from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.mesh.wire import Purpose
-from watchdog.core.verdicts import Finding, Kind
+from watchdog.core.verdicts import Finding, Trait
 from watchdog.core.view import View
 from watchdog.daemon.job import roll_call
 from watchdog.daemon.job.job import Job
@@ -20,7 +20,7 @@ from watchdog.daemon.job.job import Job
 
 def is_wanted(finding: Finding, view: View | None) -> bool:
     """Return whether the view lacks stacks that could explain this verdict."""
-    if view is None or finding.kind in (Kind.CRASH, Kind.ABORT, Kind.NODE_LOST):
+    if view is None or not finding.kind.has(Trait.DUMP_STACKS):
         return False
     return view.has_workers or not all(rank.responsive for rank in view.live)
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from watchdog.core import fmt
+from watchdog.core.states import Action
 from watchdog.core.verdicts import Culprit, blamed_nodes
 from watchdog.daemon.incidents.incident_files import Incident
 
@@ -51,7 +52,7 @@ class Alert(Struct, frozen=True, kw_only=True):
 
     @property
     def is_warning(self) -> bool:
-        return self.action == "warned"
+        return self.action == Action.WARNED
 
     @property
     def event(self) -> str:

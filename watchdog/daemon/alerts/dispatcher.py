@@ -78,7 +78,7 @@ class Dispatcher:
         case.settled = True
         if case.incident.resolved is None:
             self._release(case)
-        if case.incident.action != "warned":
+        if not case.incident.is_warning:
             await asyncio.sleep(_REVISED_FOR_S)
             self._cases.pop(case.incident.id, None)
 
@@ -167,7 +167,7 @@ class Dispatcher:
         """What the next daemon should send, were this one killed now. To that one, an open warning is over."""
         parcels = [each.parcel for each in self.outbox.waiting if not each.parcel.refresh]
         for case in self._cases.values():
-            is_due = not case.settled and case.incident.action != "warned"
+            is_due = not case.settled and not case.incident.is_warning
             parcels += self._parcels(case) if is_due else self._resolutions(case)
         short = (replace(each, line=replace(each.line, others=each.line.others[:_SAVED_IN_LINE])) for each in parcels)
         return Contents(parcels=tuple(short), done=tuple(self.turns.done)[-_SAVED_DONE:])

@@ -29,7 +29,7 @@ def _chain(earlier: Iterable[Incident], until: float, window_s: float) -> list[I
 
 
 def _verdicts_before(incident: Incident, history: Iterable[Incident]) -> list[Incident]:
-    others = (each for each in history if each.id not in (incident.id, *incident.aliases) and each.action != "warned")
+    others = (each for each in history if each.id not in (incident.id, *incident.aliases) and not each.is_warning)
     return [each for each in others if _run(each) == _run(incident) and each.time < incident.time]
 
 

@@ -81,14 +81,13 @@ class Commands:
             raise RequestError(f"this daemon has no command {command.name!r}; upgrade and restart it")
         job, *others = self._choose(command.target, uid)
         if others:
-            names = ", ".join(f"{each.context.name} ({id_of(each)})" for each in (job, *others))
+            names = ", ".join(f"{each.name} ({id_of(each)})" for each in (job, *others))
             raise RequestError(f"several jobs match: {names}; name one, or give its id")
         if command.name == "kill":
             _kill(job, command.reason, uid)
         else:
-            job.gossip.pause(command.seconds if command.name == "pause" else 0, time.monotonic())
-            job.context.send_gossip()
-        return {"job": job.context.name, "id": id_of(job)}
+            job.pause(command.seconds if command.name == "pause" else 0)
+        return {"job": job.name, "id": id_of(job)}
 
     async def _release_gpus(self, seconds: float, uid: int) -> dict[str, Any]:
         if uid not in (0, os.geteuid()):
@@ -97,10 +96,10 @@ class Commands:
             self._host.hardware.open_gpus()
             return {"node": self._host.node}
         for job in self._registry.jobs.values():
-            uses_gpus = any(rank.alive and rank.gpus.uuids for rank in job.context.ranks.values())
-            if uses_gpus and job.gossip.paused_until < time.monotonic() + seconds:
+            uses_gpus = any(rank.alive and rank.gpus.uuids for rank in job.ranks.values())
+            if uses_gpus and job.state.paused_until < time.monotonic() + seconds:
                 raise RequestError(
-                    f"job {job.context.name} uses GPUs here, and without NVML its work on them would look idle;"
+                    f"job {job.name} uses GPUs here, and without NVML its work on them would look idle;"
                     f" let it end, or first run `meshdog pause {id_of(job)}` for longer than the release"
                 )
         if not await self._host.hardware.release_gpus(seconds):
@@ -108,9 +107,9 @@ class Commands:
         return {"node": self._host.node}
 
     def _choose(self, target: str | None, uid: int) -> list[JobController]:
-        running = [j for j in self._registry.jobs.values() if j.context.current.living() or j.gossip.others_alive]
-        named = [job for job in running if target in (None, job.context.name, id_of(job))]
-        own = [job for job in named if uid in (0, job.context.key.uid)]
+        running = [j for j in self._registry.jobs.values() if j.current.living() or j.state.others_alive]
+        named = [job for job in running if target in (None, job.name, id_of(job))]
+        own = [job for job in named if uid in (0, job.key.uid)]
         if not named:
             raise RequestError(f"no job{f' {target!r}' * bool(target)} is running here; `meshdog status` lists them")
         if not own:
@@ -163,13 +162,13 @@ async def _read_each(
 
 
 async def _stacks(job: JobController) -> dict[str, Any]:
-    view = (await roll_call.call_roll(job.context, Purpose.STACKS)).view
-    return {"job": job.context.name, "id": id_of(job), "evidence": msgspec.to_builtins(evidence.gather(view))}
+    view = (await roll_call.call_roll(job, Purpose.STACKS)).view
+    return {"job": job.name, "id": id_of(job), "evidence": msgspec.to_builtins(evidence.gather(view))}
 
 
 def _kill(job: JobController, reason: str, uid: int) -> None:
-    if job.context.current in job.endings and job.endings[job.context.current].observed:
-        job.gossip.attempts.rearm()
-    headline = f"uid {uid} ran `meshdog kill` on {job.context.host.node}"
+    if job.current in job.endings and job.endings[job.current].observed:
+        job.state.attempts.rearm()
+    headline = f"uid {uid} ran `meshdog kill` on {job.host.node}"
     finding = Finding(Kind.MANUAL, headline, detail=fmt.printable(reason, 240), cause=Cause.OPERATOR, restart=False)
-    job.condemn(finding, job.context.current)
+    job.condemn(finding, job.current)

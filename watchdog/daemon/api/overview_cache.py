@@ -10,6 +10,7 @@ from watchdog.core import fmt
 from watchdog.core.hardware import Hardware
 from watchdog.core.mesh.wire import Purpose
 from watchdog.core.report import evidence, overview
+from watchdog.core.states import JobStatus, RankStatus
 from watchdog.core.view import View
 from watchdog.daemon.api.status import heading, id_of, rank_details
 from watchdog.daemon.base.errors import RequestError
@@ -33,8 +34,8 @@ _MAX_WARNINGS = 8
 class JobOverview:
     entry: dict[str, Any]
     view: View
-    states: dict[int, str]
-    kinds: dict[int, str]
+    statuses: dict[int, RankStatus]
+    kinds: dict[int, RankStatus]  # As the grid shows them.
     places: dict[str, list[int]]
     taken_at: float
 
@@ -57,7 +58,7 @@ class OverviewCache:
             raise RequestError("that job has no such node; api/v1/overview lists them")
         view = reading.view
         ranks = [
-            rank_details(view.ranks[number], reading.states[number]) | {"kind": reading.kinds[number]}
+            rank_details(view.ranks[number], reading.statuses[number]) | {"kind": reading.kinds[number].value}
             if number in view.ranks
             else {"rank": number, "state": "silent", "kind": "silent"}
             for number in reading.places[name]
@@ -65,8 +66,8 @@ class OverviewCache:
         return {"node": name, "ranks": ranks, **overview.machine(view.hardware.get(name, Hardware()))}
 
     async def _latest(self, job: JobController) -> JobOverview | None:
-        now, verdict = time.monotonic(), job.context.current.verdict
-        news = (id_of(job), verdict and verdict.tag, job.warnings.ids, now < job.gossip.paused_until)
+        now, verdict = time.monotonic(), job.current.verdict
+        news = (id_of(job), verdict and verdict.tag, job.warnings.ids, now < job.state.paused_until)
         due = now >= self._rest_until and (now >= self._due_at or news != self._news)
         if due and (self._taking is None or self._taking.done()):
             self._news, self._taking = news, spawn(self._take(job))
@@ -78,13 +79,13 @@ class OverviewCache:
         began, cpu_s = time.monotonic(), time.thread_time()
         spacing_s = _SPACING_S
         try:
-            view = (await roll_call.call_roll(job.context, Purpose.STATUS)).view
+            view = (await roll_call.call_roll(job, Purpose.STATUS)).view
             self._reading = reading = await summarise(job, view)
-            if reading.entry["state"] != "ending" and any(rank.quiet_s >= _STILL_S for rank in view.live):
+            if reading.entry["state"] != JobStatus.ENDING and any(rank.quiet_s >= _STILL_S for rank in view.live):
                 spacing_s = _STILL_SPACING_S
             spacing_s = max(spacing_s, len(reading.places) * _SPACING_S_PER_NODE)
         except Exception:  # One job must not hide the others.
-            log.exception("internal error in job %s", job.context.name)
+            log.exception("internal error in job %s", job.name)
         # Decoding the answers is most of the work, so the whole loop's time during the call is counted.
         self._rest_until = time.monotonic() + (time.thread_time() - cpu_s) * _REST_PER_WORK
         self._due_at = began + spacing_s
@@ -103,9 +104,9 @@ async def summarise(job: JobController, view: View) -> JobOverview:
     taken_at = time.monotonic()
     entry, finding = heading(job, view)
     await asyncio.sleep(0)
-    states = evidence.rank_states(view)
+    statuses = evidence.rank_statuses(view)
     await asyncio.sleep(0)
-    kinds, places = overview.rank_kinds(view, states, calm=finding is None), overview.placement(view)
+    kinds, places = overview.grid_statuses(view, statuses, calm=finding is None), overview.placement(view)
     culprits = {each.rank: each.node for each in finding.culprits} if finding else {}
     marked = overview.pointed_at(culprits, finding.suspects if finding else (), view.world_size)
     warnings = [each for each in entry["warnings"] if each["kind"] != "stall"]  # The summary says that, and is newer.
@@ -124,7 +125,7 @@ async def summarise(job: JobController, view: View) -> JobOverview:
     }
     await asyncio.sleep(0)
     entry["hardware"] = overview.hardware_totals(view.hardware.values())
-    return JobOverview(entry, view, states, kinds, places, taken_at)
+    return JobOverview(entry, view, statuses, kinds, places, taken_at)
 
 
 def incident_in_brief(incident: Incident, private: bool) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from watchdog.core.judge import judge
 from watchdog.core.mesh.wire import Purpose
 from watchdog.core.report import evidence, overview
 from watchdog.core.samples import RankReport
+from watchdog.core.states import JobStatus, RankStatus
 from watchdog.core.verdicts import Finding, Kind
 from watchdog.core.view import View
 from watchdog.daemon.base.tasks import REST_PER_WORK, spawn
@@ -44,18 +45,18 @@ class StatusPoller:
             await asyncio.sleep(self._not_before - time.monotonic())
             self._next = None
             try:
-                view = (await roll_call.call_roll(job.context, Purpose.STATUS)).view
+                view = (await roll_call.call_roll(job, Purpose.STATUS)).view
                 began = time.monotonic()
                 status = await _status(job, view)
             except Exception:  # One job must not hide the others.
-                log.exception("internal error in job %s", job.context.name)
+                log.exception("internal error in job %s", job.name)
                 return None
             self._not_before = began + max(_STATUS_SPACING_S, (time.monotonic() - began) * (1 + REST_PER_WORK))
             return status
 
 
 def id_of(job: JobController) -> str:
-    return job.context.current.id.nonce
+    return job.current.id.nonce
 
 
 def _finite(seconds: float) -> float | None:
@@ -64,37 +65,36 @@ def _finite(seconds: float) -> float | None:
 
 def with_verdict(status: dict[str, Any], job: JobController, uid: int) -> dict[str, Any]:
     """Its summary may quote an exception, which is for the owner and root."""
-    ending = job.endings.get(job.context.current)
-    if ending is None or uid not in (0, job.context.key.uid) or status["id"] != id_of(job):
+    ending = job.endings.get(job.current)
+    if ending is None or uid not in (0, job.key.uid) or status["id"] != id_of(job):
         return status
     return status | {"summary": ending.finding.summary}
 
 
 def heading(job: JobController, view: View) -> tuple[dict[str, Any], Finding | None]:
     """What `status` and the overview both say of a job, and the finding that they point by."""
-    context = job.context
     decision = judge(view) if view.ranks else None
-    state, summary = (decision.state, decision.summary) if decision else ("starting", "no rank has registered")
+    state, summary = (decision.state, decision.summary) if decision else (JobStatus.STARTING, "no rank has registered")
     budget = decision and (decision.outer or decision.budget)
     alarms = [alarm.finding for alarm in job.warnings.active]
-    if (ending := job.endings.get(context.current)) is not None:
+    if (ending := job.endings.get(job.current)) is not None:
         summary, budget = ending.finding.headline, None
-        state = "observed" if ending.observed else "ending" if view.live else "ended"
+        state = JobStatus.OBSERVED if ending.observed else JobStatus.ENDING if view.live else JobStatus.ENDED
     warned = any(each.kind is Kind.STALL for each in alarms)
     suspicion = overview.suspicion(view, decision, warned) if decision else None
     warnings = [{"kind": each.kind_name, "summary": each.headline} for each in alarms]
     fields = {
-        "job": context.name,
+        "job": job.name,
         "id": id_of(job),
-        "state": state,
+        "state": state.value,
         "summary": summary,
-        "world_size": context.key.world_size,
+        "world_size": job.key.world_size,
         "ranks_seen": len(view.ranks),
         "step": max((rank.step for rank in view.ranks.values() if rank.step is not None), default=None),
-        "attempt": context.current.id.number,
-        "mode": "observe" if job.gossip.observe else "enforce",
-        "uid": context.key.uid,
-        "scheduler_job": context.scheduler_job,
+        "attempt": job.current.id.number,
+        "mode": "observe" if job.state.observe else "enforce",
+        "uid": job.key.uid,
+        "scheduler_job": job.scheduler_job,
         "verdict": ending and ending.verdict.finding.kind_name,
         "budget": budget
         and {"name": budget.name, "limit_s": _finite(budget.limit_s), "used_s": _finite(budget.used_s)},
@@ -137,9 +137,9 @@ def hardware_status(hardware: Hardware) -> dict[str, Any]:
 
 
 async def _node_details(view: View) -> list[dict[str, Any]]:
-    states, by_node = evidence.rank_states(view), defaultdict(list)
+    statuses, by_node = evidence.rank_statuses(view), defaultdict(list)
     for rank in view.among(view.ranks):
-        by_node[rank.node].append(rank_details(rank, states[rank.rank]))
+        by_node[rank.node].append(rank_details(rank, statuses[rank.rank]))
     details = []
     for node, ranks in sorted(by_node.items()):
         details.append({"node": node, "ranks": ranks, **hardware_status(view.hardware.get(node, Hardware()))})
@@ -148,12 +148,12 @@ async def _node_details(view: View) -> list[dict[str, Any]]:
     return details
 
 
-def rank_details(rank: RankReport, state: str) -> dict[str, Any]:
+def rank_details(rank: RankReport, status: RankStatus) -> dict[str, Any]:
     return {
         "rank": rank.rank,
         "pid": rank.pid,
         "alive": rank.alive,
-        "state": state,
+        "state": evidence.describe_status(rank, status),
         "step": rank.step,
         "beat_age_s": _finite(rank.beat_age_s),
         "collectives": msgspec.to_builtins(rank.counters),

@@ -22,7 +22,7 @@ class Discovery:
         self._looking: dict[JobController, tuple[asyncio.Task[None], tuple[str, ...]]] = {}
 
     def introduce(self, job: JobController, hosts: Iterable[str]) -> None:
-        key = job.context.key
+        key = job.key
         if key.world_size > 1:
             self._name(job, [])
             hosts = tuple(hosts)
@@ -39,16 +39,16 @@ class Discovery:
             self._looking.pop(job)[0].cancel()
 
     def _name(self, job: JobController, addresses: list[str]) -> None:
-        if host := job.context.key.host:
-            names = [host_name(each, job.context.key.network) for each in (host, *addresses[:3])]
+        if host := job.key.host:
+            names = [host_name(each, job.key.network) for each in (host, *addresses[:3])]
             job.gossip.hosts = tuple(dict.fromkeys((*names, *job.gossip.hosts)))[:6]
             job.host_names.update(names)
             if host == "localhost" or (not is_loopback(host) and any(map(is_loopback, addresses))):
-                job.host_names |= own_names(self._settings.node, self._mesh.address[0], job.context.key.network)
+                job.host_names |= own_names(self._settings.node, self._mesh.address[0], job.key.network)
 
     async def _keep_looking(self, job: JobController, hosts: tuple[str, ...]) -> None:
         """Names are looked up again and again: a Kubernetes service gains addresses as pods start."""
-        master = (job.context.key.host, 0)
+        master = (job.key.host, 0)
         ports = self._mesh.ports or (self._mesh.address[1],)
         targets = dict.fromkeys((master, *self._settings.peers, *((host, 0) for host in hosts)))
         found: dict[Address, list[Address]] = {target: [] for target in targets}
@@ -59,12 +59,12 @@ class Discovery:
             return sorted(known, key=lambda each: ports.index(each[1]) if each[1] in ports else 0)
 
         async def look_up(target: Address) -> list[str]:
-            addresses = await resolve(target[0], job.context.key.uid)
+            addresses = await resolve(target[0], job.key.uid)
             if target == master:
                 self._name(job, addresses)
             tried = (target[1],) if target[1] else ports
             reachable = [(each, port) for each in addresses if self._mesh.reaches(each) for port in tried]
-            if reachable or not job.gossip.incomplete:
+            if reachable or not job.state.incomplete:
                 self._problems.clear(target[0])
             else:
                 why = "is out of reach from --bind; give a key and bind wider" if addresses else "has no address"
@@ -84,4 +84,4 @@ class Discovery:
                 await asyncio.sleep(_LOOK_UP_INTERVAL_S if addresses else 1)
 
         look_ups = (keep_looking_up(target) for target in targets if target[0])
-        await asyncio.gather(keep_diagnosing(job, self._mesh, self._problems), keep_comparing(job.context), *look_ups)
+        await asyncio.gather(keep_diagnosing(job, self._mesh, self._problems), keep_comparing(job), *look_ups)

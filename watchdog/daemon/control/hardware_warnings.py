@@ -1,32 +1,30 @@
 """`gpu_warning` and `link_warning`. The node that sees the cause raises them, without waiting for a roll call."""
 
-import logging
 import math
 import os
 import secrets
-import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from msgspec.structs import replace
 
 from watchdog.core.hardware import Fault, Severity
 from watchdog.core.health.fault_log import FaultEntry
 from watchdog.core.report import evidence
+from watchdog.core.states import Action
 from watchdog.core.verdicts import Finding, Kind, blame
 from watchdog.daemon.base.tasks import spawn
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.incidents.incident_files import Incident, incident_of
-from watchdog.daemon.incidents.store import Store
+from watchdog.daemon.incidents.recorder import Recorder
 from watchdog.daemon.ranks import stderr_writer
 from watchdog.daemon.ranks.rank import Host, Rank
 
-log = logging.getLogger(__name__)
 KINDS = {"gpu": Kind.GPU_WARNING, "link": Kind.LINK_WARNING}
 
 
 class HardwareWarnings:
-    def __init__(self, host: Host, store: Store, alert: Callable[[Incident], None] = lambda incident: None) -> None:
-        self._host, self._store, self._alert = host, store, alert
+    def __init__(self, host: Host, recorder: Recorder) -> None:
+        self._host, self._recorder = host, recorder
         self._open: dict[FaultEntry, dict[JobController | None, Incident | None]] = {}
 
     def tend(self, jobs: Collection[JobController], now: float) -> None:
@@ -55,11 +53,7 @@ class HardwareWarnings:
 
     def _resolve(self, *incidents: Incident | None) -> None:
         for incident in filter(None, incidents):
-            self._record(replace(incident, resolved=time.time()))
-
-    def _record(self, incident: Incident) -> None:
-        self._store.put(incident)
-        self._alert(incident)
+            self._recorder.resolve(incident)
 
     def _raise(self, fault: Fault, job: JobController | None, ranks: list[Rank], now: float) -> Incident:
         node, incident_id = self._host.node, secrets.token_hex(5)
@@ -67,15 +61,13 @@ class HardwareWarnings:
         finding = Finding(KINDS[fault.part], f"on {node}, {fault.text}", blame(*users), advice=fault.advice)
         finding = replace(finding, infrastructure=_is_critical(fault, ranks))
         if job is None:
-            incident = incident_of(incident_id, finding, "warned", node, os.geteuid())
+            incident = incident_of(incident_id, finding, Action.WARNED, node, os.geteuid())
         else:
-            incident = job.context.incident(incident_id, finding, "warned", job.context.current)
+            incident = job.new_incident(incident_id, finding, Action.WARNED, job.current)
             opening = f"warning for job {incident.job} ({incident.kind})"
             spawn(stderr_writer.tell(ranks, stderr_writer.compose(opening, finding, incident_id)))
         state = evidence.of_hardware({node: self._host.hardware.report(now)}, users)
-        self._record(incident := replace(incident, evidence=state))
-        self._store.counts[incident.kind, incident.action] += 1
-        log.warning("%s%s: %s", f"job {incident.job}: " if job else "", incident.kind, incident.headline)
+        self._recorder.record(incident := replace(incident, evidence=state))
         return incident
 
 
@@ -87,13 +79,13 @@ def _is_critical(fault: Fault, ranks: list[Rank]) -> bool:
 
 def _has_become_critical(warning: Incident, fault: Fault, job: JobController | None) -> bool:
     """NVML may tell of an Xid first, without the text or the pid that the kernel log then adds."""
-    ranks = job.context.ranks_of(job.context.current) if job is not None else []
+    ranks = job.ranks_of(job.current) if job is not None else []
     return warning.severity != "critical" and _is_critical(fault, ranks)
 
 
 def _touched(job: JobController, entry: FaultEntry) -> list[Rank]:
     """Its ranks here, if the concern arose while they ran, or is an earlier one that lasts and is about their GPU."""
-    ranks = [rank for rank in job.context.ranks_of(job.context.current) if rank.alive]
+    ranks = [rank for rank in job.ranks_of(job.current) if rank.alive]
     arose = any(rank.assignment.started_at <= entry.seen_at for rank in ranks)
     lasts = math.isinf(entry.open_until) or entry.fault.severity is Severity.NODE
     theirs = not entry.fault.gpu or any(entry.fault.gpu in rank.gpus.uuids for rank in ranks)
@@ -101,6 +93,6 @@ def _touched(job: JobController, entry: FaultEntry) -> list[Rank]:
 
 
 def _is_its_verdict(job: JobController, entry: FaultEntry) -> bool:
-    verdict, ranks = job.context.current.verdict, job.context.ranks_of(job.context.current)
+    verdict, ranks = job.current.verdict, job.ranks_of(job.current)
     uses_it = any(entry.fault.gpu in ("", *rank.gpus.uuids) for rank in ranks)
     return verdict is not None and verdict.finding.kind is Kind.GPU_FAULT and entry.fault.part == "gpu" and uses_it

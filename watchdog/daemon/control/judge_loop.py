@@ -5,16 +5,13 @@ import dataclasses
 import math
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
-from watchdog.core.judge import judge
+from watchdog.core.judge import final_ruling, judge
 from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.mesh.roll_call_plan import RollCallSchedule, Situation
 from watchdog.core.mesh.wire import Purpose, RollCall
-from watchdog.core.rules import leftovers
 from watchdog.core.rules.absences import SILENT_S
 from watchdog.core.rules.deaths import is_victim
-from watchdog.core.verdicts import Cause, Decision, Finding, Kind
+from watchdog.core.verdicts import Decision, Finding, Kind
 from watchdog.core.view import View
 from watchdog.core.warning_rules import WarningRules
 from watchdog.daemon.actions.job_warnings import JobWarnings
@@ -37,7 +34,7 @@ class JudgeLoop:
     ) -> None:
         self.own_stalls = 0
         self._job, self._alarms, self._sample, self._condemn = job, warnings, sample, condemn
-        self._turn = RollCallSchedule(job.gossip.id, clock())
+        self._turn = RollCallSchedule(job.state.member_id, clock())
         self._task: asyncio.Task[None] | None = None
         self._rest_until = -math.inf
         self.begin_attempt()
@@ -50,7 +47,7 @@ class JudgeLoop:
     def note_victims(self, victims: set[int], now: float) -> None:
         if victims - self._victims:
             self._victims |= victims
-            members = self._job.gossip.members
+            members = self._job.state.members
             turn_s = max(0, members.nodes_with_ranks - 16) * _URGENT_TURN_S_PER_NODE
             self._urgent_at = min(self._urgent_at, now + turn_s * math.log2(1 + members.position))
 
@@ -71,9 +68,9 @@ class JudgeLoop:
             quiet_s=max((each for each, alive in quiet if alive or each < 2 * job.limits.deadlock), default=0),
             shortest_s=job.shortest_s(),
             usual_s=min(rank.timers.gap_s for rank in ranks),
-            nodes=job.gossip.members.nodes_with_ranks,
-            position=job.gossip.members.position,
-            incomplete=job.gossip.incomplete,
+            nodes=job.state.members.nodes_with_ranks,
+            position=job.state.members.position,
+            incomplete=job.state.incomplete,
         )
         urgent = now >= self._urgent_at
         if urgent or (self._turn.is_due(here, now) and now >= self._rest_until):
@@ -127,25 +124,18 @@ class JudgeLoop:
         self._rest_until = clock() + (clock() - now) * REST_PER_WORK
         return view, decision
 
-    def _act(self, view: View, decision: Decision, warnings: set[tuple[str, ...]], diagnosis: Finding) -> None:
-        job, finding = self._job, decision.verdict
-        attempt = job.current
-        if leftover := leftovers.displaced(job.report(attempt).ranks, view):
-            self._end_leftovers(leftover, view)
-        elif finding is None:
-            longest_gap_s = max((rank.timers.longest_gap_s for rank in job.ranks_of(attempt)), default=0)
+    def _act(self, view: View, decision: Decision, alarms: set[tuple[str, ...]], diagnosis: Finding) -> None:
+        """Issue the verdict that is due, or else bring the job's warnings up to date."""
+        job = self._job
+        ruling = final_ruling(view, decision, job.report(job.current).ranks, diagnosis)
+        if ruling is None:
+            longest_gap_s = max((rank.timers.longest_gap_s for rank in job.ranks_of(job.current)), default=0)
             standing = [alarm.finding for alarm in self._alarms.active]
-            self._alarms.conclude(self._trends.warnings(view, decision, longest_gap_s, clock(), standing), warnings)
-        elif leftover := leftovers.in_place_of(finding, view):
-            self._end_leftovers(leftover, view)
-        elif finding.cause is Cause.HARDWARE:
-            # Nodes whose ranks still moved have left their GPUs out of the answer, so the evidence is taken anew.
-            self._condemn(finding, attempt, None)
-        elif finding.kind is Kind.STARTUP:
-            notes, advice = (*diagnosis.notes, *finding.notes), diagnosis.advice + finding.advice
-            self._condemn(replace(finding, notes=notes, advice=advice), attempt, view)
+            self._alarms.conclude(self._trends.warnings(view, decision, longest_gap_s, clock(), standing), alarms)
+        elif ruling.only_leftovers:
+            self._end_leftovers(ruling.finding, view)
         else:
-            self._condemn(finding, attempt, view)
+            self._condemn(ruling.finding, job.current, None if ruling.needs_new_evidence else view)
 
     def _end_leftovers(self, finding: Finding, view: View) -> None:
         origins = [assignment.origin for assignment in self._job.current.living() if assignment.origin]

@@ -20,10 +20,8 @@ async def keep_diagnosing(job: JobController, mesh: MeshTransport, problems: Set
     await asyncio.sleep(_FIRST_LOOK_S)
     troubled: list[Address] = []
     while True:
-        if job.gossip.members.refused:
-            problems.note(
-                "members", f"mesh: job {job.context.name} has over {MAX_MEMBERS} nodes; the rest are unwatched"
-            )
+        if job.state.members.refused:
+            problems.note("members", f"mesh: job {job.name} has over {MAX_MEMBERS} nodes; the rest are unwatched")
         doubtful = _doubtful(job)
         for address in set(troubled) - set(doubtful):
             problems.clear(address)
@@ -38,15 +36,15 @@ async def keep_diagnosing(job: JobController, mesh: MeshTransport, problems: Set
 
 
 def _doubtful(job: JobController) -> list[Address]:
-    gossip, members = job.gossip, job.gossip.members
-    if job.context.current.verdict is not None or not members.me.running:
+    gossip, members = job.gossip, job.state.members
+    if job.current.verdict is not None or not members.me.running:
         return []
-    unanswering = [members.by_id[each] for each in job.context.unanswering if each in members.by_id]
+    unanswering = [members.by_id[each] for each in job.unanswering if each in members.by_id]
     found = [card.address for card in unanswering if card.present]
-    if gossip.incomplete:
+    if job.state.incomplete:
         heard = {card.address for card in members.present()}
         away = [card.address for card in members.by_id.values() if card.ranks and not card.present]
-        seeds = [each for each in gossip.seeds if each[1] not in job.context.mesh.ports[1:]]  # Most are rightly closed.
+        seeds = [each for each in gossip.seeds if each[1] not in job.mesh.ports[1:]]  # Most are rightly closed.
         found += [address for address in (*away, *seeds) if address not in heard]
     return list(dict.fromkeys(found))[:_MAX_KNOCKS]
 
@@ -54,7 +52,7 @@ def _doubtful(job: JobController) -> list[Address]:
 async def _knock(job: JobController, mesh: MeshTransport, address: Address) -> str | None:
     gossip, port = job.gossip, address[1]
     try:
-        request = FindJob("", gossip.id, "", gossip.job, gossip.hosts)
+        request = FindJob("", job.state.member_id, "", gossip.job, gossip.hosts)
         member = await asyncio.wait_for(mesh.exchange(address, request, str), _TIMEOUT_S)
     except Refused as refusal:
         return f"is refused: {COMPLAINTS.get(str(refusal), 'it is not a meshdog daemon; correct the address')}"
@@ -66,15 +64,15 @@ async def _knock(job: JobController, mesh: MeshTransport, address: Address) -> s
         if isinstance(error, ConnectionRefusedError):
             return f"refuses connections: no daemon runs there, or port {port} is blocked; start it, or open the port"
         return f"does not answer: it is down, or port {port} is blocked; open it for UDP and TCP"
-    if member is None or member == gossip.id or _gossips(job, address):
+    if member is None or member == job.state.member_id or _gossips(job, address):
         return None
     await asyncio.sleep(_HEARD_LATELY_S)  # Its first rank may only just have come.
-    card = gossip.members.by_id.get(member)
+    card = job.state.members.by_id.get(member)
     if card is not None and card.present:
         return None
     return f"has the job and answers over TCP, but its UDP port {port} is blocked, or ours; open both"
 
 
 def _gossips(job: JobController, address: Address) -> bool:
-    links = (job.gossip.peers.get(card.id) for card in job.gossip.members.present() if card.address == address)
+    links = (job.gossip.peers.get(card.id) for card in job.state.members.present() if card.address == address)
     return any(link is not None and clock() - link.heard_at < _TIMEOUT_S / 2 for link in links)

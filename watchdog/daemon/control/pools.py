@@ -32,7 +32,7 @@ class _Pool:
     def is_idle(self, others: Iterable[Rank], now: float) -> bool:
         worker, parent = self.worker, self._family.head
         elapsed_s, self.read_at = now - self.read_at, now
-        if worker.identity.in_pool or worker.timers.heartbeat.may_have_a_task:
+        if worker.hook.identity.in_pool or worker.timers.heartbeat.may_have_a_task:
             related = (rank for rank in others if parent in (rank.process, *rank.ancestors))
             unwatched_idle_s = self._measure_unwatched(elapsed_s, now)
         else:  # Its death would cost its siblings nothing.
@@ -65,13 +65,13 @@ class Pools:
             if (pool := self._pools.get(job)) is None:
                 self._pools[job] = _Pool(worker, self._host, now)
             elif now - pool.read_at >= min(worker.limits.stall / _READINGS_PER_STALL, _LONGEST_INTERVAL_S):
-                sound = (each for each in jobs if each is not job and each.context.current.verdict is None)
-                _note(job, worker, pool.is_idle((r for each in sound for r in each.context.ranks.values()), now), now)
+                sound = (each for each in jobs if each is not job and each.current.verdict is None)
+                _note(job, worker, pool.is_idle((r for each in sound for r in each.ranks.values()), now), now)
 
 
 def _quiet_worker(job: JobController, now: float) -> Rank | None:
-    attempt = job.context.current
-    for rank in job.context.ranks_of(attempt) if job.context.key.world_size == 1 else ():
+    attempt = job.current
+    for rank in job.ranks_of(attempt) if job.key.world_size == 1 else ():
         heartbeat, limits = rank.timers.heartbeat, rank.limits
         is_in_a_task = heartbeat.may_have_a_task or (rank.may_be_needed and not heartbeat.between_tasks)
         is_quiet = now - rank.timers.progress_at > min(limits.stall, limits.busy) / 8 or attempt.verdict is not None
@@ -83,6 +83,6 @@ def _quiet_worker(job: JobController, now: float) -> Rank | None:
 def _note(job: JobController, worker: Rank, is_idle: bool, now: float) -> None:
     if is_idle != (worker.pool_idle_since is not None):
         worker.pool_idle_since = now if is_idle else None
-        job.context.update_settings()
-    if is_idle and job.context.current.observed and not job.gossip.observe:
+        job.update_settings()
+    if is_idle and job.current.observed and not job.state.observe:
         job.judge_again()

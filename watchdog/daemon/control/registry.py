@@ -15,6 +15,7 @@ from watchdog.core.fmt import printable
 from watchdog.core.limits import MAX_WORLD_SIZE
 from watchdog.core.mesh.attempts import Assignment
 from watchdog.core.mesh.gossip import JobGossip
+from watchdog.core.mesh.job_state import JobState
 from watchdog.core.processes import rank_assignment
 from watchdog.core.processes.rank_assignment import Candidate
 from watchdog.daemon.base.setup_problems import SetupProblems
@@ -22,12 +23,13 @@ from watchdog.daemon.config.settings import Settings, job_settings, wants_ras
 from watchdog.daemon.control.discovery import Discovery
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.control.pools import Pools
-from watchdog.daemon.incidents.store import Store
-from watchdog.daemon.job.job import Alerter, Job
+from watchdog.daemon.hardware.monitor import HardwareMonitor
+from watchdog.daemon.incidents.recorder import Recorder
 from watchdog.daemon.job.job_key import JobKey, job_key, job_name
 from watchdog.daemon.net.mesh_transport import MeshTransport
 from watchdog.daemon.net.unix_messages import Hello, Identity
 from watchdog.daemon.net.unix_server import Connection
+from watchdog.daemon.ranks.events import RankEvents
 from watchdog.daemon.ranks.rank import Host, Rank
 
 log = logging.getLogger(__name__)
@@ -53,15 +55,15 @@ class Registry:
         self,
         settings: Settings,
         mesh: MeshTransport,
-        store: Store,
+        recorder: Recorder,
         discovery: Discovery,
-        host: Host,
+        hardware: HardwareMonitor,
         problems: SetupProblems,
     ) -> None:
-        self.alert: Alerter = lambda incident, line: None
         self.jobs: dict[JobKey, JobController] = {}
-        self._settings, self._mesh, self._store, self._discovery = settings, mesh, store, discovery
-        self.host, self._problems = host, problems
+        self._settings, self._mesh, self._recorder, self._discovery = settings, mesh, recorder, discovery
+        self.host = host = Host(settings.node, hardware, RankEvents(self._handle_event))
+        self._problems = problems
         self.internal_errors = 0
         self.failing_since: dict[JobController, float] = {}  # The jobs whose every tick has raised, since that time.
         self._cancelled_until = -math.inf
@@ -97,14 +99,14 @@ class Registry:
     def _admit(self, connection: Connection, hello: Hello, fds: list[int]) -> Registration:
         """The descriptors that the rank keeps are taken out of `fds`."""
         process = _sender(connection, hello, fds[0])
-        if (entry := self._entries.get(process)) is not None and entry.rank.alive and entry.rank.owns(fds[0]):
-            entry.rank.identity = hello.identity
-            if entry.rank.stderr_fd is None:
-                entry.rank.stderr_fd = fds.pop()
+        if (entry := self._entries.get(process)) is not None and entry.rank.alive and entry.rank.hook.owns(fds[0]):
+            entry.rank.hook.identity = hello.identity
+            if entry.rank.hook.stderr_fd is None:
+                entry.rank.hook.stderr_fd = fds.pop()
         else:
             entry = self._add(Rank(process, connection.uid, hello, fds, self.host, connection.open_pidfd))
             fds.clear()
-        entry.rank.attach(connection)
+        entry.rank.hook.attach(connection)
         entry.rank.sample(time.monotonic())
         return entry
 
@@ -112,7 +114,6 @@ class Registry:
         if (earlier := self._entries.get(rank.process)) is not None:
             self._forget(earlier)
         entry = self._entries[rank.process] = Registration(rank)
-        rank.on_change = lambda: self._changed(entry)
         return entry
 
     def adopt(self, rank: Rank) -> JobController | None:
@@ -128,6 +129,12 @@ class Registry:
         others = sum(rank.uid == connection.uid and rank.process.pid != connection.pid for rank in ranks)
         return f"its user has {MAX_RANKS_PER_USER} others on this node" if others >= MAX_RANKS_PER_USER else None
 
+    def _handle_event(self, process: Process) -> None:
+        """Apply a rank's crash, abort, new identity or exit, and let its job react at once."""
+        if (entry := self._entries.get(process)) is not None:
+            entry.rank.catch_up()
+            self._changed(entry)
+
     def _changed(self, entry: Registration) -> None:
         try:
             self._place(entry)
@@ -142,6 +149,7 @@ class Registry:
         self.tick()
 
     def tick(self) -> None:
+        self.host.events.drain()
         now = time.monotonic()
         self.host.processes.expire()
         self.host.sockets.expire()
@@ -163,7 +171,7 @@ class Registry:
                 del self.jobs[key]
                 self.failing_since.pop(job, None)
                 job.leave()
-            for rank in list(job.context.ranks.values()) if over else job.release():
+            for rank in list(job.ranks.values()) if over else job.release():
                 if (released := self._entries.get(rank.process)) is not None and released.rank is rank:
                     self._forget(released)
 
@@ -173,9 +181,9 @@ class Registry:
         except Exception:  # One job must not take the others' watchdog with it.
             self.internal_errors += 1
             if job not in self.failing_since:
-                log.exception("internal error in job %s", job.context.name)
+                log.exception("internal error in job %s", job.name)
             self.failing_since.setdefault(job, time.monotonic())
-            self._problems.note(job, f"job {job.context.name} is not judged: an internal error repeats; see the log")
+            self._problems.note(job, f"job {job.name} is not judged: an internal error repeats; see the log")
         else:
             if self.failing_since.pop(job, None) is not None:
                 self._problems.clear(job)
@@ -191,7 +199,7 @@ class Registry:
     def _tend(self, entry: Registration, now: float) -> None:
         if entry.job is None:
             entry.rank.sample(now)
-        if entry.job is None or entry.identity != entry.rank.identity:
+        if entry.job is None or entry.identity != entry.rank.hook.identity:
             self._place(entry)
         if entry.rank.has_lost_its_hook() or (entry.job is None and not entry.rank.alive):
             self._forget(entry)
@@ -213,7 +221,9 @@ class Registry:
     def _place(self, entry: Registration) -> None:
         rank = entry.rank
         has_begun_to_beat = entry.job is None and not entry.had_beaten and rank.timers.heartbeat.beats
-        if (entry.identity != rank.identity or has_begun_to_beat) and not (entry.job and rank.assignment.condemned):
+        if (entry.identity != rank.hook.identity or has_begun_to_beat) and not (
+            entry.job and rank.assignment.condemned
+        ):
             self._identify(entry)
         if entry.job is None and entry.claim is not None and self._deserves_seat(entry):
             key, slot = entry.claim
@@ -227,8 +237,8 @@ class Registry:
                         self._unseat(elder)
                         elder.was_launcher = True
             else:
-                rank.warn_once(
-                    f"not watched while another process is rank {slot} of job {job.context.name};"
+                rank.hook.warn_once(
+                    f"not watched while another process is rank {slot} of job {job.name};"
                     " give each run its own MESHDOG_JOB"
                 )
 
@@ -237,20 +247,22 @@ class Registry:
         for entry in self._entries.values():
             self._apply_settings(entry.rank)
         for job in self.jobs.values():
-            job.context.update_settings()
+            job.update_settings()
 
     def _apply_settings(self, rank: Rank) -> None:
-        rank.limits, rank.observe, warnings = job_settings(self._settings, rank.identity.settings)
-        rank.wants_ras = wants_ras(self._settings, rank.identity.settings)
+        rank.limits, rank.observe, warnings = job_settings(self._settings, rank.hook.identity.settings)
+        rank.wants_ras = wants_ras(self._settings, rank.hook.identity.settings)
         for warning in warnings:
-            rank.warn_once(warning)
+            rank.hook.warn_once(warning)
 
     def _identify(self, entry: Registration) -> None:
-        rank, identity = entry.rank, entry.rank.identity
+        rank, identity = entry.rank, entry.rank.hook.identity
         self._apply_settings(rank)
         elders = [elder for elder in self._elders(rank) if elder.rank.uid == rank.uid]
         if identity.world_size > MAX_WORLD_SIZE:
-            rank.warn_once(f"this rank is not watched: its world size is over {MAX_WORLD_SIZE}; correct WORLD_SIZE")
+            rank.hook.warn_once(
+                f"this rank is not watched: its world size is over {MAX_WORLD_SIZE}; correct WORLD_SIZE"
+            )
             claim = None
         elif elders and rank_assignment.works_for(_candidate(entry), _candidate(elders[0])):
             claim = elders[0].claim
@@ -267,7 +279,7 @@ class Registry:
             entry.claim = claim
             entry.was_helper &= bool(elders) and claim == elders[0].claim
         elif entry.job is not None:
-            entry.job.context.update_settings()
+            entry.job.update_settings()
 
     def _deserves_seat(self, entry: Registration) -> bool:
         rivals = (other for other in self._entries.values() if other is not entry and other.claim == entry.claim)
@@ -279,11 +291,13 @@ class Registry:
         return choice.is_rank
 
     def _new_job(self, key: JobKey, rank: Rank) -> JobController:
-        gossip = JobGossip(key.label, key.world_size, self.host.node, random.SystemRandom(), time.monotonic())
-        name = job_name(rank.identity, rank.process)
-        context = Job(key, name, gossip, self.host, self._mesh, self._store, rank.limits, self.alert)
-        context.scheduler_job = printable(rank.identity.scheduler_job or rank.identity.scheduler, 200)
-        self._discovery.introduce(job := JobController(context), rank.identity.peers)
+        state = JobState(key.world_size, self.host.node, random.SystemRandom())
+        name, identity = job_name(rank.hook.identity, rank.process), rank.hook.identity
+        job = JobController(
+            key, name, JobGossip(key.label, state, time.monotonic()), self.host, self._mesh, self._recorder
+        )
+        job.limits, job.scheduler_job = rank.limits, printable(identity.scheduler_job or identity.scheduler, 200)
+        self._discovery.introduce(job, identity.peers)
         self.jobs[key] = job
         log.info("watching job %s of uid %d, with world size %d", name, key.uid, key.world_size)
         return job
@@ -302,7 +316,7 @@ def _candidate(entry: Registration) -> Candidate:
     return Candidate(
         rank.process,
         tuple(rank.ancestors),
-        rank.identity.world_size,
+        rank.hook.identity.world_size,
         has_beaten=bool(rank.timers.heartbeat.beats),
         alive=rank.alive,
         is_rank=entry.job is not None,

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from watchdog.core.mesh.wire import Address, CompareRanks, FindJob, Gossip, Refused, Request
+from watchdog.daemon.control import peer_requests
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.job import startup_checks
 
@@ -18,22 +19,20 @@ def deliver(jobs: Collection[JobController], message: Gossip, address: Address) 
 async def answer(jobs: Collection[JobController], request: Request) -> object:
     if isinstance(request, FindJob):
         job = _by_name(jobs, request.job, request.hosts)
-        return job.gossip.id if job is not None else None
+        return job.state.member_id if job is not None else None
     if isinstance(request, CompareRanks):
         label_without_size = [
             job
             for job in jobs
-            if job.context.key.label_without_size == request.label_without_size and _has_host(job, request.hosts)
+            if job.key.label_without_size == request.label_without_size and _has_host(job, request.hosts)
         ]
-        return [
-            conflict for job in label_without_size for conflict in startup_checks.compare(job.context, request.claims)
-        ]
+        return [conflict for job in label_without_size for conflict in startup_checks.compare(job, request.claims)]
     job = _by_id(jobs, request.to)
-    return await job.answer(request) if job is not None else None
+    return await peer_requests.answer(job, request) if job is not None else None
 
 
 def _by_id(jobs: Collection[JobController], member: str) -> JobController | None:
-    return next((job for job in jobs if job.gossip.id == member), None)
+    return next((job for job in jobs if job.state.member_id == member), None)
 
 
 def _by_name(jobs: Collection[JobController], label: str, hosts: tuple[str, ...]) -> JobController | None:

@@ -81,8 +81,8 @@ class RankSaver:
             unless_adopted.pop_all()
         rank.sample(now := time.monotonic())
         job = self._registry.adopt(rank)
-        if job is not None and saved.paused_until > max(now, job.gossip.paused_until + 1):
-            job.gossip.pause(saved.paused_until - now, now)
+        if job is not None and saved.paused_until > max(now, job.state.paused_until + 1):
+            job.pause(saved.paused_until - now)
         if saved.timers is not None:
             rank.timers.restore(saved.timers, rank.limits, time.monotonic())
 
@@ -95,9 +95,9 @@ class RankSaver:
         """Write the file if anything has changed, or remove it if there are no ranks."""
         now = time.monotonic()
         ranks = tuple(
-            _saved(rank, job.gossip.paused_until, now)
+            _saved(rank, job.state.paused_until, now)
             for job in self._registry.jobs.values()
-            for rank in job.context.ranks.values()
+            for rank in job.ranks.values()
             if rank.alive
         )
         if ranks != self._written:
@@ -116,7 +116,7 @@ def _saved(rank: Rank, paused_until: float, now: float) -> SavedRank:
     return SavedRank(
         rank.process,
         rank.uid,
-        msgspec.structs.replace(rank.hello, identity=rank.identity),
+        msgspec.structs.replace(rank.hook.hello, identity=rank.hook.identity),
         paused_until if now < paused_until < math.inf else 0,
         rank.timers.save(now) if is_quiet else None,
     )

@@ -10,8 +10,8 @@ MAX_ENDED_PER_USER = 32
 
 def has_ended(job: JobController) -> bool:
     """Return whether nothing of it runs here, and it has a verdict or runs nowhere else either."""
-    current = job.context.current
-    return not current.living() and (current in job.endings or not job.gossip.others_alive)
+    current = job.current
+    return not current.living() and (current in job.endings or not job.state.others_alive)
 
 
 def shown_jobs(jobs: Iterable[JobController]) -> list[JobController]:
@@ -19,12 +19,12 @@ def shown_jobs(jobs: Iterable[JobController]) -> list[JobController]:
     jobs = list(jobs)
     ended: dict[int, list[JobController]] = defaultdict(list)
     for job in filter(has_ended, jobs):
-        ended[job.context.key.uid].append(job)
+        ended[job.key.uid].append(job)
     left_out = {job for own in ended.values() for job in sorted(own, key=_ended_at)[:-MAX_ENDED_PER_USER]}
     return [job for job in jobs if job not in left_out]
 
 
 def _ended_at(job: JobController) -> float:
-    if (ending := job.endings.get(job.context.current)) is not None:
+    if (ending := job.endings.get(job.current)) is not None:
         return ending.began
-    return max((rank.timers.progress_at for rank in job.context.ranks.values()), default=0)
+    return max((rank.timers.progress_at for rank in job.ranks.values()), default=0)

@@ -14,10 +14,10 @@ _MOVED_WITHIN_S = 1.5 * _CALM_TICK_S
 
 def _is_calm(job: JobController, now: float) -> bool:
     """Every rank here moves, every node answers, and nothing could end the job soon."""
-    context, gossip = job.context, job.gossip
-    if context.current.verdict or gossip.incomplete or gossip.detector.is_uneasy or context.shortest_s() < _PATIENT_S:
+    gossip = job.gossip
+    if job.current.verdict or job.state.incomplete or gossip.detector.is_uneasy or job.shortest_s() < _PATIENT_S:
         return False
-    return bool(context.ranks) and all(_trains(rank, now) for rank in context.ranks.values())
+    return bool(job.ranks) and all(_trains(rank, now) for rank in job.ranks.values())
 
 
 def _trains(rank: Rank, now: float) -> bool:

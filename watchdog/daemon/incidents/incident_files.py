@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct, field
 
 from watchdog.core.report.evidence import Evidence
+from watchdog.core.states import Action
 from watchdog.core.verdicts import Culprit, Finding
 from watchdog.daemon.base.errors import RequestError
 from watchdog.daemon.base.files import read_stored, write_whole
@@ -26,7 +27,7 @@ class Incident(Struct, frozen=True, kw_only=True):
     id: str
     job: str
     kind: str
-    action: str  # killed, observed or warned.
+    action: str  # An `Action`'s value. It is text, as `kind` is, so that a later release may add more.
     culprits: tuple[Culprit, ...] = ()
     summary: str
     headline: str = ""
@@ -49,6 +50,10 @@ class Incident(Struct, frozen=True, kw_only=True):
     )  # Of the kill on this node: interrupted phases, survivors, GPU memory.
     evidence: Evidence | None = None
 
+    @property
+    def is_warning(self) -> bool:
+        return self.action == Action.WARNED
+
     def shown(self, private: bool = True, evidence: bool = False) -> dict[str, Any]:
         """Stacks and exception text are private to the job's owner and root."""
         fields: dict[str, Any] = msgspec.to_builtins(self)
@@ -57,14 +62,14 @@ class Incident(Struct, frozen=True, kw_only=True):
         return fields if private else fields | {"summary": self.headline, "notes": []}
 
 
-def incident_of(incident_id: str, finding: Finding, action: str, node: str, uid: int) -> Incident:
+def incident_of(incident_id: str, finding: Finding, action: Action, node: str, uid: int) -> Incident:
     """As yet of no job."""
     return Incident(
         format=FORMAT,
         id=incident_id,
         job="",
         kind=finding.kind_name,
-        action=action,
+        action=action.value,
         culprits=finding.culprits,
         summary=finding.summary,
         headline=finding.headline,
@@ -73,7 +78,7 @@ def incident_of(incident_id: str, finding: Finding, action: str, node: str, uid:
         notes=finding.notes,
         advice=finding.advice,
         restart=finding.restart,
-        severity=finding.severity(action == "warned"),
+        severity=finding.severity(action is Action.WARNED),
         time=time.time(),
         uid=uid,
         node=node,
@@ -83,7 +88,7 @@ def incident_of(incident_id: str, finding: Finding, action: str, node: str, uid:
 def find(incidents: list[Incident], wanted: str | None) -> Incident:
     """By the start of its id, or the latest that ended a job. Raises RequestError with the mend."""
     if wanted is None:
-        found = ([each for each in incidents if each.action != "warned"] or incidents)[-1:]
+        found = ([each for each in incidents if not each.is_warning] or incidents)[-1:]
     else:
         found = [each for each in incidents if any(name.startswith(wanted) for name in (each.id, *each.aliases))]
     if len(found) > 1:

@@ -79,7 +79,7 @@ class Store:
         self._index[incident.id] = replace(incident, evidence=None)
         self._unsaved[incident.id] = incident
         self.added.add(incident.id)
-        alike = [each for each in self.all() if (each.action == "warned") == (incident.action == "warned")]
+        alike = [each for each in self.all() if each.is_warning == incident.is_warning]
         while len(alike) > self._kept:  # From whoever has the most, so that nobody can flush out another's.
             uid = Counter(each.uid for each in alike).most_common(1)[0][0]
             self._drop(alike.pop(next(index for index, each in enumerate(alike) if each.uid == uid)).id)

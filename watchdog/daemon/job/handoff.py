@@ -32,9 +32,10 @@ async def bequeath(job: Job) -> None:
     gossip, attempt = job.gossip, job.current
     dead = [replace(rank, gpu=None, counters=None) for rank in job.report(attempt, brief=True).ranks if not rank.alive]
     ranks = (*dead, *inherited(job, attempt))[:_MAX_RANKS]
-    heirs = sorted((card for card in gossip.members.present() if card.running), key=lambda card: card.id)
+    heirs = sorted((card for card in job.state.members.present() if card.running), key=lambda card: card.id)
     if ranks and attempt.verdict is None:
         requests = {
-            card: Handoff(card.id, gossip.id, gossip.name_for(card.id, attempt), ranks) for card in heirs[:_HEIRS]
+            card: Handoff(card.id, job.state.member_id, gossip.name_for(card.id, attempt), ranks)
+            for card in heirs[:_HEIRS]
         }
         await asyncio.gather(*(job.mesh.call(card.address, each, bool, _TIMEOUT_S) for card, each in requests.items()))

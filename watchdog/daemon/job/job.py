@@ -1,54 +1,48 @@
-"""What the parts that serve one job on this node have in common."""
+"""One job on this node: its state, its ranks, and the means to reach its other nodes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary, WeakSet
 
 from msgspec.structs import replace
 
 from watchdog.core.limits import Limits, longest_limits
 from watchdog.core.mesh.attempts import Assignment, LocalAttempt
+from watchdog.core.mesh.directives import PAUSE
 from watchdog.core.mesh.gossip import JobGossip
-from watchdog.core.mesh.members import SenderOrder
 from watchdog.core.mesh.wire import Address, Gossip, fit
 from watchdog.core.samples import RankReport
 from watchdog.core.startup.rank_conflicts import RankConflicts
+from watchdog.core.states import Action
 from watchdog.core.verdicts import Finding
 from watchdog.core.view import NodeReport
 from watchdog.daemon.base.tasks import clock, may_fail
 from watchdog.daemon.incidents.incident_files import Incident, incident_of
-from watchdog.daemon.incidents.store import Store
+from watchdog.daemon.incidents.recorder import Recorder
 from watchdog.daemon.job.job_key import JobKey
 from watchdog.daemon.net.mesh_transport import MeshTransport
 from watchdog.daemon.ranks import peer_ranks
 from watchdog.daemon.ranks.rank import Host, Rank
 
-Alerter = Callable[[Incident, Callable[[], SenderOrder]], None]
 
-
-@dataclass
 class Job:
-    key: JobKey
-    name: str
-    gossip: JobGossip
-    host: Host
-    mesh: MeshTransport
-    store: Store
-    limits: Limits
-    alert: Alerter = lambda incident, line: None
-    scheduler_job: str = ""
-    ranks: dict[Assignment, Rank] = field(default_factory=dict)
-    unanswering: dict[str, None] = field(default_factory=dict)  # Members that missed this node's last roll call.
-    handoffs: WeakKeyDictionary[LocalAttempt, dict[int, tuple[RankReport, float]]] = field(
-        default_factory=WeakKeyDictionary
-    )
-    claims: RankConflicts = field(default_factory=RankConflicts)
-    duplicates: WeakSet[Rank] = field(default_factory=WeakSet)  # Processes here whose slot another holds.
-    other_keys: dict[Address, float] = field(default_factory=dict)  # Daemons that have this job under another key.
+    """What all the parts that work on a job need. `JobController` adds the loop that drives them."""
+
+    def __init__(
+        self, key: JobKey, name: str, gossip: JobGossip, host: Host, mesh: MeshTransport, recorder: Recorder
+    ) -> None:
+        self.key, self.name, self.scheduler_job = key, name, ""
+        self.state, self.gossip = gossip.state, gossip
+        self.host, self.mesh, self.recorder = host, mesh, recorder
+        self.limits = Limits()
+        self.ranks: dict[Assignment, Rank] = {}
+        self.unanswering: dict[str, None] = {}  # Members that missed this node's last roll call.
+        self.handoffs: WeakKeyDictionary[LocalAttempt, dict[int, tuple[RankReport, float]]] = WeakKeyDictionary()
+        self.claims = RankConflicts()
+        self.duplicates: WeakSet[Rank] = WeakSet()  # Processes here whose rank another process has.
+        self.other_keys: dict[Address, float] = {}  # Daemons that have this job, but sign with another key.
 
     @property
     def current(self) -> LocalAttempt:
-        return self.gossip.attempts.current
+        return self.state.attempts.current
 
     def ranks_of(self, attempt: LocalAttempt) -> list[Rank]:
         return [self.ranks[assignment] for assignment in attempt.assignments.values() if assignment in self.ranks]
@@ -57,7 +51,7 @@ class Job:
         if ranks := self.ranks_of(self.current):
             self.limits = longest_limits(rank.limits for rank in ranks)
             self.gossip.node_lost_s = self.limits.node_lost
-            self.gossip.observes_here = any(rank.is_only_observed for rank in ranks)
+            self.state.observes_here = any(rank.is_only_observed for rank in ranks)
 
     def shortest_s(self) -> float:
         """The least time after which a quiet rank here could have the job ended."""
@@ -86,11 +80,16 @@ class Job:
             return fit(replace(message, pids=peer_ranks.pids_of(r for r in self.ranks_of(self.current) if r.alive)))
         return message
 
-    def incident(self, incident_id: str, finding: Finding, action: str, attempt: LocalAttempt) -> Incident:
+    def pause(self, seconds: float) -> None:
+        """Hold the job's timers on every node. Zero seconds ends a pause."""
+        self.gossip.give(PAUSE, seconds, clock())
+        self.send_gossip()
+
+    def new_incident(self, incident_id: str, finding: Finding, action: Action, attempt: LocalAttempt) -> Incident:
         incident = incident_of(incident_id, finding, action, self.host.node, self.key.uid)
         incident = replace(incident, attempt=attempt.id.number, world_size=self.key.world_size)
         return replace(incident, job=self.name, scheduler_job=self.scheduler_job)
 
-    def record(self, incident: Incident) -> None:
-        self.store.put(incident)
-        self.alert(incident, self.gossip.members.line)
+    def record(self, incident: Incident, earlier: Incident | None = None) -> None:
+        """Record an incident that every node of the job records, so that only one of them sends its alerts."""
+        self.recorder.record(incident, earlier, self.state.members.line)

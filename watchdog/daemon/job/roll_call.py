@@ -50,8 +50,8 @@ async def answer_roll(job: Job, attempt: LocalAttempt, purpose: Purpose, urgent:
     stalled_s = min(job.shortest_s() / 2, _STALLED_S)
     if purpose in _SNAPSHOT_S:
         for rank in ranks:
-            rank.ask(collectives=urgent or now - rank.timers.progress_at >= stalled_s)
-        await until(lambda: all(rank.has_answered() for rank in ranks), _SNAPSHOT_S[purpose])
+            rank.hook.request_snapshot(collectives=urgent or now - rank.timers.progress_at >= stalled_s)
+        await until(lambda: not any(rank.alive and rank.hook.has_open_request for rank in ranks), _SNAPSHOT_S[purpose])
     moving = all(rank.alive and clock() - rank.timers.progress_at < stalled_s for rank in ranks)
     survey = purpose is Purpose.JUDGE and moving and not urgent
     report = job.report(attempt, brief=survey)
@@ -62,7 +62,7 @@ async def answer_roll(job: Job, attempt: LocalAttempt, purpose: Purpose, urgent:
     if purpose not in _STACKS_S or not ranks:
         return report
     timeout_s = _STACKS_S[purpose]
-    by_signal = purpose is Purpose.STACKS_BY_SIGNAL and not (job.gossip.observe or attempt.observed)
+    by_signal = purpose is Purpose.STACKS_BY_SIGNAL and not (job.state.observe or attempt.observed)
 
     async def take_stacks(rank: Rank) -> None:
         with may_fail("take a rank's stacks"):
@@ -100,7 +100,7 @@ async def ask_all(
 
     For up to `patience_s`, one that times out is asked again for as long as gossip says that it lives.
     """
-    members = job.gossip.members
+    members = job.state.members
     lost = [card for card in members.by_id.values() if card.state is MemberState.LOST and card.ranks]
     cards = sorted(members.present(), key=lambda card: (card.state, card.id)) + lost[:_MAX_LOST_CALLED]
     waiting = deque(card for card in cards if only is None or card.id in only)
@@ -125,12 +125,12 @@ async def call_others(
     gossip = job.gossip
     timeout_s = _SNAPSHOT_S.get(purpose, 0) + _STACKS_S.get(purpose, 0) + _NETWORK_S.get(purpose, 0.6)
     # The latest to fall silent first.
-    doubted = [each for each in reversed(gossip.members.doubted_at) if gossip.members.by_id[each].ranks]
-    fresh = [each for each in job.unanswering if each not in gossip.members.doubted_at]
+    doubted = [each for each in reversed(job.state.members.doubted_at) if job.state.members.by_id[each].ranks]
+    fresh = [each for each in job.unanswering if each not in job.state.members.doubted_at]
     missing = tuple(dict.fromkeys(doubted[: _MAX_MISSING // 2] + fresh + doubted))[:_MAX_MISSING]
 
     def request(card: Member) -> RollCall:
-        return RollCall(card.id, gossip.id, gossip.name_for(card.id, attempt), purpose, urgent, missing)
+        return RollCall(card.id, job.state.member_id, gossip.name_for(card.id, attempt), purpose, urgent, missing)
 
     patience_s = _PATIENCE_S if purpose is Purpose.JUDGE and only is None else 0
     return await ask_all(job, request, NodeReport, timeout_s, patience_s, only)
@@ -157,7 +157,7 @@ async def call_roll(
     if purpose in (Purpose.STATUS, Purpose.JUDGE):
         sample()
         here = job.report(attempt)  # Afresh: a rank here may have moved while a slow node answered.
-    now, members = clock(), gossip.members
+    now, members = clock(), job.state.members
     here = replace(here, ranks=(*handoff.inherited(job, attempt), *here.ranks))
     view = view_of(job, [here, *others.values()])
     unanswering = [card.id for card in members.by_id.values() if card.ranks and card.id not in others]
@@ -184,4 +184,4 @@ async def call_roll(
 
 
 def view_of(job: Job, reports: list[NodeReport]) -> View:
-    return roll_call_plan.assemble(job.key.world_size, reports, job.limits, max(0, job.gossip.paused_until - clock()))
+    return roll_call_plan.assemble(job.key.world_size, reports, job.limits, max(0, job.state.paused_until - clock()))

@@ -17,17 +17,19 @@ _TIMEOUT_S = 1.0
 
 
 def _cards(job: Job, members: Iterable[str]) -> list[Member]:
-    cards = (job.gossip.members.by_id.get(member) for member in members)
+    cards = (job.state.members.by_id.get(member) for member in members)
     return [card for card in cards if card is not None and card.ranks and card.state is not MemberState.LEFT]
 
 
 async def ask_kernels(job: Job) -> None:
     """Connect to the latest nodes to fall silent, many times at first, so that lost packets hide no live kernel."""
-    doubted_at, now, cards = job.gossip.members.doubted_at, clock(), []
+    doubted_at, now, cards = job.state.members.doubted_at, clock(), []
     for card in _cards(job, reversed(doubted_at))[:_MAX_NODES_ASKED]:
         has_answered = job.mesh.contacts.check(card.id, card.address, now).answered_s < now - doubted_at[card.id]
         cards += [card] * (_LATER_TRIES if has_answered else _FIRST_TRIES)
-    await asyncio.gather(*(job.mesh.call(c.address, Echo(c.id, job.gossip.id, ""), bool, _TIMEOUT_S) for c in cards))
+    await asyncio.gather(
+        *(job.mesh.call(c.address, Echo(c.id, job.state.member_id, ""), bool, _TIMEOUT_S) for c in cards)
+    )
 
 
 def check(job: Job, members: Iterable[str]) -> tuple[NodeCheck, ...]:

@@ -80,7 +80,7 @@ class HardwareMetrics(Collector):
     def _uses(self, gpus: list[Gpu]) -> Iterator[Metric]:
         info = GaugeMetricFamily("meshdog_gpu_info", "Its model and PCI address.", labels=[*_GPU, "model", "pci"])
         watched = GaugeMetricFamily("meshdog_gpu_watched", "Whether a watched rank uses it.", labels=_GPU)
-        ranks = (rank for job in self._registry.jobs.values() for rank in job.context.ranks.values() if rank.alive)
+        ranks = (rank for job in self._registry.jobs.values() for rank in job.ranks.values() if rank.alive)
         used = {uuid for rank in ranks for uuid in rank.gpus.uuids}
         for gpu in gpus:
             info.add_metric([str(gpu.index), gpu.uuid, gpu.name, gpu.pci], 1)

@@ -8,18 +8,19 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from watchdog.core import fmt
-from watchdog.core.verdicts import SETTLE_S, Kind
+from watchdog.core.states import Action
+from watchdog.core.verdicts import SETTLE_S, Kind, Trait, kinds_with
 from watchdog.daemon.control.registry import Registry
 from watchdog.daemon.incidents.incident_files import Incident
 from watchdog.daemon.incidents.store import Store
-from watchdog.daemon.metrics.jobs import JOB_WARNINGS, key_of
+from watchdog.daemon.metrics.jobs import key_of
 
 SHOWN_S = 600
 MAX_SHOWN = 32  # Of verdicts, and as many of warnings.
 _MAX_BLAMED = 8
-_WARNINGS = (*JOB_WARNINGS, Kind.GPU_WARNING, Kind.LINK_WARNING)
+_WARNINGS = kinds_with(Trait.JOB_WARNING | Trait.HARDWARE_WARNING)
 _COUNTED = [
-    (kind.value, action) for kind in Kind for action in (("warned",) if kind in _WARNINGS else ("killed", "observed"))
+    (kind.value, action.value) for kind in Kind for action in Action if (action is Action.WARNED) == (kind in _WARNINGS)
 ]
 _LABELS = ["id", "job_name", "job_key", "kind", "action", "severity", "culprit"]
 
@@ -39,7 +40,7 @@ class IncidentMetrics(Collector):
         store.listeners.append(self._note)
 
     def _note(self, incident: Incident) -> None:
-        recent = self._warnings if incident.action == "warned" else self._verdicts
+        recent = self._warnings if incident.is_warning else self._verdicts
         renamed = [recent.pop(alias) for alias in incident.aliases if alias in recent]
         before = recent.get(incident.id) or next(iter(renamed), None)
         if before is not None:
@@ -52,8 +53,8 @@ class IncidentMetrics(Collector):
     def _job_key(self, incident: Incident) -> str:
         """Found now, since the job may be gone by the next scrape."""
         wanted = (incident.job, incident.uid)
-        jobs = [job for key, job in self._registry.jobs.items() if (job.context.name, key.uid) == wanted]
-        own = [job for job in jobs if incident.id in job.warnings.ids or job.gossip.attempts.named(incident.id)]
+        jobs = [job for key, job in self._registry.jobs.items() if (job.name, key.uid) == wanted]
+        own = [job for job in jobs if incident.id in job.warnings.ids or job.state.attempts.named(incident.id)]
         return key_of((own or jobs)[0]) if jobs else ""
 
     def collect(self) -> Iterator[Metric]:
@@ -78,7 +79,7 @@ class IncidentMetrics(Collector):
             nodes = sorted({fmt.printable(culprit.node, 200) for culprit in incident.culprits if culprit.node})
             what = (incident.kind, incident.action, incident.severity, _culprit(incident, nodes))
             times.add_metric([incident.id, fmt.printable(incident.job), each.job_key, *what], incident.time)
-            for node in nodes[:_MAX_BLAMED] if incident.action != "warned" else ():
+            for node in nodes[:_MAX_BLAMED] if not incident.is_warning else ():
                 blamed.add_metric([incident.id, each.job_key, incident.kind, node], 1)
         yield from (times, blamed)
 

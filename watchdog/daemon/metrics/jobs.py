@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
+from msgspec.structs import replace
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from watchdog.core.fmt import printable
 from watchdog.core.mesh.wire import MemberState
-from watchdog.core.report.evidence import MOVING_S, WORKED_S
-from watchdog.core.verdicts import Kind
+from watchdog.core.states import MOVING_S, JobStatus, RankStatus, rank_status
+from watchdog.core.verdicts import Kind, Trait, kinds_with
 from watchdog.daemon.base.tasks import in_thread, spawn
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.control.registry import Registry
@@ -20,9 +21,8 @@ from watchdog.daemon.control.shown_jobs import has_ended, shown_jobs
 from watchdog.daemon.metrics.stall_time import JobAccount, StallTime
 from watchdog.daemon.ranks.rank import Rank
 
-JOB_STATES = ("starting", "running", "stalled", "paused", "observed", "ending", "ended")
+JOB_STATES = tuple(map(JobStatus, ("starting", "running", "stalled", "paused", "observed", "ending", "ended")))
 RANK_STATES = ("starting", "running", "waiting", "working", "idle", "phase", "held", "done", "failed", "exited")
-JOB_WARNINGS = (Kind.STALL, Kind.STRAGGLER, Kind.STEP_SKEW, Kind.UNWATCHED)
 
 # Prometheus keeps the label `job` for itself. The key tells apart runs that share a name.
 _JOB = ("job_name", "job_key")
@@ -59,7 +59,7 @@ Series = tuple[str, tuple[str, ...], float]  # A family, the labels that follow 
 
 
 def key_of(job: JobController) -> str:
-    return job.context.key.short(job.gossip.hosts)
+    return job.key.short(job.gossip.hosts)
 
 
 class JobMetrics(Collector):
@@ -72,10 +72,10 @@ class JobMetrics(Collector):
         # By labels, since ranks here that spell the rendezvous differently are two jobs under one key.
         values: dict[str, dict[tuple[str, ...], float]] = {name: {} for name in _FAMILIES}
         for job in shown_jobs(self._registry.jobs.values()):
-            labels, account = (job.context.name, key_of(job)), self._losses.jobs.get(job) or JobAccount()
+            labels, account = (job.name, key_of(job)), self._losses.jobs.get(job) or JobAccount()
             for name, more, value in (self._info(job), *_of_job(job, account, now)):
                 values[name].setdefault((*labels, *more), value)
-            for rank in job.context.ranks_of(job.context.current):
+            for rank in job.ranks_of(job.current):
                 for name, more, value in _of_rank(rank, account, now):
                     values[name].setdefault((*labels, str(rank.assignment.rank), *more), value)
         for name, (meaning, label_names) in _FAMILIES.items():
@@ -86,8 +86,8 @@ class JobMetrics(Collector):
             yield family
 
     def _info(self, job: JobController) -> Series:
-        uid, mode = job.context.key.uid, "observe" if job.gossip.observe else "enforce"
-        return "job_info", (str(uid), self._owners.get(uid), job.context.scheduler_job, mode), 1
+        uid, mode = job.key.uid, "observe" if job.state.observe else "enforce"
+        return "job_info", (str(uid), self._owners.get(uid), job.scheduler_job, mode), 1
 
 
 class OwnerNames:
@@ -111,19 +111,19 @@ class OwnerNames:
 
 
 def _of_job(job: JobController, account: JobAccount, now: float) -> Iterator[Series]:
-    context, members = job.context, job.gossip.members
-    ranks, warnings = context.ranks_of(context.current), {alarm.finding.kind for alarm in job.warnings.active}
+    members = job.state.members
+    ranks, warnings = job.ranks_of(job.current), {alarm.finding.kind for alarm in job.warnings.active}
     state, states = _job_state(job, warnings, now), Counter(rank_state(rank, now) for rank in ranks)
     doubted = Counter(card.state for card in map(members.by_id.__getitem__, members.doubted_at) if card.ranks)
-    yield from (("job_state", (each,), each == state) for each in JOB_STATES)
+    yield from (("job_state", (each.value,), each is state) for each in JOB_STATES)
     yield from (("job_local_ranks", (each,), states[each]) for each in RANK_STATES)
-    yield from (("job_warning", (each.value,), each in warnings) for each in JOB_WARNINGS)
-    yield "job_attempt", (), context.current.id.number
+    yield from (("job_warning", (each.value,), each in warnings) for each in kinds_with(Trait.JOB_WARNING))
+    yield "job_attempt", (), job.current.id.number
     if ranks:
         age_s = now - min(rank.assignment.started_at for rank in ranks)
         yield "job_attempt_start_timestamp_seconds", (), round(time.time() - age_s)
-    yield "job_world_size", (), context.key.world_size
-    yield "job_ranks_seen", (), min(members.rank_count, context.key.world_size)
+    yield "job_world_size", (), job.key.world_size
+    yield "job_ranks_seen", (), min(members.rank_count, job.key.world_size)
     yield "job_peers", (), members.nodes_with_ranks - bool(members.me.ranks)
     yield "job_peers_suspected", (), doubted[MemberState.SUSPECT]
     yield "job_peers_lost", (), doubted[MemberState.LOST]
@@ -131,18 +131,18 @@ def _of_job(job: JobController, account: JobAccount, now: float) -> Iterator[Ser
     yield "job_stall_rank_seconds_total", (), account.loss.rank_s
 
 
-def _job_state(job: JobController, warnings: set[Kind], now: float) -> str:
-    current = job.context.current
+def _job_state(job: JobController, warnings: set[Kind], now: float) -> JobStatus:
+    current = job.current
     ending = job.endings.get(current)
     if has_ended(job):
-        return "ended"
+        return JobStatus.ENDED
     if ending is not None:
-        return "observed" if ending.observed else "ending"
-    if now < job.gossip.paused_until:
-        return "paused"
+        return JobStatus.OBSERVED if ending.observed else JobStatus.ENDING
+    if now < job.state.paused_until:
+        return JobStatus.PAUSED
     if Kind.STALL in warnings:
-        return "stalled"
-    return "running" if current.advanced or job.gossip.trained else "starting"
+        return JobStatus.STALLED
+    return JobStatus.RUNNING if current.advanced or job.state.trained else JobStatus.STARTING
 
 
 def _of_rank(rank: Rank, account: JobAccount, now: float) -> Iterator[Series]:
@@ -164,21 +164,10 @@ def _of_rank(rank: Rank, account: JobAccount, now: float) -> Iterator[Series]:
 
 
 def rank_state(rank: Rank, now: float) -> str:
-    """From its timers, and not from its report, which would read /proc."""
-    timers, heartbeat = rank.timers, rank.timers.heartbeat
-    quiet_s = now - timers.progress_at
-    if rank.error is not None or rank.abort is not None:
-        return "failed"
-    if rank.exit is not None:
-        return "exited" if rank.exit.status == 0 or (rank.exit.status is None and rank.exit.orderly) else "failed"
-    if heartbeat.debugger or (timers.held and quiet_s >= MOVING_S):
-        return "held"
-    if heartbeat.phase is not None:
-        return "phase"
-    if heartbeat.done or heartbeat.shutting_down:
-        return "done"
-    if quiet_s < MOVING_S:
-        return "running" if heartbeat.beats else "starting"
-    if heartbeat.waiting and timers.ticking():
-        return "waiting"
-    return "working" if now - timers.activity.worked_at < min(quiet_s, WORKED_S) else "idle"
+    """Return the rank's `state` label. It is made from the timers, because `Rank.report` would read /proc."""
+    timers = rank.timers
+    report = replace(timers.report(0, now), error=rank.hook.error, abort=rank.hook.abort, exit=rank.exit)
+    status = rank_status(report, report.waiting and timers.ticking(), timers.held and report.quiet_s >= MOVING_S)
+    if status is RankStatus.DONE and not rank.alive:
+        return "exited"
+    return {RankStatus.DEAD: "failed", RankStatus.STOPPED: "held"}.get(status, status.value)

@@ -5,12 +5,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from watchdog.core.progress.step_time import StepTime
-from watchdog.core.verdicts import Kind
+from watchdog.core.verdicts import Trait
 from watchdog.daemon.actions.ending import Ending
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.ranks.rank import Rank
 
-_WAITS = (Kind.HANG, Kind.DESYNC, Kind.NODE_LOST, Kind.LEFT_EARLY, Kind.STARTUP, Kind.TEARDOWN)
 _IDLE_BUDGETS = ("stall", "uneven")  # Under these, the awaited rank is idle.
 _LEAST_GAP_S = 10
 _USUAL_LULLS = 2
@@ -53,16 +52,16 @@ class StallTime:
         self.ticks += 1
 
     def _tend_job(self, job: JobController, account: JobAccount, now: float) -> None:
-        known, ranks = account.ranks, job.context.ranks.values()
+        known, ranks = account.ranks, job.ranks.values()
         account.ranks = {rank: known.get(rank) or RankAccount(rank.timers.progress_at, now) for rank in ranks}
-        endings = {rank: ending for attempt, ending in job.endings.items() for rank in job.context.ranks_of(attempt)}
+        endings = {rank: ending for attempt, ending in job.endings.items() for rank in job.ranks_of(attempt)}
         least_s, most_s = _stalled_gaps(job)
         for rank, its in account.ranks.items():
             ending = endings.get(rank)
             if rank.alive:
                 _follow(rank, its, ending, now)
             if ending is not None and its.quiet_since <= ending.began:
-                its.stalled = its.stalled or ending.verdict.finding.kind in _WAITS
+                its.stalled = its.stalled or ending.verdict.finding.kind.has(Trait.STALL_TIME)
             else:
                 its.stalled = rank.alive and least_s <= now - its.quiet_since <= most_s
             if its.stalled:
@@ -95,8 +94,8 @@ def _stalled_gaps(job: JobController) -> tuple[float, float]:
     """The shortest and the longest time without progress that an open warning now shows to be a stall."""
     for alarm in job.warnings.active:
         if alarm.finding.budget in _IDLE_BUDGETS:
-            limit_s = getattr(job.context.limits, alarm.finding.budget)
-            lulls = (rank.timers.gap_s for rank in job.context.ranks.values() if rank.timers.step_s)
+            limit_s = getattr(job.limits, alarm.finding.budget)
+            lulls = (rank.timers.gap_s for rank in job.ranks.values() if rank.timers.step_s)
             # A gap that outlasts its limit with no verdict shows that somebody has begun to work.
             return max(min(_LEAST_GAP_S, limit_s / 2), _USUAL_LULLS * max(lulls, default=math.inf)), limit_s
     return math.inf, 0

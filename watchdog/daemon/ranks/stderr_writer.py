@@ -27,10 +27,10 @@ async def tell(ranks: Iterable[Rank], text: str) -> None:
     """Once for each distinct stderr, after what it is still being told. One that blocks is not waited for."""
     targets: dict[tuple[int, str], int] = {}
     for rank in ranks:
-        if rank.stderr_fd is not None:
+        if rank.hook.stderr_fd is not None:
             with may_fail(_WRITING):
                 # Unlike fstat, readlink never waits on the file's own file system.
-                targets[rank.uid, os.readlink(f"/proc/self/fd/{rank.stderr_fd}")] = rank.stderr_fd
+                targets[rank.uid, os.readlink(f"/proc/self/fd/{rank.hook.stderr_fd}")] = rank.hook.stderr_fd
     for target, fd in targets.items():
         if target in _backlogs:
             _backlogs[target] += text.encode() if len(_backlogs[target]) < _MAX_BACKLOG_BYTES else b""

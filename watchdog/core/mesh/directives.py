@@ -1,0 +1,47 @@
+"""Directives: instructions that are given on one node and apply to the whole job for a limited time.
+
+A job has at most one directive of each kind, and a new one replaces it. Every gossip message carries the sender's
+directives, so a node that misses one, or joins later, still gets it. Nodes also pass on kinds that they do not know.
+"""
+
+import math
+
+from watchdog.core.mesh.wire import MAX_DIRECTIVES, Directive
+
+PAUSE = "pause"  # Hold every timer of the job. It has no payload.
+_SERIAL_STEP = 1 << 22  # More than the seconds of the longest directive, so that a serial can hold both.
+
+
+class Directives:
+    """The latest directive of each kind that this node knows for one job."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, tuple[Directive, float]] = {}  # With the time at which it ends.
+
+    def give(self, kind: str, seconds: float, now: float, payload: str = "") -> None:
+        """Start a directive on this node. With zero seconds, end the current one of that kind."""
+        # If two nodes give one before either hears of the other's, the longer gets the higher serial and wins.
+        serial = (self._serial(kind) // _SERIAL_STEP + 1) * _SERIAL_STEP + math.ceil(seconds)
+        self._latest[kind] = (Directive(kind, serial, seconds, payload), now + seconds)
+
+    def merge(self, directive: Directive, now: float) -> None:
+        """Adopt a peer's directive if it is newer than ours."""
+        kind = directive.kind
+        has_room = kind == PAUSE or kind in self._latest or len(self._latest.keys() - {PAUSE}) < MAX_DIRECTIVES
+        if has_room and directive.serial > self._serial(kind):
+            ends_at = now + directive.left_s if directive.left_s else min(self.ends_at(kind), now)
+            self._latest[kind] = (directive, ends_at)
+
+    def ends_at(self, kind: str) -> float:
+        """Return when the directive of this kind ends or ended, or minus infinity if there has been none."""
+        return self._latest[kind][1] if kind in self._latest else -math.inf
+
+    def to_send(self, now: float) -> dict[str, Directive]:
+        """Return every directive by kind, with the time that it has left. One that has ended has none."""
+        return {
+            kind: Directive(kind, directive.serial, max(0.0, ends_at - now), directive.payload)
+            for kind, (directive, ends_at) in self._latest.items()
+        }
+
+    def _serial(self, kind: str) -> int:
+        return self._latest[kind][0].serial if kind in self._latest else 0

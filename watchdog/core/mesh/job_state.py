@@ -1,0 +1,64 @@
+"""What one node knows about one job. The daemon reads and updates it, and `JobGossip` shares it with the peers."""
+
+import random
+
+from msgspec.structs import replace
+
+from watchdog.core.fmt import spans
+from watchdog.core.mesh.attempts import Assignment, Attempts, LocalAttempt
+from watchdog.core.mesh.directives import PAUSE, Directives
+from watchdog.core.mesh.members import Members
+from watchdog.core.mesh.wire import Member
+from watchdog.core.samples import NodeStatus
+from watchdog.core.verdicts import Finding, Kind, Verdict
+
+
+class JobState:
+    """A job's attempts and their verdicts, its member nodes, its directives and its mode."""
+
+    def __init__(self, world_size: int, node: str, rng: random.Random) -> None:
+        self.world_size, self.rng = world_size, rng
+        self.member_id = f"{rng.getrandbits(64):016x}"  # This node's id in the job's mesh.
+        self.attempts = Attempts(self.new_id)
+        self.members = Members(Member(self.member_id, 0, node))
+        self.directives = Directives()
+        self.new_verdicts: list[LocalAttempt] = []  # Attempts whose new or better verdict the daemon has yet to act on.
+        self.beats = 0  # Merged across nodes by maximum, so it rises whenever any rank of the job beats.
+        self.observes_here = False  # A rank on this node asks for observe mode.
+        self.trained = False  # A rank of the current attempt on this node has beaten.
+        self.status = NodeStatus()
+
+    @property
+    def observe(self) -> bool:
+        """Return whether the job is in observe mode, which it is if any node asks for that."""
+        return self.observes_here or self.members.observed
+
+    @property
+    def others_alive(self) -> bool:
+        """Return whether another node has live ranks of the job."""
+        return self.members.running > self.members.me.running
+
+    @property
+    def incomplete(self) -> bool:
+        """Return whether some ranks are on no node that this one is in contact with."""
+        return self.members.rank_count < self.world_size
+
+    @property
+    def paused_until(self) -> float:
+        return self.directives.ends_at(PAUSE)
+
+    def new_id(self) -> str:
+        """Return a random id for an attempt or a warning."""
+        return f"{self.rng.getrandbits(40):010x}"
+
+    def assign(self, assignment: Assignment, now: float) -> LocalAttempt | None:
+        """Add a process to its attempt and return that attempt, or None if a live process here has its rank."""
+        me = self.members.me
+        sharing = self.members.sharing_ranks_with(replace(me, ranks=spans([assignment.rank])))
+        return self.attempts.assign(assignment, now, any(member.node != me.node for member in sharing))
+
+    def verdict_for(self, finding: Finding, attempt: LocalAttempt, stay: bool) -> Verdict:
+        """Return the verdict that this node would issue. `meshdog kill` ends a job even in observe mode."""
+        if self.members.were_cancelled(finding):
+            finding = replace(finding, cancelled=True)
+        return Verdict(attempt.id, self.member_id, finding, self.observe and finding.kind is not Kind.MANUAL, stay)

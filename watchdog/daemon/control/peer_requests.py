@@ -1,0 +1,63 @@
+"""Answers to the requests that a job's other nodes send over TCP."""
+
+from msgspec.structs import replace
+
+from watchdog.core.mesh.attempts import LocalAttempt
+from watchdog.core.mesh.wire import (
+    AnnounceWarnings,
+    DescribeNode,
+    Echo,
+    FetchEvidence,
+    FetchMembers,
+    Handoff,
+    Purpose,
+    Request,
+    RollCall,
+    TryTargets,
+)
+from watchdog.core.view import NodeReport
+from watchdog.daemon.base.tasks import clock, until
+from watchdog.daemon.control.job_controller import JobController
+from watchdog.daemon.job import handoff, roll_call, silent_nodes, startup_checks
+
+
+async def answer(job: JobController, request: Request) -> object:
+    """Return the answer to a request about this job, or None if it is about an attempt that is unknown here."""
+    if isinstance(request, FetchMembers):
+        return job.state.members.differing_from(request.buckets)
+    if isinstance(request, (DescribeNode, TryTargets, Echo)):
+        return await startup_checks.answer(job, request)
+    attempt = job.state.attempts.named(request.nonce)
+    if attempt is None:
+        return None
+    now = job.update()
+    if isinstance(request, AnnounceWarnings) and attempt is job.current and attempt.verdict is None:
+        job.warnings.adopt(request.warnings)
+        return True
+    if isinstance(request, Handoff):
+        handoff.inherit(job, attempt, request.ranks)
+        return True
+    if isinstance(request, FetchEvidence) and (ending := job.endings.get(attempt)):
+        return await ending.settled_evidence()
+    if isinstance(request, RollCall):
+        if request.purpose is Purpose.JUDGE and attempt is job.current:
+            job.judge_loop.answered(request, now)
+        return await _answer_roll_call(job, attempt, request)
+    return None
+
+
+async def _answer_roll_call(job: JobController, attempt: LocalAttempt, call: RollCall) -> NodeReport | None:
+    ending = job.endings.get(attempt)
+    if ending is not None and call.purpose not in (Purpose.STATUS, Purpose.STACKS):
+        await until(lambda: ending.before_kill, 1)
+        if call.purpose is not Purpose.STACKS_BY_SIGNAL:
+            return ending.before_kill  # A later report would show our own kills as crashes.
+    report = await roll_call.answer_roll(job, attempt, call.purpose, call.urgent)
+    return replace(
+        report,
+        ranks=(*handoff.inherited(job, attempt), *report.ranks),
+        last_statuses=job.gossip.peers.last_statuses(call.missing, clock()),
+        warning_ids=job.warnings.ids,
+        paused_s=max(0, job.state.paused_until - clock()),
+        checks=silent_nodes.check(job, call.missing),
+    )

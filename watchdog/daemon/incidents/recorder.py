@@ -1,0 +1,49 @@
+"""The one way to record an incident: store it, log it, count it and pass it on to the alerts."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from watchdog.core.mesh.members import SenderOrder
+from watchdog.core.verdicts import SETTLE_S
+from watchdog.daemon.incidents.incident_files import Incident
+from watchdog.daemon.incidents.store import Store
+
+log = logging.getLogger(__name__)
+Senders = Callable[
+    [], SenderOrder
+]  # Returns the nodes that could send an incident's alerts. By default, only this one.
+
+
+class Recorder:
+    """Records this node's verdicts and warnings."""
+
+    def __init__(self, store: Store, alert: Callable[[Incident, Senders], None]) -> None:
+        self.store, self._alert = store, alert
+        self._uncounted: dict[str, Incident] = {}  # The latest version of each recent verdict, by its first id.
+
+    def record(self, incident: Incident, earlier: Incident | None = None, senders: Senders = SenderOrder) -> None:
+        """Record a new incident, or a new version of the `earlier` one."""
+        self.store.put(incident)
+        self._alert(incident, senders)
+        if earlier is None or (earlier.id, earlier.headline) != (incident.id, incident.headline):
+            job = f"job {incident.job}: " if incident.job else ""
+            log.warning("%s%s, incident %s: %s", job, incident.kind, incident.id, incident.headline)
+        if earlier is not None:
+            self._uncounted |= dict.fromkeys(self._uncounted.keys() & {incident.id, *incident.aliases}, incident)
+        elif incident.is_warning:
+            self._count(incident)
+        else:  # A better verdict may still change the kind, and a counter cannot be corrected.
+            self._uncounted[incident.id] = incident
+            asyncio.get_running_loop().call_later(SETTLE_S, lambda: self._count(self._uncounted.pop(incident.id, None)))
+
+    def resolve(self, warning: Incident, senders: Senders = SenderOrder) -> None:
+        """Record that a warning no longer applies."""
+        self.record(replace(warning, resolved=time.time()), warning, senders)
+
+    def _count(self, incident: Incident | None) -> None:
+        if incident is not None:
+            self.store.counts[incident.kind, incident.action] += 1

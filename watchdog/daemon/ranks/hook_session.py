@@ -1,0 +1,200 @@
+"""The daemon's side of one rank's hook: the connection, the shared memory and the rank's stderr."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+
+from collectors import heartbeats, stacks
+from collectors.processes import Process, can_ask_for_statuses
+from collectors.traffic import SocketTable, Traffic, shares_our_network
+from watchdog.core.progress.rank_timers import RankTimers
+from watchdog.core.samples import Abort, Error, Heartbeat, Snapshot, Stack
+from watchdog.daemon.base.tasks import in_thread_when_possible, spawn
+from watchdog.daemon.net.unix_messages import (
+    Aborted,
+    AnyMessage,
+    Crashed,
+    Hello,
+    IdentityChanged,
+    SnapshotTaken,
+    SocketTableOpened,
+)
+from watchdog.daemon.net.unix_server import Connection
+
+_MAX_NOTICES = 300
+_MAX_OPEN_REQUESTS = 2
+_IN_A_DEBUGGER = "this rank is in a debugger or at a prompt, so its job's timers are held"
+_UNATTENDED = ", but only until the `busy` timeout, since it has neither a terminal nor a client"
+
+
+class HookSession:
+    """What a rank's hook has reported, and the requests that can be sent to it. It lasts across reconnections."""
+
+    def __init__(
+        self,
+        process: Process,
+        hello: Hello,
+        fds: list[int],
+        timers: RankTimers,
+        traffic: Traffic,
+        on_event: Callable[[], None],
+    ) -> None:
+        """`fds` are the shared memory, the file for stack dumps and, optionally, the rank's stderr.
+
+        `on_event` is called when a message arrives that may affect the job. `apply_events` then applies it.
+        """
+        self.hello, self.identity = hello, hello.identity
+        self.error: Error | None = None
+        self.abort: Abort | None = None
+        self.has_beaten = False  # Since the job last reset this.
+        self.stderr_fd = fds[2] if len(fds) > 2 else None
+        self._memory_fd, self._dump_fd = fds[:2]
+        self._memory_file = os.fstat(self._memory_fd)
+        self._timers, self._traffic, self._on_event = timers, traffic, on_event
+        self._connection: Connection | None = None
+        self._events: list[AnyMessage] = []
+        self._notices: set[str] = set()
+        self._snapshot: tuple[Snapshot, float] | None = None  # With the time of the rank's last progress before it.
+        self._thread_error: tuple[Error, int] | None = None  # With the count of beats when it was reported.
+        self._open_requests = 0
+        self._first_requests = [] if can_ask_for_statuses() else ["note_exit_status"]
+        if not shares_our_network(process):
+            self._first_requests.append("open_socket_table")
+
+    @property
+    def is_connected(self) -> bool:
+        return self._connection is not None and not self._connection.closed
+
+    @property
+    def snapshot(self) -> Snapshot | None:
+        """Return the last snapshot if it still holds: the rank has crashed, or has made no progress since."""
+        if self._snapshot is None or (self.error is None and self._snapshot[1] != self._timers.progress_at):
+            return None
+        return self._snapshot[0]
+
+    @property
+    def thread_error(self) -> Error | None:
+        """Return the exception that ended the training thread, unless another thread has beaten since."""
+        error, beats = self._thread_error or (None, 0)
+        return error if beats == self._timers.heartbeat.beats else None
+
+    @property
+    def has_open_request(self) -> bool:
+        """Return whether a snapshot has been requested from a hook that still runs, and has not arrived."""
+        return bool(self._open_requests) and self._timers.ticking()
+
+    def attach(self, connection: Connection) -> None:
+        self._connection, self._open_requests = connection, 0
+        connection.on_line = self._receive
+        for request in self._first_requests:
+            self.send(type=request)
+
+    def send(self, **message: object) -> None:
+        if self._connection is not None:
+            self._connection.send(**message)
+
+    def warn_once(self, text: str) -> None:
+        """Have the hook print this on the rank's stderr, unless it has already."""
+        if text not in self._notices and len(self._notices) < _MAX_NOTICES:
+            self._notices.add(text)
+            self.send(type="notice", text=text)
+
+    def request_snapshot(self, collectives: bool) -> None:
+        """Ask for the training thread's stack, and with `collectives` for Flight Recorder's entries too."""
+        if self._open_requests < _MAX_OPEN_REQUESTS:
+            self._open_requests += 1
+            self.send(type="snapshot", collectives=collectives)
+
+    def _receive(self, message: AnyMessage) -> None:
+        now = time.monotonic()
+        self.update_timers(now)
+        if isinstance(message, SocketTableOpened):
+            for fd in self._connection.take_fds() if self._connection is not None else ():
+                self._traffic.use(SocketTable.through(fd))
+        elif isinstance(message, SnapshotTaken):
+            if message.thread_error is not None:
+                self._thread_error = (message.thread_error, self._timers.heartbeat.beats)
+            self._open_requests = max(0, self._open_requests - 1)
+            self._timers.ticked_at = now
+            if self.error is None:
+                self._snapshot = (message.snapshot, self._timers.progress_at)
+        else:
+            self._events.append(message)
+            self._on_event()
+
+    def apply_events(self, now: float) -> None:
+        """Apply the messages that may affect the job. The caller must then let the job react to them."""
+        events, self._events = self._events, []
+        for message in events:
+            if isinstance(message, IdentityChanged):
+                self.identity = message.identity
+            elif isinstance(message, Crashed):
+                self.error, self._snapshot = message.error, (message.snapshot, now)
+                self._timers.restart(now)
+            elif isinstance(message, Aborted):
+                self.abort = Abort(message.reason, message.restart)
+
+    def finish(self, now: float) -> None:
+        """Read and apply all that an exited rank sent, since a crash message explains its exit, and disconnect."""
+        if self._connection is not None:
+            while self._connection.read():
+                pass
+            self._connection.close()
+        self.apply_events(now)
+
+    def read_heartbeat(self) -> Heartbeat:
+        return heartbeats.read_heartbeat(self._memory_fd)
+
+    def update_timers(self, now: float) -> None:
+        """Pass the current heartbeat to the rank's timers."""
+        try:
+            heartbeat = self.read_heartbeat()
+        except OSError:
+            self._timers.resume(now)  # The rank may have made progress.
+            return
+        self.has_beaten |= self._timers.read_heartbeat(heartbeat, now)
+        if heartbeat.debugger and not heartbeat.asking:
+            self.warn_once(_IN_A_DEBUGGER + (_UNATTENDED if heartbeat.unattended else ""))
+
+    def owes_reason(self) -> bool:
+        """Return whether the hook runs, and has yet to write the verdict to its launcher's error file."""
+        with contextlib.suppress(OSError):
+            return self._timers.ticking() and self.read_heartbeat().owes_reason
+        return self._timers.ticking()
+
+    def mark_condemned(self) -> None:
+        heartbeats.mark_condemned(self._memory_fd)
+
+    def owns(self, memory_fd: int) -> bool:
+        """Return whether this descriptor is the same shared memory, and so comes from the same hook."""
+        return os.path.samestat(os.fstat(memory_fd), self._memory_file)
+
+    def shares_memory(self, process: Process) -> bool | None:
+        """Return whether a process has the hook's memory open, as the rank and its forks do. None if unknown."""
+        return process.holds(self.hello.memory_fd, self._memory_file)
+
+    async def dump_stack(self, process: Process) -> Stack:
+        """Signal the rank or one of its forks to write its stack, and return that."""
+        return await stacks.dump_by_signal(process, self.hello.dump_signal, self._dump_fd)
+
+    def close_stderr(self) -> None:
+        if self.stderr_fd is not None:
+            # Closing a file on a hung NFS mount blocks.
+            spawn(in_thread_when_possible(partial(_close_quietly, self.stderr_fd)))
+            self.stderr_fd = None
+
+    def close(self) -> None:
+        self.close_stderr()
+        if self._connection is not None:
+            self._connection.close()
+        if self._memory_fd >= 0:
+            os.close(self._memory_fd)
+            os.close(self._dump_fd)
+            self._memory_fd = self._dump_fd = -1
+
+
+def _close_quietly(fd: int) -> None:
+    with contextlib.suppress(OSError):
+        os.close(fd)
