@@ -1,4 +1,4 @@
-"""A ClearML task of two nodes. Set MESHDOG_KEY in the agents' environment."""
+"""A ClearML task on two nodes. Set MESHDOG_KEY in the agents' environment."""
 
 import torch
 import torch.distributed as dist
@@ -8,7 +8,7 @@ import watchdog
 
 task = Task.init(project_name="examples", task_name="meshdog")
 task.launch_multi_node(2, queue="gpus", wait=True)
-watchdog.init(daemon=True)  # After that call, which sets RANK and MASTER_ADDR.
+watchdog.init(daemon=True)  # Call this after launch_multi_node(), which sets RANK and MASTER_ADDR.
 
 dist.init_process_group("gloo")
 for step in range(1000):

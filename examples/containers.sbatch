@@ -3,8 +3,10 @@
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
 #
-# sbatch containers.sbatch pyxis|apptainer|service IMAGE
-# meshdog is installed in the image. The key goes in a variable, since a container may not have your home.
+# Runs train.py in a container, in one of three ways:
+#   sbatch containers.sbatch pyxis|apptainer|service IMAGE
+# meshdog must be installed in the image. The key is passed in a variable, because the container may not mount
+# your home folder.
 
 [ -e ~/mesh.key ] || meshdog keygen ~/mesh.key
 MESHDOG_KEY=$(cat ~/mesh.key)
@@ -17,7 +19,7 @@ case "$1" in
   apptainer)
     srun apptainer exec --nv "$2" meshdog run -- python train.py ;;
   service)
-    # With a node service instead, mount its socket's folder. The script calls watchdog.beat().
+    # To use the node's meshdog service instead, mount the folder of its socket. train.py must call watchdog.beat().
     srun --container-image="$2" --container-mounts="/run/meshdog:/run/meshdog,$PWD:$PWD" --container-workdir="$PWD" \
       python train.py ;;
 esac

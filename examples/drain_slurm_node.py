@@ -1,11 +1,13 @@
 #!/usr/bin/env python3
-"""Drains the Slurm node whose GPU has failed, so that the next job does not land on it.
+"""Drains the Slurm node whose GPU has failed, so that the next job is not scheduled on it.
+
+To use it, add this to meshdog's config file:
 
 [[commands]]
 run = ["/usr/local/sbin/drain_slurm_node.py"]
 kinds = ["gpu_fault"]
 
-Undo it with `scontrol update NodeName=NAME State=RESUME`.
+To return the node to service, run `scontrol update NodeName=NAME State=RESUME`.
 """
 
 import json
@@ -15,7 +17,8 @@ import sys
 
 
 def drain(node: str, reason: str) -> bool:
-    # scontrol would take ALL, a list or a range for many nodes.
+    """Drain one node, and return whether that worked."""
+    # Reject ALL, lists and ranges, because scontrol would drain many nodes for those.
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", node) or node.upper().partition(".")[0] == "ALL":
         print(f"{node!r} is not the name of one node; set `node` in meshdog's config to Slurm's name for it")
         return False

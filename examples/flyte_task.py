@@ -1,4 +1,4 @@
-"""A Flyte task of two nodes. Its pods share no home, so the key comes from a secret."""
+"""A Flyte task on two nodes. Its pods share no home folder, so meshdog's key comes from a secret."""
 
 import torch
 import torch.distributed as dist
@@ -19,7 +19,7 @@ def train(steps: int) -> None:
     for step in range(steps):
         dist.all_reduce(loss := torch.rand(1))
         if loss.isnan():
-            watchdog.abort("the loss is NaN", restart=False)  # Flyte does not retry.
+            watchdog.abort("the loss is NaN", restart=False)  # With restart=False, Flyte does not retry the task.
         watchdog.beat(step)
     watchdog.done()
     dist.destroy_process_group()

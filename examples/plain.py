@@ -24,7 +24,7 @@ def wait_for_the_others(folder: Path, step: int, rank: int, world_size: int) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("--folder", type=Path, required=True, help="an empty folder in which the ranks meet")
+    parser.add_argument("--folder", type=Path, required=True, help="an empty folder that the ranks use to synchronise")
     parser.add_argument("--hang", type=int, metavar="RANK", help="make this rank hang at step 20")
     options = parser.parse_args()
     rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

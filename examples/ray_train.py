@@ -16,7 +16,7 @@ def train() -> None:
     for step in range(1000):
         dist.all_reduce(torch.rand(1))
         watchdog.beat(step)
-    watchdog.done()  # Ray ends the actor itself, which must not pass for a crash.
+    watchdog.done()  # Ray kills the worker afterwards. Without this call, that would look like a crash.
 
 
 ray.init(runtime_env={"env_vars": {"MESHDOG_KEY": os.environ["MESHDOG_KEY"]}})

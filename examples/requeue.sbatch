@@ -8,6 +8,7 @@
 srun meshdog run -- "$@"
 status=$?
 
+# 75 means that meshdog ended the job and allows a retry.
 if [ "$status" = 75 ] && [ "${SLURM_RESTART_COUNT:-0}" -lt 3 ]; then
   scontrol requeue "$SLURM_JOB_ID"
 fi

@@ -2,6 +2,8 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
+#
+# Checks the nodes, then runs one torchrun on each under meshdog: sbatch slurm.sbatch
 
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -1)
 

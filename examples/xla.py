@@ -1,4 +1,7 @@
-"""torch_xla. There is no rendezvous to know the job by, so name it and its first host. On every host:
+"""A torch_xla job.
+
+It has no rendezvous address by which meshdog could identify it, so give its name and its first host.
+On every host, run:
 
 MESHDOG_JOB=mine MESHDOG_KEY=... meshdog run --peer FIRST_HOST -- python xla.py
 """
@@ -11,7 +14,7 @@ import watchdog
 
 def train(index: int) -> None:
     total = torch.zeros(1, device=torch_xla.device())
-    watchdog.init()  # Once the runtime has started, since that is what knows the rank.
+    watchdog.init()  # Call this after the XLA runtime has started, because the rank comes from the runtime.
     for step in range(1000):
         total += 1
         torch_xla.sync()

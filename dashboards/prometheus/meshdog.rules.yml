@@ -1,5 +1,5 @@
-# What a daemon cannot report itself. Verdicts have no rule, since its webhooks send them.
-# Only `critical` is meant to page. `also_by_webhook` marks a lasting state whose start a webhook can announce.
+# Alerts for problems that a daemon cannot report itself. There are no rules for verdicts, because webhooks send those.
+# Page only on `critical`. `also_by_webhook` marks a lasting problem that a webhook also reports when it begins.
 groups:
   - name: meshdog-daemons
     rules:
@@ -7,7 +7,7 @@ groups:
         expr: up{job="meshdog"} == 0
         for: 5m
         labels:
-          severity: warning # A node that is lost under a job has already paged, as node_lost.
+          severity: warning # If a job was running there, its node_lost verdict has already paged.
         annotations:
           summary: "The daemon at {{ $labels.instance }} does not answer, so no job there is watched."
           next_action: "Check that the node is up, then run `systemctl status meshdog` on it."
@@ -18,8 +18,8 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "{{ $value }} daemons, over a quarter of all, do not answer."
-          next_action: "Look for a bad upgrade or configuration with `journalctl -u meshdog`, then at the network."
+          summary: "{{ $value }} daemons, over a quarter of the fleet, do not answer."
+          next_action: "Check `journalctl -u meshdog` for a bad upgrade or configuration, then check the network."
 
       - alert: MeshdogNotScraped
         expr: absent(up{job="meshdog"})
@@ -27,7 +27,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "Prometheus has no target in the job meshdog, so dead daemons go unnoticed."
+          summary: "Prometheus has no target in the scrape job meshdog, so dead daemons go unnoticed."
           next_action: "Name the scrape job meshdog, and check its targets."
 
       - alert: MeshdogNotJudging
@@ -36,8 +36,8 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "The daemon at {{ $labels.instance }} answers, but its loop has all but stopped."
-          next_action: "Save `journalctl -u meshdog` for a bug report, and restart the daemon, which harms no job."
+          summary: "The daemon at {{ $labels.instance }} answers, but its main loop has almost stopped."
+          next_action: "Save `journalctl -u meshdog` for a bug report, and restart the daemon. Jobs keep running."
 
       - alert: MeshdogJobNotJudged
         expr: meshdog_jobs_failing > 0
@@ -45,8 +45,8 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "The daemon at {{ $labels.instance }} meets an internal error whenever it looks at one of its jobs."
-          next_action: "Save `journalctl -u meshdog` for a bug report, and restart the daemon, which harms no job."
+          summary: "The daemon at {{ $labels.instance }} cannot judge one of its jobs, because of an internal error."
+          next_action: "Save `journalctl -u meshdog` for a bug report, and restart the daemon. Jobs keep running."
 
       - alert: MeshdogCollectorFailing
         expr: meshdog_collector_success == 0
@@ -55,7 +55,7 @@ groups:
           severity: warning
         annotations:
           summary: "The collector {{ $labels.collector }} at {{ $labels.instance }} fails or hangs."
-          next_action: "Read its detail in `meshdog status --json` on that node."
+          next_action: "Run `meshdog status --json` on that node, and read the collector's `detail`."
 
       - alert: MeshdogReloadFailed
         expr: meshdog_config_reload_success == 0
@@ -63,8 +63,8 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "The daemon at {{ $labels.instance }} refused its new configuration, and runs on the old one."
-          next_action: "Mend what `journalctl -u meshdog` names and reload, or its next start will fail."
+          summary: "The daemon at {{ $labels.instance }} rejected its new configuration, and still uses the old one."
+          next_action: "Fix the error shown in `journalctl -u meshdog` and reload, or the next start will fail."
 
       - alert: MeshdogIncidentsUnsaved
         expr: meshdog_incidents_unsaved > 0
@@ -73,17 +73,17 @@ groups:
           severity: warning
         annotations:
           summary: "The daemon at {{ $labels.instance }} cannot write incidents to its disk."
-          next_action: "Make room in its state_dir before you restart it, or they are lost."
+          next_action: "Free up space in its state_dir before you restart the daemon, or the incidents may be lost."
 
       - alert: MeshdogWrongKey
-        # Nodes are tried only while a job runs, so the window outlasts a short one.
+        # Daemons contact each other only while a job runs. The window is long so that a short job still fires this.
         expr: sum by (job, instance) (increase(meshdog_mesh_dropped_total{reason="key"}[15m])) > 10
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: "The daemon at {{ $labels.instance }} keeps getting messages that are signed with another key."
-          next_action: "`meshdog status` there names the sender. Give both nodes the same key file."
+          next_action: "Run `meshdog status` on that node to find the sender. Give both nodes the same key file."
 
   - name: meshdog-delivery
     rules:
@@ -94,15 +94,15 @@ groups:
           severity: critical
         annotations:
           summary: "Alerts to {{ $labels.target }} have been failing for over five minutes."
-          next_action: "Run `meshdog alert-test` on a node, and read `meshdog incidents` for what you have missed."
+          next_action: "Run `meshdog alert-test` on a node, and read `meshdog incidents` for what you missed."
 
       - alert: MeshdogAlertsLost
         expr: sum by (target) (increase(meshdog_alerts_total{outcome=~"failed|dropped"}[30m])) > 0
         labels:
           severity: critical
         annotations:
-          summary: "An alert to {{ $labels.target }} was refused or given up."
-          next_action: "Run `meshdog alert-test` on a node, and read `meshdog incidents` for what you have missed."
+          summary: "An alert to {{ $labels.target }} was rejected or dropped, and will not be retried."
+          next_action: "Run `meshdog alert-test` on a node, and read `meshdog incidents` for what you missed."
 
   - name: meshdog-hardware
     rules:
@@ -117,20 +117,20 @@ groups:
           severity: info
         annotations:
           summary: "{{ $value }} busy GPUs at {{ $labels.instance }} belong to no job that its daemon watches."
-          next_action: "Find the owner with `nvidia-smi`. The job needs watchdog.beat(), and a way to the daemon's socket."
+          next_action: "Find the owner with `nvidia-smi`. The job must call watchdog.beat() and reach the daemon."
 
       - alert: MeshdogGpuUnhealthy
         expr: meshdog_gpu_healthy == 0
-        for: 15m # A single Xid stays open for ten.
+        for: 15m # The warning for a single Xid stays open for ten minutes, and should not fire this.
         labels:
           severity: warning
           also_by_webhook: "true"
         annotations:
           summary: "GPU {{ $labels.gpu }} at {{ $labels.instance }} has been unhealthy for 15 minutes."
-          next_action: "`meshdog status` there gives the cause and the remedy. Drain the node meanwhile."
+          next_action: "Drain the node, and run `meshdog status` on it to see the cause and the fix."
 
       - alert: MeshdogLinkDown
-        # Unused ports are always down.
+        # Unused ports are always down, so fire only for a port that was up within the last day.
         expr: meshdog_link_up == 0 and max_over_time(meshdog_link_up[1d]) == 1
         for: 5m
         labels:
@@ -141,8 +141,8 @@ groups:
           next_action: "Check that port's cable, transceiver and switch port."
 
       - alert: MeshdogNodeBlamedRepeatedly
-        # Every node of a job has the incident, so ids are counted. A hang may be the job's own bug, which each
-        # restart repeats, so hangs count once for each job.
+        # Every node of a job exports the same incident, so count distinct ids. A hang may be the job's own bug,
+        # which each restart repeats, so count all hangs of one job as one.
         expr: |
           count by (culprit_node) (
             group by (culprit_node, id) (last_over_time(meshdog_incident_culprit_info{kind=~"gpu_fault|node_lost"}[1d]))
@@ -153,4 +153,4 @@ groups:
           severity: warning
         annotations:
           summary: "The node {{ $labels.culprit_node }} was blamed {{ $value }} times within a day."
-          next_action: "Drain it, and compare its verdicts in `meshdog incidents`."
+          next_action: "Drain the node, and compare the verdicts that blame it in `meshdog incidents`."

@@ -1,12 +1,14 @@
-# One daemon on each GPU node, for every job there. First:
+# Runs one daemon on each GPU node, which watches every job on that node. First create the key:
 #   meshdog keygen key && kubectl create secret generic meshdog --from-file=key
-# A job's pod mounts the host's /run/meshdog at the same path, and its script calls watchdog.beat().
+# Each job's pod must mount the host's /run/meshdog at the same path, and its script must call watchdog.beat().
 apiVersion: v1
 kind: Service
 metadata:
   name: meshdog
 spec:
-  clusterIP: None  # Its name resolves to every daemon. MASTER_ADDR would lead to a pod, which has none.
+  # The daemons find each other through this name, which resolves to all of them. They cannot use a job's
+  # MASTER_ADDR, because that is the address of a training pod, where no daemon listens.
+  clusterIP: None
   selector: {app: meshdog}
 ---
 apiVersion: apps/v1
@@ -20,7 +22,7 @@ spec:
       labels: {app: meshdog}
     spec:
       hostPID: true  # To see and signal the ranks of other pods, and to match NVML's pids.
-      hostNetwork: true  # So that the node's own kernel answers for a daemon that is down.
+      hostNetwork: true  # The node's kernel then answers even if the daemon is down, so the node does not look lost.
       dnsPolicy: ClusterFirstWithHostNet
       nodeSelector: {nvidia.com/gpu.present: "true"}
       tolerations:
@@ -36,7 +38,8 @@ spec:
           env:
             - {name: MESHDOG_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
-          # For /dev/kmsg. Without Xids' text, the capabilities KILL, SYS_PTRACE and DAC_OVERRIDE are enough.
+          # Needed to read the text of GPU errors (Xids) from /dev/kmsg. If you can do without that text, the
+          # capabilities KILL, SYS_PTRACE and DAC_OVERRIDE are enough.
           securityContext: {privileged: true}
           livenessProbe: {httpGet: {path: /healthz, port: 9847}}
           volumeMounts:

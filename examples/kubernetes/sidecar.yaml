@@ -1,4 +1,5 @@
-# A job of two pods, each with the daemon as a sidecar container (Kubernetes 1.29 or later). First:
+# A job of two pods, each with the daemon as a sidecar container (Kubernetes 1.29 or later).
+# First create the key:
 #   meshdog keygen key && kubectl create secret generic meshdog --from-file=key
 apiVersion: v1
 kind: Service
@@ -22,8 +23,8 @@ spec:
     spec:
       subdomain: train
       restartPolicy: Never
-      shareProcessNamespace: true  # Or the daemon can neither see nor signal the ranks.
-      securityContext: {runAsUser: 1000}  # One uid for both containers, and in every pod.
+      shareProcessNamespace: true  # Without this, the daemon cannot see or signal the ranks.
+      securityContext: {runAsUser: 1000}  # Both containers, in every pod, must run as the same uid.
       volumes:
         - {name: meshdog, emptyDir: {}}
       initContainers:

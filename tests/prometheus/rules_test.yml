@@ -1,10 +1,10 @@
-# promtool test rules tests/prometheus/rules_test.yml
-# Each case lists all that fires, by any rule. Its other series are the look-alikes for which nothing may.
+# Run with: promtool test rules tests/prometheus/rules_test.yml
+# Each case lists every alert that fires, from any rule. It also has similar series for which no alert may fire.
 rule_files:
   - ../../dashboards/prometheus/meshdog.rules.yml
 
 tests:
-  - name: a dead daemon warns, and neither a restart nor another exporter does
+  - name: a dead daemon fires a warning, but a restarted daemon or another exporter does not
     interval: 1m
     input_series:
       - { series: 'up{job="meshdog", instance="dead"}', values: 1 0x20 }
@@ -24,7 +24,7 @@ tests:
               summary: The daemon at dead does not answer, so no job there is watched.
               next_action: Check that the node is up, then run `systemctl status meshdog` on it.
 
-  - name: three dead daemons page only once they are over a quarter of all
+  - name: three dead daemons page only if they are over a quarter of the fleet
     interval: 1m
     input_series:
       - { series: 'up{job="meshdog", instance="a"}', values: 0x40 }
@@ -48,7 +48,7 @@ tests:
         exp_samples:
           - { labels: '{alertname="MeshdogManyDaemonsDown"}', value: 1 }
 
-  - name: a scrape job of another name warns
+  - name: a warning fires if no scrape job is named meshdog
     interval: 1m
     input_series:
       - { series: 'up{job="watchdogs", instance="a"}', values: 1x20 }
@@ -58,7 +58,7 @@ tests:
         exp_samples:
           - { labels: '{alertname="MeshdogNotScraped", severity="warning"}', value: 1 }
 
-  - name: a loop that has stopped warns, and neither a slow nor a restarted one does
+  - name: a stopped main loop fires a warning, but a slow or restarted one does not
     interval: 15s
     input_series:
       - { series: 'up{job="meshdog", instance="stuck"}', values: 1x40 }
@@ -73,7 +73,7 @@ tests:
         exp_samples:
           - { labels: '{alertname="MeshdogNotJudging", instance="stuck", severity="warning"}', value: 1 }
 
-  - name: a job that stays unjudged warns, and a passing error does not
+  - name: a job that cannot be judged fires a warning, but a brief error does not
     interval: 1m
     input_series:
       - { series: 'up{job="meshdog", instance="a"}', values: 1x10 }
@@ -85,7 +85,7 @@ tests:
         exp_samples:
           - { labels: '{alertname="MeshdogJobNotJudged", instance="a", severity="warning"}', value: 1 }
 
-  - name: a daemon's troubles warn when they last, and not while they are brief
+  - name: a daemon's lasting problems fire warnings, but brief ones do not
     interval: 1m
     input_series:
       - &up { series: 'up{job="meshdog", instance="a"}', values: 1x120 }
@@ -104,7 +104,7 @@ tests:
           - { labels: '{alertname="MeshdogReloadFailed", instance="a", severity="warning"}', value: 1 }
           - { labels: '{alertname="MeshdogIncidentsUnsaved", instance="a", severity="warning"}', value: 1 }
 
-  - name: another key warns, and neither a stray packet nor a starting job does
+  - name: a wrong key fires a warning, but a stray packet or a starting job does not
     interval: 1m
     input_series:
       - *up
@@ -117,7 +117,7 @@ tests:
         exp_samples:
           - { labels: '{alertname="MeshdogWrongKey", instance="a", severity="warning"}', value: 1 }
 
-  - name: failing deliveries page once for the fleet, and a retry that works does not
+  - name: failing deliveries page once for the whole fleet, but a successful retry does not
     interval: 1m
     input_series:
       - *up
@@ -138,7 +138,7 @@ tests:
           - { labels: '{alertname="MeshdogAlertsLost", target="drain", severity="critical"}', value: 1 }
       - { expr: *firing, eval_time: 60m, exp_samples: [] }
 
-  - name: busy GPUs with no job inform, and idle, watched and starting ones do not
+  - name: busy unwatched GPUs fire an info alert, but idle, watched or only recently busy ones do not
     interval: 1m
     input_series:
       - *up
@@ -167,9 +167,9 @@ tests:
             exp_annotations:
               summary: 2 busy GPUs at a belong to no job that its daemon watches.
               next_action: >-
-                Find the owner with `nvidia-smi`. The job needs watchdog.beat(), and a way to the daemon's socket.
+                Find the owner with `nvidia-smi`. The job must call watchdog.beat() and reach the daemon.
 
-  - name: lasting hardware trouble warns, and one Xid, a flap or a port that was always down does not
+  - name: a lasting hardware fault fires a warning, but one Xid, a brief outage or an unused port does not
     interval: 1m
     input_series:
       - *up
@@ -187,7 +187,7 @@ tests:
           - labels: '{alertname="MeshdogLinkDown", instance="a", link="cut", severity="warning", also_by_webhook="true"}'
             value: 1
 
-  - name: three blames warn, and neither one on three nodes, a restart loop nor users' crashes do
+  - name: a node blamed three times fires a warning, but copies of one incident, a restart loop or crashes do not
     interval: 1m
     input_series:
       - *up

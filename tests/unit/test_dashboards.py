@@ -1,4 +1,4 @@
-"""The shipped dashboards and rules, with no daemon."""
+"""Check the shipped dashboards and Prometheus rules, without running a daemon."""
 
 import json
 import re
@@ -11,6 +11,7 @@ from harness.prometheus import ROOT, SHIPPED, dashboards, need, promtool, rules
 
 MODULES = ROOT / "tests" / "grafana" / "node_modules"
 RULE_TESTS = ROOT / "tests" / "prometheus" / "rules_test.yml"
+# A dashboard, a piece of its JSON, and a wrong replacement that the schema must reject.
 MISTAKES = [
     ("fleet", '"graphTooltip"', '"graphToolTip"'),
     ("fleet", '"colorMode": "value"', '"colorMode": "loud"'),
@@ -24,9 +25,9 @@ MISTAKES = [
 
 
 def as_typescript(dashboard):
-    """Only a literal is checked for fields that its type lacks."""
+    """Return the dashboard and its panels as typed literals, because TypeScript finds unknown fields only in those."""
     panels = dashboard["panels"]
-    parts = [("Dashboard", dashboard | {"panels": []}), *((f"Panels['{each['type']}']", each) for each in panels)]
+    parts = [("Dashboard", dashboard | {"panels": []}), *((f"Panels['{panel['type']}']", panel) for panel in panels)]
     lines = (f"export const part{n}: schema.{kind} = {json.dumps(part)};" for n, (kind, part) in enumerate(parts))
     return "import type * as schema from './schema';\n" + "\n".join(lines)
 
@@ -49,12 +50,17 @@ def test_grafanas_schema_accepts_the_dashboards_and_rejects_each_mistake(tmp_pat
 
 def test_the_json_is_what_its_generator_writes(tmp_path):
     subprocess.run([sys.executable, ROOT / "tools" / "dashboards", tmp_path], check=True)
-    written, shipped = ({p.name: p.read_text() for p in each.iterdir()} for each in (tmp_path, SHIPPED / "grafana"))
+    written, shipped = (
+        {file.name: file.read_text() for file in folder.iterdir()} for folder in (tmp_path, SHIPPED / "grafana")
+    )
     assert written == shipped, "run `python tools/dashboards`"
 
 
-def test_every_variable_and_link_leads_somewhere_and_every_panel_is_described():
-    variables = {each["uid"]: {one["name"] for one in each["templating"]["list"]} for each in dashboards().values()}
+def test_variables_and_links_resolve_and_every_panel_has_a_description():
+    variables = {
+        dashboard["uid"]: {variable["name"] for variable in dashboard["templating"]["list"]}
+        for dashboard in dashboards().values()
+    }
     for dashboard in dashboards().values():
         text = json.dumps(dashboard)
         assert set(re.findall(r"\$\{?([a-z]\w*)", text)) == variables[dashboard["uid"]]
@@ -73,7 +79,7 @@ def test_promtool_accepts_the_configuration_and_passes_the_rules_tests():
         assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_every_rule_is_tested_is_on_the_page_and_says_what_to_do():
+def test_every_rule_is_tested_and_documented_and_has_a_next_action():
     page = (ROOT / "docs" / "metrics.md").read_text()
     listed = dict(re.findall(r"^\| `(Meshdog\w+)` \| (\w+) \|", page, re.MULTILINE))
     assert listed == {rule["alert"]: rule["labels"]["severity"] for rule in rules()}
@@ -81,7 +87,7 @@ def test_every_rule_is_tested_is_on_the_page_and_says_what_to_do():
     assert all(set(rule["annotations"]) == {"summary", "next_action"} for rule in rules())
 
 
-def test_grafana_is_provisioned_with_the_scrape_interval_and_the_folder_that_the_page_names():
+def test_grafana_provisioning_matches_the_scrape_interval_and_the_documented_folder():
     provider, source, prometheus = (
         yaml.safe_load((SHIPPED / name).read_text())
         for name in (

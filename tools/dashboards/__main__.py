@@ -1,4 +1,4 @@
-"""Writes the Grafana dashboards: `python tools/dashboards [FOLDER]`."""
+"""Write the Grafana dashboards' JSON files: `python tools/dashboards [FOLDER]`."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""Every node and job. Graphs show aggregates, and tables only what is wrong or the worst few."""
+"""The dashboard for all nodes and jobs. Graphs show aggregates, and tables show only problems or the worst few rows."""
 
 from panels import Column, dashboard, graph, row, stat, table
 from queries import (
@@ -9,8 +9,8 @@ from queries import (
     deliveries,
     incident_table,
     incidents,
-    losses,
     ranks_by_state,
+    stall_graph,
     with_job_name,
     with_node_name,
 )
@@ -26,12 +26,13 @@ _JOB_OWNER = "topk by (job_key) (1, count by (job_key, job_name, owner, schedule
 _JOB_AGE = "min by (job_key) (meshdog_rank_beat_age_seconds)"
 
 
-def _trouble(what: str, query: str) -> str:
+def _count_problem(what: str, query: str) -> str:
+    """Return a query that counts the matching series on each node, with `what` in the label `trouble`."""
     return f'label_replace(count by (instance) ({query}), "trouble", "{what}", "", "")'
 
 
-_TROUBLES = " or ".join(
-    _trouble(what, query)
+_PROBLEMS = " or ".join(
+    _count_problem(what, query)
     for what, query in {
         "daemon down": f"{_UP} == 0",
         "collector failing": "meshdog_collector_success == 0",
@@ -45,35 +46,44 @@ _TROUBLES = " or ".join(
 
 FLEET = dashboard(
     "fleet",
-    "Every job and node that meshdog watches. Click a job's key or a node's instance for its own dashboard.",
+    "Every job and node that meshdog watches. Click a job's key or a node's instance to open its dashboard.",
     [],
     annotations(),
     [
-        stat("Daemons up", "Those that answered the last scrape.", f"sum({_UP})"),
-        stat("Daemons down", "No job is watched on these nodes.", f"sum(1 - {_UP})", bad_from=1),
+        stat("Daemons up", "Daemons that answered the last scrape.", f"sum({_UP})"),
+        stat(
+            "Daemons down",
+            "Daemons that did not answer. No job is watched on their nodes.",
+            f"sum(1 - {_UP})",
+            bad_from=1,
+        ),
         stat(
             "Jobs alive",
-            "Those with a living rank.",
+            "Jobs that have at least one live rank.",
             "count(count by (job_key) (meshdog_rank_up == 1)) or vector(0)",
         ),
-        stat("GPUs watched", "Those that a watched rank uses.", "sum(meshdog_gpu_watched)"),
+        stat("GPUs watched", "GPUs that a watched rank uses.", "sum(meshdog_gpu_watched)"),
         stat("Busy, unwatched", "GPUs over 50 % busy with no watched rank.", f"sum({_BUSY_UNWATCHED})", bad_from=1),
-        stat("GPUs unhealthy", "With an open warning or fault.", "sum(1 - meshdog_gpu_healthy)", bad_from=1),
-        stat("Verdicts", "In the time range, each counted once.", f"count({incidents(VERDICTS)}) or vector(0)"),
+        stat("GPUs unhealthy", "GPUs with an open warning or fault.", "sum(1 - meshdog_gpu_healthy)", bad_from=1),
+        stat(
+            "Verdicts",
+            "Verdicts in the time range. Each counts once, however many nodes report it.",
+            f"count({incidents(VERDICTS)}) or vector(0)",
+        ),
         stat(
             "GPU time lost",
-            "To stalls, in the time range.",
+            "GPU time lost to stalls in the time range.",
             "sum(increase(meshdog_stall_gpu_seconds_total[$__range]))",
             "s",
         ),
         row("Jobs"),
         table(
             "Jobs",
-            "Those that have gone longest without a beat come first. The state is the one that most nodes see.",
+            "Jobs that have gone longest without a beat come first. The state is the one that most nodes report.",
             ["job_name", "job_key", "owner", "scheduler_job", "mode", "state"],
             [
                 Column(
-                    "Since a beat",
+                    "Since last beat",
                     f"{_JOB_AGE} * on (job_key) group_left (state) ({_JOB_STATE} ^ 0)"
                     f" * on (job_key) group_left (job_name, owner, scheduler_job, mode) ({_JOB_OWNER})",
                     "s",
@@ -87,12 +97,12 @@ FLEET = dashboard(
             width=24,
         ),
         ranks_by_state(),
-        losses("meshdog"),
+        stall_graph("meshdog"),
         row("Incidents"),
         incident_table(),
         table(
             "Nodes blamed",
-            "Verdicts in the time range whose culprit ran on the node. A job's own bug blames a node too.",
+            "Verdicts in the time range whose culprit ran on the node. The cause may be the job's own bug.",
             ["node_name", "instance", "kind"],
             [
                 Column(
@@ -102,8 +112,8 @@ FLEET = dashboard(
             ],
         ),
         table(
-            "Jobs that lost most",
-            "The 20 that lost most GPU time to stalls in the time range.",
+            "Jobs that lost the most time",
+            "The 20 jobs that lost the most GPU time to stalls in the time range.",
             ["job_name", "job_key"],
             [
                 Column(
@@ -117,14 +127,14 @@ FLEET = dashboard(
         ),
         row("Nodes"),
         table(
-            "Nodes in trouble",
-            "What is wrong now, and with how many of the node's parts. At most 200 rows.",
+            "Nodes with problems",
+            "Current problems, and how many of the node's GPUs, links or collectors have each. At most 200 rows.",
             ["instance", "trouble"],
-            [Column("Count", f"topk(200, {_TROUBLES})")],
+            [Column("Count", f"topk(200, {_PROBLEMS})")],
         ),
         table(
             "Links with errors",
-            "The 50 ports with most new errors in the last 15 minutes. Congestion is left out.",
+            "The 50 ports with the most new errors in the last 15 minutes. Congestion counters are not included.",
             ["node_name", "instance", "link", "event"],
             [
                 Column(
@@ -136,7 +146,7 @@ FLEET = dashboard(
         ),
         graph(
             "GPUs",
-            "Busy is the sum of their utilisation. NCCL's waiters spin, so a hung job's GPUs look busy.",
+            "Busy is the sum of all GPUs' utilisation. A GPU spins while it waits in NCCL, so a hung job looks busy.",
             {
                 "all": "count(meshdog_gpu_watched)",
                 "watched": "sum(meshdog_gpu_watched)",
@@ -145,8 +155,8 @@ FLEET = dashboard(
             "none",
         ),
         graph(
-            "Mesh messages refused",
-            "`no_job` and `stale` are usual as jobs start and end. `key` and `version` are not.",
+            "Mesh messages rejected",
+            "`no_job` and `stale` are normal while jobs start and end. `key` and `version` show a setup problem.",
             {"{{reason}}": "sum by (reason) (rate(meshdog_mesh_dropped_total[$__rate_interval]))"},
             "cps",
         ),

@@ -1,34 +1,37 @@
-"""One job on all its nodes. No graph has a line for each rank."""
+"""The dashboard for one job, across all its nodes. No graph has a line per rank, because there may be thousands."""
 
 from panels import Column, choice, dashboard, graph, row, stat, table
-from queries import RANGE, annotations, incident_table, job_names, losses, ranks_by_state, select, with_node_name
+from queries import RANGE, annotations, incident_table, job_names, ranks_by_state, select, stall_graph, with_node_name
 
 _SCOPE = 'job_key="$job"'
 
 
-def _its(name: str) -> str:
+def _job_metric(name: str) -> str:
     return select(f"meshdog_{name}", _SCOPE)
 
 
 def _spread(query: str, low: str, high: str) -> dict[str, str]:
+    """Return queries for the maximum, median and minimum, keyed by their legends."""
     return {high: f"max({query})", "median": f"quantile(0.5, {query})", low: f"min({query})"}
 
 
-def _of_its_gpus(name: str) -> str:
-    return f"meshdog_gpu_{name} and on (instance, uuid) {_its('rank_gpu_info')}"
+def _job_gpu_metric(name: str) -> str:
+    """Return a query for a GPU metric, limited to the GPUs that the job uses."""
+    return f"meshdog_gpu_{name} and on (instance, uuid) {_job_metric('rank_gpu_info')}"
 
 
-def _commonest(labels: str, query: str) -> str:
+def _most_common(labels: str, query: str) -> str:
     return f"topk(1, sum by ({labels}) ({query}))"
 
 
-_STATES = f"({_its('rank_state')} == 1)"
+_STATES = f"({_job_metric('rank_state')} == 1)"
 _RAREST = f"bottomk(50, {_STATES} * on (state) group_left () count by (state) {_STATES})"
-_INFO = f"count_over_time({_its('job_info')}[$__range])"
-_PEERS = {"suspected": _its("job_peers_suspected"), "lost": _its("job_peers_lost")}
+_PENDING = _job_metric("rank_collective_pending")
+_INFO = f"count_over_time({_job_metric('job_info')}[$__range])"
+_PEERS = {"suspected": _job_metric("job_peers_suspected"), "lost": _job_metric("job_peers_lost")}
 _HOTTEST = (
     f"topk(5, max_over_time(meshdog_gpu_temperature_celsius{RANGE})"
-    f" and on (instance, uuid) last_over_time({_its('rank_gpu_info')}{RANGE}))"
+    f" and on (instance, uuid) last_over_time({_job_metric('rank_gpu_info')}{RANGE}))"
 )
 
 JOB = dashboard(
@@ -38,50 +41,62 @@ JOB = dashboard(
     annotations(_SCOPE),
     [
         stat(
-            "State", "As most of its nodes see it.", _commonest("state", f"{_its('job_state')} == 1"), name="{{state}}"
+            "State",
+            "The state that most of the job's nodes report.",
+            _most_common("state", f"{_job_metric('job_state')} == 1"),
+            name="{{state}}",
         ),
         stat(
             "Owner",
             "The user, the scheduler's id for the job, and meshdog's mode.",
-            _commonest("owner, scheduler_job, mode", _INFO),
+            _most_common("owner, scheduler_job, mode", _INFO),
             name="{{owner}} {{scheduler_job}} ({{mode}})",
         ),
-        stat("Ranks alive", "On the nodes that are scraped.", f"sum({_its('rank_up')})"),
+        stat("Ranks alive", "Live ranks on the nodes that Prometheus scrapes.", f"sum({_job_metric('rank_up')})"),
         stat(
             "Ranks unwatched",
-            "Those that the best-informed daemon does not know of.",
-            f"min({_its('job_world_size')} - {_its('job_ranks_seen')})",
+            "The world size, minus the most ranks that any one daemon knows of.",
+            f"min({_job_metric('job_world_size')} - {_job_metric('job_ranks_seen')})",
             bad_from=1,
         ),
-        stat("Step", "The furthest rank's.", f"max({_its('rank_step')})"),
-        stat("Since a beat", "Of any rank.", f"min({_its('rank_beat_age_seconds')})", "s"),
+        stat("Step", "The highest step of any rank.", f"max({_job_metric('rank_step')})"),
+        stat(
+            "Since last beat",
+            "Time since the last beat of any rank.",
+            f"min({_job_metric('rank_beat_age_seconds')})",
+            "s",
+        ),
         stat(
             "Attempt began",
             "When the first process of the current attempt began.",
-            f"min({_its('job_attempt_start_timestamp_seconds')}) * 1000",
+            f"min({_job_metric('job_attempt_start_timestamp_seconds')}) * 1000",
             "dateTimeFromNow",
         ),
         stat(
             "GPU time lost",
-            "To stalls, in the time range.",
-            f"sum(increase({_its('job_stall_gpu_seconds_total')}[$__range]))",
+            "GPU time lost to stalls in the time range.",
+            f"sum(increase({_job_metric('job_stall_gpu_seconds_total')}[$__range]))",
             "s",
         ),
         row("Progress"),
         graph(
-            "Step", "The label of each rank's last beat.", _spread(_its("rank_step"), "lowest", "highest"), "none", 8
+            "Step",
+            "The step number that each rank passed to its last beat.",
+            _spread(_job_metric("rank_step"), "lowest", "highest"),
+            "none",
+            8,
         ),
         graph(
             "Step time",
-            "In synchronous training a straggler slows all ranks alike; its warning names it.",
-            _spread(_its("rank_step_duration_seconds"), "fastest", "slowest"),
+            "In synchronous training one slow rank slows all ranks equally. The `straggler` warning names that rank.",
+            _spread(_job_metric("rank_step_duration_seconds"), "fastest", "slowest"),
             "s",
             8,
         ),
         graph(
-            "Time since a beat",
-            "All rise together in a stall, and the longest alone when one rank is left behind.",
-            _spread(_its("rank_beat_age_seconds"), "shortest", "longest"),
+            "Time since last beat",
+            "In a stall, all three lines rise. If one rank falls behind, only the longest rises.",
+            _spread(_job_metric("rank_beat_age_seconds"), "shortest", "longest"),
             "s",
             8,
         ),
@@ -89,57 +104,60 @@ JOB = dashboard(
         ranks_by_state(_SCOPE),
         table(
             "Ranks that stand out",
-            "The 50 ranks in the rarest states. In a hang, the first is the likeliest culprit.",
+            "The 50 ranks in the rarest states. In a hang, the first row is the most likely culprit.",
             ["rank", "state", "node_name", "instance"],
             [Column("Ranks in this state", with_node_name(_RAREST))],
             rising=True,
         ),
         graph(
             "Collectives",
-            "Ranks with a collective under way, and those in one that has not moved for 10 s.",
+            "Ranks with a collective in progress. Stuck ranks have not enqueued or completed one for 10 s.",
             {
-                "under way": f"sum({_its('rank_collective_pending')})",
-                "stuck": f"sum({_its('rank_collective_pending')} * ({_its('rank_collective_age_seconds')} > bool 10))",
+                "in progress": f"sum({_PENDING})",
+                "stuck": f"sum({_PENDING} * ({_job_metric('rank_collective_age_seconds')} > bool 10))",
             },
             "none",
         ),
-        losses("meshdog_job", _SCOPE),
+        stall_graph("meshdog_job", _SCOPE),
         row("Incidents"),
         incident_table(_SCOPE),
         graph(
             "Open warnings and attempts",
             "A warning is 1 while it is open. The attempt rises with each restart.",
-            {"{{kind}}": f"max by (kind) ({_its('job_warning')})", "attempt": f"max({_its('job_attempt')})"},
+            {
+                "{{kind}}": f"max by (kind) ({_job_metric('job_warning')})",
+                "attempt": f"max({_job_metric('job_attempt')})",
+            },
             "none",
         ),
         graph(
             "Nodes",
-            "Those that Prometheus scrapes, those that the worst-informed daemon knows, and those that any doubts.",
+            "Nodes that are scraped, the fewest that any daemon knows, and the most that any marks suspect or lost.",
             {
-                "scraped": f"count({_its('job_peers')})",
-                "in the mesh": f"min({_its('job_peers')}) + 1",
+                "scraped": f"count({_job_metric('job_peers')})",
+                "in the mesh": f"min({_job_metric('job_peers')}) + 1",
                 **{name: f"max({query})" for name, query in _PEERS.items()},
             },
             "none",
         ),
-        row("Its GPUs"),
+        row("The job's GPUs"),
         graph(
             "Utilisation",
-            "NCCL's waiters spin, so in a hang the culprit's GPU is often the only idle one.",
-            _spread(_of_its_gpus("utilization_ratio"), "lowest", "highest"),
+            "A GPU spins while it waits in NCCL, so in a hang the culprit's GPU is often the only idle one.",
+            _spread(_job_gpu_metric("utilization_ratio"), "lowest", "highest"),
             "percentunit",
             8,
         ),
         graph(
             "Memory in use",
-            "By all the processes on each of its GPUs.",
-            _spread(_of_its_gpus("memory_used_bytes"), "least", "most"),
+            "Memory used on each of the job's GPUs, by all processes.",
+            _spread(_job_gpu_metric("memory_used_bytes"), "least", "most"),
             "bytes",
             8,
         ),
         graph(
             "Hottest GPUs",
-            "The five that were hottest in the time range.",
+            "The five GPUs that were hottest in the time range.",
             {
                 "{{node_name}} GPU {{gpu}}": with_node_name(
                     f"meshdog_gpu_temperature_celsius and on (instance, uuid) {_HOTTEST}"

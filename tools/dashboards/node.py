@@ -1,34 +1,35 @@
-"""One node: its ranks, GPUs, links and daemon."""
+"""The dashboard for one node: its ranks, GPUs, links and daemon."""
 
 from panels import Column, Json, choice, dashboard, graph, row, stat, table
-from queries import LINK_ERRORS, RANGE, annotations, deliveries, incident_table, losses, select
+from queries import LINK_ERRORS, RANGE, annotations, deliveries, incident_table, select, stall_graph
 
 _SCOPE = 'instance="$node"'
 _DAEMON = f'job="meshdog", {_SCOPE}'
 
 
-def _its(name: str, *matchers: str) -> str:
+def _node_metric(name: str, *matchers: str) -> str:
     return select(f"meshdog_{name}", _SCOPE, *matchers)
 
 
-def _each_gpu(title: str, description: str, name: str, unit: str) -> Json:
-    return graph(title, description, {"GPU {{gpu}}": _its(f"gpu_{name}")}, unit, 6)
+def _gpu_graph(title: str, description: str, name: str, unit: str) -> Json:
+    return graph(title, description, {"GPU {{gpu}}": _node_metric(f"gpu_{name}")}, unit, 6)
 
 
 def _gpu_column(title: str, name: str) -> Column:
-    return Column(title, f"max by (gpu, uuid) ({_its(f'gpu_{name}')})")
+    return Column(title, f"max by (gpu, uuid) ({_node_metric(f'gpu_{name}')})")
 
 
 def _rank_column(title: str, name: str, unit: str) -> Column:
-    return Column(title, f"max by (job_key, rank) ({_its(f'rank_{name}')})", unit)
+    return Column(title, f"max by (job_key, rank) ({_node_metric(f'rank_{name}')})", unit)
 
 
 _AGE_AND_STATE = (
-    f"max by (job_name, job_key, rank, state) (({_its('rank_state')} == 1)"
-    f" * ignoring (state) group_left () {_its('rank_beat_age_seconds')})"
+    f"max by (job_name, job_key, rank, state) (({_node_metric('rank_state')} == 1)"
+    f" * ignoring (state) group_left () {_node_metric('rank_beat_age_seconds')})"
 )
 _HEALTH_AND_MODEL = (
-    f"max by (gpu, uuid, model) ({_its('gpu_info')} * on (gpu, uuid) group_left () {_its('gpu_healthy')})"
+    f"max by (gpu, uuid, model) ({_node_metric('gpu_info')}"
+    f" * on (gpu, uuid) group_left () {_node_metric('gpu_healthy')})"
 )
 
 NODE = dashboard(
@@ -37,36 +38,53 @@ NODE = dashboard(
     [choice("node", "Node", f"last_over_time(meshdog_node_info{RANGE})", "node_name", "instance")],
     annotations(_SCOPE),
     [
-        stat("Daemon down", "1 if it did not answer the last scrape.", f"1 - up{{{_DAEMON}}}", bad_from=1),
-        stat("Version", "Of meshdog.", _its("node_info"), name="{{version}}"),
-        stat("Started", "The daemon.", f"process_start_time_seconds{{{_DAEMON}}} * 1000", "dateTimeFromNow"),
-        stat("Jobs", "Those that have just ended count too.", _its("jobs")),
-        stat("GPUs unhealthy", "With an open warning or fault.", f"sum(1 - {_its('gpu_healthy')})", bad_from=1),
-        stat("Reload failed", "1 while it runs on older settings.", f"1 - {_its('config_reload_success')}", bad_from=1),
-        stat("Incidents unsaved", "In memory only: look at the disk.", _its("incidents_unsaved"), bad_from=1),
+        stat("Daemon down", "1 if the daemon did not answer the last scrape.", f"1 - up{{{_DAEMON}}}", bad_from=1),
+        stat("Version", "The version of meshdog.", _node_metric("node_info"), name="{{version}}"),
+        stat(
+            "Started", "When the daemon started.", f"process_start_time_seconds{{{_DAEMON}}} * 1000", "dateTimeFromNow"
+        ),
+        stat("Jobs", "Jobs on this node, including those that have just ended.", _node_metric("jobs")),
+        stat(
+            "GPUs unhealthy",
+            "GPUs with an open warning or fault.",
+            f"sum(1 - {_node_metric('gpu_healthy')})",
+            bad_from=1,
+        ),
+        stat(
+            "Reload failed",
+            "1 if the last reload was rejected, so the daemon still uses its old settings.",
+            f"1 - {_node_metric('config_reload_success')}",
+            bad_from=1,
+        ),
+        stat(
+            "Incidents unsaved",
+            "Incidents that could not be written to disk. Check whether the disk is full or read-only.",
+            _node_metric("incidents_unsaved"),
+            bad_from=1,
+        ),
         stat(
             "GPU time lost",
-            "To stalls, in the time range.",
-            f"increase({_its('stall_gpu_seconds_total')}[$__range])",
+            "GPU time lost to stalls in the time range.",
+            f"increase({_node_metric('stall_gpu_seconds_total')}[$__range])",
             "s",
         ),
         row("Ranks"),
         table(
             "Ranks",
-            "Those on this node. Click a key for the whole job.",
+            "The ranks on this node. Click a job's key to open its dashboard.",
             ["job_name", "job_key", "rank", "state"],
             [
-                Column("Since a beat", _AGE_AND_STATE, "s"),
+                Column("Since last beat", _AGE_AND_STATE, "s"),
                 _rank_column("Step", "step", "none"),
                 _rank_column("Step time", "step_duration_seconds", "s"),
             ],
         ),
-        losses("meshdog", _SCOPE),
+        stall_graph("meshdog", _SCOPE),
         incident_table(_SCOPE),
         row("GPUs"),
         table(
             "GPUs",
-            "Errors count from when the driver was loaded.",
+            "This node's GPUs. Errors are counted since the driver was loaded.",
             ["gpu", "model", "uuid"],
             [
                 Column("Healthy", _HEALTH_AND_MODEL),
@@ -82,28 +100,28 @@ NODE = dashboard(
             width=24,
             rising=True,
         ),
-        _each_gpu("Utilisation", "The share of the time in which a kernel ran.", "utilization_ratio", "percentunit"),
-        _each_gpu("Memory in use", "By all its processes.", "memory_used_bytes", "bytes"),
-        _each_gpu("Temperature", "Of the die.", "temperature_celsius", "celsius"),
-        _each_gpu("Power", "What it draws.", "power_watts", "watt"),
+        _gpu_graph("Utilisation", "The share of the time in which a kernel ran.", "utilization_ratio", "percentunit"),
+        _gpu_graph("Memory in use", "Memory used on each GPU, by all processes.", "memory_used_bytes", "bytes"),
+        _gpu_graph("Temperature", "The temperature of each GPU's die.", "temperature_celsius", "celsius"),
+        _gpu_graph("Power", "Each GPU's power draw.", "power_watts", "watt"),
         row("Links"),
         graph(
             "Link speed",
-            "Of InfiniBand and RoCE ports; 0 while one is down.",
-            {"{{link}}": f"8 * {_its('link_rate_bytes_per_second')} * {_its('link_up')}"},
+            "The speed of each InfiniBand or RoCE port, or 0 while it is down.",
+            {"{{link}}": f"8 * {_node_metric('link_rate_bytes_per_second')} * {_node_metric('link_up')}"},
             "bps",
         ),
         graph(
             "Link errors",
-            "Congestion is left out.",
-            {"{{link}}": f"sum by (link) (rate({_its('link_events_total', LINK_ERRORS)}[$__rate_interval]))"},
+            "Errors per second on each port. Congestion counters are not included.",
+            {"{{link}}": f"sum by (link) (rate({_node_metric('link_events_total', LINK_ERRORS)}[$__rate_interval]))"},
             "cps",
         ),
         row("Daemon"),
         graph(
             "Ticks",
-            "Passes of the loop that judges: nearly 10 a second, fewer under load, none if it is broken.",
-            {"ticks": f"rate({_its('ticks_total')}[$__rate_interval])"},
+            "Passes of the daemon's main loop: up to 10 a second, 3 while all jobs run normally, and 0 if it is stuck.",
+            {"ticks": f"rate({_node_metric('ticks_total')}[$__rate_interval])"},
             "cps",
             8,
         ),
@@ -114,15 +132,24 @@ NODE = dashboard(
             "percentunit",
             8,
         ),
-        graph("Memory", "The daemon's.", {"resident": f"process_resident_memory_bytes{{{_DAEMON}}}"}, "bytes", 8),
+        graph(
+            "Memory",
+            "The daemon's resident memory.",
+            {"resident": f"process_resident_memory_bytes{{{_DAEMON}}}"},
+            "bytes",
+            8,
+        ),
         graph(
             "Collectors failing",
-            "1 while one has failed or hangs. `meshdog status --json` says why.",
-            {"{{collector}}": f"1 - {_its('collector_success')}"},
+            "1 while a collector has failed or is hung. `meshdog status --json` says why.",
+            {"{{collector}}": f"1 - {_node_metric('collector_success')}"},
             "none",
         ),
         graph(
-            "Collectors' time", "Of each one's last run.", {"{{collector}}": _its("collector_duration_seconds")}, "s"
+            "Collector duration",
+            "How long each collector's last run took.",
+            {"{{collector}}": _node_metric("collector_duration_seconds")},
+            "s",
         ),
         *deliveries(_SCOPE),
     ],

@@ -1,16 +1,24 @@
-"""Grafana's JSON for the few kinds of panel that the dashboards use."""
+"""Build Grafana's JSON for the few kinds of panel that the dashboards use."""
 
 from dataclasses import dataclass
 from typing import Any
 
 Json = dict[str, Any]
 SOURCE = {"type": "prometheus", "uid": "${datasource}"}
-_KEEP = "${datasource:queryparam}&${__url_time_range}"
+_KEEP = "${datasource:queryparam}&${__url_time_range}"  # Links keep the current data source and time range.
 _LINKS = {
     "job_key": {"title": "This job", "url": f"/d/meshdog-job?var-job=${{__value.raw:percentencode}}&{_KEEP}"},
     "instance": {"title": "This node", "url": f"/d/meshdog-node?var-node=${{__value.raw:percentencode}}&{_KEEP}"},
 }
-_TITLES = {"job_name": "Job", "job_key": "Key", "node_name": "Node", "gpu": "GPU", "uuid": "UUID", "id": "Id"}
+_TITLES = {
+    "job_name": "Job",
+    "job_key": "Key",
+    "node_name": "Node",
+    "gpu": "GPU",
+    "uuid": "UUID",
+    "id": "Id",
+    "trouble": "Problem",
+}
 _COLOURS = {
     "green": ("running",),
     "blue": ("starting", "phase", "paused"),
@@ -25,6 +33,8 @@ _COLOURS = {
 
 @dataclass(frozen=True)
 class Column:
+    """A table column whose values come from a query."""
+
     title: str
     query: str
     unit: str = "none"
@@ -56,8 +66,13 @@ def row(title: str) -> Json:
 def stat(
     title: str, description: str, query: str, unit: str = "none", bad_from: float | None = None, name: str = ""
 ) -> Json:
-    """With `name`, it shows those labels and not the value."""
-    steps = [{"color": "text", "value": None}] + [{"color": "red", "value": bad_from}] * (bad_from is not None)
+    """Return a panel that shows one number, in red if it is at least `bad_from`.
+
+    If `name` is given, the panel shows that template of labels, such as "{{state}}", instead of the number.
+    """
+    steps: list[Json] = [{"color": "text", "value": None}]
+    if bad_from is not None:
+        steps.append({"color": "red", "value": bad_from})
     defaults = {"unit": unit, "color": {"mode": "thresholds"}, "thresholds": {"mode": "absolute", "steps": steps}}
     options = {
         "reduceOptions": {"calcs": ["lastNotNull"]},
@@ -78,7 +93,10 @@ def stat(
 def graph(
     title: str, description: str, queries: dict[str, str], unit: str, width: int = 12, states: bool = False
 ) -> Json:
-    """`queries` are by legend. With `states`, series are stacked, and coloured by the state that names them."""
+    """Return a time series panel. `queries` maps each legend to its query.
+
+    With `states`, the series are named after rank or job states, and are stacked and coloured by state.
+    """
     custom = {"drawStyle": "line", "fillOpacity": 0, "showPoints": "never", "axisSoftMin": 0}
     overrides = []
     if states:
@@ -94,7 +112,7 @@ def graph(
         "tooltip": {"mode": "multi", "sort": "desc"},
     }
     targets = [{"expr": query, "range": True, "legendFormat": legend} for legend, query in queries.items()]
-    # Prometheus holds a point for each step of each series that a query reads, and refuses more than 50 million.
+    # Limit the points, because Prometheus rejects a query that loads over 50 million (one per step and series).
     rest = {"maxDataPoints": 300, "fieldConfig": config, "options": options}
     return _panel("timeseries", title, description, (width, 8), targets, **rest)
 
@@ -102,8 +120,13 @@ def graph(
 def table(
     title: str, description: str, labels: list[str], columns: list[Column], width: int = 12, rising: bool = False
 ) -> Json:
-    """Rows are joined on the labels that all the columns have, and sorted by the first column."""
-    values = {f"Value #{chr(ord('A') + index)}" if columns[1:] else "Value": each for index, each in enumerate(columns)}
+    """Return a table panel that shows `labels` and then `columns`.
+
+    Rows are joined on the labels that all the columns share, and sorted by the first column (ascending if `rising`).
+    """
+    values = {
+        f"Value #{chr(ord('A') + index)}" if columns[1:] else "Value": column for index, column in enumerate(columns)
+    }
     titles = {label: _TITLES.get(label, label.replace("_", " ").capitalize()) for label in labels}
     titles |= {field: column.title for field, column in values.items()}
     order = {field: index for index, field in enumerate(titles)}
@@ -118,13 +141,17 @@ def table(
     config = {"defaults": {"custom": custom}, "overrides": overrides}
     sort = [{"displayName": columns[0].title, "desc": not rising}]
     options = {"frameIndex": 0, "showHeader": True, "cellHeight": "sm", "sortBy": sort}
-    targets = [{"expr": each.query, "instant": True, "range": False, "format": "table"} for each in columns]
+    targets = [{"expr": column.query, "instant": True, "range": False, "format": "table"} for column in columns]
     rest = {"transformations": transformations, "fieldConfig": config, "options": options}
     return _panel("table", title, description, (width, 8), targets, **rest)
 
 
 def choice(name: str, title: str, series: str, text: str, value: str) -> Json:
-    """Only `value` reaches a query. Grafana's escaping differs between versions, so a user's text is only shown."""
+    """Return a drop-down variable that lists the labels `text` and `value` of each of `series`.
+
+    Only `value` is substituted into queries. `text` may be chosen by a user, and Grafana's escaping differs between
+    versions, so it is only displayed.
+    """
     joined = f'label_join({series}, "choice", " ", "{text}", "{value}")'
     return {
         "type": "query",
@@ -139,14 +166,17 @@ def choice(name: str, title: str, series: str, text: str, value: str) -> Json:
 
 
 def annotation(name: str, colour: str, query: str) -> Json:
-    """Titles are HTML and tags are text, so names go in the tags."""
+    """Return an annotation that marks incidents on the graphs.
+
+    Grafana renders titles as HTML and tags as plain text, so names that users choose go in the tags.
+    """
     return {
         "name": name,
         "datasource": SOURCE,
         "enable": True,
         "iconColor": colour,
         "expr": query,
-        "step": "1h",  # The query gives the same at every step, and the value is the time.
+        "step": "1h",  # Few steps are enough: each gives the same result, whose value is the incident's time.
         "useValueForTime": True,
         "titleFormat": "{{kind}}, {{action}}",
         "textFormat": "meshdog explain {{id}}",
@@ -155,6 +185,7 @@ def annotation(name: str, colour: str, query: str) -> Json:
 
 
 def _laid_out(panels: list[Json]) -> list[Json]:
+    """Return the panels with ids, placed from left to right on Grafana's grid of 24 columns."""
     placed, x, y, height = [], 0, 0, 0
     for number, panel in enumerate(panels, 1):
         size = panel["gridPos"]

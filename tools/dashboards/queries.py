@@ -1,8 +1,8 @@
-"""PromQL, and the panels, that more than one dashboard has."""
+"""Queries and panels that several dashboards share."""
 
 from panels import Column, Json, annotation, graph, table
 
-# The whole time range, seen alike from every step of a graph.
+# Selects the dashboard's whole time range. The `@` makes it the same range at every step of a graph.
 RANGE = "[$__range] @ ${__to:date:seconds}"
 VERDICTS, WARNINGS = 'action!="warned"', 'action="warned"'
 LINK_ERRORS = (
@@ -11,20 +11,28 @@ LINK_ERRORS = (
 
 
 def select(metric: str, *matchers: str) -> str:
+    """Return a PromQL selector for the metric, skipping empty matchers."""
     return metric + (f"{{{', '.join(filter(None, matchers))}}}" if any(matchers) else "")
 
 
 def incidents(*matchers: str) -> str:
-    """One series for each, although every node of its job has it. The value is when the first of them saw it."""
+    """Return a query with one series per incident, although every node of the job exports it.
+
+    The value is the earliest time at which any node recorded the incident.
+    """
     return f"bottomk by (id) (1, min_over_time({select('meshdog_incident_timestamp_seconds', *matchers)}{RANGE}))"
 
 
 def latest_incidents(*matchers: str) -> str:
+    """Return a query for the latest 200 incidents, with their times in milliseconds as Grafana expects."""
     return f"topk(200, {incidents(*matchers)}) * 1000"
 
 
 def job_names(*matchers: str) -> str:
-    """A job with no name goes by its rendezvous, which nodes spell their own ways. This takes the commonest."""
+    """Return a query with the value 1 for each job, labelled with the name that most of its nodes use.
+
+    A job without a name is named after its rendezvous address, which nodes may spell differently.
+    """
     known = f"last_over_time({select('meshdog_job_info', *matchers)}{RANGE})"
     return f"topk by (job_key) (1, count by (job_key, job_name) ({known})) ^ 0"
 
@@ -48,7 +56,7 @@ def annotations(scope: str = "") -> list[Json]:
 def incident_table(scope: str = "") -> Json:
     return table(
         "Incidents",
-        "The latest 200 verdicts and warnings in the time range, each once. Run `meshdog explain ID` on that instance.",
+        "The latest 200 verdicts and warnings in the time range. Run `meshdog explain ID` on the listed instance.",
         ["job_name", "job_key", "kind", "action", "severity", "culprit", "id", "instance"],
         [Column("When", latest_incidents(scope), "dateTimeAsIso")],
         width=24,
@@ -58,33 +66,37 @@ def incident_table(scope: str = "") -> Json:
 def ranks_by_state(scope: str = "") -> Json:
     return graph(
         "Ranks by state",
-        "In a hang, most ranks wait and the culprit is idle or held.",
+        "In a hang, most ranks wait and the culprit is idle or held (stopped, or in a debugger).",
         {"{{state}}": f"sum by (state) ({select('meshdog_job_local_ranks', scope)})"},
         "none",
         states=True,
     )
 
 
-def losses(prefix: str, scope: str = "") -> Json:
+def stall_graph(prefix: str, scope: str = "") -> Json:
+    """Return the graph of time lost to stalls. `prefix` is "meshdog" for nodes, or "meshdog_job" for a job."""
+
     def lost(what: str) -> str:
         return f"sum(rate({select(f'{prefix}_stall_{what}_seconds_total', scope)}[$__rate_interval]))"
 
     return graph(
         "GPUs lost to stalls",
-        "Seconds lost each second. A stall's past is booked when it is recognised, so it begins with a spike.",
+        "Seconds lost per second. Once a stall is recognised, it is counted from its start, so it begins with a spike.",
         {"GPUs": lost("gpu"), "ranks": lost("rank")},
         "none",
     )
 
 
 def deliveries(scope: str = "") -> list[Json]:
+    """Return the graphs of alert delivery."""
+
     def rise(metric: str) -> str:
         return f"increase({select(metric, scope)}[$__rate_interval])"
 
     return [
         graph(
             "Alerts",
-            "What became of alerts to webhooks and commands. `by_peer` ones were sent by another node.",
+            "Alerts to webhooks and commands, by outcome. `by_peer` means that another node sent the alert.",
             {
                 "{{target}} {{outcome}}": f"sum by (target, outcome) ({rise('meshdog_alerts_total')})",
                 "{{target}} retries": f"sum by (target) ({rise('meshdog_alert_retries_total')})",

@@ -1,8 +1,8 @@
-# For /etc/grafana/provisioning/dashboards.
+# Copy this file to /etc/grafana/provisioning/dashboards.
 apiVersion: 1
 providers:
   - name: meshdog
     folder: meshdog
     type: file
     options:
-      path: /var/lib/grafana/dashboards/meshdog # Where the three JSON files are.
+      path: /var/lib/grafana/dashboards/meshdog # Put the three dashboard JSON files here.

@@ -1,4 +1,4 @@
-# For /etc/grafana/provisioning/datasources, unless Grafana already knows your Prometheus.
+# Copy this file to /etc/grafana/provisioning/datasources, unless Grafana already has your Prometheus as a data source.
 apiVersion: 1
 datasources:
   - name: meshdog
@@ -7,4 +7,4 @@ datasources:
     access: proxy
     url: http://localhost:9090
     jsonData:
-      timeInterval: 15s # The scrape interval, from which Grafana sizes the windows of rates.
+      timeInterval: 15s # Must equal the scrape interval. Grafana derives the windows of rate() from it.
