@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 from harness.last_release import ROOT, describe, last_release, lost_values
 
-from watchdog.daemon.config import load_settings
+from watchdog.daemon.config.settings import load_settings
 
 # These strings name things in the release. Change them only when RELEASE_COMMIT changes, not when today's are renamed.
 RELEASE_LOADER = "watchdog.daemon.config:load_settings"

@@ -89,7 +89,7 @@ def test_any_verdict_fits_a_datagram_beside_the_largest_card(headline, note, cul
     card = replace(CARD, node="n" * 64, ranks=tuple((130_000 + n, 130_000 + n) for n in range(wire.MAX_SPANS)))
     finding = Finding(Kind.HANG, headline * 9, (Culprit(9, "n" * 64),) * culprits, (1,) * culprits, note, (note,), note)
     message = replace(
-        GOSSIP, card=card, broadcasts=(card,) * broadcasts, status=NodeStatus(phase=Phase("\U0001f600" * 24, 1))
+        GOSSIP, sender=card, broadcasts=(card,) * broadcasts, status=NodeStatus(phase=Phase("\U0001f600" * 24, 1))
     )
     fitted = wire.fit(replace(message, verdict=replace(VERDICT, finding=finding), hosts=("h" * 40,) * 6))
     assert wire.unseal(wire.seal(fitted, KEYS), wire.Gossip, KEYS).verdict.tag == replace(VERDICT, finding=finding).tag

@@ -129,7 +129,7 @@ def test_a_replaced_node_whose_ranks_have_just_died_does_not_pass_for_the_younge
     network.run(1)
     new.state.members.learn(old.state.members.me, network.now)
     network.end(0, ranks[0])
-    new.receive(old._message(new.id, network.now, echo=network.now), ("host", 0), network.now)
+    new.receive(old._message(new.state.member_id, network.now, echo=network.now), ("host", 0), network.now)
     assert replacement.origin is None
 
 
