@@ -1,1 +1,1 @@
-"""The asyncio shell around the core."""
+"""The daemon: the asyncio code around the core. docs/architecture.md gives the order of its folders."""

@@ -1,9 +1,8 @@
-"""The daemon: it opens the sockets, joins the parts, and ticks."""
+"""The daemon: it creates the parts, connects them, opens the sockets and ticks."""
 
 import asyncio
 import contextlib
 import logging
-import math
 import os
 import resource
 import signal
@@ -37,17 +36,19 @@ from watchdog.daemon.net.unix_messages import AnyMessage, Command, Hello
 from watchdog.daemon.net.unix_server import Connection, UnixServer
 
 log = logging.getLogger(__name__)
-_UNHEALTHY_AFTER_S = 5
-_SAVE_S = 1
-_FINISH_S = 15  # For a kill that is under way when the daemon is told to stop.
+_UNHEALTHY_AFTER_S = 5  # /healthz fails after this long with no complete tick, which is many ticks even under load.
+_SAVE_S = 1  # For the last save of the ranks at shutdown. A slow disk must not hold up a restart.
+_FINISH_S = 15  # At shutdown, for a kill that is under way: the default `grace`, and the check after SIGKILL.
 
 
 class Daemon:
+    """One node's daemon, as a service or as a sidecar."""
+
     def __init__(self, settings: Settings, local: UnixServer, notifier: SystemdNotifier | None = None) -> None:
         self._settings, self._notifier = settings, notifier or SystemdNotifier({})
-        self.alerts_patience_s = 0.0  # How long to deliver before leaving. The service's wait for its next start.
+        self.alerts_patience_s = 0.0  # For sending alerts at shutdown. A service sends them at its next start.
         self.name, self.limits, self.is_ready = settings.node, settings.limits, False
-        self.handlers: dict[type[Request], Callable[[Request], Awaitable[object]]] = {}  # For what is no job's.
+        self.handlers: dict[type[Request], Callable[[Request], Awaitable[object]]] = {}  # For requests about no job.
         self._problems = SetupProblems()
         self.mesh = MeshTransport(settings.bind, keys_of(settings), settings.keyed, self._problems, settings.ports)
         self.store = Store(settings.state_dir)
@@ -57,15 +58,16 @@ class Daemon:
         self.handlers[LeaseRequest] = self.alerts.turns.serve
         self.recorder = Recorder(self.store, self.alerts.tell)
         self.registry = Registry(settings, self.mesh, self.recorder, self._discovery, self._hardware, self._problems)
-        self._hardware_alarms = HardwareWarnings(self.registry.host, self.recorder)
+        self._hardware_warnings = HardwareWarnings(self.registry.host, self.recorder)
         self.reloader = Reloader(settings, self._configure, self._problems, self._notifier)
-        self._losses = StallTime()
-        self._control = Commands(self.registry.host, self.registry, self.store, self._problems)
+        self._stall_time = StallTime()
+        self._commands = Commands(self.registry.host, self.registry, self.store, self._problems)
         self._local = local
         self.rank_saver: RankSaver | None = None  # A sidecar has none, since it is never started again.
         self._ticked_at = time.monotonic()
 
     async def run(self, stop: asyncio.Event) -> None:
+        """Serve until `stop` is set, then finish any kill and leave every job's mesh."""
         settings = self._settings
         async with contextlib.AsyncExitStack() as stack:
             http = "off" if settings.http is None else address_text(await self._serve_http(settings.http, stack))
@@ -100,22 +102,22 @@ class Daemon:
                 await asyncio.wait([spawn(self.rank_saver.save())], timeout=_SAVE_S)
             for job in jobs:
                 job.leave()
-            self._hardware_alarms.resolve_all()
+            self._hardware_warnings.resolve_all()
             self.mesh.on_gossip = lambda message, address: None  # Nobody would act on a verdict now.
             await self.store.flush(2)
             if self.alerts_patience_s:
                 await self.alerts.deliver_all(self.alerts_patience_s)
 
     async def _serve_http(self, address: Address, stack: contextlib.AsyncExitStack) -> Address:
-        """Imported only here, since that is half of a start, and most sidecars serve none."""
+        """Start the HTTP server. Its imports are half of the start-up time, and most sidecars never need them."""
         from watchdog.daemon.api.http_routes import HttpRoutes
         from watchdog.daemon.metrics.alerts import AlertMetrics
         from watchdog.daemon.metrics.node import ReloadMetrics, build_registry
 
-        metric_registry = build_registry(self.registry, self.mesh, self.store, self._hardware, self._losses)
+        metric_registry = build_registry(self.registry, self.mesh, self.store, self._hardware, self._stall_time)
         metric_registry.register(AlertMetrics(self.alerts.outbox))
         metric_registry.register(ReloadMetrics(self.reloader))
-        web = HttpRoutes(self._control, metric_registry, self._is_healthy)
+        web = HttpRoutes(self._commands, metric_registry, self._is_healthy)
         stack.push_async_callback(web.close)
         return await web.start(address)
 
@@ -129,8 +131,8 @@ class Daemon:
         try:
             self.registry.tick()
             self._discovery.forget_all_but(jobs)
-            self._hardware_alarms.tend(jobs, time.monotonic())
-            self._losses.tend(jobs, now := time.monotonic())
+            self._hardware_warnings.tend(jobs, time.monotonic())
+            self._stall_time.tend(jobs, now := time.monotonic())
             self._ticked_at, rest_s = now, next_tick_s(jobs, now)
             self._notifier.ticked(len(jobs), now)
             self.reloader.remind()
@@ -150,36 +152,35 @@ class Daemon:
             startup_checks.notice_other_key(job, packet, address)
 
     def _is_healthy(self) -> bool:
-        """Return whether the loop ticks, and judges every job."""
-        return (
-            time.monotonic() - min(self._ticked_at, *self.registry.failing_since.values(), math.inf)
-            < _UNHEALTHY_AFTER_S
-        )
+        """Return whether the loop is ticking, and no job's ticks keep failing."""
+        last_good_at = min([self._ticked_at, *self.registry.failing_since.values()])
+        return time.monotonic() - last_good_at < _UNHEALTHY_AFTER_S
 
     def _on_first_line(self, connection: Connection, line: AnyMessage) -> None:
         if isinstance(line, Hello):
             self.registry.register(connection, line)
         elif isinstance(line, Command):
             connection.on_line = lambda line: None
-            spawn(self._obey(connection, line))
+            spawn(self._answer_command(connection, line))
         else:
             connection.close()
 
-    async def _obey(self, connection: Connection, command: Command) -> None:
+    async def _answer_command(self, connection: Connection, command: Command) -> None:
         try:
-            await connection.answer(await self._control.run(command, connection.uid))
+            await connection.answer(await self._commands.run(command, connection.uid))
         finally:
             connection.close()
 
 
 def allow_many_files() -> None:
-    with contextlib.suppress(ValueError, OSError):  # Each rank takes five descriptors.
+    """Raise the limit on open files as far as allowed, since each rank takes five descriptors."""
+    with contextlib.suppress(ValueError, OSError):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 async def serve(settings: Settings, reread: Callable[[], Settings] | None = None) -> None:
-    """Until SIGTERM or SIGINT. SIGHUP calls `reread`. Raises ConfigError if the daemon cannot start."""
+    """Run the daemon until SIGTERM or SIGINT. SIGHUP calls `reread`. Raises ConfigError if it cannot start."""
     allow_many_files()
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):

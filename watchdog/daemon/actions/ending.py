@@ -1,12 +1,11 @@
-"""What a node does with a verdict: evidence, the reason on stderr, the kill, and the record.
+"""What a node does with a verdict: take evidence, print the reason on the job's stderr, kill, and record it all.
 
-Each step may fail alone. The kill and the record are tried again until they succeed.
+A step that fails does not stop the others. The kill and the record are retried until they succeed.
 """
 
 import asyncio
 import logging
 import math
-from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -21,7 +20,7 @@ from watchdog.core.states import Action
 from watchdog.core.verdicts import SETTLE_S, Finding, Kind, Trait, Verdict
 from watchdog.core.view import NodeReport, View
 from watchdog.daemon.actions import gpu_memory_check, nccl_report, stack_dump
-from watchdog.daemon.actions.kill import end_launchers, end_ranks
+from watchdog.daemon.actions.kill import end_launchers, end_ranks, once_readable
 from watchdog.daemon.base.tasks import clock, log_failure, may_fail, spawn, until
 from watchdog.daemon.incidents.incident_files import Incident
 from watchdog.daemon.job import roll_call
@@ -30,19 +29,22 @@ from watchdog.daemon.ranks import stderr_writer
 from watchdog.daemon.ranks.rank import Rank
 
 log = logging.getLogger(__name__)
-_SNAPSHOT_S = 0.1
-_FETCH_TRIES, _FETCH_S_PER_NODE = 3, 0.003
-_SPREAD_S = 0.2  # For the verdict to reach every node, before they are asked what they saw.
-_FLUSH_S = 1.0
-_REASON_S = 0.2
-_STACKS_S = 2.0  # How long the reason on stderr waits for the stacks.
-_RETRY_S, _KILL_AGAIN_S = 0.5, 5.0
+_SNAPSHOT_S = 0.1  # One tick of the hook. Every moment spent on evidence delays the kill.
+_FETCH_TRIES = 3
+_FETCH_S_PER_NODE = 0.003  # Spreads out the nodes' requests for evidence, which all go to the verdict's issuer.
+_SPREAD_S = 0.2  # For the verdict to reach every node, before they are asked for their evidence.
+_FLUSH_S = 1.0  # For the incident to reach the disk. A slow disk delays the kill no longer than this.
+_REASON_S = 0.2  # Two ticks of the hook, in which it writes the reason to its launcher's error file.
+_STACKS_S = 2.0  # The reason on stderr waits this long for stacks, which may name a better culprit.
+_RETRY_S = 0.5  # After a kill that failed, so that a shortage has time to pass.
+_KILL_AGAIN_S = 5.0  # After a rank has outlived SIGKILL. It is stuck in the kernel, so haste gains nothing.
 _RECORDING = "record an incident"
+# The longest that the kill waits for the issuer's evidence, with a second to spare.
 _STAY_S = nccl_report.QUERY_S + _FLUSH_S + 1
 
 
 class EvidenceBundle(Message, frozen=True):
-    """The issuer's whole account, which does not fit a datagram."""
+    """The issuer's full finding and evidence, which do not fit in a datagram. `tag` names the verdict."""
 
     tag: str
     finding: Finding
@@ -50,17 +52,19 @@ class EvidenceBundle(Message, frozen=True):
 
 
 class Ending:
+    """Carries out one attempt's verdict on this node, in background tasks that start when it is created."""
+
     def __init__(self, job: Job, attempt: LocalAttempt, view: View | None) -> None:
         """`view` is the roll call from which this node reached the verdict, if it did."""
         self.attempt, self.began = attempt, clock()
         self.observed = self.verdict.observe or (job.state.observe and self.verdict.finding.kind is not Kind.MANUAL)
         attempt.observed = self.observed
-        self.before_kill: NodeReport | None = None
+        self.before_kill: NodeReport | None = None  # This node's ranks as they were before any signal.
         self.bundle: EvidenceBundle | None = None
         self._job, self._view = job, view
         self._incident: Incident | None = None
-        self._told: Finding | None = None
-        self._refined: dict[str, Finding] = {}  # With the stacks that were taken after the verdict, by its tag.
+        self._printed: Finding | None = None
+        self._refined: dict[str, Finding] = {}  # By verdict tag: the finding as judged again with the stacks.
         self._kill_notes: list[str] = []
         self._launchers_spared = False
         self._nccl: RasReport | None = None
@@ -83,10 +87,12 @@ class Ending:
 
     @property
     def busy(self) -> bool:
+        """Return whether any step is still running. Until none is, the job must be kept."""
         return any(not task.done() for task in self._tasks)
 
     @property
     def killing(self) -> bool:
+        """Return whether the first kill has yet to finish."""
         return not self._tasks[0].done()
 
     async def _run(self) -> None:
@@ -103,11 +109,12 @@ class Ending:
         await self._end(ranks)
 
     def add(self, rank: Rank) -> None:
-        """A slow starter of the condemned attempt."""
+        """End a rank that started before the verdict, and has only now registered."""
         if self.before_kill is not None:
             self._tasks.append(spawn(self._end([rank])))
 
     async def _take_evidence(self, ranks: list[Rank]) -> None:
+        """Take `before_kill`, and issue a better verdict if it shows that a rank here is the real cause."""
         for rank in ranks:
             if rank.hook.snapshot is None:
                 rank.hook.request_snapshot(collectives=False)
@@ -120,41 +127,40 @@ class Ending:
             self._job.send_gossip()
 
     async def _end(self, ranks: list[Rank]) -> None:
+        """Print the reason, send it to the hooks, and kill the ranks unless the job is only observed."""
         if not self.observed:
             for rank in ranks:
                 with may_fail("mark a rank as condemned"):
                     rank.mark_condemned()
         await self._wait_for_stacks(ranks)
-        self._told = self.finding
-        await self._tell(ranks, "would end job" if self.observed else "ending job")
+        self._printed = self.finding
+        await self._print_reason(ranks, "would end job" if self.observed else "ending job")
         finding = self.verdict.finding
         recoverable = finding.restart and finding.kind.has(Trait.RETRY)
         with may_fail("give the ranks the reason"):
+            text = "" if self.observed else self.reason[:4000]
             for rank in ranks:
-                rank.hook.send(
-                    type="verdict", text="" if self.observed else self.reason[:4000], recoverable=recoverable
-                )
-            await until(
-                lambda: self.observed or not any(rank.alive and rank.hook.owes_reason() for rank in ranks), _REASON_S
-            )
+                rank.hook.send(type="verdict", text=text, recoverable=recoverable)
+            if not self.observed:
+                await until(lambda: not any(rank.alive and rank.hook.owes_reason() for rank in ranks), _REASON_S)
         if ranks and not self.observed:
-            await until(self._may_leave, self.began + _STAY_S - clock())
+            await until(self._issuer_is_done, self.began + _STAY_S - clock())
             await self._kill(ranks)
             self._tasks += [spawn(self._check_memory(ranks)), spawn(self._kill_survivors(ranks))]
 
     async def _wait_for_stacks(self, ranks: list[Rank]) -> None:
-        """Wait until the reason is complete. A rank that fails meanwhile stays only a moment to hear it."""
-        sound = [rank for rank in ranks if rank.alive and rank.hook.error is None]
+        """Wait for the finding that the stacks refine. Stop early if a rank fails, since its stderr will soon close."""
+        healthy = [rank for rank in ranks if rank.alive and rank.hook.error is None]
         left_s = self.began + _STACKS_S + len(self._job.state.members.by_id) * 2 * _FETCH_S_PER_NODE - clock()
 
         def is_complete() -> bool:
-            return self.verdict.tag in self._refined or self._may_leave()
+            return self.verdict.tag in self._refined or self._issuer_is_done()
 
-        if await until(lambda: is_complete() or any(rank.hook.error or not rank.alive for rank in sound), left_s):
+        if await until(lambda: is_complete() or any(rank.hook.error or not rank.alive for rank in healthy), left_s):
             await until(is_complete, _REASON_S)
 
-    def _may_leave(self) -> bool:
-        """Return whether the issuer needs the ranks no longer, or cannot be asked."""
+    def _issuer_is_done(self) -> bool:
+        """Return whether the verdict's issuer no longer needs the ranks alive for evidence, or cannot be reached."""
         return not self.verdict.stay or self._settling is None or self._settling.done()
 
     async def _kill(self, ranks: list[Rank]) -> None:
@@ -165,7 +171,7 @@ class Ending:
                 break
             except Exception as error:
                 log_failure("end a job's ranks", error)
-                # A shortage passes, and the ranks' descendants may be left. A bug does not pass.
+                # After an OSError, retry even if the ranks have gone: their workers may be left. A bug would recur.
                 if not isinstance(error, OSError) and not self._living(ranks):
                     return
             await asyncio.sleep(_RETRY_S)
@@ -176,7 +182,7 @@ class Ending:
             await self._kill(self._living(ranks))
 
     def _living(self, ranks: list[Rank]) -> list[Rank]:
-        """Return those that live and are still watched. No exit is noticed of one that the job has let go."""
+        """Return the ranks that are alive and still in the job. The exit of any other would go unnoticed."""
         return [rank for rank in ranks if rank.alive and self._job.ranks.get(rank.assignment) is rank]
 
     async def _check_memory(self, ranks: list[Rank]) -> None:
@@ -197,49 +203,49 @@ class Ending:
         self._launchers_spared = self.verdict.finding.restart
         return self._launchers_spared
 
-    async def _tell(self, ranks: list[Rank], opening: str) -> None:
+    async def _print_reason(self, ranks: list[Rank], opening: str) -> None:
         name = self._job.name + (" (it is only observed)" if self.observed else "")
         with may_fail("write the reason to a job's stderr"):
             text = stderr_writer.compose(f"{opening} {name}", self.finding, self.verdict.attempt.nonce)
             await stderr_writer.tell(ranks, text)
 
     def revise(self) -> None:
-        """The verdict is new, or a better one has replaced it."""
+        """Act on a verdict that is new, or that has replaced a worse one."""
         if self._launchers_spared and not self.verdict.finding.restart:
             self._launchers_spared = False
-            self._tasks.append(spawn(_retrying("end a job's launcher", self._end_launchers)))
+            end_launchers(self._job.ranks_of(self.attempt))
         if self.before_kill is not None and (self._settling is None or self._settling.done()):
             self._settling = spawn(self._settle())
             self._tasks.append(self._settling)
 
-    def _end_launchers(self) -> None:
-        end_launchers(self._job.ranks_of(self.attempt))
-
     async def _settle(self) -> None:
+        """Get the job-wide evidence for the verdict and record it. Start again if a better verdict comes meanwhile."""
         settled = None
         while settled is not (verdict := self.verdict):
             self._record()
-            await self._tell_better_reason()
+            await self._print_better_reason()
             with may_fail("gather the other nodes' evidence"):
                 is_ours = verdict.issuer == self._job.state.member_id
                 self.bundle = await (self._compile(verdict) if is_ours else self._fetch(verdict))
             if verdict.stay and self.bundle is not None and self.bundle.tag == verdict.tag:
                 self._refined[verdict.tag] = self.bundle.finding
             self._record()
-            await self._tell_better_reason()
+            await self._print_better_reason()
             settled = verdict
 
-    async def _tell_better_reason(self) -> None:
-        told, finding = self._told, self.finding
-        if told is not None and (told.kind, told.culprits) != (finding.kind, finding.culprits):
-            self._told = finding
-            await self._tell(self._job.ranks_of(self.attempt), "a better reason for ending job")
+    async def _print_better_reason(self) -> None:
+        printed, finding = self._printed, self.finding
+        if printed is not None and (printed.kind, printed.culprits) != (finding.kind, finding.culprits):
+            self._printed = finding
+            await self._print_reason(self._job.ranks_of(self.attempt), "a better reason for ending job")
 
     async def settled_evidence(self) -> EvidenceBundle | None:
+        """Return the evidence for a peer, after waiting a little for that of the latest verdict."""
         await until(lambda: self.bundle is not None and self.bundle.tag == self.verdict.tag, SETTLE_S)
         return self.bundle
 
     async def _compile(self, verdict: Verdict) -> EvidenceBundle:
+        """Gather the job-wide evidence for a verdict that this node issued."""
         view, finding = self._view, verdict.finding
         if view is None:
             await asyncio.sleep(_SPREAD_S)
@@ -254,41 +260,47 @@ class Ending:
                     view = self._view = stacked
             self._refined[verdict.tag] = finding
             self._record()
-            if nccl_report.is_wanted(finding, view, self._job.ranks_of(self.attempt)) and not (
-                self.observed or self._nccl
-            ):
+            ranks = self._job.ranks_of(self.attempt)
+            if nccl_report.is_wanted(finding, view, ranks) and not (self.observed or self._nccl):
                 await self._ask_nccl(verdict)
         return EvidenceBundle(verdict.tag, finding, replace(_evidence(view, finding), nccl=self._nccl))
 
     async def _ask_nccl(self, verdict: Verdict) -> None:
-        """By then every node has taken its evidence, ours is on disk, and of two issuers only one is left."""
+        """Get NCCL's own report.
+
+        The query may crash ranks, so first let every node take its evidence, and save ours.
+        """
         await asyncio.gather(asyncio.sleep(_SPREAD_S + _SNAPSHOT_S), self._job.recorder.store.flush(_FLUSH_S))
-        if verdict is self.verdict:
-            self._nccl = await nccl_report.query(
-                self._job.ranks_of(self.attempt), self._job.key.world_size, self._job.host
-            )
+        if verdict is self.verdict:  # If two nodes issued one, only the winner asks.
+            job = self._job
+            self._nccl = await nccl_report.query(job.ranks_of(self.attempt), job.key.world_size, job.host)
 
     async def _fetch(self, verdict: Verdict) -> EvidenceBundle | None:
+        """Fetch the job-wide evidence from the node that issued the verdict."""
         job = self._job
-        cards, bundle = job.state.members.by_id, None
-        await until(lambda: verdict.issuer in cards, 1)
+        members, bundle = job.state.members.by_id, None
+        await until(lambda: verdict.issuer in members, 1)
         for _ in range(_FETCH_TRIES + verdict.stay * math.ceil(_STAY_S / SETTLE_S)):
-            await asyncio.sleep(job.state.rng.uniform(0, len(cards) * _FETCH_S_PER_NODE))  # Or all would ask at once.
-            if (issuer := cards.get(verdict.issuer)) is None or bundle is not None or verdict is not self.verdict:
+            await asyncio.sleep(job.state.rng.uniform(0, len(members) * _FETCH_S_PER_NODE))
+            if (issuer := members.get(verdict.issuer)) is None or bundle is not None or verdict is not self.verdict:
                 break
             request = FetchEvidence(issuer.id, job.state.member_id, verdict.attempt.nonce)
             bundle = await self._job.mesh.call(issuer.address, request, EvidenceBundle, 2 * SETTLE_S)
         return bundle
 
     def _record(self) -> None:
-        """Store the incident as it now stands. If that fails, it is tried again beside the rest of the ending."""
+        """Record the incident as it now stands. If that fails, keep trying in the background."""
         try:
             self._store_incident()
         except Exception as error:
             log_failure(_RECORDING, error)
             if self._recording is None or self._recording.done():
-                self._recording = spawn(_retrying(_RECORDING, self._store_incident))
+                self._recording = spawn(self._keep_recording())
                 self._tasks.append(self._recording)
+
+    async def _keep_recording(self) -> None:
+        with may_fail(_RECORDING):
+            await once_readable(self._store_incident)
 
     def _store_incident(self) -> None:
         verdict, before, bundle = self.verdict, self._incident, self.bundle
@@ -310,14 +322,3 @@ def _evidence(view: View, finding: Finding) -> Evidence:
     with may_fail("gather the evidence"):
         return evidence.gather(view, (culprit.rank for culprit in finding.culprits))
     return Evidence()
-
-
-async def _retrying(action: str, step: Callable[[], None]) -> None:
-    """Run a step until it raises no OSError."""
-    with may_fail(action):
-        while True:
-            try:
-                return step()
-            except OSError as error:
-                log_failure(action, error)
-            await asyncio.sleep(_RETRY_S)

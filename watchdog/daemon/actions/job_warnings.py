@@ -1,4 +1,4 @@
-"""Warnings: raised by whichever node calls the roll, and told to all the others."""
+"""A job's open warnings. The node that runs the roll call raises them, and announces them to the others."""
 
 from msgspec.structs import replace
 
@@ -12,48 +12,57 @@ from watchdog.daemon.job import roll_call
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks import stderr_writer
 
-_ANNOUNCE_TIMEOUT_S = 2
+_ANNOUNCE_TIMEOUT_S = 2  # Short, because the next roll call shows which nodes missed the announcement.
 
 
 class JobWarnings:
+    """The warnings that are open for one job, each with its incident."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self._open: dict[str, tuple[OpenWarning, Incident]] = {}
 
     @property
     def active(self) -> list[OpenWarning]:
-        return [alarm for alarm, _ in self._open.values()]
+        return [warning for warning, _ in self._open.values()]
 
     @property
     def ids(self) -> tuple[str, ...]:
         return tuple(sorted(self._open))
 
-    def conclude(self, findings: list[Finding], elsewhere: set[tuple[str, ...]]) -> None:
-        """From our own roll call. A warning of a kind that is already open stays the same incident."""
-        by_kind = {alarm.finding.kind: alarm for alarm in self.active}
-        alarms = tuple(
+    def update(self, findings: list[Finding], elsewhere: set[tuple[str, ...]]) -> None:
+        """Set the warnings from this node's roll call, and announce them unless the peers' ids (`elsewhere`) match.
+
+        A warning of a kind that is already open stays the same incident.
+        """
+        by_kind = {warning.finding.kind: warning for warning in self.active}
+        warnings = tuple(
             by_kind.get(finding.kind) or OpenWarning(self._job.state.new_id(), finding) for finding in findings
         )
-        self.adopt(alarms)
+        self.adopt(warnings)
         if elsewhere - {self.ids}:
             gossip, attempt = self._job.gossip, self._job.current
 
-            def request(card: Member) -> AnnounceWarnings:
-                return AnnounceWarnings(card.id, gossip.state.member_id, gossip.name_for(card.id, attempt), alarms)
+            def request(member: Member) -> AnnounceWarnings:
+                return AnnounceWarnings(
+                    member.id, gossip.state.member_id, gossip.name_for(member.id, attempt), warnings
+                )
 
             spawn(roll_call.ask_all(self._job, request, bool, _ANNOUNCE_TIMEOUT_S))
 
-    def adopt(self, alarms: tuple[OpenWarning, ...]) -> None:
+    def adopt(self, warnings: tuple[OpenWarning, ...]) -> None:
+        """Make these the open warnings: record and print the new ones, and resolve all that are not among them."""
         job = self._job
-        for resolved in self._open.keys() - {alarm.id for alarm in alarms}:
+        for resolved in self._open.keys() - {warning.id for warning in warnings}:
             job.recorder.resolve(self._open.pop(resolved)[1], job.state.members.line)
-        for alarm in alarms:
-            if alarm.id not in self._open:
-                incident = job.new_incident(alarm.id, alarm.finding, Action.WARNED, job.current)
+        for warning in warnings:
+            if warning.id not in self._open:
+                incident = job.new_incident(warning.id, warning.finding, Action.WARNED, job.current)
                 with may_fail("take the evidence for a warning"):
                     here = job.report(job.current)
                     incident = replace(incident, evidence=evidence.of_hardware({here.node: here.hardware}, here.ranks))
-                self._open[alarm.id] = (alarm, incident)
+                self._open[warning.id] = (warning, incident)
                 job.record(incident)
-                text = stderr_writer.compose(f"warning for job {job.name} ({incident.kind})", alarm.finding, alarm.id)
+                opening = f"warning for job {job.name} ({incident.kind})"
+                text = stderr_writer.compose(opening, warning.finding, warning.id)
                 spawn(stderr_writer.tell(job.ranks_of(job.current), text))

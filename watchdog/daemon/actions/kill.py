@@ -14,18 +14,21 @@ from watchdog.daemon.base.tasks import clock, spawn, until
 from watchdog.daemon.ranks.rank import Host, Rank
 
 T = TypeVar("T")
-_VERIFY_S = 5.0
-_RETRY_S = 0.2
+_VERIFY_S = 5.0  # A process that is still there this long after SIGKILL is reported as stuck in the kernel.
+_RETRY_S = 0.2  # Short, since a condemned job holds its GPUs meanwhile.
 
 
 async def end_ranks(ranks: list[Rank], host: Host, restart: Callable[[], bool]) -> list[str]:
-    """Returns what a person should know of how it went. While /proc cannot be read, each stage waits."""
+    """Kill these ranks and their descendants, and return notes on interrupted phases and on survivors.
+
+    Their launchers get SIGTERM too, unless `restart()` allows a restart. While /proc cannot be read, each stage waits.
+    """
     began = clock()
 
     def is_protected(rank: Rank) -> bool:
         return kill_plan.is_protected(rank.report(clock()), rank.limits, clock() - began)
 
-    # No rank is signalled meanwhile: its launcher would answer by ending the protected one.
+    # Signal no rank until then: its launcher would react by ending the protected one too.
     await until(lambda: not any(is_protected(rank) for rank in ranks if rank.timers.heartbeat.phase), float("inf"))
     kill_notes = [
         f"rank {rank.assignment.rank} was interrupted in phase {phase.name}"
@@ -34,7 +37,7 @@ async def end_ranks(ranks: list[Rank], host: Host, restart: Callable[[], bool]) 
     ]
     if not restart():
         await once_readable(lambda: _signal_launchers(ranks))
-    await once_readable(lambda: _take_census(ranks, host))
+    await once_readable(lambda: _scan_descendants(ranks, host))
     termination = _Termination(ranks, host)
     grace_s = max(rank.limits.grace for rank in ranks)
     if not await once_readable(termination.advance) and not await until(termination.try_to_advance, grace_s):
@@ -43,7 +46,7 @@ async def end_ranks(ranks: list[Rank], host: Host, restart: Callable[[], bool]) 
             deadline := deadline or clock() + _VERIFY_S
         ):
             await asyncio.sleep(0.02)
-    survivors = await once_readable(lambda: [each.state() for each in kill_plan.to_kill(map(_target, ranks))])
+    survivors = await once_readable(lambda: [left.state() for left in kill_plan.to_kill(map(_target, ranks))])
     return kill_notes + [
         f"pid {state.pid} ({fmt.printable(state.command)}) outlived SIGKILL, {state.state}"
         f" in {state.wait_channel or 'the kernel'}"
@@ -53,7 +56,7 @@ async def end_ranks(ranks: list[Rank], host: Host, restart: Callable[[], bool]) 
 
 
 async def once_readable(call: Callable[[], T]) -> T:
-    """Return the result of `call`, which is repeated for as long as it raises OSError."""
+    """Return the result of `call`, repeating it for as long as it raises OSError."""
     while True:
         with contextlib.suppress(OSError):
             return call()
@@ -70,11 +73,13 @@ def _signal_launchers(ranks: list[Rank]) -> None:
 
 
 def launcher_of(rank: Rank) -> Process | None:
+    """Return the rank's torchrun or similar launcher, if it has one that its user may signal."""
     near = rank.ancestors[: kill_plan.LAUNCHER_DEPTH]
-    return kill_plan.launcher_among((each, each.arguments(), each.belongs_to(rank.uid)) for each in near)
+    return kill_plan.launcher_among((parent, parent.arguments(), parent.belongs_to(rank.uid)) for parent in near)
 
 
-def _take_census(ranks: list[Rank], host: Host, orphans: bool = False) -> None:
+def _scan_descendants(ranks: list[Rank], host: Host, orphans: bool = False) -> None:
+    """Bring the ranks' process trees up to date. With `orphans`, also search for children that lost their parent."""
     host.processes.expire()
     for rank in ranks:
         if orphans:
@@ -84,6 +89,8 @@ def _take_census(ranks: list[Rank], host: Host, orphans: bool = False) -> None:
 
 
 def _target(rank: Rank, with_descendants: bool = True) -> KillTarget[Process]:
+    """Return those of a rank's processes that are alive and that its own user could signal."""
+
     def may_signal(process: Process) -> bool:
         return process.is_alive() and process.belongs_to(rank.uid)
 
@@ -96,8 +103,8 @@ def _target(rank: Rank, with_descendants: bool = True) -> KillTarget[Process]:
 
 
 def _kill(ranks: list[Rank], host: Host) -> bool:
-    """Whether anything was left to kill."""
-    _take_census(ranks, host, orphans=True)
+    """Send SIGKILL to all that is left of these ranks, and return whether there was anything."""
+    _scan_descendants(ranks, host, orphans=True)
     left = kill_plan.to_kill([_target(rank) for rank in ranks])
     for process in left:
         process.send(signal.SIGKILL)
@@ -114,14 +121,14 @@ class _Termination:
         self._swept: set[Rank] = set()
 
     def advance(self) -> bool:
-        """Whether all are gone."""
+        """Send the signals that are due, and return whether every process has gone."""
         if dead := [rank for rank in self._ranks if not rank.alive and rank not in self._swept]:
-            _take_census(dead, self._host, orphans=True)
+            _scan_descendants(dead, self._host, orphans=True)
             self._swept.update(dead)
         targets = [_target(rank, with_descendants=not rank.alive) for rank in self._ranks]
         for process in kill_plan.to_terminate(targets, clock() - self._began):
             if process not in self._signalled:
-                process.send(signal.SIGTERM)  # First, so that a stopped rank takes no further step.
+                process.send(signal.SIGTERM)  # Before SIGCONT, so that a stopped rank takes no further step.
                 self._signalled.add(process)
                 process.send(signal.SIGCONT)
         return all(target.has_exited and not target.descendants for target in targets)

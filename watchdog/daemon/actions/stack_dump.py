@@ -1,7 +1,7 @@
-"""The stacks of a condemned job's workers and frozen ranks, and the blame that they refine.
+"""Takes the stacks of a condemned job's workers and frozen ranks, and uses them to refine the blame.
 
-They are taken by signal, which wakes a stopped rank and cuts a native sleep short. So they are taken only after the
-verdict, when nothing can spare the job any more, and the kill waits for them.
+They are taken by signal, which wakes a stopped rank and cuts a native sleep short. That could harm a healthy job, so it
+is done only after the verdict. The kill waits for it.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ def is_wanted(finding: Finding, view: View | None) -> bool:
 
 
 async def with_stacks(job: Job, attempt: LocalAttempt, view: View) -> View:
-    """Return the view with those stacks. Nothing else is taken from the new reports, since a rank may have woken."""
+    """Return the view with those stacks added. The rest of the new reports is dropped: a rank may have woken."""
     here, others = await asyncio.gather(
         roll_call.answer_roll(job, attempt, Purpose.STACKS_BY_SIGNAL),
         roll_call.call_others(job, attempt, Purpose.STACKS_BY_SIGNAL),
@@ -41,7 +41,7 @@ async def with_stacks(job: Job, attempt: LocalAttempt, view: View) -> View:
 
 
 def refined(finding: Finding, view: View, stacked: View) -> Finding:
-    """Judge again with the stacks. What was added to the judge's first finding is kept."""
+    """Return the finding as judged again with the stacks, keeping notes and advice that did not come from the judge."""
     first, second = judge(view).verdict, judge(stacked).verdict
     if first is None or second is None or first.kind is not finding.kind:
         return finding

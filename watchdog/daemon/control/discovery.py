@@ -1,4 +1,4 @@
-"""Finding a job's other nodes: through its rendezvous host, its launcher's list of hosts, and through `--peer`."""
+"""Finds a job's other nodes: through its rendezvous host, its launcher's list of hosts, and `--peer`."""
 
 import asyncio
 from collections.abc import Iterable
@@ -13,57 +13,61 @@ from watchdog.daemon.job.startup_checks import keep_comparing
 from watchdog.daemon.net.hosts import host_name, is_loopback, own_names, resolve
 from watchdog.daemon.net.mesh_transport import MeshTransport
 
-_LOOK_UP_INTERVAL_S = 10
+_LOOK_UP_INTERVAL_S = 10  # A Kubernetes service gains addresses as pods start. A name with none is tried every second.
 
 
 class Discovery:
+    """Runs one background search for each job that has more than one rank."""
+
     def __init__(self, settings: Settings, mesh: MeshTransport, problems: SetupProblems) -> None:
         self._settings, self._mesh, self._problems = settings, mesh, problems
-        self._looking: dict[JobController, tuple[asyncio.Task[None], tuple[str, ...]]] = {}
+        self._searches: dict[JobController, tuple[asyncio.Task[None], tuple[str, ...]]] = {}
 
     def introduce(self, job: JobController, hosts: Iterable[str]) -> None:
+        """Start searching for a new job's peers. `hosts` are those that its launcher lists."""
         key = job.key
         if key.world_size > 1:
-            self._name(job, [])
+            self._add_host_names(job, [])
             hosts = tuple(hosts)
-            self._looking[job] = (spawn(self._keep_looking(job, hosts)), hosts)
+            self._searches[job] = (spawn(self._search(job, hosts)), hosts)
 
     def configure(self, settings: Settings) -> None:
         before, self._settings = self._settings, settings
-        for job, (task, hosts) in list(self._looking.items()) if settings.peers != before.peers else ():
+        for job, (task, hosts) in list(self._searches.items()) if settings.peers != before.peers else ():
             task.cancel()
-            self._looking[job] = (spawn(self._keep_looking(job, hosts)), hosts)
+            self._searches[job] = (spawn(self._search(job, hosts)), hosts)
 
     def forget_all_but(self, jobs: Iterable[JobController]) -> None:
-        for job in self._looking.keys() - set(jobs):
-            self._looking.pop(job)[0].cancel()
+        for job in self._searches.keys() - set(jobs):
+            self._searches.pop(job)[0].cancel()
 
-    def _name(self, job: JobController, addresses: list[str]) -> None:
+    def _add_host_names(self, job: JobController, addresses: list[str]) -> None:
+        """Record the names by which other nodes may refer to this job's rendezvous host."""
         if host := job.key.host:
-            names = [host_name(each, job.key.network) for each in (host, *addresses[:3])]
+            names = [host_name(name, job.key.network) for name in (host, *addresses[:3])]
             job.gossip.hosts = tuple(dict.fromkeys((*names, *job.gossip.hosts)))[:6]
             job.host_names.update(names)
             if host == "localhost" or (not is_loopback(host) and any(map(is_loopback, addresses))):
                 job.host_names |= own_names(self._settings.node, self._mesh.address[0], job.key.network)
 
-    async def _keep_looking(self, job: JobController, hosts: tuple[str, ...]) -> None:
-        """Names are looked up again and again: a Kubernetes service gains addresses as pods start."""
+    async def _search(self, job: JobController, hosts: tuple[str, ...]) -> None:
+        """Keep resolving the job's hosts into gossip seeds, and keep checking why any peer is missing."""
         master = (job.key.host, 0)
         ports = self._mesh.ports or (self._mesh.address[1],)
         targets = dict.fromkeys((master, *self._settings.peers, *((host, 0) for host in hosts)))
         found: dict[Address, list[Address]] = {target: [] for target in targets}
 
         def seeds() -> list[Address]:
-            """The likeliest first."""
-            known = dict.fromkeys(each for many in found.values() for each in many if each != self._mesh.address)
-            return sorted(known, key=lambda each: ports.index(each[1]) if each[1] in ports else 0)
+            """Return the addresses found so far, with the most likely port first."""
+            known = dict.fromkeys(seed for many in found.values() for seed in many if seed != self._mesh.address)
+            return sorted(known, key=lambda seed: ports.index(seed[1]) if seed[1] in ports else 0)
 
         async def look_up(target: Address) -> list[str]:
             addresses = await resolve(target[0], job.key.uid)
             if target == master:
-                self._name(job, addresses)
+                self._add_host_names(job, addresses)
             tried = (target[1],) if target[1] else ports
-            reachable = [(each, port) for each in addresses if self._mesh.reaches(each) for port in tried]
+            reachable = [(host, port) for host in addresses if self._mesh.reaches(host) for port in tried]
             if reachable or not job.state.incomplete:
                 self._problems.clear(target[0])
             else:

@@ -1,4 +1,4 @@
-"""One job on this node: it keeps the ranks' timers, gossips, and starts endings."""
+"""The loop for one job on this node: sample the ranks, gossip, run the judge, and act on verdicts."""
 
 from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.mesh.directives import PAUSE
@@ -26,10 +26,12 @@ from watchdog.daemon.job.job_key import JobKey
 from watchdog.daemon.net.mesh_transport import MeshTransport
 from watchdog.daemon.ranks.rank import Host, Rank
 
-_LINGER_S, _CONDEMNED_LINGER_S = 10, 120  # Long enough to tell a slow starter on another node.
-_LATE_S, _OWN_STALL_S = 0.25, 0.5
-_BEATS_AT_FIRST_SIGHT = 2  # A rank registers at its first beat, so one with more has run without this daemon.
-_COMPARE_TIMEOUT_S = 3
+_LINGER_S = 10  # A job with no live rank anywhere is kept this long, so that peers can still ask about its exits.
+_CONDEMNED_LINGER_S = 120  # Longer after a verdict, which must also reach a rank that is still starting elsewhere.
+_LATE_S = 0.25  # A sample this long after the last one has missed a tick, so events may be waiting unread.
+_FROZEN_S = 0.5  # After this long a hook would look frozen, so the gap is taken out of the ranks' timers.
+_BEATS_AT_FIRST_SIGHT = 2  # A rank registers at its first beat, so one with more has trained without this daemon.
+_FETCH_MEMBERS_S = 3  # Enough for the member table of thousands of nodes. If it fails, gossip asks again.
 
 
 class JobController(Job):
@@ -49,7 +51,8 @@ class JobController(Job):
         self._sampled_at = self._alive_at = self._had_ranks_at = clock()
 
     def assign(self, rank: Rank) -> bool:
-        now = self.update()  # Deaths that came before it must be known first.
+        """Add a process to the job as its rank. Return False if another live process here has that rank."""
+        now = self.update()  # The process that had this rank may have exited, unnoticed so far.
         rank.assignment.not_seen_to_step = rank.timers.heartbeat.beats > _BEATS_AT_FIRST_SIGHT
         before = self.current
         attempt = self.state.assign(rank.assignment, now)
@@ -67,11 +70,12 @@ class JobController(Job):
         return True
 
     def _end_pause(self) -> None:
-        """A pause is for the processes that it was given for, not for the next run."""
+        """End the pause, if there is one. A pause must not carry over to the job's next run."""
         if clock() < self.state.paused_until:
             self.gossip.give(PAUSE, 0, clock())
 
     def withdraw(self, rank: Rank) -> None:
+        """Remove a process that has turned out not to be a rank of this job."""
         self.state.attempts.withdraw(rank.assignment)
         self.ranks.pop(rank.assignment, None)
 
@@ -80,18 +84,22 @@ class JobController(Job):
         return any(ending.killing for ending in self.endings.values())
 
     def is_over(self, now: float) -> bool:
+        """Return whether this node can forget the job."""
         linger_s = _CONDEMNED_LINGER_S if self.current.verdict else _LINGER_S
-        # Between attempts a node has no ranks, and staying saves it joining the mesh again.
+        # A node has no ranks between attempts. If it keeps the job, it need not join the mesh again.
         rankless_s = _CONDEMNED_LINGER_S if len(self.state.attempts.history) > 1 else 0
         deserted = not self.ranks and now - self._had_ranks_at >= rankless_s
-        return (deserted or now - self._alive_at > linger_s) and not any(each.busy for each in self.endings.values())
+        is_busy = any(ending.busy for ending in self.endings.values())
+        return (deserted or now - self._alive_at > linger_s) and not is_busy
 
     def leave(self) -> None:
+        """Resolve the job's warnings, and announce that this node leaves its mesh."""
         self.warnings.adopt(())
         self.gossip.leave(clock())
         self.send_gossip()
 
     def tick(self) -> None:
+        """Run one pass: sample, gossip, act on failures and verdicts, and start a roll call if one is due."""
         now = self._sample()
         self.gossip.tick(now)
         if self.host.hardware.fault_log.entries:
@@ -107,11 +115,12 @@ class JobController(Job):
         return now
 
     def _sample(self) -> float:
+        """Read every rank's heartbeat into its timers and into the job's state, and return the time."""
         now, state = clock(), self.state
         lost_s, self._sampled_at = now - self._sampled_at, now
         ranks = list(self.ranks.values())
         if lost_s > _LATE_S + self.slack_s:
-            self._wake(ranks, lost_s, now)
+            self._recover_from_freeze(ranks, lost_s, now)
         for rank in ranks:
             if now < state.paused_until:
                 rank.timers.resume(now)
@@ -133,21 +142,23 @@ class JobController(Job):
             self._had_ranks_at = now
         return now
 
-    def _wake(self, ranks: list[Rank], lost_s: float, now: float) -> None:
+    def _recover_from_freeze(self, ranks: list[Rank], lost_s: float, now: float) -> None:
+        """Make up for `lost_s` in which the daemon did not run, so that this time counts against no rank."""
         self.state.attempts.stood_still(now - lost_s, now)
-        if lost_s > _OWN_STALL_S + self.slack_s:
-            self.judge_loop.own_stalls += 1
+        if lost_s > _FROZEN_S + self.slack_s:
+            self.judge_loop.own_freezes += 1
             for rank in ranks:
                 rank.timers.skip(lost_s, now)
         self.catch_up()
 
     def catch_up(self) -> None:
+        """Check every rank for a crash or an exit now, without waiting for its event, and react."""
         for rank in list(self.ranks.values()):
             rank.catch_up()
         self.react()
 
     def receive(self, message: Gossip, address: Address) -> None:
-        """Raises Refused for a replay."""
+        """Handle a peer's gossip message. Raises Refused for a replay."""
         if clock() - self._sampled_at > _LATE_S + self.slack_s:
             self.update()
         try:
@@ -156,15 +167,16 @@ class JobController(Job):
             self.react()
         if (source := self.gossip.compare_with) is not None:
             self.gossip.compare_with = None
-            spawn(self._compare(source))
+            spawn(self._fetch_members(source))
 
-    async def _compare(self, source: Member) -> None:
+    async def _fetch_members(self, source: Member) -> None:
+        """Fetch the entries in which a peer's member table differs from ours."""
         request = FetchMembers(source.id, self.state.member_id, "", tuple(self.state.members.buckets))
-        cards = await self.mesh.call(source.address, request, tuple[Member, ...], _COMPARE_TIMEOUT_S)
-        self.gossip.compared(source, cards or (), clock())
+        members = await self.mesh.call(source.address, request, tuple[Member, ...], _FETCH_MEMBERS_S)
+        self.gossip.compared(source, members or (), clock())
 
     def react(self, view: View | None = None) -> None:
-        """Act on whatever has just changed."""
+        """Act on failed ranks and new verdicts. `view` is the roll call behind a verdict that was just issued here."""
         now = clock()
         if failed := [rank for rank in self.ranks.values() if rank.has_failed or not rank.alive]:
             with may_fail("read a rank that has failed"):  # A verdict from another node must still be obeyed.
@@ -177,7 +189,7 @@ class JobController(Job):
             else:
                 self.endings[attempt] = Ending(self, attempt, view)
                 self.warnings.adopt(())
-        self._rearm(now)
+        self._new_attempt_if_recovered(now)
         if self.current is not self._attempt:
             self._attempt = self.current
             self.claims = RankConflicts()
@@ -185,6 +197,10 @@ class JobController(Job):
             self.warnings.adopt(())
 
     def _handle_failures(self, failed: list[Rank], now: float) -> None:
+        """Issue the verdict for ranks that have failed or exited, or ask for an urgent roll call to explain them.
+
+        A process that was carried over from an earlier attempt fails in that attempt, and not in the current one.
+        """
         attempts, paused = self.state.attempts, now < self.state.paused_until
         for rank in failed:
             if (origin := rank.assignment.origin) is not None:
@@ -197,14 +213,14 @@ class JobController(Job):
         current = attempts.current
         if current.verdict is None:
             ours = [
-                r.report(now)
-                for r in failed
-                if current.assignments.get(r.assignment.rank) is r.assignment and not r.disturbed
+                rank.report(now)
+                for rank in failed
+                if current.assignments.get(rank.assignment.rank) is rank.assignment and not rank.disturbed
             ]
             if (cause := local.failure_verdict(ours, paused)) is not None:
                 self.gossip.issue(cause, current, now)
             else:
-                self.judge_loop.note_victims({report.rank for report in ours if needs_the_others(report)}, now)
+                self.judge_loop.add_victims({report.rank for report in ours if needs_the_others(report)}, now)
 
     def _check_gpus(self, now: float) -> None:
         """Issue a verdict for a GPU fault, against the current attempt or one whose verdict has not settled."""
@@ -220,7 +236,7 @@ class JobController(Job):
             if fault := local.gpu_verdict((rank.report(now) for rank in ranks if rank.gpus.uuids), verdict):
                 self.gossip.issue(fault, attempt, now)
 
-    def _rearm(self, now: float) -> None:
+    def _new_attempt_if_recovered(self, now: float) -> None:
         """Begin a new attempt if an observed job trains again, so that its next failure is a new incident."""
         ending = self.endings.get(self.current)
         if ending is not None and ending.observed and now - ending.began > SETTLE_S:
@@ -235,6 +251,7 @@ class JobController(Job):
             assignment.origin = None
 
     def condemn(self, finding: Finding, attempt: LocalAttempt, view: View | None = None) -> None:
+        """Issue a verdict against an attempt, send it to the peers, and start ending the attempt here."""
         wants_stacks = attempt is self.current and stack_dump.is_wanted(finding, view)
         stay = wants_stacks or nccl_report.is_wanted(finding, view, self.ranks_of(attempt))
         self.gossip.issue(finding, attempt, clock(), stay)
@@ -243,8 +260,9 @@ class JobController(Job):
         self.react(view)
 
     def release(self) -> list[Rank]:
-        """Forget the dead of attempts that are past."""
+        """Drop the exited ranks of earlier attempts, and return them for the caller to close."""
         needed = {self.current, *(attempt for attempt, ending in self.endings.items() if ending.busy)}
-        self.endings = {r: e for r, e in self.endings.items() if r in needed or r in self.state.attempts.history}
+        for attempt in self.endings.keys() - needed - set(self.state.attempts.history):
+            del self.endings[attempt]
         kept = {assignment for attempt in needed for assignment in attempt.assignments.values()}
-        return [self.ranks.pop(h) for h, rank in list(self.ranks.items()) if h not in kept and not rank.alive]
+        return [self.ranks.pop(key) for key, rank in list(self.ranks.items()) if key not in kept and not rank.alive]

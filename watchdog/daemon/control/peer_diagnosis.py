@@ -1,4 +1,4 @@
-"""Why a node that a job should hear from is not heard: a wrong key, a blocked port, or no daemon."""
+"""Finds out why one of a job's nodes cannot be reached: a wrong key, a blocked port, or no daemon."""
 
 import asyncio
 
@@ -10,50 +10,54 @@ from watchdog.daemon.base.tasks import clock
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.net.mesh_transport import COMPLAINTS, SHORTAGES, MeshTransport
 
-_FIRST_LOOK_S, _INTERVAL_S = 2, 5
-_TIMEOUT_S = 2
-_MAX_KNOCKS = 8
-_HEARD_LATELY_S = 3
+_FIRST_CHECK_S = 2  # Nodes that start together have met by then.
+_INTERVAL_S = 5  # Well within the time for which a setup problem stays shown.
+_TIMEOUT_S = 2  # A blocked port gives no answer at all. This allows for one lost SYN.
+_MAX_PROBED = 8
+_HEARD_LATELY_S = 3  # For gossip to begin with a node whose first rank has only just registered.
 
 
 async def keep_diagnosing(job: JobController, mesh: MeshTransport, problems: SetupProblems) -> None:
-    await asyncio.sleep(_FIRST_LOOK_S)
-    troubled: list[Address] = []
+    """Keep probing the job's missing nodes over TCP, and report what is wrong with each as a setup problem."""
+    await asyncio.sleep(_FIRST_CHECK_S)
+    probed_before: list[Address] = []
     while True:
         if job.state.members.refused:
             problems.note("members", f"mesh: job {job.name} has over {MAX_MEMBERS} nodes; the rest are unwatched")
-        doubtful = _doubtful(job)
-        for address in set(troubled) - set(doubtful):
+        unheard = _unheard_addresses(job)
+        for address in set(probed_before) - set(unheard):
             problems.clear(address)
-        troubled = doubtful
-        found = await asyncio.gather(*(_knock(job, mesh, address) for address in doubtful))
-        for address, text in zip(doubtful, found, strict=True):
-            if text is None or address not in _doubtful(job):
+        probed_before = unheard
+        found = await asyncio.gather(*(_diagnose(job, mesh, address) for address in unheard))
+        for address, text in zip(unheard, found, strict=True):
+            if text is None or address not in _unheard_addresses(job):
                 problems.clear(address)
             else:
                 problems.note(address, f"mesh: {address_text(address)} {text}")
-        await asyncio.sleep(_INTERVAL_S if doubtful else 1)
+        await asyncio.sleep(_INTERVAL_S if unheard else 1)
 
 
-def _doubtful(job: JobController) -> list[Address]:
+def _unheard_addresses(job: JobController) -> list[Address]:
+    """Return the addresses of members that missed a roll call, and while ranks are missing, of where they may be."""
     gossip, members = job.gossip, job.state.members
     if job.current.verdict is not None or not members.me.running:
         return []
-    unanswering = [members.by_id[each] for each in job.unanswering if each in members.by_id]
-    found = [card.address for card in unanswering if card.present]
+    unanswering = [members.by_id[member_id] for member_id in job.unanswering if member_id in members.by_id]
+    found = [member.address for member in unanswering if member.present]
     if job.state.incomplete:
-        heard = {card.address for card in members.present()}
-        away = [card.address for card in members.by_id.values() if card.ranks and not card.present]
-        seeds = [each for each in gossip.seeds if each[1] not in job.mesh.ports[1:]]  # Most are rightly closed.
+        heard = {member.address for member in members.present()}
+        away = [member.address for member in members.by_id.values() if member.ranks and not member.present]
+        seeds = [seed for seed in gossip.seeds if seed[1] not in job.mesh.ports[1:]]  # Spare ports are mostly closed.
         found += [address for address in (*away, *seeds) if address not in heard]
-    return list(dict.fromkeys(found))[:_MAX_KNOCKS]
+    return list(dict.fromkeys(found))[:_MAX_PROBED]
 
 
-async def _knock(job: JobController, mesh: MeshTransport, address: Address) -> str | None:
+async def _diagnose(job: JobController, mesh: MeshTransport, address: Address) -> str | None:
+    """Return what is wrong with the daemon at this address and how to fix it, or None if nothing is."""
     gossip, port = job.gossip, address[1]
     try:
         request = FindJob("", job.state.member_id, "", gossip.job, gossip.hosts)
-        member = await asyncio.wait_for(mesh.exchange(address, request, str), _TIMEOUT_S)
+        member_id = await asyncio.wait_for(mesh.exchange(address, request, str), _TIMEOUT_S)
     except Refused as refusal:
         return f"is refused: {COMPLAINTS.get(str(refusal), 'it is not a meshdog daemon; correct the address')}"
     except (OSError, EOFError, asyncio.TimeoutError) as error:
@@ -64,15 +68,16 @@ async def _knock(job: JobController, mesh: MeshTransport, address: Address) -> s
         if isinstance(error, ConnectionRefusedError):
             return f"refuses connections: no daemon runs there, or port {port} is blocked; start it, or open the port"
         return f"does not answer: it is down, or port {port} is blocked; open it for UDP and TCP"
-    if member is None or member == job.state.member_id or _gossips(job, address):
+    if member_id is None or member_id == job.state.member_id or _gossips(job, address):
         return None
-    await asyncio.sleep(_HEARD_LATELY_S)  # Its first rank may only just have come.
-    card = job.state.members.by_id.get(member)
-    if card is not None and card.present:
+    await asyncio.sleep(_HEARD_LATELY_S)
+    member = job.state.members.by_id.get(member_id)
+    if member is not None and member.present:
         return None
     return f"has the job and answers over TCP, but its UDP port {port} is blocked, or ours; open both"
 
 
 def _gossips(job: JobController, address: Address) -> bool:
-    links = (job.gossip.peers.get(card.id) for card in job.state.members.present() if card.address == address)
-    return any(link is not None and clock() - link.heard_at < _TIMEOUT_S / 2 for link in links)
+    """Return whether a gossip message has just come from this address."""
+    records = (job.gossip.peers.get(member.id) for member in job.state.members.present() if member.address == address)
+    return any(record is not None and clock() - record.heard_at < _TIMEOUT_S / 2 for record in records)

@@ -1,7 +1,7 @@
-"""When a job's only rank may be ended, if other processes may depend on it.
+"""Decides when a job of one rank may be ended, if other processes may depend on it.
 
-A worker's death would break its pool and lose the other trials, so it is only observed for as long as any of them goes
-on. So is the child of a rank that trains on, such as an evaluator.
+Killing a pool's worker breaks the pool and loses its other tasks, so a worker is only observed until the rest of its
+pool is idle too. The same goes for the child of a rank that is still training, such as an evaluator.
 """
 
 import contextlib
@@ -16,35 +16,37 @@ from watchdog.core.samples import Usage
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.ranks.rank import Host, Rank
 
-_READINGS_PER_STALL, _LONGEST_INTERVAL_S = 16, 5
+_READINGS_PER_STALL = 16
+_LONGEST_INTERVAL_S = 5  # Between readings of a pool, so that short tasks are seen even with a long `stall`.
 
 
 class _Pool:
-    """A quiet worker's parent, and all else that the parent has started."""
+    """A quiet worker's parent, and every other process that the parent has started."""
 
     def __init__(self, worker: Rank, host: Host, now: float) -> None:
-        self.worker, self._seated = worker, host.rank_processes
-        self._family = ProcessTree(worker.parent or worker.ancestors[0], host.processes, host.rank_processes)
+        self.worker, self._rank_processes = worker, host.rank_processes
+        self._tree = ProcessTree(worker.parent or worker.ancestors[0], host.processes, host.rank_processes)
         self._unwatched = WorkMeter()
         self._unwatched.worked_at = self.read_at = now
         self._usage: Usage | None = None
 
     def is_idle(self, others: Iterable[Rank], now: float) -> bool:
-        worker, parent = self.worker, self._family.head
+        """Return whether nothing that the worker's death could harm is doing any work."""
+        worker, parent = self.worker, self._tree.head
         elapsed_s, self.read_at = now - self.read_at, now
         if worker.hook.identity.in_pool or worker.timers.heartbeat.may_have_a_task:
             related = (rank for rank in others if parent in (rank.process, *rank.ancestors))
             unwatched_idle_s = self._measure_unwatched(elapsed_s, now)
-        else:  # Its death would cost its siblings nothing.
+        else:  # It is no pool's worker, so only its parent could be harmed.
             related, unwatched_idle_s = (rank for rank in others if rank.process == parent), math.inf
         return is_pool_idle((rank.report(now) for rank in related), unwatched_idle_s, worker.limits)
 
     def _measure_unwatched(self, elapsed_s: float, now: float) -> float:
-        """Return for how long the processes that are no ranks have been idle."""
-        family, before, self._usage = self._family, self._usage, None
+        """Return for how long the pool's processes that are not ranks have been idle."""
+        tree, before, self._usage = self._tree, self._usage, None
         with contextlib.suppress(OSError):
-            family.refresh()
-            self._usage = read_usage(each for each in (family.head, *family.descendants) if each not in self._seated)
+            tree.refresh()
+            self._usage = read_usage({tree.head, *tree.descendants} - self._rank_processes)
         if before is None or self._usage is None:
             self._unwatched.worked_at = now
         else:
@@ -53,6 +55,8 @@ class _Pool:
 
 
 class Pools:
+    """Watches the pool of every worker that has gone quiet in the middle of a task."""
+
     def __init__(self, host: Host) -> None:
         self._host = host
         self._pools: dict[JobController, _Pool] = {}
@@ -60,16 +64,18 @@ class Pools:
     def tick(self, jobs: Collection[JobController], now: float) -> None:
         quiet = {job: worker for job in jobs if (worker := _quiet_worker(job, now)) is not None}
         for job in self._pools.keys() - quiet.keys():
-            _note(job, self._pools.pop(job).worker, False, now)
+            _set_pool_idle(job, self._pools.pop(job).worker, False, now)
         for job, worker in quiet.items():
             if (pool := self._pools.get(job)) is None:
                 self._pools[job] = _Pool(worker, self._host, now)
             elif now - pool.read_at >= min(worker.limits.stall / _READINGS_PER_STALL, _LONGEST_INTERVAL_S):
-                sound = (each for each in jobs if each is not job and each.current.verdict is None)
-                _note(job, worker, pool.is_idle((r for each in sound for r in each.ranks.values()), now), now)
+                others = (other for other in jobs if other is not job and other.current.verdict is None)
+                ranks = (rank for other in others for rank in other.ranks.values())
+                _set_pool_idle(job, worker, pool.is_idle(ranks, now), now)
 
 
 def _quiet_worker(job: JobController, now: float) -> Rank | None:
+    """Return the job's only rank, if it is a worker that has gone quiet in what may be a task."""
     attempt = job.current
     for rank in job.ranks_of(attempt) if job.key.world_size == 1 else ():
         heartbeat, limits = rank.timers.heartbeat, rank.limits
@@ -80,7 +86,8 @@ def _quiet_worker(job: JobController, now: float) -> Rank | None:
     return None
 
 
-def _note(job: JobController, worker: Rank, is_idle: bool, now: float) -> None:
+def _set_pool_idle(job: JobController, worker: Rank, is_idle: bool, now: float) -> None:
+    """Record whether the worker's pool is idle. Once it is, a verdict that was only observed is given again."""
     if is_idle != (worker.pool_idle_since is not None):
         worker.pool_idle_since = now if is_idle else None
         job.update_settings()

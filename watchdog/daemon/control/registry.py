@@ -1,4 +1,4 @@
-"""Every process that has registered on this node, and which of them holds which rank of which job."""
+"""Every process whose hook has registered on this node, and which rank of which job each one is."""
 
 import errno
 import logging
@@ -33,24 +33,28 @@ from watchdog.daemon.ranks.events import RankEvents
 from watchdog.daemon.ranks.rank import Host, Rank
 
 log = logging.getLogger(__name__)
-MAX_RANKS_PER_USER = 4096  # The dead count too, until their job is forgotten.
+MAX_RANKS_PER_USER = 4096  # Exited ranks count too, until their job is forgotten.
 _NO_MEMORY = "this rank is not watched yet: its shared memory did not arrive; raise the daemon's limit on open files"
 _FAILED_READ = "no job is ended for that, and a new rank waits to be watched. Check the daemon's limits and /proc"
-_CANCELLED_FOR_S = 600  # A job that runs on for longer has taken the signal for something else.
+_CANCELLED_FOR_S = 600  # A job that still runs this long after the signal was not ended by it.
 
 
 @dataclass
 class Registration:
+    """One registered process, and the rank that it claims or has been assigned."""
+
     rank: Rank
-    identity: Identity | None = None  # As last acted on.
-    claim: tuple[JobKey, int] | None = None
-    job: JobController | None = None
-    had_beaten: bool = False  # When its claim was last worked out.
+    identity: Identity | None = None  # The one from which `claim` was worked out.
+    claim: tuple[JobKey, int] | None = None  # The job and the rank number that it claims.
+    job: JobController | None = None  # Set while it is assigned that rank.
+    had_beaten: bool = False  # Whether it had when `claim` was worked out.
     was_launcher: bool = False
     was_helper: bool = False
 
 
 class Registry:
+    """The node's registered processes and their jobs. A child inherits RANK, so several may claim one rank."""
+
     def __init__(
         self,
         settings: Settings,
@@ -65,11 +69,11 @@ class Registry:
         self.host = host = Host(settings.node, hardware, RankEvents(self._handle_event))
         self._problems = problems
         self.internal_errors = 0
-        self.failing_since: dict[JobController, float] = {}  # The jobs whose every tick has raised, since that time.
+        self.failing_since: dict[JobController, float] = {}  # When each job's ticks began to raise errors.
         self._cancelled_until = -math.inf
         self._entries: dict[Process, Registration] = {}
         self._pools = Pools(host)
-        # A sidecar is a rank's descendant if that rank adopts orphans.
+        # If a rank adopts orphans, a sidecar becomes its child, and must not be killed as one of its workers.
         host.rank_processes.update(filter(None, [processes.find(os.getpid())]))
 
     @property
@@ -77,27 +81,28 @@ class Registry:
         return any(entry.rank.alive for entry in self._entries.values())
 
     def register(self, connection: Connection, hello: Hello) -> None:
+        """Handle a hook's first message: watch its process, or tell it why not."""
         fds = connection.take_fds()
         try:
-            if problem := _problem(connection, hello) or self._crowding(connection):
+            if problem := _refusal(connection, hello) or self._too_many_ranks(connection):
                 connection.send(type="notice", text=f"this rank is not watched: {problem}")
                 connection.on_line = lambda line: None
             elif len(fds) != 3 or not all(heartbeats.is_memory_file(fd) for fd in fds[:2]):
                 connection.send(type="notice", text=_NO_MEMORY)
                 connection.close()  # The hook tries again.
             else:
-                self._changed(self._admit(connection, hello, fds))
+                self._assign_and_tick(self._admit(connection, hello, fds))
         except ProcessLookupError:
             connection.close()
         except OSError as error:
-            self._note_failed_read(error)
+            self._report_failed_read(error)
             connection.close()
         finally:
             for fd in fds:
                 os.close(fd)
 
     def _admit(self, connection: Connection, hello: Hello, fds: list[int]) -> Registration:
-        """The descriptors that the rank keeps are taken out of `fds`."""
+        """Register a new process, or reconnect a known one. The descriptors that it keeps are removed from `fds`."""
         process = _sender(connection, hello, fds[0])
         if (entry := self._entries.get(process)) is not None and entry.rank.alive and entry.rank.hook.owns(fds[0]):
             entry.rank.hook.identity = hello.identity
@@ -118,13 +123,13 @@ class Registry:
 
     def adopt(self, rank: Rank) -> JobController | None:
         """Watch a rank that an earlier run of the daemon knew, and return its job."""
-        self._changed(entry := self._add(rank))
+        self._assign_and_tick(entry := self._add(rank))
         return entry.job
 
-    def _note_failed_read(self, error: OSError) -> None:
+    def _report_failed_read(self, error: OSError) -> None:
         self._problems.note("ranks", f"cannot read a rank's process: {error.strerror}; {_FAILED_READ}")
 
-    def _crowding(self, connection: Connection) -> str | None:
+    def _too_many_ranks(self, connection: Connection) -> str | None:
         ranks = (entry.rank for entry in self._entries.values())
         others = sum(rank.uid == connection.uid and rank.process.pid != connection.pid for rank in ranks)
         return f"its user has {MAX_RANKS_PER_USER} others on this node" if others >= MAX_RANKS_PER_USER else None
@@ -133,32 +138,33 @@ class Registry:
         """Apply a rank's crash, abort, new identity or exit, and let its job react at once."""
         if (entry := self._entries.get(process)) is not None:
             entry.rank.catch_up()
-            self._changed(entry)
+            self._assign_and_tick(entry)
 
-    def _changed(self, entry: Registration) -> None:
+    def _assign_and_tick(self, entry: Registration) -> None:
         try:
-            self._place(entry)
+            self._assign(entry)
         except OSError as error:  # The next tick tries again.
-            self._note_failed_read(error)
+            self._report_failed_read(error)
         if entry.job is not None:
             self._tick_job(entry.job)
 
     def note_cancelled(self) -> None:
-        """The sidecar was signalled to end, so whatever becomes of its jobs now is nobody's fault."""
+        """Record that the sidecar has been signalled to end, so that verdicts from now on page nobody."""
         self._cancelled_until = time.monotonic() + _CANCELLED_FOR_S
         self.tick()
 
     def tick(self) -> None:
+        """Run one pass over every process and every job, and forget those that are over."""
         self.host.events.drain()
         now = time.monotonic()
         self.host.processes.expire()
         self.host.sockets.expire()
         for entry in list(self._entries.values()):
             try:
-                self._tend(entry, now)
+                self._tick_entry(entry, now)
             except OSError as error:
-                self._note_failed_read(error)
-            except Exception:  # One process must not take the others' watchdog with it.
+                self._report_failed_read(error)
+            except Exception:  # A bug with one process must not stop the others being watched.
                 self.internal_errors += 1
                 log.exception("internal error; pid %d is no longer watched", entry.rank.process.pid)
                 self._forget(entry)
@@ -178,7 +184,7 @@ class Registry:
     def _tick_job(self, job: JobController) -> None:
         try:
             job.tick()
-        except Exception:  # One job must not take the others' watchdog with it.
+        except Exception:  # A bug with one job must not stop the others being watched.
             self.internal_errors += 1
             if job not in self.failing_since:
                 log.exception("internal error in job %s", job.name)
@@ -189,56 +195,58 @@ class Registry:
                 self._problems.clear(job)
 
     def _find_parents(self, now: float) -> None:
+        """Mark the ranks that have started another job's ranks, since they may idle while those run."""
         live = [entry for entry in self._entries.values() if entry.rank.alive]
         jobs = {entry.rank.process: entry.job for entry in live if entry.job is not None}
         children = [entry for entry in live if not jobs.keys().isdisjoint(entry.rank.ancestors)]
-        found = rank_assignment.parents(jobs, ((e.rank.ancestors, e.job) for e in children if _is_awaited(e, now)))
+        awaited = ((child.rank.ancestors, child.job) for child in children if _is_awaited(child, now))
+        found = rank_assignment.parents(jobs, awaited)
         for process in jobs:
             self._entries[process].rank.timers.note_parent(process in found, now)
 
-    def _tend(self, entry: Registration, now: float) -> None:
+    def _tick_entry(self, entry: Registration, now: float) -> None:
         if entry.job is None:
             entry.rank.sample(now)
         if entry.job is None or entry.identity != entry.rank.hook.identity:
-            self._place(entry)
+            self._assign(entry)
         if entry.rank.has_lost_its_hook() or (entry.job is None and not entry.rank.alive):
             self._forget(entry)
 
     def _forget(self, entry: Registration) -> None:
-        self._unseat(entry)
+        self._unassign(entry)
         self._entries.pop(entry.rank.process, None)
         entry.rank.close()
 
-    def _unseat(self, entry: Registration) -> None:
+    def _unassign(self, entry: Registration) -> None:
         if entry.job is not None:
             entry.job.withdraw(entry.rank)
             self.host.rank_processes.discard(entry.rank.process)
             entry.job = None
 
-    def _elders(self, rank: Rank) -> list[Registration]:
-        return [self._entries[each] for each in rank.ancestors if each in self._entries]
+    def _registered_ancestors(self, rank: Rank) -> list[Registration]:
+        return [self._entries[process] for process in rank.ancestors if process in self._entries]
 
-    def _place(self, entry: Registration) -> None:
+    def _assign(self, entry: Registration) -> None:
+        """Assign a process the rank that it claims, unless a relative or another run has that rank."""
         rank = entry.rank
         has_begun_to_beat = entry.job is None and not entry.had_beaten and rank.timers.heartbeat.beats
-        if (entry.identity != rank.hook.identity or has_begun_to_beat) and not (
-            entry.job and rank.assignment.condemned
-        ):
-            self._identify(entry)
-        if entry.job is None and entry.claim is not None and self._deserves_seat(entry):
-            key, slot = entry.claim
+        is_condemned = entry.job is not None and rank.assignment.condemned
+        if (entry.identity != rank.hook.identity or has_begun_to_beat) and not is_condemned:
+            self._update_claim(entry)
+        if entry.job is None and entry.claim is not None and self._wins_claim(entry):
+            key, number = entry.claim
             job = self.jobs.get(key) or self._new_job(key, rank)
-            rank.assignment = Assignment(slot, rank.assignment.started_at)
+            rank.assignment = Assignment(number, rank.assignment.started_at)
             if job.assign(rank):
                 entry.job = job
                 self.host.rank_processes.add(rank.process)
-                for elder in self._elders(rank):
-                    if rank_assignment.is_only_a_launcher(_candidate(elder)):
-                        self._unseat(elder)
-                        elder.was_launcher = True
+                for ancestor in self._registered_ancestors(rank):
+                    if rank_assignment.is_only_a_launcher(_candidate(ancestor)):
+                        self._unassign(ancestor)
+                        ancestor.was_launcher = True
             else:
                 rank.hook.warn_once(
-                    f"not watched while another process is rank {slot} of job {job.name};"
+                    f"not watched while another process is rank {number} of job {job.name};"
                     " give each run its own MESHDOG_JOB"
                 )
 
@@ -255,47 +263,53 @@ class Registry:
         for warning in warnings:
             rank.hook.warn_once(warning)
 
-    def _identify(self, entry: Registration) -> None:
+    def _update_claim(self, entry: Registration) -> None:
+        """Work out which rank of which job a process claims, from its identity and its ancestors."""
         rank, identity = entry.rank, entry.rank.hook.identity
         self._apply_settings(rank)
-        elders = [elder for elder in self._elders(rank) if elder.rank.uid == rank.uid]
+        ancestors = [ancestor for ancestor in self._registered_ancestors(rank) if ancestor.rank.uid == rank.uid]
         if identity.world_size > MAX_WORLD_SIZE:
             rank.hook.warn_once(
                 f"this rank is not watched: its world size is over {MAX_WORLD_SIZE}; correct WORLD_SIZE"
             )
             claim = None
-        elif elders and rank_assignment.works_for(_candidate(entry), _candidate(elders[0])):
-            claim = elders[0].claim
+        elif ancestors and rank_assignment.works_for(_candidate(entry), _candidate(ancestors[0])):
+            claim = ancestors[0].claim
         else:
             claim = (job_key(identity, rank.process, rank.uid), (identity.rank or 0) % identity.world_size)
         is_alone = claim is not None and claim[0].world_size == 1
         trainers = (
-            elder.rank.process for elder in elders if elder.rank.timers.heartbeat.beats and elder.claim != claim
+            ancestor.rank.process
+            for ancestor in ancestors
+            if ancestor.rank.timers.heartbeat.beats and ancestor.claim != claim
         )
         rank.parent = next(trainers, None) if is_alone else None
         entry.identity, entry.had_beaten = identity, bool(rank.timers.heartbeat.beats)
         if claim != entry.claim:
-            self._unseat(entry)
+            self._unassign(entry)
             entry.claim = claim
-            entry.was_helper &= bool(elders) and claim == elders[0].claim
+            entry.was_helper &= bool(ancestors) and claim == ancestors[0].claim
         elif entry.job is not None:
             entry.job.update_settings()
 
-    def _deserves_seat(self, entry: Registration) -> bool:
+    def _wins_claim(self, entry: Registration) -> bool:
+        """Return whether this process, of the relatives that claim its rank, is that rank.
+
+        Unassign any that it beats.
+        """
         rivals = (other for other in self._entries.values() if other is not entry and other.claim == entry.claim)
-        has_live_ancestor = any(elder.rank.alive for elder in self._elders(entry.rank))
+        has_live_ancestor = any(ancestor.rank.alive for ancestor in self._registered_ancestors(entry.rank))
         choice = rank_assignment.choose(_candidate(entry), map(_candidate, rivals), has_live_ancestor)
         entry.was_helper |= choice.is_helper
-        for other in [each for process, each in self._entries.items() if process in choice.displaces]:
-            self._unseat(other)
+        for other in [rival for process, rival in self._entries.items() if process in choice.displaces]:
+            self._unassign(other)
         return choice.is_rank
 
     def _new_job(self, key: JobKey, rank: Rank) -> JobController:
         state = JobState(key.world_size, self.host.node, random.SystemRandom())
         name, identity = job_name(rank.hook.identity, rank.process), rank.hook.identity
-        job = JobController(
-            key, name, JobGossip(key.label, state, time.monotonic()), self.host, self._mesh, self._recorder
-        )
+        gossip = JobGossip(key.label, state, time.monotonic())
+        job = JobController(key, name, gossip, self.host, self._mesh, self._recorder)
         job.limits, job.scheduler_job = rank.limits, printable(identity.scheduler_job or identity.scheduler, 200)
         self._discovery.introduce(job, identity.peers)
         self.jobs[key] = job
@@ -304,6 +318,7 @@ class Registry:
 
 
 def _is_awaited(child: Registration, now: float) -> bool:
+    """Return whether this child gives the ranks that started it a reason to be idle."""
     rank = child.rank
     is_alone = child.claim is not None and child.claim[0].world_size == 1
     may_be_a_trial = is_alone and not rank.timers.heartbeat.phase_changes
@@ -325,7 +340,8 @@ def _candidate(entry: Registration) -> Candidate:
     )
 
 
-def _problem(connection: Connection, hello: Hello) -> str | None:
+def _refusal(connection: Connection, hello: Hello) -> str | None:
+    """Return why this daemon cannot watch the process, if it cannot."""
     if hello.protocol != PROTOCOL:
         return f"its hook speaks protocol {hello.protocol} and the daemon {PROTOCOL}; install one version of meshdog"
     if os.geteuid() not in (0, connection.uid):
@@ -336,14 +352,14 @@ def _problem(connection: Connection, hello: Hello) -> str | None:
 
 
 def _sender(connection: Connection, hello: Hello, memory_fd: int) -> Process:
-    """Return the process that said hello. Raises ProcessLookupError if the one with its pid has no such hook."""
+    """Return the process that sent `hello`. Raises ProcessLookupError if its pid no longer has that hook."""
     process = processes.find(connection.pid)
     if process is None:
         if Process(connection.pid, 0).is_hidden():
             raise PermissionError(errno.EACCES, f"/proc hides pid {connection.pid}")
-        return Process(connection.pid, -1)  # It has gone already. This stands for it and matches no process.
+        return Process(connection.pid, -1)  # It has exited already. A start time of -1 matches no live process.
     holds = process.belongs_to(connection.uid) and process.holds(hello.memory_fd, os.fstat(memory_fd)) is not False
-    # One that is exiting has neither descriptors nor arguments.
+    # A process that is exiting has neither descriptors nor arguments, and is accepted.
     if not holds and any(process.arguments()):
         raise ProcessLookupError("it has closed the hook's files or become another program, or its pid is reused")
     return process

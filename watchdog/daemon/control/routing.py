@@ -1,4 +1,4 @@
-"""Which of this node's jobs a message from the mesh is for."""
+"""Finds which of this node's jobs a message from the mesh is for."""
 
 from collections.abc import Collection
 
@@ -9,7 +9,7 @@ from watchdog.daemon.job import startup_checks
 
 
 def deliver(jobs: Collection[JobController], message: Gossip, address: Address) -> None:
-    """Raises Refused for a message that no job takes."""
+    """Pass a gossip message to its job. Raises Refused if there is none."""
     job = _by_id(jobs, message.to) or _by_name(jobs, message.job, message.hosts)
     if job is None:
         raise Refused("stale" if message.to else "no_job")
@@ -17,22 +17,20 @@ def deliver(jobs: Collection[JobController], message: Gossip, address: Address) 
 
 
 async def answer(jobs: Collection[JobController], request: Request) -> object:
+    """Return the answer to a peer's request, or None if its job is not here."""
     if isinstance(request, FindJob):
         job = _by_name(jobs, request.job, request.hosts)
         return job.state.member_id if job is not None else None
     if isinstance(request, CompareRanks):
-        label_without_size = [
-            job
-            for job in jobs
-            if job.key.label_without_size == request.label_without_size and _has_host(job, request.hosts)
-        ]
-        return [conflict for job in label_without_size for conflict in startup_checks.compare(job, request.claims)]
+        alike = [job for job in jobs if job.key.label_without_size == request.label_without_size]
+        alike = [job for job in alike if _has_host(job, request.hosts)]
+        return [conflict for job in alike for conflict in startup_checks.compare(job, request.claims)]
     job = _by_id(jobs, request.to)
     return await peer_requests.answer(job, request) if job is not None else None
 
 
-def _by_id(jobs: Collection[JobController], member: str) -> JobController | None:
-    return next((job for job in jobs if job.state.member_id == member), None)
+def _by_id(jobs: Collection[JobController], member_id: str) -> JobController | None:
+    return next((job for job in jobs if job.state.member_id == member_id), None)
 
 
 def _by_name(jobs: Collection[JobController], label: str, hosts: tuple[str, ...]) -> JobController | None:
@@ -40,4 +38,5 @@ def _by_name(jobs: Collection[JobController], label: str, hosts: tuple[str, ...]
 
 
 def _has_host(job: JobController, hosts: tuple[str, ...]) -> bool:
+    """Return whether the sender's names for its rendezvous host match this job's."""
     return bool(job.host_names.intersection(hosts)) or not (job.host_names or hosts)

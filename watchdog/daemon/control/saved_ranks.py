@@ -26,11 +26,13 @@ from watchdog.daemon.ranks.rank import Rank
 
 log = logging.getLogger(__name__)
 FORMAT = 1
-_INTERVAL_S = 0.5
-_LONGEST_UNSAVED_S = 5  # A shorter quiet is an ordinary step.
+_INTERVAL_S = 0.5  # Between saves. A crash of the daemon loses no more of the timers than this.
+_LONGEST_UNSAVED_S = 5  # Timers are saved only after this much quiet, so ordinary steps cause no writes.
 
 
 class SavedRank(Struct, frozen=True):
+    """What a new daemon needs to watch a running rank again without the hook's help."""
+
     process: Process
     uid: int
     hello: Hello
@@ -39,12 +41,16 @@ class SavedRank(Struct, frozen=True):
 
 
 class SavedRanks(Struct, frozen=True):
+    """The file's contents. `machine` identifies the boot in which its times and pids are valid."""
+
     format: int
     machine: str
     ranks: tuple[SavedRank, ...]
 
 
 class RankSaver:
+    """Writes the file while the daemon runs, and reads it when the daemon starts."""
+
     def __init__(self, socket_path: str, registry: Registry) -> None:
         self._path, self._registry = f"{socket_path}.ranks", registry
         self._written: tuple[SavedRank, ...] | None = None
@@ -101,7 +107,7 @@ class RankSaver:
             if rank.alive
         )
         if ranks != self._written:
-            with contextlib.suppress(OSError):  # The next turn tries again.
+            with contextlib.suppress(OSError):  # The next save tries again.
                 data = msgspec.msgpack.encode(SavedRanks(FORMAT, machine(), ranks))
                 await in_thread(lambda: write_whole(self._path, data, sync=False) if ranks else self._remove())
                 self._written = ranks

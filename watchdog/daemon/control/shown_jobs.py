@@ -1,4 +1,4 @@
-"""Which jobs a scrape and the overview show. A sweep can leave a thousand ended ones, and each takes time to show."""
+"""Chooses the jobs that metrics and the overview show. A sweep can leave a thousand ended jobs, too many to list."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ MAX_ENDED_PER_USER = 32
 
 
 def has_ended(job: JobController) -> bool:
-    """Return whether nothing of it runs here, and it has a verdict or runs nowhere else either."""
+    """Return whether the job has no live rank here, and either has a verdict or has no live rank anywhere."""
     current = job.current
     return not current.living() and (current in job.endings or not job.state.others_alive)
 

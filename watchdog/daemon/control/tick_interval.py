@@ -1,4 +1,4 @@
-"""How often the daemon looks at its jobs. Waking up is most of what a healthy job costs it."""
+"""Chooses the time between ticks. Waking up is most of the CPU that a healthy job costs the daemon."""
 
 from collections.abc import Collection
 
@@ -6,14 +6,14 @@ from watchdog.core.mesh.failure_detector import PROBE_INTERVAL_S
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.ranks.rank import Rank
 
-TICK_S = 0.1
-_CALM_TICK_S = PROBE_INTERVAL_S
-_PATIENT_S = 5  # Beside a shorter timeout, a slow tick would count.
-_MOVED_WITHIN_S = 1.5 * _CALM_TICK_S
+TICK_S = 0.1  # The hook updates its shared memory at this rate, so a faster tick would learn nothing more.
+_CALM_TICK_S = PROBE_INTERVAL_S  # The slowest tick that still sends the failure detector's probes on time.
+_PATIENT_S = 5  # With a timeout shorter than this, a slow tick would noticeably delay the verdict.
+_MOVED_WITHIN_S = 1.5 * _CALM_TICK_S  # A rank that makes progress has done so since the last slow tick.
 
 
 def _is_calm(job: JobController, now: float) -> bool:
-    """Every rank here moves, every node answers, and nothing could end the job soon."""
+    """Return whether every rank here makes progress, every node answers, and no timeout is short."""
     gossip = job.gossip
     if job.current.verdict or job.state.incomplete or gossip.detector.is_uneasy or job.shortest_s() < _PATIENT_S:
         return False
@@ -26,7 +26,7 @@ def _trains(rank: Rank, now: float) -> bool:
 
 
 def next_tick_s(jobs: Collection[JobController], now: float) -> float:
-    """The jobs are told, so that they do not take a slow tick for a stall of the daemon."""
+    """Return the time until the next tick. Each job is told, so that it does not take a slow tick for a freeze."""
     rest_s = _CALM_TICK_S if jobs and all(_is_calm(job, now) for job in jobs) else TICK_S
     for job in jobs:
         job.slack_s = rest_s - TICK_S

@@ -1,4 +1,4 @@
-"""Learning from the kernel that a process has gone, and with which status."""
+"""Finds out from the kernel that a process has exited, and with which status."""
 
 import asyncio
 import os
@@ -11,7 +11,7 @@ OpenPidfd = Callable[[], int | None]
 
 
 class ExitWatch:
-    """A failed read is never taken for an exit: it raises OSError."""
+    """Watches one process for its exit. A failed read raises OSError, and is never taken for an exit."""
 
     def __init__(self, process: Process, on_exit: Callable[[], None], open_pidfd: OpenPidfd | None = None) -> None:
         """`on_exit` is called once, where the kernel has pidfds. Elsewhere the caller must poll `has_gone`.
@@ -22,11 +22,11 @@ class ExitWatch:
         self._pidfd = process.open()
         if self._pidfd is None and open_pidfd is not None and can_ask_for_statuses():
             self._pidfd = open_pidfd()
-        self.will_tell = self._pidfd is not None
+        self.is_listening = self._pidfd is not None
         if self._pidfd is not None:
-            asyncio.get_running_loop().add_reader(self._pidfd, self._tell)
+            asyncio.get_running_loop().add_reader(self._pidfd, self._exited)
 
-    def _tell(self) -> None:
+    def _exited(self) -> None:
         self._stop_listening()
         self._on_exit()
 
@@ -41,9 +41,9 @@ class ExitWatch:
         return self._process.exit_status(self._pidfd)
 
     def _stop_listening(self) -> None:
-        if self.will_tell and self._pidfd is not None:
+        if self.is_listening and self._pidfd is not None:
             asyncio.get_running_loop().remove_reader(self._pidfd)
-        self.will_tell = False
+        self.is_listening = False
 
     def close(self) -> None:
         self._stop_listening()

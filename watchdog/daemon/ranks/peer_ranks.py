@@ -1,4 +1,4 @@
-"""What this node's kernel shows of the ranks of another daemon: their pids, and their connections to the ranks here."""
+"""What this node's kernel shows of another daemon's ranks: their pids, and their connections to the ranks here."""
 
 import hashlib
 import os
@@ -21,6 +21,8 @@ _LAST_ACK_MS = struct.Struct("56xI")
 
 
 class RankConnection(NamedTuple):
+    """A TCP connection between a rank on this node and `host`."""
+
     host: str
     closed_s: float | None  # Since the other end closed it. None while it is open.
 
@@ -55,9 +57,8 @@ def connections(ranks: Iterable[Rank]) -> list[RankConnection]:
         family, state, address, inode = _DIAG_MESSAGE.unpack_from(message)
         if inode in inodes:
             host = socket.inet_ntop(family, address[:4] if family == socket.AF_INET else address)
-            found.append(
-                RankConnection(host.removeprefix("::ffff:"), _silent_s(message) if state == _CLOSE_WAIT else None)
-            )
+            closed_s = _silent_s(message) if state == _CLOSE_WAIT else None
+            found.append(RankConnection(host.removeprefix("::ffff:"), closed_s))
     return found
 
 

@@ -93,7 +93,7 @@ class Rank:
     @property
     def tells_its_exit(self) -> bool:
         """Return whether it is alive and has a pidfd, so that its exit needs no polling."""
-        return self._exit_watch.will_tell
+        return self._exit_watch.is_listening
 
     def has_lost_its_hook(self) -> bool:
         """Return whether the process has become another program, by exec."""
@@ -132,7 +132,7 @@ class Rank:
             if now - self._exited_at > _STDERR_KEPT_S:
                 self.hook.close_stderr()
             return
-        if not self._exit_watch.will_tell:
+        if not self._exit_watch.is_listening:
             self.catch_up()
         try:
             if self.alive:

@@ -1,4 +1,4 @@
-"""The lines that a person reads on the job's own stderr."""
+"""Writes verdicts and warnings to the job's own stderr, without ever blocking the daemon."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from watchdog.core.verdicts import Finding
 from watchdog.daemon.base.tasks import in_thread, may_fail, spawn, until
 from watchdog.daemon.ranks.rank import Rank
 
-_WRITE_TIMEOUT_S = 0.1
+_WRITE_TIMEOUT_S = 0.1  # A write that takes longer is blocked, and the kill must not wait for it.
 _MAX_WRITES_PER_USER = 256
 _MAX_BACKLOG_BYTES = 16384
 _WRITING = "write to a job's stderr"
@@ -18,13 +18,14 @@ _backlogs: dict[tuple[int, str], bytes] = {}  # By uid and file, for each stderr
 
 
 def compose(opening: str, finding: Finding, incident: str) -> str:
+    """Return the lines that announce a finding, with any control characters in users' text escaped."""
     lines = [*finding.notes, finding.advice, f"Details: meshdog explain {incident}"]
     body = "".join(f"  {printable(line)}\n" for line in lines if line)
     return f"meshdog: {printable(f'{opening}: {finding.summary}').rstrip('.')}.\n{body}"
 
 
 async def tell(ranks: Iterable[Rank], text: str) -> None:
-    """Once for each distinct stderr, after what it is still being told. One that blocks is not waited for."""
+    """Write the text once to each distinct stderr of these ranks, after any earlier text that is still waiting."""
     targets: dict[tuple[int, str], int] = {}
     for rank in ranks:
         if rank.hook.stderr_fd is not None:
@@ -60,7 +61,7 @@ async def _drain(target: tuple[int, str], fd: int) -> None:
 def _write(fd: int, target: str, data: bytes) -> None:
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
         stack.callback(os.close, fd)
-        # The hook hands over a pipe as a mere path. Only a nameless one is opened, never a named file.
+        # The hook passes a pipe as an O_PATH descriptor, which must be reopened. Never reopen a named file.
         if target.startswith("pipe:"):
             with contextlib.suppress(PermissionError):
                 fd = os.open(f"/proc/self/fd/{fd}", os.O_WRONLY | os.O_NONBLOCK)

@@ -1,4 +1,4 @@
-"""Measuring what a quiet rank and its descendants use, and feeding that to the rank's timers."""
+"""Measures what a quiet rank and its descendants use, and passes that to the rank's timers."""
 
 import math
 
@@ -15,29 +15,33 @@ from watchdog.core.progress.service_waits import awaits_a_reply
 from watchdog.core.samples import ProcessState
 from watchdog.daemon.ranks.rank_gpus import RankGpus
 
-_MAX_SKIPPED = 3
+_MAX_SKIPPED = 3  # Samples in a row that are skipped while the hook is busy, since its CPU time would count as work.
 _THREADS_UNREAD = ThreadStates(waits_for_io=False, runnable=set(), hook_is_runnable=False)
 
 
 class UsageSampler:
-    """Every method that reads raises OSError if the kernel cannot be asked just now."""
+    """Reads one rank's CPU, I/O, socket and GPU use. A read that fails raises OSError."""
 
-    def __init__(self, family: ProcessTree, timers: RankTimers, tenancy: RankGpus, traffic: Traffic) -> None:
+    def __init__(self, tree: ProcessTree, timers: RankTimers, gpus: RankGpus, traffic: Traffic) -> None:
         self.state: ProcessState | None = None
-        self._family, self._timers, self._gpus, self._traffic = family, timers, tenancy, traffic
+        self._tree, self._timers, self._gpus, self._traffic = tree, timers, gpus, traffic
         self._tried_at = self._measured_at = -math.inf  # A try that is skipped or fails measures nothing.
         self._skipped = 0
         self._spin, self._runnable, self._kernel_io_s = SpinMeter(), RunnableMeter(), 0.0
 
     def is_due(self, limits: Limits, now: float) -> bool:
-        """Return whether to measure now. Skip the gap in every step, but leave time for the two readings of a rate."""
+        """Return whether to measure now.
+
+        Skip the short gap that every step has, but start early enough for two samples before the first roll call,
+        because a rate needs two.
+        """
         interval_s = min(max(min(limits.stall, limits.deadlock) / 8, 0.09), 0.5)
         usual_s = min(1.5 * self._timers.gap_s, min(limits.shortest_s, 5) / 4 - interval_s - 0.1)
         return now - self._timers.progress_at >= usual_s and now - self._tried_at >= interval_s
 
     def read_state(self, now: float) -> None:
         """Read whether the rank is stopped, which holds its timers."""
-        head = self._family.head
+        head = self._tree.head
         if (state := head.state()) is None:
             if head.is_hidden():
                 raise PermissionError(f"/proc hides pid {head.pid}")
@@ -47,15 +51,16 @@ class UsageSampler:
         self._timers.hold(state is not None and state.state in ("stopped", "frozen", "traced"), now)
 
     def measure(self, limits: Limits, store_port: int | None, now: float) -> None:
-        timers, head = self._timers, self._family.head
+        """Take one sample, less the hook's own CPU time and NCCL's spinning. `store_port` is that of torch's store."""
+        timers, head = self._timers, self._tree.head
         self._tried_at = now
         self.read_state(now)
         heartbeat, quiet_s = timers.heartbeat, now - timers.progress_at
         self._skipped = self._skipped + 1 if heartbeat.hook_busy else 0
         if 0 < self._skipped <= _MAX_SKIPPED:
             return
-        self._family.refresh()
-        usage = read_usage(tree := [head, *self._family.descendants])
+        self._tree.refresh()
+        usage = read_usage(tree := [head, *self._tree.descendants])
         # Reading every thread is slow, so it waits until the rank has long been quiet.
         threads = read_thread_states(tree) if quiet_s > limits.stall / 8 and not timers.held else _THREADS_UNREAD
         carried, connections = self._traffic.read(head, tree, store_port)
