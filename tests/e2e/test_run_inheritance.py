@@ -69,8 +69,8 @@ def test_a_pipe_ends_when_the_command_closes_it(folder):
 @pytest.mark.parametrize("closed", ["<&-", "2>&-"])
 def test_a_trainer_with_a_closed_stream_starts_a_sidecar_that_holds_its_lock(folder, closed):
     script = """
-        import fcntl, os, watchdog.hook.starter
-        watchdog.hook.starter.ensure_sidecar()
+        import fcntl, os, watchdog.hook.start_sidecar
+        watchdog.hook.start_sidecar.ensure_sidecar()
         try:
             fcntl.flock(open(os.environ["MESHDOG_SOCKET"] + ".start"), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -13,7 +13,7 @@ import msgspec
 
 from watchdog.core.samples import Call, RankReport, Snapshot
 from watchdog.core.view import View
-from watchdog.hook.entries import Ring, Status
+from watchdog.hook.collectives.recorder_entries import Ring, Status
 
 # How the one rank that pauses spends its pause.
 PAUSES = {

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from watchdog.hook import recorder_settings
-from watchdog.hook.entries import Ring, Status
+from watchdog.hook.collectives import recorder_settings
+from watchdog.hook.collectives.recorder_entries import Ring, Status
 
 NEW, OLD = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
 

@@ -11,8 +11,8 @@ import pytest
 from harness.processes import wait_for
 
 from watchdog.core.samples import Call
-from watchdog.hook import call_kinds, frames
-from watchdog.hook.training_thread import TrainingThread
+from watchdog.hook.introspection import call_kinds, frames
+from watchdog.hook.introspection.training_thread import TrainingThread
 
 
 class Handle:

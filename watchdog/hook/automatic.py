@@ -12,7 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from watchdog.common import shm_layout, sockets
-from watchdog.hook import calls, recorder_settings
+from watchdog.hook import calls
+from watchdog.hook.collectives import recorder_settings
 
 _COLLECTIVES_OF_START_UP = 10
 _ALONE = (0, 1)

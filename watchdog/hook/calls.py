@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, NoReturn, TypeVar, overload
 
-    from watchdog.hook.link import Link
+    from watchdog.hook.client import Link
 
     F = TypeVar("F", bound=Callable[..., Any])
 
@@ -89,7 +89,7 @@ def init(job: str | None = None, rank: int | None = None, world_size: int | None
     _become_a_rank()
     _start({"job": job, "rank": rank, "world_size": world_size}, daemon)
     if _link is not None:
-        from watchdog.hook import recorder_settings
+        from watchdog.hook.collectives import recorder_settings
 
         _link.announced = True
         recorder_settings.turn_on_here()
@@ -190,7 +190,7 @@ def _start(given: dict[str, Any] | None = None, daemon: bool = False) -> None:
     if _cells is not None or not _starting.acquire(blocking=False):
         return
     try:
-        from watchdog.hook.link import start_link
+        from watchdog.hook.client import start_link
 
         _link = start_link(given or {}, daemon, _ask_who_beats)
         if _link is not None and not _handles_forks:

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from watchdog.common import sockets
-from watchdog.hook.descriptors import Descriptor
-from watchdog.hook.unpatched import libc
+from watchdog.hook.isolation.descriptors import Descriptor
+from watchdog.hook.isolation.unpatched import libc
 
 _SEND_TIMEOUT_S = 0.5
 _NETLINK_SOCK_DIAG = 4

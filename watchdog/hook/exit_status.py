@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from watchdog.common import shm_layout
-from watchdog.hook.unpatched import libc, posix
+from watchdog.hook.isolation.unpatched import libc, posix
 
 _REMEMBERS_SINCE = (6, 15)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from watchdog.common import gpu_devices, launcher_env
 from watchdog.common.stderr import say_once
-from watchdog.hook.groups import distributed
+from watchdog.hook.collectives.groups import distributed
 
 MAX_WORLD_SIZE = 2**20
 _NOT_FOR_THE_DAEMON = ("MESHDOG_JOB", "MESHDOG_SOCKET", "MESHDOG_DISABLE", "MESHDOG_KEY")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from watchdog.common import shm_layout
 from watchdog.common.durations import parse_duration
 from watchdog.common.stderr import say_once
-from watchdog.hook.unpatched import thread
+from watchdog.hook.isolation.unpatched import thread
 
 
 class _Open(NamedTuple):

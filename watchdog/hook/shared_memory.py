@@ -9,8 +9,8 @@ import faulthandler
 import fcntl
 
 from watchdog.common import shm_layout
-from watchdog.hook.descriptors import Descriptor
-from watchdog.hook.unpatched import last_error, libc, posix
+from watchdog.hook.isolation.descriptors import Descriptor
+from watchdog.hook.isolation.unpatched import last_error, libc, posix
 
 _ADD_SEALS, _SEAL_SHRINK, _SEAL_GROW = 1033, 2, 4
 _CLOEXEC, _ALLOW_SEALING = 1, 2

@@ -15,8 +15,8 @@ from typing import Any
 
 from watchdog.common import sockets
 from watchdog.common.stderr import say
-from watchdog.hook import recorder_settings
-from watchdog.hook.starter import import_path
+from watchdog.hook.collectives import recorder_settings
+from watchdog.hook.start_sidecar import import_path
 from watchdog.sidecar import inheritance
 from watchdog.sidecar.signals import ENDING, PASSED_ON, SignalProbe
 

@@ -5,14 +5,14 @@ import os
 import traceback
 from typing import Any
 
-from watchdog import common
-from watchdog.hook import frames
-from watchdog.hook.call_kinds import C10D
+from watchdog import common, hook
+from watchdog.hook.introspection import frames
+from watchdog.hook.introspection.call_kinds import C10D
 
 MAX_FRAMES = 64
 _MAX_MESSAGE = 4000
 _POINT_TO_POINT = ("send", "recv", "isend", "irecv", "send_object_list", "recv_object_list")
-_OUR_FOLDERS = (os.path.dirname(__file__), os.path.dirname(common.__file__))
+_OUR_FOLDERS = (os.path.dirname(hook.__file__), os.path.dirname(common.__file__))
 _COLLECTIVE_ERRORS = ("DistBackendError", "DistNetworkError", "DistStoreError")
 _COLLECTIVE_WORDS = ("gloo/transport", "NCCL error", "NCCL communicator", "NCCL Last Error", "monitoredBarrier")
 

@@ -7,9 +7,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from watchdog.hook import call_kinds, frames, pools
-from watchdog.hook.frames import Frame
-from watchdog.hook.unpatched import posix, thread, time
+from watchdog.hook.introspection import call_kinds, frames, pools
+from watchdog.hook.introspection.frames import Frame
+from watchdog.hook.isolation.unpatched import posix, thread, time
 
 _SEMAPHORE_BYTES = 64
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from types import CodeType
 
 from watchdog.common import shm_layout
-from watchdog.hook.frames import Frame, outwards
+from watchdog.hook.introspection.frames import Frame, outwards
 
 # The function that takes tasks, and the ends of the paths of its file.
 _PROCESS_POOLS = {

@@ -10,10 +10,10 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from watchdog.common import shm_layout
-from watchdog.hook import frames
-from watchdog.hook.frames import outwards
-from watchdog.hook.prompts import is_interactive_interpreter
-from watchdog.hook.unpatched import posix
+from watchdog.hook.introspection import frames
+from watchdog.hook.introspection.frames import outwards
+from watchdog.hook.introspection.prompts import is_interactive_interpreter
+from watchdog.hook.isolation.unpatched import posix
 
 _INTERRUPTED = 130
 

@@ -8,7 +8,7 @@ import contextlib
 import fcntl
 import resource
 
-from watchdog.hook.unpatched import posix
+from watchdog.hook.isolation.unpatched import posix
 
 _HIGHEST, _ROOM = 1024, 16
 _DUPFD_CLOEXEC = 1030

@@ -9,8 +9,8 @@ import re
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from watchdog.hook.groups import GLOO, LEGACY_NCCL, is_on_gpu
-from watchdog.hook.stacks import Frame, clean
+from watchdog.hook.collectives.groups import GLOO, LEGACY_NCCL, is_on_gpu
+from watchdog.hook.introspection.stacks import Frame, clean
 
 Entry = dict[str, Any]
 _KEPT = 8

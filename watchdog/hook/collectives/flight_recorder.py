@@ -7,9 +7,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from watchdog.hook.entries import Entry, Status, statuses
-from watchdog.hook.groups import GLOO, LEGACY_NCCL
-from watchdog.hook.unpatched import thread
+from watchdog.hook.collectives.groups import GLOO, LEGACY_NCCL
+from watchdog.hook.collectives.recorder_entries import Entry, Status, statuses
+from watchdog.hook.isolation.unpatched import thread
 
 _STATUS_KEY = b'"pg_status":'
 

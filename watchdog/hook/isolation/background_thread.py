@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from watchdog.hook.unpatched import libc, posix, thread, time
+from watchdog.hook.isolation.unpatched import libc, posix, thread, time
 
 _START_S = 30
 _SIG_BLOCK, _SIGSET_BYTES = 0, 128

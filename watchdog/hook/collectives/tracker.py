@@ -5,13 +5,14 @@ import math
 from typing import Any
 
 from watchdog.common.stderr import say_once
-from watchdog.hook import call_kinds, groups, recorders
-from watchdog.hook.entries import Entry, Ring, Status
-from watchdog.hook.groups import GLOO, LEGACY_NCCL, distributed, is_on_gpu
-from watchdog.hook.recorder_settings import why_unreadable
-from watchdog.hook.stacks import Frame
-from watchdog.hook.training_thread import TrainingThread
-from watchdog.hook.unpatched import time
+from watchdog.hook.collectives import flight_recorder, groups
+from watchdog.hook.collectives.groups import GLOO, LEGACY_NCCL, distributed, is_on_gpu
+from watchdog.hook.collectives.recorder_entries import Entry, Ring, Status
+from watchdog.hook.collectives.recorder_settings import why_unreadable
+from watchdog.hook.introspection import call_kinds
+from watchdog.hook.introspection.stacks import Frame
+from watchdog.hook.introspection.training_thread import TrainingThread
+from watchdog.hook.isolation.unpatched import time
 
 _REST_PER_POLL = 200  # A large job's status takes milliseconds to dump, so polls are spaced by what they cost.
 _LONGEST_REST_S = 1.0
@@ -47,7 +48,7 @@ class Collectives:
         try:
             self._find_backends()
             began_s = time.thread_time()
-            status = {name: recorders.read_status(name) for name, believed in self._backends.items() if believed}
+            status = {name: flight_recorder.read_status(name) for name, believed in self._backends.items() if believed}
             status = {name: counters for name, counters in status.items() if counters}
             unrecorded = self._count_unrecorded(status)
         except Exception:
@@ -103,7 +104,7 @@ class Collectives:
             world, backends = next(groups.backends())
             if any(map(is_on_gpu, backends)):
                 return True
-            ring = recorders.read_entries(GLOO, with_sites=False)
+            ring = flight_recorder.read_entries(GLOO, with_sites=False)
             own = [entry for entry in ring if entry["process_group"][0] == world.group_name]
             return bool(own) and issued <= own[-1]["collective_seq_id"]
         except Exception:
@@ -145,7 +146,7 @@ class Collectives:
             if name == LEGACY_NCCL and not is_safe:
                 return []
         if has_failed or name not in self._dumps or (is_on_gpu(name) and self._dumps[name][0] < thread.ran_at):
-            self._dumps[name] = time.monotonic(), recorders.read_entries(name, with_sites=pending or has_failed)
+            self._dumps[name] = time.monotonic(), flight_recorder.read_entries(name, with_sites=pending or has_failed)
         return self._dumps[name][1]
 
 

@@ -6,14 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 from watchdog.common import shm_layout
-from watchdog.hook import call_kinds, frames, groups, pools, stacks
-from watchdog.hook.collectives import Collectives
-from watchdog.hook.frames import Frame
-from watchdog.hook.groups import distributed
+from watchdog.hook.collectives import groups
+from watchdog.hook.collectives.groups import distributed
+from watchdog.hook.collectives.tracker import Collectives
 from watchdog.hook.identity import Identity
-from watchdog.hook.prompts import prompt_of
-from watchdog.hook.training_thread import PythonCpu, TrainingThread
-from watchdog.hook.unpatched import thread
+from watchdog.hook.introspection import call_kinds, frames, pools, stacks
+from watchdog.hook.introspection.frames import Frame
+from watchdog.hook.introspection.prompts import prompt_of
+from watchdog.hook.introspection.training_thread import PythonCpu, TrainingThread
+from watchdog.hook.isolation.unpatched import thread
 
 _MARKS = 16
 _BEATS_BEFORE_MARKS = 3

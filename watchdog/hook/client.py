@@ -8,15 +8,16 @@ from typing import Any
 
 from watchdog.common import shm_layout, sockets, termination_message
 from watchdog.common.stderr import flush_streams, handle_for_daemon, say_once
-from watchdog.hook import background, stacks
 from watchdog.hook.connection import Connection
+from watchdog.hook.exit_handlers import Exits
 from watchdog.hook.exit_status import ExitStatus, kernel_forgets
-from watchdog.hook.exits import Exits
 from watchdog.hook.identity import Identity
+from watchdog.hook.introspection import stacks
+from watchdog.hook.isolation import background_thread
+from watchdog.hook.isolation.unpatched import thread, time
 from watchdog.hook.phases import Phases
-from watchdog.hook.probe import Probe
+from watchdog.hook.sampler import Probe
 from watchdog.hook.shared_memory import SharedMemory
-from watchdog.hook.unpatched import thread, time
 
 TICK_S = 0.1
 _TICKS_PER_ERRAND = 3  # Reconnecting, and looking for a changed identity.
@@ -44,7 +45,7 @@ def start_link(given: dict[str, Any], daemon: bool, ask_who_beats: Callable[[], 
 
 
 def _ensure_sidecar() -> None:
-    from watchdog.hook.starter import ensure_sidecar
+    from watchdog.hook.start_sidecar import ensure_sidecar
 
     ensure_sidecar()
 
@@ -72,7 +73,7 @@ class Link:
         self._no_verdict = thread.allocate_lock()
         self._no_verdict.acquire()
         with self._sending:
-            background.start(self._run)
+            background_thread.start(self._run)
             memory.take_a_signal()
             termination_message.withdraw_earlier()
             self._exits.install()
@@ -83,12 +84,12 @@ class Link:
             with contextlib.suppress(Exception):
                 self._found_daemon = self._connect()
 
-    hide_from_fork = staticmethod(background.hide_from_fork)
+    hide_from_fork = staticmethod(background_thread.hide_from_fork)
 
     def abandon(self) -> None:
         """In a forked child. The shared memory stays open: by it the daemon knows an orphan's rank."""
         self._connection.close()
-        background.restore_warnings(at_once=True)
+        background_thread.restore_warnings(at_once=True)
 
     def move_to_sidecar(self) -> None:
         """Unless a daemon already watches this rank."""
@@ -193,7 +194,7 @@ class Link:
     def _tick(self) -> None:
         self._mention_absence()
         self._ask_who_beats()
-        background.restore_warnings()
+        background_thread.restore_warnings()
         with self.probe.looking:
             crash = None if self.probe.exiting else self._look_for_a_crash()
             self.probe.tick(has_crashed=self._crashed_before or self._exits.has_failed)

@@ -9,9 +9,9 @@ from itertools import pairwise
 from types import CodeType
 
 from watchdog.common import shm_layout
-from watchdog.hook import frames
-from watchdog.hook.frames import Frame, outwards
-from watchdog.hook.unpatched import posix
+from watchdog.hook.introspection import frames
+from watchdog.hook.introspection.frames import Frame, outwards
+from watchdog.hook.isolation.unpatched import posix
 
 # The function in which each waits for its user, and parts of the path of its file.
 _WITH_A_CLIENT = {"do_wait_suspend": ("/pydevd",), "start": ("/ipykernel/",), "main": ("/idlelib/",)}

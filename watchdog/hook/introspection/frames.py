@@ -14,7 +14,7 @@ from operator import attrgetter, methodcaller
 from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
-from watchdog.hook.unpatched import posix, thread
+from watchdog.hook.isolation.unpatched import posix, thread
 
 T = TypeVar("T")
 _current_frames, _current_exceptions = sys._current_frames, sys._current_exceptions

@@ -4,7 +4,7 @@ import dis
 import functools
 from types import CodeType
 
-from watchdog.hook.frames import Frame, outwards
+from watchdog.hook.introspection.frames import Frame, outwards
 
 COMMUNICATION = "communication"  # A call of torch.distributed.
 WAIT = "wait"  # The script's own wait() on a handle, or a loop that only polls one.

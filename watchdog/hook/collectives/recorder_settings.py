@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import MutableMapping
 
-from watchdog.hook.groups import GLOO, distributed, is_on_gpu
+from watchdog.hook.collectives.groups import GLOO, distributed, is_on_gpu
 
 _SIZE = "TORCH_FR_BUFFER_SIZE"
 _OLD_SIZE = "TORCH_NCCL_TRACE_BUFFER_SIZE"  # It yields to the other, and a torch that knows both warns of it.

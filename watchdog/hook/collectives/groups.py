@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from watchdog.hook import frames
-from watchdog.hook.stacks import clean
+from watchdog.hook.introspection import frames
+from watchdog.hook.introspection.stacks import clean
 
 GLOO = "gloo"
 LEGACY_NCCL = "nccl"  # The backend up to torch 2.14. The one that replaces it calls itself "nccl2".
