@@ -1,4 +1,4 @@
-"""What reading a large job's Flight Recorder costs a rank. It runs on the stand-in GPU, with one real rank."""
+"""Measures what reading a large job's Flight Recorder costs a rank. It runs one real rank on the stand-in GPU."""
 
 import os
 import tempfile
@@ -17,7 +17,7 @@ STEPPING_S = 10
 
 
 def large_group(number: int) -> object:
-    """Return a group of one, which tells the recorder that it has the whole job's ranks."""
+    """Return a group with one real rank, for which the recorder lists all the ranks of a large job."""
     options = dist.ProcessGroupNCCL.Options()
     options.global_ranks_in_group, options.group_name = list(range(RANKS)), f"large{number}"
     group = dist.ProcessGroupNCCL(dist.HashStore(), 0, 1, options)
@@ -34,7 +34,7 @@ def reduce_at_depth(depth: int, tensor: torch.Tensor) -> None:
 
 def snapshot_s() -> float:
     began = time.thread_time()
-    calls.current_link().probe.snapshot(collectives=True)
+    calls.current_client().sampler.snapshot(collectives=True)
     return time.thread_time() - began
 
 
@@ -45,7 +45,7 @@ def main() -> None:
         reduce_at_depth(STACK_DEPTH, tensor)
     torch.cuda.synchronize()
     watchdog.init()
-    cells, began = calls.current_link().cells, time.monotonic()
+    cells, began = calls.current_client().cells, time.monotonic()
     while time.monotonic() - began < STEPPING_S:
         reduce_at_depth(STACK_DEPTH, tensor)
         time.sleep(0.01)

@@ -1,7 +1,8 @@
-"""Lets meshdog and PyPI's file-watching `watchdog` share one import name.
+"""Lets meshdog and PyPI's file-watching `watchdog` share one import name. `meshdog.pth` imports this at start-up.
 
-That library's empty `__init__.py` replaces ours when it is installed second, and uninstalling it
-deletes the file. Then `watchdog` is loaded from `api.py`. Every `watchdog` folder is on its path.
+If that library is installed second, its empty `__init__.py` replaces ours, and uninstalling it deletes the file.
+In both cases this finder loads `watchdog` from `api.py`. It also puts every `watchdog` folder on the package's
+`__path__`, so that the submodules of both can be imported.
 """
 
 import os
@@ -9,6 +10,8 @@ import sys
 
 
 class MeshdogFinder:
+    """An import finder for the name `watchdog` only."""
+
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> object:
         if name != "watchdog":

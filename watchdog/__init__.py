@@ -1,4 +1,7 @@
-"""meshdog's trainer API. It lives in `api.py`, because another distribution may overwrite this file."""
+"""meshdog's trainer API: call `watchdog.beat(step)` once a step.
+
+The names come from `api.py`, because installing PyPI's file-watching `watchdog` overwrites this file.
+"""
 
 from watchdog.api import abort, beat, done, init, phase
 

@@ -17,16 +17,16 @@ BRIEF = {"stall": 1.5, "teardown": 1.5}
 # The same, with time to start other processes.
 POOL = {"stall": 2.5, "teardown": 2.5, "busy": 30}
 # For a program that takes long to import, or to hand its work out, on a busy machine.
-PATIENT = {"stall": 30, "teardown": 30, "busy": 120}
+GENEROUS = {"stall": 30, "teardown": 30, "busy": 120}
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    status: int = 0  # Any other means that the program fails by itself, so a `crash` verdict is right.
+    status: int = 0  # Any status but 0 means that the program fails by itself, so a `crash` verdict is right.
     timeouts: dict = dataclasses.field(default_factory=dict)
     also_with_no_daemon: bool = False
     watched: bool = True  # False where the hook may be unable to start.
-    asks_for_stacks: bool = False  # Again and again, as `meshdog stacks` does.
+    asks_for_stacks: bool = False  # Request stacks repeatedly while it runs, as `meshdog stacks` does.
     children_crash: bool = False  # Each gets a `crash` verdict that is only observed.
     shell_setup: str = ":"
     python_flags: tuple = ()
@@ -52,14 +52,14 @@ OPTIONS = {
     "forkserver_pool_after_done": Options(timeouts=POOL),
     "gc_is_run_by_hand": NO_DAEMON,
     "gc_is_switched_in_a_loop": Options(asks_for_stacks=True),
-    "gevent_after_the_first_beat": Options(timeouts=PATIENT, also_with_no_daemon=True),
+    "gevent_after_the_first_beat": Options(timeouts=GENEROUS, also_with_no_daemon=True),
     "gevent_before_the_first_beat": NO_DAEMON,
     "goes_into_the_background": Options(timeouts=BRIEF),
     "ignored_signals_are_inherited": Options(shell_setup="trap '' HUP INT USR1"),
     "input_on_a_terminal": Options(timeouts=BRIEF),
-    "joblib_sends_functions": Options(timeouts=PATIENT),
+    "joblib_sends_functions": Options(timeouts=GENEROUS),
     "joblib_with_uneven_trials": Options(timeouts=POOL),
-    "late_signal_handlers_stay_quiet": Options(timeouts=PATIENT, asks_for_stacks=True),
+    "late_signal_handlers_stay_quiet": Options(timeouts=GENEROUS, asks_for_stacks=True),
     "locale_is_not_set": Options(shell_setup="unset LANG LC_ALL LC_CTYPE"),
     "low_descriptor_limit": NO_DAEMON,
     "mocked_clocks_after_the_first_beat": NO_DAEMON,
@@ -89,9 +89,9 @@ OPTIONS = {
     "thread_cannot_start": Options(timeouts=BRIEF | {"startup": 1.5}, watched=False, also_with_no_daemon=True),
     "thread_outlives_the_script": Options(timeouts=BRIEF),
     "threads_are_listed": NO_DAEMON,
-    "torch_probes_and_starts_ranks": Options(timeouts=PATIENT | {"stall": 3}),
-    "torch_saves_and_pickles": Options(timeouts=PATIENT),
-    "torch_with_a_group_and_a_loader": Options(timeouts=PATIENT),
+    "torch_probes_and_starts_ranks": Options(timeouts=GENEROUS | {"stall": 3}),
+    "torch_saves_and_pickles": Options(timeouts=GENEROUS),
+    "torch_with_a_group_and_a_loader": Options(timeouts=GENEROUS),
     "unclosed_files_after_exception": Options(status=1, also_with_no_daemon=True),
     "unclosed_files_after_interrupt": Options(status=130, also_with_no_daemon=True),
     "warnings_are_errors": Options(python_flags=("-X", "dev", "-W", "error"), also_with_no_daemon=True),
@@ -106,7 +106,7 @@ def start(folder, node, name, options):
         ways.append(Way.NO_DAEMON)
     command = [sys.executable, *options.python_flags, PROGRAMS / f"{name}.py"]
     env = {f"MESHDOG_TIMEOUT_{key.upper()}": value for key, value in (TIMEOUTS | options.timeouts).items()}
-    env["PYTHONUNBUFFERED"] = ""  # Or output that is lost in a buffer would not show.
+    env["PYTHONUNBUFFERED"] = ""  # Keep output buffered, so that a lost buffer shows as a difference.
     extras = {key: getattr(options, key) for key in ("watched", "shell_setup", "asks_for_stacks")}
     return [Run(folder, way, node, command, env, **extras) for way in ways]
 

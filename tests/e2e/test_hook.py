@@ -184,7 +184,7 @@ def test_a_wrong_rank_or_phase_timeout_gets_a_warning(nodes):
     code = "import watchdog\nwith watchdog.phase('save', timeout='ages'): watchdog.beat()"
     done = python(code, MESHDOG_SOCKET=nodes[0].socket, RANK="first", WORLD_SIZE=2)
     assert done.returncode == 0
-    assert "rank 'first' of world size '2' is no place in a job" in done.stderr
+    assert "rank 'first' of world size '2' is not valid" in done.stderr
     assert "timeout of phase 'save': 'ages' is not a duration" in done.stderr
 
 
@@ -215,8 +215,8 @@ def test_a_parent_that_only_spawns_the_ranks_is_not_taken_for_an_idle_job(plain)
     body = """
         watchdog.init()
         if WORLD == 1:
-            env = [os.environ | {"RANK": str(rank), "WORLD_SIZE": "2"} for rank in range(2)]
-            children = [subprocess.Popen([sys.executable, "train.py"], env=each) for each in env]
+            envs = [os.environ | {"RANK": str(rank), "WORLD_SIZE": "2"} for rank in range(2)]
+            children = [subprocess.Popen([sys.executable, "train.py"], env=env) for env in envs]
             sys.exit(max(child.wait() for child in children))
         warm_up(20)
         with watchdog.phase("rest"):

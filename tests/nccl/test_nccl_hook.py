@@ -23,7 +23,8 @@ def test_the_hook_calls_cuda_only_once_a_rank_has_stood_still(stand_in):
             reduce_step()
         print("calls", RANK, {HOOKS_CALLS} > 0)
     """
-    # That a waiter's hook then does call it shows that calls are counted. torch 2.15's own backend needs none.
+    # The waiting rank's hook does call CUDA, which proves that calls are counted. On torch 2.15's new backend it
+    # would not, so use the legacy one.
     job = stand_in(body, size=2, env={"TORCH_DIST_USE_NCCL2": 0}, timeouts={"stall": 4})
     job.assert_left_alone()
     assert "calls 0 False" in job.log()
@@ -45,7 +46,7 @@ def test_a_slow_graph_capture_at_the_third_beat_is_not_broken(nccl, pause):
     nccl(body, size=2).assert_left_alone()
 
 
-def test_nor_is_one_broken_while_the_groups_status_wrongly_says_that_work_is_pending(nccl):
+def test_a_graph_capture_is_not_broken_while_the_groups_status_wrongly_shows_pending_work(nccl):
     body = """
         warm_up(together=lambda: (send_step(), reduce_step(), reduce_step()))
         receiving = dist.irecv(vector(), 0) if RANK else None  # It finishes last, under a lower number.

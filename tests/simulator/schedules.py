@@ -1,4 +1,4 @@
-"""Random schedules of collectives and transfers on pretended GPUs, recorded as torch's NCCL backends record them.
+"""Random schedules of collectives and transfers on simulated GPUs, recorded as torch's NCCL backends record them.
 
 All ranks follow one order, so a schedule can always complete. Hosts run ahead until they synchronise or their queue is
 full, and an operation finishes once it is first in the queue of every rank that takes part.
@@ -13,7 +13,7 @@ import msgspec
 
 from watchdog.core.samples import Call, RankReport, Snapshot
 from watchdog.core.view import View
-from watchdog.hook.collectives.recorder_entries import Ring, Status
+from watchdog.hook.collectives.recorder_entries import GroupStatus, Ring
 
 # How the one rank that pauses spends its pause.
 PAUSES = {
@@ -29,6 +29,8 @@ PLAIN = ("all_reduce", "broadcast", "all_to_all", "_all_gather_base", "allreduce
 
 @dataclass(eq=False)
 class Operation:
+    """One collective or transfer, shared by the ranks that take part."""
+
     group: str
     kind: str  # One of PLAIN, "uneven", "send" or "batch".
     ranks: tuple  # Those that take part. In a transfer, each sends to the next.
@@ -36,7 +38,7 @@ class Operation:
 
 @dataclass
 class Recorder:
-    """The backend "nccl" is torch's up to 2.14, and "nccl2" is the one from 2.15."""
+    """One rank's simulated Flight Recorder. The backend is "nccl" up to torch 2.14, and "nccl2" from 2.15."""
 
     backend: str
     timed: bool
@@ -57,12 +59,12 @@ class Recorder:
         self.entries.append(entry)
         return entry
 
-    def _note(self, group, **numbers):
-        self.status[int(group)] = self.status.get(int(group), Status())._replace(**numbers)
+    def _set_status(self, group, **numbers):
+        self.status[int(group)] = self.status.get(int(group), GroupStatus())._replace(**numbers)
 
     def _transfer_names(self, operation):
-        members, place = self.groups[operation.group], operation.ranks.index(self.rank)
-        own, before, after = members.index(self.rank), operation.ranks[:place][-1:], operation.ranks[place + 1 :][:1]
+        members, index = self.groups[operation.group], operation.ranks.index(self.rank)
+        own, before, after = members.index(self.rank), operation.ranks[:index][-1:], operation.ranks[index + 1 :][:1]
         names = [f"recv {own}<-{members.index(peer)}" for peer in before]
         return names + [f"send {own}->{members.index(peer)}" for peer in after]
 
@@ -78,7 +80,7 @@ class Recorder:
         if self.backend == "nccl" and operation.kind in ("batch", "uneven"):
             entries.append(self._record(group, "coalesced" if is_transfer else "ALLGATHER_coalesced", sizes=()))
         number = counter[group] if self.backend == "nccl" else self.calls[group]
-        self._note(group, enqueued=number)
+        self._set_status(group, enqueued=number)
         if self.backend == "nccl2" and operation.kind == "batch":
             for entry in entries:
                 self.finish(entry, number)
@@ -88,15 +90,17 @@ class Recorder:
     def start(self, entry, number):
         if self.timed and entry is not None:
             entry["state"] = "started"
-            self._note(entry["process_group"][0], started=number)
+            self._set_status(entry["process_group"][0], started=number)
 
     def finish(self, entry, number):
         if entry is not None:
             entry |= {"state": "completed", "retired": True}
-            self._note(entry["process_group"][0], completed=number)
+            self._set_status(entry["process_group"][0], completed=number)
 
 
 class Schedule:
+    """A random job, run until every rank is blocked because one has paused."""
+
     def __init__(self, seed, pause, recorded=True, backend=None):
         rng = self._rng = random.Random(seed)
         self.size, self.pause, self.recorded = rng.randint(2, 6), pause, recorded
@@ -112,7 +116,7 @@ class Schedule:
         self._queue_limit, synchronising = rng.choice((8, 1024)), rng.choice((0, 0.2, 1))
         # Each group is used once or more first, and a last collective needs every rank.
         opening = [Operation(name, "all_reduce", tuple(ranks)) for name, ranks in self._groups.items()] * 2
-        opening = [Operation(each.group, each.kind, each.ranks) for each in opening]
+        opening = [Operation(op.group, op.kind, op.ranks) for op in opening]
         before, after = ([self._operation() for _ in range(rng.randint(0, 40))] for _ in range(2))
         self._programs = [deque() for _ in everybody]
         for operation in [*opening, *before, "pause", *after, Operation("0", "all_reduce", tuple(everybody))]:
@@ -159,7 +163,7 @@ class Schedule:
 
     @property
     def fills_a_queue(self):
-        """Whether a host is blocked in a launch, which shows nothing of why it stands still."""
+        """Whether a host is blocked in a launch because its queue is full. Its stack does not show that it waits."""
         return any(program[0] not in ("pause", "synchronize") for program in self._programs)
 
     def view(self, quiet_s):
@@ -170,7 +174,7 @@ class Schedule:
         spinning = {"work_age_s": 0, "call": Call.SYNCHRONIZE if program[0] == "synchronize" else Call.OTHER}
         state = {"still_s": quiet_s, "call": Call.OTHER} | (PAUSES[self.pause] if rank == self.paused else spinning)
         if rank == self.paused and self.pause == "own_gpu" and self._receives_early:
-            state["traffic_age_s"] = 0  # Only NVML tells its own kernel from that receive.
+            state["traffic_age_s"] = 0  # Only NVML can distinguish the rank's own kernel from that receive.
         entries = recorder.entries[-self._ring_size :] if self.recorded and state["still_s"] else []
         ring = Ring(self.backend, entries, recorder.status if self.recorded else {})
         groups = [

@@ -1,4 +1,4 @@
-"""When torch's Flight Recorder is turned on or called unreadable, and how its entries are read."""
+"""When torch's Flight Recorder is turned on or reported as unreadable, and how its entries are read."""
 
 import sys
 from types import SimpleNamespace
@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from watchdog.hook.collectives import recorder_settings
-from watchdog.hook.collectives.recorder_entries import Ring, Status
+from watchdog.hook.collectives.recorder_entries import GroupStatus, Ring
 
 NEW, OLD = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
 
@@ -40,7 +40,7 @@ def test_the_recorder_is_turned_on_where_torch_leaves_it_off_and_the_user_has_no
     assert env == expected
 
 
-def test_meshdog_run_gives_a_size_that_yields_to_the_users_and_to_the_scripts(with_torch):
+def test_meshdog_run_sets_a_size_that_the_user_and_the_script_can_override(with_torch):
     recorder_settings.turn_on_for_command(chosen := {OLD: "0"})
     assert chosen == {OLD: "0"}
     recorder_settings.turn_on_for_command(env := with_torch("2.14.1"))
@@ -66,7 +66,7 @@ def test_meshdog_run_gives_a_size_that_yields_to_the_users_and_to_the_scripts(wi
         ("2.14.1", "gloo", {"TORCH_NCCL_BLOCKING_WAIT": "1"}, None),
     ],
 )
-def test_the_reason_names_what_helps(with_torch, version, backend, env, words):
+def test_the_reason_says_how_to_make_the_recorder_readable(with_torch, version, backend, env, words):
     with_torch(version, **env)
     reason = recorder_settings.why_unreadable(backend)
     assert reason is None if words is None else words in reason
@@ -112,10 +112,10 @@ CASES = {
 
 @pytest.mark.parametrize(("entries", "counters", "issued", "pending"), CASES.values(), ids=CASES)
 def test_what_is_pending(entries, counters, issued, pending):
-    entries = [each | {"record_id": number} for number, each in enumerate(entries)]
-    status = {entries[-1]["pg_id"]: Status(enqueued=counters[0], completed=counters[1])}
+    entries = [fields | {"record_id": number} for number, fields in enumerate(entries)]
+    status = {entries[-1]["pg_id"]: GroupStatus(enqueued=counters[0], completed=counters[1])}
     progress = Ring("nccl", entries, status).progress("0", [10, 11, 12], issued, [])
-    found = [f"{each['operation']} #{each['seq']}" for each in progress.get("collectives", ()) if each["pending"]]
-    for each in progress.get("transfers", ()):
-        found.append(f"{each['operation']} {each['peer']}{'' if each['confirmed'] else '?'}")
+    found = [f"{op['operation']} #{op['seq']}" for op in progress.get("collectives", ()) if op["pending"]]
+    for transfer in progress.get("transfers", ()):
+        found.append(f"{transfer['operation']} {transfer['peer']}{'' if transfer['confirmed'] else '?'}")
     assert found == pending

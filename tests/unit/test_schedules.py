@@ -1,4 +1,4 @@
-"""The hook's reading of NCCL's entries, and the judge, over seeded random schedules in which one rank pauses."""
+"""Tests the hook's reading of NCCL's entries, with the judge, on random schedules in which one rank pauses."""
 
 import pytest
 from simulator.schedules import PAUSES, STOPS, Schedule

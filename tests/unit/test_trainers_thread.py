@@ -1,4 +1,4 @@
-"""What the hook makes of a real thread: the kind of call that it stands in, and whether it runs Python."""
+"""How the hook classifies a real thread: the kind of call that it is in, and whether it runs Python."""
 
 import ctypes
 import functools
@@ -16,7 +16,7 @@ from watchdog.hook.introspection.training_thread import TrainingThread
 
 
 class Handle:
-    """Its methods are native calls that block until the lock is released."""
+    """A fake work handle, whose methods are native calls that block until the lock is released."""
 
     def __init__(self):
         self.lock = threading.Lock()
@@ -25,6 +25,7 @@ class Handle:
 
 
 def kinds_seen(source, file="train.py"):
+    """Run one line of source in a thread, and return the kinds of call that the hook sees it in."""
     handle, names = Handle(), {"time": time}
     is_over = []
     handle.is_completed = handle.query = is_over.__len__
@@ -67,22 +68,22 @@ def test_the_kind_of_call(source, file, kind):
 
 
 def moves_seen(activity):
-    """Return, for each of several looks from another thread, whether this one had run since the last."""
+    """Run `activity`, and return for each of several samples whether this thread had run since the previous one."""
     assert threading.current_thread() is threading.main_thread()
     watched, done, moves = TrainingThread(), threading.Lock(), []
     done.acquire()
     began = threading.Event()
 
-    def look():
+    def sample():
         began.wait()
         for _ in range(12):
             before = watched.ran_at
             time.sleep(0.03)
-            watched.look(closely=True)
+            watched.sample(closely=True)
             moves.append(watched.ran_at > before)
         done.release()
 
-    threading.Thread(target=look).start()
+    threading.Thread(target=sample).start()
     began.set()
     activity(done)
     return moves[6:]

@@ -1,4 +1,4 @@
-"""Durations as people write them, for `phase()` and for settings alike."""
+"""Parses durations such as `90s`, `1h30m` or `00:30:00`, for `phase()` and for settings."""
 
 import math
 import re
@@ -11,7 +11,7 @@ _UNITS = {
     86400.0: "d day days",
     604800.0: "w week weeks",
 }
-_UNIT_S = {name: seconds for seconds, names in _UNITS.items() for name in names.split()}
+_UNIT_S = {name: seconds for seconds, names in _UNITS.items() for name in names.split()}  # Seconds in each unit.
 _PART = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]+)(?:, |\s)*(?:and\s+)?")
 _CLOCK = re.compile(r"(?:(\d+)-)?(\d+):([0-5]?\d)(?::([0-5]?\d(?:\.\d+)?))?")
 _QUOTES = ('""', "''", "\u201c\u201d", "\u2018\u2019")
@@ -26,7 +26,7 @@ def unquote(text: str) -> str:
 
 
 def parse_duration(value: object) -> float:
-    """Return the seconds, or infinity for `off`. Raises ValueError, which says what to write."""
+    """Return the duration in seconds, or infinity for `off`. Raises a ValueError that shows the valid forms."""
     text = unquote(str(value)).strip().lower()
     if text == "off":
         return math.inf

@@ -1,4 +1,4 @@
-"""Which GPUs this process may see, and NCCL's settings. CUDA is never called, and no device is opened."""
+"""Finds the GPUs that this process may use, and NCCL's settings, without calling CUDA or opening a device."""
 
 import contextlib
 import os
@@ -10,7 +10,10 @@ _MAX_VARIABLES = 64
 
 
 def permitted_minors() -> list[int]:
-    """`access` asks the device cgroup too, which is how Slurm hides the GPUs of other jobs."""
+    """Return the minor numbers of the `/dev/nvidiaN` devices that this process may open.
+
+    `access` also checks the device cgroup, which is how Slurm hides the GPUs of other jobs.
+    """
     minors = []
     with contextlib.suppress(OSError):
         for name in posix.listdir("/dev"):
@@ -21,5 +24,6 @@ def permitted_minors() -> list[int]:
 
 
 def variable_names(env: Mapping[str, str]) -> list[str]:
+    """Return the names of the variables in `env` that select GPUs or configure NCCL."""
     names = sorted(name for name in env if name.startswith("NCCL_"))[:_MAX_VARIABLES]
     return [name for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER") if name in env] + names

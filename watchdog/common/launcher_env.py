@@ -1,14 +1,14 @@
-"""What launchers' variables say of a process: its place, its job, and hosts on which the job runs."""
+"""Reads a process's rank, job and hosts from the variables that launchers set."""
 
 import itertools
 import re
 from collections.abc import Iterator, Mapping
 
 Env = Mapping[str, str]
-MAX_HOSTS = 3  # One is enough to meet the rest.
+MAX_HOSTS = 3  # Reaching any one of a job's daemons is enough to find the others.
 
-# The nearest launcher first: under `srun torchrun`, Slurm's variables describe torchrun.
-_PLACES = (
+# The innermost launcher comes first: under `srun torchrun`, Slurm's variables describe torchrun and not the rank.
+_RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("HOROVOD_RANK", "HOROVOD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -16,7 +16,7 @@ _PLACES = (
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),  # A batch script has the first without the second.
 )
-_LOCAL_PLACES = (
+_LOCAL_RANK_VARIABLES = (
     ("LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     ("HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"),
     ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
@@ -27,44 +27,50 @@ _LOCAL_PLACES = (
 
 
 def whole(text: str | None) -> int | None:
+    """Return the text as a non-negative integer of up to seven digits, or None if it is not one."""
     text = (text or "").strip()
     return int(text) if text.isdecimal() and len(text) < 8 else None
 
 
 def task(env: Env) -> tuple[str, str] | None:
-    """Its place among the tasks of mpirun or srun."""
-    return next(((env[rank], env[size]) for rank, size in _PLACES[2:] if rank in env and size in env), None)
+    """Return this process's index among the tasks of mpirun or srun, and the number of tasks."""
+    return next(((env[rank], env[size]) for rank, size in _RANK_VARIABLES[2:] if rank in env and size in env), None)
 
 
 def place(env: Env) -> tuple[str, str] | None:
+    """Return this process's rank and world size, as text that has not been validated."""
     if "RANK" not in env and "LOCAL_RANK" in env and "NODE_RANK" in env and "WORLD_SIZE" in env:
-        # Lightning. Beyond its first node, the rank depends on a number of devices that no variable gives.
+        # Lightning sets these. After its first node, the rank depends on the devices per node, which no variable gives.
         return (env["LOCAL_RANK"], env["WORLD_SIZE"]) if env["NODE_RANK"] == "0" else _task_of_size(env)
-    return next(((env[rank], env[size]) for rank, size in _PLACES if rank in env and size in env), None)
+    return next(((env[rank], env[size]) for rank, size in _RANK_VARIABLES if rank in env and size in env), None)
 
 
 def _task_of_size(env: Env) -> tuple[str, str] | None:
+    """Return the task index and count of mpirun or srun, if it runs one task for each rank."""
     found = task(env)
     return found if found is not None and found[1] == env["WORLD_SIZE"] else None
 
 
-def local_place(env: Env) -> tuple[int | None, int]:
-    rank, size = next((pair for pair in _LOCAL_PLACES if pair[0] in env), ("", ""))
+def local_rank_and_size(env: Env) -> tuple[int | None, int]:
+    """Return this process's rank within its node, if known, and the number of ranks on the node."""
+    rank, size = next((pair for pair in _LOCAL_RANK_VARIABLES if pair[0] in env), ("", ""))
     return whole(env.get(rank)), whole(env.get(size)) or whole(env.get("LOCAL_SIZE")) or 1
 
 
 def restarts_left(env: Env) -> bool:
+    """Return whether torchrun will restart the ranks if they fail."""
     return (whole(env.get("TORCHELASTIC_MAX_RESTARTS")) or 0) > (whole(env.get("TORCHELASTIC_RESTART_COUNT")) or 0)
 
 
 def rendezvous(env: Env) -> tuple[str, str]:
+    """Return the host and port at which the ranks meet, or empty strings."""
     if env.get("MASTER_ADDR"):
         return env["MASTER_ADDR"], env.get("MASTER_PORT", "")
     return env.get("HOROVOD_GLOO_RENDEZVOUS_ADDR", ""), env.get("HOROVOD_GLOO_RENDEZVOUS_PORT", "")
 
 
 def run_id(env: Env) -> str:
-    """Of one mpirun or srun, for ranks that have no rendezvous to tell two runs apart by."""
+    """Return the id of this mpirun or srun. It distinguishes two runs whose ranks have no rendezvous address."""
     found = env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid") or env.get("PMI_JOBID")
     return found or env.get("SLURM_STEP_ID", "")
 
@@ -74,7 +80,7 @@ def scheduler_job(env: Env) -> str:
 
 
 def hosts(env: Env) -> list[str]:
-    """The first of the job's hosts, or else the one on which mpirun runs."""
+    """Return the first few of the job's hosts, or else the addresses of the host on which mpirun runs."""
     if listed := env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("TPU_WORKER_HOSTNAMES"):
         return list(itertools.islice(expand_hosts(listed), MAX_HOSTS))
     found = re.search(r"tcp://([^:;]+)", env.get("OMPI_MCA_orte_hnp_uri", ""))
@@ -82,7 +88,7 @@ def hosts(env: Env) -> list[str]:
 
 
 def expand_hosts(hostlist: str) -> Iterator[str]:
-    """Slurm's notation, such as gpu[008-011,020],r[1-2]n[1-4]. Lazy, since a list may be huge."""
+    """Yield the hosts in a Slurm host list, such as gpu[008-011,020],r[1-2]n[1-4]. The list may be huge."""
     for name in re.findall(r"(?:[^,\[\s]|\[[^\]]*\])+", hostlist):
         yield from _expand(name)
 

@@ -1,4 +1,4 @@
-"""Where a node's daemon listens, for the hook, the commands and the daemon itself."""
+"""The paths of the daemon's Unix socket, and how the hook and the commands connect to it."""
 
 import _socket
 import contextlib
@@ -10,7 +10,7 @@ import struct
 
 SYSTEM_SOCKET = "/run/meshdog/meshdog.sock"
 ABSTRACT_SOCKET = "\0meshdog"
-UNDER_RUN = "_MESHDOG_RUN"  # The pid of `meshdog run`, set for its command.
+UNDER_RUN = "_MESHDOG_RUN"  # The variable in which `meshdog run` passes its pid to its command.
 
 
 def user_folder() -> str:
@@ -19,6 +19,7 @@ def user_folder() -> str:
 
 
 def private_folder() -> str:
+    """Create and return this user's folder. Raises PermissionError if it is not private."""
     folder = user_folder()
     with contextlib.suppress(FileExistsError):
         os.mkdir(folder, 0o700)
@@ -28,6 +29,7 @@ def private_folder() -> str:
 
 
 def is_private(folder: str) -> bool:
+    """Return whether this is a real folder that the user owns and that nobody else can access."""
     found = os.lstat(folder)
     return stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o077
 
@@ -37,20 +39,25 @@ def user_socket() -> str:
 
 
 def peer_credentials(connection: _socket.socket) -> tuple[int, int]:
-    """The other end's pid and uid, from the kernel."""
+    """Return the pid and uid of the other end, as the kernel reports them."""
     pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return pid, uid
 
 
 def is_trusted(path: str, connection: _socket.socket) -> bool:
-    """Return whether to talk to whoever listens there. Anyone could have taken two of the default names."""
+    """Return whether the listener on `path` may be used.
+
+    Any user could have bound the path in the temporary folder, or the abstract name. So there, the listener must run
+    as this user or as root.
+    """
     return path not in (user_socket(), ABSTRACT_SOCKET) or peer_credentials(connection)[1] in (0, posix.geteuid())
 
 
 def connect(path: str, wait_s: int = 0) -> socket.socket | None:
-    """Return a connection, or None if no trusted program takes one there. It blocks only if given `wait_s`.
+    """Return a connection, or None if no trusted program listens on `path`.
 
-    Then it waits that long for room in the listener's queue, and raises TimeoutError if there is none.
+    This blocks only if given `wait_s`. It then waits that long for room in the listener's queue, and raises
+    TimeoutError if there is none.
     """
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
     try:
@@ -71,7 +78,7 @@ def connect(path: str, wait_s: int = 0) -> socket.socket | None:
 
 
 def exchange(connection: socket.socket, line: bytes, timeout_s: float) -> bytes:
-    """One line each way, and then it is closed."""
+    """Send one line, return the one-line reply, and close the connection."""
     with connection, connection.makefile("rb") as stream:
         connection.settimeout(timeout_s)
         connection.sendall(line + b"\n")
@@ -88,6 +95,7 @@ def find_daemon(wait_s: int = 0) -> socket.socket | None:
 
 
 def absence_notice() -> str:
+    """Return the warning that a rank prints when it finds no daemon."""
     chosen = os.environ.get("MESHDOG_SOCKET")
     where = f" at MESHDOG_SOCKET={chosen}" if chosen else ""
     return (

@@ -1,4 +1,4 @@
-"""The hook's own lines on the job's stderr, and the handle through which the daemon writes there."""
+"""Writes meshdog's own lines to stderr, and gives the daemon a descriptor for writing to a rank's stderr."""
 
 import contextlib
 import os
@@ -7,23 +7,26 @@ import sys
 from collections.abc import Iterator
 
 _PATH = "/proc/self/fd/2"
-_said: set[str] = set()
+_printed: set[str] = set()
 
 
 def say(text: str) -> None:
+    """Print one line that starts with `meshdog:`, with unprintable characters escaped."""
     line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text[:2000])
     write(f"meshdog: {line}\n")
 
 
 def write(lines: str) -> None:
+    """Write to descriptor 2, bypassing `sys.stderr`, which the program may have replaced. Errors are ignored."""
     with contextlib.suppress(OSError):
         if _is_open():
             posix.write(2, lines.encode())
 
 
 def say_once(text: str) -> None:
-    if text not in _said and len(_said) < 100:
-        _said.add(text)
+    """Print a notice unless it has been printed before. At most 100 different ones are printed."""
+    if text not in _printed and len(_printed) < 100:
+        _printed.add(text)
         say(text)
 
 
@@ -34,7 +37,7 @@ def flush_streams() -> None:
 
 
 def _is_open() -> bool:
-    """Return whether descriptor 2 is stderr. Once that is closed, the program's next file gets the number."""
+    """Return whether descriptor 2 is still stderr. If the program closes it, its next file gets that number."""
     try:
         return sys.__stderr__ is not None and posix.get_inheritable(2)
     except OSError:
@@ -43,9 +46,9 @@ def _is_open() -> bool:
 
 @contextlib.contextmanager
 def handle_for_daemon() -> Iterator[int]:
-    """Give a descriptor through which the daemon can write to stderr."""
+    """Yield a descriptor through which the daemon can write to this process's stderr."""
     path, flags = (_PATH, os.O_PATH) if _is_open() else (os.devnull, os.O_WRONLY)
-    # A pipe goes as a path and not as a writer: a frozen daemon must not keep `trainer | tee` from ending.
+    # Pass a pipe with O_PATH. If a frozen daemon held its write end, `trainer | tee` would never end.
     if path == _PATH and not _is_reopenable_pipe():
         yield 2
         return

@@ -1,6 +1,7 @@
-"""Watching a script that never imports `watchdog`. `meshdog run` has this installed once torch is imported.
+"""Automatic beats, for a script that never imports `watchdog`. `meshdog run` installs them when torch is imported.
 
 A process becomes a rank when it joins a process group or steps an optimizer. Launchers and loader workers do neither.
+Keep the name `watchdog.hook.automatic.Automatic`: `meshdog run` may be of another release than the trainer's package.
 """
 
 import contextlib
@@ -15,32 +16,36 @@ from watchdog.common import shm_layout, sockets
 from watchdog.hook import calls
 from watchdog.hook.collectives import recorder_settings
 
-_COLLECTIVES_OF_START_UP = 10
-_ALONE = (0, 1)
-_JOINED_WITHOUT_TORCH = ("horovod", "torch_xla", "mpi4py")
+_STARTUP_COLLECTIVES = 10  # With fewer completed, the job is still starting, so they do not count as beats.
+_ALONE = (0, 1)  # Rank 0 of world size 1.
+_OTHER_FRAMEWORKS = ("horovod", "torch_xla", "mpi4py")  # These connect ranks without a process group.
 
 
 class Automatic:
+    """Beats at optimizer steps, or at collectives if no optimizer has stepped, until the script itself beats."""
+
     def __init__(self, torch: Any) -> None:
         self._is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)  # Since torch 2.3.
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._has_stepped = self._stepped_compiled = False
         self._completed = 0
         self._capturing: weakref.ref[Any] | None = None
+        # The CUDA graphs that have captured an optimizer step, each with its optimizer.
         self._stepping_graphs: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
     def install(self) -> None:
+        """Hook into torch's optimizer steps, process group set-up and CUDA graphs."""
         with contextlib.suppress(ImportError, AttributeError):
             sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(self._after_step)
-        # Both are looked up by init_process_group() as it runs, however that was imported.
+        # init_process_group() looks both up when it runs, so this works even if the script has already imported it.
         c10d = sys.modules.get("torch.distributed.distributed_c10d")
-        for name, note in (("rendezvous", self._before_rendezvous), ("_update_default_pg", self._with_group)):
+        for name, callback in (("rendezvous", self._before_rendezvous), ("_update_default_pg", self._on_default_group)):
             if hasattr(c10d, name):
-                setattr(c10d, name, _preceded_by(note, getattr(c10d, name)))
+                setattr(c10d, name, _preceded_by(callback, getattr(c10d, name)))
         graph = getattr(sys.modules.get("torch.cuda.graphs"), "CUDAGraph", None)
-        notes = {"capture_begin": self._begin_capture, "capture_end": self._end_capture, "replay": self._before_replay}
-        for name in notes.keys() & vars(graph or object):
-            setattr(graph, name, _preceded_by(notes[name], getattr(graph, name)))
+        hooks = {"capture_begin": self._begin_capture, "capture_end": self._end_capture, "replay": self._before_replay}
+        for name in hooks.keys() & vars(graph or object):
+            setattr(graph, name, _preceded_by(hooks[name], getattr(graph, name)))
 
     def _begin_capture(self, graph: Any, *arguments: object, **options: object) -> None:
         self._capturing = weakref.ref(graph)
@@ -49,36 +54,40 @@ class Automatic:
         self._capturing = None
 
     def _before_replay(self, graph: Any) -> None:
-        """A replay runs no Python hook and leaves no record. It is a step if it holds one, and progress otherwise."""
+        """Count a CUDA graph's replay as a step if the graph contains an optimizer step, and otherwise as progress.
+
+        Nothing else shows a replay: it runs no optimizer hook, and the Flight Recorder does not record it.
+        """
         if (optimizer := self._stepping_graphs.get(graph)) is not None:
             self._count_step(optimizer() or graph)
-        elif (link := calls.current_link()) is not None:
-            link.cells[shm_layout.REPLAYS] += 1
+        elif (client := calls.current_client()) is not None:
+            client.cells[shm_layout.REPLAYS] += 1
 
     def _before_rendezvous(self, url: str, rank: int = -1, world_size: int = -1, **options: object) -> None:
         recorder_settings.turn_on_here()
         self._join((rank, world_size) if 0 <= rank < world_size else None)
 
-    def _with_group(self, group: Any) -> None:
+    def _on_default_group(self, group: Any) -> None:
         if group is not None:
             self._join((group.rank(), group.size()))
 
-    def _join(self, place: tuple[int, int] | None, forked_too: bool = True) -> None:
-        is_worker = calls.current_link() is None and _is_a_worker()
-        if (link := calls.join(place, forked_too, is_worker)) is not None:
-            link.on_tick = self._tick
-            if not link.cells[shm_layout.BEATS]:
-                link.cells[shm_layout.AUTOMATIC] = 1
+    def _join(self, rank_and_size: tuple[int, int] | None, forked_too: bool = True) -> None:
+        """Start the hook with this rank and world size, and turn automatic beats on unless the script has beaten."""
+        is_worker = calls.current_client() is None and _looks_like_a_worker()
+        if (client := calls.join(rank_and_size, forked_too, is_worker)) is not None:
+            client.on_tick = self._tick
+            if not client.cells[shm_layout.BEATS]:
+                client.cells[shm_layout.AUTOMATIC] = 1
 
     def _after_step(self, optimizer: Any, *arguments: object) -> None:
         if self._is_compiling():
-            # Compiled code repeats this store at each call. Anything more would break the graph.
+            # Compiled code repeats this assignment at every call, and `_tick` beats for it. More would break the graph.
             self._stepped_compiled = True
             return
         try:
-            if calls.current_link() is None:
-                # Tasks that share nothing but their srun are jobs of their own.
-                joined = any(name in sys.modules for name in _JOINED_WITHOUT_TORCH)
+            if calls.current_client() is None:
+                # Tasks of one srun that do not communicate are separate jobs, so ignore Slurm's rank for them.
+                joined = any(name in sys.modules for name in _OTHER_FRAMEWORKS)
                 self._join(None if joined else _ALONE, forked_too=False)
             if self._capturing is not None and (graph := self._capturing()) is not None:
                 self._stepping_graphs[graph] = weakref.ref(optimizer)
@@ -90,33 +99,33 @@ class Automatic:
     def _count_step(self, optimizer: Any) -> None:
         self._steps[optimizer] = steps = self._steps.get(optimizer, 0) + 1
         self._has_stepped = True
-        self._beat(steps - 1, calls.beat)
+        self._beat_if_automatic(steps - 1, calls.beat)
 
     def _tick(self) -> None:
-        """On the hook's thread. With no optimizer in sight, collectives stand for steps."""
+        """Beat for compiled steps, or for collectives if no optimizer has stepped. Runs on the hook's thread."""
         if self._stepped_compiled:
             self._stepped_compiled, self._has_stepped = False, True
-            self._beat(None, calls.count_beat)
-        if (link := calls.current_link()) is None:
+            self._beat_if_automatic(None, calls.count_beat)
+        if (client := calls.current_client()) is None:
             return
-        # Two beats ahead, since one of ours may be half counted.
-        if link.announced or link.cells[shm_layout.BEATS] > link.cells[shm_layout.AUTOMATIC]:
-            link.identity.is_worker = False  # The script speaks for itself, so our guesses end.
-            link.identity.hint = None if link.identity.hint is _ALONE else link.identity.hint
-        link.cells[shm_layout.BEATS_ARE_COLLECTIVES] = not (link.announced or self._has_stepped)
-        if link.announced or self._has_stepped:
+        # BEATS can equal AUTOMATIC in the middle of an automatic beat. If it is higher, the script itself has beaten.
+        if client.called_init or client.cells[shm_layout.BEATS] > client.cells[shm_layout.AUTOMATIC]:
+            client.identity.is_worker = False  # The script calls `watchdog` itself, so drop what we guessed.
+            client.identity.hint = None if client.identity.hint is _ALONE else client.identity.hint
+        client.cells[shm_layout.BEATS_ARE_COLLECTIVES] = not (client.called_init or self._has_stepped)
+        if client.called_init or self._has_stepped:
             return
-        completed = link.cells[shm_layout.COLLECTIVES_COMPLETED]
-        if completed != self._completed and completed >= _COLLECTIVES_OF_START_UP:
-            self._beat(None, calls.count_beat)
+        completed = client.cells[shm_layout.COLLECTIVES_COMPLETED]
+        if completed != self._completed and completed >= _STARTUP_COLLECTIVES:
+            self._beat_if_automatic(None, calls.count_beat)
         self._completed = completed
 
     @staticmethod
-    def _beat(step: int | None, beat: Callable[[int | None], None]) -> None:
-        """Never once the script has beaten for itself, or has finished: a beat would take that back."""
-        if (link := calls.current_link()) is None:
+    def _beat_if_automatic(step: int | None, beat: Callable[[int | None], None]) -> None:
+        """Beat, unless the script has beaten itself or has finished. A beat would cancel `done()` or the shutdown."""
+        if (client := calls.current_client()) is None:
             return
-        cells = link.cells
+        cells = client.cells
         if cells[shm_layout.AUTOMATIC] == cells[shm_layout.BEATS] + 1 and not (
             cells[shm_layout.DONE_AT] or cells[shm_layout.SHUTDOWN_AT]
         ):
@@ -124,8 +133,11 @@ class Automatic:
             cells[shm_layout.AUTOMATIC] = cells[shm_layout.BEATS] + 1
 
 
-def _is_a_worker() -> bool:
-    """Of a pool or a sweep, which may leave it idle or kill it: some Python other than torchrun stands above it."""
+def _looks_like_a_worker() -> bool:
+    """Return whether this process runs under Ray, or has a Python ancestor other than torchrun.
+
+    It may then be a worker of a pool or a sweep, whose parent may leave it idle or kill it on purpose.
+    """
     pythons, pid = 0, os.getppid()
     with contextlib.suppress(OSError, ValueError):
         while pid > 1 and str(pid) != os.environ.get(sockets.UNDER_RUN):
@@ -135,11 +147,13 @@ def _is_a_worker() -> bool:
     return pythons > ("TORCHELASTIC_RUN_ID" in os.environ) or "RAY_RAYLET_PID" in os.environ
 
 
-def _preceded_by(note: Any, call: Any) -> Any:
+def _preceded_by(callback: Any, call: Any) -> Any:
+    """Return a wrapper that runs `callback` before `call`, with the same arguments, and ignores its errors."""
+
     @functools.wraps(call)
-    def noted(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
         with contextlib.suppress(Exception):
-            note(*args, **kwargs)
+            callback(*args, **kwargs)
         return call(*args, **kwargs)
 
-    return noted
+    return wrapper

@@ -1,4 +1,8 @@
-"""The five calls of the trainer API. Everything costly is imported when the hook starts."""
+"""The five calls of the trainer API: `beat`, `init`, `done`, `abort` and `phase`.
+
+Importing this module must stay cheap, so the rest of the hook is imported by the first call. The import finder
+(`install/_meshdog_finder.py`) recognises meshdog's package by this file's path.
+"""
 
 from __future__ import annotations
 
@@ -14,23 +18,30 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, NoReturn, TypeVar, overload
 
-    from watchdog.hook.client import Link
+    from watchdog.hook.client import HookClient
 
     F = TypeVar("F", bound=Callable[..., Any])
 
-_SLOW_BEATS = 100
-_cells: Any = None  # None until the hook has started, or has failed to.
-# The same cells, or None to send the next beat down the slow path, which also notes the thread that beats.
+_SLOW_BEATS = 100  # The first beats all take the slow path. After them, one in each tick does.
+_cells: Any = None  # The shared memory. None before the first call, and a private buffer if the hook is not running.
+# The same cells, or None to send the next beat down the slow path, which also records which thread beats.
 _fast_cells: Any = None
-_beats = 0  # As in the cells, from which it is slow to read.
-_link: Link | None = None
+_beats = 0  # A copy of the BEATS cell, because reading a cell is slow.
+_client: HookClient | None = None
 _starting = _thread.allocate_lock()
-_is_inert = False  # A forked child of one rank among several.
+_is_inert = False  # True in a forked child of a job with several ranks. Its calls have no effect.
 _handles_forks = False
 
 
 def beat(step: object = None) -> None:
-    """Say that this rank has made progress. The step is only a label: it may repeat or go back."""
+    """Report that this rank has made progress. Call it once in every training step.
+
+    The first call starts the hook. Later calls write to shared memory, and never wait for the daemon or the GPU.
+
+    Args:
+        step: The step number to show in reports. It is only a label, so it may repeat or go back. Python numbers,
+            NumPy scalars and one-element CPU tensors are used. Anything else, such as a GPU tensor, gives no label.
+    """
     global _beats
     try:
         if type(step) is int:
@@ -43,11 +54,11 @@ def beat(step: object = None) -> None:
         pass
     _start()
     count_beat(step)
-    _follow_caller()
+    _record_calling_thread()
 
 
 def count_beat(step: object) -> None:
-    """Beat on behalf of the training thread."""
+    """Count a beat without taking the caller for the training thread. This is also the slow path of `beat`."""
     global _beats, _fast_cells
     if (cells := _cells) is not None:
         if step is not None:
@@ -58,18 +69,20 @@ def count_beat(step: object) -> None:
             _fast_cells = cells
 
 
-def _follow_caller() -> None:
-    if _link is not None:
-        _link.probe.thread.follow_caller()
+def _record_calling_thread() -> None:
+    if _client is not None:
+        _client.sampler.thread.follow_caller()
 
 
-def _ask_who_beats() -> None:
+def _force_slow_beat() -> None:
+    """Send the next beat down the slow path, to find out whether another thread now does the training."""
     global _fast_cells
     _fast_cells = None
 
 
 def _label(step: Any) -> int:
-    # Only types that are known to be cheap: int() of a tensor on a GPU would wait for the GPU.
+    """Return the step as an integer, or NO_STEP if it cannot be converted cheaply."""
+    # Convert only known types: int() of a GPU tensor would wait for the GPU.
     try:
         library = type(step).__module__.partition(".")[0]
         if isinstance(step, (int, float)) or library == "numpy":
@@ -82,51 +95,74 @@ def _label(step: Any) -> int:
 
 
 def init(job: str | None = None, rank: int | None = None, world_size: int | None = None, daemon: bool = False) -> None:
-    """Start watching before the first beat. The arguments override what the launcher says.
+    """Start watching this rank before its first beat. Optional.
 
-    `daemon` starts this node's sidecar, for platforms on which `meshdog run` cannot be put in front of the command.
+    With it, a hang during start-up is ended too, after the `startup` timeout. Call it before `init_process_group()`,
+    so that it can turn on torch's Flight Recorder where that is off by default.
+
+    Args:
+        job: The job's name, the same on every rank. Overrides MESHDOG_JOB.
+        rank: This process's global rank. Overrides torch.distributed and the launcher's variables.
+        world_size: The number of ranks in the job. Overrides them too.
+        daemon: Start a daemon for this node's ranks (a sidecar), and wait until it is ready. Use it on platforms
+            where you cannot put `meshdog run` in front of the command.
     """
-    _become_a_rank()
+    _reactivate()
     _start({"job": job, "rank": rank, "world_size": world_size}, daemon)
-    if _link is not None:
+    if _client is not None:
         from watchdog.hook.collectives import recorder_settings
 
-        _link.announced = True
+        _client.called_init = True
         recorder_settings.turn_on_here()
         if not _beats:
-            _follow_caller()
+            _record_calling_thread()
 
 
-def join(place: tuple[int, int] | None, forked_too: bool = True, is_worker: bool = False) -> Link | None:
-    """For integrations, which know a rank and a world size that the script's own word overrides."""
+def join(rank_and_size: tuple[int, int] | None, forked_too: bool = True, is_worker: bool = False) -> HookClient | None:
+    """Start the hook for an integration or for automatic beats, and return its client if it runs.
+
+    `rank_and_size` is a hint, which torch.distributed and the arguments of `init()` override. With `forked_too`, the
+    forked child of a rank becomes a rank too. `is_worker` says that the process may be a pool's worker.
+    """
     if forked_too:
-        _become_a_rank()
-    _start({"hint": place, "is_worker": is_worker})
+        _reactivate()
+    _start({"hint": rank_and_size, "is_worker": is_worker})
     if not _beats:
-        _follow_caller()
-    return _link
+        _record_calling_thread()
+    return _client
 
 
-def current_link() -> Link | None:
-    return _link
+def current_client() -> HookClient | None:
+    return _client
 
 
-def _become_a_rank() -> None:
-    """An inert child stays so until it asks not to be."""
+def _reactivate() -> None:
+    """Let the forked child of a rank start its own hook. Until then, its calls have no effect."""
     global _cells, _fast_cells, _beats, _is_inert
     if _is_inert:
         _cells, _fast_cells, _beats, _is_inert = None, None, 0, False
 
 
 def done() -> None:
-    """Say that training is over, and that only teardown remains. A later beat takes it back."""
+    """Report that this rank has finished training, and that only teardown remains. Optional.
+
+    If the rank dies afterwards, that is not a crash. A later `beat()` cancels this call.
+    """
     _start()
     if _cells is not None:
         _cells[shm_layout.DONE_AT] = _cells[BEATS] + 1
 
 
 def abort(reason: object = "", restart: bool = True) -> NoReturn:
-    """End the job on every node, and exit with 75, or with 76 if it should not be restarted."""
+    """End the job on every node, for example when the loss is NaN. Never returns.
+
+    This process flushes stdout and stderr and exits through `os._exit`, so no `finally` block or exit handler runs.
+    It exits even if no daemon is running.
+
+    Args:
+        reason: The text to print on stderr and to show in the report.
+        restart: Whether the job should be restarted. The exit status is 75 if so, and 76 if not.
+    """
     try:
         from watchdog.common import termination_message
         from watchdog.common.stderr import flush_streams, say
@@ -134,21 +170,36 @@ def abort(reason: object = "", restart: bool = True) -> NoReturn:
         flush_streams()
         say(f"this rank aborts the job: {reason}")
         _start()
-        if _link is not None:
-            _link.report_abort(str(reason), bool(restart))
-        if _link is None or _link.cells[shm_layout.VERDICT_UNHEARD]:
-            termination_message.leave(f"meshdog: a rank aborted the job: {reason}", recoverable=bool(restart))
+        if _client is not None:
+            _client.report_abort(str(reason), bool(restart))
+        if _client is None or _client.cells[shm_layout.VERDICT_UNHEARD]:
+            termination_message.write(f"meshdog: a rank aborted the job: {reason}", recoverable=bool(restart))
     finally:
         # Not SystemExit: it can be caught, and ends only the thread that raises it.
         os._exit(shm_layout.EXIT_RETRY if restart else shm_layout.EXIT_FINAL)
 
 
 class phase:
-    """A pause with its own budget, as a context manager or a decorator. Phases nest.
+    """Give a slow part of the job, such as an evaluation or a checkpoint, its own timeout.
 
-    `timeout` is seconds or a duration such as "20m", and defaults to the `busy` timeout. With
-    `protect`, a rank that is working in the phase may finish it before a broken job is ended.
-    As a decorator without brackets, it takes the function's name.
+    Use it as a context manager or as a decorator:
+
+        with watchdog.phase("checkpoint", timeout="20m", protect=True):
+            save(model)
+
+        @watchdog.phase
+        def evaluate(): ...
+
+    Phases nest, and the innermost one's timeout applies. If several threads are in phases, the longest timeout
+    applies, with the default counted as longer than any number. A decorated generator is in the phase while it runs,
+    and not while it is suspended at a `yield`.
+
+    Args:
+        name: The name to show in reports. A decorator without brackets uses the function's name.
+        timeout: Seconds, a `timedelta`, a duration such as "20m", or "off" for no limit. The default is the job's
+            `busy` timeout, which is also used, with a warning, if the value is invalid.
+        protect: If the job breaks while this rank is working in the phase, let the rank finish the phase, within
+            its timeout, before it is killed.
     """
 
     if TYPE_CHECKING:
@@ -168,12 +219,12 @@ class phase:
 
     def __enter__(self) -> None:
         _start()
-        if _link is not None:
-            _link.phases.enter(self)
+        if _client is not None:
+            _client.phases.enter(self)
 
     def __exit__(self, *exception: object) -> None:
-        if _link is not None:
-            _link.phases.leave(self)
+        if _client is not None:
+            _client.phases.leave(self)
 
     def __call__(self, function: F) -> F:
         from watchdog.hook.decorators import run_within
@@ -182,29 +233,30 @@ class phase:
 
 
 def _start(given: dict[str, Any] | None = None, daemon: bool = False) -> None:
-    global _cells, _link, _handles_forks
-    if _link is not None and given:
-        _link.identity.override(given)
+    """Start the hook if this is the first call. If it already runs, apply `given` to the rank's identity."""
+    global _cells, _client, _handles_forks
+    if _client is not None and given:
+        _client.identity.override(given)
         if daemon:
-            _link.move_to_sidecar()
+            _client.start_sidecar_if_unwatched()
     if _cells is not None or not _starting.acquire(blocking=False):
         return
     try:
-        from watchdog.hook.client import start_link
+        from watchdog.hook.client import start_client
 
-        _link = start_link(given or {}, daemon, _ask_who_beats)
-        if _link is not None and not _handles_forks:
+        _client = start_client(given or {}, daemon, _force_slow_beat)
+        if _client is not None and not _handles_forks:
             _handles_forks = True
             os.register_at_fork(before=_around_fork, after_in_parent=_around_fork, after_in_child=_after_fork_in_child)
     except Exception as error:
-        _say_not_watched(error)
+        _print_not_watched(error)
     finally:
-        _cells = _link.cells if _link is not None else _private_cells()
+        _cells = _client.cells if _client is not None else _private_cells()
         _starting.release()
 
 
-def _say_not_watched(error: Exception) -> None:
-    """With no import, since that may be what has failed."""
+def _print_not_watched(error: Exception) -> None:
+    """Print that the hook failed to start. This imports nothing, because an import may be what failed."""
     try:
         if sys.__stderr__ is not None and os.get_inheritable(2):
             os.write(2, f"meshdog: this process is not watched: the hook failed: {error!a}\n".encode())
@@ -213,18 +265,23 @@ def _say_not_watched(error: Exception) -> None:
 
 
 def _private_cells() -> memoryview:
+    """Return cells that no daemon reads, so that the calls still work when the hook is not running."""
     return memoryview(bytearray(shm_layout.SIZE)).cast("q")
 
 
 def _around_fork() -> None:
-    if _link is not None:
-        _link.hide_from_fork()
+    if _client is not None:
+        _client.hide_from_fork()
 
 
 def _after_fork_in_child() -> None:
-    """The child of a job's only rank may be a trial or a rank of its own, so its first call starts the hook anew."""
-    global _cells, _fast_cells, _beats, _link, _is_inert
-    if _link is not None:
-        _link.abandon()
-        _is_inert = not _link.identity.is_alone
-        _cells, _fast_cells, _beats, _link = _private_cells() if _is_inert else None, None, 0, None
+    """Drop the parent's hook in a forked child.
+
+    If the parent is its job's only rank, the child may be a sweep's trial or a rank itself, so its first call starts
+    a new hook. The child of any other rank is inert.
+    """
+    global _cells, _fast_cells, _beats, _client, _is_inert
+    if _client is not None:
+        _client.abandon()
+        _is_inert = not _client.identity.is_alone
+        _cells, _fast_cells, _beats, _client = _private_cells() if _is_inert else None, None, 0, None

@@ -1,4 +1,4 @@
-"""What the hook's thread does, and what the hook and the daemon say to each other."""
+"""The running hook: its background thread's loop, and its messages to and from the daemon."""
 
 import contextlib
 import os
@@ -8,24 +8,24 @@ from typing import Any
 
 from watchdog.common import shm_layout, sockets, termination_message
 from watchdog.common.stderr import flush_streams, handle_for_daemon, say_once
-from watchdog.hook.connection import Connection
-from watchdog.hook.exit_handlers import Exits
-from watchdog.hook.exit_status import ExitStatus, kernel_forgets
+from watchdog.hook.connection import DaemonConnection
+from watchdog.hook.exit_handlers import ExitHandlers
+from watchdog.hook.exit_status import ExitStatus, kernel_discards_status
 from watchdog.hook.identity import Identity
 from watchdog.hook.introspection import stacks
 from watchdog.hook.isolation import background_thread
 from watchdog.hook.isolation.unpatched import thread, time
 from watchdog.hook.phases import Phases
-from watchdog.hook.sampler import Probe
+from watchdog.hook.sampler import TrainerSampler
 from watchdog.hook.shared_memory import SharedMemory
 
-TICK_S = 0.1
-_TICKS_PER_ERRAND = 3  # Reconnecting, and looking for a changed identity.
-_VERDICT_WAIT_S = 0.5
+TICK_S = 0.1  # Short next to any timeout, and long enough that the thread seldom takes the GIL from the trainer.
+_TICKS_PER_SYNC = 3  # How often to reconnect, and to check whether the identity has changed.
+_VERDICT_WAIT_S = 0.5  # Time for the daemon to read the other ranks. Short, as it delays a failing rank's exit.
 
 
-def start_link(given: dict[str, Any], daemon: bool, ask_who_beats: Callable[[], None]) -> "Link | None":
-    """None where the hook is turned off, or this process is a loader worker."""
+def start_client(given: dict[str, Any], daemon: bool, force_slow_beat: Callable[[], None]) -> "HookClient | None":
+    """Start the hook and return it. Return None if it is disabled, or if this process is a DataLoader worker."""
     disable = os.environ.get("MESHDOG_DISABLE", "").strip().strip("\"'").lower()
     if disable in ("1", "true", "yes", "on"):
         return None
@@ -38,7 +38,7 @@ def start_link(given: dict[str, Any], daemon: bool, ask_who_beats: Callable[[], 
         _ensure_sidecar()
     memory = SharedMemory()
     try:
-        return Link(given, memory, ask_who_beats)
+        return HookClient(given, memory, force_slow_beat)
     except BaseException:
         memory.close()
         raise
@@ -50,49 +50,54 @@ def _ensure_sidecar() -> None:
     ensure_sidecar()
 
 
-class Link:
-    def __init__(self, given: dict[str, Any], memory: SharedMemory, ask_who_beats: Callable[[], None]) -> None:
-        """Either the hook starts whole, or this raises and no daemon has heard of the process."""
+class HookClient:
+    """This process's hook. It owns the shared memory, the connection to the daemon and the background thread."""
+
+    def __init__(self, given: dict[str, Any], memory: SharedMemory, force_slow_beat: Callable[[], None]) -> None:
+        """Start the hook. If this raises, the process has not registered with any daemon."""
         self.cells = memory.cells
         self.cells[shm_layout.STEP] = shm_layout.NO_STEP
         self.cells[shm_layout.VERDICT_UNHEARD] = 1
-        self.announced = False  # The script has called init(), so it knows of us.
+        self.called_init = False
         self.on_tick: Callable[[], None] = lambda: None
         self.identity = Identity(given)
         self.phases = Phases(memory.bytes, self.cells)
-        self.probe = Probe(self.cells, self.identity, self._report_thread_error)
-        self._memory, self._ask_who_beats = memory, ask_who_beats
-        self._exits = Exits(self.cells, self._report_crash, self._at_exit)
+        self.sampler = TrainerSampler(self.cells, self.identity, self._report_thread_error)
+        self._memory, self._force_slow_beat = memory, force_slow_beat
+        self._exit_handlers = ExitHandlers(self.cells, self._report_crash, self._at_exit)
         self._status = ExitStatus(self.cells, memory.address)
-        self._connection = Connection()
+        self._connection = DaemonConnection()
         self._sending = thread.RLock()
         self._sent_identity: dict[str, Any] = {}
-        self._last_words: dict[str, Any] | None = None
-        self._owes_last_words = True
-        self._crashed_before = self._is_started = self._found_daemon = False
-        self._no_verdict = thread.allocate_lock()
+        self._end_message: dict[str, Any] | None = None  # The first crash or abort, sent once on every connection.
+        self._must_send_end = True
+        self._saw_crash = self._is_started = self._skip_absence_warning = False
+        self._no_verdict = thread.allocate_lock()  # Used as an event: it is released when a verdict arrives.
         self._no_verdict.acquire()
         with self._sending:
             background_thread.start(self._run)
-            memory.take_a_signal()
-            termination_message.withdraw_earlier()
-            self._exits.install()
-            if kernel_forgets():
-                self._status.wrap_hard_exit()
+            memory.register_dump_signal()
+            termination_message.clear_earlier()
+            self._exit_handlers.install()
+            if kernel_discards_status():
+                self._status.wrap_os_exit()
             self._is_started = True
-            # Here, not in the thread: a rank that dies straight after its first beat must be known.
+            # Connect now, not on the thread, so that a rank that dies right after its first beat is registered.
             with contextlib.suppress(Exception):
-                self._found_daemon = self._connect()
+                self._skip_absence_warning = self._connect()
 
     hide_from_fork = staticmethod(background_thread.hide_from_fork)
 
     def abandon(self) -> None:
-        """In a forked child. The shared memory stays open: by it the daemon knows an orphan's rank."""
+        """Close the parent's connection in a forked child.
+
+        The shared memory stays open, because the daemon uses it to find the rank that an orphaned child belongs to.
+        """
         self._connection.close()
         background_thread.restore_warnings(at_once=True)
 
-    def move_to_sidecar(self) -> None:
-        """Unless a daemon already watches this rank."""
+    def start_sidecar_if_unwatched(self) -> None:
+        """Start this node's sidecar, unless a daemon already watches this rank."""
         if not self._connection.is_open:
             _ensure_sidecar()
 
@@ -107,36 +112,43 @@ class Link:
 
     def _crash_message(self, error: BaseException) -> dict[str, Any]:
         described = stacks.describe(error)
+        # If a collective raised, the snapshot includes the collectives, with the newest marked as failed.
         victim = described["origin"] == "collective" and not stacks.failed_point_to_point(error)
-        return {"type": "crash", "error": described, "snapshot": self.probe.snapshot(victim, victim)}
+        return {"type": "crash", "error": described, "snapshot": self.sampler.snapshot(victim, victim)}
 
     def _report_thread_error(self, error: BaseException) -> None:
-        """It travels with a snapshot, since an older daemon would refuse a new type of message."""
-        self._send({"type": "snapshot", "snapshot": self.probe.snapshot(False), "thread_error": stacks.describe(error)})
+        """Send the exception that ended the training thread.
+
+        It is a field of a snapshot message, because an older daemon would reject a new type of message.
+        """
+        snapshot = self.sampler.snapshot(collectives=False)
+        self._send({"type": "snapshot", "snapshot": snapshot, "thread_error": stacks.describe(error)})
 
     def _report_end(self, message: dict[str, Any]) -> None:
-        self._say_last_words(message)
-        # Stay a moment, or the launcher ends the other ranks before the daemon has looked at them.
+        """Send a crash or abort message, and wait briefly for the verdict."""
+        self._send_end_message(message)
+        # Once this rank exits, the launcher kills the others. Give the daemon time to read their state first.
         if self._connection.is_open:
             self._no_verdict.acquire(timeout=_VERDICT_WAIT_S)
 
-    def _say_last_words(self, message: dict[str, Any]) -> None:
+    def _send_end_message(self, message: dict[str, Any]) -> None:
         with self._sending:
-            if self._last_words is None:
-                self._last_words = message
-                self._keep_in_touch()
+            if self._end_message is None:
+                self._end_message = message
+                self._sync_with_daemon()
 
     def _at_exit(self) -> None:
-        self.probe.leave_the_program_alone()
-        self._mention_absence()
-        self._status.at_exit(self._exits.has_failed)
+        self.sampler.stop()
+        self._warn_if_no_daemon()
+        self._status.at_exit(self._exit_handlers.has_failed)
 
-    def _mention_absence(self) -> None:
-        if not self._found_daemon:
-            self._found_daemon = True
+    def _warn_if_no_daemon(self) -> None:
+        if not self._skip_absence_warning:
+            self._skip_absence_warning = True
             say_once(sockets.absence_notice())
 
     def _connect(self) -> bool:
+        """Connect to a daemon and register this rank. Return whether that worked."""
         memory = self._memory
         if not memory.is_open():
             with self.phases.lock:
@@ -144,7 +156,7 @@ class Link:
         if not self._connection.open():
             return False
         try:
-            self._sent_identity, self._owes_last_words = self.identity.resolve(), True
+            self._sent_identity, self._must_send_end = self.identity.resolve(), True
             hello = {
                 "type": "hello",
                 "protocol": shm_layout.PROTOCOL,
@@ -160,61 +172,66 @@ class Link:
             raise
         return self._connection.is_open
 
-    def _keep_in_touch(self) -> None:
+    def _sync_with_daemon(self) -> None:
+        """Reconnect if needed. Then send a changed identity, and a crash or abort message that is still unsent."""
         with self._sending:
             if self._connection.is_open and not self._memory.is_open():
                 self._connection.close()
             if not self._connection.is_open and not self._connect():
                 return
-            if not self.probe.exiting and (identity := self.identity.resolve()) != self._sent_identity:
+            if not self.sampler.exiting and (identity := self.identity.resolve()) != self._sent_identity:
                 self._sent_identity = identity
                 self._send({"type": "identity", "identity": identity})
-            if self._last_words is not None and self._owes_last_words:
-                self._owes_last_words = False
-                self._send(self._last_words)
+            if self._end_message is not None and self._must_send_end:
+                self._must_send_end = False
+                self._send(self._end_message)
 
     def _send(self, message: dict[str, Any]) -> None:
         with self._sending:
             self._connection.send(message)
 
     def _run(self) -> None:
+        """Run the background thread's loop. It first waits for `__init__` to end, and returns if that failed."""
         with self._sending:
             if not self._is_started:
                 return
         while True:
             try:
                 self._tick()
-                # Ticks must not fall into step with the trainer, since they sample its waiting.
-                self._listen(time.monotonic() + TICK_S * (0.7 + 0.6 * (time.monotonic_ns() % 997) / 997))
+                # Jitter the interval: ticks sample how much the trainer waits, so they must not align with its steps.
+                self._receive_until(time.monotonic() + TICK_S * (0.7 + 0.6 * (time.monotonic_ns() % 997) / 997))
             except Exception:
                 with self._sending, contextlib.suppress(OSError):
                     self._connection.close()
                 time.sleep(TICK_S)
 
     def _tick(self) -> None:
-        self._mention_absence()
-        self._ask_who_beats()
+        self._warn_if_no_daemon()
+        self._force_slow_beat()
         background_thread.restore_warnings()
-        with self.probe.looking:
-            crash = None if self.probe.exiting else self._look_for_a_crash()
-            self.probe.tick(has_crashed=self._crashed_before or self._exits.has_failed)
+        with self.sampler.lock:
+            crash = None if self.sampler.exiting else self._find_unreported_crash()
+            self.sampler.tick(has_crashed=self._saw_crash or self._exit_handlers.has_failed)
             self.on_tick()
         if crash is not None:
-            self._say_last_words(crash)
+            self._send_end_message(crash)
         if self.cells[shm_layout.CONDEMNED]:
             self._status.forbid_success()
-        if self.cells[shm_layout.TICKS] % _TICKS_PER_ERRAND == 0:
-            self._keep_in_touch()
+        if self.cells[shm_layout.TICKS] % _TICKS_PER_SYNC == 0:
+            self._sync_with_daemon()
 
-    def _look_for_a_crash(self) -> dict[str, Any] | None:
-        """The shutdown callback reports a crash, unless another library's blocks ahead of it."""
-        error = None if self.cells[shm_layout.DEBUGGER] else self._exits.uncaught()
-        crashed_before, self._crashed_before = self._crashed_before, error is not None
-        if crashed_before and isinstance(error, Exception) and self._last_words is None:
+    def _find_unreported_crash(self) -> dict[str, Any] | None:
+        """Return a crash message if two ticks in a row have seen an uncaught exception that is not yet reported.
+
+        Our shutdown callback normally reports it, but another library's callback may block before ours runs.
+        """
+        error = None if self.cells[shm_layout.DEBUGGER] else self._exit_handlers.uncaught()
+        saw_crash_before, self._saw_crash = self._saw_crash, error is not None
+        if saw_crash_before and isinstance(error, Exception) and self._end_message is None:
             return self._crash_message(error)
         return None
 
-    def _listen(self, until: float) -> None:
+    def _receive_until(self, until: float) -> None:
         while (left_s := until - time.monotonic()) > 0:
             self.cells[shm_layout.HOOK_CPU_NS] = time.thread_time_ns()
             self.cells[shm_layout.HOOK_BUSY] = 0
@@ -222,30 +239,31 @@ class Link:
                 with self._sending:
                     messages = self._connection.receive()
                 for message in messages:
-                    self._obey(message)
+                    self._handle_message(message)
 
-    def _obey(self, message: dict[str, Any]) -> None:
+    def _handle_message(self, message: dict[str, Any]) -> None:
         if message["type"] == "snapshot":
             self.cells[shm_layout.HOOK_BUSY] = 1
-            self._send({"type": "snapshot", "snapshot": self.probe.snapshot(message["collectives"])})
+            self._send({"type": "snapshot", "snapshot": self.sampler.snapshot(message["collectives"])})
         elif message["type"] == "notice":
             say_once(message["text"])
         elif message["type"] == "note_exit_status":
-            self._status.wrap_hard_exit()
+            self._status.wrap_os_exit()
         elif message["type"] == "open_socket_table":
             with self._sending:
                 self._connection.send_socket_table()
         elif message["type"] == "verdict":
-            self._hear_verdict(message.get("text", ""), message.get("recoverable", False))
+            self._handle_verdict(message.get("text", ""), message.get("recoverable", False))
 
-    def _hear_verdict(self, text: str, recoverable: bool) -> None:
-        """An observed verdict has no text."""
+    def _handle_verdict(self, text: str, recoverable: bool) -> None:
+        """Prepare for the kill, and write the reason for the launcher. In observe mode, `text` is empty."""
         if self.cells[shm_layout.CONDEMNED]:
             self._status.forbid_success()
-            if self.probe.exiting:
-                self._status.at_exit(self._exits.has_failed)  # The exit handler that would do it has already run.
+            if self.sampler.exiting:
+                # Our exit handler has already run, before this rank was condemned.
+                self._status.at_exit(self._exit_handlers.has_failed)
         if self.cells[shm_layout.VERDICT_UNHEARD] and text:
-            termination_message.leave(text, recoverable)
+            termination_message.write(text, recoverable)
             self.cells[shm_layout.VERDICT_UNHEARD] = 0
         if self._no_verdict.locked():
             self._no_verdict.release()

@@ -1,4 +1,4 @@
-"""The hook's socket to the daemon. It is `_socket`'s own type, which gevent and test tools leave unpatched."""
+"""The hook's Unix socket to the daemon. It uses `_socket`, because gevent and test tools patch `socket`."""
 
 import _socket
 import contextlib
@@ -13,12 +13,14 @@ from watchdog.common import sockets
 from watchdog.hook.isolation.descriptors import Descriptor
 from watchdog.hook.isolation.unpatched import libc
 
-_SEND_TIMEOUT_S = 0.5
+_SEND_TIMEOUT_S = 0.5  # Short, because a crashing trainer sends too, and a frozen daemon must not hold it up.
 _NETLINK_SOCK_DIAG = 4
 _encode, _decode = json.JSONEncoder().encode, json.JSONDecoder().decode
 
 
-class Connection:
+class DaemonConnection:
+    """A connection that carries one JSON message a line. A failed send closes it, and it can be opened again."""
+
     def __init__(self) -> None:
         self.is_open = False
         self._held: tuple[_socket.socket, Descriptor] | None = None
@@ -39,7 +41,10 @@ class Connection:
         return False
 
     def _unconnected(self) -> _socket.socket:
-        """One socket serves for every try, since a new one takes the program's next descriptor for a moment."""
+        """Return the socket to connect with.
+
+        It is reused for every try, because a new one briefly takes the descriptor number that the program would get.
+        """
         if self._held is None or not self._held[1].is_ours():
             self.close()
             descriptor = Descriptor(_socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM).detach())
@@ -48,6 +53,7 @@ class Connection:
         return self._held[0]
 
     def _connected(self) -> _socket.socket | None:
+        """Return the socket, or None if it is not connected or the program has closed its descriptor."""
         if not self.is_open or (held := self._held) is None:
             return None
         if not held[1].is_ours():
@@ -56,7 +62,7 @@ class Connection:
         return held[0]
 
     def send_with_files(self, message: dict[str, Any], fds: Sequence[int]) -> None:
-        """Send a message with descriptors, or else close. A frozen daemon is not waited for."""
+        """Send a message with file descriptors, or close on failure. The first message never waits for the daemon."""
         if (socket := self._connected()) is None:
             return
         line, rights = _line(message), (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))
@@ -68,7 +74,7 @@ class Connection:
             self.close()
 
     def send_socket_table(self) -> None:
-        """Send a socket through which a daemon in another network namespace can read this one's TCP counters."""
+        """Send a netlink socket, through which a daemon in another network namespace can read our TCP counters."""
         with contextlib.suppress(OSError):
             table = Descriptor(_socket.socket(_socket.AF_NETLINK, _socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG).detach())
             self.send_with_files({"type": "socket_table"}, [table.number])
@@ -82,7 +88,7 @@ class Connection:
             self.close()
 
     def wait(self, timeout_s: float) -> bool:
-        """Return whether there is something to receive."""
+        """Wait up to `timeout_s` for data, and return whether there is any. With no connection, this only sleeps."""
         fd = held[1].number if self.is_open and (held := self._held) is not None else -1
         request = ctypes.create_string_buffer(struct.pack("ihh", fd, select.POLLIN, 0))
         return bool(libc.poll(request, 1, int(timeout_s * 1000) + 1) > 0)

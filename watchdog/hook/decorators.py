@@ -1,4 +1,4 @@
-"""A context manager as a decorator, for every kind of function."""
+"""Applies a context manager as a decorator to functions, coroutines, generators and async generators."""
 
 import functools
 import inspect
@@ -50,7 +50,7 @@ def _generator(context: Context, function: Any) -> Any:
         while True:
             try:
                 with context:
-                    items = [resume(value)]  # Popped below, so that no batch is kept alive after its turn.
+                    items = [resume(value)]  # Popped below, so that this frame keeps no yielded batch alive.
             except StopIteration as stop:
                 return stop.value
             try:

@@ -1,4 +1,4 @@
-"""How the program ends: when the interpreter begins to shut down, and which exception ended it."""
+"""Detects when the interpreter begins to shut down, and which exception, if any, ended the program."""
 
 import atexit
 import contextlib
@@ -15,10 +15,12 @@ from watchdog.hook.introspection.frames import outwards
 from watchdog.hook.introspection.prompts import is_interactive_interpreter
 from watchdog.hook.isolation.unpatched import posix
 
-_INTERRUPTED = 130
+_INTERRUPTED = 130  # The shell's status for Ctrl-C: 128 + SIGINT.
 
 
-class Exits:
+class ExitHandlers:
+    """Runs callbacks when the program crashes and when it exits, and marks the shutdown in shared memory."""
+
     def __init__(
         self, cells: memoryview, on_crash: Callable[[BaseException], None], on_exit: Callable[[], None]
     ) -> None:
@@ -32,14 +34,17 @@ class Exits:
 
     def install(self) -> None:
         atexit.register(self._at_exit)
-        # Runs after the traceback is printed, but before the interpreter waits for other threads.
+        # This one runs after the traceback is printed, but before the interpreter waits for other threads.
         with contextlib.suppress(AttributeError, RuntimeError):
             threading._register_atexit(self._at_shutdown)  # type: ignore[attr-defined]
         if self._is_spawned_by_torch and (spawn := sys.modules.get("torch.multiprocessing.spawn")) is not None:
             vars(spawn)["sys"] = _SysOfSpawn(self._crash_if_ours)
 
     def uncaught(self) -> BaseException | None:
-        """Return the exception that ended the main script. Unlike `sys.excepthook`, nobody can replace this."""
+        """Return the exception that ended the main script, if any.
+
+        This reads `sys.last_value` and does not set `sys.excepthook`, which the program could replace.
+        """
         error: BaseException | None = getattr(sys, "last_value", None)
         trace = getattr(error, "__traceback__", None)
         if trace is None or trace.tb_frame.f_code is not self._script or is_interactive_interpreter():
@@ -48,9 +53,10 @@ class Exits:
         return error if _has_left_its_frame(trace) and not still_runs else None
 
     def _crash_if_ours(self, error: BaseException) -> None:
+        """Report a crash, unless this is a forked child that has inherited the handlers."""
         if posix.getpid() == self._pid:
             self.has_failed = True
-            self._cells[shm_layout.EXIT_STATUS] = 1 + 1
+            self._cells[shm_layout.EXIT_STATUS] = 1 + 1  # The cell holds the status plus one.
             self._on_crash(error)
 
     def _at_shutdown(self) -> None:
@@ -68,15 +74,14 @@ class Exits:
     def _at_exit(self) -> None:
         if posix.getpid() == self._pid:
             self._at_shutdown()
-            self._cells[shm_layout.SHUTDOWN_AT] = (
-                self._cells[shm_layout.BEATS] + 1
-            )  # Other threads may have beaten since.
+            # Set the mark again, because other threads may have beaten since the shutdown began.
+            self._cells[shm_layout.SHUTDOWN_AT] = self._cells[shm_layout.BEATS] + 1
             with contextlib.suppress(Exception):
                 self._on_exit()
 
 
 def _has_left_its_frame(trace: TracebackType) -> bool:
-    """Return whether the frame was ended by this exception. A script may store one that it caught in `last_value`."""
+    """Return whether the exception ended its outermost frame. A script may put a caught one in `sys.last_value`."""
     frame = trace.tb_frame
     operation, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
     raises_again = dis.opname[operation] == "RERAISE" or (dis.opname[operation], argument) == ("RAISE_VARARGS", 0)
@@ -84,7 +89,10 @@ def _has_left_its_frame(trace: TracebackType) -> bool:
 
 
 class _SysOfSpawn:
-    """What `torch.multiprocessing.spawn` sees as `sys`. It catches a rank's exception, and then calls `sys.exit`."""
+    """Replaces `sys` inside `torch.multiprocessing.spawn`, to report a rank's exception.
+
+    That module catches the exception and calls `sys.exit`, so the crash would otherwise look like a plain exit.
+    """
 
     def __init__(self, on_crash: Callable[[BaseException], None]) -> None:
         self._on_crash = on_crash

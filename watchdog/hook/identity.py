@@ -1,4 +1,4 @@
-"""Which job and rank this process is. Asked again and again, since launchers set variables late."""
+"""Works out which job and which rank this process is."""
 
 import contextlib
 import io
@@ -16,50 +16,56 @@ _NOT_FOR_THE_DAEMON = ("MESHDOG_JOB", "MESHDOG_SOCKET", "MESHDOG_DISABLE", "MESH
 
 
 class Identity:
+    """Builds the identity that the hook sends to the daemon. It is resolved repeatedly: launchers set variables late.
+
+    The rank and world size come from the first of: the arguments of `init()`, torch, `hint`, the launcher's variables.
+    """
+
     def __init__(self, given: dict[str, Any]) -> None:
-        self.hint: tuple[int, int] | None = None  # From a framework. It yields only to torch itself, and to init().
-        self.is_worker = bool(given.get("is_worker"))  # Of some pool. On its own, it is only observed.
+        self.hint: tuple[int, int] | None = None  # A rank and world size from a framework or from automatic beats.
+        self.is_worker = bool(given.get("is_worker"))  # May be a pool's worker. If alone, it is only observed.
         self.is_in_pool = False  # Its stack shows that it is a process pool's worker.
         self._given: dict[str, Any] = {}
-        self._from_torch: tuple[int, int] | None = None  # Outlives the process group, as between two fits.
-        self._store = ("", "")
+        self._from_torch: tuple[int, int] | None = None  # Kept after the group is destroyed, as between two fits.
+        self._store = ("", "")  # The host and port of torch's store, or no host and a FileStore's path.
         self._namespace = _pod_namespace()
         self._network = _network_namespace()
         self._gpu_minors = gpu_devices.permitted_minors()
-        self._overrides = 0  # Counted, since what was given may be tensors, which do not compare plainly.
-        self._kept: tuple[object, dict[str, Any]] = (None, {})
+        self._overrides = 0  # A count shows changes to `_given`, whose values may be tensors that == cannot compare.
+        self._cached: tuple[object, dict[str, Any]] = (None, {})  # The inputs of `resolve`, and its result.
         self.override(given)
 
     def override(self, given: dict[str, Any]) -> None:
+        """Apply the arguments of a later `init()` or `join()`."""
         self.hint = given.get("hint", self.hint)
         self._given = self._given | {key: value for key, value in given.items() if value is not None}
         self._overrides += 1
 
     @property
     def is_alone(self) -> bool:
-        """Return whether it was the only rank of its job, when last resolved."""
-        return bool(self._kept[1].get("world_size", 1) == 1)
+        """Return whether this process was the only rank of its job at the last `resolve`."""
+        return bool(self._cached[1].get("world_size", 1) == 1)
 
     def resolve(self) -> dict[str, Any]:
-        """Worked out afresh only after a change, since the trainer waits for the GIL meanwhile."""
-        self._ask_torch()
+        """Return the identity. It is cached until an input changes, because building it holds the GIL."""
+        self._read_torch()
         variables = dict(getattr(os.environ, "_data", os.environ))  # Undecoded, which is far quicker.
         sources = (variables, self._overrides, self.hint, self.is_worker, self._from_torch, self._store)
-        if sources != self._kept[0]:
-            # From the same copy, or a variable that the trainer sets for a moment would be kept for good.
+        if sources != self._cached[0]:
+            # Decode the copy, not os.environ: a variable that the trainer sets briefly must not get into the cache.
             env = {os.fsdecode(name): os.fsdecode(value) for name, value in variables.items()}
-            self._kept = (sources, self._describe(env))
-        return self._kept[1] | {"versions": _versions()}
+            self._cached = (sources, self._describe(env))
+        return self._cached[1] | {"versions": _versions()}
 
     def _describe(self, env: launcher_env.Env) -> dict[str, Any]:
-        place = self._place(env)
+        found = self._rank_and_size(env)
         host, port = launcher_env.rendezvous(env)
         if not host:
             host, port = self._store
         name, run_id = self._given.get("job") or env.get("MESHDOG_JOB", ""), env.get("TORCHELASTIC_RUN_ID", "none")
         scheduler = env.get("SLURM_JOB_ID") or self._namespace
-        local_rank, local_size = launcher_env.local_place(env)
-        is_alone = place is None or place[1] == 1
+        local_rank, local_size = launcher_env.local_rank_and_size(env)
+        is_alone = found is None or found[1] == 1
         return {
             "name": _text(name),
             "nickname": _text(env.get("SLURM_JOB_NAME") or ("" if run_id == "none" else run_id)),
@@ -70,9 +76,9 @@ class Identity:
             "port": _text(port),
             "network": self._network,
             "in_pool": self.is_in_pool and is_alone,
-            "peers": [_text(each) for each in launcher_env.hosts(env)],
-            "rank": place[0] if place else None,
-            "world_size": place[1] if place else 1,
+            "peers": [_text(peer) for peer in launcher_env.hosts(env)],
+            "rank": found[0] if found else None,
+            "world_size": found[1] if found else 1,
             "local_rank": local_rank,
             "local_size": local_size,
             "restarts_left": launcher_env.restarts_left(env),
@@ -86,9 +92,10 @@ class Identity:
             | ({"MESHDOG_MODE": "observe"} if self.is_worker and is_alone else {}),
         }
 
-    def _ask_torch(self) -> None:
+    def _read_torch(self) -> None:
+        """Read the rank and world size from XLA or torch.distributed, if either has been initialised."""
         with contextlib.suppress(Exception):
-            # Any other question would start XLA's runtime. One of its processes may hold several replicas.
+            # Any other call would start XLA's runtime. Count processes, because one may hold several replicas.
             if (xla := sys.modules.get("torch_xla")) is not None and xla._XLAC._xla_runtime_is_initialized():
                 self._from_torch = (xla.runtime.process_index(), xla.runtime.process_count())
                 return
@@ -101,7 +108,7 @@ class Identity:
                 store = store.underlying_store
             self._store = (store.host, str(store.port)) if hasattr(store, "host") else ("", store.path)
 
-    def _place(self, env: launcher_env.Env) -> tuple[int, int] | None:
+    def _rank_and_size(self, env: launcher_env.Env) -> tuple[int, int] | None:
         found: tuple[Any, Any] = self._from_torch or self.hint or launcher_env.place(env) or (None, None)
         rank, size = self._given.get("rank", found[0]), self._given.get("world_size", found[1])
         if rank is None and size is None:
@@ -110,7 +117,7 @@ class Identity:
             if 0 <= int(rank) < int(size) <= MAX_WORLD_SIZE:
                 return int(rank), int(size)
         say_once(
-            f"rank {rank!r} of world size {size!r} is no place in a job, so this process is watched alone;"
+            f"rank {rank!r} of world size {size!r} is not valid, so this process is watched alone;"
             " set RANK and WORLD_SIZE to whole numbers with 0 <= RANK < WORLD_SIZE"
         )
         return None
@@ -127,6 +134,7 @@ def _versions() -> dict[str, str]:
 
 
 def _text(value: object, limit: int = 200) -> str:
+    """Return the value as valid UTF-8 text of limited length."""
     return str(value)[:limit].encode(errors="backslashreplace").decode()[:1200]
 
 

@@ -1,4 +1,4 @@
-"""The phases that are open in this process, published as the one whose budget applies."""
+"""Tracks the phases that are open in this process, and writes the one that applies to shared memory."""
 
 import math
 from typing import Any, NamedTuple
@@ -9,48 +9,56 @@ from watchdog.common.stderr import say_once
 from watchdog.hook.isolation.unpatched import thread
 
 
-class _Open(NamedTuple):
+class _OpenPhase(NamedTuple):
+    """A phase that a thread has entered and not yet left."""
+
     phase: Any
     thread: int
     budget_ms: int
 
 
 class Phases:
+    """The open phases of all threads, in the order in which they were entered."""
+
     def __init__(self, memory: memoryview, cells: memoryview) -> None:
         self._memory, self._cells = memory, cells
-        self._open: list[_Open] = []
+        self._open: list[_OpenPhase] = []
         self.lock = thread.RLock()  # Re-entrant: a signal handler may open a phase.
 
     def enter(self, phase: Any) -> None:
         with self.lock:
-            self._open.append(_Open(phase, thread.get_ident(), _budget_ms(phase)))
+            self._open.append(_OpenPhase(phase, thread.get_ident(), _budget_ms(phase)))
             self._publish()
 
     def leave(self, phase: Any) -> None:
+        """Close the latest entry of this phase, preferring one that the calling thread opened."""
         with self.lock:
-            mine = [index for index, entry in enumerate(self._open) if entry.phase is phase]
-            here = [index for index in mine if self._open[index].thread == thread.get_ident()]
-            if mine:
-                del self._open[(here or mine)[-1]]
+            matching = [index for index, entry in enumerate(self._open) if entry.phase is phase]
+            on_this_thread = [index for index in matching if self._open[index].thread == thread.get_ident()]
+            if matching:
+                del self._open[(on_this_thread or matching)[-1]]
             self._publish()
 
     def _publish(self) -> None:
+        """Take each thread's innermost phase, and write the one with the longest budget to shared memory."""
         innermost = {entry.thread: entry for entry in self._open}.values()
-        longest = max(innermost, key=_length, default=None)
+        longest = max(innermost, key=_budget_order, default=None)
         if longest is not None:
             name = str(longest.phase.name).encode(errors="replace")[: shm_layout.PHASE_NAME_BYTES]
             self._memory[shm_layout.PHASE_NAME] = name.ljust(shm_layout.PHASE_NAME_BYTES, b"\0")
-        # The change comes first, so that the daemon never sets an old gap against the new budget.
+        # Count the change first, so that the daemon never compares the time spent before it with the new budget.
         self._cells[shm_layout.PHASE_CHANGES] += 1
         self._cells[shm_layout.PHASE_PROTECTED] = any(entry.phase.protect for entry in self._open)
         self._cells[shm_layout.PHASE_BUDGET_MS] = longest.budget_ms if longest else shm_layout.NO_PHASE
 
 
-def _length(entry: _Open) -> tuple[int, int]:
+def _budget_order(entry: _OpenPhase) -> tuple[int, int]:
+    """Return a sort key that puts explicit budgets first, then the default one, then no limit."""
     return {shm_layout.ENDLESS_BUDGET: 2, shm_layout.DEFAULT_BUDGET: 1}.get(entry.budget_ms, 0), entry.budget_ms
 
 
 def _budget_ms(phase: Any) -> int:
+    """Return the phase's timeout as a value of the PHASE_BUDGET_MS cell. An invalid one gives the default."""
     timeout = phase.timeout
     if timeout is None:
         return shm_layout.DEFAULT_BUDGET

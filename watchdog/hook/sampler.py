@@ -1,4 +1,4 @@
-"""What the hook's thread finds out about the trainer: a little at every tick, more when asked."""
+"""Samples the trainer's state: into shared memory at every tick, and in full when the daemon asks for a snapshot."""
 
 import contextlib
 from collections import deque
@@ -8,59 +8,62 @@ from typing import Any
 from watchdog.common import shm_layout
 from watchdog.hook.collectives import groups
 from watchdog.hook.collectives.groups import distributed
-from watchdog.hook.collectives.tracker import Collectives
+from watchdog.hook.collectives.tracker import CollectiveTracker
 from watchdog.hook.identity import Identity
 from watchdog.hook.introspection import call_kinds, frames, pools, stacks
 from watchdog.hook.introspection.frames import Frame
 from watchdog.hook.introspection.prompts import prompt_of
+from watchdog.hook.introspection.stacks import Location
 from watchdog.hook.introspection.training_thread import PythonCpu, TrainingThread
 from watchdog.hook.isolation.unpatched import thread
 
-_MARKS = 16
+_MARKS = 16  # How many of the latest marks are kept. See `_record_mark`.
 _BEATS_BEFORE_MARKS = 3
 _STILL_S = 0.05  # Less than a tick: the training thread has not run since the last one.
-_LOCK_WAIT_S = 1
-_MAX_THREADS, _TICKS_PER_SEARCH = 64, 3
+_LOCK_WAIT_S = 1  # Short, so that a Flight Recorder dump that has hung does not hold up a crash or an exit.
+_MAX_THREADS, _TICKS_PER_SEARCH = 64, 3  # These limit the cost of searching other threads for an HTTP request.
 
 
-class Probe:
+class TrainerSampler:
+    """Reads the training thread's stack and the rank's collectives. It runs mostly on the hook's thread."""
+
     def __init__(self, cells: memoryview, identity: Identity, on_thread_error: Callable[[BaseException], None]) -> None:
         self.exiting = False
-        self.looking = thread.RLock()  # Held while the hook is inside torch, or holds an object of the program's.
+        self.lock = thread.RLock()  # Held while the hook is inside torch, or refers to one of the program's objects.
         self.thread = TrainingThread(on_thread_error)
         self._cells, self._identity = cells, identity
         self._python_cpu = PythonCpu()
-        self._collectives = Collectives(self.thread)
+        self._collectives = CollectiveTracker(self.thread)
         self._marks: deque[tuple[int, int, int]] = deque(maxlen=_MARKS)
         self._counts_only_collectives: bool | None = None
         self._had_groups = distributed() is not None
         self._beats_at_destruction: int | None = None
-        self._calm_ticks = 0
-        self._tasks = pools.Tasks(main := frames.frame_of(self.thread.main))
+        self._ticks_without_error = 0
+        self._tasks = pools.TaskTracker(main := frames.frame_of(self.thread.main))
         identity.is_in_pool = pools.is_pool_worker(main)
 
-    def leave_the_program_alone(self) -> None:
-        """Stop touching torch and the program's objects, since the interpreter is about to end the hook's thread.
+    def stop(self) -> None:
+        """Stop touching torch and the program's objects, because the interpreter is about to end the hook's thread.
 
-        Inside torch that would abort the process, and an object that the thread held would never be finalised.
+        If the thread ended inside torch, the process would abort. An object that it held would never be finalised.
         """
         self.exiting = True
-        if self.looking.acquire(timeout=_LOCK_WAIT_S):
-            self.looking.release()
+        if self.lock.acquire(timeout=_LOCK_WAIT_S):
+            self.lock.release()
 
     def tick(self, has_crashed: bool) -> None:
-        """The caller holds `looking`."""
+        """Sample the trainer, and write the results to shared memory. The caller must hold `lock`."""
         cells, training, collectives = self._cells, self.thread, self._collectives
         has_groups = not self.exiting and distributed() is not None
-        frame = training.look(closely=has_groups)
-        self._look_for_prompts(frame)
-        self._look_for_idling(frame)
+        frame = training.sample(closely=has_groups)
+        self._update_debugger(frame)
+        self._update_between_tasks(frame)
         is_still, still_ms = training.still_s > _STILL_S, int(training.still_s * 1000)
         sleeps = is_still and collectives.pending_gpu_groups > 0 and call_kinds.is_sleeping(frame)
         if not self.exiting:
-            self._poll()
-            self._mark()
-            self._look_for_the_end_of_training(has_groups, groups.is_initialising(frame), has_crashed)
+            self._poll_collectives()
+            self._record_mark()
+            self._update_groups_destroyed(has_groups, groups.is_initialising(frame), has_crashed)
         communicating, pending = training.kind == call_kinds.COMMUNICATION, has_groups and collectives.pending
         cells[shm_layout.SOCKET_TICKS] += self._waits_on_a_socket(frame)
         cells[shm_layout.ASLEEP_MS] = still_ms if call_kinds.is_in_timed_sleep(frame) else 0
@@ -73,46 +76,50 @@ class Probe:
         cells[shm_layout.TICKS] += 1
 
     def _waits_on_a_socket(self, frame: Frame | None) -> bool:
-        """Itself, or through another thread whose result it may be waiting for."""
+        """Return whether the training thread waits on a socket, or may wait for another thread's HTTP request."""
         if call_kinds.waits_on_a_socket(frame):
             return True
-        if (
-            frame is None
-            or not frame.file.endswith("/threading.py")
-            or self._cells[shm_layout.TICKS] % _TICKS_PER_SEARCH
-        ):
+        waits_for_a_thread = frame is not None and frame.file.endswith("/threading.py")
+        if not waits_for_a_thread or self._cells[shm_layout.TICKS] % _TICKS_PER_SEARCH:
             return False
-        return any(
-            call_kinds.waits_for_an_http_reply(frames.frame_of(each)) for each in frames.threads()[:_MAX_THREADS]
-        )
+        idents = frames.threads()[:_MAX_THREADS]
+        return any(call_kinds.waits_for_an_http_reply(frames.frame_of(ident)) for ident in idents)
 
-    def _look_for_prompts(self, frame: Frame | None) -> None:
+    def _update_debugger(self, frame: Frame | None) -> None:
+        """Record whether the training thread, or else the main thread, is in a debugger or at a prompt."""
         ident, main = self.thread.ident, self.thread.main
         found = prompt_of(ident, frame)
         if not found and ident != main:
             found = prompt_of(main, frames.frame_of(main))
         self._cells[shm_layout.DEBUGGER] = found
 
-    def _look_for_idling(self, frame: Frame | None) -> None:
+    def _update_between_tasks(self, frame: Frame | None) -> None:
         cells, beats = self._cells, self._cells[shm_layout.BEATS]
         is_done = cells[shm_layout.DONE_AT] == beats + 1
-        cells[shm_layout.BETWEEN_TASKS] = self._tasks.look(frame, beats, is_done, self._identity.is_alone)
+        cells[shm_layout.BETWEEN_TASKS] = self._tasks.sample(frame, beats, is_done, self._identity.is_alone)
 
-    def _look_for_the_end_of_training(self, has_groups: bool, is_initialising: bool, has_crashed: bool) -> None:
-        """A `finally` block destroys the group too, so two ticks must see no exception on its way out."""
+    def _update_groups_destroyed(self, has_groups: bool, is_initialising: bool, has_crashed: bool) -> None:
+        """Record that the script has destroyed its default process group, which suggests that training is over.
+
+        A failing script destroys it too, in a `finally` block. So first wait for two ticks that see no exception.
+        """
         cells = self._cells
         if has_groups or is_initialising:
-            self._beats_at_destruction, self._calm_ticks, cells[shm_layout.GROUPS_DESTROYED_AT] = None, 0, 0
+            self._beats_at_destruction, self._ticks_without_error, cells[shm_layout.GROUPS_DESTROYED_AT] = None, 0, 0
         elif self._had_groups:
             self._beats_at_destruction = cells[shm_layout.BEATS]
         self._had_groups = has_groups
         if self._beats_at_destruction is not None and not cells[shm_layout.GROUPS_DESTROYED_AT]:
             is_failing = has_crashed or frames.exception_in_flight(self.thread.ident) is not None
-            self._calm_ticks = 0 if is_failing else self._calm_ticks + 1
-            if self._calm_ticks >= 2:
+            self._ticks_without_error = 0 if is_failing else self._ticks_without_error + 1
+            if self._ticks_without_error >= 2:
                 cells[shm_layout.GROUPS_DESTROYED_AT] = self._beats_at_destruction + 1
 
     def snapshot(self, collectives: bool, newest_failed: bool = False) -> dict[str, Any]:
+        """Return the training thread's stack and state, and with `collectives` each group's progress.
+
+        `newest_failed` says that the newest collective has raised an exception.
+        """
         frame = self.thread.frame()
         kind = call_kinds.kind_of(frame)
         snapshot = {
@@ -121,8 +128,8 @@ class Probe:
             "call": kind,
             "marks": list(self._marks),
         }
-        # A crashing trainer comes here too, and must not wait for a dump that has hung.
-        if self.looking.acquire(timeout=_LOCK_WAIT_S):
+        # A crashing trainer calls this too, and must not wait for ever if the hook's thread has hung in a dump.
+        if self.lock.acquire(timeout=_LOCK_WAIT_S):
             try:
                 if not self.exiting:
                     error = frames.exception_in_flight(self.thread.ident)
@@ -130,19 +137,19 @@ class Probe:
                     del error
                     snapshot |= self._describe_groups(frame, stack, newest_failed) if collectives else {}
             finally:
-                self.looking.release()
+                self.lock.release()
         return snapshot
 
-    def _describe_groups(self, frame: Frame | None, stack: list[stacks.Frame], newest_failed: bool) -> dict[str, Any]:
-        self._poll(at_once=True)
-        may_capture = call_kinds.may_capture_a_graph(self.thread.look(closely=distributed() is not None))
+    def _describe_groups(self, frame: Frame | None, stack: list[Location], newest_failed: bool) -> dict[str, Any]:
+        self._poll_collectives(at_once=True)
+        may_capture = call_kinds.may_capture_a_graph(self.thread.sample(closely=distributed() is not None))
         described, created = self._collectives.describe(stack, newest_failed, may_capture), 0
         with contextlib.suppress(Exception):
             created = groups.created()
             described += filter(None, [groups.being_created(self.thread.ident, frame)])
         return {"groups": described, "groups_created": created}
 
-    def _poll(self, at_once: bool = False) -> None:
+    def _poll_collectives(self, at_once: bool = False) -> None:
         cells, collectives = self._cells, self._collectives
         cells[shm_layout.COLLECTIVE_CHANGES] += collectives.poll(at_once)
         cells[shm_layout.COLLECTIVES_ENQUEUED] = collectives.enqueued
@@ -150,8 +157,8 @@ class Probe:
         cells[shm_layout.COLLECTIVE_PENDING] = collectives.pending
         cells[shm_layout.COLLECTIVE_TIMEOUT_MS] = int(collectives.timeout_s * 1000)
 
-    def _mark(self) -> None:
-        """Note how many collectives had been issued at this step, for comparison with other ranks."""
+    def _record_mark(self) -> None:
+        """Record a mark: how many collectives had been issued by this step. The judge compares marks across ranks."""
         beats, step = self._cells[shm_layout.BEATS], self._cells[shm_layout.STEP]
         automatic = self._cells[shm_layout.AUTOMATIC] == beats + 1
         if beats < _BEATS_BEFORE_MARKS or automatic or self._counts_only_collectives is False:

@@ -1,6 +1,6 @@
-"""The two memory files that a rank shares with its daemon: its cells, and one for dumps of its stacks.
+"""The two memory files (memfds) that a rank shares with its daemon: one for its cells, and one for stack dumps.
 
-The calls go to the C library, since conda's Python lacks `os.memfd_create`, and `mmap` would keep a descriptor.
+This calls the C library, because conda's Python lacks `os.memfd_create`, and Python's `mmap` keeps an extra descriptor.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -22,6 +22,8 @@ libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_i
 
 
 class SharedMemory:
+    """Both files, with the first one mapped as `cells`. `shm_layout` says what each cell holds."""
+
     def __init__(self) -> None:
         self.address = self.dump_signal = 0
         self._open(bytes(shm_layout.SIZE))
@@ -30,6 +32,7 @@ class SharedMemory:
         self.cells = self.bytes.cast("q")
 
     def _open(self, contents: bytes) -> None:
+        """Create both files, and map the cells. A second call maps them at the same address."""
         self.cells_file = _create(b"meshdog")
         try:
             posix.pwrite(self.cells_file.number, contents, 0)
@@ -44,8 +47,11 @@ class SharedMemory:
             self.cells_file.close()
             raise
 
-    def take_a_signal(self) -> None:
-        """Have a spare signal write all stacks to the dump file, even with the GIL held. Forked workers inherit it."""
+    def register_dump_signal(self) -> None:
+        """Make an unused real-time signal write all threads' stacks to the dump file.
+
+        This works even while another thread holds the GIL. Forked workers inherit the handler.
+        """
         for number in [self.dump_signal] if self.dump_signal else _DUMP_SIGNALS:
             if _signal.getsignal(number) == _signal.SIG_DFL:
                 faulthandler.register(number, self.dump_file.number, all_threads=True)
@@ -60,7 +66,7 @@ class SharedMemory:
         """Replace files that the program has closed. The cells keep their address and their values."""
         self.close()
         self._open(self.bytes.tobytes())
-        self.take_a_signal()
+        self.register_dump_signal()
 
     def close(self) -> None:
         self.cells_file.close()

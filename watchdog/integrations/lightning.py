@@ -1,4 +1,4 @@
-"""`Trainer(callbacks=[MeshdogCallback()])` beats at every batch, and declares evaluation, checkpoints and a resume."""
+"""meshdog's callback for Lightning. Use it as `Trainer(callbacks=[MeshdogCallback()])`."""
 
 import sys
 from typing import Any
@@ -7,7 +7,7 @@ import watchdog
 from watchdog.hook import calls
 from watchdog.integrations.phases import Switch, Timeout, in_phase
 
-# The two distributions have unrelated classes, so take the one that the script uses.
+# `lightning` and `pytorch_lightning` have unrelated Callback classes, so use the one that the script has imported.
 if "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules:
     from pytorch_lightning import Callback
 else:
@@ -18,9 +18,15 @@ else:
 
 
 class MeshdogCallback(Callback):  # type: ignore[misc]
-    """The timeouts are the phases' budgets, and None is the `busy` timeout. Each batch renews them.
+    """Beats at every batch, and puts evaluation, checkpoints and resuming in phases.
 
-    A resume has no limit by default: a stateful loader may read every batch that was trained, with no hook.
+    Args:
+        evaluation_timeout: The timeout for each batch of evaluation or prediction.
+        checkpoint_timeout: The timeout for saving a checkpoint. This phase is protected, as in `watchdog.phase`.
+        resume_timeout: The timeout from resuming to the first step. It is off by default, because a stateful
+            loader may reread every batch trained so far, and Lightning calls no hook meanwhile.
+
+    Each is seconds, a duration such as "20m", "off", or None for the job's `busy` timeout.
     """
 
     def __init__(
@@ -41,12 +47,12 @@ class MeshdogCallback(Callback):  # type: ignore[misc]
         self._resume.off()
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        # Not as the checkpoint is loaded: the strategy is set up in between, and a hang there must still be ended.
+        # Not earlier, when the checkpoint is loaded: the strategy is set up after that, and a hang there must be ended.
         if trainer.ckpt_path:
             self._resume.on()
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
-        # DeepSpeed and FSDP load it only after `on_fit_start`.
+        # DeepSpeed and FSDP load the checkpoint only after `on_fit_start`.
         if trainer.state.fn == "fit" and trainer.strategy.restore_checkpoint_after_setup:
             self._resume.on()
 
@@ -61,7 +67,7 @@ class MeshdogCallback(Callback):  # type: ignore[misc]
         watchdog.beat(trainer.global_step)
 
     def _beat_in_evaluation(self, trainer: Any, *arguments: Any, **options: Any) -> None:
-        if not trainer.sanity_checking:  # That is still start-up.
+        if not trainer.sanity_checking:  # The sanity check is part of start-up, which the first beat would end.
             watchdog.beat(trainer.global_step)
 
     def _begin_evaluation(self, *arguments: Any) -> None:

@@ -1,4 +1,4 @@
-"""Phases for frameworks that tell of a beginning and an end in separate calls, or of neither."""
+"""Helpers for opening phases from a framework's callbacks, where a `with` block is not possible."""
 
 from typing import Any
 
@@ -8,6 +8,8 @@ Timeout = float | str | None
 
 
 class Switch:
+    """A phase that is entered and left by separate calls. Repeating a call has no effect."""
+
     def __init__(self, phase: watchdog.phase) -> None:
         self._phase, self._is_on = phase, False
 
@@ -23,7 +25,7 @@ class Switch:
 
 
 class _InPhase:
-    """Not a closure, since frameworks pickle their trainers."""
+    """Calls an object's method inside a phase. It is not a closure, because frameworks pickle their trainers."""
 
     def __init__(self, owner: Any, method: str, phase: watchdog.phase) -> None:
         self._owner, self._method, self._phase = owner, method, phase
@@ -34,4 +36,5 @@ class _InPhase:
 
 
 def in_phase(owner: Any, method: str, phase: watchdog.phase) -> None:
+    """Make one object's method run inside a phase. The object's class is not changed."""
     vars(owner).setdefault(method, _InPhase(owner, method, phase))

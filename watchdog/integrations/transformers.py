@@ -1,4 +1,4 @@
-"""`Trainer(callbacks=[MeshdogCallback()])` beats at every step, and declares evaluation, checkpoints and a resume."""
+"""meshdog's callback for Hugging Face Transformers. Use it as `Trainer(callbacks=[MeshdogCallback()])`."""
 
 from typing import Any
 
@@ -9,9 +9,15 @@ from watchdog.integrations.phases import Switch, Timeout
 
 
 class MeshdogCallback(TrainerCallback):  # type: ignore[misc]
-    """The timeouts are the phases' budgets, and None is the `busy` timeout. Each batch renews them.
+    """Beats at every step, and puts evaluation, checkpoints and resuming in phases.
 
-    A resume has no limit by default: on a streamed dataset it reads every batch that was trained, with no event.
+    Args:
+        evaluation_timeout: The timeout for each batch of evaluation or prediction.
+        checkpoint_timeout: The timeout for saving a checkpoint. This phase is protected, as in `watchdog.phase`.
+        resume_timeout: The timeout from resuming to the first step. It is off by default, because on a streamed
+            dataset the trainer rereads every batch trained so far, and sends no event meanwhile.
+
+    Each is seconds, a duration such as "20m", "off", or None for the job's `busy` timeout.
     """
 
     def __init__(
@@ -33,7 +39,7 @@ class MeshdogCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **options: Any) -> None:
         self._resume.off()
-        self._declare(evaluation=False, checkpoint=False)  # A later callback may have called either off.
+        self._set_phases(evaluation=False, checkpoint=False)  # A later callback may have cancelled either.
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **options: Any) -> None:
         watchdog.beat(state.global_step)
@@ -41,10 +47,10 @@ class MeshdogCallback(TrainerCallback):  # type: ignore[misc]
     def on_step_end(self, args: Any, state: Any, control: Any, **options: Any) -> None:
         # No event precedes an evaluation or a save, but by now the trainer has decided on them.
         watchdog.beat(state.global_step)
-        self._declare(control.should_evaluate, control.should_save and not control.should_evaluate)
+        self._set_phases(control.should_evaluate, control.should_save and not control.should_evaluate)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **options: Any) -> None:
-        self._declare(control.should_evaluate, control.should_save and not control.should_evaluate)
+        self._set_phases(control.should_evaluate, control.should_save and not control.should_evaluate)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **options: Any) -> None:
         watchdog.beat(state.global_step)
@@ -52,7 +58,7 @@ class MeshdogCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **options: Any) -> None:
         saves = control.should_save or getattr(args, "save_strategy", None) == "best"
-        self._declare(evaluation=False, checkpoint=self._training and saves)
+        self._set_phases(evaluation=False, checkpoint=self._training and saves)
 
     def on_predict(self, args: Any, state: Any, control: Any, *arguments: Any, **options: Any) -> None:
         self._evaluation.off()
@@ -63,8 +69,8 @@ class MeshdogCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_end(self, args: Any, state: Any, control: Any, **options: Any) -> None:
         self._training = False
         self._resume.off()
-        self._declare(evaluation=False, checkpoint=False)
+        self._set_phases(evaluation=False, checkpoint=False)
 
-    def _declare(self, evaluation: bool, checkpoint: bool) -> None:
+    def _set_phases(self, evaluation: bool, checkpoint: bool) -> None:
         for switch, wanted in ((self._evaluation, evaluation), (self._checkpoint, checkpoint)):
             switch.on() if wanted else switch.off()

@@ -1,4 +1,7 @@
-"""torch's Flight Recorders, one for each backend. All of this is private API, so all of it may fail."""
+"""Reads torch's Flight Recorders: for each backend, a ring buffer with an entry for each recent operation.
+
+All of this is private API, so any call may fail.
+"""
 
 import contextlib
 import json
@@ -8,17 +11,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from watchdog.hook.collectives.groups import GLOO, LEGACY_NCCL
-from watchdog.hook.collectives.recorder_entries import Entry, Status, statuses
+from watchdog.hook.collectives.recorder_entries import Entry, GroupStatus, statuses
 from watchdog.hook.isolation.unpatched import thread
 
 _STATUS_KEY = b'"pg_status":'
 
 
-def read_status(backend: str) -> dict[int, Status]:
+def read_status(backend: str) -> dict[int, GroupStatus]:
     """Return each group's counters. This makes no CUDA call."""
     try:
         dump = _dump(backend, "_json", False, False)
-        # The rest lists every group's ranks, which is most of the dump in a large job.
+        # Parse only the status. The rest lists every group's ranks, which is most of the dump in a large job.
         text = dump[dump.rindex(_STATUS_KEY) + len(_STATUS_KEY) :].decode()
         return statuses({"pg_status": json.JSONDecoder().raw_decode(text)[0]})
     except (AttributeError, TypeError, ValueError):  # This torch has no recorder for that backend.
@@ -26,10 +29,13 @@ def read_status(backend: str) -> dict[int, Status]:
 
 
 def read_entries(backend: str, with_sites: bool) -> list[Entry]:
-    """Return the whole ring, oldest first. This holds the GIL, and on the legacy NCCL it calls CUDA."""
+    """Return the whole ring, oldest first. This holds the GIL, and on the legacy NCCL backend it calls CUDA.
+
+    With `with_sites`, entries include the stack of the call that issued them.
+    """
     if backend == GLOO or not with_sites:
         return _entries(backend, with_sites, only_active=False)
-    # Stacks are most of the cost, and this recorder can leave out those of the entries that have finished.
+    # Stacks are most of the cost, so read them only for unfinished entries, which NCCL's recorder can select.
     entries = _entries(backend, False, only_active=False)
     sites = {entry["record_id"]: entry["frames"] for entry in _entries(backend, True, only_active=True)}
     for entry in entries:
@@ -51,7 +57,10 @@ def _dump(backend: str, suffix: str, *arguments: bool) -> bytes:
 
 @contextlib.contextmanager
 def _no_lazy_imports() -> Iterator[None]:
-    """To name frames, a dump looks for `torch._inductor`, and would spend seconds importing it in the trainer."""
+    """Turn off torch's lazy imports for the calling thread.
+
+    To name its frames, a dump looks up `torch._inductor`, and importing that would cost the trainer seconds.
+    """
     torch, ours = vars(sys.modules["torch"]), thread.get_ident()
     lazy = torch.get("__getattr__")
 

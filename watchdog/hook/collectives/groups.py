@@ -1,4 +1,4 @@
-"""This rank's process groups, from torch's private tables."""
+"""Reads this rank's process groups from torch's private tables."""
 
 import contextlib
 import itertools
@@ -10,13 +10,13 @@ from watchdog.hook.introspection import frames
 from watchdog.hook.introspection.stacks import clean
 
 GLOO = "gloo"
-LEGACY_NCCL = "nccl"  # The backend up to torch 2.14. The one that replaces it calls itself "nccl2".
+LEGACY_NCCL = "nccl"  # The NCCL backend up to torch 2.14. Its replacement is named "nccl2".
 _CREATING = "_new_process_group_helper"
 _DEFAULT_DESCRIPTIONS = ("default_pg", "undefined", "mesh_default")
 
 
 def distributed() -> Any:
-    """`torch.distributed`, if the trainer has initialised it."""
+    """Return the `torch.distributed` module if the trainer has initialised it, and otherwise None."""
     dist: Any = sys.modules.get("torch.distributed")
     try:
         return dist if dist.is_initialized() else None
@@ -40,7 +40,7 @@ def backends() -> Iterator[tuple[Any, dict[str, Any]]]:
 
 
 def created() -> int:
-    """Return how many groups this rank has created, with those of which it is no member."""
+    """Return how many groups this rank has created, including those that it is not a member of."""
     dist = distributed()
     return int(dist.distributed_c10d._world.group_count) if dist else 0
 
@@ -53,7 +53,7 @@ def generation() -> tuple[int, ...]:
 
 
 def issued(backend: Any) -> int | None:
-    """Return how many collectives were issued, also with the recorder off. gloo counts sends and receives too."""
+    """Return how many collectives were issued, even with the recorder off. gloo counts sends and receives too."""
     try:
         return int(backend._get_sequence_number_for_group())
     except Exception:
@@ -80,7 +80,7 @@ def members(group: Any) -> list[int]:
 
 
 def describe(name: str, ranks: list[int], description: str | None) -> dict[str, Any]:
-    """A device mesh describes its groups as "mesh_tp" and the like, of which the dimension is kept."""
+    """Return a group's name, members and description for a snapshot. A device mesh's "mesh_tp" becomes "tp"."""
     text = "" if description is None or description in _DEFAULT_DESCRIPTIONS else description.removeprefix("mesh_")
     whole_job = len(ranks) == distributed().get_world_size()
     return {"name": name, "members": [] if whole_job else ranks, "description": clean(text, 80)}
@@ -88,15 +88,15 @@ def describe(name: str, ranks: list[int], description: str | None) -> dict[str, 
 
 def is_initialising(frame: frames.Frame | None) -> bool:
     """Return whether a thread is inside `init_process_group`."""
-    return any(each.function == "init_process_group" for each in frames.outwards(frame))
+    return any(outer.function == "init_process_group" for outer in frames.outwards(frame))
 
 
 def being_created(ident: int, frame: frames.Frame | None) -> dict[str, Any] | None:
-    """Return the group whose members `new_group` is waiting to meet, if that thread is inside that call."""
-    if all(each.function != _CREATING for each in itertools.islice(frames.outwards(frame), 3)):
+    """Return the group whose other members this thread is waiting for inside `new_group`, if any."""
+    if all(outer.function != _CREATING for outer in itertools.islice(frames.outwards(frame), 3)):
         return None
     given = frames.variables_of(ident, _CREATING)
-    if given.get("group_rank") is None:  # It is no member.
+    if given.get("group_rank") is None:  # This rank is not a member.
         return None
     ranks, name = list(given["global_ranks_in_group"]), str(given["group_name"])
     return describe(name, ranks, given.get("group_desc")) | {"creating": True}

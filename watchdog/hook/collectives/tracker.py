@@ -1,4 +1,4 @@
-"""What this rank has issued and what is pending: counters at every tick, and the entries when the daemon asks."""
+"""Tracks this rank's collectives: their counters at every tick, and their entries when the daemon asks."""
 
 import contextlib
 import math
@@ -7,31 +7,33 @@ from typing import Any
 from watchdog.common.stderr import say_once
 from watchdog.hook.collectives import flight_recorder, groups
 from watchdog.hook.collectives.groups import GLOO, LEGACY_NCCL, distributed, is_on_gpu
-from watchdog.hook.collectives.recorder_entries import Entry, Ring, Status
+from watchdog.hook.collectives.recorder_entries import Entry, GroupStatus, Ring
 from watchdog.hook.collectives.recorder_settings import why_unreadable
 from watchdog.hook.introspection import call_kinds
-from watchdog.hook.introspection.stacks import Frame
+from watchdog.hook.introspection.stacks import Location
 from watchdog.hook.introspection.training_thread import TrainingThread
 from watchdog.hook.isolation.unpatched import time
 
-_REST_PER_POLL = 200  # A large job's status takes milliseconds to dump, so polls are spaced by what they cost.
-_LONGEST_REST_S = 1.0
-_REREAD_S = 2.0
-_STILL_BEFORE_A_DUMP_S = 0.25
-_ISSUED_BEFORE_A_NOTICE = 3
-_DEFAULT_TIMEOUT_S = 600.0
+_REST_PER_POLL = 200  # Wait 200 times a poll's CPU time, because a large job's status takes milliseconds to dump.
+_LONGEST_REST_S = 1.0  # The cap on that wait, so that the counters are never much older than this.
+_REREAD_S = 2.0  # Timeouts seldom change, so the groups need not be listed at every tick.
+_STILL_BEFORE_A_DUMP_S = 0.25  # About two ticks, so that a thread that is running does not look blocked.
+_ISSUED_BEFORE_A_NOTICE = 3  # Unrecorded collectives per group, before we conclude that the recorder is off.
+_DEFAULT_TIMEOUT_S = 600.0  # torch's default for NCCL, used until a group's own timeout has been read.
 
 
-class Collectives:
+class CollectiveTracker:
+    """The state of this rank's collectives, over all of its process groups and backends."""
+
     def __init__(self, thread: TrainingThread) -> None:
         self.enqueued = self.completed = 0  # Summed over the groups.
         self.pending_on_cpu = False
         self.pending_gpu_groups = 0
-        self.timeout_s = _DEFAULT_TIMEOUT_S  # The shortest of the groups' own.
+        self.timeout_s = _DEFAULT_TIMEOUT_S  # The shortest timeout of any group.
         self._thread = thread
         self._generation: tuple[int, ...] = ()
-        self._backends: dict[str, bool] = {}  # Whether its recorder can be believed, by name.
-        self._status: dict[str, dict[int, Status]] = {}
+        self._backends: dict[str, bool] = {}  # For each backend's name, whether its recorder can be read.
+        self._status: dict[str, dict[int, GroupStatus]] = {}
         self._issued_unrecorded = 0
         self._poll_at = self._found_at = -math.inf
         # A dump is slow, so each is kept until the status changes or the training thread runs.
@@ -48,7 +50,7 @@ class Collectives:
         try:
             self._find_backends()
             began_s = time.thread_time()
-            status = {name: flight_recorder.read_status(name) for name, believed in self._backends.items() if believed}
+            status = {name: flight_recorder.read_status(name) for name, readable in self._backends.items() if readable}
             status = {name: counters for name, counters in status.items() if counters}
             unrecorded = self._count_unrecorded(status)
         except Exception:
@@ -58,28 +60,29 @@ class Collectives:
         if (status, unrecorded) == (self._status, self._issued_unrecorded):
             return False
         self._status, self._issued_unrecorded, self._dumps = status, unrecorded, {}
-        counters = [(name, each) for name, by_group in status.items() for each in by_group.values()]
-        self.enqueued = unrecorded + sum(max(0, each.enqueued) for _, each in counters)
-        self.completed = unrecorded + sum(max(0, each.completed) for _, each in counters)
-        self.pending_on_cpu = any(each.is_pending for name, each in counters if not is_on_gpu(name))
-        self.pending_gpu_groups = sum(each.is_pending for name, each in counters if is_on_gpu(name))
+        counters = [(name, group) for name, by_group in status.items() for group in by_group.values()]
+        self.enqueued = unrecorded + sum(max(0, group.enqueued) for _, group in counters)
+        self.completed = unrecorded + sum(max(0, group.completed) for _, group in counters)
+        self.pending_on_cpu = any(group.is_pending for name, group in counters if not is_on_gpu(name))
+        self.pending_gpu_groups = sum(group.is_pending for name, group in counters if is_on_gpu(name))
         return True
 
     def _find_backends(self) -> None:
-        # A group's timeout may be changed at any time, so that is read again now and then.
+        """Update the backends in use and the shortest timeout, and warn if the collectives cannot be read."""
+        # A group's timeout may be changed at any time, so read again now and then even if no group is new.
         if (generation := groups.generation()) == self._generation and time.monotonic() < self._found_at + _REREAD_S:
             return
-        found = [each for _, backends in groups.backends() for each in backends.items()]
+        found = [pair for _, backends in groups.backends() for pair in backends.items()]
         reasons = {name: why_unreadable(name) for name, _ in found if name == GLOO or is_on_gpu(name)}
         self._backends = {name: reasons.get(name) is None for name, _ in found}
-        self.timeout_s = min(filter(None, (groups.timeout_s(each) for _, each in found)), default=self.timeout_s)
+        self.timeout_s = min(filter(None, (groups.timeout_s(backend) for _, backend in found)), default=self.timeout_s)
         self._generation, self._found_at = generation, time.monotonic()
-        # A gloo group beside NCCL's is a side channel, and not worth a word.
+        # In an NCCL job a gloo group is only a side channel, so do not warn about it.
         main = [name for name in reasons if is_on_gpu(name)] or list(reasons)
         if reason := next(filter(None, map(reasons.get, main)), None):
-            _say_unreadable(reason)
+            _warn_unreadable(reason)
 
-    def _count_unrecorded(self, status: dict[str, dict[int, Status]]) -> int:
+    def _count_unrecorded(self, status: dict[str, dict[int, GroupStatus]]) -> int:
         """Return how many collectives the NCCL groups have issued that no recorder shows."""
         hidden = {name for name in self._backends if is_on_gpu(name) and name not in status}
         if not hidden:
@@ -88,7 +91,7 @@ class Collectives:
             groups.issued(backends[name]) or 0 for _, backends in groups.backends() for name in hidden & {*backends}
         ]
         if self._issued_unrecorded >= _ISSUED_BEFORE_A_NOTICE * len(counts) and all(map(self._backends.get, hidden)):
-            _say_unreadable("this torch records nothing of them; set TORCH_FR_BUFFER_SIZE=2000 before the job starts")
+            _warn_unreadable("this torch records nothing of them; set TORCH_FR_BUFFER_SIZE=2000 before the job starts")
         return sum(counts)
 
     def issued_on_default_group(self) -> int | None:
@@ -98,7 +101,7 @@ class Collectives:
     def counts_only_collectives(self, issued: int) -> bool:
         """Return whether the default group's count is free of sends and receives, which gloo counts and NCCL does not.
 
-        Ask once, early, while gloo's ring is still short.
+        Call this once and early, because it dumps gloo's ring, which is slow once the ring is long.
         """
         try:
             world, backends = next(groups.backends())
@@ -110,7 +113,7 @@ class Collectives:
         except Exception:
             return False
 
-    def describe(self, stack: list[Frame], newest_failed: bool, may_capture: bool) -> list[dict[str, Any]]:
+    def describe(self, stack: list[Location], newest_failed: bool, may_capture: bool) -> list[dict[str, Any]]:
         """Return each of this rank's groups, with its pending and latest collectives and its transfers."""
         try:
             dumps = {name: self._entries(name, newest_failed, may_capture) for name in self._status}
@@ -123,7 +126,7 @@ class Collectives:
             for group, backends in groups.backends():
                 name, members = str(group.group_name), groups.members(group)
                 for backend in sorted(backends.keys() & rings.keys(), reverse=True):
-                    # The two backends of one group are told apart by a suffix on the CPU's.
+                    # If a group has two backends, the CPU one gets a suffix so that their names differ.
                     suffix = f":{backend}" if len(backends) > 1 and not is_on_gpu(backend) else ""
                     progress = rings[backend].progress(name, members, groups.issued(backends[backend]), stack)
                     description = getattr(group, "group_desc", None)
@@ -136,13 +139,13 @@ class Collectives:
     def _entries(self, name: str, has_failed: bool, may_capture: bool) -> list[Entry]:
         """Return a recorder's entries, or none if reading them might disturb the trainer."""
         thread, status = self._thread, self._status[name].values()
-        pending = any(each.is_pending for each in status)
+        pending = any(group.is_pending for group in status)
         if is_on_gpu(name) and not has_failed:
             if thread.still_s < _STILL_BEFORE_A_DUMP_S:
-                return []  # It waits for nobody, and its groups' counts say how far it has come.
-            # This dump calls CUDA, which breaks a graph capture. A thread that synchronises cannot be inside one.
+                return []  # The rank is running, not waiting, so its groups' counts are enough.
+            # The legacy dump calls CUDA, which breaks a graph capture. A thread that synchronises is not capturing.
             is_awaited = thread.kind == call_kinds.SYNCHRONIZE or (pending and not may_capture)
-            is_safe = is_awaited and any(each.enqueued >= 0 for each in status)
+            is_safe = is_awaited and any(group.enqueued >= 0 for group in status)
             if name == LEGACY_NCCL and not is_safe:
                 return []
         if has_failed or name not in self._dumps or (is_on_gpu(name) and self._dumps[name][0] < thread.ran_at):
@@ -150,8 +153,8 @@ class Collectives:
         return self._dumps[name][1]
 
 
-def _say_unreadable(reason: str) -> None:
-    """Only rank 0 speaks, so that the job says it once."""
+def _warn_unreadable(reason: str) -> None:
+    """Warn that the collectives cannot be read. Only rank 0 prints, so that the job's log has it once."""
     with contextlib.suppress(Exception):
         if distributed().get_rank() == 0:
             say_once(f"this job's collectives cannot be read, so a hang is explained less well: {reason}.")

@@ -1,4 +1,4 @@
-"""Which kind of call a frame is in. A native call has no frame of its own, so its name is read from the bytecode."""
+"""Classifies the call that a frame is in. A native call has no frame, so its name is read from the bytecode."""
 
 import dis
 import functools
@@ -27,6 +27,7 @@ _PART_OF_A_CALL = ("PRECALL", "PUSH_NULL", "EXTENDED_ARG")
 
 
 def kind_of(frame: Frame | None) -> str:
+    """Return the kind of call that a thread's innermost frame is in: one of the five constants above."""
     if frame is None:
         return OTHER
     code = frame.code
@@ -54,14 +55,14 @@ def is_polling(frame: Frame | None) -> bool:
 
 
 def is_sleeping(frame: Frame | None) -> bool:
-    """Return whether the frame is in a call that only sleeps, and so has given no work to a library's threads."""
+    """Return whether the frame is in a call that only sleeps, so that no native thread is computing for it."""
     if frame is None:
         return False
-    return frame.file.endswith(_SLEEPING_FILES) or _line_names(frame, _SLEEPING)
+    return frame.file.endswith(_SLEEPING_FILES) or _line_uses(frame, _SLEEPING)
 
 
 def is_in_timed_sleep(frame: Frame | None) -> bool:
-    return frame is not None and _line_names(frame, _TIMED_SLEEP)
+    return frame is not None and _line_uses(frame, _TIMED_SLEEP)
 
 
 def waits_on_a_socket(frame: Frame | None) -> bool:
@@ -71,37 +72,38 @@ def waits_on_a_socket(frame: Frame | None) -> bool:
     in_event_loop = (
         frame.file.endswith("/selectors.py") and frame.caller is not None and "/asyncio/" in frame.caller.file
     )
-    return in_event_loop or frame.file.endswith(_SOCKET_FILES) or _line_names(frame, _SOCKET_CALLS)
+    return in_event_loop or frame.file.endswith(_SOCKET_FILES) or _line_uses(frame, _SOCKET_CALLS)
 
 
 def waits_for_an_http_reply(frame: Frame | None) -> bool:
-    return waits_on_a_socket(frame) and any(path in each.file for each in outwards(frame) for path in _HTTP_CLIENTS)
+    return waits_on_a_socket(frame) and any(path in outer.file for outer in outwards(frame) for path in _HTTP_CLIENTS)
 
 
 def may_capture_a_graph(frame: Frame | None) -> bool:
-    """Return whether any caller speaks of graphs. Only CUDA knows for sure, and asking it could break the capture."""
-    for each in outwards(frame):
-        names = " ".join(each.code.co_names).lower()
-        if "torch/autograd/" not in each.file and ("graph" in names or "capture" in names):
+    """Return whether a CUDA graph capture may be under way: some frame uses a name with "graph" or "capture" in it.
+
+    This is a guess. Only CUDA knows for sure, and a CUDA call from this thread could break the capture.
+    """
+    for outer in outwards(frame):
+        names = " ".join(outer.code.co_names).lower()
+        if "torch/autograd/" not in outer.file and ("graph" in names or "capture" in names):
             return True
     return False
 
 
-def _line_names(frame: Frame, names: frozenset[str]) -> bool:
-    """Return whether the line that the frame stands on uses one of these names."""
-    return not names.isdisjoint(frame.code.co_names) and frame.line in _lines_naming(frame.code, names)
+def _line_uses(frame: Frame, names: frozenset[str]) -> bool:
+    """Return whether the frame's current line uses one of these names."""
+    return not names.isdisjoint(frame.code.co_names) and frame.line in _lines_using(frame.code, names)
 
 
 @functools.lru_cache(maxsize=256)
-def _lines_naming(code: CodeType, names: frozenset[str]) -> set[int | None]:
-    offsets = [
-        each.offset for each in dis.get_instructions(code) if each.opcode in dis.hasname and each.argval in names
-    ]
+def _lines_using(code: CodeType, names: frozenset[str]) -> set[int | None]:
+    offsets = [op.offset for op in dis.get_instructions(code) if op.opcode in dis.hasname and op.argval in names]
     return {line for start, end, line in code.co_lines() if any(start <= offset < end for offset in offsets)}
 
 
 def _waits_for_a_tensor(frame: Frame) -> bool:
-    """Functional collectives, which DTensor uses, wait in an operator."""
+    """Return whether the frame is in `wait_tensor`, where the functional collectives of DTensor wait."""
     caller = frame.caller
     in_operator = frame.file.endswith("torch/_ops.py")
     return in_operator and caller is not None and caller.function == "wait_tensor"
@@ -114,7 +116,7 @@ def _methods_called(code: CodeType) -> dict[int, str]:
     owner, method = None, None
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_METHOD", "LOAD_ATTR", "LOAD_SUPER_ATTR"):
-            method = None if owner == "os" else instruction.argval  # os.wait() is for a child, which may be at work.
+            method = None if owner == "os" else instruction.argval  # os.wait() waits for a child, not a collective.
         elif instruction.opname in _CALLS or instruction.opname in _PART_OF_A_CALL:
             if method is not None:
                 found[instruction.offset] = method
@@ -128,15 +130,16 @@ def _methods_called(code: CodeType) -> dict[int, str]:
 
 @functools.lru_cache(maxsize=256)
 def _polling_loops(code: CodeType) -> list[range]:
+    """Return the bytecode offsets of each `while` loop whose only calls are polls and sleeps."""
     instructions = list(dis.get_instructions(code))
     loops = []
     for jump in instructions:
         if "JUMP" in jump.opname and jump.argval <= jump.offset:
             loop = range(jump.argval, jump.offset + 1)
             body = [instruction for instruction in instructions if instruction.offset in loop]
-            calls = [each.offset for each in body if each.opname in _CALLS]
+            calls = [op.offset for op in body if op.opname in _CALLS]
             polls = sum(_methods_called(code).get(offset) in _POLLING for offset in calls)
-            sleeps = sum(each.opcode in dis.hasname and each.argval == "sleep" for each in body)
-            if polls and len(calls) <= polls + sleeps and not any(each.opname == "FOR_ITER" for each in body):
+            sleeps = sum(op.opcode in dis.hasname and op.argval == "sleep" for op in body)
+            if polls and len(calls) <= polls + sleeps and not any(op.opname == "FOR_ITER" for op in body):
                 loops.append(loop)
     return loops

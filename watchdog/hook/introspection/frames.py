@@ -1,8 +1,8 @@
-"""Copies of other threads' stacks, taken without the program noticing.
+"""Copies other threads' stacks without affecting the program.
 
-A real frame keeps its function's variables alive, so a file that the function dropped would be closed late, and by
-the wrong thread. So frames are only touched by chains of built-in iterators. Those run no bytecode, and Python
-switches threads only between bytecodes.
+A real frame keeps its function's variables alive. If we held one while its function returned, a file that the function
+dropped would be closed late, and by the wrong thread. So real frames are touched only by chains of built-in iterators.
+Those run no bytecode, and Python switches threads only between bytecodes.
 """
 
 import functools
@@ -25,7 +25,7 @@ class Frame(NamedTuple):
     """A frame without its variables."""
 
     code: CodeType
-    offset: int  # Of the instruction that it stands at.
+    offset: int  # The bytecode offset of its current instruction.
     caller: "Frame | None"
 
     @property
@@ -51,14 +51,14 @@ def outwards(frame: Frame | None) -> Iterator[Frame]:
 def frame_of(ident: int) -> Frame | None:
     """Return the innermost frame of a thread, or None if it has ended."""
     frame = None
-    for code, offset in reversed(_at_once(map(attrgetter("f_code", "f_lasti"), _real_frames(ident)))):
+    for code, offset in reversed(_atomic_list(map(attrgetter("f_code", "f_lasti"), _real_frames(ident)))):
         frame = Frame(code, offset, frame)
     return frame
 
 
 def threads() -> list[int]:
     """Return the idents of the threads that run Python, the newest first."""
-    return _at_once(chain.from_iterable(_lazily(_current_frames)))
+    return _atomic_list(chain.from_iterable(_lazily(_current_frames)))
 
 
 def main_thread() -> int:
@@ -68,7 +68,7 @@ def main_thread() -> int:
 
 def variables_of(ident: int, function: str) -> dict[str, Any]:
     """Return the variables of a thread's innermost call of this function. Use it only on a thread that waits."""
-    for frame in _at_once(_real_frames(ident)):
+    for frame in _atomic_list(_real_frames(ident)):
         if frame.f_code.co_name == function:
             return dict(frame.f_locals)
     return {}
@@ -76,34 +76,37 @@ def variables_of(ident: int, function: str) -> dict[str, Any]:
 
 def exception_in_flight(ident: int) -> Exception | None:
     """Return the exception that a `finally` or `except` block of that thread is handling."""
-    (found,) = _at_once(map(methodcaller("get", ident), _lazily(_current_exceptions)))
+    (found,) = _atomic_list(map(methodcaller("get", ident), _lazily(_current_exceptions)))
     error = found[1] if isinstance(found, tuple) else found
     return error if isinstance(error, Exception) else None
 
 
 def _lazily(call: Callable[[], T]) -> Iterator[T]:
+    """Return an iterator that makes the call when it is consumed, and yields the one result."""
     return starmap(call, [()])
 
 
 def _real_frames(ident: int) -> Iterator[Any]:
+    """Return an iterator over a thread's real frames, innermost first, that runs no bytecode."""
     innermost: Iterator[Any] = map(methodcaller("get", ident), _lazily(_current_frames))
     return takewhile(bool, accumulate(chain(innermost, repeat("f_back")), getattr))
 
 
-def _at_once(items: Iterable[T]) -> list[T]:
+def _atomic_list(items: Iterable[T]) -> list[T]:
     """Return `list(items)`, with no garbage collection meanwhile.
 
-    Before 3.12 one may start at any allocation, and in 3.11 that can deadlock on the list of threads. The collector
-    is off only within one native call, so no other thread sees it off, or has its own choice undone.
+    Before Python 3.12 a collection may start at any allocation, and in 3.11 that can deadlock on the list of threads.
+    The collector is turned off and on within one native call. So no other thread sees it off, and we never undo another
+    thread's `gc.disable()`.
     """
     if sys.version_info >= (3, 12):
         return list(items)
     found: list[T] = []
     read = functools.partial(found.extend, items)
     turned_off: list[None] = []
-    note = functools.partial(turned_off.append, None)
+    record_off = functools.partial(turned_off.append, None)
     steps: dict[bool, tuple[Callable[[], None], ...]] = {
-        True: (_stop_collecting, note, read, _collect_again),
+        True: (_stop_collecting, record_off, read, _collect_again),
         False: (read,),
     }
     try:

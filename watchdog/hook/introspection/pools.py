@@ -1,4 +1,4 @@
-"""Whether this process is the worker of a pool, and whether it has a task that trains."""
+"""Detects from the stack whether this process is a pool's worker, and whether its current task trains."""
 
 from collections.abc import Mapping
 from types import CodeType
@@ -6,7 +6,7 @@ from types import CodeType
 from watchdog.common import shm_layout
 from watchdog.hook.introspection.frames import Frame, outwards
 
-# The function that takes tasks, and the ends of the paths of its file.
+# The name of each pool's worker loop, with the path suffixes of the files that define it.
 _PROCESS_POOLS = {
     "_process_worker": ("concurrent/futures/process.py", "loky/process_executor.py"),
     "worker": ("multiprocessing/pool.py", "multiprocess/pool.py"),
@@ -23,19 +23,19 @@ _POOL_PACKAGES = (*_QUEUE_PACKAGES, "/concurrent/futures/", "/joblib/", "/celery
 _WAITING_FILES = ("/selectors.py", "/queue.py", "/threading.py")
 
 
-class Tasks:
-    """Follows a worker from task to task. A pool's later tasks need not train at all."""
+class TaskTracker:
+    """Follows a pool's worker from task to task. Its later tasks may not train, so a lack of beats is no hang."""
 
     def __init__(self, frame: Frame | None) -> None:
         self._beats = 0
-        self._task = self._trainer = _task_of(frame)  # The functions of the latest task, and of the last to beat.
-        self._has_finished = False  # That task.
+        self._task = self._training_task = _task_of(frame)  # The code of the latest task, and of the last to beat.
+        self._has_finished = False  # Whether the last task to beat has ended.
 
-    def look(self, frame: Frame | None, beats: int, is_done: bool, is_alone: bool) -> int:
-        """Return the value of the BETWEEN_TASKS cell."""
+    def sample(self, frame: Frame | None, beats: int, is_done: bool, is_alone: bool) -> int:
+        """Take a new sample of the training thread, and return the value of the BETWEEN_TASKS cell."""
         task = _task_of(frame)
-        if beats != self._beats and task is self._task:  # Otherwise the task before may have beaten.
-            self._trainer, self._has_finished = task, False
+        if beats != self._beats and task is self._task:  # If the task has changed, the beat may be the earlier task's.
+            self._training_task, self._has_finished = task, False
         self._beats, self._task = beats, task
         if _is_in(_outside_queues(frame), _PROCESS_POOLS) or _is_in(frame, _RAY):
             self._has_finished = True
@@ -43,17 +43,18 @@ class Tasks:
         if not is_alone:
             return 0
         if is_pool_worker(frame):
-            self._has_finished |= is_done or task is not self._trainer
+            self._has_finished |= is_done or task is not self._training_task
             return shm_layout.MAY_HAVE_A_TASK if self._has_finished else 0
         return shm_layout.MAY_HAVE_A_TASK if _may_be_in_a_hand_made_pool(frame) else 0
 
 
 def is_pool_worker(main: Frame | None) -> bool:
-    """Return whether a main thread is that of a process pool's worker, whose death would break the whole pool."""
+    """Return whether this main thread's stack is a process pool worker's. Killing one breaks the whole pool."""
     return any(_is_in(frame, _PROCESS_POOLS) for frame in outwards(main))
 
 
 def is_idle_pool_thread(frame: Frame | None) -> bool:
+    """Return whether the stack is that of a thread pool's worker that waits for a task."""
     return _is_in(_outside_queues(frame), _THREAD_POOLS)
 
 
@@ -69,25 +70,24 @@ def _task_of(innermost: Frame | None) -> CodeType | None:
 
 
 def _may_be_in_a_hand_made_pool(frame: Frame | None) -> bool:
-    """Return whether it is a child of `multiprocessing` that waits on a queue."""
+    """Return whether the stack is that of a `multiprocessing` child that waits on a queue."""
     caller = _outside_queues(frame)
     if caller is None or caller is frame or "torch/utils/data/" in caller.file:
         return False
-    files = [each.file for each in outwards(frame)]
+    files = [outer.file for outer in outwards(frame)]
     return any(map(_is_process_queue, files)) and any(file.endswith("multiprocessing/process.py") for file in files)
 
 
 def _outside_queues(frame: Frame | None) -> Frame | None:
     """Return the innermost frame that is not part of a queue."""
-    waits = (
-        each for each in outwards(frame) if not (each.file.endswith(_WAITING_FILES) or _is_process_queue(each.file))
-    )
-    return next(waits, None)
+    while frame is not None and (frame.file.endswith(_WAITING_FILES) or _is_process_queue(frame.file)):
+        frame = frame.caller
+    return frame
 
 
 def _is_process_queue(file: str) -> bool:
     return file.endswith(_QUEUE_FILES) and any(package in file for package in _QUEUE_PACKAGES)
 
 
-def _is_in(frame: Frame | None, places: Mapping[str, tuple[str, ...]]) -> bool:
-    return frame is not None and frame.file.endswith(places.get(frame.function, ()))
+def _is_in(frame: Frame | None, functions: Mapping[str, tuple[str, ...]]) -> bool:
+    return frame is not None and frame.file.endswith(functions.get(frame.function, ()))

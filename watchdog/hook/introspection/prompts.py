@@ -1,4 +1,4 @@
-"""Whether the program stands in a debugger or at a prompt, and whether anybody could answer it."""
+"""Detects whether the program waits in a debugger or at a prompt, and whether a user could answer it."""
 
 import contextlib
 import dis
@@ -13,7 +13,7 @@ from watchdog.hook.introspection import frames
 from watchdog.hook.introspection.frames import Frame, outwards
 from watchdog.hook.isolation.unpatched import posix
 
-# The function in which each waits for its user, and parts of the path of its file.
+# The function in which each debugger or shell waits for its user, with parts of the paths of its files.
 _WITH_A_CLIENT = {"do_wait_suspend": ("/pydevd",), "start": ("/ipykernel/",), "main": ("/idlelib/",)}
 _ON_A_STREAM = {
     "interaction": ("/pdb.py", "/pdbpp", "/IPython/", "/pudb/"),
@@ -25,13 +25,13 @@ _ASKING = {"unix_getpass": ("getpass.py",), "_raw_input": ("getpass.py",), "prom
 
 
 def prompt_of(ident: int, frame: Frame | None) -> int:
-    """Return the value of the DEBUGGER cell for a thread whose innermost frame is this."""
+    """Return the value of the DEBUGGER cell for a thread, given its innermost frame."""
     found = shm_layout.NO_DEBUGGER
-    for each in outwards(frame):
-        if _is_in(each, _WITH_A_CLIENT):
+    for outer in outwards(frame):
+        if _is_in(outer, _WITH_A_CLIENT):
             return shm_layout.ATTENDED
-        if _is_in(each, _ON_A_STREAM) and not found:
-            found = shm_layout.ATTENDED if _has_a_user(ident, frame, each) else shm_layout.UNATTENDED
+        if _is_in(outer, _ON_A_STREAM) and not found:
+            found = shm_layout.ATTENDED if _has_a_user(ident, frame, outer) else shm_layout.UNATTENDED
     if found:
         return found
     if frame is not None and (_is_in(frame, _ASKING) or _reads_stdin(frame)) and posix.isatty(0):
@@ -42,19 +42,20 @@ def prompt_of(ident: int, frame: Frame | None) -> int:
 
 
 def is_interactive_interpreter() -> bool:
-    """Return whether Python itself was started to give a prompt. `sys.ps1` alone outlives an embedded shell."""
+    """Return whether Python was started as a REPL. `sys.ps1` is not enough: an embedded shell leaves it set."""
     return bool(sys.flags.interactive) or (hasattr(sys, "ps1") and sys.argv[:1] in ([""], ["-"]))
 
 
-def _is_in(frame: Frame, places: Mapping[str, tuple[str, ...]]) -> bool:
-    words = places.get(frame.function)
-    return words is not None and any(word in frame.file for word in words)
+def _is_in(frame: Frame, functions: Mapping[str, tuple[str, ...]]) -> bool:
+    path_parts = functions.get(frame.function)
+    return path_parts is not None and any(part in frame.file for part in path_parts)
 
 
 def _has_a_user(ident: int, innermost: Frame | None, loop: Frame) -> bool:
+    """Return whether the debugger or shell running in `loop` reads from a terminal or from a remote client."""
     if posix.isatty(0) or (innermost is not None and innermost.file.endswith(("/socket.py", "/ssl.py"))):
         return True
-    if any(word in each.file for each in outwards(innermost) for word in ("rpdb", "remote_pdb", "web_pdb")):
+    if any(part in outer.file for outer in outwards(innermost) for part in ("rpdb", "remote_pdb", "web_pdb")):
         return True
     with contextlib.suppress(Exception):  # pdb may have been given a terminal of its own.
         return posix.isatty(frames.variables_of(ident, loop.function)["self"].stdin.fileno())
@@ -68,10 +69,10 @@ def _reads_stdin(frame: Frame) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _lines_that_read_stdin(code: CodeType) -> set[int | None]:
-    named = [each for each in dis.get_instructions(code) if each.opcode in dis.hasname]
-    # Many scripts call a batch `input`.
-    is_builtin = not any(each.argval == "input" and each.opname.startswith("STORE") for each in named)
-    loads = [each for each in named if each.opname in ("LOAD_NAME", "LOAD_GLOBAL")]
-    offsets = [each.offset for each in loads if is_builtin and each.argval == "input"]
+    named = [op for op in dis.get_instructions(code) if op.opcode in dis.hasname]
+    # Many scripts have a variable called `input`, which is not the built-in.
+    is_builtin = not any(op.argval == "input" and op.opname.startswith("STORE") for op in named)
+    loads = [op for op in named if op.opname in ("LOAD_NAME", "LOAD_GLOBAL")]
+    offsets = [op.offset for op in loads if is_builtin and op.argval == "input"]
     offsets += [second.offset for first, second in pairwise(named) if (first.argval, second.argval) == ("sys", "stdin")]
     return {line for start, end, line in code.co_lines() if any(start <= offset < end for offset in offsets)}

@@ -1,4 +1,4 @@
-"""Stacks and exceptions, as the daemon is told of them."""
+"""Formats stacks and exceptions for the hook's messages to the daemon."""
 
 import itertools
 import os
@@ -16,27 +16,30 @@ _OUR_FOLDERS = (os.path.dirname(hook.__file__), os.path.dirname(common.__file__)
 _COLLECTIVE_ERRORS = ("DistBackendError", "DistNetworkError", "DistStoreError")
 _COLLECTIVE_WORDS = ("gloo/transport", "NCCL error", "NCCL communicator", "NCCL Last Error", "monitoredBarrier")
 
-Frame = tuple[str, int, str]
+Location = tuple[str, int, str]  # File, line and function.
 
 
-def walk(frame: frames.Frame | None) -> list[Frame]:
-    """Innermost first, without the hook's own frames."""
-    theirs = (each for each in frames.outwards(frame) if not each.file.startswith(_OUR_FOLDERS))
-    return [(clean(each.file, 300), each.line, each.function) for each in itertools.islice(theirs, MAX_FRAMES)]
+def walk(frame: frames.Frame | None) -> list[Location]:
+    """Return the stack, innermost first, without the hook's own frames."""
+    theirs = (outer for outer in frames.outwards(frame) if not outer.file.startswith(_OUR_FOLDERS))
+    return [(clean(outer.file, 300), outer.line, outer.function) for outer in itertools.islice(theirs, MAX_FRAMES)]
 
 
 def clean(text: str, limit: int) -> str:
+    """Return the first `limit` characters, with any that UTF-8 cannot encode escaped."""
     return text[:limit].encode(errors="backslashreplace").decode()
 
 
 def failed_point_to_point(error: BaseException) -> bool:
+    """Return whether the exception came from a send or a receive of torch.distributed."""
     codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     return any(code.co_filename.endswith(C10D) and code.co_name in _POINT_TO_POINT for code in codes)
 
 
 def describe(error: BaseException) -> dict[str, Any]:
+    """Return an exception's type, message, stack and origin. For a group or a chain, prefer the rank's own error."""
     if inner := _members(error):
-        described = describe(next((each for each in inner if _origin(each) == "own"), inner[0]))
+        described = describe(next((member for member in inner if _origin(member) == "own"), inner[0]))
         group = f"1 of {len(inner)} in {type(error).__name__}: {_message(error)}"
         return described | {"message": clean(f"{described['message']} ({group})", _MAX_MESSAGE)}
     # A communication error raised while handling the rank's own error is only its consequence.
@@ -46,8 +49,8 @@ def describe(error: BaseException) -> dict[str, Any]:
 
 
 def _members(error: BaseException) -> tuple[BaseException, ...]:
-    """Return the exceptions of a group. By name, since Python 3.10 has groups only from a library."""
-    is_group = any(each.__name__ == "BaseExceptionGroup" for each in type(error).__mro__)
+    """Return an exception group's members. The class is matched by name, because Python 3.10 has only a backport."""
+    is_group = any(base.__name__ == "BaseExceptionGroup" for base in type(error).__mro__)
     return tuple(getattr(error, "exceptions", ())) if is_group else ()
 
 
@@ -72,7 +75,7 @@ def _message(error: BaseException) -> str:
 
 
 def _shortened(message: str) -> str:
-    """NCCL gives its reason after "Last error", which a long C++ stack may push beyond the limit."""
+    """Cut out the middle of a long message, so that NCCL's "Last error" is not lost behind a C++ stack."""
     start = message.lower().find("last error")
     if start < _MAX_MESSAGE // 2:
         return message
@@ -80,6 +83,7 @@ def _shortened(message: str) -> str:
 
 
 def _origin(error: BaseException) -> str:
+    """Return "collective" or "connection" for an error that a peer may have caused, and otherwise "own"."""
     if type(error).__name__ in _COLLECTIVE_ERRORS or (
         isinstance(error, RuntimeError) and any(word in _message(error) for word in _COLLECTIVE_WORDS)
     ):

@@ -1,4 +1,4 @@
-"""Which thread trains, whether it still runs Python, and how much CPU time Python's threads use."""
+"""Tracks which thread trains, whether it still runs Python, and how much CPU time Python's threads use."""
 
 import contextlib
 import ctypes
@@ -15,42 +15,43 @@ _SEMAPHORE_BYTES = 64
 
 
 class TrainingThread:
-    """The thread that beats. Before the first beat, and once that thread has ended or has no task, the main thread."""
+    """The thread that beats. It is the main thread before the first beat, or if that thread ends or idles in a pool."""
 
     def __init__(self, on_error: Callable[[BaseException], None] = lambda error: None) -> None:
         self.main = self.ident = self._beating = frames.main_thread()
         self.kind = call_kinds.OTHER
         self.ran_at = time.monotonic()  # When it was last seen to run Python.
         self._on_error = on_error
-        self._places: list[tuple[int, int]] = []
+        self._positions: list[tuple[int, int]] = []
         self._pending_call: _PendingCall | None = None
 
     @property
     def still_s(self) -> float:
+        """Return for how long the thread has run no Python. A loop that only polls does not count as running."""
         return time.monotonic() - self.ran_at
 
     def follow_caller(self) -> None:
-        """Take the calling thread for the one that trains."""
+        """Make the calling thread the training thread."""
         self._beating = ident = thread.get_ident()
         if ident != self.main and (listed := _listed().get(ident)) is not None:
             _report_errors(listed, self._on_error)
 
     def frame(self) -> Frame | None:
-        """Return its innermost frame."""
+        """Return the training thread's innermost frame, and update `ident`."""
         self.ident, frame = self._beating, frames.frame_of(self._beating)
         if self.ident != self.main and (frame is None or pools.is_idle_pool_thread(frame)):
             self.ident, frame = self.main, frames.frame_of(self.main)
         return frame
 
-    def look(self, closely: bool) -> Frame | None:
-        """Note what it does now, and return its frame. With `closely`, even a tight loop is seen to move."""
+    def sample(self, closely: bool) -> Frame | None:
+        """Update `kind` and `ran_at`, and return the frame. With `closely`, even a tight loop counts as running."""
         watched = [frame := self.frame()]
         self.kind = call_kinds.kind_of(frame)
-        if self.kind == call_kinds.BACKWARD:  # Autograd's threads may run Python on its behalf, as to compile.
-            started_by_python = {ident for ident, each in _listed().items() if not _is_native(each)}
+        if self.kind == call_kinds.BACKWARD:  # Autograd's threads may run Python for it, for example to compile.
+            started_by_python = {ident for ident, listed in _listed().items() if not _is_native(listed)}
             watched += map(frames.frame_of, sorted({*frames.threads()} - started_by_python - {thread.get_ident()}))
-        places = [(id(each.code), each.offset) for each in watched if each is not None]
-        ran, self._places = places != self._places, places
+        positions = [(id(top.code), top.offset) for top in watched if top is not None]
+        ran, self._positions = positions != self._positions, positions
         if self.ident == self.main and (closely or call_kinds.is_in_timed_sleep(frame)):
             self._pending_call = self._pending_call or _PendingCall()
             ran |= self._pending_call.has_run()
@@ -60,7 +61,7 @@ class TrainingThread:
 
 
 class _ErrorReporter:
-    """Stands in for the private call with which one `threading.Thread` prints the exception that ends it."""
+    """Wraps one `threading.Thread`'s private `_invoke_excepthook`, to report the exception that ends the thread."""
 
     def __init__(self, original: Callable[[Any], None], on_error: Callable[[BaseException], None]) -> None:
         self._original, self._on_error, self._pid = original, on_error, posix.getpid()
@@ -79,10 +80,10 @@ def _report_errors(listed: threading.Thread, on_error: Callable[[BaseException],
 
 
 class _PendingCall:
-    """Asks the interpreter to post a semaphore as soon as the main thread runs any bytecode.
+    """Detects whether the main thread runs any bytecode, by queueing a `sem_post` with `Py_AddPendingCall`.
 
-    Samples of the frame are not enough: a thread gives up the GIL at few places, so a tight loop is always seen at
-    the same instruction. The call runs no Python and interrupts no system call.
+    Sampling the frame is not enough: a thread releases the GIL at few instructions, so a tight loop is always seen at
+    the same one. The queued call runs no Python and interrupts no system call.
     """
 
     def __init__(self) -> None:
@@ -94,7 +95,7 @@ class _PendingCall:
         self._is_queued = False
 
     def has_run(self) -> bool:
-        """Return whether the main thread has run since the last question."""
+        """Return whether the main thread has run since the last call."""
         if self._is_queued and self._api.sem_trywait(self._semaphore) != 0:
             return False
         self._is_queued = self._api.Py_AddPendingCall(self._api.sem_post, self._semaphore) == 0
@@ -111,10 +112,10 @@ class PythonCpu:
     def total_ns(self) -> int:
         readings = {}
         # After a fork, `threading` may still give the parent's id for the main thread, whose id is the pid.
-        for task in {posix.getpid(), *(each.native_id for each in _listed().values())} - {thread.get_native_id()}:
+        for task in {posix.getpid(), *(listed.native_id for listed in _listed().values())} - {thread.get_native_id()}:
             with contextlib.suppress(OSError):
                 if task is not None:
-                    # Linux's id of a thread's clock. pthread_getcpuclockid may crash on a thread that has ended.
+                    # Compute Linux's clock id for the thread: pthread_getcpuclockid may crash if the thread has ended.
                     readings[task] = time.clock_gettime_ns(~task << 3 | 6)
         self._total_ns += sum(max(0, ns - self._by_thread.get(task, 0)) for task, ns in readings.items())
         self._by_thread = readings
@@ -122,9 +123,10 @@ class PythonCpu:
 
 
 def _listed() -> dict[int, threading.Thread]:
-    """Return `threading`'s threads by ident. `enumerate()` takes a lock, which gevent may have made a greenlet's."""
+    """Return `threading`'s threads by ident. Not with `enumerate()`, whose lock gevent may have replaced."""
     return dict(getattr(threading, "_active", {}))
 
 
 def _is_native(listed: threading.Thread) -> bool:
+    """Return whether native code, and not `threading`, started this thread."""
     return type(listed).__name__ == "_DummyThread"

@@ -10,14 +10,16 @@ import resource
 
 from watchdog.hook.isolation.unpatched import posix
 
-_HIGHEST, _ROOM = 1024, 16
+_HIGHEST, _ROOM = 1024, 16  # Use the last 16 numbers below 1024, or below a lower limit on open files.
 _DUPFD_CLOEXEC = 1030
 _AFTER_STDERR = 3
 
 
 class Descriptor:
+    """One of the hook's file descriptors, moved to a high number."""
+
     def __init__(self, fd: int) -> None:
-        """Take over `fd`, and close it under that number."""
+        """Duplicate `fd` to a high number, and close the original."""
         try:
             self.number = _copy_high(fd)
         finally:
@@ -25,6 +27,7 @@ class Descriptor:
         self._file = _file_of(self.number)
 
     def is_ours(self) -> bool:
+        """Return whether the number still refers to our file. The program may have closed or reused it."""
         try:
             return _file_of(self.number) == self._file
         except OSError:

@@ -1,7 +1,7 @@
 """Private copies of the built-in modules that the hook's thread uses, and the C library.
 
-The program may patch the shared ones. gevent would turn the thread into a greenlet, and a test's mock of
-`time.monotonic` would have its values used up.
+The program may patch the usual copies. gevent would then turn the hook's thread into a greenlet, and the hook would
+use up the values of a test's mock of `time.monotonic`.
 """
 
 import ctypes
@@ -13,6 +13,7 @@ __all__ = ["libc", "posix", "thread", "time"]
 
 
 def _load_again(name: str) -> Any:
+    """Return a new instance of a built-in module, which is not in `sys.modules`."""
     spec = BuiltinImporter.find_spec(name)
     assert spec is not None
     module = BuiltinImporter.create_module(spec)

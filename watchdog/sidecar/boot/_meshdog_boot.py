@@ -1,6 +1,6 @@
-"""Start watching once torch is imported, and run the site's own `sitecustomize`.
+"""Installs automatic beats when torch is imported, and runs the `sitecustomize` that ours shadows, if there is one.
 
-Any Python from 3.8 on that the command of `meshdog run` starts runs this, perhaps one without meshdog installed.
+Every Python from 3.8 on that starts under `meshdog run` runs this file, even one without meshdog installed.
 """
 
 from __future__ import annotations
@@ -16,15 +16,15 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 
 
-def _is_the_users(spec: importlib.machinery.ModuleSpec) -> bool:
-    """Neither meshdog nor PyPI's file-watching library, so importing it could do anything."""
-    marks = (
-        os.path.join(each, mark) for each in spec.submodule_search_locations or () for mark in ("hook", "observers")
-    )
+def _is_users_module(spec: importlib.machinery.ModuleSpec) -> bool:
+    """Return whether this `watchdog` is neither meshdog nor PyPI's file watcher. Importing it could do anything."""
+    folders = spec.submodule_search_locations or ()
+    marks = (os.path.join(folder, mark) for folder in folders for mark in ("hook", "observers"))
     return spec.origin is not None and not any(map(os.path.isdir, marks))
 
 
 def _watch(torch: object) -> None:
+    """Import meshdog's hook, from this copy if it is not installed, and install automatic beats."""
     try:
         if (found := importlib.util.find_spec("watchdog")) is None:
             spec = importlib.util.spec_from_file_location(
@@ -33,30 +33,32 @@ def _watch(torch: object) -> None:
             assert spec is not None and spec.loader is not None
             sys.modules["watchdog"] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(sys.modules["watchdog"])
-        elif _is_the_users(found):
+        elif _is_users_module(found):
             raise ImportError(f"{found.origin} hides meshdog's module; rename it")
         folders = importlib.import_module("watchdog").__path__
-        if _PACKAGE not in folders:  # PyPI's file-watching library, in an environment without us.
+        if _PACKAGE not in folders:  # The environment has PyPI's file watcher, and not meshdog.
             folders.append(_PACKAGE)
         importlib.import_module("watchdog.hook.automatic").Automatic(torch).install()
     except Exception as error:
-        print(f"meshdog: pid {os.getpid()} is not watched by itself: {error}", file=sys.stderr)
+        print(f"meshdog: pid {os.getpid()} is not watched automatically: {error}", file=sys.stderr)
 
 
 class _AfterTorch:
+    """An import finder that calls `_watch` as soon as `import torch` has finished."""
+
     def __init__(self) -> None:
-        self.meshdog_boots: set[str] = set()  # This file may be run twice, or have copies.
-        self._asking = False  # Another finder may ask all the others too.
+        self.meshdog_boots: set[str] = set()  # The boot folders that have run. One may run twice, or have copies.
+        self._is_searching = False  # Prevents recursion, because another finder may call all the finders too.
 
     def find_spec(self, name: str, path: object = None, target: ModuleType | None = None) -> object:
-        if name != "torch" or self._asking:
+        if name != "torch" or self._is_searching:
             return None
-        self._asking = True
+        self._is_searching = True
         try:
-            finders = (each for each in sys.meta_path if hasattr(each, "find_spec"))
+            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
             spec = next(filter(None, (finder.find_spec(name, None, target) for finder in finders)), None)
         finally:
-            self._asking = False
+            self._is_searching = False
         if spec is not None and isinstance(loader := spec.loader, importlib.machinery.SourceFileLoader):
             execute = loader.exec_module
 
@@ -69,7 +71,7 @@ class _AfterTorch:
         return spec
 
 
-def _run_the_sites_own(boots: set[str]) -> None:
+def _run_shadowed_sitecustomize(boots: set[str]) -> None:
     others = [folder for folder in sys.path if os.path.abspath(folder) not in boots]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if spec is not None and spec.loader is not None:
@@ -78,16 +80,15 @@ def _run_the_sites_own(boots: set[str]) -> None:
 
 
 def _boot() -> None:
-    boots: set[str] | None = next(
-        (each.meshdog_boots for each in sys.meta_path if hasattr(each, "meshdog_boots")), None
-    )
+    installed = (finder.meshdog_boots for finder in sys.meta_path if hasattr(finder, "meshdog_boots"))
+    boots: set[str] | None = next(installed, None)
     if boots is None:
         finder = _AfterTorch()
         sys.meta_path.insert(0, finder)  # type: ignore[arg-type]
         boots = finder.meshdog_boots
     if _HERE not in boots:
         boots.add(_HERE)
-        _run_the_sites_own(boots)
+        _run_shadowed_sitecustomize(boots)
 
 
 _boot()

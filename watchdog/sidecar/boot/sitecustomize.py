@@ -1,6 +1,7 @@
 """`meshdog run` puts this folder on PYTHONPATH, so every Python that the command starts runs this file.
 
-That includes Python 2.7, so keep to its syntax. A Python that is too old for meshdog runs only the site's own module.
+That includes Python 2.7, so keep to its syntax. A Python that is too old for meshdog only runs the `sitecustomize`
+that this one shadows.
 """
 
 import os
@@ -11,7 +12,7 @@ _BOOT = "_meshdog_boot"
 if sys.hexversion >= 0x03080000:
     import importlib.util
 
-    # By its path, since this folder may have copies, and each must note its own place.
+    # Load it by path, because the path may hold several copies of this folder, and each must record that it has run.
     _spec = importlib.util.spec_from_file_location(_BOOT, os.path.join(os.path.dirname(__file__), _BOOT + ".py"))
     assert _spec is not None and _spec.loader is not None
     _spec.loader.exec_module(importlib.util.module_from_spec(_spec))
