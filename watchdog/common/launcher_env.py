@@ -59,7 +59,8 @@ def local_rank_and_size(env: Env) -> tuple[int | None, int]:
 
 def restarts_left(env: Env) -> bool:
     """Return whether torchrun will restart the ranks if they fail."""
-    return (whole(env.get("TORCHELASTIC_MAX_RESTARTS")) or 0) > (whole(env.get("TORCHELASTIC_RESTART_COUNT")) or 0)
+    allowed = whole(env.get("TORCHELASTIC_MAX_RESTARTS")) or 0
+    return allowed > (whole(env.get("TORCHELASTIC_RESTART_COUNT")) or 0)
 
 
 def rendezvous(env: Env) -> tuple[str, str]:
