@@ -159,7 +159,7 @@ def test_the_example_config_shows_every_setting_at_its_default(tmp_path):
     # These have no fixed default, or another one for root.
     assert differing - {"socket", "state_dir"} == {"node", "bind", "key_file", "webhooks", "commands"}
     document = settings.tomllib.loads(text)
-    assert {*document, *(f"timeouts.{name}" for name in document["timeouts"])} >= settings._SETTINGS.keys()
+    assert {*document, *(f"timeouts.{name}" for name in document["timeouts"])} >= settings._PARSERS.keys()
 
 
 def test_the_extras_are_copied_and_an_edited_copy_is_never_overwritten(tmp_path):

@@ -101,12 +101,24 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path):
         ("peers = 3", "not a list"),
         ("max_step_skew = 1.5", "whole number"),
         ('http = "x:99999"', "not an address"),
+        *[(f"{name} = 1", "no such setting") for name in ("key", "ports", "limits")],  # Fields that have no parser.
+        ('[[commands]]\nentry = "a"', "entry: no such setting"),
+        ("[[commands]]\ntimeout_s = 1", r"did you mean timeout\?"),
+        ('[[webhooks]]\nURL = "http://127.0.0.1/"', r"did you mean url\?"),
+        ('[[webhooks]]\ndetails = "http://127.0.0.1/secret"', "details: it is neither on nor off"),
     ],
 )
-def test_a_wrong_file_names_the_mend(tmp_path, config, message):
+def test_a_wrong_file_names_the_fix(tmp_path, config, message):
     (tmp_path / "c").write_text(config)
     with pytest.raises(ConfigError, match=message):
         load_settings({"config": str(tmp_path / "c")}, {})
+
+
+@pytest.mark.parametrize("written", ["false", '"off"', '"no"', "0"])
+def test_a_switch_is_spelt_alike_for_the_daemon_and_for_a_webhook(tmp_path, written):
+    (tmp_path / "c").write_text(f'nvml = {written}\n[[webhooks]]\nurl = "http://127.0.0.1/"\ndetails = {written}')
+    settings = load_settings({"config": str(tmp_path / "c")}, {})
+    assert (settings.nvml, settings.webhooks[0].details) == (False, False)
 
 
 def test_a_job_sets_its_own_timeouts_but_cannot_make_an_observing_daemon_enforce():

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from watchdog.common.stderr import say
 from watchdog.daemon.base.errors import ConfigError
-from watchdog.daemon.config.settings import MESH_PORT, SYSTEM_CONFIG
+from watchdog.daemon.config.parsers import MESH_PORT
+from watchdog.daemon.config.settings import SYSTEM_CONFIG
 from watchdog.service import files, systemctl, unit
 
 _ELSEWHERE = "install meshdog in a folder such as /opt/meshdog"

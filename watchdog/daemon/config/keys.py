@@ -14,7 +14,8 @@ from watchdog.common import sockets
 from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import in_thread
-from watchdog.daemon.config.settings import SHORTEST_KEY, Settings, read_file
+from watchdog.daemon.config.parsers import SHORTEST_KEY
+from watchdog.daemon.config.settings import Settings, read_file
 
 log = logging.getLogger(__name__)
 _MAX_KEYS = 16

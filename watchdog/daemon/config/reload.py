@@ -9,10 +9,9 @@ from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.base.sd_notify import SystemdNotifier
 from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import NoThread, in_thread
-from watchdog.daemon.config.settings import Settings
+from watchdog.daemon.config.settings import RELOADABLE, Settings
 
 log = logging.getLogger(__name__)
-_LIVE = ("mode", "limits", "nccl_ras", "peers", "webhooks", "commands")
 _READ_S = 10
 
 
@@ -42,7 +41,7 @@ class Reloader:
         self._trouble, self.succeeded = f"not reloaded, so the old settings stay: {why}", False
 
     def _adopt(self, new: Settings) -> None:
-        self._settings = dataclasses.replace(self._settings, **{name: getattr(new, name) for name in _LIVE})
+        self._settings = dataclasses.replace(self._settings, **{name: getattr(new, name) for name in RELOADABLE})
         self._apply(self._settings)
         fixed = [name for name, value in vars(new).items() if value != getattr(self._settings, name)]
         self._trouble = f"{', '.join(fixed)}: changed, but only a restart applies that" if fixed else ""

@@ -1,4 +1,4 @@
-"""Settings: flags, then MESHDOG_* variables, then the TOML file, then defaults."""
+"""The daemon's settings. A flag overrides a MESHDOG_* variable, which overrides the TOML file."""
 
 import codecs
 import os
@@ -6,7 +6,8 @@ import socket
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Annotated, Any
 
 from msgspec.structs import replace
 
@@ -15,27 +16,12 @@ from watchdog.core.fmt import printable
 from watchdog.core.limits import TIMEOUTS, Limits, variable
 from watchdog.core.mesh.wire import Address
 from watchdog.daemon.base.errors import ConfigError
-from watchdog.daemon.config import fallbacks
-from watchdog.daemon.config.alert_targets import AlertTarget, parse_targets, unknown_keys
+from watchdog.daemon.config import fallbacks, parsers
+from watchdog.daemon.config.alert_targets import TABLES, AlertTarget, parse_targets, unknown_keys
 from watchdog.daemon.config.fallbacks import Fallback
-from watchdog.daemon.config.parsers import HTTP_PORT as HTTP_PORT
-from watchdog.daemon.config.parsers import MESH_PORT as MESH_PORT
-from watchdog.daemon.config.parsers import SHORTEST_KEY as SHORTEST_KEY
-from watchdog.daemon.config.parsers import parse_address as parse_address
-from watchdog.daemon.config.parsers import (
-    parse_http,
-    parse_key,
-    parse_mode,
-    parse_node,
-    parse_path,
-    parse_path_or_switch,
-    parse_period,
-    parse_skew,
-    parse_switch,
-    parse_timeout,
-)
-from watchdog.daemon.config.parsers import parse_peers as parse_peers
+from watchdog.daemon.config.parsers import Parser, parse_address, parse_peers
 from watchdog.daemon.config.paths import default_socket, default_state_dir
+from watchdog.daemon.config.schema import annotations_of, parse_setting, parsers_of
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -45,69 +31,113 @@ else:
 SYSTEM_CONFIG = "/etc/meshdog/meshdog.toml"
 _MAX_FILE_BYTES = 1 << 20
 _KERNEL_LOG, _INFINIBAND = "/dev/kmsg", "/sys/class/infiniband"
+_RELOADS = "reloads"  # Marks a setting that SIGHUP applies. The others need a restart.
+_PER_JOB = "per job"  # Marks a setting whose variable is also read from each job's environment.
 
 
 @dataclass(frozen=True)
 class Settings:
-    node: str = field(default_factory=socket.gethostname)
-    bind: Address | None = None  # Loopback without a key, and every address with one.
-    peers: tuple[Address, ...] = ()
-    http: Address | None = ("127.0.0.1", HTTP_PORT)
-    socket: str = field(default_factory=default_socket)
-    state_dir: str = field(default_factory=default_state_dir)
-    key_file: str | None = None
-    mode: str = "enforce"
-    limits: Limits = field(default_factory=Limits)
-    nvml: bool = True
-    kernel_log: str | None = _KERNEL_LOG
-    infiniband: str | None = _INFINIBAND
-    collect_interval: float = 2
-    collect_timeout: float = 10
-    nccl_ras: bool = False
-    key: str | None = field(default=None, repr=False)
-    ports: tuple[int, ...] = ()  # A sidecar takes the first that is free, and looks for its peers on all.
-    webhooks: tuple[AlertTarget, ...] = ()
-    commands: tuple[AlertTarget, ...] = ()
+    """One daemon's settings. A field with a parser is both a key of the config file and a variable, MESHDOG_<NAME>."""
+
+    node: Annotated[str, parsers.parse_node] = field(default_factory=socket.gethostname)
+    bind: Annotated[Address | None, parse_address] = None  # None means loopback without a key, every address with one.
+    peers: Annotated[tuple[Address, ...], parse_peers, _RELOADS] = ()
+    http: Annotated[Address | None, parsers.parse_http] = ("127.0.0.1", parsers.HTTP_PORT)
+    socket: Annotated[str, parsers.parse_path] = field(default_factory=default_socket)
+    state_dir: Annotated[str, parsers.parse_path] = field(default_factory=default_state_dir)
+    key_file: Annotated[str | None, parsers.parse_path] = None
+    nvml: Annotated[bool, parsers.parse_switch] = True
+    kernel_log: Annotated[str | None, parsers.path_or_switch(_KERNEL_LOG)] = _KERNEL_LOG
+    infiniband: Annotated[str | None, parsers.path_or_switch(_INFINIBAND)] = _INFINIBAND
+    collect_interval: Annotated[float, parsers.parse_period] = 2
+    collect_timeout: Annotated[float, parsers.parse_period] = 10
+    mode: Annotated[str, parsers.parse_mode, _RELOADS, _PER_JOB] = "enforce"
+    nccl_ras: Annotated[bool, parsers.parse_switch, _RELOADS, _PER_JOB] = False
+    limits: Annotated[Limits, _RELOADS] = field(default_factory=Limits)  # Each field of `Limits` is a setting.
+    webhooks: Annotated[tuple[AlertTarget, ...], _RELOADS] = ()  # Only from the file.
+    commands: Annotated[tuple[AlertTarget, ...], _RELOADS] = ()  # Only from the file.
+    key: str | None = field(default=None, repr=False)  # Only from MESHDOG_KEY.
+    ports: tuple[int, ...] = ()  # A sidecar binds the first of these that is free, and tries them all to find peers.
 
     @property
     def keyed(self) -> bool:
+        """Whether the user has given a mesh key."""
         return bool(self.key_file or self.key)
 
 
-_JOB_SETTINGS: dict[str, Callable[[object], Any]] = {
-    "mode": parse_mode,
-    "max_step_skew": parse_skew,
-    "nccl_ras": parse_switch,
-    **{f"timeouts.{name}": parse_duration if name == "grace" else parse_timeout for name in TIMEOUTS},
+RELOADABLE = [name for name, marks in annotations_of(Settings).items() if _RELOADS in marks]
+_LIMIT_PARSERS: dict[str, Parser] = {
+    "max_step_skew": parsers.parse_skew,
+    **{f"timeouts.{name}": parse_duration if name == "grace" else parsers.parse_timeout for name in TIMEOUTS},
 }
-_SETTINGS: dict[str, Callable[[object], Any]] = {
-    "node": parse_node,
-    "bind": parse_address,
-    "peers": parse_peers,
-    "http": parse_http,
-    "socket": parse_path,
-    "state_dir": parse_path,
-    "key_file": parse_path,
-    "nvml": parse_switch,
-    "kernel_log": lambda value: parse_path_or_switch(value, _KERNEL_LOG),
-    "infiniband": lambda value: parse_path_or_switch(value, _INFINIBAND),
-    "collect_interval": parse_period,
-    "collect_timeout": parse_period,
-    **_JOB_SETTINGS,
+_PARSERS = parsers_of(Settings) | _LIMIT_PARSERS
+_JOB_PARSERS = parsers_of(Settings, _PER_JOB) | _LIMIT_PARSERS
+# For a sidecar, an address without a port gets port 0, which stands for every port in `Settings.ports`.
+_PORTLESS: dict[str, Parser] = {
+    "bind": partial(parse_address, default_port=0),
+    "peers": partial(parse_peers, default_port=0),
 }
-_PORTLESS: dict[str, Callable[[object], Any]] = {
-    "bind": lambda value: parse_address(value, 0),
-    "peers": lambda value: parse_peers(value, 0),
-}
-_VARIABLES = {
-    variable(name.partition(".")[2]) if "." in name else f"MESHDOG_{name.upper()}": name for name in _SETTINGS
-}
-_TABLES = ("webhooks", "commands")  # Only a file can give these.
+_VARIABLES = {name: variable(name.partition(".")[2]) if "." in name else f"MESHDOG_{name.upper()}" for name in _PARSERS}
 _OTHER_VARIABLES = ("MESHDOG_CONFIG", "MESHDOG_JOB", "MESHDOG_DISABLE", "MESHDOG_KEY", "MESHDOG_TERMINATION_LOG")
 
 
+def load_settings(
+    flags: Mapping[str, object], env: Mapping[str, str], on_error: Callable[[str], None] | None = None
+) -> Settings:
+    """Return the settings, or raise ConfigError for the first that is invalid.
+
+    A sidecar passes `on_error`. An invalid setting is then reported to it and replaced by its fallback, the system's
+    config file is not read by default, and an address gets no default port.
+    """
+    path = unquote(str(flags.get("config") or env.get("MESHDOG_CONFIG") or ""))
+    if not path and on_error is None and os.geteuid() == 0 and os.path.exists(SYSTEM_CONFIG):
+        path = SYSTEM_CONFIG
+    known = _PARSERS if on_error is None else _PARSERS | _PORTLESS
+    reader = _Reader(Limits(), on_error)
+    document, file_error = {}, ""
+    try:
+        document = _load_toml(path) if path else {}
+    except ConfigError as error:
+        file_error = str(error)
+    reader.read_document(known, path, document)
+    if env.get("MESHDOG_KEY"):
+        reader.read({"key": parsers.parse_key}, "key", env["MESHDOG_KEY"], "MESHDOG_KEY")
+    if "key" in reader.values:
+        reader.values["key_file"] = None  # The variable overrides the config file's key_file.
+    for warning, fallback in reader.read_variables(known, env):
+        if fallback is not None and on_error is not None:
+            on_error(warning)
+    for name, value in flags.items():
+        if name in known and value not in (None, ()):
+            reader.read(known, name, value, "--peer" if name == "peers" else f"--{name.replace('_', '-')}")
+    if file_error:  # This overrides even --mode, because the file may have had longer timeouts.
+        reader.reject(file_error, Fallback(observe=True))
+    return Settings(**reader.values, limits=reader.limits)
+
+
+def job_settings(settings: Settings, env: Mapping[str, str]) -> tuple[Limits, bool, list[str]]:
+    """Return a job's limits, whether it is only observed, and a warning for each of its invalid variables."""
+    warnings: list[str] = []
+    reader = _Reader(settings.limits, warnings.append)
+    unknown = [warning for warning, _ in reader.read_variables(_JOB_PARSERS, env)]
+    return reader.limits, "observe" in (settings.mode, reader.values.get("mode")), warnings + unknown
+
+
+def wants_ras(settings: Settings, env: Mapping[str, str]) -> bool:
+    """Return the `nccl_ras` of a job with these variables."""
+    try:
+        return parsers.parse_switch(env.get("MESHDOG_NCCL_RAS"))
+    except ValueError:
+        return settings.nccl_ras
+
+
+def unknown_variables(env: Mapping[str, str]) -> list[str]:
+    """Return a warning for each MESHDOG_* variable that is not a setting."""
+    return [warning for warning, _ in _unknown_variables(env)]
+
+
 def read_file(setting: str, path: str) -> bytes:
-    """As UTF-8 with no byte order mark, whichever editor saved it."""
+    """Return the file that a setting names, with UTF-16 converted to UTF-8 and with no byte order mark."""
     try:
         with open(path, "rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
@@ -121,8 +151,8 @@ def read_file(setting: str, path: str) -> bytes:
     return data.removeprefix(codecs.BOM_UTF8)
 
 
-def _from_file(path: str) -> dict[str, object]:
-    """Return the file's keys and values. A key in a table is named as in `timeouts.stall`."""
+def _load_toml(path: str) -> dict[str, object]:
+    """Return the file's keys and values. A key inside a table is named as in `timeouts.stall`."""
     try:
         document = tomllib.loads(read_file("config", path).decode())
     except UnicodeDecodeError:
@@ -130,154 +160,93 @@ def _from_file(path: str) -> dict[str, object]:
     except (ValueError, RecursionError) as error:
         fix = 'correct it, and put text and durations in quotes, as in stall = "2m"'
         raise ConfigError(f"config: {path} is not TOML: {error}; {fix}") from None
-    found: dict[str, object] = {}
+    flat: dict[str, object] = {}
     for name, value in document.items():
-        if isinstance(value, dict) and name not in (*_SETTINGS, *_TABLES):
-            found |= {f"{name}.{key}": inner for key, inner in value.items()}
+        if isinstance(value, dict) and name not in (*_PARSERS, *TABLES):
+            flat |= {f"{name}.{key}": inner for key, inner in value.items()}
         else:
-            found[name] = value
-    return found
+            flat[name] = value
+    return flat
 
 
 class _Reader:
-    """Reads settings, from the source that counts least to the one that counts most.
+    """Collects settings from several sources. A value overrides one that was read earlier.
 
-    With `on_error` a wrong one is reported and gets its fallback. Without, it raises ConfigError.
+    An invalid setting raises ConfigError. With `on_error`, it is reported there instead and gets its fallback.
     """
 
-    def __init__(
-        self, parsers: Mapping[str, Callable[[object], Any]], limits: Limits, on_error: Callable[[str], None] | None
-    ) -> None:
+    def __init__(self, limits: Limits, on_error: Callable[[str], None] | None) -> None:
         self.values: dict[str, Any] = {}
-        self.limits = limits
-        self._parsers, self._on_error = parsers, on_error
+        self.limits, self._on_error = limits, on_error
 
-    def read(self, name: str, source: str, value: object) -> None:
+    def read(self, known: Mapping[str, Parser], name: str, value: object, source: str) -> None:
+        """Parse and store one setting. `source` is its flag, variable or key, for the error message."""
         try:
-            parsed = parse_key(value) if name == "key" else self._parsers[name](value)
+            parsed = parse_setting(known, name, value)
         except ValueError as error:
-            self.reject(f"{source}: {error}", fallbacks.for_wrong_value(name), "Ignoring it.")
+            fallback = fallbacks.for_wrong_value(name) if name in known else fallbacks.for_unknown_name(name, value)
+            self.reject(f"{source}: {error}", fallback)
             return
-        if (limit := name.removeprefix("timeouts.")) in Limits.__struct_fields__:
-            self.limits = replace(self.limits, **{limit: parsed})
+        if name in _LIMIT_PARSERS:
+            self.limits = replace(self.limits, **{name.removeprefix("timeouts."): parsed})
         else:
             self.values[name] = parsed
-        if name == "key":
-            self.values["key_file"] = None  # The variable outranks the file's key_file.
 
-    def read_keys_of_file(self, path: str, found: Mapping[str, object]) -> None:
-        for name, value in found.items():
-            if name in _SETTINGS:
-                self.read(name, f"{name} in {path}", value)
-        # These come last, so that a right key beside a misspelt one does not undo its fallback.
-        for name, value in found.items():
-            if name in _TABLES:
-                self._read_targets(name, path, value)
-            elif name not in _SETTINGS:
-                problem = f"no such setting; {fallbacks.suggest(name, [*_SETTINGS, *_TABLES])}"
-                if name == "timeouts":
-                    problem = 'not a table; write [timeouts], then lines such as stall = "2m"'
-                self.reject(f"{name} in {path}: {problem}", fallbacks.for_unknown_name(name, value), "Ignoring it.")
+    def read_document(self, known: dict[str, Parser], path: str, document: Mapping[str, object]) -> None:
+        known = known | {table: partial(self._parse_table, table, path) for table in TABLES}
+        # Unknown keys and tables go last, so that a valid key does not undo the fallback of a misspelt one.
+        for name, value in sorted(document.items(), key=lambda item: item[0] not in _PARSERS):
+            if name == "timeouts":
+                problem = f'timeouts in {path}: not a table; write [timeouts], then lines such as stall = "2m"'
+                self.reject(problem, fallbacks.for_unknown_name(name, value))
+            else:
+                self.read(known, name, value, f"{name} in {path}")
 
-    def _read_targets(self, table: str, path: str, value: object) -> None:
+    def _parse_table(self, table: str, path: str, value: object) -> tuple[AlertTarget, ...]:
         def leave_out(problem: str) -> None:
             self.reject(f"{table} in {path}: {problem}", None, "Leaving it out.")
 
-        others = [target for name in _TABLES for target in self.values.get(name, ())]
-        try:
-            self.values[table] = parse_targets(table, value, os.path.abspath(path), others, leave_out)
-        except ValueError as error:
-            leave_out(str(error))
+        others = [target for name in TABLES for target in self.values.get(name, ())]
+        targets = parse_targets(table, value, os.path.abspath(path), others, leave_out)
+        # In TOML, a daemon's setting that is appended to the file lands in the last table.
         for name, written in unknown_keys(table, value).items():
             fallback = fallbacks.for_unknown_name(name, written)
-            if fallback is not None and fallback.raised != TIMEOUTS:  # A bare `timeout` here is the target's own.
+            if fallback is not None and fallback.raised != TIMEOUTS:  # A bare `timeout` here is meant for the target.
                 self.reject(f"{name[:24]} in {path}: it is under [[{table}]]; move it up", fallback)
+        return targets
 
-    def read_variables(self, env: Mapping[str, str]) -> None:
-        for source, name in _VARIABLES.items():
-            if name in self._parsers and env.get(source):
-                self.read(name, source, env[source])
+    def read_variables(self, known: Mapping[str, Parser], env: Mapping[str, str]) -> list[tuple[str, Fallback | None]]:
+        """Read the variables of the `known` settings. Apply the fallbacks of unknown variables, and return those."""
+        for name in known:
+            if value := env.get(_VARIABLES[name]):
+                self.read(known, name, value, _VARIABLES[name])
+        for _, fallback in (unknown := _unknown_variables(env)):
+            self._apply(fallback)
+        return unknown
 
-    def reject(self, problem: str, fallback: Fallback | None, otherwise: str = "") -> None:
+    def reject(self, problem: str, fallback: Fallback | None, without_fallback: str = "Ignoring it.") -> None:
         if self._on_error is None:
             raise ConfigError(problem) from None
-        self._on_error(_with_sentence(problem, fallback.describe() if fallback else otherwise))
-        self.fall_back(fallback)
+        self._on_error(_join_sentences(problem, fallback.describe() if fallback else without_fallback))
+        self._apply(fallback)
 
-    def fall_back(self, fallback: Fallback | None) -> None:
-        if fallback is None:
-            return
-        if fallback.observe:
-            self.values["mode"] = "observe"
-        for name in fallback.raised:
-            if fallback.least_of(name) > getattr(self.limits, "external_s" if name == "external" else name):
-                self.limits = replace(self.limits, **{name: fallback.least_of(name)})
-
-
-def _with_sentence(problem: str, sentence: str) -> str:
-    return f"{problem}{'' if problem.endswith(('.', '?')) else '.'} {sentence}"
-
-
-def load_settings(
-    flags: Mapping[str, object], env: Mapping[str, str], on_error: Callable[[str], None] | None = None
-) -> Settings:
-    """Return the settings, or raise ConfigError for the first that is wrong.
-
-    With `on_error` they are a sidecar's: a wrong one is reported and gets its fallback, and an address needs no port.
-    """
-    path = unquote(str(flags.get("config") or env.get("MESHDOG_CONFIG") or ""))
-    if not path and on_error is None and os.geteuid() == 0 and os.path.exists(SYSTEM_CONFIG):
-        path = SYSTEM_CONFIG
-    reader = _Reader(_SETTINGS if on_error is None else _SETTINGS | _PORTLESS, Limits(), on_error)
-    found, unreadable = {}, ""
-    try:
-        found = _from_file(path) if path else {}
-    except ConfigError as error:
-        unreadable = str(error)
-    reader.read_keys_of_file(path, found)
-    if env.get("MESHDOG_KEY"):
-        reader.read("key", "MESHDOG_KEY", env["MESHDOG_KEY"])
-    reader.read_variables(env)
-    for warning, fallback in _unknown_variables(env):
-        reader.fall_back(fallback)
-        if fallback is not None and on_error is not None:
-            on_error(warning)
-    for name, value in flags.items():
-        if name in _SETTINGS and value not in (None, ()):
-            reader.read(name, "--peer" if name == "peers" else f"--{name.replace('_', '-')}", value)
-    if unreadable:  # It outranks even --mode, since the file may have had longer timeouts.
-        reader.reject(unreadable, Fallback(observe=True))
-    return Settings(**reader.values, limits=reader.limits)
+    def _apply(self, fallback: Fallback | None) -> None:
+        if fallback is not None:
+            self.limits = fallback.raise_limits(self.limits)
+            if fallback.observe:
+                self.values["mode"] = "observe"
 
 
 def _unknown_variables(env: Mapping[str, str]) -> list[tuple[str, Fallback | None]]:
-    known, found = [*_VARIABLES, *_OTHER_VARIABLES], []
+    """Return a warning and a fallback for each MESHDOG_* variable that is not a setting."""
+    known, found = [*_VARIABLES.values(), *_OTHER_VARIABLES], []
     for name, value in env.items():
         if name.startswith("MESHDOG_") and name not in known:
-            warning = f"{printable(name)}: no such setting; {fallbacks.suggest(name, known)}"
+            warning = f"{printable(name)}: {fallbacks.describe_unknown(name, known)}"
             fallback = fallbacks.for_unknown_name(name, value) if value else None
-            found.append((_with_sentence(warning, fallback.describe()) if fallback else warning, fallback))
+            found.append((_join_sentences(warning, fallback.describe()) if fallback else warning, fallback))
     return found
 
 
-def unknown_variables(env: Mapping[str, str]) -> list[str]:
-    """Return a warning for each MESHDOG_* variable that is no setting."""
-    return [warning for warning, _ in _unknown_variables(env)]
-
-
-def job_settings(settings: Settings, env: Mapping[str, str]) -> tuple[Limits, bool, list[str]]:
-    """Return a job's limits, whether it is only observed, and a warning for each of its variables that is wrong."""
-    warnings: list[str] = []
-    reader = _Reader(_JOB_SETTINGS, settings.limits, warnings.append)
-    reader.read_variables(env)
-    for warning, fallback in _unknown_variables(env):
-        reader.fall_back(fallback)
-        warnings.append(warning)
-    return reader.limits, "observe" in (settings.mode, reader.values.get("mode")), warnings
-
-
-def wants_ras(settings: Settings, env: Mapping[str, str]) -> bool:
-    try:
-        return parse_switch(env.get("MESHDOG_NCCL_RAS"))
-    except ValueError:
-        return settings.nccl_ras
+def _join_sentences(first: str, second: str) -> str:
+    return f"{first}{'' if first.endswith(('.', '?')) else '.'} {second}"

@@ -17,7 +17,7 @@ from watchdog.core.mesh.wire import Address, AnyRequest, Gossip, Refused, Reques
 from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import clock, log_failure, may_fail, spawn
-from watchdog.daemon.config.settings import MESH_PORT
+from watchdog.daemon.config.parsers import MESH_PORT
 from watchdog.daemon.net.hosts import is_loopback, is_numeric
 
 T = TypeVar("T")
