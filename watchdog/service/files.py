@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from watchdog.daemon.base.errors import ConfigError
+from watchdog.daemon.base.files import write_atomically
 from watchdog.daemon.config.keys import new_key, read_keys
 from watchdog.daemon.config.settings import SYSTEM_CONFIG, load_settings, read_file
 from watchdog.service import package_data, unit
@@ -20,17 +21,9 @@ class File:
     replaces: bool = False
 
     def write(self) -> None:
-        """A reader never sees half of it."""
-        if self.data is None:
-            return
-        _make_folder(self.path.parent)
-        with tempfile.TemporaryDirectory(prefix=".meshdog-", dir=self.path.parent) as folder:
-            with open(draft := Path(folder, "draft"), "wb") as file:
-                os.fchmod(file.fileno(), self.mode)
-                file.write(self.data)
-                file.flush()
-                os.fsync(file.fileno())
-            (os.replace if self.replaces else os.link)(draft, self.path)
+        if self.data is not None:
+            _make_folder(self.path.parent)
+            write_atomically(str(self.path), self.data, replace=self.replaces, mode=self.mode)
 
 
 def under(root: Path, path: str) -> Path:

@@ -26,20 +26,30 @@ def read_stored(path: str, kind: type[T], latest_format: int) -> T:
     return unknown_values.decode(msgspec.json, data, kind)
 
 
-def write_whole(path: str, data: bytes, sync: bool = True) -> None:
-    """Without `sync`, it outlives this process but perhaps not the machine."""
-    folder, draft = os.path.dirname(path), f"{path}.{os.urandom(4).hex()}.tmp"
-    os.makedirs(folder, 0o700, exist_ok=True)
+def write_atomically(path: str, data: bytes, *, replace: bool, mode: int | None = None, sync: bool = True) -> None:
+    """Write a file so that a reader never sees part of it. Without `mode`, only its owner can read it.
+
+    Without `replace`, an existing file raises FileExistsError. Without `sync`, a crash of the machine may lose it.
+    """
+    draft = f"{path}.{os.urandom(4).hex()}.tmp"
     try:
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW, 0o600)) as file:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            if mode is not None:
+                os.fchmod(file.fileno(), mode)
             file.write(data)
             file.flush()
             if sync:
                 os.fsync(file.fileno())
-        os.replace(draft, path)
+        (os.replace if replace else os.link)(draft, path)
     finally:
         with contextlib.suppress(OSError):
             os.unlink(draft)
+
+
+def write_whole(path: str, data: bytes, sync: bool = True) -> None:
+    """Write or replace a file of the daemon's state, and make its folder if needed. `sync` flushes both to disk."""
+    os.makedirs(folder := os.path.dirname(path), 0o700, exist_ok=True)
+    write_atomically(path, data, replace=True, sync=sync)
     if not sync:
         return
     folder_fd = os.open(folder, os.O_RDONLY)

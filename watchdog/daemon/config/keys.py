@@ -6,12 +6,12 @@ import logging
 import os
 import secrets
 import stat
-import tempfile
 from collections.abc import Callable
 from functools import partial
 
 from watchdog.common import sockets
 from watchdog.daemon.base.errors import ConfigError
+from watchdog.daemon.base.files import write_atomically
 from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import in_thread
 from watchdog.daemon.config.parsers import SHORTEST_KEY
@@ -27,12 +27,8 @@ def new_key() -> str:
 
 
 def write_key(path: str) -> None:
-    """Raises FileExistsError rather than replace a key. A reader never sees half a file."""
-    with tempfile.NamedTemporaryFile("w", dir=os.path.dirname(os.path.abspath(path))) as file:
-        file.write(new_key())
-        file.flush()
-        os.fsync(file.fileno())
-        os.link(file.name, path)
+    """Write a new key file. Raises FileExistsError if there is one already."""
+    write_atomically(path, new_key().encode(), replace=False)
 
 
 def _parse_keys(path: str) -> list[bytes]:
