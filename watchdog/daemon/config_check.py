@@ -7,7 +7,6 @@ import stat
 
 from watchdog.common import sockets
 from watchdog.core.mesh.wire import Address
-from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.base.files import check_writable
 from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.config.keys import read_keys
@@ -15,26 +14,25 @@ from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.incidents.store import check_state_dir
 from watchdog.daemon.net.http_sockets import http_sockets
 from watchdog.daemon.net.mesh_transport import MeshTransport
+from watchdog.daemon.net.unix_server import cannot_listen
 
 
 def check_settings(settings: Settings) -> None:
-    """Raise ConfigError for what the daemon would refuse. A daemon that runs may be the one that has the ports."""
+    """Raise the ConfigError that starting the daemon would raise."""
     if settings.key_file:
         read_keys(settings.key_file)
     _check_socket(settings.socket)
     check_state_dir(settings.state_dir)
+    # A running daemon may be what holds the ports, so in that case check only the addresses.
     if running := sockets.connect(settings.socket) or sockets.find_daemon():
         running.close()
-    check_mesh(settings.bind, settings.keyed, any_port=running is not None)
+    MeshTransport(settings.bind, [], settings.keyed, SetupProblems(), [0] if running else []).release()
     if settings.http is not None:
         check_http((settings.http[0], 0) if running else settings.http)
 
 
-def check_mesh(bind: Address | None, keyed: bool, any_port: bool) -> None:
-    MeshTransport(bind, [], keyed, SetupProblems(), [0] if any_port else []).release()
-
-
 def check_http(address: Address) -> None:
+    """Raise ConfigError if the address cannot be bound."""
     for bound in http_sockets(address, None):
         bound.close()
 
@@ -43,7 +41,7 @@ def _check_socket(path: str) -> None:
     try:
         with socket.socket(socket.AF_UNIX) as probe:
             probe.setblocking(False)
-            probe.connect_ex(path)  # It raises only for a path that is too long.
+            probe.connect_ex(path)  # This raises only for a path that is too long.
         if os.path.lexists(path) and not stat.S_ISSOCK(os.lstat(path).st_mode):
             raise FileExistsError(errno.EEXIST, "a file that is not a socket is there")
         folder = os.path.dirname(path)
@@ -51,5 +49,4 @@ def _check_socket(path: str) -> None:
             sockets.private_folder()
         check_writable(folder)
     except OSError as error:
-        reason = error.strerror or str(error)
-        raise ConfigError(f"socket: cannot listen on {path}: {reason}; choose another with --socket") from None
+        raise cannot_listen(path, error) from None

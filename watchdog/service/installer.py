@@ -1,4 +1,4 @@
-"""An installation or an upgrade from start to end, and what the administrator is told."""
+"""The steps of `meshdog install`, for a first installation or an upgrade, and what it prints."""
 
 import os
 import shlex
@@ -16,11 +16,13 @@ from watchdog.daemon.config.parsers import MESH_PORT
 from watchdog.daemon.config.settings import SYSTEM_CONFIG
 from watchdog.service import files, systemctl, unit
 
-_ELSEWHERE = "install meshdog in a folder such as /opt/meshdog"
+_ADVICE = "install meshdog in a folder such as /opt/meshdog"
 
 
 @dataclass(frozen=True)
 class InstallOptions:
+    """The flags of `meshdog install`."""
+
     key_file: str | None
     mode: str | None
     start: bool
@@ -29,33 +31,34 @@ class InstallOptions:
     program: str | None
 
 
-def install(wishes: InstallOptions, tell: Callable[[str], None]) -> None:
-    root, is_live = wishes.root or Path("/"), wishes.root is None
-    program = os.path.abspath(wishes.program or _own_program())
+def install(options: InstallOptions, echo: Callable[[str], None]) -> None:
+    """Write the service's files and start it, on this machine or in the image at `options.root`."""
+    root, is_live = options.root or Path("/"), options.root is None
+    program = os.path.abspath(options.program or _own_program())
     if is_live and os.geteuid() != 0:
         raise ConfigError(f"the service needs root; use sudo with {program}, or `meshdog run`, which needs none")
     version = systemctl.running_version() if is_live else systemctl.image_version(root)
-    credential = version is None or version >= unit.CREDENTIALS_SINCE
+    use_credential = version is None or version >= unit.CREDENTIALS_SINCE
     if is_live:
         _check_program(program)
 
-    units = files.plan_unit(root, unit.render(program, credential), wishes.replace_unit)
-    config, mode, configured_key = files.plan_config(root, wishes.mode)
-    source = wishes.key_file
+    units = files.plan_unit(root, unit.render(program, use_credential), options.replace_unit)
+    config, mode, configured_key = files.plan_config(root, options.mode)
+    source = options.key_file
     if source is None and configured_key not in (None, unit.KEY_PATH) and not files.under(root, unit.KEY_PATH).exists():
-        # A daemon that was run by hand has used it, and a new key would cut this node off from the others.
+        # A daemon that was run by hand has used the config's key. A new one would cut this node off from the others.
         source = str(files.under(root, str(configured_key)))
     key = files.plan_key(root, source)
     planned = (key, config, *units)
     for file in planned:
         file.write()
-    tell("\n".join(f"{'Kept' if file.data is None else 'Wrote'} {file.path}" for file in planned))
-    if not credential:
-        tell(f"systemd {version} is too old for credentials, so the daemon reads the key file itself.")
+    echo("\n".join(f"{'Kept' if file.data is None else 'Wrote'} {file.path}" for file in planned))
+    if not use_credential:
+        echo(f"systemd {version} is too old for credentials, so the daemon reads the key file itself.")
 
-    tell(f"{_activate(wishes)} Its mode is {mode}.")
+    echo(f"{_activate(options)} Its mode is {mode}.")
     for line in _next_steps(program, mode, key, is_new_key=key.data is not None and source is None):
-        tell(line)
+        echo(line)
 
 
 def _own_program() -> str:
@@ -65,45 +68,48 @@ def _own_program() -> str:
 
 
 def _check_program(program: str) -> None:
+    """Raise ConfigError if the service could not run the program. Warn if a user other than root can change it."""
     if not (os.path.isfile(program) and os.access(program, os.X_OK)):
         raise ConfigError(f"{program} is not a program; name the `meshdog` command with --program")
     path = Path(program).resolve()
     if path.is_relative_to("/tmp") or path.is_relative_to("/var/tmp"):
-        raise ConfigError(f"the service has a /tmp and a /var/tmp of its own, and cannot see {program}; {_ELSEWHERE}")
-    for each in (path, *path.parents):
-        if (found := each.stat()).st_uid != 0 or found.st_mode & stat.S_IWOTH:
-            say(f"another user can change {each}, and so run code as root; to prevent that, {_ELSEWHERE} as root")
+        raise ConfigError(f"the service has a /tmp and a /var/tmp of its own, and cannot see {program}; {_ADVICE}")
+    for part in (path, *path.parents):
+        if (found := part.stat()).st_uid != 0 or found.st_mode & stat.S_IWOTH:
+            say(f"another user can change {part}, and so run code as root; to prevent that, {_ADVICE} as root")
             return
 
 
-def _activate(wishes: InstallOptions) -> str:
-    if wishes.root is not None:
-        if not wishes.start:
+def _activate(options: InstallOptions) -> str:
+    """Enable and start the service as far as the options allow, and return a sentence that says what was done."""
+    if options.root is not None:
+        if not options.start:
             return "The service is not enabled."
-        files.enable_in_image(wishes.root)
+        files.enable_in_image(options.root)
         return "The service starts at boot."
     systemctl.systemctl("daemon-reload")
-    if not wishes.start:
+    if not options.start:
         return "To run the service: systemctl enable meshdog && systemctl restart meshdog."
     systemctl.systemctl("enable", "meshdog.service")
     began = time.time()
     try:
         systemctl.systemctl("restart", "meshdog.service")
     except ConfigError:
-        for line in systemctl.last_statuses(since=began):
+        for line in systemctl.last_log_lines(since=began):
             say(line.removeprefix("meshdog: "))
         raise ConfigError(
             "the service is installed but did not start; `journalctl -u meshdog` says why."
-            " systemd keeps trying until you mend that, or run `systemctl stop meshdog`"
+            " systemd keeps trying until you fix that, or run `systemctl stop meshdog`"
         ) from None
     return "The service is running, and starts at boot."
 
 
-def _next_steps(program: str, mode: str, key: files.File, is_new_key: bool) -> Iterator[str]:
+def _next_steps(program: str, mode: str, key: files.PlannedFile, is_new_key: bool) -> Iterator[str]:
     if key.data is not None:
         yield f"Open port {MESH_PORT} between the nodes, for UDP and TCP."
     if is_new_key:
-        command = shlex.join(["sudo", program, "install", *["--mode", mode] * (mode == "observe"), "--key-file", "-"])
+        mode_flag = ["--mode", mode] if mode == "observe" else []
+        command = shlex.join(["sudo", program, "install", *mode_flag, "--key-file", "-"])
         yield "The key is new, and every node needs the same one. For each other node:"
         yield f"  sudo cat {shlex.quote(str(key.path))} | ssh NODE {shlex.quote(command)}"
     if mode == "observe":

@@ -1,4 +1,4 @@
-"""The files that come with the package."""
+"""The data files that come with the package: the unit, the example config, dashboards and a script."""
 
 import shutil
 from pathlib import Path
@@ -9,14 +9,14 @@ _EXTRAS = ("dashboards", "examples/drain_slurm_node.py", "systemd")
 
 
 def path(name: str) -> Path:
-    """`name` is as in the repository, which is also where an editable install finds it."""
+    """Return where a data file is installed, given its path in the repository. An editable install reads the clone."""
     top = Path(__file__).parents[2]
     return (packaged if (packaged := top / "meshdog_files").is_dir() else top) / name
 
 
 def copy_extras(folder: Path) -> list[Path]:
-    """Copies nothing if that would replace a file which differs."""
-    sources = [each for name in _EXTRAS for each in (path(name), *sorted(path(name).rglob("*"))) if not each.is_dir()]
+    """Copy the data files to a folder, and return the top-level copies. Copy nothing if an existing file differs."""
+    sources = [file for name in _EXTRAS for file in (path(name), *sorted(path(name).rglob("*"))) if not file.is_dir()]
     copies = {folder / source.relative_to(path("")): source for source in sources}
     for copy, source in copies.items():
         if copy.exists() and copy.read_bytes() != source.read_bytes():

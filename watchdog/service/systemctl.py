@@ -1,4 +1,4 @@
-"""What the installer asks of systemd."""
+"""The installer's calls to systemd: its version, `systemctl` and the journal."""
 
 import os
 import re
@@ -12,21 +12,22 @@ _LIBRARY_FOLDERS = ("lib/systemd", "usr/lib/systemd", "usr/lib64/systemd", "usr/
 
 
 def running_version() -> int | None:
+    """Return the version of the running systemd, or None if it is unknown. Raises ConfigError if none runs."""
     if not shutil.which("systemctl") or not os.path.isdir("/run/systemd/system"):
         raise ConfigError(
             "systemd is not running here. To build an image, add --root /. Without systemd, have your own"
             " supervisor run `meshdog daemon --key-file FILE`, or use `meshdog run`"
         )
-    return _number(systemctl("show", "--property=Version"))
+    return _parse_version(systemctl("show", "--property=Version"))
 
 
 def image_version(root: Path) -> int | None:
-    """From its library's name, since an image's programs may not run here."""
-    libraries = (each for folder in _LIBRARY_FOLDERS for each in root.glob(f"{folder}/libsystemd-shared-*.so"))
-    return next((_number(library.name) for library in libraries), None)
+    """Return an image's systemd version from the name of its library, because its programs may not run here."""
+    libraries = (path for folder in _LIBRARY_FOLDERS for path in root.glob(f"{folder}/libsystemd-shared-*.so"))
+    return next((_parse_version(library.name) for library in libraries), None)
 
 
-def _number(text: str) -> int | None:
+def _parse_version(text: str) -> int | None:
     return int(found[0]) if (found := re.search(r"\d{3}", text)) else None
 
 
@@ -37,8 +38,8 @@ def systemctl(*arguments: str) -> str:
     return done.stdout
 
 
-def last_statuses(since: float) -> list[str]:
-    """Of the daemon itself, since `systemctl` only says that it failed."""
+def last_log_lines(since: float) -> list[str]:
+    """Return the daemon's last lines in the journal. They say why it did not start, which `systemctl` does not."""
     command = ["journalctl", "--identifier=meshdog", f"--since=@{since:.6f}", "--output=cat", "--quiet"]
     try:
         subprocess.run(["journalctl", "--sync"], capture_output=True, timeout=10)

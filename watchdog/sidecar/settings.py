@@ -1,4 +1,4 @@
-"""A sidecar's settings. Nothing that is wrong with them keeps the command from running."""
+"""A sidecar's settings. An invalid setting gives a warning, and never keeps the user's command from running."""
 
 import dataclasses
 import os
@@ -18,9 +18,10 @@ from watchdog.sidecar.launch_spec import candidate_ports
 def sidecar_settings(
     flags: Mapping[str, object], is_local: bool, warn: Callable[[str], None], rendezvous: int | None = None
 ) -> Settings:
+    """Return a sidecar's settings. `is_local` means that the job has one node, and `rendezvous` is the job's port."""
     env = os.environ
-    named = {"MESHDOG_NODE": env["SLURMD_NODENAME"]} if env.get("SLURMD_NODENAME") else {}
-    settings = load_settings(flags, {**named, **env}, warn)
+    slurm_default = {"MESHDOG_NODE": env["SLURMD_NODENAME"]} if env.get("SLURMD_NODENAME") else {}
+    settings = load_settings(flags, {**slurm_default, **env}, warn)
     if not (settings.keyed or is_local):
         settings = _with_key_file(settings, home_key_file, warn)
     elif (path := settings.key_file) is not None:
@@ -30,7 +31,7 @@ def sidecar_settings(
         settings,
         bind=(host, port) if settings.keyed and host else None,
         ports=(port,) if port else candidate_ports(env, rendezvous),
-        # Those of the environment or the file are the node service's.
+        # Only flags count for these two, because a value in the environment or the file is meant for the service.
         http=_usable_http(settings, warn) if flags.get("http") else None,
         socket=settings.socket if flags.get("socket") else "",
         state_dir=_state_dir(settings, warn),
@@ -48,6 +49,7 @@ def _usable_http(settings: Settings, warn: Callable[[str], None]) -> Address | N
 
 
 def _with_key_file(settings: Settings, find: Callable[[], str], warn: Callable[[str], None]) -> Settings:
+    """Return the settings with the key file that `find` returns, or with no key if that file cannot be used."""
     try:
         if os.path.isfile(path := find()) or not os.path.exists(path):  # A pipe can be read only once.
             read_keys(path)
@@ -58,10 +60,10 @@ def _with_key_file(settings: Settings, find: Callable[[], str], warn: Callable[[
 
 
 def _state_dir(settings: Settings, warn: Callable[[str], None]) -> str:
-    """Nodes may share a home, so by default each has a folder of its own there."""
-    own = _folder_name(settings)
+    """Make and return the state folder. By default each node has its own, because nodes may share a home folder."""
+    node_folder = _folder_name(settings)
     is_default = settings.state_dir == default_state_dir()
-    folder = os.path.join(sidecars_folder(settings.state_dir), own) if is_default else settings.state_dir
+    folder = os.path.join(sidecars_folder(settings.state_dir), node_folder) if is_default else settings.state_dir
     try:
         os.makedirs(folder, 0o700, exist_ok=True)
         if os.access(folder, os.W_OK):
@@ -75,7 +77,7 @@ def _state_dir(settings: Settings, warn: Callable[[str], None]) -> str:
 
 
 def spare_state_dir(settings: Settings) -> str:
-    """Return the folder for incidents when the usual one cannot be written. `meshdog explain` looks there too."""
+    """Return the folder for incidents when the usual one cannot be written. `meshdog explain` searches it too."""
     return os.path.join(sidecars_folder(f"{sockets.private_folder()}/state"), _folder_name(settings))
 
 

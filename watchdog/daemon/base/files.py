@@ -1,4 +1,4 @@
-"""The state folder's files: private, replaced whole or not at all, and each with the number of its format."""
+"""Writing files atomically, and reading the JSON files of the state folder, which carry a format number."""
 
 import contextlib
 import errno
@@ -14,11 +14,13 @@ T = TypeVar("T")
 
 
 class _Versioned(msgspec.Struct):
+    """The one field that every format of a stored file has."""
+
     format: int
 
 
 def read_stored(path: str, kind: type[T], latest_format: int) -> T:
-    """Raises OSError, ValueError or DecodeError."""
+    """Decode a stored JSON file, unless its format is too new. Raises OSError, ValueError or DecodeError."""
     with open(path, "rb") as file:
         data = file.read()
     if (version := msgspec.json.decode(data, type=_Versioned).format) > latest_format:
@@ -60,8 +62,8 @@ def write_whole(path: str, data: bytes, sync: bool = True) -> None:
 
 
 def check_writable(folder: str) -> None:
-    """Raise the OSError that making this folder, or a file in it, would give."""
-    while True:
+    """Raise the OSError that making this folder, or a file in it, would give. Nothing is created."""
+    while True:  # Go up to the nearest ancestor that exists.
         try:
             is_folder = stat.S_ISDIR(os.stat(folder).st_mode)
             break

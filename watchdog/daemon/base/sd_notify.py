@@ -1,4 +1,4 @@
-"""Telling systemd how the service is. Outside a unit of Type=notify, nothing is sent."""
+"""Sending the daemon's state to systemd, as sd_notify(3) does. Outside a unit of Type=notify, nothing is sent."""
 
 import contextlib
 import math
@@ -6,13 +6,15 @@ import os
 import socket
 from collections.abc import MutableMapping
 
-_PINGS_PER_PERIOD = 4
+_PINGS_PER_PERIOD = 4  # Several in each WatchdogSec, so that one late ping does not get the daemon restarted.
 
 
 class SystemdNotifier:
+    """Sends readiness, a status line and watchdog pings to systemd."""
+
     def __init__(self, env: MutableMapping[str, str]) -> None:
-        """The variables are removed, so that no child speaks for the daemon."""
-        address, period_us, pid = (env.pop(each, "") for each in ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"))
+        """Remove systemd's variables from `env`, so that no child process can send notifications for the daemon."""
+        address, period_us, pid = (env.pop(name, "") for name in ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"))
         self._address = "\0" + address[1:] if address.startswith("@") else address
         is_watched = period_us.isdecimal() and pid in ("", str(os.getpid()))
         self._ping_every_s = int(period_us) / 1e6 / _PINGS_PER_PERIOD if is_watched else math.inf
@@ -24,9 +26,10 @@ class SystemdNotifier:
                 channel.sendto(state.encode(), socket.MSG_DONTWAIT, self._address)
 
     def ticked(self, jobs: int, now: float) -> None:
+        """Ping the watchdog if a ping is due, and update the status line if the number of jobs has changed."""
         if now - self._pinged_at >= self._ping_every_s:
             self._pinged_at = now
             self.tell("WATCHDOG=1")
         if jobs != self._jobs:
             self._jobs = jobs
-            self.tell(f"STATUS=Watching {jobs} job{'s' * (jobs != 1)}")
+            self.tell(f"STATUS=Watching {jobs} job{'' if jobs == 1 else 's'}")

@@ -1,4 +1,4 @@
-"""What is wrong with the node's own set-up: logged when it begins, and shown in `status` while it lasts."""
+"""Problems with this node's own setup, such as a wrong key or a blocked port."""
 
 import logging
 from collections.abc import Hashable
@@ -7,25 +7,28 @@ from watchdog.core.fmt import printable
 from watchdog.daemon.base.tasks import clock
 
 log = logging.getLogger(__name__)
-_MAX_TROUBLES = 32
-_SHOWN_FOR_S = 30
+_MAX_PROBLEMS = 32
+_SHOWN_FOR_S = 30  # Longer than callers wait before they report a lasting problem again (20 s for the mesh).
 
 
 class SetupProblems:
+    """The open setup problems. Each is logged when it begins or its text changes, and is shown in `status`."""
+
     def __init__(self) -> None:
-        self._open: dict[Hashable, tuple[str, float]] = {}
+        self._open: dict[Hashable, tuple[str, float]] = {}  # By subject: the text, and when it was last reported.
 
     @property
     def current(self) -> list[str]:
+        """The texts of the open problems. Reading this drops those that have expired."""
         now = clock()
         self._open = {subject: entry for subject, entry in self._open.items() if now - entry[1] < _SHOWN_FOR_S}
         return [text for text, _ in self._open.values()]
 
     def note(self, subject: Hashable, text: str) -> None:
-        """Call it again for as long as it holds."""
+        """Open or renew the problem with this subject. It expires unless this is called again while it lasts."""
         text = printable(text, 400)
         if subject not in self._open or clock() - self._open[subject][1] >= _SHOWN_FOR_S:
-            if len(self.current) >= _MAX_TROUBLES:
+            if len(self.current) >= _MAX_PROBLEMS:
                 return
         elif self._open[subject][0] == text:
             self._open[subject] = (text, clock())

@@ -1,4 +1,4 @@
-"""Work that runs beside the loop, and steps of it that may fail."""
+"""Helpers for the event loop: its clock, background tasks and threads, polling, and logging of failed steps."""
 
 import asyncio
 import contextlib
@@ -13,12 +13,13 @@ from weakref import WeakKeyDictionary
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-REST_PER_WORK = 4  # After heavy work for one job or user, so that most of the loop is left to the others.
-_LOG_AGAIN_S = 60
-_START_AGAIN_S = 1
+# After heavy work for one job or user, pause this many times as long, so that most of the loop's time goes to others.
+REST_PER_WORK = 4
+_LOG_AGAIN_S = 60  # A step that fails on every tick would otherwise flood the log.
+_START_AGAIN_S = 1  # A shortage of threads lasts until some exit, so retrying faster would not help.
 _logged_at: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[str, float]] = WeakKeyDictionary()
 _tasks: set[asyncio.Task[Any]] = set()
-_spare: list[queue.SimpleQueue[Callable[[], None]]] = []
+_spare: list[queue.SimpleQueue[Callable[[], None]]] = []  # The inbox of the idle worker thread, if there is one.
 
 
 class NoThread(OSError):
@@ -26,19 +27,19 @@ class NoThread(OSError):
 
 
 def clock() -> float:
-    """The loop's monotonic time, which in the simulator is not the machine's."""
+    """Return the event loop's monotonic time. Unlike `time.monotonic()`, the simulator can control it."""
     return asyncio.get_running_loop().time()
 
 
 def spawn(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """A task that is kept alive, and whose failure is logged."""
+    """Start a background task, keep it from being garbage collected, and log its exception if it fails."""
     task = asyncio.ensure_future(coroutine)
     _tasks.add(task)
-    task.add_done_callback(_finished)
+    task.add_done_callback(_on_task_done)
     return task
 
 
-def _finished(task: asyncio.Task[Any]) -> None:
+def _on_task_done(task: asyncio.Task[Any]) -> None:
     _tasks.discard(task)
     if not task.cancelled() and task.exception() is not None:
         log.error("internal error", exc_info=task.exception())
@@ -46,7 +47,7 @@ def _finished(task: asyncio.Task[Any]) -> None:
 
 @contextlib.contextmanager
 def may_fail(action: str) -> Iterator[None]:
-    """Log an error in the block, and go on after it. `action` completes "cannot ..."."""
+    """Log an exception from the block, and continue after the block. `action` completes "cannot ..."."""
     try:
         yield
     except Exception as error:
@@ -68,9 +69,9 @@ def log_failure(action: str, error: Exception) -> None:
 
 
 def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
-    """Run a call that may hang. If no thread can be started, the future raises NoThread.
+    """Run a call that may hang in a thread. If no thread can be started, the future raises NoThread.
 
-    Unlike a pool's, its thread holds up neither other calls nor the daemon's exit.
+    This uses no thread pool, because there a hung call would delay other calls and the daemon's exit.
     """
     loop = asyncio.get_running_loop()
     future: asyncio.Future[T] = loop.create_future()
@@ -89,10 +90,10 @@ def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
         _spare.pop().put(run)
     except IndexError:
         try:
-            threading.Thread(target=_work, args=[run], daemon=True).start()
+            threading.Thread(target=_run_worker, args=[run], daemon=True).start()
         except (RuntimeError, MemoryError, OSError):
             future.set_exception(NoThread(errno.EAGAIN, "no thread can be started"))
-            future.exception()  # Or asyncio logs a traceback for a caller that does not wait.
+            future.exception()  # Otherwise asyncio logs a traceback if the caller never awaits the future.
     return future
 
 
@@ -105,12 +106,12 @@ async def in_thread_when_possible(call: Callable[[], T]) -> T:
             await asyncio.sleep(_START_AGAIN_S)
 
 
-def _work(call: Callable[[], None]) -> None:
-    """One thread stays for the next call, since starting one costs more than most calls do."""
+def _run_worker(call: Callable[[], None]) -> None:
+    """Run a call, then wait for another unless a thread is already idle. Starting one costs more than most calls."""
     inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
     while True:
         call()
-        del call  # With it goes its result, which may be large.
+        del call  # This frees its result, which may be large.
         if _spare:
             return
         _spare.append(inbox)
@@ -118,7 +119,10 @@ def _work(call: Callable[[], None]) -> None:
 
 
 async def until(condition: Callable[[], object], timeout_s: float, slowest_s: float = 0.1) -> bool:
-    """Looks often at first, since most waits here are over in milliseconds."""
+    """Poll until the condition is true, and return False if the timeout comes first.
+
+    The interval grows from 5 ms to `slowest_s`, because most waits are over in milliseconds.
+    """
     loop = asyncio.get_running_loop()
     began = loop.time()
     while not condition():

@@ -1,4 +1,4 @@
-"""Mesh keys: one a line. The first signs, and all of them verify."""
+"""Mesh keys. A key file has one key on each line: the first signs messages, and any of them verifies one."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from watchdog.daemon.config.settings import Settings, read_file
 
 log = logging.getLogger(__name__)
 _MAX_KEYS = 16
-_REREAD_S = 1
+_REREAD_S = 1  # The file is small, and a changed key should take effect on all nodes at about the same time.
 
 
 def new_key() -> str:
@@ -48,6 +48,7 @@ def _parse_keys(path: str) -> list[bytes]:
 
 
 def read_keys(path: str) -> list[bytes]:
+    """Return the keys in a file, and warn if every user can read it. Raises ConfigError."""
     keys = _parse_keys(path)
     if os.stat(path).st_mode & stat.S_IROTH:
         log.warning("key_file: every user can read %s, and with it end any job; run chmod 600 on it", path)
@@ -57,7 +58,7 @@ def read_keys(path: str) -> list[bytes]:
 async def follow_keys(
     path: str, keys: list[bytes], adopt: Callable[[list[bytes]], None], problems: SetupProblems
 ) -> None:
-    """Adopt what the file holds whenever that changes. While it is missing or bad, the keys stay as they are."""
+    """Call `adopt` whenever the keys in the file change. While the file is missing or invalid, keep the old keys."""
     if not os.path.isfile(path):
         return  # A pipe can be read only once.
     while True:
@@ -74,6 +75,7 @@ async def follow_keys(
 
 
 def private_folder() -> str:
+    """Make and return this user's runtime folder. Raises ConfigError if it is not private."""
     try:
         return sockets.private_folder()
     except PermissionError as error:
@@ -81,13 +83,17 @@ def private_folder() -> str:
 
 
 def keys_of(settings: Settings) -> list[bytes]:
+    """Return the keys from `key_file`, or else from MESHDOG_KEY, or else this user's loopback key."""
     if settings.key_file:
         return read_keys(settings.key_file)
-    return [settings.key.encode()] if settings.key else local_keys()
+    return [settings.key.encode()] if settings.key else _loopback_keys()
 
 
 def home_key_file() -> str:
-    """Made on first use. On a shared home every node may try at once, and one wins."""
+    """Return the path of the key in the user's home folder, and make the key if it is missing.
+
+    If nodes share the home folder, all may try at once. One succeeds, and the others use its key.
+    """
     folder = os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "meshdog")
     path = os.path.join(folder, "mesh.key")
     try:
@@ -95,7 +101,7 @@ def home_key_file() -> str:
             os.makedirs(folder, 0o700, exist_ok=True)
             with contextlib.suppress(FileExistsError):
                 write_key(path)
-            os.listdir(folder)  # Or NFS may go on believing that the file is missing.
+            os.listdir(folder)  # This refreshes the NFS client's cache, which may still list the file as missing.
     except OSError as error:
         raise ConfigError(
             f"key_file: cannot make {path}: {error.strerror}; set MESHDOG_KEY, or give --key-file"
@@ -103,8 +109,8 @@ def home_key_file() -> str:
     return path
 
 
-def local_keys() -> list[bytes]:
-    """With no key given, one user's daemons on one machine share this one, so other users cannot pose as them."""
+def _loopback_keys() -> list[bytes]:
+    """Return the key that one user's daemons on this machine share if none is given, so no other user can join."""
     try:
         path = f"{private_folder()}/loopback.key"
         with contextlib.suppress(FileExistsError):

@@ -1,4 +1,4 @@
-"""Default places, which differ for root and for an ordinary user."""
+"""Default paths, which differ for root and for an ordinary user."""
 
 import os
 
@@ -22,4 +22,5 @@ def incident_folder(state_dir: str) -> str:
 
 
 def sidecars_folder(state_dir: str) -> str:
+    """Return the folder under which sidecars keep their state, in one folder for each node."""
     return os.path.join(state_dir, "nodes")

@@ -1,4 +1,4 @@
-"""Reading the settings again on SIGHUP. Bad ones change nothing."""
+"""Reloading the settings on SIGHUP."""
 
 import asyncio
 import dataclasses
@@ -12,42 +12,45 @@ from watchdog.daemon.base.tasks import NoThread, in_thread
 from watchdog.daemon.config.settings import RELOADABLE, Settings
 
 log = logging.getLogger(__name__)
-_READ_S = 10
+_READ_TIMEOUT_S = 10  # The file is small, so a longer read means that its file system hangs.
 
 
 class Reloader:
+    """Reads the settings again and applies those that need no restart. If any is invalid, nothing changes."""
+
     def __init__(
         self, settings: Settings, apply: Callable[[Settings], None], problems: SetupProblems, notifier: SystemdNotifier
     ) -> None:
         self._settings, self._apply, self._problems, self._notifier = settings, apply, problems, notifier
-        self._trouble, self.succeeded = "", True
-        self._one_at_a_time = asyncio.Lock()
+        self._problem, self.succeeded = "", True
+        self._lock = asyncio.Lock()
 
     async def reload(self, read: Callable[[], Settings]) -> None:
-        async with self._one_at_a_time:
+        async with self._lock:
             self._notifier.tell("RELOADING=1")
             try:
-                self._adopt(await asyncio.wait_for(in_thread(read), _READ_S))
+                self._adopt(await asyncio.wait_for(in_thread(read), _READ_TIMEOUT_S))
             except (ConfigError, asyncio.TimeoutError) as error:
                 self._fail(str(error) or "config: reading it hangs; check its file system")
             except NoThread as error:
                 self._fail(f"{error.strerror}; reload again")
             finally:
                 self._notifier.tell("READY=1")
-            self._problems.clear("reload")  # Only now, since a reminder may come while the file is read.
+            self._problems.clear("reload")  # Not earlier: a tick during the read would report the old problem again.
             self.remind()
 
     def _fail(self, why: str) -> None:
-        self._trouble, self.succeeded = f"not reloaded, so the old settings stay: {why}", False
+        self._problem, self.succeeded = f"not reloaded, so the old settings stay: {why}", False
 
     def _adopt(self, new: Settings) -> None:
         self._settings = dataclasses.replace(self._settings, **{name: getattr(new, name) for name in RELOADABLE})
         self._apply(self._settings)
-        fixed = [name for name, value in vars(new).items() if value != getattr(self._settings, name)]
-        self._trouble = f"{', '.join(fixed)}: changed, but only a restart applies that" if fixed else ""
+        unapplied = [name for name, value in vars(new).items() if value != getattr(self._settings, name)]
+        self._problem = f"{', '.join(unapplied)}: changed, but only a restart applies that" if unapplied else ""
         self.succeeded = True
         log.info("reloaded the settings: mode %s", new.mode)
 
     def remind(self) -> None:
-        if self._trouble:
-            self._problems.note("reload", self._trouble)
+        """Report the last reload's problem again, if it had one, so that `status` keeps showing it."""
+        if self._problem:
+            self._problems.note("reload", self._problem)

@@ -1,4 +1,4 @@
-"""Trying every pair of nodes on every interface, for `meshdog doctor` and for a job that does not start."""
+"""Testing connections between nodes on every interface, for `meshdog doctor` and for a job that does not start."""
 
 import asyncio
 import socket
@@ -14,10 +14,10 @@ from watchdog.daemon.base.tasks import in_thread
 from watchdog.daemon.net.hosts import machine
 from watchdog.daemon.net.mesh_transport import REACH_TIMEOUT_S, MeshTransport
 
-MAX_PEERS = 128  # In a larger job, each node tries this many of those after it.
-_CONNECT_S, _TRIES = 1.5, 2
-_OPEN_CALLS = 256
-_LOOKUP_S = 1.0  # For a home directory or a name server, either of which may hang.
+_MAX_PEERS = 128  # In a larger job, each node tests only the next this many nodes, in order of name.
+_CONNECT_S, _TRIES = 1.5, 2  # Long enough for TCP to resend a lost SYN, which it does after 1 s.
+_MAX_OPEN_CALLS = 256
+_LOOKUP_S = 1.0  # Short, because a home folder or a name server may hang, and a peer waits for the answer.
 
 
 async def describe(
@@ -29,6 +29,7 @@ async def describe(
     conf: dict[str, str] | None,
     own_network: bool = True,
 ) -> NodeFacts:
+    """Return this node's facts. Without `own_network` (no rank shares our namespace), leave out interfaces."""
     port = mesh.address[1] if mesh.listens_everywhere else None
     facts = NodeFacts(member, node, machine(), port, variables=variables, versions=versions, conf=conf)
     if not own_network:
@@ -42,7 +43,7 @@ async def describe(
 
 
 async def read_conf(pid: int, uid: int, variables: dict[str, str], versions: dict[str, str]) -> dict[str, str] | None:
-    """Return what that process would find in its nccl.conf files, or None if reading them hangs."""
+    """Return the settings in a process's nccl.conf files, or None if reading them hangs."""
     user_file = nccl_interface.user_file(variables, versions.get("NCCL", ""))
     try:
         return await asyncio.wait_for(in_thread(lambda: nccl_conf.read(pid, uid, user_file)), _LOOKUP_S)
@@ -61,45 +62,51 @@ async def _resolve(host: str) -> str:
 
 
 async def unreachable(mesh: MeshTransport, me: str, targets: Sequence[Target]) -> tuple[Target, ...]:
-    """That some host answers is not enough: a bridge's address leads back to this one."""
-    turns = asyncio.Semaphore(_OPEN_CALLS)
+    """Return the targets that this node cannot connect to.
+
+    The expected member must answer. Any answer is not enough, because a bridge such as docker0 may have the same
+    address on every node, which then leads back to this one.
+    """
+    open_calls = asyncio.Semaphore(_MAX_OPEN_CALLS)
 
     async def fails(target: Target) -> bool:
-        async with turns:
+        async with open_calls:
             for _ in range(_TRIES):
                 if await mesh.call((target.address, target.port), Echo(target.member, me, ""), bool, _CONNECT_S):
                     return False
         return True
 
     tried = [target for target in targets if mesh.reaches(target.address)]
-    return tuple(each for each, failed in zip(tried, await asyncio.gather(*map(fails, tried)), strict=True) if failed)
+    results = await asyncio.gather(*map(fails, tried))
+    return tuple(target for target, failed in zip(tried, results, strict=True) if failed)
 
 
 async def inspect(mesh: MeshTransport, here: NodeFacts, others: Mapping[str, Address]) -> list[Check]:
-    turns = asyncio.Semaphore(_OPEN_CALLS)
+    """Have each machine connect to the others, compare their NCCL settings, and return the results."""
+    open_calls = asyncio.Semaphore(_MAX_OPEN_CALLS)
 
     async def facts_of(member: str) -> NodeFacts | None:
-        async with turns:
+        async with open_calls:
             return await mesh.call(others[member], DescribeNode(member, here.member, ""), NodeFacts, 2 * _CONNECT_S)
 
-    everybody = [here, *filter(None, await asyncio.gather(*map(facts_of, others)))]
-    machines = nccl_network.machines(everybody)
-    targets = [nccl_network.targets(each) for each in machines]
+    nodes = [here, *filter(None, await asyncio.gather(*map(facts_of, others)))]
+    machines = nccl_network.machines(nodes)
+    targets = [nccl_network.targets(facts) for facts in machines]
 
     async def failures(index: int) -> tuple[Target, ...] | None:
-        peers = (targets[index + 1 :] + targets[:index])[:MAX_PEERS]
-        member, its = machines[index].member, tuple(target for peer in peers for target in peer)
+        peers = (targets[index + 1 :] + targets[:index])[:_MAX_PEERS]
+        member, to_try = machines[index].member, tuple(target for peer in peers for target in peer)
         if member == here.member:
-            return await unreachable(mesh, member, its)
+            return await unreachable(mesh, member, to_try)
         return await mesh.call(
-            others[member], TryTargets(member, here.member, "", its), tuple[Target, ...], REACH_TIMEOUT_S
+            others[member], TryTargets(member, here.member, "", to_try), tuple[Target, ...], REACH_TIMEOUT_S
         )
 
     answers = await asyncio.gather(*map(failures, range(len(machines))))
-    failed = {facts.member: its for facts, its in zip(machines, answers, strict=True) if its is not None}
+    failed = {facts.member: answer for facts, answer in zip(machines, answers, strict=True) if answer is not None}
     found = nccl_network.connectivity(machines, failed) if machines else []
-    if silent := len(others) + 1 - len(everybody):
+    if silent := len(others) + 1 - len(nodes):
         found.append(
             Check("network", "problem", f"{here.node} cannot call {silent} node(s) back", "Open meshdog's ports.")
         )
-    return found + nccl_network.differences(everybody)
+    return found + nccl_network.differences(nodes)

@@ -19,7 +19,10 @@ _look_ups: dict[tuple[int, str], asyncio.Future[list[str]]] = {}
 
 @lru_cache(maxsize=1024)
 def machine(network: int = 0) -> str:
-    """Loopback addresses mean the same only within one network namespace of one boot. By default, the daemon's."""
+    """Return an id for a network namespace (by default the daemon's) during this boot.
+
+    A loopback address means the same to two processes only if they have the same id.
+    """
     network = network or os.stat("/proc/self/ns/net").st_ino
     return hashlib.sha256(f"{read_text('/proc/sys/kernel/random/boot_id')}{network}".encode()).hexdigest()[:8]
 
@@ -41,22 +44,25 @@ def is_loopback(host: str) -> bool:
 
 
 def host_name(host: str, network: int = 0) -> str:
-    """A spelling that can be compared between nodes."""
+    """Return a short spelling of a host that can be compared between nodes. Loopback gets the machine's id added."""
     host = "localhost" if host in THIS_MACHINE else host
     name = f"{host}@{machine(network)}" if is_loopback(host) else host
     return name if len(name) <= 40 else hashlib.sha256(name.encode()).hexdigest()[:16]
 
 
 def own_names(node: str, bind_host: str, network: int = 0) -> set[str]:
-    """What others may call this machine."""
-    addresses = [each.address.partition("%")[0] for interface in psutil.net_if_addrs().values() for each in interface]
+    """Return every name and address by which other nodes may refer to this machine."""
+    addresses = [entry.address.partition("%")[0] for interface in psutil.net_if_addrs().values() for entry in interface]
     hostname = socket.gethostname().lower()
     names = (*addresses, bind_host, node.lower(), hostname, hostname.partition(".")[0])
     return {host_name(name, network) for name in names}
 
 
 async def resolve(host: str, uid: int) -> list[str]:
-    """In a thread, since a look-up may hang. Jobs share one that is under way, and each user gets only so many."""
+    """Return a host's addresses, or none if the look-up fails.
+
+    A look-up may hang, so it runs in a thread. One user's jobs share a running look-up, and each user has a limit.
+    """
 
     def look_up() -> list[str]:
         try:
@@ -67,7 +73,7 @@ async def resolve(host: str, uid: int) -> list[str]:
     if (address := _parsed(host)) is not None:
         return [str(address)]
     while (uid, host) not in _look_ups:
-        if sum(each == uid for each, _ in _look_ups) < _MAX_LOOK_UPS_PER_USER:
+        if sum(owner == uid for owner, _ in _look_ups) < _MAX_LOOK_UPS_PER_USER:
             _look_ups[uid, host] = in_thread(look_up)
             _look_ups[uid, host].add_done_callback(lambda _: _look_ups.pop((uid, host)))
         else:

@@ -1,4 +1,4 @@
-"""Opening the HTTP port. It is apart from the server, so that checking an address does not import aiohttp."""
+"""Opening the HTTP port. This is separate from the server, so that checking an address does not import aiohttp."""
 
 import errno
 import socket
@@ -8,23 +8,23 @@ from watchdog.daemon.base.errors import ConfigError
 
 
 def http_sockets(address: Address, backlog: int | None) -> list[socket.socket]:
-    """Return a socket for each of the host's addresses, which with no `backlog` is only bound. Raises ConfigError."""
+    """Bind a socket to each of the host's addresses, and listen if `backlog` is given. Raises ConfigError."""
     opened: list[socket.socket] = []
     try:
-        for family, kind, _, _, place in dict.fromkeys(socket.getaddrinfo(*address, type=socket.SOCK_STREAM)):
+        for family, kind, _, _, sockaddr in dict.fromkeys(socket.getaddrinfo(*address, type=socket.SOCK_STREAM)):
             try:
                 opened.append(listener := socket.socket(family, kind))
                 listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 if family == socket.AF_INET6:
                     listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
                 listener.setblocking(False)
-                listener.bind(place)
+                listener.bind(sockaddr)
                 if backlog is not None:
                     listener.listen(backlog)
             except OSError as error:
                 if error.errno not in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):
                     raise
-                missing = error  # As for `localhost` where IPv6 is off.
+                missing = error  # Skip this address, such as ::1 for `localhost` where IPv6 is off.
                 if error.errno == errno.EADDRNOTAVAIL:
                     opened.pop().close()
         if not opened:

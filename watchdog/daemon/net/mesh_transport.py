@@ -22,49 +22,52 @@ from watchdog.daemon.net.hosts import is_loopback, is_numeric
 
 T = TypeVar("T")
 MAX_REQUEST_BYTES, MAX_ANSWER_BYTES = 1 << 20, 32 << 20
-MAX_SERVED = 256
-_DATAGRAMS_PER_TURN = _CONNECTIONS_PER_TURN = 64
+MAX_SERVED = 256  # TCP connections at once.
+_READS_PER_CALLBACK = 64  # Of datagrams or new connections, so that a flood cannot stall the event loop.
 _BACKLOG = 1024
-_REST_S = 0.1  # After an error, since the socket stays readable.
-_COMPLAINT_INTERVAL_S = 20
+_PAUSE_S = 0.1  # After an error the socket stays readable, so without a pause the loop would spin.
+_REPORT_INTERVAL_S = 20  # Shorter than the 30 s after which a setup problem expires.
 _CHALLENGE_BYTES = 16
-_SERVE_TIMEOUT_S = 5
-REACH_TIMEOUT_S = 12
+_SERVE_TIMEOUT_S = 5  # To read a request, and again to answer it, so that a stalled client frees its connection.
+REACH_TIMEOUT_S = 12  # For TryTargets, whose answer waits for test connections to other nodes to time out.
 caller: ContextVar[str] = ContextVar("caller")  # The host whose request is being answered.
 COMPLAINTS = {
     "key": "it is signed with another key; give every node the same key file",
     "version": "it is from another major version of meshdog; upgrade that node or this one",
 }
-SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.ENOSPC, errno.EIO)  # On this node.
+# Errors that mean that this node lacks a resource, and so say nothing about the other node.
+SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.ENOSPC, errno.EIO)
 _UNREACHABLE = (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN, errno.ETIMEDOUT)
 _ACCEPTING = "accept a connection from the mesh"
 _FAILURES = (OSError, EOFError, Refused, asyncio.TimeoutError)
 
 
 class MeshTransport:
+    """Sends and receives signed mesh messages: gossip as datagrams, and one request and answer per TCP connection."""
+
     def __init__(
         self, bind: Address | None, keys: list[bytes], keyed: bool, problems: SetupProblems, ports: Sequence[int] = ()
     ) -> None:
-        """With `ports`, it takes the first of them that is free."""
+        """Bind the sockets, or raise ConfigError. With `ports`, take the first of them that is free."""
         self.ports = ports
         self.on_other_key: Callable[[bytes, Address], None] = lambda packet, address: None
         self.on_gossip: Callable[[Gossip, Address], None] = lambda message, address: None
-        self.dropped: Counter[str] = Counter()
+        self.dropped: Counter[str] = Counter()  # Dropped messages, by reason.
         self.keys = keys
         self.contacts = Reachability()
         self._problems = problems
-        self._unproven: dict[asyncio.StreamWriter, None] = {}
+        self._unauthenticated: dict[asyncio.StreamWriter, None] = {}  # Connections, oldest first.
         self._serving = 0
-        self._complain_at: dict[str, float] = {}
+        self._next_report_at: dict[str, float] = {}
         everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
         host, port = bind or (everywhere if keyed else "127.0.0.1", MESH_PORT)
-        for each in ports or (port,):
+        for candidate in ports or (port,):
             try:
-                self._bind(host, each, keyed)
+                self._bind(host, candidate, keyed)
                 return
             except (OSError, UnicodeError) as error:
                 reason = getattr(error, "strerror", None) or error
-        raise ConfigError(f"bind: cannot listen on {host}:{each}: {reason}; choose another with --bind")
+        raise ConfigError(f"bind: cannot listen on {host}:{candidate}: {reason}; choose another with --bind")
 
     def _bind(self, host: str, port: int, keyed: bool) -> None:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)
@@ -77,12 +80,12 @@ class MeshTransport:
         self._tcp = socket.socket(self._family, socket.SOCK_STREAM)
         self._udp = socket.socket(self._family, socket.SOCK_DGRAM)
         self._tcp.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        for each in (self._tcp, self._udp):
+        for sock in (self._tcp, self._udp):
             if self._family == socket.AF_INET6:
-                each.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-            each.bind(address)
-            each.setblocking(False)
-            address = each.getsockname()
+                sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            sock.bind(address)
+            sock.setblocking(False)
+            address = sock.getsockname()  # If the kernel chose the TCP port, UDP must get the same one.
         self.address: Address = (str(address[0]), int(address[1]))
 
     @property
@@ -97,17 +100,17 @@ class MeshTransport:
         asyncio.get_running_loop().add_reader(self._udp, self._read_datagrams)
 
     def release(self) -> None:
-        """Give up the port of a mesh that was never started."""
+        """Close the sockets of a transport that was never started."""
         self._tcp.close()
         self._udp.close()
 
     def close(self) -> None:
-        for each in (self._udp, self._tcp):
-            if each.fileno() >= 0:
-                asyncio.get_running_loop().remove_reader(each)
-                each.close()
+        for sock in (self._udp, self._tcp):
+            if sock.fileno() >= 0:
+                asyncio.get_running_loop().remove_reader(sock)
+                sock.close()
 
-    def _rest(self, listener: socket.socket, on_readable: Callable[[], None]) -> None:
+    def _pause_reading(self, listener: socket.socket, on_readable: Callable[[], None]) -> None:
         """Stop reading a socket for a moment."""
         loop = asyncio.get_running_loop()
 
@@ -116,13 +119,13 @@ class MeshTransport:
                 if listener.fileno() >= 0:
                     loop.add_reader(listener, on_readable)
             except OSError:
-                loop.call_later(_REST_S, resume)
+                loop.call_later(_PAUSE_S, resume)
 
         loop.remove_reader(listener)
-        loop.call_later(_REST_S, resume)
+        loop.call_later(_PAUSE_S, resume)
 
     def reaches(self, host: str) -> bool:
-        """Never a name: `sendto` would look it up on the loop."""
+        """Return whether the bound socket can send to this host. False for a name: its look-up would block the loop."""
         if not is_numeric(host) or (is_loopback(self.address[0]) and not is_loopback(host)):
             return False
         return self.address[0] == "::" or (":" in host) == (self._family == socket.AF_INET6)
@@ -134,7 +137,8 @@ class MeshTransport:
         except OSError:
             return False
 
-    def _note_error(self, action: str, error: OSError) -> None:
+    def _record_local_error(self, action: str, error: OSError) -> None:
+        """Record and log an error if the cause is on this node, so that no peer is blamed for it."""
         if error.errno in SHORTAGES:
             self.contacts.failed_here_at = clock()
             log_failure(action, error)
@@ -145,63 +149,68 @@ class MeshTransport:
             mapped = f"::ffff:{host}" if self._family == socket.AF_INET6 and ":" not in host else host
             try:
                 self._udp.sendto(wire.seal(message, self.keys), (mapped, port))
-            except OverflowError:
+            except OverflowError:  # The port is out of range.
                 pass
             except OSError as error:
-                self._note_error("send to the mesh", error)
+                self._record_local_error("send to the mesh", error)
 
     def _read_datagrams(self) -> None:
-        for _ in range(_DATAGRAMS_PER_TURN):
+        for _ in range(_READS_PER_CALLBACK):
             try:
                 packet, source = self._udp.recvfrom(wire.MAX_DATAGRAM + 1)
             except BlockingIOError:
                 return
             except OSError as error:
-                self._note_error("read from the mesh", error)
-                self._rest(self._udp, self._read_datagrams)
+                self._record_local_error("read from the mesh", error)
+                self._pause_reading(self._udp, self._read_datagrams)
                 return
             address = (_unmapped(source[0]), source[1])
             try:
                 self.on_gossip(wire.unseal(packet, Gossip, self.keys), address)
             except Refused as refusal:
-                self._count(str(refusal), address[0])
+                self._record_drop(str(refusal), address[0])
                 if str(refusal) == "key":
                     self.on_other_key(packet, address)
             except OSError as error:
                 log_failure("act on a message from the mesh", error)
 
-    def _count(self, reason: str, host: str) -> None:
+    def _record_drop(self, reason: str, host: str) -> None:
+        """Count a dropped message. If it has another key or version, report a setup problem too."""
         self.dropped[reason] += 1
-        # Sidecars of other users try each other's ports as a matter of course.
-        if reason in COMPLAINTS and not self.ports and clock() >= self._complain_at.get(reason, 0):
-            # One host at a time is named, so that a stranger's noise cannot crowd out other troubles.
-            self._complain_at[reason] = clock() + _COMPLAINT_INTERVAL_S
+        # A sidecar (which has `ports`) reports none, because it is normal for other users' sidecars to try its port.
+        if reason in COMPLAINTS and not self.ports and clock() >= self._next_report_at.get(reason, 0):
+            # Name one host at a time, so that traffic from many foreign hosts cannot crowd out other problems.
+            self._next_report_at[reason] = clock() + _REPORT_INTERVAL_S
             self._problems.note(reason, f"mesh: dropped a message from {host}: {COMPLAINTS[reason]}")
 
     async def call(self, address: Address, request: Request, kind: type[T], timeout_s: float) -> T | None:
-        """None if no answer comes in time, or if that is the answer. `contacts` tells what the node's kernel did."""
+        """Send a request and return the answer, or None if the call fails or times out.
+
+        The answer itself may be None too. `contacts` records whether the other node's kernel responded.
+        """
         with contextlib.suppress(*_FAILURES):
             return await asyncio.wait_for(self.exchange(address, request, kind), timeout_s)
         return None
 
     async def exchange(self, address: Address, request: Request, kind: type[T]) -> T | None:
+        """Send a request and return the answer. Unlike `call`, this has no timeout and raises its errors."""
         if not self.reaches(address[0]):
             raise OSError("out of reach from the bound address")
         try:
             reader, writer = await self._connect(address)
             with contextlib.closing(writer):
-                # Each side's challenge is under the other's signature, so neither can be replayed.
+                # Each side signs the other's random challenge, so neither request nor answer can be replayed.
                 ours, theirs = os.urandom(_CHALLENGE_BYTES), await reader.readexactly(_CHALLENGE_BYTES)
                 self.contacts.answered(address, clock())
                 writer.write(ours + _framed(wire.seal(request, self.keys, b"ask" + theirs)))
                 packet = await _read_frame(reader, MAX_ANSWER_BYTES)
                 return wire.unseal(packet, kind | None, self.keys, b"answer" + ours)  # type: ignore[arg-type]
         except OSError as error:
-            self._note_error("call another node", error)
+            self._record_local_error("call another node", error)
             raise
 
     async def _connect(self, address: Address) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        """Open a connection, and note how the other kernel met it. An error that is not understood is not noted."""
+        """Open a connection, and record whether the other kernel responded. Other errors record nothing."""
         began = clock()
         try:
             streams = await asyncio.open_connection(*address, flags=socket.AI_NUMERICHOST)
@@ -218,14 +227,14 @@ class MeshTransport:
         return streams
 
     def _accept(self) -> None:
-        for _ in range(_CONNECTIONS_PER_TURN):
+        for _ in range(_READS_PER_CALLBACK):
             try:
                 peer, _ = self._tcp.accept()
             except (BlockingIOError, ConnectionAbortedError):
                 return
             except OSError as error:
                 log_failure(_ACCEPTING, error)
-                self._rest(self._tcp, self._accept)
+                self._pause_reading(self._tcp, self._accept)
                 return
             spawn(self._open_and_serve(peer))
 
@@ -234,13 +243,15 @@ class MeshTransport:
             await self._serve(*await asyncio.open_connection(sock=peer))
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        async def hear() -> tuple[Request, bytes]:
+        """Answer the one request of an incoming connection."""
+
+        async def read_request() -> tuple[Request, bytes]:
             ours = os.urandom(_CHALLENGE_BYTES)
             writer.write(ours)
             theirs = await reader.readexactly(_CHALLENGE_BYTES)
             packet = await _read_frame(reader, MAX_REQUEST_BYTES)
             request: Request = wire.unseal(packet, AnyRequest, self.keys, b"ask" + ours)  # type: ignore[arg-type]
-            self._unproven.pop(writer, None)
+            self._unauthenticated.pop(writer, None)
             return request, theirs
 
         async def answer(request: Request, theirs: bytes) -> None:
@@ -250,39 +261,40 @@ class MeshTransport:
 
         host = _unmapped((writer.get_extra_info("peername") or ("?",))[0])
         self._serving += 1
-        self._unproven[writer] = None
+        self._unauthenticated[writer] = None
         try:
-            if self._serving > MAX_SERVED:  # The oldest that has shown no key goes, so idlers lock nobody out.
-                oldest = next(iter(self._unproven))
-                del self._unproven[oldest]
+            if self._serving > MAX_SERVED:  # Close the oldest unauthenticated one, so idle clients lock nobody out.
+                oldest = next(iter(self._unauthenticated))
+                del self._unauthenticated[oldest]
                 oldest.transport.abort()
-                self._count("busy", host)
-            request, theirs = await asyncio.wait_for(hear(), _SERVE_TIMEOUT_S)
+                self._record_drop("busy", host)
+            request, theirs = await asyncio.wait_for(read_request(), _SERVE_TIMEOUT_S)
             timeout_s = REACH_TIMEOUT_S if isinstance(request, TryTargets) else _SERVE_TIMEOUT_S
             await asyncio.wait_for(answer(request, theirs), timeout_s)
         except Refused as refusal:
-            self._count(str(refusal), host)
+            self._record_drop(str(refusal), host)
             writer.write(_framed(wire.refusal()))
         except asyncio.IncompleteReadError as error:
             if error.partial:
-                self._count("malformed", host)
+                self._record_drop("malformed", host)
         except (*_FAILURES, asyncio.CancelledError):
             writer.transport.abort()
         finally:
             self._serving -= 1
-            self._unproven.pop(writer, None)
+            self._unauthenticated.pop(writer, None)
             writer.close()
 
 
 @lru_cache(maxsize=16384)
 def _is_own_address(host: str) -> bool:
-    """Ask which address the kernel would send from. Nothing is sent."""
+    """Return whether the kernel would send to this address from the same address. Nothing is sent."""
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, MESH_PORT))
         return bool(probe.getsockname()[0] == host)
 
 
 def _unmapped(host: str) -> str:
+    """Return the plain IPv4 address for an IPv4-mapped IPv6 address, and any other unchanged."""
     return host.removeprefix("::ffff:")
 
 

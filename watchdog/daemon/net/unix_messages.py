@@ -1,4 +1,4 @@
-"""What a hook or a command may say on the daemon's Unix socket: one JSON object a line."""
+"""The messages that a hook or the CLI sends on the daemon's Unix socket. Each is one line of JSON."""
 
 from typing import Annotated
 
@@ -11,63 +11,77 @@ Short = Annotated[str, Meta(max_length=1200)]
 
 
 class Identity(Struct, frozen=True):
-    name: Short = ""
-    nickname: Short = ""
-    scheduler: Short = ""
-    host: Short = ""
+    """Which job a process belongs to and which rank it is, as its hook reports them."""
+
+    name: Short = ""  # The job name that the user gave.
+    nickname: Short = ""  # The name from Slurm or torchrun. It is only displayed.
+    scheduler: Short = ""  # The Slurm job id or the Kubernetes namespace.
+    host: Short = ""  # With `port`, the rendezvous address.
     port: Short = ""
     rank: Annotated[int, Meta(ge=0, lt=2**62)] | None = None
     world_size: Annotated[int, Meta(ge=1, lt=2**62)] = 1
-    settings: Annotated[dict[Short, Short], Meta(max_length=256)] = {}
+    settings: Annotated[dict[Short, Short], Meta(max_length=256)] = {}  # Its MESHDOG_* variables.
     local_rank: Annotated[int, Meta(ge=0, lt=2**62)] | None = None
     local_size: Annotated[int, Meta(ge=1, lt=2**62)] = 1
-    gpu_minors: Annotated[tuple[int, ...], Meta(max_length=256)] = ()
-    variables: Annotated[dict[Short, Short], Meta(max_length=256)] = {}  # CUDA's and NCCL's.
+    gpu_minors: Annotated[tuple[int, ...], Meta(max_length=256)] = ()  # The N of each /dev/nvidiaN that it may use.
+    variables: Annotated[dict[Short, Short], Meta(max_length=256)] = {}  # Its CUDA and NCCL variables.
     versions: Annotated[dict[Short, Short], Meta(max_length=16)] = {}
-    run: Short = ""  # Of the mpirun or srun, where there is neither a name nor a rendezvous.
-    scheduler_job: Short = ""  # Only for people: `scheduler` is what tells jobs apart.
-    restarts_left: bool = False
-    peers: Annotated[tuple[Short, ...], Meta(max_length=8)] = ()
+    run: Short = ""  # The id of the mpirun or srun. It is set only if the job has no name and no rendezvous.
+    scheduler_job: Short = ""  # The scheduler's job id. It is only displayed: `scheduler` distinguishes jobs.
+    restarts_left: bool = False  # The launcher will restart the ranks if they fail.
+    peers: Annotated[tuple[Short, ...], Meta(max_length=8)] = ()  # Some of the job's hosts, according to the launcher.
     network: Annotated[int, Meta(ge=0, lt=2**62)] = 0  # The inode of its network namespace.
     in_pool: bool = False  # It is the worker of a process pool, and the only rank of its job.
 
 
 class UnixMessage(Struct, frozen=True, tag_field="type"):
-    pass
+    """The base of all messages. The JSON key `type` says which one it is."""
 
 
 class Hello(UnixMessage, frozen=True, tag="hello"):
+    """A hook's first message. It comes with three descriptors: the shared memory, the stack dump file and stderr."""
+
     protocol: int
     identity: Identity
-    memory_fd: Annotated[int, Meta(ge=0, lt=2**31)]
-    dump_signal: int = 0
+    memory_fd: Annotated[int, Meta(ge=0, lt=2**31)]  # This and `dump_fd` are the numbers in the hook's process.
+    dump_signal: int = 0  # The signal that makes the process dump its stacks, or 0 for none.
     dump_fd: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
 
 
 class IdentityChanged(UnixMessage, frozen=True, tag="identity"):
+    """The rank's new identity, for example after it has joined a process group."""
+
     identity: Identity
 
 
 class SnapshotTaken(UnixMessage, frozen=True, tag="snapshot"):
+    """A snapshot of what the rank is doing, and any uncaught exception from one of its other threads."""
+
     snapshot: Snapshot
     thread_error: Error | None = None
 
 
 class SocketTableOpened(UnixMessage, frozen=True, tag="socket_table"):
-    """Comes with a sock_diag socket of the rank's network namespace."""
+    """Carries a sock_diag socket, through which the daemon reads the TCP sockets of the rank's network namespace."""
 
 
 class Crashed(UnixMessage, frozen=True, tag="crash"):
+    """The crash message: the uncaught exception with which the rank is exiting."""
+
     error: Error
     snapshot: Snapshot
 
 
 class Aborted(UnixMessage, frozen=True, tag="abort"):
+    """The trainer has called `abort()` to end its job."""
+
     reason: str
     restart: bool
 
 
 class Command(UnixMessage, frozen=True, tag="command"):
+    """A request from the CLI, such as `status` or `pause`. It gets one answer, and then the connection closes."""
+
     name: Short
     target: Short | None = None
     seconds: Annotated[float, Meta(ge=0, le=30 * 86400)] = 0
@@ -79,12 +93,12 @@ _DECODER = msgspec.json.Decoder(AnyMessage)
 
 
 class Unreadable(Exception):
-    pass
+    """A client sent something invalid, or too much. The text says what, and is both logged and sent back."""
 
 
-def decode(line: bytes) -> AnyMessage:
+def decode(data: bytes) -> AnyMessage:
     try:
-        decoded: AnyMessage = _DECODER.decode(line)
+        decoded: AnyMessage = _DECODER.decode(data)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise Unreadable(f"it sent a message that this daemon cannot read: {error}") from None
     return decoded

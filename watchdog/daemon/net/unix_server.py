@@ -1,4 +1,4 @@
-"""The Unix socket on which hooks and commands reach the daemon."""
+"""The Unix socket on which hooks and the CLI reach the daemon."""
 
 import asyncio
 import contextlib
@@ -22,30 +22,32 @@ from watchdog.daemon.config.keys import private_folder
 from watchdog.daemon.net.unix_messages import AnyMessage, Unreadable, decode
 
 log = logging.getLogger(__name__)
-MAX_LINE_BYTES = 4 << 20
+_MAX_BYTES = 4 << 20  # Of one message.
 MAX_CONNECTIONS_PER_USER = 1024
 MAX_CONNECTIONS_PER_PROCESS = 32
-_MAX_UNREAD_BYTES = 64 << 20
-_LINES, _BYTES = (64, 10), (32 << 20, 8 << 20)  # At once, and then each second.
-_MAX_FDS = 3
-_SO_PEERPIDFD = 77
-_FIRST_LINE_TIMEOUT_S = 10
-_COMPLAINTS_REMEMBERED = 64
+_MAX_UNREAD_BYTES = 64 << 20  # Of all of one user's unfinished messages.
+_MESSAGE_RATE, _BYTE_RATE = (64, 10), (32 << 20, 8 << 20)  # For each connection: a burst, and then so many a second.
+_MAX_FDS = 3  # As many as come with a `Hello`.
+_SO_PEERPIDFD = 77  # Since Linux 6.5. Python's socket module lacks it.
+_FIRST_MESSAGE_TIMEOUT_S = 10  # A real client sends as soon as it connects, so this only closes idle connections.
+_WARNINGS_REMEMBERED = 64
 
 
 class Connection:
+    """One client of the Unix socket. Its messages go to `on_message`, and it is dropped if it exceeds a limit."""
+
     def __init__(self, peer: socket.socket, server: "UnixServer") -> None:
         self.pid, self.uid = sockets.peer_credentials(peer)
-        self.on_line: Callable[[AnyMessage], None] = lambda line: server.on_first_line(self, line)
+        self.on_line: Callable[[AnyMessage], None] = lambda message: server.on_first_message(self, message)
         self.closed = False
         self._socket, self._server = peer, server
         self._fds: list[int] = []
         self._buffer = bytearray()
-        self._lines, self._bytes = TokenBucket(*_LINES), TokenBucket(*_BYTES)
+        self._message_tokens, self._byte_tokens = TokenBucket(*_MESSAGE_RATE), TokenBucket(*_BYTE_RATE)
         server.by_user[self.uid] += 1
         server.by_process[self.pid] += 1
         self._loop = asyncio.get_running_loop()
-        self._deadline = self._loop.call_later(_FIRST_LINE_TIMEOUT_S, self.close)
+        self._deadline = self._loop.call_later(_FIRST_MESSAGE_TIMEOUT_S, self.close)
         self._loop.add_reader(peer, self.read)
 
     def open_pidfd(self) -> int | None:
@@ -59,11 +61,12 @@ class Connection:
         return None
 
     def take_fds(self) -> list[int]:
+        """Return the descriptors received so far. The caller must close them."""
         fds, self._fds = self._fds, []
         return fds
 
     def read(self) -> bool:
-        """Whether there may be more."""
+        """Read once from the socket, handle the complete messages, and return whether there may be more to read."""
         if self.closed:
             return False
         try:
@@ -74,42 +77,45 @@ class Connection:
             data, fds = b"", []
         self._fds += fds
         try:
-            self._take(data)
+            self._receive(data)
         except Unreadable as problem:
-            self.refuse(str(problem))
+            self.drop(str(problem))
         if not data:
             self.close()
         return not self.closed
 
-    def _take(self, data: bytes) -> None:
+    def _receive(self, data: bytes) -> None:
+        """Buffer the data, and deliver each complete message. Raises Unreadable."""
         self._buffer += data
         self._server.unread[self.uid] += len(data)
         if len(self._fds) > _MAX_FDS:
             raise Unreadable("it sent too many descriptors")
-        if not self._bytes.spend(len(data)):
+        if not self._byte_tokens.spend(len(data)):
             raise Unreadable("it sent too much too fast")
         while b"\n" in data and not self.closed and (end := self._buffer.find(b"\n")) >= 0:
-            line, self._buffer[: end + 1] = bytes(self._buffer[:end]), b""
+            encoded, self._buffer[: end + 1] = bytes(self._buffer[:end]), b""
             self._server.unread[self.uid] -= end + 1
-            if not self._lines.spend():
+            if not self._message_tokens.spend():
                 raise Unreadable("it sent too many messages too fast")
             self._deadline.cancel()
-            self.on_line(decode(line))
-        if len(self._buffer) > MAX_LINE_BYTES or (self._buffer and self._server.unread[self.uid] > _MAX_UNREAD_BYTES):
-            raise Unreadable(f"it sent a message over {MAX_LINE_BYTES >> 20} MiB, or its user too many unfinished ones")
+            self.on_line(decode(encoded))
+        if len(self._buffer) > _MAX_BYTES or (self._buffer and self._server.unread[self.uid] > _MAX_UNREAD_BYTES):
+            raise Unreadable(f"it sent a message over {_MAX_BYTES >> 20} MiB, or its user too many unfinished ones")
 
-    def refuse(self, why: str) -> None:
-        self._server.complain(f"dropped pid {self.pid} of uid {self.uid}: {printable(why, 300)}")
+    def drop(self, why: str) -> None:
+        """Drop this client, and give the reason both to it and to the log."""
+        self._server.warn_once(f"dropped pid {self.pid} of uid {self.uid}: {printable(why, 300)}")
         self.send(type="notice", text=f"the daemon dropped this process: {why}")
         self.close()
 
     def send(self, **message: object) -> None:
-        """Never waits. A hook that has stopped reading loses the message."""
-        self._lines.spend(-1)  # An answer that we asked for is no flood.
+        """Send a message without waiting. If the hook has stopped reading, the message is lost."""
+        self._message_tokens.spend(-1)  # The client's reply must not count against its rate limit.
         with contextlib.suppress(OSError):
             self._socket.send(msgspec.json.encode(message) + b"\n", socket.MSG_NOSIGNAL)
 
     async def answer(self, answer: object) -> None:
+        """Send the answer to a CLI request, which may be large, and close the connection."""
         if not self.closed:
             with contextlib.suppress(OSError, asyncio.TimeoutError), self._socket.dup() as copy:
                 await asyncio.wait_for(self._loop.sock_sendall(copy, msgspec.json.encode(answer) + b"\n"), 10)
@@ -130,26 +136,28 @@ class Connection:
 
 
 class UnixServer:
+    """Listens on the daemon's Unix socket, and limits what each user and each process may use."""
+
     def __init__(self, path: str) -> None:
-        self.by_user: Counter[int] = Counter()
-        self.by_process: Counter[int] = Counter()
-        self.unread: Counter[int] = Counter()  # Bytes of unfinished lines, by user.
-        self._complaints = TokenBucket(10, 0.1)
-        self._logged: deque[str] = deque(maxlen=_COMPLAINTS_REMEMBERED)
+        self.by_user: Counter[int] = Counter()  # Open connections.
+        self.by_process: Counter[int] = Counter()  # Open connections.
+        self.unread: Counter[int] = Counter()  # Bytes of unfinished messages, by user.
+        self._warning_tokens = TokenBucket(10, 0.1)
+        self._logged: deque[str] = deque(maxlen=_WARNINGS_REMEMBERED)
         self._path = path
         try:
-            self._lock_fd = self._claim()
+            self._lock_fd = self._lock_path()
             self._listeners = [_listen(path)]
-            # Only root can watch other users' jobs. The kernel says who each client is.
+            # Only root can watch other users' jobs. Anyone may then connect: the kernel reports each client's uid.
             os.chmod(path, 0o666 if os.geteuid() == 0 else 0o600)
         except OSError as error:
-            reason = error.strerror or str(error)
-            raise ConfigError(f"socket: cannot listen on {path}: {reason}; choose another with --socket") from None
+            raise cannot_listen(path, error) from None
         if path == sockets.SYSTEM_SOCKET:
             with contextlib.suppress(OSError):
                 self._listeners.append(_listen(sockets.ABSTRACT_SOCKET))
 
-    def _claim(self) -> int:
+    def _lock_path(self) -> int:
+        """Lock the path against other daemons, remove a stale socket, and return the lock's descriptor."""
         if self._path == sockets.user_socket():
             private_folder()
         os.makedirs(os.path.dirname(self._path), 0o755, exist_ok=True)
@@ -169,14 +177,14 @@ class UnixServer:
             os.unlink(self._path)
         return lock_fd
 
-    def start(self, on_first_line: Callable[[Connection, AnyMessage], None]) -> None:
-        self.on_first_line = on_first_line
+    def start(self, on_first_message: Callable[[Connection, AnyMessage], None]) -> None:
+        self.on_first_message = on_first_message
         for listener in self._listeners:
             asyncio.get_running_loop().add_reader(listener, self._accept, listener)
 
-    def complain(self, text: str) -> None:
-        """Log a complaint once, so that a client that repeats its fault does not use up the log's rate limit."""
-        if text not in self._logged and self._complaints.spend():
+    def warn_once(self, text: str) -> None:
+        """Log a warning unless it was logged lately, so that one client's repeated error cannot hide the others'."""
+        if text not in self._logged and self._warning_tokens.spend():
             self._logged.append(text)
             log.warning("%s", text)
 
@@ -189,14 +197,14 @@ class UnixServer:
             log.error("cannot accept a rank: %s; raise the daemon's limit on open files", error.strerror)
             loop = asyncio.get_running_loop()
             loop.remove_reader(listener)
-            loop.call_later(1, self.start, self.on_first_line)
+            loop.call_later(1, self.start, self.on_first_message)
             return
         peer.setblocking(False)
         connection = Connection(peer, self)
         if self.by_user[connection.uid] > MAX_CONNECTIONS_PER_USER:
-            connection.refuse(f"its user has over {MAX_CONNECTIONS_PER_USER} connections on this node")
+            connection.drop(f"its user has over {MAX_CONNECTIONS_PER_USER} connections on this node")
         elif connection.pid > 0 and self.by_process[connection.pid] > MAX_CONNECTIONS_PER_PROCESS:
-            connection.refuse(f"it has over {MAX_CONNECTIONS_PER_PROCESS} connections")
+            connection.drop(f"it has over {MAX_CONNECTIONS_PER_PROCESS} connections")
         connection.read()
 
     def close(self) -> None:
@@ -206,6 +214,10 @@ class UnixServer:
         with contextlib.suppress(OSError):
             os.unlink(self._path)
         os.close(self._lock_fd)
+
+
+def cannot_listen(path: str, error: OSError) -> ConfigError:
+    return ConfigError(f"socket: cannot listen on {path}: {error.strerror or error}; choose another with --socket")
 
 
 def _listen(path: str) -> socket.socket:
