@@ -99,7 +99,7 @@ def test_the_key_of_a_daemon_that_was_run_by_hand_is_taken_over(root, install):
 
 
 @pytest.mark.parametrize(
-    ("flags", "present", "complaint"),
+    ("flags", "present", "error_text"),
     [
         (["--key-file", "-"], {}, "standard input holds no key"),
         (["--key-file", "/no/such.key"], {}, "cannot read /no/such.key"),
@@ -112,12 +112,12 @@ def test_the_key_of_a_daemon_that_was_run_by_hand_is_taken_over(root, install):
         ([], {"etc": ""}, "cannot use"),
     ],
 )
-def test_what_is_wrong_is_named_and_nothing_is_written(root, install, flags, present, complaint):
+def test_what_is_wrong_is_named_and_nothing_is_written(root, install, flags, present, error_text):
     for name, text in present.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
     before = contents(root)
-    assert complaint in install(*flags, status=1)
+    assert error_text in install(*flags, status=1)
     assert contents(root) == before
 
 

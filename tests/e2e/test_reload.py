@@ -1,4 +1,4 @@
-"""SIGHUP, and what the daemon tells systemd."""
+"""SIGHUP, and the daemon's notifications to systemd."""
 
 import signal
 import socket
@@ -8,7 +8,7 @@ from harness.jobs import SHORT, Job
 from harness.processes import wait_for
 from harness.receivers import Receiver
 
-HANGS_WHEN_TOLD = """
+HANGS_ON_REQUEST = """
     for step in steps():
         if LAST and os.path.exists("strike"):
             os.kill(os.getpid(), signal.SIGSTOP)
@@ -26,7 +26,7 @@ def test_a_reload_reaches_a_running_job_and_a_bad_config_changes_nothing(folder)
     (config := folder / "meshdog.toml").write_text('mode = "observe"')
     nodes = [Daemon(folder, f"node{index}", flags=["--config", config]) for index in range(2)]
     timeouts = {name: value for name, value in SHORT.items() if name != "stall"}
-    job = Job(folder, [node.ready() for node in nodes], HANGS_WHEN_TOLD, size=2, timeouts=timeouts)
+    job = Job(folder, [node.ready() for node in nodes], HANGS_ON_REQUEST, size=2, timeouts=timeouts)
     job.wait(lambda: [node.status(job).get("ranks_seen") for node in nodes] == [1, 1], "each node's own rank")
     with Receiver() as receiver:
         good = f'peers = ["{nodes[0].mesh}"]\nnvml = false\n[timeouts]\nstall = 1\n{receiver.hook("json")}'
@@ -46,19 +46,19 @@ def test_a_reload_reaches_a_running_job_and_a_bad_config_changes_nothing(folder)
     assert (nodes[0].troubles(), nodes[0].metric("meshdog_config_reload_success")) == ("", 1)
 
 
-def test_systemd_is_told_of_each_change_on_an_abstract_socket_too(folder):
+def test_systemd_is_notified_of_each_change_on_an_abstract_socket_too(folder):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(f"\0{folder}")
         systemd.settimeout(60)
         node = Daemon(folder, "node0", env={"NOTIFY_SOCKET": f"@{folder}", "WATCHDOG_USEC": 400_000})
 
-        def heard_until(last):
+        def received_before(last):
             return [*iter(lambda: systemd.recv(100).decode(), last)]
 
-        assert heard_until("READY=1") == []
-        assert [heard_until("WATCHDOG=1") for _ in range(2)] == [[], ["STATUS=Watching 0 jobs"]]
+        assert received_before("READY=1") == []
+        assert [received_before("WATCHDOG=1") for _ in range(2)] == [[], ["STATUS=Watching 0 jobs"]]
         node.process.send_signal(signal.SIGHUP)
-        assert set(heard_until("READY=1")) - {"WATCHDOG=1"} == {"RELOADING=1"}
+        assert set(received_before("READY=1")) - {"WATCHDOG=1"} == {"RELOADING=1"}
         node.process.terminate()
-        heard_until("STOPPING=1")
+        received_before("STOPPING=1")
         assert node.process.wait() == 0

@@ -112,7 +112,7 @@ def test_config_and_key_saved_with_a_bom_and_crlf_work(plain, folder):
     plain("train(sleep_for_ever)", nodes=[first, second], timeouts={}).assert_ended("hang", [3])
 
 
-def test_incidents_outlive_the_daemon_and_a_torn_file_costs_only_itself(plain, folder):
+def test_incidents_outlive_the_daemon_and_a_torn_file_is_skipped(plain, folder):
     node = Daemon(folder, "node0").ready()
     jobs = [plain("train(lambda: 1 / 0)", nodes=[node], size=1) for _ in range(2)]
     torn, whole = (job.verdict("crash", [0]) for job in jobs)
@@ -121,7 +121,7 @@ def test_incidents_outlive_the_daemon_and_a_torn_file_costs_only_itself(plain, f
     path = node.state_dir / f"incidents/{torn['id']}.json"
     path.write_bytes(path.read_bytes()[:100])
     node.start()
-    assert [each["id"] for each in node.ready().json("incidents")] == [whole["id"]]
+    assert [incident["id"] for incident in node.ready().json("incidents")] == [whole["id"]]
     assert node.json("explain")["evidence"]["exceptions"][0]["error"]["type"] == "ZeroDivisionError"
     assert f"skipped {torn['id']}.json" in node.log
     assert path.stat().st_size == 100
@@ -148,7 +148,7 @@ def test_a_full_disk_stops_no_kill_and_loses_no_incident(plain, folder, small_di
     with pytest.raises(OSError, match="No space"):
         (small_disk / "filler").write_bytes(b"x" * 100_000)
     plain("train(lambda: 1 / 0)", nodes=[node], size=2).assert_ended("crash", [1])
-    wait_for(lambda: "cannot save incidents" in node.log, "the complaint")
+    wait_for(lambda: "cannot save incidents" in node.log, "the warning")
     assert stored() == 1
     (small_disk / "filler").unlink()
     wait_for(lambda: stored() == 2, "the second incident")

@@ -1,3 +1,5 @@
+"""Parsing settings: the accepted spellings, which source wins, and the error texts."""
+
 import datetime
 import math
 import time

@@ -1,4 +1,4 @@
-"""A wrong setting costs only itself, never turns `observe` into `enforce`, and never shortens a timeout."""
+"""An invalid setting leaves the others in effect. It never turns `observe` into `enforce`, or shortens a timeout."""
 
 import math
 
@@ -12,20 +12,20 @@ EVERY_TIMEOUT = {name: 7200 for name in TIMEOUTS if name != "external"}  # That 
 HOOK = '[[webhooks]]\nurl = "http://127.0.0.1/a"\n'
 
 
-def for_a_sidecar(folder, config, flags=None, **env):
+def load_as_sidecar(folder, config, flags=None, **env):
     (folder / "config").write_text(config)
     warnings = []
     return load_settings({"config": str(folder / "config"), **(flags or {})}, env, warnings.append), warnings
 
 
-def changed(limits):
+def changed_limits(limits):
     return {name: value for name, value in asdict(limits).items() if value != getattr(Limits(), name)}
 
 
-def test_a_wrong_key_costs_only_itself(tmp_path):
+def test_a_wrong_key_leaves_the_other_keys_in_effect(tmp_path):
     config = 'mode = "observe"\ncolour = 1\nnvml = "maybe"\nnode = "n"\n[timeouts]\ngrase = 1\nstall = 00:30:00\n'
-    settings, warnings = for_a_sidecar(tmp_path, config + HOOK + "detials = false\n" + HOOK + 'name = "good"')
-    assert (settings.mode, settings.node, changed(settings.limits)) == ("observe", "n", {"stall": 1800})
+    settings, warnings = load_as_sidecar(tmp_path, config + HOOK + "detials = false\n" + HOOK + 'name = "good"')
+    assert (settings.mode, settings.node, changed_limits(settings.limits)) == ("observe", "n", {"stall": 1800})
     assert ([hook.name for hook in settings.webhooks], len(warnings)) == (["good"], 4)
 
 
@@ -45,7 +45,7 @@ def test_a_wrong_key_costs_only_itself(tmp_path):
     ],
 )
 def test_a_file_that_may_have_meant_observe_observes(tmp_path, config):
-    settings, warnings = for_a_sidecar(tmp_path, config)
+    settings, warnings = load_as_sidecar(tmp_path, config)
     assert settings.mode == "observe"
     assert "Using the mode observe" in warnings[-1]
 
@@ -54,9 +54,9 @@ def test_a_file_that_cannot_be_read_observes_whatever_else_is_set(tmp_path):
     assert load_settings({"config": str(tmp_path / "absent"), "mode": "enforce"}, {}, print).mode == "observe"
 
 
-def test_a_wrong_value_that_is_outranked_changes_nothing(tmp_path):
+def test_a_wrong_value_that_is_overridden_changes_nothing(tmp_path):
     config = 'mode = "?"\n[timeouts]\nstall = "?"'
-    settings, _ = for_a_sidecar(tmp_path, config, {"mode": "enforce"}, MESHDOG_TIMEOUT_STALL="7")
+    settings, _ = load_as_sidecar(tmp_path, config, {"mode": "enforce"}, MESHDOG_TIMEOUT_STALL="7")
     assert (settings.mode, settings.limits.stall) == ("enforce", 7)
 
 
@@ -66,7 +66,7 @@ def test_a_variable_that_may_have_meant_observe_observes(tmp_path, name):
     _, observe, (warning,) = job_settings(Settings(), env)
     assert observe
     assert "Using the mode observe" in warning
-    settings, warnings = for_a_sidecar(tmp_path, 'mode = "enforce"', **env)
+    settings, warnings = load_as_sidecar(tmp_path, 'mode = "enforce"', **env)
     assert (settings.mode, warnings) == ("observe", [warning])
 
 
@@ -79,7 +79,7 @@ def test_a_daemon_observes_too_if_its_own_variable_is_misspelt():
 @pytest.mark.parametrize("name", ["NODES", "COLOUR", "SOCKETS", "COLECT_TIMEOUT", "RESTART_COUNT", "STATE", "KEYFILE"])
 def test_other_unknown_variables_only_get_a_warning(name):
     limits, observe, warnings = job_settings(Settings(), {f"MESHDOG_{name}": "9999"})
-    assert (changed(limits), observe, len(warnings)) == ({}, False, 1)
+    assert (changed_limits(limits), observe, len(warnings)) == ({}, False, 1)
 
 
 @pytest.mark.parametrize("value", ["2 huors", "0", "-1", "30:00"])
@@ -87,11 +87,11 @@ def test_other_unknown_variables_only_get_a_warning(name):
 def test_an_unreadable_timeout_is_off_but_sigkill_still_comes(tmp_path, name, value):
     if (name, value) == ("grace", "0"):
         value = "never"
-    expected, said = (3600, "Using at least 1h") if name == "grace" else (math.inf, f"Treating {name} as off")
+    expected, sentence = (3600, "Using at least 1h") if name == "grace" else (math.inf, f"Treating {name} as off")
     limits, observe, (warning,) = job_settings(Settings(), {variable(name): value})
-    assert (changed(limits), observe) == ({name: expected}, False)
-    assert said in warning
-    assert for_a_sidecar(tmp_path, f'[timeouts]\n{name} = "{value}"')[0].limits == limits
+    assert (changed_limits(limits), observe) == ({name: expected}, False)
+    assert sentence in warning
+    assert load_as_sidecar(tmp_path, f'[timeouts]\n{name} = "{value}"')[0].limits == limits
 
 
 def test_an_unreadable_step_skew_is_off():
@@ -118,8 +118,8 @@ def test_an_unreadable_step_skew_is_off():
 )
 def test_a_misspelt_timeout_leaves_the_job_at_least_what_was_written(tmp_path, name, value, expected):
     limits, observe, warnings = job_settings(Settings(), {f"MESHDOG_{name}": value})
-    assert (changed(limits), observe, len(warnings)) == (expected, False, 1)
-    assert for_a_sidecar(tmp_path, "", **{f"MESHDOG_{name}": value})[0].limits == limits
+    assert (changed_limits(limits), observe, len(warnings)) == (expected, False, 1)
+    assert load_as_sidecar(tmp_path, "", **{f"MESHDOG_{name}": value})[0].limits == limits
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_a_misspelt_timeout_leaves_the_job_at_least_what_was_written(tmp_path, n
     ['stall = "2h"', '[timeout]\nstall = "2h"', '[timeouts]\nStall = "2h"\nstall = 1', HOOK + 'stall = "2h"'],
 )
 def test_a_timeout_in_the_wrong_place_of_a_file_still_counts(tmp_path, config):
-    assert changed(for_a_sidecar(tmp_path, config)[0].limits) == {"stall": 7200}
+    assert changed_limits(load_as_sidecar(tmp_path, config)[0].limits) == {"stall": 7200}
 
 
 @pytest.mark.parametrize(("written", "external_s"), [("1m", 600), ("1h", 3600)])

@@ -43,15 +43,16 @@ def no_descriptors():
 
 
 @on_a_loop
-async def test_a_mesh_without_descriptors_says_so_once_and_then_serves_again(caplog):
+async def test_a_mesh_without_descriptors_logs_it_once_and_then_serves_again(caplog):
     async with serving() as mesh:
         with socket.create_connection(mesh.address), socket.create_connection(mesh.address), no_descriptors():
             assert await until(lambda: caplog.records, 10)
         assert await mesh.call(mesh.address, ECHO, bool, 10)
-    assert [("Too many open files" in each.message, each.exc_info) for each in caplog.records] == [(True, None)]
+    assert [("Too many open files" in record.message, record.exc_info) for record in caplog.records] == [(True, None)]
 
 
-def check_of(mesh, address):
+def reachability_of(mesh, address):
+    """Return whether the other kernel answered, whether it only queued the call, and whether calls go unanswered."""
     check = mesh.contacts.check("you", address, clock())
     return math.isfinite(check.answered_s), check.queued, math.isfinite(check.unanswered_s)
 
@@ -61,7 +62,7 @@ async def test_a_kernel_that_refuses_and_a_daemon_that_knows_no_such_member_are_
     async with serving() as mesh:
         for address in (("127.0.0.1", free_port()), mesh.address):
             assert await mesh.call(address, Echo("another", "me", ""), bool, 10) is None
-            assert check_of(mesh, address) == (True, False, False)
+            assert reachability_of(mesh, address) == (True, False, False)
 
 
 @on_a_loop
@@ -71,14 +72,14 @@ async def test_a_kernel_accepts_for_a_frozen_daemon_until_its_queue_is_full():
             for calls, is_full in ((1, False), (8, True)):
                 answers = await asyncio.gather(*(mesh.call(frozen.getsockname(), ECHO, bool, 1) for _ in range(calls)))
                 assert answers == [None] * calls
-                assert check_of(mesh, frozen.getsockname()) == (True, True, is_full)
+                assert reachability_of(mesh, frozen.getsockname()) == (True, True, is_full)
 
 
 @on_a_loop
-async def test_a_call_without_a_descriptor_says_nothing_of_the_other_node():
+async def test_a_call_without_a_descriptor_records_nothing_about_the_other_node():
     async with serving() as mesh:
         began = clock()
         with no_descriptors():
             assert await mesh.call(mesh.address, ECHO, bool, 10) is None
-        assert check_of(mesh, mesh.address) == (False, False, False)
+        assert reachability_of(mesh, mesh.address) == (False, False, False)
         assert mesh.contacts.failed_here_at >= began

@@ -1,4 +1,4 @@
-"""Reading the settings again: what takes effect, and what the daemon still complains of."""
+"""Reading the settings again: what takes effect, and which problems the daemon still reports."""
 
 import asyncio
 from unittest import mock
@@ -15,20 +15,20 @@ from watchdog.daemon.job.job_key import JobKey
 
 
 @on_a_loop
-async def test_a_good_reload_ends_the_complaint_although_a_reminder_comes_while_the_file_is_read():
-    settings, troubles = Settings(), SetupProblems()
-    reloader = Reloader(settings, lambda new: None, troubles, SystemdNotifier({}))
+async def test_a_good_reload_clears_the_old_problem_although_it_is_renewed_while_the_file_is_read():
+    settings, problems = Settings(), SetupProblems()
+    reloader = Reloader(settings, lambda new: None, problems, SystemdNotifier({}))
 
     def bad():
         raise ConfigError("a typo")
 
     await reloader.reload(bad)
-    assert troubles.current == ["not reloaded, so the old settings stay: a typo"]
+    assert problems.current == ["not reloaded, so the old settings stay: a typo"]
     reloading = asyncio.create_task(reloader.reload(lambda: settings))
     await asyncio.sleep(0)  # It now waits for the thread that reads.
     reloader.remind()
     await reloading
-    assert troubles.current == []
+    assert problems.current == []
 
 
 @on_a_loop
