@@ -64,7 +64,8 @@ class Command(AlertTarget):
         return _digest(*self.run)
 
 
-TABLES = {"webhooks": parsers_of(Webhook), "commands": parsers_of(Command)}  # The settings of each table's entries.
+# The settings of each table's entries.
+TABLES = {"webhooks": parsers_of(Webhook), "commands": parsers_of(Command)}
 
 
 def parse_targets(
