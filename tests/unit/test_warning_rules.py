@@ -70,3 +70,12 @@ def test_a_node_that_takes_over_the_roll_call_keeps_the_warnings_that_it_cannot_
 def test_a_rank_that_works_on_without_progress_earns_the_stall_warning_too(gap_s, warned):
     found = warnings(lambda n, _: {"quiet_s": gap_s, "waiting": n != 2, "work_age_s": 0}, 1)
     assert found == ({("stall", 2)} if warned else set())
+
+
+@pytest.mark.parametrize(("waits_are_visible", "sure"), [(True, True), (False, False)])
+def test_a_stall_warning_is_only_as_sure_as_its_blame(waits_are_visible, sure):
+    ranks = {n: RankReport(n, beats=5 - (n == 2), quiet_s=11, waiting=waits_are_visible and n != 2) for n in range(3)}
+    view = View(3, ranks)
+    (warning,) = WarningRules().warnings(view, judge(view), 0, 0)
+    assert (warning.kind, warning.culprits[0].rank, warning.sure) == (Kind.STALL, 2, sure)
+    assert any("less sure" in note for note in warning.notes) != sure

@@ -157,6 +157,7 @@ def _stall(decision: Decision, longest_gap_s: float) -> Finding | None:
         finding.suspects,
         notes=finding.notes,
         advice=finding.advice if decision.state is JobStatus.HELD else how_to_allow(budget),
+        sure=finding.sure,
         budget=budget.name,
     )
 
