@@ -1,4 +1,4 @@
-"""Each rule of the judge, as a table: a view goes in, and a kind with its culprits comes out, or nothing."""
+"""Each rule of the judge, as a table. A case is a view, the expected kind of verdict or ALIVE, and the culprits."""
 
 import math
 
@@ -27,14 +27,14 @@ from watchdog.core.view import Absence, NodeCheck, View
 HERE = (("train.py", 1, "main"),)
 ELSEWHERE = (("data.py", 88, "__getitem__"),)
 POLL_SLEEPS = (("sync.py", 8, "wait_for_file"), ("train.py", 1, "main"))
-POLL_LOOKS = (("genericpath.py", 19, "exists"), ("sync.py", 7, "wait_for_file"), ("train.py", 1, "main"))
+POLL_CHECKS = (("genericpath.py", 19, "exists"), ("sync.py", 7, "wait_for_file"), ("train.py", 1, "main"))
 POLL_LOOPS = (("sync.py", 6, "wait_for_file"), ("train.py", 1, "main"))
 LOADS = (("data.py", 88, "__getitem__"), ("train.py", 2, "main"))
 POLLS_ELSEWHERE = (("sync.py", 8, "wait_for_file"), ("train.py", 3, "main"))
 IN_DDP = (("torch/nn/parallel/distributed.py", 1, "forward"),)
 OWN, LOST_PEER = Error("ValueError", "bad"), Error("RuntimeError", "Connection closed", origin="collective")
 WORKS = {"work_age_s": 0, "activity_age_s": 0}
-ASKS, UNSURE = {"outside_age_s": 0}, {"between_tasks": True}
+OUTSIDE, NO_TASK = {"outside_age_s": 0}, {"between_tasks": True}
 DESTROYED, UNATTENDED = {"groups_destroyed": True}, {"debugger": True, "unattended": True}
 STOPPED = {"process": ProcessState(1, "stopped"), "responsive": False}
 
@@ -48,6 +48,7 @@ def pending(seq=10, operation="all_reduce", **fields):
 
 
 def rank(*groups, stack=HERE, communicating=False, in_flight=None, **fields):
+    """Return the fields of one rank's report. The helpers below return the same, for ranks in particular states."""
     return {"snapshot": Snapshot(stack, communicating, groups, in_flight)} | fields
 
 
@@ -60,11 +61,12 @@ def waits(**fields):
 
 
 def woken(**fields):
-    """It issued the collective that the others wait in, and runs Python again."""
+    """A rank that issued the collective that the others wait in, and runs Python again."""
     return waits(still_s=0, **fields)
 
 
 def absent(**fields):
+    """A rank that has not issued the collective that the others wait in."""
     return rank(group(9), **fields)
 
 
@@ -73,8 +75,9 @@ def runs(**fields):
 
 
 def view(quiet_s, *ranks, limits=None, **fields):
+    """Return a job that has made no progress for `quiet_s`. A rank that is None is unwatched."""
     common = {"node": "n", "beats": 5, "step": 5, "quiet_s": quiet_s, "beat_age_s": quiet_s, "synced_age_s": quiet_s}
-    reports = {number: RankReport(number, **common | each) for number, each in enumerate(ranks) if each is not None}
+    reports = {number: RankReport(number, **common | own) for number, own in enumerate(ranks) if own is not None}
     return View(len(ranks), reports, limits or Limits(), **fields)
 
 
@@ -82,10 +85,10 @@ def with_stacks(*stacks):
     return view(121, *(rank(stack=stack) for stack in stacks))
 
 
-def silent(heard_s, activity=Activity.MOVING, phase=None, slot=1, lost=True):
-    """A node whose kernel does not answer either."""
-    word, check = LastStatus("id", heard_s, NodeStatus(activity, phase)), NodeCheck(unanswered_s=0)
-    return Absence(f"n{slot}", (slot,), lost, max(0, heard_s - 1.5), word, check)
+def silent(silent_s, activity=Activity.MOVING, phase=None, number=1, lost=True):
+    """A node whose daemon and kernel have both stopped answering."""
+    last_status, check = LastStatus("id", silent_s, NodeStatus(activity, phase)), NodeCheck(unanswered_s=0)
+    return Absence(f"n{number}", (number,), lost, max(0, silent_s - 1.5), last_status, check)
 
 
 def alone(quiet_s, *absences, **fields):
@@ -94,11 +97,12 @@ def alone(quiet_s, *absences, **fields):
 
 
 def with_timeout(timeout_s, **fields):
-    """It waits in a group to which the script gave a timeout of its own."""
+    """A rank that waits in a group to which the script gave a timeout of its own."""
     return rank(replace(pending(), timeout_s=timeout_s), **fields)
 
 
 def crossed(first, second, **fields):
+    """A rank that waits in group `first`, and has not reached the collective of group `second`."""
     return rank(pending(name=first, **fields), group(9, name=second))
 
 
@@ -114,6 +118,7 @@ def behind(**fields):
 
 
 def chain(quiet_s, **last):
+    """Return a 2 x 2 mesh in which every rank waits for rank 3, directly or through another rank."""
     return view(
         quiet_s,
         grid(group, pending, 0, **WORKS),
@@ -127,7 +132,7 @@ ALIVE = None
 STARTING, LEAVING = {"beats": 0, "step": None}, {"shutting_down": True}
 A_B, B_A = crossed("a", "b", blocking=True), crossed("b", "a", blocking=True)
 CASES = {
-    # Failures that are acted on at once, in the order of their class.
+    # Failures that are acted on at once, in the order of their cause.
     "an exception": (view(0, runs(), rank(error=OWN)), "crash", [1]),
     "a fatal signal": (view(0, runs(), dead(-11)), "crash", [1]),
     "a bad status with no shutdown": (view(0, runs(), dead(1)), "crash", [1]),
@@ -146,7 +151,7 @@ CASES = {
     "sys.exit(1), before deadlock": (view(4, runs(), dead(1, True)), ALIVE, []),
     "sys.exit(1), after deadlock": (view(6, runs(**WORKS), dead(1, True)), "crash", [1]),
     "SIGTERM, after deadlock": (view(6, runs(), dead(-15)), "crash", [1]),
-    "vanishing with no word": (view(6, runs(), dead(None)), "crash", [1]),
+    "vanishing with no status": (view(6, runs(), dead(None)), "crash", [1]),
     "an orderly exit of unknown status": (view(6, runs(), dead(None, True)), ALIVE, []),
     "SIGTERM while another works": (view(60, rank(**WORKS), dead(-15)), ALIVE, []),
     "SIGTERM while another is in a phase": (view(60, rank(phase=Phase("save")), dead(-15)), ALIVE, []),
@@ -180,7 +185,7 @@ CASES = {
     "the same, when most have exited": (view(1801, waits(), woken(**WORKS), *[dead(0)] * 3), "left_early", [2, 3, 4]),
     "the same, after a bad exit": (view(1801, waits(), woken(**WORKS), dead(1, True)), "crash", [2]),
     "a save phase longer than busy": (view(1801, waits(), woken(phase=Phase("save", 3600)), dead(-15)), ALIVE, []),
-    "a woken rank blocks in an upload": (view(60, waits(still_s=58, **ASKS), dead(0)), ALIVE, []),
+    "a woken rank blocks in an upload": (view(60, waits(still_s=58, **OUTSIDE), dead(0)), ALIVE, []),
     "a woken rank blocks in a phase": (view(60, waits(still_s=58, phase=Phase("save")), dead(0)), ALIVE, []),
     "a victim, and a saver just made progress": (view(60, rank(error=LOST_PEER), rank(quiet_s=1), dead(0)), ALIVE, []),
     "a victim, and a rank trains on": (view(6, rank(error=LOST_PEER), runs(), dead(0)), "left_early", [2]),
@@ -230,35 +235,39 @@ CASES = {
     ),
     "a pipeline stage": (view(121, rank(communicating=True), rank(), rank(communicating=True)), "hang", [1]),
     "the odd stack out": (view(121, rank(), rank(stack=ELSEWHERE), rank()), "hang", [1]),
-    "pollers on different lines": (with_stacks(POLL_LOOKS, POLL_SLEEPS, POLL_SLEEPS, LOADS), "hang", [3]),
-    "no two pollers on one line": (with_stacks(POLL_LOOKS, LOADS, POLL_LOOPS, POLL_SLEEPS), "hang", [1]),
-    "pollers, and a rank hung in their caller": (with_stacks(HERE, POLL_LOOKS, POLL_SLEEPS), "hang", [0]),
-    "pollers, and the same wait called elsewhere": (with_stacks(POLL_LOOKS, POLL_SLEEPS, POLLS_ELSEWHERE), "hang", [2]),
-    "pollers, and two ranks elsewhere": (with_stacks(POLL_LOOKS, POLL_SLEEPS, POLL_SLEEPS, LOADS, LOADS), "hang", []),
-    "pollers only": (with_stacks(POLL_LOOKS, POLL_SLEEPS, POLL_LOOPS), "hang", []),
+    "pollers on different lines": (with_stacks(POLL_CHECKS, POLL_SLEEPS, POLL_SLEEPS, LOADS), "hang", [3]),
+    "no two pollers on one line": (with_stacks(POLL_CHECKS, LOADS, POLL_LOOPS, POLL_SLEEPS), "hang", [1]),
+    "pollers, and a rank hung in their caller": (with_stacks(HERE, POLL_CHECKS, POLL_SLEEPS), "hang", [0]),
+    "pollers, and the same wait called elsewhere": (
+        with_stacks(POLL_CHECKS, POLL_SLEEPS, POLLS_ELSEWHERE),
+        "hang",
+        [2],
+    ),
+    "pollers, and two ranks elsewhere": (with_stacks(POLL_CHECKS, POLL_SLEEPS, POLL_SLEEPS, LOADS, LOADS), "hang", []),
+    "pollers only": (with_stacks(POLL_CHECKS, POLL_SLEEPS, POLL_LOOPS), "hang", []),
     "one poller and one other rank": (with_stacks(POLL_SLEEPS, LOADS), "hang", []),
     "the rank with fewer beats": (view(121, rank(), rank(beats=4)), "hang", [1]),
     "nothing to tell ranks apart": (view(121, rank(), rank()), "hang", []),
     "stall is off": (view(1799, waits(), absent(), limits=Limits(stall=math.inf)), ALIVE, []),
     # Waits for something outside the job.
-    "a rank that waits for a reply": (view(599, waits(), absent(**ASKS)), ALIVE, []),
-    "the same, after external": (view(601, waits(), absent(**ASKS)), "hang", [1]),
-    "external follows stall": (view(999, waits(), absent(**ASKS), limits=Limits(stall=200)), ALIVE, []),
-    "with stall off, external is busy": (view(1801, absent(**ASKS), limits=Limits(stall=math.inf)), "hang", [0]),
-    "external is set": (view(201, waits(), absent(**ASKS), limits=Limits(external=200)), "hang", [1]),
-    "external is off": (view(9999, waits(), absent(**ASKS), limits=Limits(external=math.inf)), ALIVE, []),
-    "a group's own timeout is longer": (view(7199, with_timeout(7200), absent(**ASKS)), ALIVE, []),
-    "the same, after that timeout": (view(7201, with_timeout(7200), absent(**ASKS)), "hang", [1]),
-    "a group's own timeout is shorter": (view(599, with_timeout(60), absent(**ASKS)), ALIVE, []),
+    "a rank that waits for a reply": (view(599, waits(), absent(**OUTSIDE)), ALIVE, []),
+    "the same, after external": (view(601, waits(), absent(**OUTSIDE)), "hang", [1]),
+    "external follows stall": (view(999, waits(), absent(**OUTSIDE), limits=Limits(stall=200)), ALIVE, []),
+    "with stall off, external is busy": (view(1801, absent(**OUTSIDE), limits=Limits(stall=math.inf)), "hang", [0]),
+    "external is set": (view(201, waits(), absent(**OUTSIDE), limits=Limits(external=200)), "hang", [1]),
+    "external is off": (view(9999, waits(), absent(**OUTSIDE), limits=Limits(external=math.inf)), ALIVE, []),
+    "a group's own timeout is longer": (view(7199, with_timeout(7200), absent(**OUTSIDE)), ALIVE, []),
+    "the same, after that timeout": (view(7201, with_timeout(7200), absent(**OUTSIDE)), "hang", [1]),
+    "a group's own timeout is shorter": (view(599, with_timeout(60), absent(**OUTSIDE)), ALIVE, []),
     "a group's own timeout, and an idle rank": (view(121, with_timeout(7200), absent()), "hang", [1]),
     "the reply came a while ago": (view(400, waits(), absent(outside_age_s=119)), ALIVE, []),
     "the reply came, and it has idled since": (view(400, waits(), absent(outside_age_s=121)), "hang", [1]),
     "a reply before its last step": (view(121, waits(), absent(outside_age_s=125)), "hang", [1]),
-    "work between waits for replies": (view(1799, waits(), absent(work_age_s=500, **ASKS)), ALIVE, []),
-    "the same, after busy has passed": (view(1801, waits(), absent(work_age_s=500, **ASKS)), "hang", [1]),
-    "a waiter's own connection": (view(121, waits(**ASKS), absent()), "hang", [1]),
-    "an upload after training": (view(599, dead(0, True), rank(done=True, **ASKS)), ALIVE, []),
-    "the same, once external has passed": (view(601, dead(0, True), rank(done=True, **ASKS)), "teardown", [1]),
+    "work between waits for replies": (view(1799, waits(), absent(work_age_s=500, **OUTSIDE)), ALIVE, []),
+    "the same, after busy has passed": (view(1801, waits(), absent(work_age_s=500, **OUTSIDE)), "hang", [1]),
+    "a waiter's own connection": (view(121, waits(**OUTSIDE), absent()), "hang", [1]),
+    "an upload after training": (view(599, dead(0, True), rank(done=True, **OUTSIDE)), ALIVE, []),
+    "the same, once external has passed": (view(601, dead(0, True), rank(done=True, **OUTSIDE)), "teardown", [1]),
     # The end of training.
     "all have destroyed their groups": (view(299, rank(**DESTROYED), rank(**DESTROYED)), ALIVE, []),
     "one has, and the other has left": (view(299, rank(**DESTROYED), dead(0, True)), ALIVE, []),
@@ -271,9 +280,9 @@ CASES = {
     "a pool's worker between tasks": (view(9999, rank(between_tasks=True, done=True)), ALIVE, []),
     "a worker between tasks that another waits for": (view(121, waits(), absent(between_tasks=True)), "hang", [1]),
     "a worker between tasks beside a hung one": (view(121, rank(between_tasks=True), rank()), "hang", [1]),
-    "it may have a task, in a pool that has just gone idle": (view(9999, rank(**UNSURE, pool_idle_s=1799)), ALIVE, []),
-    "the same, after busy of that": (view(9999, rank(**UNSURE, pool_idle_s=1801)), "hang", [0]),
-    "the same, but it works": (view(9999, rank(**UNSURE, **WORKS, pool_idle_s=1801)), ALIVE, []),
+    "it may have a task, in a pool that has just gone idle": (view(9999, rank(**NO_TASK, pool_idle_s=1799)), ALIVE, []),
+    "the same, after busy of that": (view(9999, rank(**NO_TASK, pool_idle_s=1801)), "hang", [0]),
+    "the same, but it works": (view(9999, rank(**NO_TASK, **WORKS, pool_idle_s=1801)), ALIVE, []),
     "a parent of other ranks": (view(9999, rank(is_parent=True)), ALIVE, []),
     "a parent that its own job waits for": (view(1799, waits(), absent(is_parent=True)), ALIVE, []),
     "the same, until busy": (view(1801, waits(), absent(is_parent=True)), "hang", [1]),
@@ -292,7 +301,7 @@ CASES = {
     "a pause holds a hang": (view(9999, waits(), absent(), paused_s=1), ALIVE, []),
     "a pause holds a crash": (view(0, runs(), dead(-9), paused_s=1), ALIVE, []),
     "a pause does not hold abort": (view(0, runs(), rank(abort=Abort("x")), paused_s=1), "abort", [1]),
-    # Ranks that no daemon sees, start-up and teardown.
+    # Unwatched ranks, start-up and teardown.
     "an unwatched rank, after stall": (view(1799, waits(), None), ALIVE, []),
     "an unwatched rank, after busy": (view(1801, waits(), None), "hang", []),
     "start-up is not a stall": (view(1799, rank(**STARTING), None), ALIVE, []),
@@ -319,15 +328,19 @@ CASES = {
     "the same, but the job has moved since": (alone(121, silent(160, Activity.IDLE)), ALIVE, []),
     "a node that fell silent in a phase": (alone(3000, silent(2999, Activity.BUSY, Phase("p", 3600))), ALIVE, []),
     "the same, past its budget": (alone(61, silent(59, Activity.BUSY, Phase("p", 60))), "hang", []),
-    "a far side that was heard during the pause": (alone(99, silent(99), silent(50, Activity.BUSY, slot=2)), ALIVE, []),
-    "a lost node, and one unwatched for long": (alone(31, silent(31), silent(900, slot=2)), "node_lost", [1]),
-    "a silent node, while a rank here works": (view(99, rank(**WORKS), None, absences=(silent(99),)), ALIVE, []),
-    "a silent node, while a rank here waits for a reply": (
-        view(99, rank(**ASKS), None, absences=(silent(99),)),
+    "a silent node whose last status came during the pause": (
+        alone(99, silent(99), silent(50, Activity.BUSY, number=2)),
         ALIVE,
         [],
     ),
-    "the same, until external": (view(601, rank(**ASKS), None, absences=(silent(601),)), "node_lost", [1]),
+    "a lost node, and one unwatched for long": (alone(31, silent(31), silent(900, number=2)), "node_lost", [1]),
+    "a silent node, while a rank here works": (view(99, rank(**WORKS), None, absences=(silent(99),)), ALIVE, []),
+    "a silent node, while a rank here waits for a reply": (
+        view(99, rank(**OUTSIDE), None, absences=(silent(99),)),
+        ALIVE,
+        [],
+    ),
+    "the same, until external": (view(601, rank(**OUTSIDE), None, absences=(silent(601),)), "node_lost", [1]),
     "a silent node, while a rank here is in a phase": (alone(99, silent(99), phase=Phase("p")), ALIVE, []),
     "a connection that broke as a node vanished": (
         alone(1, silent(1.1, lost=False), error=LOST_PEER),
@@ -355,7 +368,7 @@ CASES = {
         ALIVE,
         [],
     ),
-    # Part of the job runs on.
+    # Some ranks keep running.
     "a laggard, before uneven": (view(999, runs(), rank(behind_s=299)), ALIVE, []),
     "a laggard": (view(999, runs(), rank(behind_s=301)), "desync", [1]),
     "a laggard that waits": (view(999, runs(), waits(behind_s=301)), ALIVE, []),
@@ -390,11 +403,11 @@ def test_a_job_whose_training_is_over_is_never_retried():
     assert not judge(view(301, rank(**DESTROYED), dead(0, True))).verdict.restart
 
 
-def test_a_thousand_alike_stacks_are_shown_once_after_the_odd_one():
+def test_a_thousand_equal_stacks_are_shown_once_after_the_odd_one():
     seen = view(121, *(absent(stack=ELSEWHERE) if number == 613 else waits() for number in range(1001)))
     assert [culprit.rank for culprit in judge(seen).verdict.culprits] == [613]
     stacks = evidence.gather(seen).stacks
-    assert [(each.ranks, each.count, each.stack) for each in stacks] == [
+    assert [(shown.ranks, shown.count, shown.stack) for shown in stacks] == [
         ("613", 1, ELSEWHERE),
         ("0-612,614-1000", 1000, HERE),
     ]

@@ -1,4 +1,4 @@
-"""The judge's rules for what today's hook reports, as a table. Every rank has been quiet for the given time."""
+"""The judge's rules for ranks on NCCL, as a table. In each case, every rank has been quiet for the given time."""
 
 import pytest
 
@@ -14,7 +14,7 @@ ALIVE = None
 
 
 def group(*collectives, name="0", issued=None, **fields):
-    issued = max((each.seq for each in collectives), default=0) if issued is None else issued
+    issued = max((call.seq for call in collectives), default=0) if issued is None else issued
     return Group(name, collectives=collectives, **{"on_gpu": True, "issued": issued} | fields)
 
 
@@ -31,7 +31,7 @@ def rank(*groups, call=Call.OTHER, created=1, **fields):
 
 
 def syncs(*groups, **fields):
-    """It spins in `.item()` or the like."""
+    """A rank that spins in a call such as `.item()`."""
     return rank(*groups, call=Call.SYNCHRONIZE, **SPINS | fields)
 
 
@@ -49,7 +49,7 @@ def creates(name, members):
 
 
 def went_on(name, members, created):
-    """It has created this group, and waits in the default one."""
+    """A rank that has created this group, and now waits in the default group."""
     return syncs(group(pending(blocking=True)), group(name=name, members=members), created=created)
 
 
@@ -75,7 +75,7 @@ def raised(message, **fields):
 
 def view(quiet_s, *ranks):
     common = {"node": "n", "beats": 5, "quiet_s": quiet_s, "beat_age_s": quiet_s, "still_s": quiet_s}
-    return View(len(ranks), {number: RankReport(number, **common | each) for number, each in enumerate(ranks)})
+    return View(len(ranks), {number: RankReport(number, **common | own) for number, own in enumerate(ranks)})
 
 
 def crossed(first, second, **fields):
@@ -83,6 +83,7 @@ def crossed(first, second, **fields):
 
 
 def three(odd, usual=None, quiet_s=6):
+    """Return a job of three ranks that wait in one collective, where rank 2 issued `odd`."""
     usual = usual or pending(operation=odd.operation)
     return view(quiet_s, waits(usual), waits(usual), waits(odd))
 
@@ -97,7 +98,7 @@ SEEN = {"counters": Counters(10, 9, True, 0, 0)}
 BEHIND = {"counters": Counters(9, 9, False, 0, 0)}
 NVLS = "Failed to bind NVLink SHARP (NVLS) Multicast memory of size 2097152 : CUDA error 1"
 NO_ID = "[1] is setting up NCCL communicator and retrieving ncclUniqueId from [0] via c10d key-value store by key '0'"
-# The view, the kind, the culprits, and words of the report.
+# Each case is the view, the kind of verdict, the culprits, and text that the message must contain.
 CASES = {
     # Pending is not waiting.
     "an awaited rank runs Python": (view(1799, A_B, crossed("b", "a", still_s=0, **SPINS)), ALIVE),
@@ -252,7 +253,7 @@ CASES = {
         "one size and type",
     ),
 }
-PAGES = ("every GPU has started", "a broken fabric")
+CRITICAL_CASES = ("every GPU has started", "a broken fabric")
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -263,7 +264,7 @@ def test_verdict(name):
     if found:
         report = "\n".join((found.summary, *found.notes, found.advice))
         assert expected in report
-        assert (found.severity(is_warning=False) == "critical") == (name in PAGES)
+        assert (found.severity(is_warning=False) == "critical") == (name in CRITICAL_CASES)
         assert ("network" in report) == (name == "every GPU has started")
 
 

@@ -21,15 +21,15 @@ def view(old_beats, new_beats):
 
 
 @pytest.mark.parametrize(("old_beats", "new_beats", "ended"), [(5, 0, True), (0, 5, True), (0, 0, False)])
-def test_of_two_processes_in_one_slot_neither_is_ended_until_one_has_beaten(old_beats, new_beats, ended):
-    assert bool(leftovers.displaced((old(1, old_beats),), view(old_beats, new_beats))) == ended
+def test_of_two_processes_with_one_rank_neither_is_ended_until_one_has_beaten(old_beats, new_beats, ended):
+    assert bool(leftovers.replaced_here((old(1, old_beats),), view(old_beats, new_beats))) == ended
 
 
 @pytest.mark.parametrize(("beats", "may_be_a_duplicate"), [(0, True), (5, False)])
 def test_a_leftover_that_never_trained_may_be_a_rank_that_was_started_twice(beats, may_be_a_duplicate):
     for finding in (
-        leftovers.displaced((old(1, beats),), view(beats, 5)),
-        leftovers.in_place_of(TIMED_OUT, view(beats, 0)),
+        leftovers.replaced_here((old(1, beats),), view(beats, 5)),
+        leftovers.instead_of(TIMED_OUT, view(beats, 0)),
     ):
         assert "before it starts the next" in finding.advice
         assert ("--ntasks-per-node=1" in finding.advice) == may_be_a_duplicate

@@ -49,7 +49,7 @@ def test_the_first_beats_after_a_shared_pause_do_not_count_the_pause_against_a_l
     assert timers.behind_s == 0
 
 
-def test_neither_the_daemons_own_stall_nor_a_suspension_counts_against_a_rank():
+def test_neither_a_freeze_of_the_daemon_nor_a_suspension_counts_against_a_rank():
     timers = RankTimers(0)
     timers.skip(100, now=103)
     assert timers.progress_at == 100
@@ -76,14 +76,14 @@ def stepped(step_s):
         (0.1, 11, 1, Activity.BUSY),
     ],
 )
-def test_a_nodes_pulse_says_moving_only_within_a_usual_step_and_idle_only_when_sure(step_s, quiet_s, cpu_s, activity):
+def test_a_node_is_moving_only_within_a_usual_step_and_idle_only_when_sure(step_s, quiet_s, cpu_s, activity):
     timers = stepped(step_s)
     timers.use(Usage(), Limits(), 0)
     timers.use(Usage(cpu_s=cpu_s), Limits(), quiet_s)
     assert summarise_ranks([timers], Limits(), quiet_s) == NodeStatus(activity)
 
 
-def test_a_pulse_carries_the_longest_phase_and_never_takes_old_beats_for_movement():
+def test_a_node_status_has_the_longest_phase_and_does_not_count_old_beats_as_moving():
     ranks = [RankTimers(0) for _ in range(3)]
     ranks[0].read_heartbeat(Heartbeat(beats=500), 0)
     assert summarise_ranks(ranks, Limits(), 0) == NodeStatus(Activity.BUSY)
@@ -127,7 +127,7 @@ RESTARTS = {
     "it has hung throughout": (Heartbeat(beats=5, ticks=1100), 0, 110, 110),
     "it has beaten since": (Heartbeat(beats=6, ticks=1100), 0, 0, 0),
     "it was suspended in between": (Heartbeat(beats=5, ticks=1000), 0, 100, 100),
-    "it worked until the daemon left": (Heartbeat(beats=5, ticks=1100), 1, 110, 0),
+    "it worked until the daemon exited": (Heartbeat(beats=5, ticks=1100), 1, 110, 0),
 }
 
 

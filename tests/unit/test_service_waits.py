@@ -14,7 +14,7 @@ CASES = {
     "a connection last used long before": (TcpConnection(443, 900, spoke_last=True), 0, False),
     "a loader worker in the middle of a reply": (TcpConnection(443, 150, of_child=True), 0, True),
     "a rank that is in one long sleep": (TcpConnection(443, 100, spoke_last=True), 100, False),
-    "a rank that sleeps between looks at the reply": (TcpConnection(443, 100, spoke_last=True), 1, True),
+    "a rank that sleeps between checks for the reply": (TcpConnection(443, 100, spoke_last=True), 1, True),
 }
 
 

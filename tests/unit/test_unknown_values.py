@@ -1,4 +1,4 @@
-"""A value of an enum or a Literal from a later release costs only its own field."""
+"""An unknown value of an enum or a Literal, from a later release, is replaced, and the rest of the message is kept."""
 
 import json
 import random
@@ -22,7 +22,7 @@ from watchdog.daemon.config.alert_targets import Webhook
 from watchdog.daemon.incidents import incident_files
 
 KEYS = [b"k" * 32]
-CARD = wire.Member("a" * 16, 3, "node", ((0, 7),), True)
+MEMBER = wire.Member("a" * 16, 3, "node", ((0, 7),), True)
 
 
 def read(document, kind, context=b"answer"):
@@ -30,9 +30,9 @@ def read(document, kind, context=b"answer"):
 
 
 def datagram(**finding):
-    verdict = Verdict(AttemptId(1, "b" * 10), CARD.id, Finding(Kind.CRASH, "it was told to stop"))
+    verdict = Verdict(AttemptId(1, "b" * 10), MEMBER.id, Finding(Kind.CRASH, "it was told to stop"))
     document = msgspec.msgpack.decode(
-        msgspec.msgpack.encode(wire.Gossip("job", CARD, "to", 9, 1.5, verdict.attempt, verdict=verdict))
+        msgspec.msgpack.encode(wire.Gossip("job", MEMBER, "to", 9, 1.5, verdict.attempt, verdict=verdict))
     )
     document[wire.Gossip.__struct_fields__.index("verdict")]["finding"] |= finding
     return document
@@ -48,7 +48,7 @@ def test_a_verdict_of_an_unknown_kind_keeps_its_name_and_is_passed_on_as_a_known
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=wire.Gossip) == message
 
 
-def test_a_node_obeys_it():
+def test_a_node_accepts_a_verdict_of_an_unknown_kind():
     node = JobGossip("job", JobState(16, "here", random.Random(0)), 0)
     node.state.attempts.assign(Assignment(8, -1), 0)
     document = datagram(kind="melted")
@@ -64,9 +64,9 @@ def test_an_unknown_cause_keeps_its_place_in_the_order(number, cause):
     assert read(datagram(cause=number), wire.Gossip, b"").verdict.finding.cause is cause
 
 
-def test_an_unknown_standing_or_activity_counts_against_nobody():
+def test_an_unknown_member_state_or_activity_gets_the_harmless_default():
     document, fields = datagram(), wire.Gossip.__struct_fields__
-    document[1] = [CARD.id, 3, "node", [], True, False, ["", 0], 9]
+    document[1] = [MEMBER.id, 3, "node", [], True, False, ["", 0], 9]
     document[fields.index("status")] = [9]
     message = read(document, wire.Gossip, b"")
     assert (message.sender.state, message.status.activity) == (wire.MemberState.ALIVE, Activity.BUSY)
@@ -77,7 +77,7 @@ def test_a_roll_call_with_an_unknown_purpose_disturbs_no_rank():
     assert read(request, wire.AnyRequest).purpose is wire.Purpose.STATUS
 
 
-def test_an_answer_keeps_all_else():
+def test_a_node_report_with_unknown_values_keeps_its_other_fields():
     fault = {"part": "fan", "severity": "loud", "text": "it rattles"}
     gpu = {"index": 0, "readings": {"power_watts": {"state": "guessed", "value": 1.0}}}
     hardware = {"concerns": [fault], "gpus": [gpu], "collectors": [{"name": "nvml", "state": "asleep"}]}
@@ -85,7 +85,7 @@ def test_an_answer_keeps_all_else():
     assert (report.hardware.faults[0].text, report.hardware.gpus[0].value("power_watts")) == ("it rattles", None)
 
 
-def test_stored_evidence_keeps_all_else(tmp_path):
+def test_stored_evidence_with_an_unknown_value_keeps_its_other_fields(tmp_path):
     stored = json.loads(next((Path(__file__).parents[1] / "data/format-1/incidents").iterdir()).read_text())
     stored["evidence"] = {"exceptions": [{"ranks": "0", "uncaught": True, "error": {"type": "E", "origin": "moon"}}]}
     (tmp_path / f"{stored['id']}.json").write_text(json.dumps(stored))

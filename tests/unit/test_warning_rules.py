@@ -11,12 +11,12 @@ from watchdog.core.warning_rules import WarningRules
 
 
 def warnings(rank_at, seconds=60, longest_gap_s=0, limits=None):
-    trends, found = WarningRules(), set()
+    rules, found = WarningRules(), set()
     for now in range(1, seconds + 1):
         common = {"beats": now * 10, "step": now * 10, "ticks": now * 10}
         view = View(4, {n: RankReport(n, **common | rank_at(n, now)) for n in range(4)}, limits or Limits())
-        trends.note(view, now)
-        for warning in trends.warnings(view, judge(view), longest_gap_s, now):
+        rules.note(view, now)
+        for warning in rules.warnings(view, judge(view), longest_gap_s, now):
             found.add((warning.kind.value, *(culprit.rank for culprit in warning.culprits)))
     return found
 
@@ -39,13 +39,13 @@ def test_the_straggler_is_the_one_that_does_not_wait(shares, expected):
     assert warnings(lambda n, now: {"waiting_ticks": int(now * 10 * shares[n])}) == expected
 
 
-def test_steps_must_stay_apart_to_earn_a_warning():
+def test_steps_must_stay_apart_to_raise_a_warning():
     assert warnings(lambda n, now: {"step": now * (5 if n == 1 else 10)}) == {("step_skew", 1)}
     assert warnings(lambda n, now: {"step": 0 if (n, now % 10) == (1, 0) else now * 10}) == set()
 
 
 @pytest.mark.parametrize(("extra", "expected"), [(0, set()), (3, {("step_skew",)})])
-def test_collective_counts_that_disagree_with_steps_earn_a_warning(extra, expected):
+def test_collective_counts_that_disagree_with_steps_raise_a_warning(extra, expected):
     def marks(n, now):
         return {"snapshot": Snapshot(marks=tuple((s, s, s + extra * (n == 3)) for s in range(now, now + 4)))}
 
@@ -53,21 +53,22 @@ def test_collective_counts_that_disagree_with_steps_earn_a_warning(extra, expect
 
 
 def test_skew_is_not_timed_while_the_whole_job_pauses():
-    trends = WarningRules()
+    rules = WarningRules()
     ranks = {n: RankReport(n, beats=1000, step=1000 * n) for n in range(2)}
-    assert max(trends.note(View(2, ranks, Limits(max_step_skew=5)), now) for now in range(600)) == 0
+    assert max(rules.note(View(2, ranks, Limits(max_step_skew=5)), now) for now in range(600)) == 0
 
 
 def test_a_node_that_takes_over_the_roll_call_keeps_the_warnings_that_it_cannot_yet_judge():
     view = View(3, {n: RankReport(n, beats=10, step=10) for n in range(2)})
-    state = [Finding(kind, "raised by another") for kind in (Kind.UNWATCHED, Kind.STRAGGLER, Kind.STEP_SKEW)]
-    trends = WarningRules()
-    trends.note(view, 0)
-    assert [each.kind for each in trends.warnings(view, judge(view), 0, 0, state)] == [each.kind for each in state]
+    already_open = [Finding(kind, "raised by another") for kind in (Kind.UNWATCHED, Kind.STRAGGLER, Kind.STEP_SKEW)]
+    rules = WarningRules()
+    rules.note(view, 0)
+    found = rules.warnings(view, judge(view), 0, 0, already_open)
+    assert [finding.kind for finding in found] == [finding.kind for finding in already_open]
 
 
 @pytest.mark.parametrize(("gap_s", "warned"), [(9, False), (11, True)])
-def test_a_rank_that_works_on_without_progress_earns_the_stall_warning_too(gap_s, warned):
+def test_a_rank_that_works_without_progress_raises_the_stall_warning_too(gap_s, warned):
     found = warnings(lambda n, _: {"quiet_s": gap_s, "waiting": n != 2, "work_age_s": 0}, 1)
     assert found == ({("stall", 2)} if warned else set())
 

@@ -1,4 +1,8 @@
-"""The judge: a pure function from a view of the job to a decision with its reason."""
+"""The judge: a pure function from a view of the job to a decision, with its reason.
+
+It checks for a pause, then for failed ranks, then for reasons to hold the timers. Otherwise it runs every rule in
+`_TIMED_RULES`, and returns the decision whose budget runs out first. docs/verdicts.md describes the rules for users.
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -13,7 +17,8 @@ from watchdog.core.verdicts import Cause, Decision, Finding, Kind
 from watchdog.core.view import View
 from watchdog.core.wait_graph import Graph, build_graph
 
-_BRIEF_S = 2.0  # A shorter wait is ordinary training, and not worth a word in `status`.
+_BRIEF_S = 2.0  # A shorter wait is ordinary training, so `status` still says that the job is running.
+# If several budgets have run out, the earliest rule here wins, so rules that explain more come first.
 _TIMED_RULES = (
     absences.judge_node_lost,
     hardware.judge_gpu_standstill,
@@ -27,7 +32,8 @@ _TIMED_RULES = (
 
 
 def judge(view: View) -> Decision:
-    decision = _decide(view := _with_the_end_of_training(view))
+    """Return the job's state, with the finding and the budget of the rule that is closest to ending the job."""
+    decision = _decide(view := _mark_done_if_training_is_over(view))
     if decision.finding is None or decision.state is JobStatus.RUNNING:
         return decision
     return replace(decision, finding=hardware.with_hardware(decision.finding, view))
@@ -37,24 +43,25 @@ class Ruling(NamedTuple):
     """A verdict that is due, and how to issue it."""
 
     finding: Finding
-    only_leftovers: bool = False  # It is against the processes left over from an earlier attempt.
-    needs_new_evidence: bool = False  # The roll call is not enough to explain it.
+    only_leftovers: bool = False  # End only the processes that are left over from an earlier attempt.
+    needs_new_evidence: bool = False  # The roll call lacks the evidence for it, so collect that again.
 
 
 def final_ruling(view: View, decision: Decision, here: tuple[RankReport, ...], diagnosis: Finding) -> Ruling | None:
     """Return the verdict that this node should issue now, if any.
 
-    `here` are its own ranks, of which the view may show a replacement. `diagnosis` says why a job does not start.
+    `here` are this node's own ranks. The view may show another node's process for the same rank number. `diagnosis`
+    holds the notes and advice to add to a `startup` verdict.
     """
-    if leftover := leftovers.displaced(here, view):
+    if leftover := leftovers.replaced_here(here, view):
         return Ruling(leftover, only_leftovers=True)
     if (finding := decision.verdict) is None:
         return None
-    if leftover := leftovers.in_place_of(finding, view):
+    if leftover := leftovers.instead_of(finding, view):
         return Ruling(leftover, only_leftovers=True)
     if finding.kind is Kind.STARTUP:
         finding = replace(finding, notes=(*diagnosis.notes, *finding.notes), advice=diagnosis.advice + finding.advice)
-    # A node whose ranks still make progress leaves its GPUs out of its answer.
+    # A node whose ranks still make progress leaves its GPUs out of its answer, but a GPU verdict needs them.
     return Ruling(finding, needs_new_evidence=finding.cause is Cause.HARDWARE)
 
 
@@ -69,40 +76,40 @@ def _decide(view: View) -> Decision:
         return decision
     if not view.live:
         return deaths.judge_exited(view)
-    if (decision := _hold(view, graph)) is not None:
+    if (decision := _judge_held(view, graph)) is not None:
         return decision
     decisions = [decision for rule in _TIMED_RULES if (decision := rule(view, graph)) is not None]
-    # Of those that have run out, the first explains the most.
     nearest = min(decisions, key=lambda decision: max(decision.left_s, 0))
     brief = nearest.budget is not None and nearest.budget.used_s < min(_BRIEF_S, nearest.budget.limit_s / 2)
     if nearest.state in (JobStatus.WAITING, JobStatus.UNEVEN, JobStatus.DEADLOCKED) and brief and view.gap_s < _BRIEF_S:
-        front = view.front(view.live)
-        return Decision(JobStatus.RUNNING, f"training {fmt.at_step(front)}", nearest.finding, nearest.budget)
+        latest = view.last_to_beat(view.live)
+        return Decision(JobStatus.RUNNING, f"training {fmt.at_step(latest)}", nearest.finding, nearest.budget)
     return nearest
 
 
-def _hold(view: View, graph: Graph) -> Decision | None:
+def _judge_held(view: View, graph: Graph) -> Decision | None:
+    """Return a decision to hold the timers, if the job may be standing still on purpose or cannot be observed."""
     if (decision := debuggers.judge_debugger(view)) is not None:
         return decision
-    if all(rank.stopped for rank in view.live) and not deaths.bad_leavers(view):
+    if all(rank.stopped for rank in view.live) and not deaths.bad_exits(view):
         return Decision(JobStatus.HELD, "timers are held: every rank is stopped")
     if view.advanced and view.unwatched and all(rank.mute and not rank.finished for rank in view.ranks.values()):
         return Decision(JobStatus.HELD, "timers are held: no rank that beats is watched")
     if all(rank.may_idle and not rank.pool_idle_s for rank in view.live) and not (
-        graph.waiting or deaths.bad_leavers(view)
+        graph.waiting or deaths.bad_exits(view)
     ):
         reason = "it has started the ranks of another job" if view.live[0].is_parent else "it waits for its next task"
         return Decision(JobStatus.HELD, f"timers are held: {reason}")
     return None
 
 
-def _with_the_end_of_training(view: View) -> View:
-    """Once every rank has destroyed its default group or left cleanly, all count as having called `done()`."""
+def _mark_done_if_training_is_over(view: View) -> View:
+    """Return the view with every rank marked `done`, if each has destroyed its default group or exited cleanly."""
     ranks = view.ranks.values()
     if view.unwatched or not any(rank.groups_destroyed for rank in ranks) or not all(map(_has_stopped_training, ranks)):
         return view
     limits = view.limits
-    if not all(rank.finished for rank in view.live):  # Whoever has raised `stall` may have done so for this wait.
+    if not all(rank.finished for rank in view.live):  # The user may have raised `stall` to allow this very wait.
         limits = replace(limits, teardown=max(limits.teardown, limits.stall))
     return dataclasses.replace(view, ranks={rank.rank: replace(rank, done=True) for rank in ranks}, limits=limits)
 

@@ -1,11 +1,11 @@
-"""What the members of a group must agree on in one collective, and the advice for each way to disagree."""
+"""Compares what the members of a group passed to one collective, and gives advice for each kind of mismatch."""
 
 from collections.abc import Collection, Hashable, Mapping
 
 from watchdog.core import fmt
 from watchdog.core.samples import Collective, RankReport
 
-# Calls that differ in Python, and are one operation to the backend.
+# Operations that have different names in Python, but are the same to the backend.
 _ALIASES = {
     "_all_gather_base": "all_gather",
     "_broadcast_oop": "all_gather",
@@ -14,6 +14,7 @@ _ALIASES = {
 }
 _REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter", "allreduce_coalesced", "reduce_scatter_tensor_coalesced")
 _GATHERS = ("all_gather", "all_gather_into_tensor_coalesced")
+# The size of one element, by torch's name for its type.
 _BYTES = {
     name: size
     for size, names in {
@@ -30,18 +31,20 @@ _UNUSED = "If a rank may leave some parameters out of a step, pass find_unused_p
 
 
 def operation(collective: Collective) -> str:
+    """Return the name of the collective's operation, with aliases resolved."""
     return _ALIASES.get(collective.operation, collective.operation)
 
 
 def signatures(issued: Mapping[int, Collective]) -> dict[int, Hashable]:
-    """Return, by rank, what must be equal for the collective to be right."""
-    typed = all(each.dtype in _BYTES for each in issued.values())  # An older hook gives no type and no output.
-    return {number: (operation(each), _size(each, typed)) for number, each in issued.items()}
+    """Return, for each rank, the operation and size that must be the same on all ranks."""
+    has_types = all(call.dtype in _BYTES for call in issued.values())  # An older hook gives no type or output size.
+    return {number: (operation(call), _size(call, has_types)) for number, call in issued.items()}
 
 
-def _size(collective: Collective, typed: bool) -> Hashable:
+def _size(collective: Collective, has_types: bool) -> Hashable:
+    """Return the part of the collective's size that must match on all ranks, or None if sizes may differ."""
     name = operation(collective)
-    if not typed:
+    if not has_types:
         return collective.elements if name in ("all_reduce", "broadcast") else None
     if name in _REDUCTIONS:
         return collective.elements, collective.dtype
@@ -52,18 +55,23 @@ def _size(collective: Collective, typed: bool) -> Hashable:
 
 
 def _own_elements(collective: Collective) -> int:
-    """The root of a gather or a scatter also lists every rank's part, as input or as output by the backend."""
+    """Return the number of elements in this rank's own tensor.
+
+    The root of a gather or a scatter also records the total of all ranks, as input or as output depending on the
+    backend. So take the smaller count.
+    """
     if operation(collective) in ("gather", "scatter"):
         return min(filter(None, (collective.elements, collective.output_elements)), default=0)
     return collective.elements
 
 
-def place(collective: Collective) -> Hashable:
-    """Where it was called, without the folders, which may differ between nodes."""
+def call_site(collective: Collective) -> Hashable:
+    """Return where the collective was called. Folders are left out, because they may differ between nodes."""
     return tuple((file.rpartition("/")[2], line) for file, line, _ in collective.site), collective.in_backward
 
 
 def describe(numbers: Collection[int], collective: Collective) -> str:
+    """Return a line that says which collective these ranks called, on what, and where."""
     text = f"{fmt.ranks(numbers)} called {operation(collective)}"
     if (elements := _own_elements(collective)) and "barrier" not in collective.operation:
         text += f" on {elements} elements"
@@ -82,28 +90,29 @@ def _reduces_gradients(collective: Collective) -> bool:
 
 
 def advice(issued: Mapping[int, Collective], members: Collection[RankReport]) -> str:
+    """Return advice for the most likely reason that the ranks issued these different collectives."""
     calls = list(issued.values())
-    stacks = [each.site for each in calls] + [rank.stack for rank in members]
+    stacks = [call.site for call in calls] + [rank.stack for rank in members]
     if any("transformers/generation/" in file for stack in stacks for file, _, _ in stack):
         return "Ranks finish generating at different times; pass synced_gpus=True to generate()."
     if any(rank.in_flight for rank in members):
         return "A rank that handles an exception must not go on to other collectives than its peers'."
-    in_ddp = [each for each in calls if is_in_ddp(each)]
-    if in_ddp and any("barrier" in each.operation for each in calls):
+    in_ddp = [call for call in calls if is_in_ddp(call)]
+    if in_ddp and any("barrier" in call.operation for call in calls):
         return f"A rank has left the training loop before the others. {_JOIN}"
     if any(map(_reduces_gradients, in_ddp)):
         return f"Ranks disagree on which gradients to exchange. {_UNUSED} {_JOIN}"
-    if len({operation(each) for each in calls}) > 1:
+    if len({operation(call) for call in calls}) > 1:
         return f"{_SAME_ORDER} {_JOIN}"
-    if len({place(each) for each in calls if each.site}) > 1:
-        sizes_differ = len({_own_elements(each) for each in calls}) > 1
-        return f"{_SAME_ORDER} {_padding(calls[0])}" if sizes_differ and not in_ddp else _SAME_ORDER
-    if len({each.dtype for each in calls}) > 1:
+    if len({call_site(call) for call in calls if call.site}) > 1:
+        sizes_differ = len({_own_elements(call) for call in calls}) > 1
+        return f"{_SAME_ORDER} {_padding_advice(calls[0])}" if sizes_differ and not in_ddp else _SAME_ORDER
+    if len({call.dtype for call in calls}) > 1:
         return "Cast the tensors to one type on every rank first."
-    return _padding(calls[0])
+    return _padding_advice(calls[0])
 
 
-def _padding(collective: Collective) -> str:
+def _padding_advice(collective: Collective) -> str:
     if operation(collective) in (*_GATHERS, "gather"):
         return "Tensors must have one size: pad them to the longest first, or gather them as objects."
     return "Tensors must have one size on every rank: pad them first."

@@ -1,6 +1,7 @@
-"""The facts that the hook and the collectors deliver, and the reports that nodes exchange.
+"""The data that the hook and the collectors produce, and the reports on ranks that nodes exchange.
 
-Times in a report are ages at the moment of the report: no timestamp is compared across hosts.
+Every time in a report is an age: the seconds from an event to the report. So no timestamp is compared across hosts. A
+field's name is also its key on the wire, so a renamed field keeps its old key with `field(name=...)`.
 """
 
 import math
@@ -11,79 +12,85 @@ from msgspec import Meta, Struct, field
 
 from watchdog.core.hardware import GpuUse
 
-Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]  # A hook's JSON could hold more than the mesh can carry.
-Frame = tuple[str, Int64, str]  # File, line, function. A stack lists the innermost first.
-Stack = tuple[Frame, ...]
+Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]  # JSON from a hook may hold integers too big for msgpack.
+Frame = tuple[str, Int64, str]  # File, line and function.
+Stack = tuple[Frame, ...]  # The innermost frame comes first.
 
 
 class Sample(Struct, frozen=True, omit_defaults=True):
-    pass
+    """The base of the structs here. They are immutable, and fields with default values are not encoded."""
 
 
 class Phase(Sample, frozen=True):
+    """A block of code that the script has declared with `watchdog.phase()`."""
+
     name: str
-    budget_s: float | None = None  # None takes the `busy` timeout.
-    protected: bool = False
+    budget_s: float | None = None  # Its timeout. None means the `busy` timeout.
+    protected: bool = False  # The kill is delayed while the rank works in this phase.
 
 
 class Activity(IntEnum):
-    BUSY = 0  # Or not known.
-    MOVING = 1
-    IDLE = 2
+    """What the ranks of one node are doing."""
+
+    BUSY = 0  # Neither of the other two, or not known.
+    MOVING = 1  # A rank made progress within about its usual gap.
+    IDLE = 2  # No rank has made progress or worked for some time.
 
 
 class NodeStatus(Sample, frozen=True, array_like=True):
-    """What one node's ranks are doing, taken together."""
+    """A summary of what one node's ranks are doing. It is sent with gossip."""
 
     activity: Activity = Activity.BUSY
-    phase: Phase | None = None
+    phase: Phase | None = None  # Of the phases that its ranks are in, the one with the longest timeout.
 
 
 class LastStatus(Sample, frozen=True, array_like=True):
-    member: str
+    """The latest status that was received from a peer, and its age."""
+
+    member: str  # The peer's member id.
     age_s: float
     status: NodeStatus
 
 
 class Heartbeat(Sample, frozen=True):
-    """One reading of a rank's shared memory."""
+    """One reading of the shared memory that a rank's hook writes. See `common/shm_layout.py` for the cells."""
 
-    beats: int = 0
-    step: int | None = None
-    ticks: int = 0
-    waiting_ticks: int = 0
-    hook_cpu_s: float = 0
-    hook_busy: bool = False
-    collective_changes: int = 0
-    waiting: bool = False
-    debugger: bool = False
-    phase_changes: int = 0
-    phase: Phase | None = None
-    done: bool = False
-    shutting_down: bool = False
-    exit_status: int | None = None
-    enqueued: int = 0
-    completed: int = 0
-    pending: bool = False
-    automatic: bool = False
-    owes_reason: bool = False
-    still_s: float | None = None
-    spinning_groups: int = 0
-    python_cpu_s: float = 0
-    timeout_s: float | None = None
-    beats_are_collectives: bool = False
-    replays: int = 0
+    beats: int = 0  # How many times the rank has beaten.
+    step: int | None = None  # The step number of its last beat, if it gave one.
+    ticks: int = 0  # Rises each time that the hook's thread runs: not in a stopped process, nor while the GIL is held.
+    waiting_ticks: int = 0  # Ticks at which the rank was in a `torch.distributed` call or had a collective pending.
+    hook_cpu_s: float = 0  # CPU time used by the hook's thread, which is not the rank's work.
+    hook_busy: bool = False  # The hook is using CPU time that `hook_cpu_s` does not include yet.
+    collective_changes: int = 0  # Rises when a collective is issued or completes.
+    waiting: bool = False  # It is in a `torch.distributed` call, or runs no Python while a collective is pending.
+    debugger: bool = False  # It is in a debugger, at a prompt, or reading from a terminal.
+    phase_changes: int = 0  # Rises when it enters or leaves a phase.
+    phase: Phase | None = None  # The phase that it is in.
+    done: bool = False  # It has called `done()`, and has not beaten since.
+    shutting_down: bool = False  # Its interpreter has begun to shut down.
+    exit_status: int | None = None  # The status that it is exiting with, if the hook knows it.
+    enqueued: int = 0  # Collectives issued, summed over its process groups.
+    completed: int = 0  # Collectives completed, summed likewise.
+    pending: bool = False  # A collective has been issued and has not completed.
+    automatic: bool = False  # The script has never called `beat()`, so the hook infers beats.
+    owes_reason: bool = False  # The hook has not yet written a verdict's reason for the launcher.
+    still_s: float | None = None  # Since the training thread last ran Python. None without process groups.
+    spinning_groups: int = 0  # NCCL groups with work pending while the training thread sleeps. NCCL spins for them.
+    python_cpu_s: float = 0  # CPU time of Python's threads, except the hook's. Updated only with `spinning_groups`.
+    timeout_s: float | None = None  # The shortest collective timeout of its process groups.
+    beats_are_collectives: bool = False  # No optimizer step has been seen, so collectives count as beats.
+    replays: int = 0  # Replays of CUDA graphs that contain no optimizer step.
     unattended: bool = False  # Its debugger has neither a terminal nor a client.
-    asking: bool = False  # It is in no debugger, but reads from a terminal.
-    groups_destroyed: bool = False
-    between_tasks: bool = False
-    may_have_a_task: bool = False  # It counts as between tasks, but is not seen to wait for a pool's next one.
-    socket_ticks: int = 0
-    asleep_s: float = 0
+    asking: bool = False  # `debugger` is set only because the script is reading from a terminal.
+    groups_destroyed: bool = False  # It destroyed its default group with no exception in flight, and no beat since.
+    between_tasks: bool = False  # It is a pool's worker with nothing to train.
+    may_have_a_task: bool = False  # `between_tasks` is a guess: it was not seen waiting for the pool's next task.
+    socket_ticks: int = 0  # Rises while the training thread waits on a socket.
+    asleep_s: float = 0  # How long the training thread has been in one call of `sleep`.
 
 
 class Usage(Sample, frozen=True):
-    """Running totals over a rank's process tree."""
+    """Running totals of the resources that a rank's process tree has used."""
 
     cpu_s: float = 0
     file_bytes: float = 0
@@ -97,40 +104,46 @@ class Usage(Sample, frozen=True):
 
 
 class TcpConnection(Sample, frozen=True):
-    """One that a rank or a descendant of it has opened."""
+    """A TCP connection opened by a rank or by one of its descendants."""
 
     remote_port: int
     silent_s: float  # Since data last went either way.
-    spoke_last: bool = False  # Or it is still connecting.
-    of_child: bool = False
+    spoke_last: bool = False  # This end sent the last data, or is still connecting.
+    of_child: bool = False  # A descendant opened it, such as a loader worker.
     close_on_exec: bool = False
 
 
 class ProcessState(Sample, frozen=True):
+    """The kernel's state of one process, with its stack if one was taken."""
+
     pid: int
     state: str  # running, sleeping, disk-sleep, stopped, traced, frozen or zombie.
-    wait_channel: str = ""
+    wait_channel: str = ""  # The kernel function that it sleeps in.
     command: str = ""
     stack: Stack = ()
 
 
 class Error(Sample, frozen=True):
+    """A Python exception in a rank."""
+
     type: str
     message: str = ""
     stack: Stack = ()
-    origin: Literal["own", "connection", "collective"] = "own"
+    origin: Literal["own", "connection", "collective"] = "own"  # The last two may be caused by another rank.
 
 
 class Collective(Sample, frozen=True):
-    seq: Int64
+    """One collective that a rank has issued."""
+
+    seq: Int64  # Its sequence number in its process group.
     operation: str
     elements: Int64 = 0
     pending: bool = False
     blocking: bool = False  # The rank is still inside the call that issued it.
-    site: Stack = ()
+    site: Stack = ()  # The stack of the call that issued it.
     output_elements: Int64 = 0
     dtype: str = ""
-    started: bool | None = None  # On the GPU. Known only where torch times its collectives.
+    started: bool | None = None  # Whether the GPU has started it. Known only if torch times its collectives.
     in_backward: bool = False
 
 
@@ -139,61 +152,68 @@ class Transfer(Sample, frozen=True):
 
     operation: str
     peer: Int64
-    confirmed: bool = False  # The entry and the group's status agree that it is pending.
+    confirmed: bool = False  # Both its Flight Recorder entry and the group's status say that it is pending.
     started: bool | None = None
 
 
 class Group(Sample, frozen=True):
+    """One process group, as one of its members sees it."""
+
     name: str
     members: tuple[Int64, ...] = ()  # Empty for the whole job.
     collectives: tuple[Collective, ...] = ()  # Oldest first.
     transfers: tuple[Transfer, ...] = ()
     description: str = ""  # Such as a device mesh's dimension.
     on_gpu: bool = False
-    issued: Int64 | None = None  # NCCL's count of collectives, which is kept with the recorder off too.
-    finished: Int64 = 0  # The highest number that is known to have finished.
+    # NCCL's count of issued collectives, which it keeps even if the Flight Recorder is off.
+    issued: Int64 | None = None
+    finished: Int64 = 0  # The highest sequence number that is known to have finished.
     creating: bool = False  # The rank is still inside the call that creates it.
-    timeout_s: float = 0  # Its own, if the script gave it one.
+    timeout_s: float = 0  # The timeout that the script gave this group, or 0.
 
 
 class Call:
-    """The kinds of call that a hook sees its training thread in. They are text, so that a later hook may add more."""
+    """The kinds of call that the training thread can be in. They are strings, so that a later hook can add more."""
 
-    COMMUNICATION: Final = "communication"
+    COMMUNICATION: Final = "communication"  # A `torch.distributed` call.
     WAIT: Final = "wait"
-    SYNCHRONIZE: Final = "synchronize"
+    SYNCHRONIZE: Final = "synchronize"  # A call that waits for the GPU, such as `.item()`.
     BACKWARD: Final = "backward"
     OTHER: Final = ""
     WAITING: Final = (COMMUNICATION, WAIT, SYNCHRONIZE)
 
 
 class Snapshot(Sample, frozen=True):
-    """The hook's answer on what its trainer is doing."""
+    """The hook's reply when the daemon asks what the training thread is doing."""
 
     stack: Stack = ()
-    communicating: bool = False
-    groups: tuple[Group, ...] | None = None
-    in_flight: Error | None = None
-    marks: tuple[tuple[Int64, Int64, Int64], ...] = ()  # Beats, step, and collectives issued by then.
+    communicating: bool = False  # It is inside a `torch.distributed` call.
+    groups: tuple[Group, ...] | None = None  # None if the hook did not report them.
+    in_flight: Error | None = None  # An exception that it is still handling.
+    marks: tuple[tuple[Int64, Int64, Int64], ...] = ()  # For recent beats: beat count, step, and collectives issued.
     call: str = Call.OTHER
-    groups_created: Int64 = 0  # With those of which it is no member.
+    groups_created: Int64 = 0  # Includes the groups that this rank is not a member of.
 
 
 class Abort(Sample, frozen=True):
+    """A rank's call of `watchdog.abort()`."""
+
     reason: str
     restart: bool = True
 
 
 class Exit(Sample, frozen=True):
-    status: int | None  # Negative for a signal. None where neither the kernel nor the hook told.
+    """How a rank's process ended."""
+
+    status: int | None  # Negative for a signal. None if neither the kernel nor the hook reported it.
     orderly: bool = False  # The interpreter had begun to shut down.
     out_of_memory: bool = False
     waited_s: float = 0  # How long it had been stuck in communication.
-    timeout_s: float = 600  # The shortest that its process groups allow a collective.
+    timeout_s: float = 600  # The shortest collective timeout of its process groups. The default is torch's for NCCL.
 
 
 class Counters(Sample, frozen=True):
-    """Flight Recorder's, over all of a rank's groups. They cannot be compared between ranks."""
+    """The Flight Recorder's counts, summed over a rank's groups. They cannot be compared between ranks."""
 
     enqueued: int
     completed: int
@@ -203,56 +223,65 @@ class Counters(Sample, frozen=True):
 
 
 class RankReport(Sample, frozen=True):
+    """All that a daemon knows about one rank. The judge's rules work from these.
+
+    *Progress* is a beat, a collective issued or completed, a phase entered or left, or a few other changes of state. A
+    rank that makes no progress is *quiet*. *Work* is use of the CPU, the GPU or I/O above the rates in
+    `progress/meters.py`. An infinite age means that the event has never been seen.
+    """
+
     rank: int
-    node: str = ""
+    node: str = ""  # The name of the node that it runs on.
     pid: int = 0
-    step: int | None = None
-    beats: int = 0
-    quiet_s: float = 0  # Since it last made progress.
-    beat_age_s: float = 0
-    synced_age_s: float = field(
-        name="stride_age_s", default=0
-    )  # Since it last moved further than it could have without its peers.
+    step: int | None = None  # The step number of its last beat, if it gave one.
+    beats: int = 0  # How many times it has beaten.
+    quiet_s: float = 0  # Since it last made progress. A crash or an exit also resets this.
+    beat_age_s: float = 0  # Since its last beat.
+    # Since its last synced progress: a beat, or more progress than it could have made without its peers.
+    synced_age_s: float = field(name="stride_age_s", default=0)
     earlier_beat_age_s: float = math.inf  # Since the beat before its last.
-    mute: bool = False  # It has never beaten, and its collectives are not visible.
-    step_s: float = 0  # What a step has lately taken.
+    # It has never beaten, and its collectives are not visible.
+    mute: bool = field(name="mute", default=False)
+    step_s: float = 0  # The median time of its recent steps, or 0 if that is not known yet.
     work_age_s: float = math.inf  # Since it last did sustained work.
-    activity_age_s: float = math.inf  # Since it last did even a little.
-    traffic_age_s: float = math.inf  # Since its sockets last carried a real flow, or its GPU's memory was used.
-    behind_s: float = 0  # How long the others have run on while it was idle.
-    ticks: int = 0
-    waiting_ticks: int = 0
-    responsive: bool = True
-    waiting: bool = False
-    debugger: bool = False
-    phase: Phase | None = None
-    done: bool = False
-    shutting_down: bool = False
-    process: ProcessState | None = None
-    workers: tuple[ProcessState, ...] = ()
-    snapshot: Snapshot | None = None
-    error: Error | None = None
-    abort: Abort | None = None
-    exit: Exit | None = None
-    alive: bool = True
-    carried: bool = False  # It comes from an earlier attempt or another launch, and has not trained in this one.
+    activity_age_s: float = math.inf  # Since it last did even a short burst of work, or waited for kernel I/O.
+    traffic_age_s: float = math.inf  # Since its sockets last carried more than a trickle, or its GPU accessed memory.
+    behind_s: float = 0  # How long other ranks have kept beating while this one made no progress.
+    ticks: int = 0  # How many times its hook's thread has run.
+    waiting_ticks: int = 0  # Ticks at which it was in a `torch.distributed` call or had a collective pending.
+    responsive: bool = True  # Its hook's thread runs, so the rank is not stopped, and no native call holds the GIL.
+    waiting: bool = False  # It is in a `torch.distributed` call, or runs no Python while a collective is pending.
+    debugger: bool = False  # It is in a debugger, at a prompt, or reading from a terminal.
+    phase: Phase | None = None  # The phase that it is in.
+    done: bool = False  # It has called `done()`, and has not beaten since.
+    shutting_down: bool = False  # Its interpreter has begun to shut down.
+    process: ProcessState | None = None  # The kernel's state of its process.
+    workers: tuple[ProcessState, ...] = ()  # The states of its child processes, such as loader workers.
+    snapshot: Snapshot | None = None  # Its stack and process groups, from its hook.
+    error: Error | None = None  # The uncaught exception that it crashed with.
+    abort: Abort | None = None  # Set if it has called `abort()`.
+    exit: Exit | None = None  # Set once it has exited, or its hook has recorded the status that it is exiting with.
+    alive: bool = True  # Its process still exists.
+    # The process comes from an earlier attempt or another launch, and has not trained in this one.
+    carried: bool = field(name="carried", default=False)
     automatic: bool = False  # Its beats are inferred, from optimizer steps or collectives.
-    counters: Counters | None = None
-    gpu: GpuUse | None = None
-    variables: tuple[tuple[str, str], ...] = ()  # CUDA's and NCCL's, beside an exception.
-    still_s: float | None = None  # Since its training thread last ran Python. An older hook does not say.
-    gpu_spins: bool = False  # Its GPU is fully busy and touches no memory, as in a collective that waits.
-    beats_are_collectives: bool = False  # It has shown no training step, and may be a server.
+    counters: Counters | None = None  # Its counts of collectives, if they are visible.
+    gpu: GpuUse | None = None  # Its GPUs, and any fault on them.
+    variables: tuple[tuple[str, str], ...] = ()  # Its CUDA and NCCL environment variables. Sent only with an exception.
+    still_s: float | None = None  # Since its training thread last ran Python. None if its hook does not report it.
+    gpu_spins: bool = False  # Its GPU is fully busy but accesses no memory, as in a collective that waits.
+    beats_are_collectives: bool = False  # No training step has been seen, so it may be a server.
     outside_age_s: float = math.inf  # Since it last waited for a reply from outside the job, or for I/O in the kernel.
     unattended: bool = False  # Its debugger has neither a terminal nor a client.
-    groups_destroyed: bool = False  # With no exception in flight, and it has not beaten since.
+    groups_destroyed: bool = False  # It destroyed its default group with no exception in flight, and no beat since.
     between_tasks: bool = False  # It is a pool's worker with nothing to train.
-    pool_idle_s: float = 0  # If it may have a task after all: for how long the rest of its pool has been idle.
-    is_parent: bool = False  # Of a live rank of another job.
-    thread_error: Error | None = None  # What ended the thread that last beat.
+    pool_idle_s: float = 0  # How long the rest of its pool has been idle. 0 unless `between_tasks` is only a guess.
+    is_parent: bool = False  # It has started a process that is a live rank of another job.
+    thread_error: Error | None = None  # The exception that ended the thread that last beat.
 
     @property
     def idle_s(self) -> float:
+        """The time since it last made progress or worked."""
         return min(self.quiet_s, self.work_age_s)
 
     @property
@@ -261,11 +290,12 @@ class RankReport(Sample, frozen=True):
 
     @property
     def may_idle(self) -> bool:
+        """Whether it may be idle on purpose, as a pool's worker or as the parent of another job's ranks."""
         return self.between_tasks or self.is_parent
 
     @property
     def has_waited_outside(self) -> bool:
-        """Since its last progress."""
+        """Whether it has waited for a reply or for kernel I/O since its last progress."""
         return self.outside_age_s < self.quiet_s
 
     @property
@@ -284,6 +314,6 @@ class RankReport(Sample, frozen=True):
 
     @property
     def in_flight(self) -> Error | None:
-        """An exception of the rank's own that it is still handling."""
+        """An exception that the rank is still handling, unless it is a communication error."""
         error = self.snapshot.in_flight if self.snapshot is not None else None
         return error if error is not None and error.origin == "own" else None

@@ -61,7 +61,7 @@ class Action(_Named):
 
 
 def rank_status(rank: RankReport, is_waiting: bool, is_stopped: bool = False) -> RankStatus:
-    """Return a watched rank's status. `is_stopped` is for a caller whose report has no process state."""
+    """Return a watched rank's status. Pass `is_stopped` if the report has no process state to show it."""
     if rank.abort is not None or rank.error is not None:
         return RankStatus.DEAD
     if rank.exit is not None:

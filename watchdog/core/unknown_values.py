@@ -1,6 +1,6 @@
-"""Decoding what a later release wrote. A value of an enum or a Literal that is unknown here gets a known stand-in.
+"""Decodes data from a later release, replacing each unknown value of an enum or a Literal with a known stand-in.
 
-So it costs only its own field, and a message that is passed on holds only values that earlier releases can read.
+So only that one field is lost, and a forwarded message holds only values that earlier releases can read.
 """
 
 from enum import Enum
@@ -12,9 +12,9 @@ import msgspec
 from msgspec import inspect
 
 T = TypeVar("T")
-# For each field that has no default to stand in: the value that claims the least.
+# A field's default is its stand-in. These fields have no default, so each gets its most harmless value.
 STAND_INS = {
-    ("Finding", "kind"): "abort",  # It ends the job, and neither pages anybody nor overrides `observe`.
+    ("Finding", "kind"): "abort",  # It ends the job, but sends no critical alert and does not override `observe`.
     ("RollCall", "purpose"): "status",
     ("Check", "level"): "note",
     ("Reading", "state"): "unsupported",
@@ -26,11 +26,11 @@ STAND_INS = {
 
 
 def decode(codec: ModuleType, data: bytes, kind: type[T]) -> T:
-    """Decode with `msgspec.json` or `msgspec.msgpack`. Raises what they do for any other fault."""
+    """Decode with `msgspec.json` or `msgspec.msgpack`, replacing unknown values. Any other error is raised as usual."""
     try:
         decoded: T = codec.decode(data, type=kind)
     except msgspec.ValidationError:
-        decoded = codec.decode(codec.encode(_known(codec.decode(data), _type_info(kind))), type=kind)  # type: ignore[arg-type]
+        decoded = codec.decode(codec.encode(_replace_unknown(codec.decode(data), _type_info(kind))), type=kind)  # type: ignore[arg-type]
     return decoded
 
 
@@ -39,39 +39,41 @@ def _type_info(kind: Any) -> inspect.Type:
     return inspect.type_info(kind)
 
 
-def _known(value: Any, kind: inspect.Type) -> Any:
-    """Return the plain value with its unknown parts replaced. Whatever has the wrong shape is left to be refused."""
+def _replace_unknown(value: Any, kind: inspect.Type) -> Any:
+    """Return untyped data with its unknown values replaced. Data of the wrong shape is left for msgspec to reject."""
     if not isinstance(value, (list, dict)):
         return value
     if isinstance(kind, inspect.UnionType):
         for member in kind.types:
-            value = _known(value, member)
+            value = _replace_unknown(value, member)
     elif isinstance(kind, inspect.StructType):
-        return _known_struct(value, kind)
+        return _replace_in_struct(value, kind)
     elif isinstance(kind, inspect.DictType) and isinstance(value, dict):
-        return {key: _known(item, kind.value_type) for key, item in value.items()}
+        return {key: _replace_unknown(item, kind.value_type) for key, item in value.items()}
     elif isinstance(kind, inspect.CollectionType) and isinstance(value, list):
-        return [_known(item, kind.item_type) for item in value]
+        return [_replace_unknown(item, kind.item_type) for item in value]
     elif isinstance(kind, inspect.TupleType) and isinstance(value, list) and len(value) == len(kind.item_types):
-        return list(map(_known, value, kind.item_types))
+        return list(map(_replace_unknown, value, kind.item_types))
     return value
 
 
-def _known_struct(value: Any, struct: inspect.StructType) -> Any:
+def _replace_in_struct(value: Any, struct: inspect.StructType) -> Any:
     if isinstance(value, list) and struct.array_like:
-        known = [_known_field(item, struct, field) for item, field in zip(value, struct.fields, strict=False)]
+        known = [_replace_in_field(item, struct, field) for item, field in zip(value, struct.fields, strict=False)]
         return known + value[len(known) :]
     if isinstance(value, list) or struct.array_like or value.get(struct.tag_field) != struct.tag:
         return value
     present = [field for field in struct.fields if field.encode_name in value]
-    fields = value | {field.encode_name: _known_field(value[field.encode_name], struct, field) for field in present}
+    fields = value | {
+        field.encode_name: _replace_in_field(value[field.encode_name], struct, field) for field in present
+    }
     if struct.cls.__name__ == "Finding" and fields.get("kind") != value.get("kind"):
         fields.setdefault("new_kind", value["kind"][:32])
     return fields
 
 
 def choices_of(kind: inspect.Type) -> list[Any]:
-    """Return the values of an enum or a Literal, optional or not, and for any other type none."""
+    """Return the allowed values of an enum or a Literal, even if it is optional. Any other type has none."""
     if isinstance(kind, inspect.UnionType):
         return [choice for member in kind.types for choice in choices_of(member)]
     if isinstance(kind, inspect.EnumType):
@@ -79,11 +81,12 @@ def choices_of(kind: inspect.Type) -> list[Any]:
     return list(kind.values) if isinstance(kind, inspect.LiteralType) else []
 
 
-def _known_field(value: Any, struct: inspect.StructType, field: inspect.Field) -> Any:
+def _replace_in_field(value: Any, struct: inspect.StructType, field: inspect.Field) -> Any:
     choices, place = choices_of(field.type), (struct.cls.__name__, field.name)
     if not choices or type(value) is not type(choices[0]) or value in choices:
-        return _known(value, field.type)
-    if place == ("Finding", "cause"):  # The lowest wins, so with a lower one all nodes settle on the same verdict.
+        return _replace_unknown(value, field.type)
+    # The lowest cause wins. Take the next lower known one, so that all nodes settle on the same verdict.
+    if place == ("Finding", "cause"):
         return max((choice for choice in choices if choice < value), default=min(choices))
     if field.default is msgspec.NODEFAULT:
         return STAND_INS.get(place, value)

@@ -1,10 +1,10 @@
-"""What the judge concludes, and the order that lets every node settle on the same conclusion."""
+"""What the judge produces: findings, decisions and verdicts, and the order in which competing verdicts win."""
 
 from collections.abc import Iterable
 from enum import Enum, Flag, IntEnum, auto
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from watchdog.core.samples import RankReport
 from watchdog.core.states import JobStatus
@@ -16,15 +16,15 @@ SEVERITIES = ("critical", "warning", "info", "silent")
 class Trait(Flag):
     """The ways in which kinds of incident are treated differently."""
 
-    JOB_WARNING = auto()  # It ends nothing, and comes from a roll call.
-    HARDWARE_WARNING = auto()  # It ends nothing, and is about the node that raised it.
+    JOB_WARNING = auto()  # A warning about the job, found by a roll call. It ends nothing.
+    HARDWARE_WARNING = auto()  # A warning about the hardware of the node that raised it. It ends nothing.
     STALL_TIME = auto()  # The wait before the verdict counts as time lost to stalls.
-    MAY_RECOVER = auto()  # In observe mode the job may train on, and is then judged anew.
+    MAY_RECOVER = auto()  # In observe mode the job may resume training, and is then judged again.
     RETRY = auto()  # The hook marks the failure as worth a retry, for a launcher that asks.
     DUMP_STACKS = auto()  # The stacks of workers and frozen ranks are taken before the kill.
     ASK_NCCL = auto()  # NCCL's own report is taken before the kill, if `nccl_ras` is on.
-    HARDWARE_NOTES = auto()  # GPU and link faults at that time may explain it, and are added.
-    NOT_CANCELLED = auto()  # It counts even if the scheduler had asked the job to end.
+    HARDWARE_NOTES = auto()  # GPU and link faults from the same time may explain it, so they are added.
+    NOT_CANCELLED = auto()  # It is not marked as cancelled, even if the scheduler had asked the job to end.
     CRITICAL = auto()  # Its alerts have the severity `critical`.
     NOT_THE_NODE = auto()  # It does not count against the culprit's node in `meshdog incidents --blamed`.
 
@@ -60,7 +60,7 @@ class Kind(str, Enum):
         return kind
 
     def has(self, traits: Trait) -> bool:
-        """Return whether it has any of these traits."""
+        """Return whether this kind has any of these traits."""
         return bool(self._traits & traits)
 
 
@@ -70,54 +70,64 @@ def kinds_with(traits: Trait) -> tuple[Kind, ...]:
 
 
 class Cause(IntEnum):
-    """The lowest wins, whichever came first: a victim's error often arrives before the cause."""
+    """The kind of evidence behind a finding.
 
-    OPERATOR = 1
-    HARDWARE = 5
-    REQUEST = 10
-    SIGNAL = 20
-    EXCEPTION = 30
-    STATUS = 40
-    INFERRED = 50
-    TIMEOUT = 60
-    COMMUNICATION = 70
+    If verdicts compete, the lowest cause wins, whichever came first, because a victim's error often arrives before the
+    failure that caused it.
+    """
+
+    OPERATOR = 1  # `meshdog kill`.
+    HARDWARE = 5  # A GPU fault.
+    REQUEST = 10  # A rank called `abort()`.
+    SIGNAL = 20  # A signal killed a rank.
+    EXCEPTION = 30  # A rank raised an uncaught exception.
+    STATUS = 40  # A rank exited with a non-zero status, without a Python shutdown.
+    INFERRED = 50  # The culprit was worked out from another rank's communication error.
+    TIMEOUT = 60  # A timeout ran out.
+    COMMUNICATION = 70  # A communication error that nothing else explains.
 
 
 class Culprit(Struct, frozen=True):
+    """A rank that a finding blames."""
+
     rank: int
     node: str | None  # None for a rank that no daemon has seen.
 
 
 def blame(*ranks: RankReport) -> tuple[Culprit, ...]:
-    return tuple(Culprit(rank.rank, rank.node) for rank in sorted(ranks, key=lambda each: each.rank))
+    """Return these ranks as culprits, in rank order."""
+    return tuple(Culprit(rank.rank, rank.node) for rank in sorted(ranks, key=lambda rank: rank.rank))
 
 
 def blamed_nodes(kind: str, node: str, culprit_nodes: Iterable[str | None]) -> tuple[str, ...]:
-    """Of an incident. A warning about hardware is about the `node` that raised it, whoever uses that hardware."""
+    """Return the nodes that an incident blames. A hardware warning blames only the `node` that raised it."""
     if kind in kinds_with(Trait.HARDWARE_WARNING):
         return (node,)
     return tuple(sorted(set(filter(None, culprit_nodes))))
 
 
 class Finding(Struct, frozen=True, omit_defaults=True):
+    """What is wrong with a job, and who is to blame. It is the content of a verdict or a warning."""
+
     kind: Kind
-    headline: str  # Free of stacks and exception text, so anybody may read it.
-    culprits: tuple[Culprit, ...] = ()
-    suspects: tuple[int, ...] = ()
-    detail: str = ""
-    notes: tuple[str, ...] = ()
-    advice: str = ""
-    cause: Cause = Cause.TIMEOUT
-    restart: bool = True
-    sure: bool = True
-    budget: str = ""  # For a `stall` warning, the name of the one that runs.
+    headline: str  # One line. It contains no stack and no exception text, so any user may read it.
+    culprits: tuple[Culprit, ...] = ()  # The ranks to blame.
+    suspects: tuple[int, ...] = ()  # The ranks that may be to blame, if no culprit stands out.
+    detail: str = ""  # Private text that completes the headline: an exception, or the reason given to `abort()`.
+    notes: tuple[str, ...] = ()  # Lines of evidence, such as where each rank waits.
+    advice: str = ""  # What the user should do.
+    cause: Cause = Cause.TIMEOUT  # Decides which of two competing verdicts wins.
+    restart: bool = True  # False if the launcher should not restart the job.
+    sure: bool = True  # False if the blame rests on weaker evidence, such as stacks alone.
+    budget: str = ""  # In a `stall` warning, the name of the timeout that is running.
     infrastructure: bool = False  # Hardware or the network is at fault, and not the job.
-    cancelled: bool = False  # A person or a scheduler had asked the job to leave.
-    new_kind: Annotated[str, Meta(max_length=32)] = ""  # Its real kind, where `kind` stands in for earlier releases.
+    cancelled: bool = False  # A person or a scheduler had asked the job to end.
+    # The real kind, if earlier releases do not know it. `kind` then holds a stand-in that they do know.
+    new_kind: Annotated[str, Meta(max_length=32)] = ""
 
     @property
     def kind_name(self) -> str:
-        """Return the kind as incidents and views name it."""
+        """The name of the real kind, as incidents and views show it."""
         return self.new_kind if self.new_kind.isascii() and self.new_kind.isidentifier() else self.kind.value
 
     @property
@@ -125,6 +135,7 @@ class Finding(Struct, frozen=True, omit_defaults=True):
         return f"{self.headline}: {self.detail}" if self.detail else self.headline
 
     def severity(self, is_warning: bool) -> str:
+        """Return the severity of its alerts, which is one of `SEVERITIES`."""
         if self.cancelled:
             return "silent"
         if self.infrastructure or self.kind.has(Trait.CRITICAL):
@@ -133,34 +144,42 @@ class Finding(Struct, frozen=True, omit_defaults=True):
 
 
 class AttemptId(Struct, frozen=True, array_like=True):
-    number: Annotated[int, Meta(ge=0, lt=2**62)]
-    nonce: Annotated[str, Meta(max_length=32)]  # Random, so never repeated in a later run. Also the incident's id.
+    """Identifies one attempt of a job on every node."""
+
+    number: Annotated[int, Meta(ge=0, lt=2**62)]  # Rises with each restart of the job.
+    nonce: Annotated[str, Meta(max_length=32)]  # Random, so no later run repeats it. It is also the incident's id.
 
 
 class Verdict(Struct, frozen=True, omit_defaults=True):
-    attempt: AttemptId
-    issuer: str
-    finding: Finding
-    observe: bool = False
-    stay: bool = False  # The issuer will ask NCCL for a report, so the kill waits for its evidence.
+    """One daemon's decision to end an attempt. Gossip takes it to the job's other nodes."""
+
+    attempt: AttemptId  # The attempt to end.
+    issuer: str  # The member id of the daemon that issued it.
+    finding: Finding  # The reason.
+    observe: bool = False  # Report it, but kill nothing.
+    # The issuer will ask NCCL for a report, which needs live ranks, so the kill waits for the issuer's evidence.
+    stay: bool = field(name="stay", default=False)
 
     @property
     def precedence(self) -> tuple[int, bool, int, str, str]:
+        """The sort key of competing verdicts. The lowest wins, so every node settles on the same one."""
         first = self.finding.culprits[0].rank if self.finding.culprits else 2**31
         return self.finding.cause, self.finding.restart, first, self.attempt.nonce, self.issuer
 
     @property
     def tag(self) -> str:
+        """A short id of this verdict, by which peers check that they hold the same one."""
         cause, restart, first, nonce, issuer = self.precedence
         return f"{nonce}-{issuer[:6]}{cause:d}-{restart:d}{first:x}"
 
     @staticmethod
     def nonce_in(tag: str) -> str:
+        """Return the attempt's nonce from a verdict's `tag`."""
         return tag.partition("-")[0]
 
 
 class Budget(Struct, frozen=True):
-    """A wait that is being timed. `name` is the timeout's, or `phase NAME`."""
+    """A timeout that is running. `name` is the timeout's name, or `phase NAME`."""
 
     name: str
     limit_s: float
@@ -172,25 +191,27 @@ class Budget(Struct, frozen=True):
 
     @property
     def phase(self) -> str | None:
-        """Return the name of the phase, if this is a phase's budget."""
+        """The name of the phase, if this is a phase's budget."""
         return self.name.removeprefix("phase ") if self.name.startswith("phase ") else None
 
 
 class Decision(Struct, frozen=True):
-    """One rule's answer. Its finding becomes the verdict when its budget has run out, or if it has none."""
+    """One rule's result. Its finding becomes the verdict once its budget has run out, or at once if it has none."""
 
     state: JobStatus
-    summary: str
+    summary: str  # One sentence for `meshdog status`.
     finding: Finding | None = None
     budget: Budget | None = None
-    outer: Budget | None = None  # While work keeps renewing `budget`, the one that is really running down.
+    outer: Budget | None = None  # If work keeps restarting `budget`: the `busy` budget, which keeps running down.
 
     @property
     def left_s(self) -> float:
+        """The time until the verdict is due. It is infinite if there is no finding."""
         if self.finding is None:
             return float("inf")
         return self.budget.left_s if self.budget is not None else 0
 
     @property
     def verdict(self) -> Finding | None:
+        """The finding, if it is due now."""
         return self.finding if self.left_s <= 0 else None

@@ -1,4 +1,4 @@
-"""The whole job at one moment, as the judge sees it."""
+"""The judge's input: the whole job at one moment, built from the nodes' answers to a roll call."""
 
 import math
 from collections.abc import Iterable
@@ -13,15 +13,15 @@ from watchdog.core.samples import LastStatus, RankReport, Sample
 
 
 class NodeCheck(Sample, frozen=True):
-    """What is known of a node, and of its ranks, without its daemon's help."""
+    """What other daemons could find out about a node, and about its ranks, while its own daemon does not answer."""
 
-    member: str = ""
+    member: str = ""  # The member id of the silent daemon.
     answered_s: float = math.inf  # Since its kernel last accepted or refused a connection.
-    queued: bool = False  # It accepted that one, and no daemon took it.
+    queued: bool = False  # The kernel accepted that connection, but no daemon picked it up.
     unanswered_s: float = math.inf  # Since a connection to it last got no answer.
-    unreachable_s: float = 0  # For how long none has got one.
-    ranks_run: bool | None = None  # Any of them, by its pid. Known only to a daemon on the same machine.
-    connected: bool = False  # A rank elsewhere has an open connection to its address.
+    unreachable_s: float = 0  # For how long every connection to it has gone unanswered.
+    ranks_run: bool | None = None  # Whether any of its ranks' pids exists. Only a daemon on that machine knows.
+    connected: bool = False  # A rank on another node has an open connection to its address.
     closed_s: float = math.inf  # Since it last closed such a connection.
 
 
@@ -32,70 +32,81 @@ class NodeReport(Sample, frozen=True):
     limits: Limits
     ranks: tuple[RankReport, ...] = ()
     last_statuses: tuple[LastStatus, ...] = msgspec.field(name="last_words", default=())
-    warning_ids: tuple[str, ...] = msgspec.field(name="alarms", default=())  # Of its open warnings.
+    warning_ids: tuple[str, ...] = msgspec.field(name="alarms", default=())  # The ids of its open warnings.
     hardware: Hardware = Hardware()
-    paused_s: float = 0  # What is left of an operator's pause, of which gossip may not have told the caller yet.
+    paused_s: float = 0  # What is left of a `meshdog pause`, which may not have reached the caller by gossip yet.
     has_workers: bool = False  # A rank has child processes.
-    checks: tuple[NodeCheck, ...] = ()  # Of the members that the caller misses.
+    checks: tuple[NodeCheck, ...] = ()  # One for each member that does not answer the caller.
 
 
 @dataclass(frozen=True)
 class Absence:
-    """A node that has ranks of the job, has not said goodbye, and does not answer."""
+    """A node that has ranks of the job and does not answer, although its daemon has not announced a leave."""
 
     node: str
     ranks: tuple[int, ...]
-    declared_lost: bool = False  # By the failure detector.
+    declared_lost: bool = False  # The failure detector has declared it lost.
     doubted_s: float = 0  # Since the failure detector first suspected it.
     last_status: LastStatus | None = None
     check: NodeCheck = field(default_factory=NodeCheck)
 
     @property
     def silent_s(self) -> float:
+        """The time since its last status was received, or else since it was first suspected."""
         return self.last_status.age_s if self.last_status else self.doubted_s
 
 
 @dataclass(frozen=True)
 class View:
-    world_size: int
-    ranks: dict[int, RankReport]
-    limits: Limits = field(default_factory=Limits)
-    paused_s: float = 0  # What is left of an operator's pause.
+    """The whole job at one moment."""
+
+    world_size: int  # How many ranks the job should have.
+    ranks: dict[int, RankReport]  # By rank number. Unwatched ranks are missing.
+    limits: Limits = field(default_factory=Limits)  # The job's timeouts.
+    paused_s: float = 0  # What is left of a `meshdog pause`.
     skewed_s: float = 0  # How long steps have been further apart than `max_step_skew`.
-    heard: frozenset[str] = frozenset()  # Nodes whose daemon answered.
-    absences: tuple[Absence, ...] = ()
-    has_advanced: bool = False  # As gossip remembers: the ranks that beat may not be among those seen.
-    hardware: dict[str, Hardware] = field(default_factory=dict)  # By node.
+    heard: frozenset[str] = frozenset()  # The nodes whose daemon answered the roll call.
+    absences: tuple[Absence, ...] = ()  # The nodes whose daemon did not.
+    has_advanced: bool = False  # Gossip says that a rank has beaten. That rank may be unwatched by now.
+    hardware: dict[str, Hardware] = field(default_factory=dict)  # GPUs, links and their faults, by node.
     has_workers: bool = False  # Some rank has child processes.
 
     @cached_property
     def live(self) -> list[RankReport]:
+        """The ranks that have not exited or crashed. An exception after `done()` is not a crash."""
         return [rank for rank in self.ranks.values() if rank.alive and (rank.error is None or rank.done)]
 
     @cached_property
     def unwatched(self) -> set[int]:
+        """The numbers of the ranks that no daemon reported."""
         return set(range(self.world_size)) - self.ranks.keys()
 
     @cached_property
     def advanced(self) -> bool:
+        """Whether any rank has beaten, so that start-up is over."""
         return self.has_advanced or any(rank.beats for rank in self.ranks.values())
 
     @cached_property
     def gap_s(self) -> float:
-        """Since any rank made progress."""
+        """The time since any rank made progress."""
         return min((rank.quiet_s for rank in self.ranks.values()), default=0)
 
     @staticmethod
-    def front(ranks: Iterable[RankReport]) -> RankReport:
-        """The one that has beaten last."""
+    def last_to_beat(ranks: Iterable[RankReport]) -> RankReport:
+        """Return the rank with the most recent beat."""
         return min(ranks, key=lambda rank: rank.beat_age_s if rank.beats else float("inf"))
 
     def among(self, numbers: Iterable[int]) -> list[RankReport]:
+        """Return the reports of these ranks, in rank order. Unwatched ranks are left out."""
         return [self.ranks[number] for number in sorted(numbers) if number in self.ranks]
 
 
 def by_rank(reports: Iterable[NodeReport]) -> dict[int, RankReport]:
-    """Where two nodes report one rank, a live process counts, of the later attempt, and lately active."""
+    """Return one report for each rank number.
+
+    If two nodes report the same rank, prefer a live process, then one of the current attempt, then the one that made
+    progress last.
+    """
     ranks = [rank for report in reports for rank in report.ranks]
     ranks.sort(key=lambda rank: (rank.rank, rank.alive, not rank.carried, -rank.quiet_s))
     return {rank.rank: rank for rank in ranks}

@@ -1,7 +1,7 @@
 """The wait-for graph: which ranks wait, and which ranks the job waits for.
 
-A short timeout needs positive evidence. So a rank waits only while its training thread stands still, and where the
-waits explain nothing, the work of a rank that only probably waits counts in the job's favour.
+A short timeout needs positive evidence. So a rank counts as waiting only while its training thread runs no Python. And
+if no other rank explains the stall, the work of a rank that only probably waits keeps the job alive.
 """
 
 from collections import defaultdict
@@ -13,64 +13,72 @@ from watchdog.core.samples import Call, RankReport
 from watchdog.core.view import View
 from watchdog.core.waits import Wait, find_waits, groups_of, pending_in
 
-ROOTED = ("broadcast", "reduce", "gather", "scatter", "_broadcast_oop", "_reduce_oop")  # Some ranks finish early.
-_MAX_DESCRIBED = 3
+# Collectives with a root rank, which some members can finish before the others.
+ROOTED = ("broadcast", "reduce", "gather", "scatter", "_broadcast_oop", "_reduce_oop")
+_MAX_DESCRIBED = 3  # How many waits a message lists.
 
 
 @dataclass(frozen=True)
 class Graph:
+    """Which ranks wait, and which ranks they wait for. Every set holds rank numbers."""
+
     waits: list[Wait]
-    waiting: frozenset[int]
-    blind: frozenset[int]  # Waiting for an unknown peer: in gloo's send or recv, or with no recorder.
-    roots: frozenset[int]  # Awaited, and waiting for nobody. With no wait in sight, everybody.
-    probable: frozenset[int] = frozenset()  # Waiters that might instead be at work in one long native call.
-    may_work: frozenset[int] = frozenset()  # Those of them whose work counts, since no other rank explains the stall.
-    stuck_gpus: dict[int, str] = field(default_factory=dict)  # Roots that have everything queued, and the evidence.
+    waiting: frozenset[int]  # All ranks that wait, surely or probably.
+    blind: frozenset[int]  # Ranks that wait for an unknown peer: in gloo's send or recv, or with no Flight Recorder.
+    # Ranks that are waited for, and wait for nobody. If a wait's peer is unknown, or no wait is visible, all ranks that
+    # do not wait.
+    roots: frozenset[int]
+    probable: frozenset[int] = frozenset()  # Waiters that might instead be working in one long native call.
+    # Probable waiters whose work counts, because no other rank explains the stall.
+    may_work: frozenset[int] = frozenset()
+    # Roots that have issued everything but whose GPU is behind, each with the evidence as text.
+    stuck_gpus: dict[int, str] = field(default_factory=dict)
 
     @cached_property
     def missing(self) -> frozenset[int]:
-        """Ranks that are seen not to have issued what another rank waits in."""
+        """The ranks that are known not to have issued an operation that another rank waits in."""
         return frozenset().union(*(wait.missing for wait in self.waits))
 
     def counts_work_of(self, number: int) -> bool:
-        """Return whether that rank's work excuses the job. A waiter may spin, so of it only traffic counts."""
+        """Return whether this rank's work keeps the job alive. A waiter's usually does not, since it may just spin."""
         if number in self.waiting:
             return number in self.may_work
         return number in self.roots or self._counts_all_work
 
     @cached_property
     def _counts_all_work(self) -> bool:
-        """Only collectives are sure to show who holds a job up. A pipeline's stages may also wait on files.
+        """Whether the work of every rank that does not wait counts, and not only that of the roots.
 
-        Where only ranks that have exited are awaited, the others may be saving before they exit too.
+        Only collectives show for sure who holds a job up: the stages of a pipeline may also wait for each other through
+        files. And if the only roots have exited or have stuck GPUs, the other ranks may be saving before they exit too.
         """
         gone = frozenset().union(*(wait.gone for wait in self.waits))
         return self.roots <= self.stuck_gpus.keys() | gone or any(not wait.issued for wait in self.waits)
 
     def describe(self, view: View) -> str:
-        """What the waiting ranks wait in, the waits for a root first."""
+        """Return a line that says what the waiting ranks wait in. Waits for a root come first."""
         places: list[tuple[frozenset[int], str]] = []
-        told = set(self.roots)
+        described = set(self.roots)
         for wait in sorted(self.waits, key=lambda wait: (self.roots.isdisjoint(wait.awaited), -len(wait.waiters))):
-            if len(places) < _MAX_DESCRIBED and (waiters := wait.waiters - told):
+            if len(places) < _MAX_DESCRIBED and (waiters := wait.waiters - described):
                 places.append((waiters, wait.name))
-                told |= waiters
+                described |= waiters
         by_call: dict[str, set[int]] = defaultdict(set)
         for rank in view.among(self.blind):
             by_call[rank.stack[0][2] if rank.stack else "a collective"].add(rank.rank)
         places += [(frozenset(numbers), call) for call, numbers in sorted(by_call.items())[:_MAX_DESCRIBED]]
         return "; ".join(
-            f"{fmt.ranks(numbers)} {'has' if len(numbers) == 1 else 'have'} waited"
-            f" {fmt.duration(quiet_s(view, numbers))} in {name}"
-            for numbers, name in places
+            f"{_have(numbers)} waited {fmt.duration(quiet_s(view, numbers))} in {name}" for numbers, name in places
         )
 
 
 def quiet_s(view: View, numbers: frozenset[int]) -> float:
+    """Return the time since any of these ranks made progress."""
     return min(rank.quiet_s for rank in view.among(numbers))
 
 
 def build_graph(view: View) -> Graph:
+    """Return the job's wait-for graph."""
     blocked = {rank.rank for rank in view.ranks.values() if _is_blocked(view, rank)}
     waits = find_waits(view, blocked)
     seen = frozenset().union(*(wait.waiters for wait in waits))
@@ -85,14 +93,16 @@ def build_graph(view: View) -> Graph:
     roots = awaited - waiting
     if any(number not in view.ranks or view.ranks[number].exit is None for number in roots):
         return Graph(waits, waiting, blind, roots, probable)
+    # There is no root, or every root has exited. So look among the waiters for the rank that holds the job up.
     if stuck := _stuck_gpus(view, waits):
         return Graph(waits, waiting, blind, roots | stuck.keys(), probable, stuck_gpus=stuck)
     may_work = probable if roots else probable & awaited
-    # A rank that waits for its GPU spins. One that sleeps has merely left something pending, such as an irecv.
+    # A rank that waits for its GPU spins. A rank that sleeps has only left something pending, such as an irecv, so it
+    # is a root.
     asleep = {
         rank.rank
         for rank in view.among(may_work & awaited)
-        if rank.call == Call.OTHER and uses_nccl(rank) and not _works(view, rank)
+        if rank.call == Call.OTHER and uses_nccl(rank) and not _has_worked_recently(view, rank)
     }
     if asleep:
         return Graph(waits, waiting - asleep, blind, roots | asleep, probable - asleep)
@@ -103,35 +113,39 @@ def uses_nccl(rank: RankReport) -> bool:
     return any(group.on_gpu for group in groups_of(rank))
 
 
-def _lately_s(view: View, rank: RankReport) -> float:
-    """How far back a sign of life still describes a quiet rank."""
+def _recent_s(view: View, rank: RankReport) -> float:
+    """Return how recently a quiet rank must have worked or run Python to count as still doing so."""
     return min(rank.quiet_s, view.limits.stall) / 2
 
 
-def _works(view: View, rank: RankReport) -> bool:
-    return rank.work_age_s < _lately_s(view, rank)
+def _has_worked_recently(view: View, rank: RankReport) -> bool:
+    return rank.work_age_s < _recent_s(view, rank)
 
 
 def _is_blocked(view: View, rank: RankReport) -> bool:
-    """Return whether its training thread could be waiting. An older hook does not say, so then it could."""
+    """Return whether the rank's training thread could be waiting. It could if the hook does not report `still_s`."""
     if rank.still_s is None or rank.error is not None:
         return True
-    if rank.still_s < _lately_s(view, rank):
+    if rank.still_s < _recent_s(view, rank):
         return False
-    return rank.call != Call.OTHER or uses_nccl(rank) or not _works(view, rank)  # gloo's waiters do not spin.
+    return (
+        rank.call != Call.OTHER or uses_nccl(rank) or not _has_worked_recently(view, rank)
+    )  # gloo's waiters do not spin.
 
 
 def _seems_to_wait(rank: RankReport) -> bool:
+    """Return whether the rank is in a call that waits for other ranks, judged without a pending operation."""
     if not rank.responsive or rank.stopped:
         return False
     if rank.snapshot is None or rank.snapshot.groups is None:
         return rank.waiting
-    if rank.call == Call.SYNCHRONIZE:  # As behind a collective in a CUDA graph, which nothing records.
+    if rank.call == Call.SYNCHRONIZE:  # It may be behind a collective in a CUDA graph, which is not recorded.
         return uses_nccl(rank) and rank.gpu_spins
     return rank.snapshot.communicating or (rank.call == Call.WAIT and bool(rank.snapshot.groups))
 
 
 def _surely_waits(rank: RankReport, has_pending: bool) -> bool:
+    """Return whether a waiter is known to wait, and so cannot be working in one long native call."""
     if not rank.responsive and rank.error is None:
         return False
     if rank.still_s is None or rank.error is not None or rank.call == Call.COMMUNICATION:
@@ -140,7 +154,10 @@ def _surely_waits(rank: RankReport, has_pending: bool) -> bool:
 
 
 def _waiting_with_the_gil(view: View, waits: list[Wait]) -> frozenset[int]:
-    """Some calls wait for the GPU with the GIL held. Return the ranks whose last counts are a waiter's."""
+    """Return the unresponsive ranks that seem to wait, because their last counts match those of a waiter.
+
+    Some calls wait for the GPU with the GIL held, and the hook cannot report the rank's groups then.
+    """
 
     def counts(numbers: frozenset[int]) -> set[int]:
         return {rank.counters.enqueued for rank in view.among(numbers) if rank.counters is not None}
@@ -155,12 +172,12 @@ def _waiting_with_the_gil(view: View, waits: list[Wait]) -> frozenset[int]:
 
 
 def _stuck_gpus(view: View, waits: list[Wait]) -> dict[int, str]:
-    """Return the ranks whose GPU has not started, or not finished, a collective that every member has issued."""
+    """Return the ranks whose GPU is behind the others in a collective that all have issued, with the evidence."""
     stuck: dict[int, str] = {}
     for wait in waits:
         if not wait.group.on_gpu or not wait.issued or wait.awaited:
             continue
-        started = frozenset(number for number, each in wait.issued.items() if each.started) | wait.finished
+        started = frozenset(number for number, call in wait.issued.items() if call.started) | wait.finished
         is_rooted = wait.issued[min(wait.waiters)].operation in ROOTED
         not_started = f"has not started {wait.name}, although {_have(started)}"
         not_finished = f"has not finished {wait.name}, although {_have(wait.finished)}"
@@ -174,12 +191,13 @@ def _stuck_gpus(view: View, waits: list[Wait]) -> dict[int, str]:
 
 
 def runs_no_collective(rank: RankReport) -> bool:
-    """Return whether its GPU is seen to have started nothing that is pending, and so is still at its own work."""
+    """Return whether the rank's GPU is known to have started no pending operation, and so runs its own kernels."""
     groups = groups_of(rank)
     started = [collective.started for group in groups for collective in pending_in(group)]
     started += [transfer.started for group in groups for transfer in group.transfers]
-    return bool(started) and all(each is False for each in started)
+    return bool(started) and all(has_started is False for has_started in started)
 
 
 def _have(numbers: frozenset[int]) -> str:
+    """Return text such as "rank 1 has" or "ranks 1-2 have"."""
     return f"{fmt.ranks(numbers)} {'has' if len(numbers) == 1 else 'have'}"

@@ -1,4 +1,4 @@
-"""Who waits in which collective or transfer, and for whom, from what each rank says of its process groups."""
+"""Finds which ranks wait in which collective or transfer, and for whom, from their reports on their process groups."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -18,30 +18,37 @@ Members = dict[int, Group]  # One group, as each member that answered describes 
 class Wait:
     """Ranks that wait in one collective, in a send or a receive, or for a new group's members."""
 
-    name: str
+    name: str  # For messages, such as "all_reduce #10".
     group: Group
     waiters: frozenset[int]
-    missing: frozenset[int] = _NOBODY  # Members that have not come this far.
-    unknown: frozenset[int] = _NOBODY  # Members that are frozen, unseen, or too busy to say.
-    gone: frozenset[int] = _NOBODY
+    missing: frozenset[int] = _NOBODY  # Members that have not issued it yet.
+    # Members that did not report this group. They may be stopped, unwatched or holding the GIL.
+    unknown: frozenset[int] = _NOBODY
+    gone: frozenset[int] = _NOBODY  # Members that have exited.
     finished: frozenset[int] = _NOBODY  # Members that have finished this collective.
     issued: dict[int, Collective] = field(default_factory=dict)  # What each member issued here, finished or not.
-    confirmed: bool = True  # False where no reading shows that the operation is still pending.
+    confirmed: bool = True  # False if no reading shows that the operation is still pending.
 
     @property
     def awaited(self) -> frozenset[int]:
-        # One that has exited may have done its part first, so it counts only if nobody else does.
+        """The ranks that the waiters wait for.
+
+        A rank that has exited may have done its part first, so it counts only if no other rank is awaited.
+        """
         return self.missing | self.unknown or self.gone
 
 
 def groups_of(rank: RankReport) -> tuple[Group, ...]:
-    # The snapshot that came with a rank's failure stays true. A frozen rank's is never believed.
-    believed = rank.error is not None or (rank.alive and rank.responsive and not rank.stopped)
-    return (rank.snapshot.groups or ()) if believed and rank.snapshot is not None else ()
+    """Return the rank's process groups, or none if its snapshot may be out of date.
+
+    The snapshot that was sent with a crash stays true. That of a stopped or unresponsive rank is not trusted.
+    """
+    is_current = rank.error is not None or (rank.alive and rank.responsive and not rank.stopped)
+    return (rank.snapshot.groups or ()) if is_current and rank.snapshot is not None else ()
 
 
 def find_waits(view: View, blocked: Collection[int]) -> list[Wait]:
-    """Return the waits of the `blocked` ranks. What any other rank has pending is no wait."""
+    """Return the waits of the `blocked` ranks. Any other rank is not waiting, even if it has something pending."""
     groups: dict[tuple[object, ...], Members] = defaultdict(dict)
     for rank in view.ranks.values():
         for group in groups_of(rank):
@@ -54,7 +61,11 @@ def find_waits(view: View, blocked: Collection[int]) -> list[Wait]:
 
 
 def identity(group: Group) -> tuple[object, ...]:
-    """Groups with no member in common may share a name. Hashing all members would be slow in a large job."""
+    """Return a key that is the same for a group on all its members.
+
+    The name is not enough, since groups with no member in common may share one. Only a few members are included,
+    because hashing all of them would be slow in a large job.
+    """
     return group.name, len(group.members), group.members[:2], group.members[-1:]
 
 
@@ -63,83 +74,94 @@ def title(group: Group) -> str:
 
 
 def of_group(group: Group) -> str:
+    """Return " of group NAME" for a message, or nothing for the default group."""
     return "" if group.name.partition(":")[0] == "0" else f" of {title(group)}"
 
 
-def _is_believed(collective: Collective) -> bool:
-    """An older hook gives no type, and misreads coalesced operations."""
+def _is_reliable(collective: Collective) -> bool:
+    """Return False for a coalesced operation from an older hook, which misreads those. Such a hook gives no type."""
     return bool(collective.dtype) or not collective.operation.endswith(("coalesced", "_oop"))
 
 
-def _finished(group: Group) -> int:
-    newest = next((each.seq for each in reversed(group.collectives) if not each.pending), 0)
+def _last_finished(group: Group) -> int:
+    """Return the highest sequence number that this member is known to have finished."""
+    newest = next((call.seq for call in reversed(group.collectives) if not call.pending), 0)
     return max(group.finished, newest)
 
 
 def pending_in(group: Group) -> list[Collective]:
-    """An entry is pending only if no later one has finished."""
+    """Return this member's pending collectives, oldest first. One counts only if no later one has finished."""
     if not group.collectives or not group.collectives[-1].pending:
         return []
-    finished = _finished(group)
-    return [each for each in group.collectives if each.pending and each.seq > finished and _is_believed(each)]
+    finished = _last_finished(group)
+    return [call for call in group.collectives if call.pending and call.seq > finished and _is_reliable(call)]
 
 
-def _reached(group: Group) -> int:
+def _last_issued(group: Group) -> int:
     return group.collectives[-1].seq if group.collectives else group.issued or 0
 
 
-def _with_silent(view: View, wait: Wait, silent: set[int]) -> Wait:
-    gone = frozenset(rank.rank for rank in view.among(silent) if not rank.alive or rank.exit is not None)
-    return replace(wait, unknown=frozenset(silent) - gone, gone=gone)
+def _with_unreported(view: View, wait: Wait, unreported: set[int]) -> Wait:
+    """Return the wait with the members that did not report its group, divided into `gone` and `unknown`."""
+    gone = frozenset(rank.rank for rank in view.among(unreported) if not rank.alive or rank.exit is not None)
+    return replace(wait, unknown=frozenset(unreported) - gone, gone=gone)
 
 
-def _silent(view: View, members: Members) -> set[int]:
+def _unreported(view: View, members: Members) -> set[int]:
+    """Return the members of the group that did not report it."""
     return set(next(iter(members.values())).members or range(view.world_size)) - members.keys()
 
 
 def _in_creation(view: View, members: Members, blocked: Collection[int]) -> Iterator[Wait]:
+    """Yield the wait of the ranks that are inside the call that creates this group."""
     if waiters := frozenset(number for number, group in members.items() if group.creating and number in blocked):
         group = members[min(waiters)]
-        yield _with_silent(view, Wait(f"the creation of {title(group)}", group, waiters), _silent(view, members))
+        yield _with_unreported(
+            view, Wait(f"the creation of {title(group)}", group, waiters), _unreported(view, members)
+        )
 
 
 def _in_collectives(view: View, members: Members, blocked: Collection[int]) -> Iterator[Wait]:
-    """Each rank waits in its oldest pending collective."""
+    """Yield the waits in this group's collectives. Each rank waits in its oldest pending one."""
     oldest: dict[int, set[int]] = defaultdict(set)
     for number, group in members.items():
         if number in blocked and (pending := pending_in(group)):
             oldest[pending[0].seq].add(number)
     for seq, waiters in sorted(oldest.items())[:_MAX_WAITS_PER_GROUP]:
         issued = {
-            number: each
+            number: call
             for number, group in members.items()
-            for each in group.collectives
-            if each.seq == seq and _is_believed(each)
+            for call in group.collectives
+            if call.seq == seq and _is_reliable(call)
         }
         group = members[min(waiters)]
         wait = Wait(
             f"{issued[min(waiters)].operation} #{seq}{of_group(group)}",
             group,
             frozenset(waiters),
-            missing=frozenset(number for number, its in members.items() if _reached(its) < seq),
-            finished=frozenset(number for number, its in members.items() if _finished(its) >= seq),
+            missing=frozenset(number for number, theirs in members.items() if _last_issued(theirs) < seq),
+            finished=frozenset(number for number, theirs in members.items() if _last_finished(theirs) >= seq),
             issued=issued,
         )
-        yield _with_silent(view, wait, _silent(view, members))
+        yield _with_unreported(view, wait, _unreported(view, members))
 
 
 def _by_counts(view: View, members: Members, blocked: Collection[int]) -> Iterator[Wait]:
-    """With no entry to show it, a rank probably waits if it has issued a collective that a peer has not."""
+    """Yield a probable wait from NCCL's counts alone, as when the Flight Recorder is off.
+
+    A rank probably waits if it has issued a collective that a peer has not. If a live peer has not reported its count,
+    a rank probably waits if it is inside a call that waits.
+    """
     counts = {number: group.issued for number, group in members.items() if group.issued is not None}
     unexplained = {
         number
         for number, count in counts.items()
-        if number in blocked and count > _finished(members[number]) and not pending_in(members[number])
+        if number in blocked and count > _last_finished(members[number]) and not pending_in(members[number])
     }
     if not unexplained:
         return
     lowest = min(counts.values())
-    frozen = frozenset(rank.rank for rank in view.among(_silent(view, members)) if rank.alive and rank.exit is None)
+    frozen = frozenset(rank.rank for rank in view.among(_unreported(view, members)) if rank.alive and rank.exit is None)
     waiters = frozenset(n for n in unexplained if counts[n] > lowest or (frozen and view.ranks[n].call in Call.WAITING))
     if waiters:
         group, highest = members[min(waiters)], max(counts[number] for number in waiters)
@@ -149,10 +171,11 @@ def _by_counts(view: View, members: Members, blocked: Collection[int]) -> Iterat
 
 
 def _in_transfers(view: View, members: Members, blocked: Collection[int]) -> Iterator[Wait]:
+    """Yield the waits in sends and receives. An unconfirmed one counts only if the rank is in a call that waits."""
     for number, group in members.items():
         for transfer in group.transfers if number in blocked else ():
             if not transfer.confirmed and view.ranks[number].call not in Call.WAITING:
                 continue
             name, peer = fmt.transfer(transfer) + of_group(group), frozenset([transfer.peer])
             wait = Wait(name, group, frozenset([number]), confirmed=transfer.confirmed)
-            yield replace(wait, missing=peer) if transfer.peer in members else _with_silent(view, wait, set(peer))
+            yield replace(wait, missing=peer) if transfer.peer in members else _with_unreported(view, wait, set(peer))

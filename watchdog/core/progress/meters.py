@@ -1,11 +1,11 @@
-"""Telling work from idling, by what a rank uses."""
+"""Meters that decide whether a rank is working or idle, from the resources that it uses."""
 
 import math
 from collections.abc import Set
 
 from watchdog.core.samples import Heartbeat, Usage
 
-# Up to these rates a process only polls, logs or keeps a connection alive.
+# Up to these rates per second, a process may be only polling, logging or keeping a connection alive.
 _IDLE_RATES = Usage(
     cpu_s=0.05,
     file_bytes=4096,
@@ -21,23 +21,28 @@ _SPINNING_CORES_PER_GROUP = 2  # A pipeline stage has a communicator, and so a t
 
 
 class WorkMeter:
-    """Work is use above the idle rates, once the excess amounts to `patience_s` at half of those rates."""
+    """Records when a rank last worked, judged by some fields of `Usage`."""
 
     def __init__(self, fields: tuple[str, ...] = Usage.__struct_fields__) -> None:
         self.worked_at = -math.inf
         self._excess = dict.fromkeys(fields, 0.0)
 
-    def add(self, before: Usage, after: Usage, elapsed_s: float, patience_s: float, now: float) -> None:
+    def add(self, before: Usage, after: Usage, elapsed_s: float, window_s: float, now: float) -> None:
+        """Add the usage between two samples.
+
+        Use above the idle rate adds up. It counts as work once it equals half the idle rate over `window_s`, so that
+        rare short bursts do not hide a hang.
+        """
         for field, excess in self._excess.items():
             rate = getattr(_IDLE_RATES, field)
             excess = max(0, excess + getattr(after, field) - getattr(before, field) - rate * elapsed_s)
-            if excess >= rate * min(max(patience_s, 1), 120) / 2:
+            if excess >= rate * min(max(window_s, 1), 120) / 2:
                 self.worked_at, excess = now, 0
             self._excess[field] = excess
 
 
 class RunnableMeter:
-    """The time for which a rank has been running or ready to run. On a crowded host it may get no CPU."""
+    """Adds up the time for which a rank was running or ready to run. On a crowded host it may get no CPU time."""
 
     def __init__(self) -> None:
         self.total_s = 0.0
@@ -56,14 +61,14 @@ class RunnableMeter:
 
 
 class SpinMeter:
-    """The CPU time that NCCL's own threads burn while an operation is open, which is no work of the rank's."""
+    """Adds up the CPU time that NCCL's own threads spend spinning on a pending operation, which is not work."""
 
     def __init__(self) -> None:
         self.total_s = 0.0
         self._last: tuple[float, float, float] | None = None
 
     def add(self, process_cpu_s: float, heartbeat: Heartbeat | None, now: float) -> None:
-        """`heartbeat` is None while the hook is silent, and then all CPU time is work."""
+        """Add one sample. `heartbeat` is None while the hook does not tick, and then all CPU time counts as work."""
         if heartbeat is None or heartbeat.spinning_groups <= 0:
             self._last = None
             return

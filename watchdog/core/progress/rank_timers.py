@@ -1,4 +1,4 @@
-"""One rank's timers: when it last made progress, worked, and how long it has been left behind."""
+"""One rank's timers: when it last made progress, when it last worked, and how long it has lagged behind the others."""
 
 import math
 from collections import deque
@@ -7,85 +7,96 @@ from watchdog.core.limits import Limits
 from watchdog.core.progress.meters import WorkMeter
 from watchdog.core.samples import Counters, Heartbeat, RankReport, Sample, Usage
 
-_WORK = tuple(field for field in Usage.__struct_fields__ if field != "kernel_io_s")  # That is a wait.
-_SILENT_TICK_S = 0.5
-_MOVES_PER_STRIDE = 4  # Without its peers a rank can still finish a collective, leave a phase and enter the next.
-_STEPS_KEPT = 5
-_LONG_STALL_S = 2
-_SLOWEST_TICK_S = 0.2
-_WATCHED_AFTER_A_RESTART_S = 10
+_WORK_FIELDS = tuple(field for field in Usage.__struct_fields__ if field != "kernel_io_s")  # Kernel I/O is waiting.
+_SILENT_TICK_S = 0.5  # The hook ticks every 0.1 s, so this is five missed ticks.
+# Without its peers a rank can still make progress three times: finish a collective, leave a phase and enter the next.
+_MOVES_PER_SYNC = 4
+_STEPS_KEPT = 5  # How many steps the medians are taken over.
+_LONG_FREEZE_S = 2  # If the daemon was frozen for longer, the whole job may have been suspended.
+_SLOWEST_TICK_S = 0.2  # The most time that one tick of the hook is taken to prove: twice its interval.
+_WATCH_AFTER_RESTART_S = 10  # A restarted daemon measures a rank for up to this long before `stall` can run out.
 
 
 class SavedTimers(Sample, frozen=True):
-    """A quiet rank's timers, for the next run of the daemon."""
+    """A quiet rank's timers, stored so that a restarted daemon can continue them."""
 
     saved_at: float
-    progress: tuple[int, ...]  # The counts whose change is progress.
+    progress: tuple[int, ...]  # The heartbeat's counts. A change in any of them is progress.
     ticks: int
     progress_at: float
     beat_at: float
     worked_at: float
     outside_at: float
     usage: Usage
-    held: bool = False
+    held: bool = False  # The process was stopped.
 
 
 class RankTimers:
+    """Turns one rank's heartbeats and usage samples into the ages in its `RankReport`.
+
+    `RankReport` defines progress and work. Every `..._at` is a time on the daemon's monotonic clock.
+    """
+
     def __init__(self, now: float) -> None:
         self.heartbeat = Heartbeat()
-        self.progress_at = self.beat_at = self.ticked_at = self.synced_at = self._counted_at = self._heard_at = now
-        self.step_s = self.gap_s = 0.0  # Of recent steps: their length, and their longest time without progress.
-        self._moves = deque([now], _MOVES_PER_STRIDE)
+        self.progress_at = self.beat_at = self.ticked_at = self.synced_at = self._counted_at = self._read_at = now
+        self.step_s = self.gap_s = 0.0  # Medians over recent steps: the length, and the longest gap.
+        self._moves = deque([now], _MOVES_PER_SYNC)  # The times of its latest progress.
         self._steps: deque[float] = deque(maxlen=_STEPS_KEPT)
-        self._lulls: deque[float] = deque(maxlen=_STEPS_KEPT)
-        self._lull_s = 0.0
-        self.work, self.activity = WorkMeter(_WORK), WorkMeter()
+        self._gaps: deque[float] = deque(maxlen=_STEPS_KEPT)  # The longest gap in each recent step.
+        self._step_gap_s = 0.0  # The longest gap so far in this step.
+        self.work, self.activity = WorkMeter(_WORK_FIELDS), WorkMeter()
         self.traffic, self._kernel_io = WorkMeter(("socket_bytes", "gpu_memory_s")), WorkMeter(("kernel_io_s",))
         self.outside_at = -math.inf  # When it last waited for something outside the job.
         self.is_parent = False
         self._usage: tuple[Usage, float] | None = None
-        self.longest_gap_s = 0.0
-        self.held = False
-        self._overtaken_at: float | None = None
-        self._overtaken_s = self._longest_lull_s = 0.0
+        self.longest_gap_s = 0.0  # The longest time without progress that it has come back from.
+        self.held = False  # The process is stopped, frozen or traced.
+        self._others_beat_at: float | None = None  # When another rank last beat while this one lagged.
+        self._lag_s = self._longest_pause_s = 0.0
 
     @property
     def behind_s(self) -> float:
-        # Without the longest lull: the first beat after a shared pause must not count the pause.
-        return self._overtaken_s - self._longest_lull_s
+        """How long other ranks have kept beating while this one made no progress.
+
+        The longest pause between their beats is left out, because the whole job may have shared that pause.
+        """
+        return self._lag_s - self._longest_pause_s
 
     @property
     def moved_at(self) -> float:
-        """Unlike `progress_at`, only the rank's own progress sets it."""
+        """When the rank itself last made progress. Unlike `progress_at`, a pause or a stop does not reset it."""
         return self._moves[-1]
 
     @property
     def has_stepped(self) -> bool:
-        """Between two readings. The first reading alone may show beats of long ago."""
+        """Whether it has beaten between two readings. The first reading alone may show beats from long ago."""
         return bool(self._steps)
 
     @property
     def has_synced(self) -> bool:
-        return len(self._moves) == _MOVES_PER_STRIDE
+        """Whether enough progress has been recorded to date its synced progress without a beat."""
+        return len(self._moves) == _MOVES_PER_SYNC
 
     @property
     def mute(self) -> bool:
+        """Whether it has never beaten, and its collectives are not visible."""
         return not (self.heartbeat.beats or self.heartbeat.collective_changes)
 
     @property
     def waited_s(self) -> float:
-        """How long it had been blocked without progress at its hook's last tick. Dying may take seconds more."""
+        """How long it had been blocked without progress at its hook's last tick. Its death may come seconds later."""
         quiet_s, heartbeat = max(self.ticked_at - self.progress_at, 0), self.heartbeat
         return quiet_s if heartbeat.waiting else min(quiet_s, heartbeat.still_s or 0)
 
     def ticking(self) -> bool:
-        """As of the last reading: time in which the daemon did not look says nothing of the rank."""
-        return self._heard_at - self.ticked_at < _SILENT_TICK_S
+        """Return whether the hook's thread was running at the last reading. Time since that reading proves nothing."""
+        return self._read_at - self.ticked_at < _SILENT_TICK_S
 
     def read_heartbeat(self, heartbeat: Heartbeat, now: float) -> bool:
-        """Whether the rank has beaten."""
+        """Update the timers from a new heartbeat. Return whether the rank has beaten since the last one."""
         before, self.heartbeat = self.heartbeat, heartbeat
-        self._heard_at = now
+        self._read_at = now
         if heartbeat.ticks != before.ticks:
             self.ticked_at = now
         if heartbeat.socket_ticks != before.socket_ticks:
@@ -95,52 +106,58 @@ class RankTimers:
         if heartbeat.beats != before.beats or _progress(heartbeat) != _progress(before):
             if before.beats:
                 self.longest_gap_s = max(self.longest_gap_s, now - self.progress_at)
-                self._lull_s = max(self._lull_s, now - self.progress_at)
+                self._step_gap_s = max(self._step_gap_s, now - self.progress_at)
             self._moves.append(now)
             self.synced_at = max(self.synced_at, self._moves[0])
             self.restart(now)
         if heartbeat.beats != before.beats:
             if before.beats:
-                self._note_step(now - self.beat_at)
+                self._record_step(now - self.beat_at)
             self.beat_at = self.synced_at = now
         return heartbeat.beats != before.beats
 
-    def _note_step(self, step_s: float) -> None:
+    def _record_step(self, step_s: float) -> None:
         self._steps.append(step_s)
-        self._lulls.append(self._lull_s)
-        self._lull_s = 0
-        if len(self._steps) > 1:  # The first alone may be one of compiling.
+        self._gaps.append(self._step_gap_s)
+        self._step_gap_s = 0
+        if len(self._steps) > 1:  # The first step may include compiling, so do not rely on it alone.
             middle = (len(self._steps) - 1) // 2
-            self.step_s, self.gap_s = sorted(self._steps)[middle], sorted(self._lulls)[middle]
+            self.step_s, self.gap_s = sorted(self._steps)[middle], sorted(self._gaps)[middle]
 
-    def hold(self, held: bool, now: float) -> None:
-        """Coming back from a stop counts as progress: a resumed job starts with full budgets."""
-        if self.held and not held:
+    def hold(self, stopped: bool, now: float) -> None:
+        """Record whether the process is stopped. Being continued counts as progress, so its timeouts start again."""
+        if self.held and not stopped:
             self.resume(now)
-        self.held = held
+        self.held = stopped
 
     def note_parent(self, is_parent: bool, now: float) -> None:
-        """The start of its first child rank, and the end of its last, count as progress."""
+        """Record whether the rank has started ranks of another job. A change counts as progress."""
         if is_parent != self.is_parent:
             self.is_parent = is_parent
             self.resume(now)
 
     def note_unknown(self, now: float) -> None:
-        """What the rank uses could not be read. That counts as work, since unknown never earns a short timeout."""
+        """Record that the rank's usage could not be read.
+
+        Count that as work, because a short timeout needs evidence.
+        """
         for meter in (self.work, self.activity, self.traffic):
             meter.worked_at = now
         if self.heartbeat.phase is None:
-            self._catch_up()
+            self._clear_lag()
 
     def resume(self, now: float) -> None:
+        """Reset the timers as if the rank had just made synced progress."""
         self.synced_at = now
         self.restart(now)
 
     def restart(self, now: float) -> None:
+        """Reset the timers as if the rank had just made progress."""
         self.progress_at, self._usage = now, None
-        self._catch_up()
+        self._clear_lag()
 
     def use(self, usage: Usage, limits: Limits, now: float) -> None:
+        """Update the work meters from a new sample of the rank's usage."""
         if self._usage is not None:
             before, then = self._usage
             quick_s = min(limits.stall, limits.deadlock)
@@ -150,65 +167,71 @@ class RankTimers:
             self._kernel_io.add(before, usage, now - then, quick_s, now)
             self.outside_at = max(self.outside_at, self._kernel_io.worked_at)
             if self.work.worked_at == now and self.heartbeat.phase is None:
-                self._catch_up()
+                self._clear_lag()
         self._usage = (usage, now)
 
     def others_beat(self, now: float) -> None:
+        """Record that another rank has beaten, and this one has not."""
         if self.mute and not (self.heartbeat.phase or self.heartbeat.done or self.heartbeat.shutting_down):
-            self.resume(now)  # It has no progress of its own to be timed by.
+            self.resume(now)  # It shows no progress of its own, so use that of the others.
             return
-        if self._overtaken_at is not None:
-            self._overtaken_s += now - self._overtaken_at
-            self._longest_lull_s = max(self._longest_lull_s, now - self._overtaken_at)
-        self._overtaken_at = now
+        if self._others_beat_at is not None:
+            self._lag_s += now - self._others_beat_at
+            self._longest_pause_s = max(self._longest_pause_s, now - self._others_beat_at)
+        self._others_beat_at = now
 
-    def skip(self, lost_s: float, now: float) -> None:
-        """The daemon itself stood still for this long, which must count against nobody."""
-        if lost_s > _LONG_STALL_S:  # The other nodes may have been suspended too, and wake later.
+    def skip(self, frozen_s: float, now: float) -> None:
+        """Move the timers forward by the time that the daemon itself was frozen, so that it counts against no rank."""
+        if frozen_s > _LONG_FREEZE_S:  # The other nodes may have been suspended too, and wake later.
             self.synced_at = now
-        self.progress_at = min(self.progress_at + lost_s, now)
-        self.beat_at = min(self.beat_at + lost_s, now)
-        self.ticked_at = min(self.ticked_at + lost_s, now)
-        self.outside_at = min(self.outside_at + lost_s, now)
+        self.progress_at = min(self.progress_at + frozen_s, now)
+        self.beat_at = min(self.beat_at + frozen_s, now)
+        self.ticked_at = min(self.ticked_at + frozen_s, now)
+        self.outside_at = min(self.outside_at + frozen_s, now)
         for meter in (self.work, self.activity, self.traffic):
-            meter.worked_at = min(meter.worked_at + lost_s, now)
+            meter.worked_at = min(meter.worked_at + frozen_s, now)
         if self._usage is not None:  # What was used meanwhile still counts as work.
-            self._usage = (self._usage[0], min(self._usage[1] + lost_s, now))
-        if self._overtaken_at is not None:
-            self._overtaken_at = min(self._overtaken_at + lost_s, now)
+            self._usage = (self._usage[0], min(self._usage[1] + frozen_s, now))
+        if self._others_beat_at is not None:
+            self._others_beat_at = min(self._others_beat_at + frozen_s, now)
 
     def save(self, now: float) -> SavedTimers | None:
+        """Return the timers to store, or None if the rank's usage has not been sampled since its last progress."""
         if self._usage is None:
             return None
         heartbeat, ages = self.heartbeat, (self.progress_at, self.beat_at, self.work.worked_at, self.outside_at)
         return SavedTimers(now, _counts(heartbeat), heartbeat.ticks, *ages, self._usage[0], self.held)
 
     def restore(self, saved: SavedTimers, limits: Limits, now: float) -> None:
-        """Go on from an earlier daemon's timers, unless the rank has made progress since.
+        """Continue from the timers that an earlier daemon saved, unless the rank has made progress since.
 
-        The time between the daemons counts only if the hook ran through it: the job may have been suspended.
+        The time between the two daemons counts only as far as the hook ticked through it, because the job may have been
+        suspended.
         """
         if saved.progress != _counts(self.heartbeat) or not saved.progress_at <= saved.saved_at <= now:
             return
         if saved.held and saved.ticks != self.heartbeat.ticks:
             return  # It was stopped, and has been continued.
-        self.held, gap_s = saved.held, now - saved.saved_at
-        skipped_s = max(0, gap_s - (self.heartbeat.ticks - saved.ticks) * _SLOWEST_TICK_S)
+        self.held, downtime_s = saved.held, now - saved.saved_at
+        skipped_s = max(0, downtime_s - (self.heartbeat.ticks - saved.ticks) * _SLOWEST_TICK_S)
         self.progress_at, self.beat_at = saved.progress_at + skipped_s, saved.beat_at + skipped_s
         self._usage = (saved.usage, saved.saved_at)
 
         def continued(seen_at: float) -> float:
-            """Not all work leaves a total behind, so what went on until the gap is taken to have gone on in it."""
+            """Return a saved time of activity, adjusted for the downtime.
+
+            Not all work shows in a total, so assume that activity which lasted until the downtime continued.
+            """
             return now if seen_at > max(saved.progress_at, saved.saved_at - limits.stall / 2) else seen_at + skipped_s
 
         self.outside_at = continued(saved.outside_at)
-        # This daemon must see some idling for itself.
-        earliest = now - limits.stall + min(limits.stall / 4, _WATCHED_AFTER_A_RESTART_S)
+        # Do not let `stall` run out before this daemon has itself seen the rank idle for a while.
+        earliest = now - limits.stall + min(limits.stall / 4, _WATCH_AFTER_RESTART_S)
         for meter in (self.work, self.activity, self.traffic):
             meter.worked_at = max(continued(saved.worked_at), earliest if earliest > self.progress_at else -math.inf)
 
     def report(self, rank: int, now: float) -> RankReport:
-        """The part of a report that the timers and the last heartbeat give."""
+        """Return a report with the fields that come from the timers and the last heartbeat."""
         heartbeat = self.heartbeat
         return RankReport(
             rank=rank,
@@ -243,27 +266,29 @@ class RankTimers:
         )
 
     def _still_s(self, now: float) -> float | None:
-        """The hook's figure is as old as its last tick. No tick is owed for longer than `_SILENT_TICK_S`."""
+        """Return the hook's `still_s` plus the time since its last tick, up to `_SILENT_TICK_S`."""
         still_s = self.heartbeat.still_s
         return still_s + min(now - self.ticked_at, _SILENT_TICK_S) if still_s else still_s
 
     def counters(self, now: float) -> Counters | None:
+        """Return the rank's counts of collectives, or None if its collectives are not visible."""
         heartbeat = self.heartbeat
         if not heartbeat.collective_changes:
             return None
         ages = now - self._counted_at, now - self.ticked_at
         return Counters(heartbeat.enqueued, heartbeat.completed, heartbeat.pending, *ages)
 
-    def _catch_up(self) -> None:
-        self._overtaken_at, self._overtaken_s, self._longest_lull_s = None, 0.0, 0.0
+    def _clear_lag(self) -> None:
+        self._others_beat_at, self._lag_s, self._longest_pause_s = None, 0.0, 0.0
 
 
 def _counts(heartbeat: Heartbeat) -> tuple[int, ...]:
+    """Return all the values whose change counts as progress."""
     return heartbeat.beats, *map(int, _progress(heartbeat))
 
 
 def _progress(heartbeat: Heartbeat) -> tuple[int, ...]:
-    """Of any kind but a beat."""
+    """Return the values other than `beats` whose change counts as progress."""
     return (
         heartbeat.collective_changes,
         heartbeat.replays,

@@ -1,17 +1,18 @@
-"""Whether a rank's TCP connections show that it waits for a service outside the job."""
+"""Decides from a rank's TCP connections whether it waits for a service outside the job."""
 
 from collections.abc import Iterable
 
 from watchdog.core.samples import TcpConnection
 
-_LOWEST_EPHEMERAL_PORT = 32768
+_LOWEST_EPHEMERAL_PORT = 32768  # Linux's default.
+# A loader fetches ahead, so its last request may be this many steps, or at least this long, before the rank stopped.
 _PREFETCHED_STEPS, _LEAST_WINDOW_S = 100, 5
 
 
 def is_to_a_service(connection: TcpConnection) -> bool:
-    """Return whether it is not one of torch's own.
+    """Return whether the connection is not one of gloo's or NCCL's.
 
-    gloo and NCCL connect to ports that the kernel chose, and unlike Python and gRPC they do not set close-on-exec.
+    Those connect to ports that the kernel chose, and unlike Python and gRPC they do not set close-on-exec.
     """
     return connection.of_child or connection.close_on_exec or connection.remote_port < _LOWEST_EPHEMERAL_PORT
 
@@ -21,12 +22,13 @@ def awaits_a_reply(
 ) -> bool:
     """Return whether a service was in use until about the time that the rank stopped, and has been silent since.
 
-    A connection that still carries a trickle is a log or a keep-alive. A rank that is in one long `sleep` waits for
-    nothing. A loader worker may be in the middle of a reply, so there it does not matter who spoke last.
+    A connection that still carries a trickle is a log or a keep-alive. A rank that is in one long `sleep` is not
+    waiting for a reply. A loader worker may be in the middle of a reply, so for a child it does not matter which end
+    sent last.
     """
-    lately_s = min(quiet_s, stall_s) / 2
-    if asleep_s >= lately_s:
+    recent_s = min(quiet_s, stall_s) / 2
+    if asleep_s >= recent_s:
         return False
     oldest_s = quiet_s + max(_PREFETCHED_STEPS * step_s, _LEAST_WINDOW_S)
-    silent = (each for each in connections if lately_s <= each.silent_s <= oldest_s and is_to_a_service(each))
-    return any(each.spoke_last or each.of_child for each in silent)
+    silent = (conn for conn in connections if recent_s <= conn.silent_s <= oldest_s and is_to_a_service(conn))
+    return any(conn.spoke_last or conn.of_child for conn in silent)

@@ -1,4 +1,4 @@
-"""Nodes that have fallen silent: whether the job went with them, and what their last word excuses."""
+"""The rules for nodes whose daemon has stopped answering: whether their ranks are lost too, and how long to wait."""
 
 import math
 
@@ -10,122 +10,134 @@ from watchdog.core.verdicts import Budget, Cause, Culprit, Decision, Finding, Ki
 from watchdog.core.view import Absence, View
 from watchdog.core.wait_graph import Graph
 
-SILENT_S = 0.7  # A node that is being probed is heard more often than this.
-_SLACK_S = 0.75  # A last word precedes the silence, and ranks finish what they were at after it.
-_UNCONFIRMED_S = 0.2
+SILENT_S = 0.7  # A live node that is being probed answers more often than this.
+_SLACK_S = 0.75  # A node's last status precedes its loss, and the other ranks still finish their work after it.
+_HELD_BACK_S = 0.2  # `node_lost` stops this short of running out until the failure detector declares a node lost.
 _EXIT_S = 5.0  # A killed rank frees its memory before its connections close.
 
 
 def lost_s(absence: Absence) -> float | None:
-    """Return for how long, at most, the node or its ranks have been lost. None if only the daemon may be.
+    """Return an upper bound on how long the node or its ranks have been lost, or None if only its daemon may be.
 
-    A silent daemon shows nothing of either. Its kernel must be silent too, or its ranks be seen to be gone.
+    A silent daemon proves nothing by itself. The node's kernel must be silent too, or its ranks must be known to be
+    gone.
     """
     check, silent_s = absence.check, absence.silent_s
     if check.ranks_run is not None:
         return None if check.ranks_run else math.inf
+    # If the node closed its connections at about the time that its daemon fell silent, its ranks were killed too.
     if not check.connected and -2 * _SLACK_S <= silent_s - check.closed_s <= _EXIT_S:
         return math.inf
     if check.unanswered_s >= min(check.answered_s, silent_s):
-        return None
+        return None  # No connection has gone unanswered since the last sign of life.
     if check.queued and check.answered_s < silent_s:
         return None  # A kernel stops answering for a frozen daemon once the queue of connections is full.
-    has_answered = check.answered_s < silent_s - 2 * _SLACK_S  # Since its daemon fell silent.
+    has_answered = check.answered_s < silent_s - 2 * _SLACK_S  # The kernel answered after the daemon fell silent.
     return check.unreachable_s if has_answered else math.inf
 
 
 def _is_up(absence: Absence) -> bool:
+    """Return whether the node's ranks still run, or its kernel has answered since its daemon fell silent."""
     return bool(absence.check.ranks_run) or absence.check.answered_s < absence.silent_s - SILENT_S
 
 
-def fallen(view: View) -> list[Absence]:
-    """The silent nodes, if the job moved until they fell silent and has not moved since."""
+def silent_since_the_stop(view: View) -> list[Absence]:
+    """Return the nodes that fell silent at about the time that the job stopped making progress.
+
+    Return none unless their last statuses say that their ranks were making progress and were in no phase.
+    """
     if not view.absences or not view.advanced:
         return []
     step_s = max(rank.step_s for rank in view.ranks.values())
-    stride_s = min(rank.synced_age_s for rank in view.ranks.values())
-    since_s = stride_s + _SLACK_S + min(2 * step_s, view.limits.node_lost / 2)
-    # However slow the steps, a second beat shows that the job went on without them.
+    synced_s = min(rank.synced_age_s for rank in view.ranks.values())
+    since_s = synced_s + _SLACK_S + min(2 * step_s, view.limits.node_lost / 2)
+    # However slow the steps are, two beats after a node fell silent show that the job continued without it.
     since_s = min(since_s, *(rank.earlier_beat_age_s + _SLACK_S for rank in view.ranks.values()))
-    silent = [each for each in _silent(view) if each.doubted_s <= since_s]
-    pulses = [each.last_status.status for each in silent if each.last_status and each.last_status.age_s <= since_s]
-    moving = [status.activity is Activity.MOVING for status in pulses]
-    # A few nodes hear seldom from any one of many, so for them a word may not be the last.
+    silent = [absence for absence in _silent(view) if absence.doubted_s <= since_s]
+    statuses = [last.status for absence in silent if (last := absence.last_status) and last.age_s <= since_s]
+    moving = [status.activity is Activity.MOVING for status in statuses]
+    # If few nodes are left, they may have missed the last status of any one of the many silent nodes. So in that case,
+    # all the statuses must agree.
     was_moving = any(moving) and (all(moving) or len(view.heard) > len(silent))
-    return silent if was_moving and not any(status.phase for status in pulses) else []
+    return silent if was_moving and not any(status.phase for status in statuses) else []
 
 
 def _silent(view: View) -> list[Absence]:
-    return [each for each in view.absences if each.last_status is None or each.last_status.age_s > SILENT_S]
+    """Return the absent nodes from which no gossip has arrived lately either."""
+    return [absence for absence in view.absences if absence.last_status is None or absence.last_status.age_s > SILENT_S]
 
 
-def vanished(view: View, failed_s: float) -> list[Absence]:
-    """The nodes that would explain a connection that broke so long ago."""
-    return fallen(view) or [
-        each for each in _silent(view) if each.last_status and each.last_status.age_s <= failed_s + 2 * _SLACK_S
+def silent_since_the_failure(view: View, failed_s: float) -> list[Absence]:
+    """Return the silent nodes whose loss would explain a connection that broke `failed_s` ago."""
+    return silent_since_the_stop(view) or [
+        absence for absence in _silent(view) if absence.last_status and absence.silent_s <= failed_s + 2 * _SLACK_S
     ]
 
 
 def judge_node_lost(view: View, graph: Graph) -> Decision | None:
-    silent = fallen(view)
-    proofs_s = [seconds for each in silent if (seconds := lost_s(each)) is not None]
-    if not proofs_s or any(rank.phase for rank in view.live) or all(rank.finished for rank in view.live):
+    """Detect a node that was lost while the job was making progress. The timeout is `node_lost`.
+
+    It needs all of this evidence: the node's last status says that its ranks were making progress, the job stopped at
+    about that time, and more than the daemon is gone (see `lost_s`). It does not apply while a rank is in a phase.
+    """
+    silent = silent_since_the_stop(view)
+    lost_for_s = [seconds for absence in silent if (seconds := lost_s(absence)) is not None]
+    if not lost_for_s or any(rank.phase for rank in view.live) or all(rank.finished for rank in view.live):
         return None
-    # Of many that fall silent together only some are asked, and the rest are named with them.
-    lost = [each for each in silent if lost_s(each) is not None or not _is_up(each)]
-    moving_s = [
-        each.last_status.age_s
-        for each in lost
-        if each.last_status and each.last_status.status.activity is Activity.MOVING
-    ]
+    # If many nodes fall silent together, only some are checked. Blame the rest too, unless they are known to be up.
+    lost = [absence for absence in silent if lost_s(absence) is not None or not _is_up(absence)]
+    statuses = (absence.last_status for absence in lost if absence.last_status)
+    moving_s = [last.age_s for last in statuses if last.status.activity is Activity.MOVING]
     if not moving_s:
         return None
-    # A rank here that works, or waits for a service, may be why the job stands still.
-    occupied = [rank for rank in view.live if rank.rank not in graph.waiting]
-    worked_s = [rank.work_age_s for rank in occupied]
-    worked_s += [rank.outside_age_s for rank in occupied if rank.quiet_s < view.limits.external_s]
-    used_s = min(view.gap_s, max(proofs_s), *moving_s, *worked_s)
-    if not any(each.declared_lost for each in lost):
-        used_s = min(used_s, view.limits.node_lost - _UNCONFIRMED_S)
+    # A rank on a live node that works, or waits for a service, may be the real reason that the job has stopped.
+    not_waiting = [rank for rank in view.live if rank.rank not in graph.waiting]
+    worked_s = [rank.work_age_s for rank in not_waiting]
+    worked_s += [rank.outside_age_s for rank in not_waiting if rank.quiet_s < view.limits.external_s]
+    used_s = min(view.gap_s, max(lost_for_s), *moving_s, *worked_s)
+    if not any(absence.declared_lost for absence in lost):
+        used_s = min(used_s, view.limits.node_lost - _HELD_BACK_S)
     notes = (graph.describe(view),) if graph.waiting else ()
     finding = node_lost(view, lost, notes, Cause.TIMEOUT)
     return Decision(JobStatus.SILENT, finding.headline, finding, Budget("node_lost", view.limits.node_lost, used_s))
 
 
 def node_lost(view: View, lost: list[Absence], notes: tuple[str, ...], cause: Cause) -> Finding:
-    names = sorted({each.node for each in lost})
-    nodes = f"node{'s' * (len(names) > 1)} {fmt.some(names, 3)}"
-    culprits = {number: Culprit(number, each.node) for each in lost for number in each.ranks}
-    front = view.front(view.ranks.values())
+    """Return the `node_lost` finding that blames every rank of these nodes."""
+    names = sorted({absence.node for absence in lost})
+    nodes = f"{'nodes' if len(names) > 1 else 'node'} {fmt.some(names, 3)}"
+    culprits = {number: Culprit(number, absence.node) for absence in lost for number in absence.ranks}
+    latest = view.last_to_beat(view.ranks.values())
     advice = "Check power, kernel log and network there. After a network split, each side names the other."
     return Finding(
         Kind.NODE_LOST,
-        f"{nodes} ({fmt.ranks(culprits)}) fell silent {fmt.at_step(front)}, and the job has not moved since",
+        f"{nodes} ({fmt.ranks(culprits)}) fell silent {fmt.at_step(latest)}, and the job has not moved since",
         tuple(culprits[number] for number in sorted(culprits)),
         notes=notes,
-        advice=advice + f" To wait longer, raise {variable('node_lost')}." * (cause is Cause.TIMEOUT),
+        advice=f"{advice} To wait longer, raise {variable('node_lost')}." if cause is Cause.TIMEOUT else advice,
         cause=cause,
     )
 
 
-def standing_excuses(view: View, graph: Graph, idle: Budget, busy: Budget) -> list[Budget]:
-    """For awaited ranks that nobody sees. The budget that was running at their node's last word goes on.
+def budgets_for_unwatched(view: View, graph: Graph, idle: Budget, busy: Budget) -> list[Budget]:
+    """Return the budgets for the unwatched ranks that the job waits for, and for phases on silent nodes.
 
-    Where only the daemon may be lost, its ranks may have gone on to anything, and get `busy` as well.
+    If a node's last status shows a phase or idle ranks, that budget keeps running. An unwatched rank also gets `busy`,
+    unless that status is known to be still true: if only the daemon is lost, its ranks may be doing anything by now.
     """
     unaccounted = set(graph.roots & view.unwatched)
     active_s = (rank.traffic_age_s if rank.rank in graph.waiting else rank.work_age_s for rank in view.live)
     changed_s = min([view.gap_s, *active_s])
-    excuses = []
+    budgets = []
     for absence in view.absences:
         if absence.last_status is None:
             continue
         status, age_s = absence.last_status.status, absence.last_status.age_s
         still_true = age_s < changed_s and (age_s <= SILENT_S or lost_s(absence) is not None)
         if status.phase is not None:
-            excuses.append(Budget(f"phase {status.phase.name}", status.phase.budget_s or busy.limit_s, view.gap_s))
+            budgets.append(Budget(f"phase {status.phase.name}", status.phase.budget_s or busy.limit_s, view.gap_s))
         elif status.activity is Activity.IDLE and unaccounted.intersection(absence.ranks):
-            excuses.append(idle)
+            budgets.append(idle)
         if still_true and (status.phase is not None or status.activity is Activity.IDLE):
             unaccounted.difference_update(absence.ranks)
-    return excuses + [busy] * bool(unaccounted)
+    return [*budgets, busy] if unaccounted else budgets

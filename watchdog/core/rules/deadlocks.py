@@ -1,4 +1,4 @@
-"""Waits that provably cannot end: groups created differently, differing collectives, and cycles across groups."""
+"""The rule for waits that provably cannot end: groups created differently, mismatched collectives, and cycles."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
@@ -18,11 +18,16 @@ _MAX_NOTES = 4
 
 
 def judge_deadlock(view: View, graph: Graph) -> Decision | None:
+    """Detect ranks whose reports prove that their wait cannot end. That is a `desync` after `deadlock`.
+
+    `find_deadlock` lists the proofs. With no culprit, it can take up to twice as long while other ranks make progress.
+    """
     if (found := find_deadlock(view, graph)) is None:
         return None
     waiters, finding = found
     used_s = quiet_s(view, waiters)
-    if not finding.culprits:  # Ranks that have only just stopped are yet to be asked, and may break the tie.
+    # Ranks that have only just stopped have not reported their collectives yet, and may break the tie.
+    if not finding.culprits:
         used_s = max(used_s / 2, view.gap_s)
     budget = Budget("deadlock", view.limits.deadlock, used_s)
     finding = replace(finding, advice=f"{finding.advice} {how_to_allow(budget)}")
@@ -30,12 +35,15 @@ def judge_deadlock(view: View, graph: Graph) -> Decision | None:
 
 
 def find_deadlock(view: View, graph: Graph) -> tuple[frozenset[int], Finding] | None:
-    """Return the ranks that can never go on, and why."""
+    """Return the ranks that can never continue, and the finding that says why."""
     return _created_differently(view, graph) or _mismatch(view, graph) or _cycle(view, graph)
 
 
 def _created_differently(view: View, graph: Graph) -> tuple[frozenset[int], Finding] | None:
-    """torch names a group by how many were created before it, so ranks that skip one never meet again."""
+    """Find ranks that wait for each other because they created different groups, or created them in another order.
+
+    torch names a group by how many were created before it, so once a rank skips one, its names never match again.
+    """
     for wait in graph.waits:
         absent = view.among(wait.unknown & graph.waiting)
         created = _created(view.ranks[min(wait.waiters)])
@@ -63,26 +71,29 @@ def _created_differently(view: View, graph: Graph) -> tuple[frozenset[int], Find
 def _held_up_in_creation(view: View, graph: Graph) -> set[int]:
     """Return the ranks that have created fewer groups than others only because they are stuck creating one.
 
-    No rank that has got further contradicts that group, so they may have skipped nothing.
+    The ranks that are further ahead agree on that group's members, so the stuck ranks may have skipped nothing.
     """
     waiting = view.among(graph.waiting)
-    most, holders = max(map(_created, waiting)), defaultdict(list)
+    most, by_group = max(map(_created, waiting)), defaultdict(list)
     for rank in waiting:
         for group in groups_of(rank):
-            holders[group.name].append(rank)
+            by_group[group.name].append(rank)
     held_up: set[int] = set()
     for wait in graph.waits:
         if not wait.group.creating or (created := _created(view.ranks[min(wait.waiters)])) >= most:
             continue
         name, members = wait.group.name, wait.group.members
-        concerned = [*holders[name], *view.among(graph.waiting.intersection(members or graph.waiting))]
-        if all(_named(rank, name) == Group(name, members) for rank in concerned if _created(rank) > created):
+        involved = [*by_group[name], *view.among(graph.waiting.intersection(members or graph.waiting))]
+        if all(_named(rank, name) == Group(name, members) for rank in involved if _created(rank) > created):
             held_up |= wait.waiters
     return held_up
 
 
 def _minority_by_groups_created(members: list[RankReport], name: str) -> list[RankReport]:
-    """The minority by how many groups they have created; in a tie, those that skipped some."""
+    """Return the minority by number of groups created, or in a tie those that created fewest.
+
+    If all have created equally many, return the minority by the members of the group `name`.
+    """
     counts = set(map(_created, members))
     if len(counts) == 1:
         return minority(members, lambda rank: _named(rank, name))
@@ -90,11 +101,12 @@ def _minority_by_groups_created(members: list[RankReport], name: str) -> list[Ra
 
 
 def _created(rank: RankReport) -> int:
+    """Return how many process groups the rank has created."""
     return rank.snapshot.groups_created if rank.snapshot is not None else 0
 
 
 def _named(rank: RankReport, name: str) -> Group | None:
-    """Return that group's name and members alone, which all ranks should agree on."""
+    """Return the rank's group of this name, with only the fields that all ranks should agree on."""
     return next((Group(name, group.members) for group in groups_of(rank) if group.name == name), None)
 
 
@@ -103,16 +115,17 @@ def _can_never_join(rank: RankReport, group: Group, waiters_created: int, graph:
     if (own := _named(rank, group.name)) is not None:
         return identity(own) != identity(group)
     number = group.name.partition(":")[0]
-    # It may have destroyed the group after doing its part, so a rank that is still to come, or equal counts, excuse it.
-    if graph.roots or not groups_of(rank) or any(each.name.partition(":")[0] == number for each in groups_of(rank)):
+    # The rank may have done its part and then destroyed the group. So nothing is proved while the job has a root to
+    # wait for, or if the rank has created as many groups as the waiters.
+    if graph.roots or not groups_of(rank) or any(other.name.partition(":")[0] == number for other in groups_of(rank)):
         return False
-    in_the_making = any(function == "new_group" for _, _, function in rank.stack)
+    is_creating = any(function == "new_group" for _, _, function in rank.stack)
     is_counted = number.isdecimal() and len(number) < 10  # Other names are hashes.
-    return is_counted and _created(rank) != waiters_created and _created(rank) - in_the_making > int(number) > 0
+    return is_counted and _created(rank) != waiters_created and _created(rank) - is_creating > int(number) > 0
 
 
 def _blocks_on_creators(rank: RankReport, creation: Wait, graph: Graph) -> bool:
-    """Return whether the rank is held in a collective by ranks that wait for it to create a group."""
+    """Return whether the rank is blocked in a collective that lacks ranks which wait for it to create a group."""
     held_in = (wait for wait in graph.waits if rank.rank in wait.waiters and rank.rank in wait.issued)
     return creation.group.creating and any(
         wait.issued[rank.rank].blocking and wait.missing & creation.waiters for wait in held_in
@@ -124,6 +137,7 @@ def _members(view: View, group: Group) -> str:
 
 
 def _mismatch(view: View, graph: Graph) -> tuple[frozenset[int], Finding] | None:
+    """Find a collective for which the members issued different operations, sizes or types."""
     for wait in graph.waits:
         if len(set((signatures := mismatches.signatures(wait.issued)).values())) > 1:
             return wait.waiters, _disagreement(view, wait, signatures)
@@ -131,16 +145,23 @@ def _mismatch(view: View, graph: Graph) -> tuple[frozenset[int], Finding] | None
 
 
 def called_from_different_places(view: View, graph: Graph) -> Finding | None:
-    """That is legal, and proves nothing. It explains only a wait in which all take part, and which has run out."""
+    """Return an unsure `desync` if all members wait in one collective, but called it from different places.
+
+    That is legal, and proves nothing. So use it only to explain a stall whose timeout has run out.
+    """
     for wait in graph.waits:
-        places = {number: mismatches.place(each) for number, each in wait.issued.items()}
-        known = all(each.site or each.in_backward for each in wait.issued.values())
+        places = {number: mismatches.call_site(call) for number, call in wait.issued.items()}
+        known = all(call.site or call.in_backward for call in wait.issued.values())
         if known and not wait.awaited and len(set(places.values())) > 1:
             return replace(_disagreement(view, wait, places), sure=False)
     return None
 
 
 def _disagreement(view: View, wait: Wait, traits: Mapping[int, Hashable]) -> Finding:
+    """Return the `desync` for a collective whose members differ in `traits`.
+
+    Blame the only rank that is handling an exception, or else the minority.
+    """
     members = view.among(wait.issued)
     sides: dict[Hashable, list[int]] = defaultdict(list)
     for number, trait in sorted(traits.items()):
@@ -148,7 +169,7 @@ def _disagreement(view: View, wait: Wait, traits: Mapping[int, Hashable]) -> Fin
     culprits = only_one(members, lambda rank: rank.in_flight) or minority(members, lambda rank: traits[rank.rank])
     guessed = [] if culprits else _left_the_loop(members, wait)
     notes = [mismatches.describe(numbers, wait.issued[numbers[0]]) for numbers in sorted(sides.values(), key=len)]
-    operations = " against ".join(sorted({mismatches.operation(each) for each in wait.issued.values()}))
+    operations = " against ".join(sorted({mismatches.operation(call) for call in wait.issued.values()}))
     problem = f"collective #{wait.issued[min(wait.waiters)].seq}{of_group(wait.group)} differs between ranks"
     advice = mismatches.advice(wait.issued, members)
     finding = _desync(culprits or guessed, members, f"{problem} ({operations})", notes[:_MAX_NOTES], advice)
@@ -156,17 +177,19 @@ def _disagreement(view: View, wait: Wait, traits: Mapping[int, Hashable]) -> Fin
 
 
 def _left_the_loop(members: list[RankReport], wait: Wait) -> list[RankReport]:
-    """In a tie: the one rank that is at a barrier while another is inside a step of DDP."""
+    """Return the only rank that is at a barrier while another is inside a step of DDP. This breaks a tie."""
     in_ddp = any(map(mismatches.is_in_ddp, wait.issued.values()))
     return only_one(members, lambda rank: in_ddp and "barrier" in wait.issued[rank.rank].operation)
 
 
 def _cycle(view: View, graph: Graph) -> tuple[frozenset[int], Finding] | None:
+    """Find collectives in different groups that each wait for a rank which is blocked in the next one."""
     waits = [wait for wait in graph.waits if wait.issued]
     blocked = [frozenset(n for n in wait.waiters if wait.issued[n].blocking) for wait in waits]
     held_in = {number: index for index, numbers in enumerate(blocked) for number in numbers}
     edges = {index: {held_in[n] for n in wait.missing if n in held_in} for index, wait in enumerate(waits)}
-    # What is left after trimming the ends is the cycle, without those that merely wait on it.
+    # Repeatedly drop the waits that have no edge in or no edge out. That leaves the cycle, without the waits that only
+    # lead into it.
     cycle = set(edges)
     while (kept := {i for i in cycle if edges[i] & cycle} & set().union(*(edges[i] for i in cycle))) != cycle:
         cycle = kept
@@ -192,6 +215,7 @@ def _cycle(view: View, graph: Graph) -> tuple[frozenset[int], Finding] | None:
 def _desync(
     culprits: list[RankReport], members: list[RankReport], problem: str, notes: list[str], advice: str
 ) -> Finding:
+    """Return a `desync` finding. If there are no culprits, all the members are suspects."""
     if len(culprits) == 1:
         problem = f"{fmt.who(culprits[0])} is out of step {fmt.at_step(culprits[0])}; {problem}"
     elif culprits:

@@ -1,4 +1,9 @@
-"""Ranks that aborted, raised, died or left."""
+"""The rules for ranks that called `abort()`, raised an exception, were killed or exited.
+
+A *hard exit* is a fatal signal, or a non-zero status without a Python shutdown. It ends the job at once. Any other exit
+is *soft*, and may be part of a preemption, so the other ranks get time to save. A *victim* is a rank that failed in
+communication, which another rank has probably caused.
+"""
 
 from msgspec.structs import replace
 
@@ -14,12 +19,15 @@ from watchdog.core.wait_graph import Graph, quiet_s
 
 _SIGABRT, _SIGKILL = 6, 9
 ASKED_TO_LEAVE = (-15, 143, -2, 130, -1, 129)  # SIGTERM, SIGINT and SIGHUP, directly or through a shell.
-_BRIEF_WAIT_S = 2
-_MOST_OF_A_TIMEOUT = 0.75  # torch times a collective from its issue, which may be well before the rank's last progress.
+_BRIEF_WAIT_S = 2  # A shorter wait is ordinary training, so it cannot explain a SIGABRT.
+_TIMED_OUT_SHARE = 0.75  # torch times a collective from its issue, which may be well before the rank's last progress.
 
 
 def first_cause(ranks: list[RankReport]) -> Finding | None:
-    """The failure that needs no other rank's report to be understood, and so is acted on at once."""
+    """Return the failure that ends the job at once, because it needs no report from any other rank.
+
+    That is a GPU fault, `abort()`, a hard exit or an uncaught exception. If there are several, the lowest `Cause` wins.
+    """
     if (fault := gpu_fault(ranks)) is not None:
         return fault
     findings = [finding for rank in ranks if (finding := _own_failure(rank))]
@@ -27,16 +35,23 @@ def first_cause(ranks: list[RankReport]) -> Finding | None:
 
 
 def needs_the_others(rank: RankReport) -> bool:
-    """Return whether only a roll call can tell what a failure means: another's may explain it, or training be over."""
+    """Return whether this rank's failure can be judged only after a roll call.
+
+    Another rank's failure may have caused it, or all ranks may have finished training.
+    """
     return is_victim(rank) or (rank.groups_destroyed and rank.abort is None and _own_failure(rank) is not None)
 
 
 def own_or_inflicted(rank: RankReport) -> Finding | None:
-    """For a rank whose peers can no longer be asked."""
+    """Return the finding for a rank's failure, even if it is a communication error.
+
+    Use it if no roll call is possible.
+    """
     return _raised(rank, Cause.COMMUNICATION) if rank.error and is_victim(rank) else _own_failure(rank)
 
 
 def _own_failure(rank: RankReport) -> Finding | None:
+    """Return the finding for the rank's `abort()`, exception or hard exit. Only `abort()` counts after `done()`."""
     subject, culprits = fmt.who(rank), blame(rank)
     if rank.abort is not None:
         return Finding(
@@ -62,12 +77,15 @@ def _is_hard(exit: Exit) -> bool:
 
 
 def is_bad(exit: Exit) -> bool:
-    # Where the kernel forgets a status the hook sees every way out of Python, so a rank with no word was killed.
+    """Return whether the exit was not clean.
+
+    The hook records every exit through Python. So a rank with no status and no shutdown is taken to have been killed.
+    """
     return exit.status != 0 and (exit.status is not None or not exit.orderly)
 
 
 def is_victim(rank: RankReport) -> bool:
-    """It failed in a way that another rank's failure would explain."""
+    """Return whether the rank failed in a way that another rank's failure would explain."""
     if rank.error is not None:
         return rank.error.origin != "own" and not rank.done
     # torch's NCCL watchdog aborts a waiter whose collective has timed out, or whose peer has gone.
@@ -76,6 +94,7 @@ def is_victim(rank: RankReport) -> bool:
 
 
 def _raised(rank: RankReport, cause: Cause) -> Finding:
+    """Return the `crash` finding for the rank's exception. With `INFERRED`, use the one that it is still handling."""
     error = rank.error if cause is not Cause.INFERRED else rank.in_flight
     assert error is not None
     finding = Finding(
@@ -87,10 +106,10 @@ def _raised(rank: RankReport, cause: Cause) -> Finding:
         advice="Its whole traceback is in that rank's own output, and in the details.",
         cause=cause,
     )
-    return _with_nccl(finding, nccl_errors.explain(rank, {}))
+    return _with_nccl_notes(finding, nccl_errors.explain(rank, {}))
 
 
-def _with_nccl(finding: Finding, explained: nccl_errors.Explanation | None) -> Finding:
+def _with_nccl_notes(finding: Finding, explained: nccl_errors.Explanation | None) -> Finding:
     if explained is None:
         return finding
     finding = replace(finding, notes=(*explained.notes, *finding.notes), advice=explained.advice)
@@ -98,6 +117,7 @@ def _with_nccl(finding: Finding, explained: nccl_errors.Explanation | None) -> F
 
 
 def _died(rank: RankReport, exit: Exit, cause: Cause) -> Finding:
+    """Return the `crash` finding for the rank's exit."""
     if exit.out_of_memory:
         advice = "Give the job more host memory, or use less: fewer loader workers, smaller caches."
     elif exit.status == -_SIGKILL:
@@ -112,24 +132,28 @@ def _died(rank: RankReport, exit: Exit, cause: Cause) -> Finding:
     )
 
 
-def departed(view: View) -> list[RankReport]:
-    """Ranks that left softly, the earliest first."""
+def exited(view: View) -> list[RankReport]:
+    """Return the ranks that have exited, except victims, the earliest first."""
     gone = [rank for rank in view.ranks.values() if rank.exit is not None and not is_victim(rank)]
     return sorted(gone, key=lambda rank: -rank.quiet_s)
 
 
 def _since_the_latest_exit_s(view: View) -> float:
-    """Each exit may wake a rank from a collective, and only then can that rank's signal handler save."""
-    return departed(view)[-1].quiet_s
+    """Return the time since the latest exit, from which the time to save is counted.
+
+    Each exit may wake a rank from a collective, and only then can that rank's signal handler save.
+    """
+    return exited(view)[-1].quiet_s
 
 
-def _after(budget: Budget, state: JobStatus, finding: Finding) -> Decision:
+def _decision_after(budget: Budget, state: JobStatus, finding: Finding) -> Decision:
     """Return the decision to act on `finding` once `budget` has run out, with advice on how to wait longer."""
     advice = f"{finding.advice} {how_to_allow(budget)}"
     return Decision(state, finding.headline, replace(finding, advice=advice), budget)
 
 
 def left_early(ranks: list[RankReport], notes: tuple[str, ...], advice: str, cause: Cause) -> Finding:
+    """Return the finding for ranks that exited too soon. It is a `crash` if the first one's training thread raised."""
     first = ranks[0]
     assert first.exit is not None
     others = f", as did {fmt.ranks(rank.rank for rank in ranks[1:])}" if ranks[1:] else ""
@@ -149,23 +173,29 @@ def left_early(ranks: list[RankReport], notes: tuple[str, ...], advice: str, cau
     )
 
 
-def bad_leavers(view: View) -> list[RankReport]:
-    return [rank for rank in departed(view) if rank.exit is not None and is_bad(rank.exit) and not rank.done]
+def bad_exits(view: View) -> list[RankReport]:
+    """Return the ranks whose exit was not clean and that had not called `done()`, except victims."""
+    return [rank for rank in exited(view) if rank.exit is not None and is_bad(rank.exit) and not rank.done]
 
 
 def judge_victims(view: View, graph: Graph) -> Decision | None:
-    """A rank has failed on a broken connection or a timeout: find who caused that."""
+    """Detect a rank that failed on a broken connection or a collective's timeout, and blame whatever caused that.
+
+    The job is ended at once, unless a rank has exited and others may be saving. If they are, the timed rules apply. If
+    it is too soon to tell, the timeout is `deadlock`.
+    """
     victims = [rank for rank in view.ranks.values() if is_victim(rank)]
-    if not victims or (departed(view) and savers.after_a_failure(view, graph)):
+    if not victims or (exited(view) and savers.after_a_failure(view, graph)):
         return None
-    finding = _behind_victims(view, graph, victims)
+    finding = _explain_victims(view, graph, victims)
     running = (rank for rank in view.live if rank.rank not in graph.waiting)
-    if departed(view) and any(savers.is_too_soon_to_tell(view, rank) for rank in running):
-        return _after(savers.budget(view, [], _since_the_latest_exit_s(view)), JobStatus.FAILING, finding)
+    if exited(view) and any(savers.is_too_soon_to_tell(view, rank) for rank in running):
+        return _decision_after(savers.budget(view, [], _since_the_latest_exit_s(view)), JobStatus.FAILING, finding)
     return Decision(JobStatus.FAILED, finding.headline, finding)
 
 
-def _behind_victims(view: View, graph: Graph, victims: list[RankReport]) -> Finding:
+def _explain_victims(view: View, graph: Graph, victims: list[RankReport]) -> Finding:
+    """Return the finding that best explains the victims' errors. The explanations are tried strongest first."""
     first = max(victims, key=lambda rank: rank.quiet_s)
     failure = fmt.exception(first.error) if first.error else "torch aborted it while it waited"
     note = f"rank {first.rank} failed in communication: {failure}"
@@ -176,18 +206,18 @@ def _behind_victims(view: View, graph: Graph, victims: list[RankReport]) -> Find
         return _raised(own[0], Cause.EXCEPTION)
     if handling := [rank for rank in view.live if rank.in_flight is not None and rank.rank not in graph.waiting]:
         return _raised(handling[0], Cause.INFERRED)
-    if lost := absences.vanished(view, first.quiet_s):
+    if lost := absences.silent_since_the_failure(view, first.quiet_s):
         return absences.node_lost(view, lost, (note,), Cause.INFERRED)
     network = [(rank, found) for rank, found in explained if found.blames == "network"]
-    if network and all(rank.quiet_s < network[0][0].quiet_s for rank in departed(view)):
-        return _with_nccl(_unexplained(network[0][0], (), ()), network[0][1])
-    if (bad := bad_leavers(view)) and bad[0].exit is not None:
+    if network and all(rank.quiet_s < network[0][0].quiet_s for rank in exited(view)):
+        return _with_nccl_notes(_unexplained(network[0][0], (), ()), network[0][1])
+    if (bad := bad_exits(view)) and bad[0].exit is not None:
         return _died(bad[0], bad[0].exit, Cause.INFERRED)
-    if gone := departed(view):
+    if gone := exited(view):
         return left_early(gone, (note,), "", Cause.INFERRED)
     if first.error is not None and first.error.origin == "connection":
         return _raised(first, Cause.COMMUNICATION)
-    # No peer went first, so an abort before the timeout has a cause in the rank itself, such as a CUDA error.
+    # No peer exited first, so a SIGABRT before the timeout has a cause in the rank itself, such as a CUDA error.
     if first.exit is not None and first.error is None and not _has_timed_out(first.exit):
         return replace(_died(first, first.exit, Cause.SIGNAL), sure=False)
     if (deadlock := deadlocks.find_deadlock(view, graph)) is not None:
@@ -195,7 +225,7 @@ def _behind_victims(view: View, graph: Graph, victims: list[RankReport]) -> Find
     if mismatched := [(rank, found) for rank, found in explained if found.blames == "mismatch"]:
         rank, found = mismatched[0]
         headline = f"{fmt.who(rank)} and a peer passed tensors of different sizes {fmt.at_step(rank)}"
-        return _with_nccl(Finding(Kind.DESYNC, headline, notes=(note,), cause=Cause.INFERRED), found)
+        return _with_nccl_notes(Finding(Kind.DESYNC, headline, notes=(note,), cause=Cause.INFERRED), found)
     roots = without_spinners([rank for rank in view.live if rank.rank in graph.roots], graph)
     if not graph.roots & view.unwatched and (culprits := only_one(roots, lambda _: True)):
         awaited = culprits[0]
@@ -209,27 +239,32 @@ def _behind_victims(view: View, graph: Graph, victims: list[RankReport]) -> Find
         return replace(hang, notes=(*hang.notes, *explained[0][1].notes)) if explained else hang
     suspects = tuple(sorted(graph.roots - {rank.rank for rank in victims}))
     finding = _unexplained(first, suspects, (note,))
-    if any(wait.missing for wait in graph.waits):  # Ranks are seen to be elsewhere, which no network explains.
+    if any(wait.missing for wait in graph.waits):  # Some ranks never issued it, which no network fault explains.
         finding = replace(finding, advice="Compare where the ranks were: some had not come to the failed collective.")
-    return _with_nccl(finding, explained[0][1] if explained else None)
+    return _with_nccl_notes(finding, explained[0][1] if explained else None)
 
 
 def _has_timed_out(exit: Exit) -> bool:
-    return exit.waited_s >= _MOST_OF_A_TIMEOUT * exit.timeout_s
+    """Return whether the rank had waited long enough for torch's collective timeout to explain its SIGABRT."""
+    return exit.waited_s >= _TIMED_OUT_SHARE * exit.timeout_s
 
 
 def _failed_nodes(view: View, failures: list[tuple[RankReport, nccl_errors.Explanation]]) -> Finding:
-    """Every rank of such a node is blamed, whichever of them has raised so far."""
+    """Return the `crash` for NCCL errors that affect whole nodes.
+
+    It blames all their ranks, not just those that raised.
+    """
     (first, found), nodes = failures[0], sorted({rank.node for rank, _ in failures})
     assert first.error is not None
     culprits = blame(*(rank for rank in view.ranks.values() if rank.node in nodes))
     where = f"{fmt.some(nodes, 3)} ({fmt.ranks(culprit.rank for culprit in culprits)})"
     headline = f"NCCL failed on {where} {fmt.at_step(first)}, for a reason of that node's own"
     finding = Finding(Kind.CRASH, headline, culprits, detail=fmt.exception(first.error), cause=Cause.EXCEPTION)
-    return _with_nccl(finding, found)
+    return _with_nccl_notes(finding, found)
 
 
 def _unexplained(first: RankReport, suspects: tuple[int, ...], notes: tuple[str, ...]) -> Finding:
+    """Return the `crash` finding, with no culprit, for a communication error whose cause was not found."""
     return Finding(
         Kind.CRASH,
         f"{fmt.who(first)} failed in communication {fmt.at_step(first)}, and no rank is seen to be the cause",
@@ -241,38 +276,51 @@ def _unexplained(first: RankReport, suspects: tuple[int, ...], notes: tuple[str,
 
 
 def judge_exited(view: View) -> Decision:
-    """torchrun ends its workers when the node that keeps its store is lost, before any of them has noticed."""
-    if bad_leavers(view) and (lost := absences.fallen(view)):
+    """Decide for a job with no live rank left. It has finished, unless a lost node explains a bad exit.
+
+    torchrun ends its workers when the node that hosts its store is lost, before any of them has noticed the loss.
+    """
+    if bad_exits(view) and (lost := absences.silent_since_the_stop(view)):
         finding = absences.node_lost(view, lost, ("the ranks that were left have exited since",), Cause.INFERRED)
         return Decision(JobStatus.FAILED, finding.headline, finding)
     return Decision(JobStatus.FINISHED, "every rank has exited")
 
 
 def judge_bad_exit(view: View, graph: Graph) -> Decision | None:
-    """A soft exit with a bad status may be a preemption, so ranks that save are given time."""
-    bad = bad_leavers(view)
+    """Detect a soft exit that was not clean, such as SIGTERM or `sys.exit(1)`, while other ranks have not finished.
+
+    That is a `crash` after `deadlock`. It may be a preemption, so ranks that are saving get longer: see
+    `savers.budget`.
+    """
+    bad = bad_exits(view)
     if not bad or bad[0].exit is None or all(rank.finished for rank in view.live):
         return None
     budget = savers.budget(view, savers.after_a_failure(view, graph), _since_the_latest_exit_s(view))
-    return _after(budget, JobStatus.FAILING, _died(bad[0], bad[0].exit, Cause.TIMEOUT))
+    return _decision_after(budget, JobStatus.FAILING, _died(bad[0], bad[0].exit, Cause.TIMEOUT))
 
 
 def judge_abandoned(view: View, graph: Graph) -> Decision | None:
-    """Ranks wait in a collective that lacks only ranks that have exited."""
-    leavers = {rank.rank for rank in departed(view)}
-    for wait in graph.waits if leavers else ():
-        gone = sorted((rank for rank in view.among(wait.gone) if rank.rank in leavers), key=lambda rank: -rank.quiet_s)
-        # A receive may be posted and never needed, so its rank must be seen to wait for it.
+    """Detect ranks that wait in a collective or a transfer for nobody but ranks that have exited.
+
+    The operation must be confirmed as pending, and no data may be moving. That is `left_early`, or a `crash` if the
+    exit was not clean. The timeout is `deadlock`, but ranks that are saving get longer: see `savers.budget`.
+    """
+    exited_numbers = {rank.rank for rank in exited(view)}
+    for wait in graph.waits if exited_numbers else ():
+        gone = sorted(
+            (rank for rank in view.among(wait.gone) if rank.rank in exited_numbers), key=lambda rank: -rank.quiet_s
+        )
+        # A receive may be posted and never needed, so it counts only if its rank is known to wait for it.
         is_proved = wait.confirmed and (bool(wait.issued) or graph.probable.isdisjoint(wait.waiters))
         if gone and is_proved and wait.awaited == wait.gone and not _transfer_goes_on(view, wait.waiters):
             waited_s = quiet_s(view, wait.waiters | wait.gone)
-            bad = [rank for rank in bad_leavers(view) if rank in gone]
+            bad = [rank for rank in bad_exits(view) if rank in gone]
             if bad and bad[0].exit is not None:
                 finding, saving = _died(bad[0], bad[0].exit, Cause.TIMEOUT), savers.after_a_failure(view, graph)
             else:
                 finding = left_early(gone, (graph.describe(view),), "", Cause.TIMEOUT)
                 saving = savers.after_a_clean_exit(view, graph, waited_s)
-            return _after(savers.budget(view, saving, waited_s), JobStatus.DEADLOCKED, finding)
+            return _decision_after(savers.budget(view, saving, waited_s), JobStatus.DEADLOCKED, finding)
     return None
 
 

@@ -1,4 +1,4 @@
-"""Ranks that stand in a debugger or at a prompt."""
+"""The rule for ranks that are in a debugger or at a prompt."""
 
 from watchdog.core import fmt
 from watchdog.core.limits import variable
@@ -9,7 +9,11 @@ from watchdog.core.view import View
 
 
 def judge_debugger(view: View) -> Decision | None:
-    """A debugger holds the timers. One that nobody can reach holds them only until `busy`."""
+    """Hold the timers while a rank is in a debugger, at a prompt, or reading from a terminal.
+
+    If every such rank is in a debugger with neither a terminal nor a client, nobody can continue it. That is a `hang`
+    after `busy`, or after a phase's timeout if that is longer.
+    """
     debugged = [rank for rank in view.live if rank.debugger]
     if not debugged:
         return None

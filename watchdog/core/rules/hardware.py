@@ -1,4 +1,4 @@
-"""GPU faults, and what GPUs and links add to a finding that another rule has made."""
+"""The rules for GPU faults, and the notes on GPUs and links that are added to other rules' findings."""
 
 import re
 from collections.abc import Iterable
@@ -14,48 +14,55 @@ from watchdog.core.view import View
 from watchdog.core.wait_graph import Graph
 
 _GPU_WORDS = re.compile("cuda|nccl|cublas|cudnn|gpu|device", re.I)
-_FATAL_SIGNALS = (-6, -7, -11)  # How native code gives up: SIGABRT, SIGBUS and SIGSEGV.
-_COINCIDES_S = 30
-_LATE_NEWS_S = 2  # A fault may be heard of this long after the death that it caused.
+_FATAL_SIGNALS = (-6, -7, -11)  # The signals that native code dies of: SIGABRT, SIGBUS and SIGSEGV.
+_COINCIDES_S = 30  # A fault is mentioned if it came up to this long before the job stopped, as it may act late.
+_REPORT_DELAY_S = 2  # A fault may be reported this long after the death that it caused.
 _MAX_NOTES = 3
-_STANDSTILL_S, _STANDSTILL_STEPS = 10, 3  # A job must stand still for both after a grave fault.
+_STANDSTILL_S, _STANDSTILL_STEPS = 10, 3  # A job may survive a severe fault, so it must stop for both.
 _RUNS_AHEAD_S = 2  # CUDA is asynchronous, so a rank may still issue collectives just after its GPU has stopped.
 _COMPUTING_RATIO = 0.05  # Of the time in which a GPU's memory is used. A kernel that only waits hardly uses it.
 
 
 def gpu_fault(ranks: Iterable[RankReport]) -> Finding | None:
-    """A fault that is surely fatal, or a doubtful one after which the rank failed as a GPU makes it fail."""
-    struck = [
+    """Return a `gpu_fault` that ends the job at once, with no timeout.
+
+    It needs a fault that is surely fatal, or a doubtful fault on a rank that then failed with a GPU error or a signal.
+    """
+    affected = [
         rank
         for rank in ranks
         if rank.gpu is not None
         and not rank.done
         and (rank.gpu.impact == "fatal" or (rank.gpu.impact == "suspect" and _failed_on_its_gpu(rank)))
-        and not _had_left(rank)
+        and not _exited_before_fault(rank)
     ]
-    return _fault(struck, Cause.HARDWARE) if struck else None
+    return _fault_finding(affected, Cause.HARDWARE) if affected else None
 
 
 def judge_gpu_standstill(view: View, graph: Graph) -> Decision | None:
-    """End a job that has stood still since a grave fault, unless anything else could explain its pause."""
-    struck = [rank for rank in view.live if _is_severe(rank) and not rank.finished]
-    if not struck or view.unwatched or any(rank.phase for rank in view.live):
+    """Detect a job that has made no progress since a severe GPU fault. That is a `gpu_fault`.
+
+    Nothing else may explain the pause: no rank is unwatched or in a phase, and no GPU is computing. Work restarts the
+    timer. The timeout is the longest of `deadlock`, `_STANDSTILL_S` and `_STANDSTILL_STEPS` steps.
+    """
+    affected = [rank for rank in view.live if _is_severe(rank) and not rank.finished]
+    if not affected or view.unwatched or any(rank.phase for rank in view.live):
         return None
     step_s = max(rank.step_s for rank in view.live)
     if not step_s or _has_a_computing_gpu(view):  # Until a step has been timed, any pause may be just a step.
         return None
     limit_s = max(_STANDSTILL_S, _STANDSTILL_STEPS * step_s, view.limits.deadlock)
-    struck = [rank for rank in struck if _may_hold_up_the_job(rank, graph, limit_s)]
-    if not struck:
+    affected = [rank for rank in affected if _may_hold_up_the_job(rank, graph, limit_s)]
+    if not affected:
         return None
-    # Waiters may spin, so of them only data on the move counts as work.
+    # Waiters may spin, so for them only moving data counts as work.
     work_ages = (
         min(rank.work_age_s, rank.activity_age_s) if graph.counts_work_of(rank.rank) else rank.traffic_age_s
         for rank in view.live
     )
-    still_s = min(view.gap_s, max(_fault_of(rank).first_age_s for rank in struck), *work_ages)
-    finding = _fault(struck, Cause.HARDWARE, (f"nothing has completed for {fmt.duration(still_s)} since",))
-    summary = f"no progress for {fmt.duration(view.gap_s)}, after a GPU fault on {struck[0].node}"
+    still_s = min(view.gap_s, max(_fault_of(rank).first_age_s for rank in affected), *work_ages)
+    finding = _fault_finding(affected, Cause.HARDWARE, (f"nothing has completed for {fmt.duration(still_s)} since",))
+    summary = f"no progress for {fmt.duration(view.gap_s)}, after a GPU fault on {affected[0].node}"
     return Decision(JobStatus.WAITING, summary, finding, Budget("deadlock", limit_s, still_s))
 
 
@@ -80,11 +87,13 @@ def _may_hold_up_the_job(rank: RankReport, graph: Graph, limit_s: float) -> bool
     return rank.rank in graph.roots and not had_paused_before
 
 
-def _had_left(rank: RankReport) -> bool:
-    return rank.exit is not None and (rank.exit.status == 0 or rank.quiet_s > _fault_of(rank).age_s + _LATE_NEWS_S)
+def _exited_before_fault(rank: RankReport) -> bool:
+    """Return whether the rank exited with 0, or exited too long before the fault to have died of it."""
+    return rank.exit is not None and (rank.exit.status == 0 or rank.quiet_s > _fault_of(rank).age_s + _REPORT_DELAY_S)
 
 
 def _failed_on_its_gpu(rank: RankReport) -> bool:
+    """Return whether the rank failed as a GPU fault makes it fail. Running out of memory does not count."""
     if rank.error is not None:
         return bool(_GPU_WORDS.search(rank.error.message)) and "out of memory" not in rank.error.message
     return rank.exit is not None and rank.exit.status in _FATAL_SIGNALS
@@ -95,9 +104,10 @@ def _fault_of(rank: RankReport) -> Fault:
     return rank.gpu.fault
 
 
-def _fault(struck: list[RankReport], cause: Cause, notes: tuple[str, ...] = ()) -> Finding:
-    # Ranks often hold a stray context on their node's first GPU, which does not make it theirs.
-    owners = [rank for rank in struck if rank.gpu and _fault_of(rank).gpu in ("", rank.gpu.uuids[0])] or struck
+def _fault_finding(affected: list[RankReport], cause: Cause, notes: tuple[str, ...] = ()) -> Finding:
+    """Return the `gpu_fault` finding for these ranks."""
+    # Blame the ranks whose main GPU it is, because others often hold a stray context on their node's first GPU.
+    owners = [rank for rank in affected if rank.gpu and _fault_of(rank).gpu in ("", rank.gpu.uuids[0])] or affected
     first = min(owners, key=lambda rank: rank.rank)
     fault = _fault_of(first)
     subject = fmt.who(first) if len(owners) == 1 else fmt.ranks(rank.rank for rank in owners)
@@ -109,27 +119,30 @@ def _fault(struck: list[RankReport], cause: Cause, notes: tuple[str, ...] = ()) 
         notes=(*raised, *notes),
         advice=fault.advice,
         cause=cause,
-        restart=all(rank.abort is None or rank.abort.restart for rank in struck),
+        restart=all(rank.abort is None or rank.abort.restart for rank in affected),
     )
 
 
 def with_hardware(finding: Finding, view: View) -> Finding:
-    """Add what the hardware explains of a wait that has run out, or of a failure."""
+    """Return the finding with notes on the GPU and link faults that may explain it.
+
+    If a GPU fault is the likely cause, return a `gpu_fault` finding instead.
+    """
     if not finding.kind.has(Trait.HARDWARE_NOTES):
         return finding
     blamed = view.among(culprit.rank for culprit in finding.culprits)
     transport = not finding.culprits and (not finding.suspects or finding.cause is Cause.COMMUNICATION)
     candidates = list(view.ranks.values()) if transport else blamed or view.among(finding.suspects)
     if finding.kind is not Kind.CRASH:
-        if struck := _with_impact(candidates, "suspect"):
-            return _fault(struck, finding.cause, (finding.headline, *finding.notes))
+        if affected := _with_impact(candidates, "suspect"):
+            return _fault_finding(affected, finding.cause, (finding.headline, *finding.notes))
         if silent := _with_impact(candidates, "silent"):
             finding = _with_silent_gpus(finding, silent)
-    elif transport and (struck := [rank for rank in candidates if _is_severe(rank)]):
-        return _fault(struck, finding.cause, (finding.headline, *finding.notes))
+    elif transport and (affected := [rank for rank in candidates if _is_severe(rank)]):
+        return _fault_finding(affected, finding.cause, (finding.headline, *finding.notes))
     notes = _gpu_notes(view, blamed or candidates)
     if transport or finding.cause is Cause.COMMUNICATION:
-        links = _coinciding(view, view.hardware, "link", view.gap_s)
+        links = _coinciding_faults(view, view.hardware, "link", view.gap_s)
         notes += [note for note, _ in links]
         if links and transport:
             headline = f"{finding.headline}; {links[0][0]}"
@@ -144,6 +157,7 @@ def _with_impact(ranks: list[RankReport], impact: str) -> list[RankReport]:
 
 
 def _with_silent_gpus(finding: Finding, silent: list[RankReport]) -> Finding:
+    """Return the finding with advice on GPUs that do not answer NVML. If it has no culprit, point to their ranks."""
     first = silent[0]
     finding = replace(finding, advice=f"{_fault_of(first).advice} {finding.advice}", infrastructure=True)
     if finding.culprits:
@@ -156,22 +170,23 @@ def _with_silent_gpus(finding: Finding, silent: list[RankReport]) -> Finding:
 
 
 def _gpu_notes(view: View, ranks: list[RankReport]) -> list[str]:
+    """Return notes on the faults of these ranks' GPUs since about their last beats."""
     uuids = {uuid for rank in ranks if rank.gpu for uuid in rank.gpu.uuids}
     since_s = max((rank.beat_age_s for rank in ranks), default=0)
-    found = _coinciding(view, {rank.node for rank in ranks}, "gpu", since_s, uuids)
+    found = _coinciding_faults(view, {rank.node for rank in ranks}, "gpu", since_s, uuids)
     return [note for note, _ in found]
 
 
-def _coinciding(
+def _coinciding_faults(
     view: View, nodes: Iterable[str], part: str, since_s: float, uuids: Iterable[str] = ()
 ) -> list[tuple[str, Fault]]:
-    """Concerns that arose as the job stopped or later, and grave ones that are older and still hold."""
+    """Return the faults from about `since_s` ago or later, and older severe ones that are open, each with its note."""
     ours = {"", *uuids}
     found = [
-        (f"on {node}, {each.text}, {fmt.duration(each.age_s)} ago", each)
+        (f"on {node}, {fault.text}, {fmt.duration(fault.age_s)} ago", fault)
         for node in sorted(nodes)
-        for each in (view.hardware[node].faults if node in view.hardware else ())
-        if each.part == part and each.gpu in ours and each.severity is not Severity.NOTE
-        if each.age_s <= since_s + _COINCIDES_S or (each.open and each.severity is not Severity.WARNING)
+        for fault in (view.hardware[node].faults if node in view.hardware else ())
+        if fault.part == part and fault.gpu in ours and fault.severity is not Severity.NOTE
+        if fault.age_s <= since_s + _COINCIDES_S or (fault.open and fault.severity is not Severity.WARNING)
     ]
     return found[:_MAX_NOTES]

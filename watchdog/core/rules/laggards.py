@@ -1,4 +1,4 @@
-"""The job moves on, but not all of it."""
+"""The rules for a job that makes progress while some of its ranks fall behind."""
 
 from itertools import pairwise
 
@@ -12,26 +12,33 @@ from watchdog.core.wait_graph import Graph
 
 
 def stepping(view: View) -> list[RankReport]:
+    """Return the ranks that have beaten and are expected to keep beating."""
     return [rank for rank in view.live if rank.beats and not (rank.finished or rank.may_idle)]
 
 
 def step_of(rank: RankReport) -> int:
+    """Return the rank's step number, or its count of beats if the script gives no step."""
     return rank.beats if rank.step is None else rank.step
 
 
 def judge_laggard(view: View, graph: Graph) -> Decision | None:
-    """A rank that used to beat is idle, or has outstayed its phase, while the others run on."""
+    """Detect a rank that used to beat, but makes no progress while the others keep beating.
+
+    The rank must not be waiting for another rank. Outside a phase, work restarts its timer, and it is a `desync` after
+    `uneven`, or after `external` if it waits for a reply. In a phase, it is a `hang` after the phase's timeout.
+    """
     behind = [rank for rank in stepping(view) if rank.behind_s > 0 and rank.rank not in graph.waiting]
     if not behind:
         return None
     budgets = {rank.rank: phase_budget(rank, view.limits.busy, rank.behind_s) or _budget(view, rank) for rank in behind}
     worst = min(behind, key=lambda rank: budgets[rank.rank].left_s)
     budget = budgets[worst.rank]
+    # Also blame the ranks that fell behind at about the same time.
     culprits = [rank for rank in behind if budgets[rank.rank].left_s <= budget.left_s + budget.limit_s / 4]
-    front = min(view.ranks.values(), key=lambda rank: rank.beat_age_s)
+    latest = min(view.ranks.values(), key=lambda rank: rank.beat_age_s)
     headline = (
         f"{fmt.who(worst)} stopped beating {fmt.at_step(worst)}, while the rest ran on;"
-        f" rank {front.rank} is {fmt.at_step(front)}"
+        f" rank {latest.rank} is {fmt.at_step(latest)}"
     )
     finding = Finding(
         Kind.DESYNC if worst.phase is None else Kind.HANG,
@@ -44,6 +51,7 @@ def judge_laggard(view: View, graph: Graph) -> Decision | None:
 
 
 def _budget(view: View, rank: RankReport) -> Budget:
+    """Return the budget of a laggard in no phase: `uneven`, or a longer `external` if it waits for a reply."""
     limits = view.limits
     if rank.has_waited_outside and rank.outside_age_s < limits.uneven < limits.external_s:
         return Budget("external", limits.external_s, rank.behind_s)
@@ -51,12 +59,12 @@ def _budget(view: View, rank: RankReport) -> Budget:
 
 
 def _comparable(view: View) -> list[RankReport]:
-    """Inferred steps may rightly differ, as when a gradient scaler skips some."""
+    """Return the ranks whose steps should match. Inferred steps may differ, as when a gradient scaler skips some."""
     return [rank for rank in stepping(view) if not rank.automatic]
 
 
-def skew(view: View) -> tuple[RankReport, RankReport] | None:
-    """The ranks with the lowest and the highest step."""
+def step_extremes(view: View) -> tuple[RankReport, RankReport] | None:
+    """Return the ranks with the lowest and the highest step, or None if there are not two to compare."""
     ranks = _comparable(view)
     return (min(ranks, key=step_of), max(ranks, key=step_of)) if len(ranks) > 1 else None
 
@@ -66,14 +74,15 @@ def describe_skew(low: RankReport, high: RankReport) -> str:
 
 
 def outliers(view: View, tolerance: float) -> list[RankReport]:
-    """The smaller camp, when steps are split at their widest gap."""
+    """Split the ranks at the widest gap in their steps, and return the smaller side if the gap is wide enough."""
     ranks = sorted(_comparable(view), key=step_of)
     gap, split = max((step_of(b) - step_of(a), step_of(b)) for a, b in pairwise(ranks))
     return minority(ranks, lambda rank: step_of(rank) >= split) if gap > tolerance / 2 else []
 
 
 def judge_skew(view: View, graph: Graph) -> Decision | None:
-    ends, allowed = skew(view), view.limits.max_step_skew
+    """Detect step numbers that are further apart than `max_step_skew`. That is a `desync` if it lasts for `uneven`."""
+    ends, allowed = step_extremes(view), view.limits.max_step_skew
     if ends is None or step_of(ends[1]) - step_of(ends[0]) <= allowed:
         return None
     culprits = outliers(view, allowed)

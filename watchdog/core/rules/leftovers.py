@@ -1,4 +1,4 @@
-"""Processes that were carried over from an earlier attempt, and never trained in this one."""
+"""The rules for leftovers: processes from an earlier attempt that have not trained in this one. Only they are ended."""
 
 from watchdog.core import fmt
 from watchdog.core.samples import RankReport
@@ -9,8 +9,12 @@ from watchdog.core.view import View
 _ADVICE = "A launcher should end all of an attempt's ranks before it starts the next."
 
 
-def in_place_of(finding: Finding, view: View) -> Finding | None:
-    """A wait has run out between leftovers and newcomers that have yet to train. Only the leftovers go."""
+def instead_of(finding: Finding, view: View) -> Finding | None:
+    """Return a finding against only the leftovers, to use instead of one from a timeout or a communication error.
+
+    It applies if leftovers are alive and no new process has beaten yet. The new processes are not ended, because they
+    may only be waiting for the leftovers to be replaced too.
+    """
     newcomers = [rank for rank in view.ranks.values() if not rank.carried]
     leftovers = [rank for rank in view.live if rank.carried]
     if finding.cause < Cause.TIMEOUT or not leftovers or any(rank.beats for rank in newcomers):
@@ -22,13 +26,13 @@ def in_place_of(finding: Finding, view: View) -> Finding | None:
     return Finding(Kind.LEFT_EARLY, headline, blame(*newcomers), advice=_advice(leftovers))
 
 
-def displaced(here: tuple[RankReport, ...], view: View) -> Finding | None:
-    """A leftover on this node idles, while a process on another node has its slot.
+def replaced_here(here: tuple[RankReport, ...], view: View) -> Finding | None:
+    """Return a `hang` if a leftover on this node has made no progress for `stall`, and a new process has its rank.
 
-    If neither has ever beaten, either could be the job's real rank.
+    One of the two processes must have beaten. Until then, either could be the job's real rank.
     """
-    ousted = [rank for rank in here if rank.carried and rank.alive and not view.ranks.get(rank.rank, rank).carried]
-    certain = [rank for rank in ousted if rank.beats or view.ranks[rank.rank].beats]
+    replaced = [rank for rank in here if rank.carried and rank.alive and not view.ranks.get(rank.rank, rank).carried]
+    certain = [rank for rank in replaced if rank.beats or view.ranks[rank.rank].beats]
     idle = [rank for rank in certain if rank.quiet_s >= view.limits.stall]
     if not idle or view.paused_s > 0:
         return None
@@ -37,7 +41,10 @@ def displaced(here: tuple[RankReport, ...], view: View) -> Finding | None:
 
 
 def _advice(leftovers: list[RankReport]) -> str:
-    """Before the first beat, a rank that is started twice looks the same as one that is replaced."""
+    """Return the advice for leftovers.
+
+    Before the first beat, a rank that was started twice looks like a replaced one.
+    """
     if any(rank.beats for rank in leftovers):
         return _ADVICE
     return f"{_ADVICE} If there was no restart, a rank was started twice. {rank_conflicts.FIX}"

@@ -1,4 +1,4 @@
-"""Decisions that a node takes from its own ranks alone, at once and without a roll call."""
+"""Decisions that a node makes from its own ranks alone, at once and without a roll call."""
 
 from collections.abc import Collection, Iterable
 
@@ -11,32 +11,35 @@ from watchdog.core.verdicts import Cause, Finding, Kind, Trait
 
 
 def failure_verdict(failed: list[RankReport], is_paused: bool) -> Finding | None:
-    """Return the verdict for these failed ranks, unless it takes a roll call. Only `abort()` ends a paused job."""
+    """Return the verdict for these failed ranks, or None if it needs a roll call. Only `abort()` ends a paused job."""
     if is_paused and not any(rank.abort for rank in failed):
         return None
     return first_cause([rank for rank in failed if is_victim(rank) or not needs_the_others(rank)])
 
 
 def better_cause(verdict: Finding, ranks: list[RankReport]) -> Finding | None:
-    """Return a failure of these ranks to replace a verdict that was only inferred from its victims or a timeout."""
+    """Return a failure among these ranks that should replace a verdict based on its victims or on a timeout."""
     return first_cause(ranks) if verdict.cause >= Cause.INFERRED else None
 
 
 def may_blame_a_gpu(verdict: Finding | None, is_settled: bool, is_paused: bool) -> bool:
-    """Return whether a GPU fault may end the attempt, or replace its verdict: a rank's error often precedes the Xid."""
+    """Return whether a GPU fault may end the attempt, or replace its verdict.
+
+    A rank's error often arrives before the driver's report of the fault that caused it.
+    """
     if verdict is None:
         return not is_paused
     return not is_settled and verdict.cause > Cause.HARDWARE
 
 
 def gpu_verdict(ranks: Iterable[RankReport], verdict: Finding | None) -> Finding | None:
-    """Return the verdict for a GPU fault of these ranks. If the one that it replaces forbids a restart, so does it."""
+    """Return the verdict for a GPU fault on these ranks. It forbids a restart if the verdict that it replaces did."""
     if (fault := gpu_fault(ranks)) is None:
         return None
     return replace(fault, restart=fault.restart and (verdict is None or verdict.restart))
 
 
 def has_recovered(verdict: Finding, beating: Collection[int]) -> bool:
-    """Return whether an observed job trains again, given this node's ranks that have beaten since its verdict."""
+    """Return whether a job in observe mode trains again. `beating` are the ranks here that beat after its verdict."""
     blamed = {culprit.rank for culprit in verdict.culprits if verdict.kind is not Kind.NODE_LOST}
     return verdict.kind.has(Trait.MAY_RECOVER) and any(not blamed or rank in blamed for rank in beating)

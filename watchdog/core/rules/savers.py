@@ -1,4 +1,7 @@
-"""How long ranks may go on after one has exited. After a scheduler's SIGTERM they save, and exit one by one."""
+"""Decides how long the other ranks may keep running after one has exited.
+
+After a scheduler's SIGTERM, ranks often save a checkpoint and exit one by one. A *saver* is a rank that may be saving.
+"""
 
 from watchdog.core.rules.suspects import busy_or_longer_phase
 from watchdog.core.samples import Call, RankReport
@@ -8,23 +11,25 @@ from watchdog.core.wait_graph import Graph
 
 
 def after_a_failure(view: View, graph: Graph) -> list[RankReport]:
-    """Return the ranks that may be saving after a bad exit or a broken connection, which a preemption brings.
+    """Return the ranks that may be saving after a bad exit or a broken connection. A preemption causes both.
 
-    A rank in a phase counts even while it waits, since a distributed checkpoint has collectives of its own.
+    A rank in a phase counts even while it waits, because a distributed checkpoint has collectives of its own.
     """
     return [rank for rank in view.live if rank.phase is not None or _may_be_saving(view, graph, rank)]
 
 
 def after_a_clean_exit(view: View, graph: Graph, waited_s: float) -> list[RankReport]:
-    """Return the ranks that may be saving while others have waited this long for one that exited with 0.
+    """Return the ranks that may be saving while others have waited `waited_s` for a rank that exited with 0.
 
-    Such an exit more often comes from uneven batches. So a rank that has beaten since, or stands in a call that waits,
-    does not count.
+    Such an exit more often comes from uneven batches than from a preemption. So a rank does not count if it has beaten
+    since then, or is in a call that waits.
     """
     return [
         rank
         for rank in view.live
-        if _may_be_saving(view, graph, rank) and rank.beat_age_s >= waited_s and not _stands_waiting(view, graph, rank)
+        if _may_be_saving(view, graph, rank)
+        and rank.beat_age_s >= waited_s
+        and not _is_in_a_waiting_call(view, graph, rank)
     ]
 
 
@@ -34,7 +39,11 @@ def is_too_soon_to_tell(view: View, rank: RankReport) -> bool:
 
 
 def budget(view: View, savers: list[RankReport], waited_s: float) -> Budget:
-    """Return the budget `waited_s` after the exit: `deadlock`, or while ranks save, `busy` or a longer phase's."""
+    """Return the budget at `waited_s` after the exit.
+
+    With savers it is `busy`, or a phase's timeout if that is longer. With none it is `deadlock`. If training has begun
+    but no rank has beaten lately, any progress restarts `deadlock`, up to a total of `busy`.
+    """
     limits = view.limits
     if savers:
         return busy_or_longer_phase(savers, limits.busy, waited_s)
@@ -42,11 +51,11 @@ def budget(view: View, savers: list[RankReport], waited_s: float) -> Budget:
         return Budget("deadlock", limits.deadlock, waited_s)
     busy = Budget("busy", limits.busy, waited_s)
     # A saver does not look like one for a moment after it leaves a phase or begins to shut down.
-    return min(Budget("deadlock", limits.deadlock, view.gap_s), busy, key=lambda each: each.left_s)
+    return min(Budget("deadlock", limits.deadlock, view.gap_s), busy, key=lambda budget: budget.left_s)
 
 
 def _may_be_saving(view: View, graph: Graph, rank: RankReport) -> bool:
-    """Return whether it is in a phase, or works without beating."""
+    """Return whether the rank is in a phase or works without beating, and is not known to wait for another rank."""
     active_age_s = min(rank.activity_age_s, rank.outside_age_s)
     if rank.rank in graph.waiting:
         if rank.rank not in graph.probable or rank.call != Call.OTHER:
@@ -57,8 +66,8 @@ def _may_be_saving(view: View, graph: Graph, rank: RankReport) -> bool:
     return rank.phase is not None or is_active
 
 
-def _stands_waiting(view: View, graph: Graph, rank: RankReport) -> bool:
-    """Return whether it stands in a call that waits, even if the graph cannot say for whom."""
+def _is_in_a_waiting_call(view: View, graph: Graph, rank: RankReport) -> bool:
+    """Return whether the rank is blocked in a call that waits, even if the graph cannot say for whom."""
     if not rank.responsive:  # Some calls wait for the GPU with the GIL held.
         return bool(rank.counters and rank.counters.pending) and any(wait.group.on_gpu for wait in graph.waits)
     return rank.call in Call.WAITING and (rank.still_s or 0) >= view.limits.deadlock / 2

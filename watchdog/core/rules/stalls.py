@@ -1,4 +1,4 @@
-"""Nobody makes progress: how long to wait, and whom to blame then."""
+"""The rule for a job in which no rank makes progress: how long to wait, and which rank to blame then."""
 
 from msgspec.structs import replace
 
@@ -24,14 +24,19 @@ _TIMING = "TORCH_NCCL_ENABLE_TIMING=1 (from torch 2.15, with TORCH_DIST_USE_NCCL
 
 
 def judge_stall(view: View, graph: Graph) -> Decision:
+    """Time a job in which no rank makes progress. This rule always returns a decision.
+
+    It needs no evidence but the lack of progress. The timeout depends on what the awaited ranks are doing: see
+    `_budgets`. The verdict is usually `hang`, or `startup` before the first beat, or `teardown` after training.
+    """
     if _may_be_a_server(view, graph):
         return Decision(
             JobStatus.HELD, "timers are held: no training step has been seen, and no rank waits for another"
         )
     roots = [rank for rank in view.live if rank.rank in graph.roots]
-    unseen = graph.roots & view.unwatched
-    budget = max(_excuses(view, graph, roots), key=lambda each: each.left_s)
-    finding = _finding(view, graph, roots, unseen, budget)
+    unwatched = graph.roots & view.unwatched
+    budget = max(_budgets(view, graph, roots), key=lambda budget: budget.left_s)
+    finding = _finding(view, graph, roots, unwatched, budget)
     if not view.advanced:
         return Decision(
             JobStatus.STARTING, f"starting, with {len(view.ranks)} of {view.world_size} ranks", finding, budget
@@ -48,18 +53,26 @@ def judge_stall(view: View, graph: Graph) -> Decision:
 
 
 def _may_be_a_server(view: View, graph: Graph) -> bool:
-    """An unchanged script that has only issued collectives may be idle, or busy out of sight, for good."""
+    """Return whether no rank waits, and every rank has issued collectives but taken no training step.
+
+    Such a script may be a server, which can be idle, or do work that meshdog cannot see, for any length of time.
+    """
     ranks = view.ranks.values()
     running = all(rank.exit is None and not rank.finished and not rank.stopped for rank in ranks)
     has_started = view.advanced and not view.unwatched
     return has_started and running and not graph.waiting and all(rank.beats_are_collectives for rank in ranks)
 
 
-def _excuses(view: View, graph: Graph, roots: list[RankReport]) -> list[Budget]:
-    """The job lives for as long as any of these lasts."""
+def _budgets(view: View, graph: Graph, roots: list[RankReport]) -> list[Budget]:
+    """Return every budget that applies. The job is ended only when all of them have run out.
+
+    A rank whose work counts gets `stall` from when it last worked, but no more than `busy` from the job's last
+    progress. `startup` replaces `stall` before the first beat, and `teardown` replaces it after training. A rank in a
+    phase gets the phase's timeout, and a rank that waits for a reply gets `external`.
+    """
     limits, gap_s = view.limits, view.gap_s
     if not view.advanced:
-        # A script that was never changed, and has shown no step, may not be a trainer at all.
+        # A script that does not call meshdog, and has taken no step, may not be a trainer at all. Let it work for ever.
         unchanged = any(rank.automatic for rank in view.live)
         idle, busy_s = "startup", float("inf") if unchanged else max(limits.busy, limits.startup)
     else:
@@ -67,51 +80,60 @@ def _excuses(view: View, graph: Graph, roots: list[RankReport]) -> list[Budget]:
     busy = Budget("busy", busy_s, gap_s)
 
     def unless_idle(active_age_s: float) -> Budget:
+        """Return the idle budget, counted from the last activity or progress, or `busy` if that runs out first."""
         return min(Budget(idle, getattr(limits, idle), min(gap_s, active_age_s)), busy, key=lambda b: b.left_s)
 
-    excuses = [budget for rank in view.live if (budget := phase_budget(rank, limits.busy, gap_s))]
+    budgets = [budget for rank in view.live if (budget := phase_budget(rank, limits.busy, gap_s))]
     working = [rank for rank in view.live if graph.counts_work_of(rank.rank) and rank.phase is None]
-    excuses += [unless_idle(_work_age_s(rank)) for rank in working]
+    budgets += [unless_idle(_work_age_s(rank)) for rank in working]
     outside = [rank for rank in working if rank.has_waited_outside]
-    excuses += [_while_waiting_outside(view, graph, rank, unless_idle(gap_s), busy) for rank in outside]
-    excuses += [busy] * any(rank.is_parent for rank in working)
-    excuses += [Budget("busy", limits.busy, min(r.idle_s, r.pool_idle_s)) for r in working if r.pool_idle_s]
-    # One that has finished an earlier run is still tearing down, whatever has started since.
+    budgets += [_outside_budget(view, graph, rank, unless_idle(gap_s), busy) for rank in outside]
+    budgets += [busy for rank in working if rank.is_parent]
+    budgets += [Budget("busy", limits.busy, min(r.idle_s, r.pool_idle_s)) for r in working if r.pool_idle_s]
+    # A rank that has finished an earlier run is still tearing down, even if a new attempt has started.
     leaving = (rank for rank in view.live if rank.carried and rank.finished)
-    excuses += [Budget("teardown", limits.teardown, rank.idle_s) for rank in leaving if rank.quiet_s < busy_s]
-    # Nobody can tell whether an unwatched rank works. Before the first beat, it has just not come.
-    excuses += absences.standing_excuses(view, graph, unless_idle(gap_s), busy if view.advanced else unless_idle(gap_s))
+    budgets += [Budget("teardown", limits.teardown, rank.idle_s) for rank in leaving if rank.quiet_s < busy_s]
+    # An unwatched rank may be working, so it gets `busy`. Before the first beat, assume that it has not started.
+    budgets += absences.budgets_for_unwatched(
+        view, graph, unless_idle(gap_s), busy if view.advanced else unless_idle(gap_s)
+    )
     if (graph.stuck_gpus or not roots) and not graph.roots & view.unwatched:
-        # Waiters may spin, so only data on the move shows that a collective or a kernel is under way.
-        excuses.append(unless_idle(min(rank.traffic_age_s for rank in view.live)))
-        if view.advanced and not graph.stuck_gpus and _is_out_of_sight(view, graph):
-            excuses.append(busy)
+        # Waiters may spin, so only moving data shows that a collective or a kernel is under way.
+        budgets.append(unless_idle(min(rank.traffic_age_s for rank in view.live)))
+        if view.advanced and not graph.stuck_gpus and _has_invisible_work(view, graph):
+            budgets.append(busy)
     if stills := [rank.still_s for rank in view.among(graph.waiting) if rank.still_s is not None and rank.responsive]:
-        # The wait is only as old as the last Python that a waiter ran.
-        latest = max(excuses, key=lambda each: each.left_s)
-        excuses += [unless_idle(min(stills))] if latest.name == idle else []
-    return excuses
+        # A wait began no earlier than the last Python that a waiter ran, so count the idle budget from then.
+        latest = max(budgets, key=lambda budget: budget.left_s)
+        budgets += [unless_idle(min(stills))] if latest.name == idle else []
+    return budgets
 
 
-def _while_waiting_outside(view: View, graph: Graph, rank: RankReport, idle: Budget, busy: Budget) -> Budget:
-    """Return the budget of a rank that waits for a reply or for I/O. Once that wait is over, `idle` starts anew."""
+def _outside_budget(view: View, graph: Graph, rank: RankReport, idle: Budget, busy: Budget) -> Budget:
+    """Return the budget of a rank that waits for a reply or for I/O.
+
+    It is `external`, or the process group's own timeout if that is longer. Once the wait is over, `idle` starts again.
+    """
     waiting = [wait.group for wait in graph.waits if rank.rank in wait.awaited] or groups_of(rank)
     limit_s = max(view.limits.external_s, *(group.timeout_s for group in waiting), 0)
-    # Work renews the wait, but not beyond `busy`.
+    # Work restarts the budget, but the total stays within `busy`, or within the budget's own limit if that is longer.
     cap = busy if busy.limit_s > limit_s else Budget("external", limit_s, view.gap_s)
     budgets = [Budget("external", limit_s, min(view.gap_s, rank.work_age_s)), cap]
     if rank.outside_age_s > idle.limit_s / 2:
         budgets.append(Budget(idle.name, idle.limit_s, min(view.gap_s, rank.outside_age_s)))
-    return min(budgets, key=lambda each: each.left_s)
+    return min(budgets, key=lambda budget: budget.left_s)
 
 
 def _work_age_s(rank: RankReport) -> float:
-    """A rank that waits for its own GPU is not idle, however little CPU time it uses meanwhile."""
+    """Return the time since the rank last worked. Waiting for its own GPU is work, even if it uses no CPU time."""
     return 0 if rank.call == Call.SYNCHRONIZE else rank.work_age_s
 
 
-def _is_out_of_sight(view: View, graph: Graph) -> bool:
-    """Return whether all wait on slow work that leaves no trace: NCCL connecting, or each GPU's own kernels."""
+def _has_invisible_work(view: View, graph: Graph) -> bool:
+    """Return whether the ranks may be waiting on slow work that cannot be measured.
+
+    That is so while a group is being created or connects, and while each GPU still runs its own kernels.
+    """
     waiters = view.among(graph.waiting)
     groups = [group for rank in waiters for group in groups_of(rank)]
     connecting = any(group.issued == 1 and not group.finished for group in groups)
@@ -119,13 +141,14 @@ def _is_out_of_sight(view: View, graph: Graph) -> bool:
     return connecting or creating or all(map(runs_no_collective, waiters))
 
 
-def _finding(view: View, graph: Graph, roots: list[RankReport], unseen: frozenset[int], budget: Budget) -> Finding:
+def _finding(view: View, graph: Graph, roots: list[RankReport], unwatched: frozenset[int], budget: Budget) -> Finding:
+    """Return the finding for when `budget` runs out: its kind, the ranks to blame, the evidence and the advice."""
     waits = tuple(filter(None, [graph.describe(view)]))
     advice = how_to_allow(budget)
     if not view.advanced and view.unwatched:
         return _missing_ranks(view, advice)
     finishing = view.advanced and all(rank.finished for rank in view.live)
-    gone = [rank for rank in deaths.departed(view) if rank.rank in graph.roots]
+    gone = [rank for rank in deaths.exited(view) if rank.rank in graph.roots]
     explained = any(rank.stopped for rank in roots) or (roots and graph.waiting and not graph.blind)
     if 0 < len(gone) <= len(view.live) and not (finishing or explained) and budget.name in ("stall", "startup"):
         return deaths.left_early(gone, waits, advice, Cause.TIMEOUT)
@@ -135,24 +158,25 @@ def _finding(view: View, graph: Graph, roots: list[RankReport], unseen: frozense
     candidates = roots if finishing else [rank for rank in roots if not rank.finished] or roots
     candidates = [rank for rank in candidates if not rank.may_idle or rank.rank in graph.missing] or candidates
     if candidates and all(_may_spin(view, rank) for rank in candidates):
-        # They may wait in something that nothing shows, and then for a rank that no visible wait points at.
+        # These ranks may be in an unrecorded wait. The culprit would then be an idle rank that no visible wait points
+        # to.
         placed = graph.waiting | graph.roots
         others = (rank for rank in view.live if rank.rank not in placed and not rank.finished)
         candidates = candidates + [rank for rank in others if rank.work_age_s >= view.limits.stall]
-    culprits, sure = _single_out(view, graph, candidates, budget)
-    if unseen and not any(rank.stopped for rank in culprits):
+    culprits, sure = _pick_culprit(view, graph, candidates, budget)
+    if unwatched and not any(rank.stopped for rank in culprits):
         culprits = []
     kind = Kind.TEARDOWN if finishing else Kind.HANG if view.advanced else Kind.STARTUP
-    suspects = () if culprits else tuple(sorted({rank.rank for rank in candidates} | unseen))
+    suspects = () if culprits else tuple(sorted({rank.rank for rank in candidates} | unwatched))
     notes = [*waits]
     for rank in (culprits or candidates)[:2]:
         if rank.rank in graph.stuck_gpus:
             notes.append(f"the GPU of rank {rank.rank} {graph.stuck_gpus[rank.rank]}")
         else:
             notes += describe_rank(rank, working=_work_age_s(rank) < min(view.limits.stall, rank.quiet_s / 2))
-    if unseen:
-        silent = ", ".join(sorted(each.node for each in view.absences)[:3])
-        notes.append(f"no daemon watches {fmt.ranks(unseen)}" + f"; silent: {silent}" * bool(silent))
+    if unwatched:
+        silent = ", ".join(sorted(absence.node for absence in view.absences)[:3])
+        notes.append(f"no daemon watches {fmt.ranks(unwatched)}" + (f"; silent: {silent}" if silent else ""))
     if not sure:
         reason = "not every wait is visible" if graph.waiting else "no collective is visible"
         notes.append(f"{reason}, so this blame is less sure: it rests on stacks and beats")
@@ -169,12 +193,15 @@ def _finding(view: View, graph: Graph, roots: list[RankReport], unseen: frozense
         advice=advice,
         restart=not finishing,
         sure=sure,
-        infrastructure=kind is Kind.HANG and not (culprits or suspects) and _is_the_transports(graph),
+        infrastructure=kind is Kind.HANG and not (culprits or suspects) and _is_transport_stuck(graph),
     )
 
 
 def _unproved_desync(view: View, graph: Graph) -> Finding | None:
-    """Trouble on a link is better evidence than a difference that may be meant."""
+    """Return a `desync` if the ranks called one collective from different places, unless a link has a fault.
+
+    The fault is better evidence, because the different places may be intended.
+    """
     faults = (fault for node in view.hardware.values() for fault in node.faults)
     if any(fault.part == "link" and fault.warns for fault in faults):
         return None
@@ -184,47 +211,53 @@ def _unproved_desync(view: View, graph: Graph) -> Finding | None:
 def _shared_wait(graph: Graph) -> Wait | None:
     """Return the collective that all its members have issued, if it is the only one that can hold the job up."""
     full = [wait for wait in graph.waits if wait.issued and not wait.awaited]
-    running = [wait for wait in full if all(each.started for each in wait.issued.values())]
+    running = [wait for wait in full if all(call.started for call in wait.issued.values())]
     if running:
         return running[0]
     return full[0] if full and len(graph.waits) == 1 and not graph.blind else None
 
 
 def _is_rooted(wait: Wait) -> bool:
-    """Ranks that disagree on a collective's root, which is not recorded, wait just as on a broken network."""
-    return any(each.operation in ROOTED for each in wait.issued.values())
+    """Return whether the collective has a root rank.
+
+    The root is not recorded, so ranks that disagree on it look the same as ranks on a broken network.
+    """
+    return any(call.operation in ROOTED for call in wait.issued.values())
 
 
-def _is_the_transports(graph: Graph) -> bool:
-    """On a GPU, a collective that all have issued may still be queued behind one rank's kernel."""
+def _is_transport_stuck(graph: Graph) -> bool:
+    """Return whether every member is inside one collective with no root, so that the network is the likely cause.
+
+    On GPUs, each must have started it. A collective that is only issued may still be queued behind a kernel.
+    """
     wait = _shared_wait(graph)
     if wait is None or _is_rooted(wait):
         return False
-    return not wait.group.on_gpu or all(each.started for each in wait.issued.values())
+    return not wait.group.on_gpu or all(call.started for call in wait.issued.values())
 
 
 def _advice_with_no_suspect(view: View, graph: Graph) -> str:
-    if _is_the_transports(graph):
+    if _is_transport_stuck(graph):
         return "Check the network and the GPUs."
     wait = _shared_wait(graph)
     if wait is not None and _is_rooted(wait):
         return "Check that every rank passes the same src or dst."
     if all(map(runs_no_collective, view.among(graph.waiting))):
         return "No GPU has reached its collective: look for a kernel that never ends."
-    if graph.blind or any(each.awaited for each in graph.waits):
+    if graph.blind or any(other.awaited for other in graph.waits):
         return "Check that each send has its receive, and that ranks use their groups in the same order."
     return f"A kernel may never end, or a transfer may be stuck. To learn which, run with {_TIMING}."
 
 
 def _may_spin(view: View, rank: RankReport) -> bool:
-    """Return whether it has long been busy in one native call, which on NCCL may be a wait."""
+    """Return whether the rank has been busy in one native call for longer than `stall`. On NCCL, that may be a wait."""
     return uses_nccl(rank) and (rank.still_s or 0) > view.limits.stall > _work_age_s(rank)
 
 
-def _single_out(
+def _pick_culprit(
     view: View, graph: Graph, candidates: list[RankReport], budget: Budget
 ) -> tuple[list[RankReport], bool]:
-    """At most one culprit, and whether the blame is sure."""
+    """Return a list of at most one culprit among the candidates, and whether that result is sure."""
     if len(candidates) <= 1:
         return candidates, True
     if found := only_one(candidates, lambda rank: rank.stopped):
@@ -240,6 +273,7 @@ def _single_out(
         return found, False
     if graph.waiting:
         return [], True
+    # No wait is visible, so guess: pick the one rank that differs from the others.
     furthest = max(rank.beats for rank in candidates)
     found = (
         only_one(candidates, lambda rank: not rank.responsive)
@@ -272,11 +306,12 @@ def _headline(
 
 
 def _missing_ranks(view: View, advice: str) -> Finding:
-    heard = ", ".join(sorted(view.heard)[:8])
+    """Return the `startup` finding that blames the ranks that no daemon has reported."""
+    answered = ", ".join(sorted(view.heard)[:8])
     return Finding(
         Kind.STARTUP,
         f"{fmt.ranks(view.unwatched)} of {view.world_size} never started",
         tuple(Culprit(number, None) for number in sorted(view.unwatched)),
-        notes=(f"no daemon that knows of them was heard; the daemons heard are those of {heard}",),
+        notes=(f"no daemon that knows of them was heard; the daemons heard are those of {answered}",),
         advice=f"Check that their launcher ran, and that their daemon has the key and can be reached. {advice}",
     )

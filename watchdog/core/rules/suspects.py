@@ -1,4 +1,4 @@
-"""Picking a culprit among ranks, and saying what it was doing."""
+"""Helpers that the rules share: to pick a culprit, to describe what it was doing, and to choose a phase's budget."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -10,30 +10,31 @@ from watchdog.core.verdicts import Budget
 from watchdog.core.wait_graph import Graph, uses_nccl
 
 
-def minority(ranks: list[RankReport], trait: Callable[[RankReport], Hashable]) -> list[RankReport]:
-    """Those that differ from the largest alike set. Nobody, if two sets tie for largest."""
-    alike: dict[Hashable, list[RankReport]] = defaultdict(list)
+def minority(ranks: list[RankReport], key: Callable[[RankReport], Hashable]) -> list[RankReport]:
+    """Group the ranks by `key`, and return those outside the largest group. Return none if two groups tie for it."""
+    by_key: dict[Hashable, list[RankReport]] = defaultdict(list)
     for rank in ranks:
-        alike[trait(rank)].append(rank)
-    sets = sorted(alike.values(), key=len, reverse=True)
+        by_key[key(rank)].append(rank)
+    sets = sorted(by_key.values(), key=len, reverse=True)
     if len(sets) < 2 or len(sets[0]) == len(sets[1]):
         return []
-    return [rank for each in sets[1:] for rank in each]
+    return [rank for smaller in sets[1:] for rank in smaller]
 
 
 def only_one(ranks: list[RankReport], test: Callable[[RankReport], object]) -> list[RankReport]:
+    """Return a list of the one rank that passes `test`. The list is empty if none does, or if several do."""
     found = [rank for rank in ranks if test(rank)]
     return found if len(found) == 1 else []
 
 
 def only_one_elsewhere(ranks: list[RankReport]) -> list[RankReport]:
-    """Return the one rank that is outside a call that all the others are inside, on whichever of its lines.
+    """Return the one rank that is outside a function call that all the other ranks are inside, on any line.
 
     Ranks that wait by polling are seen on different lines of their loop, or in the functions that it calls.
     """
     if len(ranks) < 3:
         return []
-    # The shortest stack of the others ends in that call, and so it is one of the two shortest of all.
+    # Among the other ranks, the shortest stack ends in that call. Only the odd rank's stack can be shorter still.
     for shortest in sorted(filter(None, (rank.stack for rank in ranks)), key=len)[:2]:
         if len(outside := [rank for rank in ranks if not _is_in_same_call(rank.stack, shortest)]) == 1:
             return outside
@@ -50,21 +51,21 @@ def _is_in_same_call(stack: Stack, other: Stack) -> bool:
 
 
 def without_spinners(ranks: list[RankReport], graph: Graph) -> list[RankReport]:
-    """Leave out the ranks that may be spinning in a wait that nothing shows, unless that leaves none."""
+    """Return the ranks except those that may be spinning in an unrecorded wait. If that leaves none, return all."""
     missing = graph.missing
-    has_absentee = any(rank.rank in missing for rank in ranks)
+    one_is_missing = any(rank.rank in missing for rank in ranks)
 
     def may_spin(rank: RankReport) -> bool:
         if rank.responsive:
             return rank.call == Call.SYNCHRONIZE and uses_nccl(rank)
         is_active = rank.activity_age_s < rank.quiet_s / 2 or (rank.counters is not None and rank.counters.pending)
-        return has_absentee and is_active and not rank.stopped
+        return one_is_missing and is_active and not rank.stopped
 
     return [rank for rank in ranks if not may_spin(rank)] or ranks
 
 
 def describe_rank(rank: RankReport, working: bool = False) -> list[str]:
-    """What the rank is doing and where, what it raised, and its workers."""
+    """Return notes on what the rank is doing and where, on any exception in it, and on its child processes."""
     if rank.stopped:
         doing = "is stopped"
     elif not rank.responsive:
@@ -76,11 +77,12 @@ def describe_rank(rank: RankReport, working: bool = False) -> list[str]:
     lines = [f"rank {rank.rank} {doing}" + (f" in {fmt.place(rank.stack)}" if rank.stack else "")]
     lines += unfinished_exception(rank)
     if rank.workers:
-        lines.append(f"its child processes: {_workers(rank)}")
+        lines.append(f"its child processes: {_describe_workers(rank)}")
     return lines
 
 
 def unfinished_exception(rank: RankReport) -> list[str]:
+    """Return a note on an exception that ended the rank's training thread, or that the rank is still handling."""
     if rank.thread_error is not None:
         where = fmt.place(rank.thread_error.stack, frames=1)
         return [
@@ -92,8 +94,8 @@ def unfinished_exception(rank: RankReport) -> list[str]:
     return [f"rank {rank.rank} is still handling {fmt.exception(rank.in_flight)}, raised in {where}"]
 
 
-def _workers(rank: RankReport) -> str:
-    # The odd one first: idle loader workers all wait in the same place.
+def _describe_workers(rank: RankReport) -> str:
+    # List the most unusual worker first, because idle loader workers all wait in the same place.
     places = [fmt.place(worker.stack, frames=2) or worker.wait_channel for worker in rank.workers]
     ordered = sorted(zip(rank.workers, places, strict=True), key=lambda pair: places.count(pair[1]))
     shown = [f"pid {worker.pid} {worker.state} in {place or 'the kernel'}" for worker, place in ordered[:3]]
@@ -101,6 +103,7 @@ def _workers(rank: RankReport) -> str:
 
 
 def how_to_allow(budget: Budget) -> str:
+    """Return advice that names the setting that would have allowed a longer wait."""
     if budget.phase is not None:
         return f"If this wait is expected, raise timeout= of watchdog.phase({budget.phase!r})."
     if budget.name in ("deadlock", "teardown"):
@@ -115,6 +118,7 @@ def busy_or_longer_phase(ranks: list[RankReport], busy_s: float, used_s: float) 
 
 
 def phase_budget(rank: RankReport, busy_s: float, used_s: float) -> Budget | None:
+    """Return the budget of the rank's phase, if it is in one. A phase with no timeout of its own gets `busy_s`."""
     if rank.phase is None:
         return None
     return Budget(f"phase {rank.phase.name}", rank.phase.budget_s or busy_s, used_s)
