@@ -91,13 +91,12 @@ def _judge_held(view: View, graph: Graph) -> Decision | None:
     """Return a decision to hold the timers, if the job may be standing still on purpose or cannot be observed."""
     if (decision := debuggers.judge_debugger(view)) is not None:
         return decision
-    if all(rank.stopped for rank in view.live) and not deaths.bad_exits(view):
+    ranks, bad_exits = view.ranks.values(), deaths.bad_exits(view)
+    if all(rank.stopped for rank in view.live) and not bad_exits:
         return Decision(JobStatus.HELD, "timers are held: every rank is stopped")
-    if view.advanced and view.unwatched and all(rank.mute and not rank.finished for rank in view.ranks.values()):
+    if view.advanced and view.unwatched and all(rank.mute and not rank.finished for rank in ranks):
         return Decision(JobStatus.HELD, "timers are held: no rank that beats is watched")
-    if all(rank.may_idle and not rank.pool_idle_s for rank in view.live) and not (
-        graph.waiting or deaths.bad_exits(view)
-    ):
+    if all(rank.may_idle and not rank.pool_idle_s for rank in view.live) and not (graph.waiting or bad_exits):
         reason = "it has started the ranks of another job" if view.live[0].is_parent else "it waits for its next task"
         return Decision(JobStatus.HELD, f"timers are held: {reason}")
     return None

@@ -14,7 +14,7 @@ _CONNECT = re.compile(
 _PEER = re.compile(r"(?:remote peer|from peer) ([^\s<]{1,255})<")
 _SOCKET_SETTINGS = ("NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY")
 _IB_SETTINGS = ("NCCL_IB_HCA", "NCCL_IB_GID_INDEX", "NCCL_IB_TIMEOUT")
-_SET_INTERFACE = "Set NCCL_SOCKET_IFNAME on every node to an interface that reaches all the others"
+_SET_IFNAME = "Set NCCL_SOCKET_IFNAME on every node to an interface that reaches all the others"
 
 
 class Explanation(NamedTuple):
@@ -73,7 +73,7 @@ _KNOWN_ERRORS = (
     _KnownError(
         "no socket interface found",
         "found no network interface that it may use",
-        f"{_SET_INTERFACE}.",
+        f"{_SET_IFNAME}.",
         settings=_SOCKET_SETTINGS,
         whole_node=True,
     ),
@@ -153,7 +153,7 @@ def explain(rank: RankReport, hardware: Mapping[str, Hardware]) -> Explanation |
         return None
     note = f"NCCL on rank {rank.rank} ({rank.node}) {known.text}"
     if peer := _PEER.search(error.message):
-        note += f"; the other end is {_describe_address(peer[1], rank, hardware)}"
+        note += f"; the other end is {_with_owners(peer[1], rank, hardware)}"
     settings = (f"its settings: {_settings(rank, known.settings)}",) if known.settings else ()
     return Explanation((note, *settings), known.advice, known.blames, known.infrastructure, known.whole_node)
 
@@ -161,18 +161,16 @@ def explain(rank: RankReport, hardware: Mapping[str, Hardware]) -> Explanation |
 def _failed_connect(rank: RankReport, found: re.Match[str], hardware: Mapping[str, Hardware]) -> Explanation:
     """Explain a failed TCP connection, with the rank's network settings and its node's addresses."""
     target = (
-        f"port {found['port']} of {_describe_address(found['host'], rank, hardware)}"
-        if found["host"]
-        else "another rank"
+        f"port {found['port']} of {_with_owners(found['host'], rank, hardware)}" if found["host"] else "another rank"
     )
     notes = [f"NCCL on rank {rank.rank} ({rank.node}) could not connect to {target}: {fmt.printable(found['why'])}"]
     notes.append(f"its settings: {_settings(rank, _SOCKET_SETTINGS)}")
     if own := hardware.get(rank.node, Hardware()).addresses:
         notes.append(f"{rank.node} has " + ", ".join(f"{interface} {address}" for interface, address in own[:8]))
-    return Explanation(tuple(notes), f"{_SET_INTERFACE}, and open all TCP ports between them on it.", "network", True)
+    return Explanation(tuple(notes), f"{_SET_IFNAME}, and open all TCP ports between them on it.", "network", True)
 
 
-def _describe_address(address: str, rank: RankReport, hardware: Mapping[str, Hardware]) -> str:
+def _with_owners(address: str, rank: RankReport, hardware: Mapping[str, Hardware]) -> str:
     """Return the address, with the interfaces and nodes that have it.
 
     The rank's own node comes last, because a bridge often has the same address on every node.

@@ -82,7 +82,7 @@ class Heartbeat(Sample, frozen=True):
     replays: int = 0  # Replays of CUDA graphs that contain no optimizer step.
     unattended: bool = False  # Its debugger has neither a terminal nor a client.
     asking: bool = False  # `debugger` is set only because the script is reading from a terminal.
-    groups_destroyed: bool = False  # It destroyed its default group with no exception in flight, and no beat since.
+    groups_destroyed: bool = False  # Since its last beat, it destroyed its default group with no exception in flight.
     between_tasks: bool = False  # It is a pool's worker with nothing to train.
     may_have_a_task: bool = False  # `between_tasks` is a guess: it was not seen waiting for the pool's next task.
     socket_ticks: int = 0  # Rises while the training thread waits on a socket.
@@ -176,9 +176,9 @@ class Call:
     """The kinds of call that the training thread can be in. They are strings, so that a later hook can add more."""
 
     COMMUNICATION: Final = "communication"  # A `torch.distributed` call.
-    WAIT: Final = "wait"
+    WAIT: Final = "wait"  # The script's own `wait()` on a handle, or a loop that only polls one.
     SYNCHRONIZE: Final = "synchronize"  # A call that waits for the GPU, such as `.item()`.
-    BACKWARD: Final = "backward"
+    BACKWARD: Final = "backward"  # It sleeps while autograd's threads run the backward pass.
     OTHER: Final = ""
     WAITING: Final = (COMMUNICATION, WAIT, SYNCHRONIZE)
 
@@ -232,7 +232,7 @@ class RankReport(Sample, frozen=True):
 
     rank: int
     node: str = ""  # The name of the node that it runs on.
-    pid: int = 0
+    pid: int = 0  # Its process id.
     step: int | None = None  # The step number of its last beat, if it gave one.
     beats: int = 0  # How many times it has beaten.
     quiet_s: float = 0  # Since it last made progress. A crash or an exit also resets this.
@@ -261,7 +261,7 @@ class RankReport(Sample, frozen=True):
     error: Error | None = None  # The uncaught exception that it crashed with.
     abort: Abort | None = None  # Set if it has called `abort()`.
     exit: Exit | None = None  # Set once it has exited, or its hook has recorded the status that it is exiting with.
-    alive: bool = True  # Its process still exists.
+    alive: bool = True  # Its process has not exited.
     # The process comes from an earlier attempt or another launch, and has not trained in this one.
     carried: bool = field(name="carried", default=False)
     automatic: bool = False  # Its beats are inferred, from optimizer steps or collectives.
@@ -273,7 +273,7 @@ class RankReport(Sample, frozen=True):
     beats_are_collectives: bool = False  # No training step has been seen, so it may be a server.
     outside_age_s: float = math.inf  # Since it last waited for a reply from outside the job, or for I/O in the kernel.
     unattended: bool = False  # Its debugger has neither a terminal nor a client.
-    groups_destroyed: bool = False  # It destroyed its default group with no exception in flight, and no beat since.
+    groups_destroyed: bool = False  # Since its last beat, it destroyed its default group with no exception in flight.
     between_tasks: bool = False  # It is a pool's worker with nothing to train.
     pool_idle_s: float = 0  # How long the rest of its pool has been idle. 0 unless `between_tasks` is only a guess.
     is_parent: bool = False  # It has started a process that is a live rank of another job.

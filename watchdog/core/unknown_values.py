@@ -30,7 +30,7 @@ def decode(codec: ModuleType, data: bytes, kind: type[T]) -> T:
     try:
         decoded: T = codec.decode(data, type=kind)
     except msgspec.ValidationError:
-        decoded = codec.decode(codec.encode(_replace_unknown(codec.decode(data), _type_info(kind))), type=kind)  # type: ignore[arg-type]
+        decoded = codec.decode(codec.encode(_replace(codec.decode(data), _type_info(kind))), type=kind)  # type: ignore[arg-type]
     return decoded
 
 
@@ -39,21 +39,21 @@ def _type_info(kind: Any) -> inspect.Type:
     return inspect.type_info(kind)
 
 
-def _replace_unknown(value: Any, kind: inspect.Type) -> Any:
+def _replace(value: Any, kind: inspect.Type) -> Any:
     """Return untyped data with its unknown values replaced. Data of the wrong shape is left for msgspec to reject."""
     if not isinstance(value, (list, dict)):
         return value
     if isinstance(kind, inspect.UnionType):
         for member in kind.types:
-            value = _replace_unknown(value, member)
+            value = _replace(value, member)
     elif isinstance(kind, inspect.StructType):
         return _replace_in_struct(value, kind)
     elif isinstance(kind, inspect.DictType) and isinstance(value, dict):
-        return {key: _replace_unknown(item, kind.value_type) for key, item in value.items()}
+        return {key: _replace(item, kind.value_type) for key, item in value.items()}
     elif isinstance(kind, inspect.CollectionType) and isinstance(value, list):
-        return [_replace_unknown(item, kind.item_type) for item in value]
+        return [_replace(item, kind.item_type) for item in value]
     elif isinstance(kind, inspect.TupleType) and isinstance(value, list) and len(value) == len(kind.item_types):
-        return list(map(_replace_unknown, value, kind.item_types))
+        return list(map(_replace, value, kind.item_types))
     return value
 
 
@@ -84,7 +84,7 @@ def choices_of(kind: inspect.Type) -> list[Any]:
 def _replace_in_field(value: Any, struct: inspect.StructType, field: inspect.Field) -> Any:
     choices, place = choices_of(field.type), (struct.cls.__name__, field.name)
     if not choices or type(value) is not type(choices[0]) or value in choices:
-        return _replace_unknown(value, field.type)
+        return _replace(value, field.type)
     # The lowest cause wins. Take the next lower known one, so that all nodes settle on the same verdict.
     if place == ("Finding", "cause"):
         return max((choice for choice in choices if choice < value), default=min(choices))

@@ -82,7 +82,7 @@ class Cause(IntEnum):
     SIGNAL = 20  # A signal killed a rank.
     EXCEPTION = 30  # A rank raised an uncaught exception.
     STATUS = 40  # A rank exited with a non-zero status, without a Python shutdown.
-    INFERRED = 50  # The culprit was worked out from another rank's communication error.
+    INFERRED = 50  # The culprit was worked out from how other ranks failed.
     TIMEOUT = 60  # A timeout ran out.
     COMMUNICATION = 70  # A communication error that nothing else explains.
 

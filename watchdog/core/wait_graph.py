@@ -49,8 +49,9 @@ class Graph:
     def _counts_all_work(self) -> bool:
         """Whether the work of every rank that does not wait counts, and not only that of the roots.
 
-        Only collectives show for sure who holds a job up: the stages of a pipeline may also wait for each other through
-        files. And if the only roots have exited or have stuck GPUs, the other ranks may be saving before they exit too.
+        It does if some wait is not in a collective, because the stages of a pipeline may also wait for each other
+        through files. It also does if every root has a stuck GPU or has exited. After an exit, the others may be
+        saving.
         """
         gone = frozenset().union(*(wait.gone for wait in self.waits))
         return self.roots <= self.stuck_gpus.keys() | gone or any(not wait.issued for wait in self.waits)

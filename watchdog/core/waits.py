@@ -116,9 +116,8 @@ def _in_creation(view: View, members: Members, blocked: Collection[int]) -> Iter
     """Yield the wait of the ranks that are inside the call that creates this group."""
     if waiters := frozenset(number for number, group in members.items() if group.creating and number in blocked):
         group = members[min(waiters)]
-        yield _with_unreported(
-            view, Wait(f"the creation of {title(group)}", group, waiters), _unreported(view, members)
-        )
+        wait = Wait(f"the creation of {title(group)}", group, waiters)
+        yield _with_unreported(view, wait, _unreported(view, members))
 
 
 def _in_collectives(view: View, members: Members, blocked: Collection[int]) -> Iterator[Wait]:

@@ -14,13 +14,13 @@ from watchdog.core.verdicts import Decision, Finding, Kind, blame
 from watchdog.core.view import View
 
 _STALL_FLOOR_S = 10  # Shorter gaps are common in healthy jobs, so they get no early `stall` warning.
-_DEBUGGER_FLOOR_S = 1  # A debugger that nobody can reach will not go away, so warn almost at once.
+_DEBUGGER_FLOOR_S = 1  # A debugger that nobody can reach is probably a forgotten breakpoint, so warn almost at once.
 _UNWATCHED_AFTER_S = 10  # After the first beat, the other nodes' daemons get this long to join.
 _WINDOW_TICKS = (60, 600)  # The fewest hook ticks from which to name a straggler, and the most in one window.
 _STRAGGLER_MARGIN = 0.08  # The others must wait for this much more of the time than a straggler does.
 _STRAGGLER_SIGMAS = 3  # The difference must also be this many times the sampling noise.
 _SKEW_FLOOR = 10  # Steps must be further apart than this for a `step_skew` warning.
-_SKEW_ROLL_CALLS = 3  # And they must be so in this many roll calls in a row.
+_SKEW_ROLL_CALLS = 3  # A `step_skew` warning needs this many such roll calls in a row.
 
 
 class WarningRules:
@@ -84,7 +84,7 @@ class WarningRules:
             return None
         if view.unwatched:
             advice = "Start a daemon there with the same key, and give it a --peer if it cannot reach MASTER_ADDR."
-            headline = f"no daemon is heard to watch {fmt.ranks(view.unwatched)}, so stalls get the `busy` timeout"
+            headline = f"no daemon is known to watch {fmt.ranks(view.unwatched)}, so stalls get the `busy` timeout"
             return Finding(Kind.UNWATCHED, headline, suspects=tuple(sorted(view.unwatched)), advice=advice)
         no_beats = tuple(rank.rank for rank in view.live if not rank.beats)
         if no_beats and max(rank.beats for rank in view.ranks.values()) > 1:
@@ -112,17 +112,13 @@ class WarningRules:
         usual = statistics.median(shares.values())
         noise = math.sqrt((own * (1 - own) + usual * (1 - usual) / min(len(shares), 3) + 0.01) / ticks)
         if usual - own >= max(_STRAGGLER_MARGIN, _STRAGGLER_SIGMAS * noise):
-            throttled = _throttling(ranks[slowest], view)
-            self._straggler = Finding(
-                Kind.STRAGGLER,
-                f"{fmt.who(ranks[slowest])} keeps the others waiting:"
-                f" they wait {usual:.0%} of the time, and it waits {own:.0%}"
-                + (f"; its GPU is throttled: {throttled}" if throttled else ""),
-                blame(ranks[slowest]),
-                advice="Check that GPU's cooling, power supply and power limit."
-                if throttled
-                else "Look at that rank's data loading, and at its node's CPU and GPU.",
-            )
+            headline = f"{fmt.who(ranks[slowest])} keeps the others waiting:"
+            headline += f" they wait {usual:.0%} of the time, and it waits {own:.0%}"
+            advice = "Look at that rank's data loading, and at its node's CPU and GPU."
+            if throttled := _throttling(ranks[slowest], view):
+                headline += f"; its GPU is throttled: {throttled}"
+                advice = "Check that GPU's cooling, power supply and power limit."
+            self._straggler = Finding(Kind.STRAGGLER, headline, blame(ranks[slowest]), advice=advice)
         elif ticks >= _WINDOW_TICKS[1]:
             self._straggler = None
         if ticks >= _WINDOW_TICKS[1]:

@@ -7,13 +7,14 @@ from watchdog.core.limits import Limits
 from watchdog.core.progress.meters import WorkMeter
 from watchdog.core.samples import Counters, Heartbeat, RankReport, Sample, Usage
 
-_WORK_FIELDS = tuple(field for field in Usage.__struct_fields__ if field != "kernel_io_s")  # Kernel I/O is waiting.
+# Time in kernel I/O counts as waiting outside the job, not as work.
+_WORK_FIELDS = tuple(field for field in Usage.__struct_fields__ if field != "kernel_io_s")
 _SILENT_TICK_S = 0.5  # The hook ticks every 0.1 s, so this is five missed ticks.
 # Without its peers a rank can still make progress three times: finish a collective, leave a phase and enter the next.
 _MOVES_PER_SYNC = 4
 _STEPS_KEPT = 5  # How many steps the medians are taken over.
 _LONG_FREEZE_S = 2  # If the daemon was frozen for longer, the whole job may have been suspended.
-_SLOWEST_TICK_S = 0.2  # The most time that one tick of the hook is taken to prove: twice its interval.
+_SLOWEST_TICK_S = 0.2  # Each tick of the hook shows that the rank ran for up to this long, which is twice its interval.
 _WATCH_AFTER_RESTART_S = 10  # A restarted daemon measures a rank for up to this long before `stall` can run out.
 
 
@@ -65,7 +66,7 @@ class RankTimers:
 
     @property
     def moved_at(self) -> float:
-        """When the rank itself last made progress. Unlike `progress_at`, a pause or a stop does not reset it."""
+        """When the rank itself last made progress. Unlike `progress_at`, `restart` and `resume` do not change it."""
         return self._moves[-1]
 
     @property
@@ -75,7 +76,7 @@ class RankTimers:
 
     @property
     def has_synced(self) -> bool:
-        """Whether enough progress has been recorded to date its synced progress without a beat."""
+        """Whether it has been seen to make progress `_MOVES_PER_SYNC` times, counting its start."""
         return len(self._moves) == _MOVES_PER_SYNC
 
     @property
@@ -137,10 +138,7 @@ class RankTimers:
             self.resume(now)
 
     def note_unknown(self, now: float) -> None:
-        """Record that the rank's usage could not be read.
-
-        Count that as work, because a short timeout needs evidence.
-        """
+        """Record that the rank's usage could not be read. That counts as work: a short timeout needs evidence."""
         for meter in (self.work, self.activity, self.traffic):
             meter.worked_at = now
         if self.heartbeat.phase is None:
@@ -172,7 +170,8 @@ class RankTimers:
 
     def others_beat(self, now: float) -> None:
         """Record that another rank has beaten, and this one has not."""
-        if self.mute and not (self.heartbeat.phase or self.heartbeat.done or self.heartbeat.shutting_down):
+        heartbeat = self.heartbeat
+        if self.mute and not (heartbeat.phase or heartbeat.done or heartbeat.shutting_down):
             self.resume(now)  # It shows no progress of its own, so use that of the others.
             return
         if self._others_beat_at is not None:

@@ -19,8 +19,7 @@ _EXIT_S = 5.0  # A killed rank frees its memory before its connections close.
 def lost_s(absence: Absence) -> float | None:
     """Return an upper bound on how long the node or its ranks have been lost, or None if only its daemon may be.
 
-    A silent daemon proves nothing by itself. The node's kernel must be silent too, or its ranks must be known to be
-    gone.
+    A silent daemon proves nothing by itself. The node's kernel must be silent too, or its ranks known to be gone.
     """
     check, silent_s = absence.check, absence.silent_s
     if check.ranks_run is not None:
@@ -42,7 +41,7 @@ def _is_up(absence: Absence) -> bool:
 
 
 def silent_since_the_stop(view: View) -> list[Absence]:
-    """Return the nodes that fell silent at about the time that the job stopped making progress.
+    """Return the nodes that fell silent at about the time that the job stopped making progress, or later.
 
     Return none unless their last statuses say that their ranks were making progress and were in no phase.
     """

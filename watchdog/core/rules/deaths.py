@@ -305,11 +305,9 @@ def judge_abandoned(view: View, graph: Graph) -> Decision | None:
     The operation must be confirmed as pending, and no data may be moving. That is `left_early`, or a `crash` if the
     exit was not clean. The timeout is `deadlock`, but ranks that are saving get longer: see `savers.budget`.
     """
-    exited_numbers = {rank.rank for rank in exited(view)}
-    for wait in graph.waits if exited_numbers else ():
-        gone = sorted(
-            (rank for rank in view.among(wait.gone) if rank.rank in exited_numbers), key=lambda rank: -rank.quiet_s
-        )
+    exits = {rank.rank for rank in exited(view)}
+    for wait in graph.waits if exits else ():
+        gone = sorted((rank for rank in view.among(wait.gone) if rank.rank in exits), key=lambda rank: -rank.quiet_s)
         # A receive may be posted and never needed, so it counts only if its rank is known to wait for it.
         is_proved = wait.confirmed and (bool(wait.issued) or graph.probable.isdisjoint(wait.waiters))
         if gone and is_proved and wait.awaited == wait.gone and not _transfer_goes_on(view, wait.waiters):

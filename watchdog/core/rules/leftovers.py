@@ -31,7 +31,8 @@ def replaced_here(here: tuple[RankReport, ...], view: View) -> Finding | None:
 
     One of the two processes must have beaten. Until then, either could be the job's real rank.
     """
-    replaced = [rank for rank in here if rank.carried and rank.alive and not view.ranks.get(rank.rank, rank).carried]
+    leftovers = [rank for rank in here if rank.carried and rank.alive]
+    replaced = [rank for rank in leftovers if not view.ranks.get(rank.rank, rank).carried]
     certain = [rank for rank in replaced if rank.beats or view.ranks[rank.rank].beats]
     idle = [rank for rank in certain if rank.quiet_s >= view.limits.stall]
     if not idle or view.paused_s > 0:

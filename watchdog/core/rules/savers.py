@@ -27,9 +27,7 @@ def after_a_clean_exit(view: View, graph: Graph, waited_s: float) -> list[RankRe
     return [
         rank
         for rank in view.live
-        if _may_be_saving(view, graph, rank)
-        and rank.beat_age_s >= waited_s
-        and not _is_in_a_waiting_call(view, graph, rank)
+        if _may_be_saving(view, graph, rank) and rank.beat_age_s >= waited_s and not _in_waiting_call(view, graph, rank)
     ]
 
 
@@ -66,7 +64,7 @@ def _may_be_saving(view: View, graph: Graph, rank: RankReport) -> bool:
     return rank.phase is not None or is_active
 
 
-def _is_in_a_waiting_call(view: View, graph: Graph, rank: RankReport) -> bool:
+def _in_waiting_call(view: View, graph: Graph, rank: RankReport) -> bool:
     """Return whether the rank is blocked in a call that waits, even if the graph cannot say for whom."""
     if not rank.responsive:  # Some calls wait for the GPU with the GIL held.
         return bool(rank.counters and rank.counters.pending) and any(wait.group.on_gpu for wait in graph.waits)

@@ -30,26 +30,23 @@ def judge_stall(view: View, graph: Graph) -> Decision:
     `_budgets`. The verdict is usually `hang`, or `startup` before the first beat, or `teardown` after training.
     """
     if _may_be_a_server(view, graph):
-        return Decision(
-            JobStatus.HELD, "timers are held: no training step has been seen, and no rank waits for another"
-        )
+        summary = "timers are held: no training step has been seen, and no rank waits for another"
+        return Decision(JobStatus.HELD, summary)
     roots = [rank for rank in view.live if rank.rank in graph.roots]
     unwatched = graph.roots & view.unwatched
     budget = max(_budgets(view, graph, roots), key=lambda budget: budget.left_s)
     finding = _finding(view, graph, roots, unwatched, budget)
     if not view.advanced:
-        return Decision(
-            JobStatus.STARTING, f"starting, with {len(view.ranks)} of {view.world_size} ranks", finding, budget
-        )
+        summary = f"starting, with {len(view.ranks)} of {view.world_size} ranks"
+        return Decision(JobStatus.STARTING, summary, finding, budget)
     if finding.kind is Kind.TEARDOWN:
         return Decision(JobStatus.FINISHING, "training has finished, and the ranks are exiting", finding, budget)
     named = [culprit.rank for culprit in finding.culprits] or finding.suspects
     summary = f"no progress for {fmt.duration(view.gap_s)}"
     summary += f", waiting for {fmt.ranks(named)}" if named and len(named) < view.world_size else ""
     renewed = budget.name in ("stall", "external") and budget.used_s < min(view.gap_s, budget.limit_s) / 2
-    return Decision(
-        JobStatus.WAITING, summary, finding, budget, Budget("busy", view.limits.busy, view.gap_s) if renewed else None
-    )
+    outer = Budget("busy", view.limits.busy, view.gap_s) if renewed else None
+    return Decision(JobStatus.WAITING, summary, finding, budget, outer)
 
 
 def _may_be_a_server(view: View, graph: Graph) -> bool:
@@ -72,7 +69,7 @@ def _budgets(view: View, graph: Graph, roots: list[RankReport]) -> list[Budget]:
     """
     limits, gap_s = view.limits, view.gap_s
     if not view.advanced:
-        # A script that does not call meshdog, and has taken no step, may not be a trainer at all. Let it work for ever.
+        # A script that does not call meshdog and has taken no step may not be a trainer. Do not limit its work.
         unchanged = any(rank.automatic for rank in view.live)
         idle, busy_s = "startup", float("inf") if unchanged else max(limits.busy, limits.startup)
     else:
@@ -94,9 +91,8 @@ def _budgets(view: View, graph: Graph, roots: list[RankReport]) -> list[Budget]:
     leaving = (rank for rank in view.live if rank.carried and rank.finished)
     budgets += [Budget("teardown", limits.teardown, rank.idle_s) for rank in leaving if rank.quiet_s < busy_s]
     # An unwatched rank may be working, so it gets `busy`. Before the first beat, assume that it has not started.
-    budgets += absences.budgets_for_unwatched(
-        view, graph, unless_idle(gap_s), busy if view.advanced else unless_idle(gap_s)
-    )
+    if_unknown = busy if view.advanced else unless_idle(gap_s)
+    budgets += absences.budgets_for_unwatched(view, graph, unless_idle(gap_s), if_unknown)
     if (graph.stuck_gpus or not roots) and not graph.roots & view.unwatched:
         # Waiters may spin, so only moving data shows that a collective or a kernel is under way.
         budgets.append(unless_idle(min(rank.traffic_age_s for rank in view.live)))
@@ -158,8 +154,7 @@ def _finding(view: View, graph: Graph, roots: list[RankReport], unwatched: froze
     candidates = roots if finishing else [rank for rank in roots if not rank.finished] or roots
     candidates = [rank for rank in candidates if not rank.may_idle or rank.rank in graph.missing] or candidates
     if candidates and all(_may_spin(view, rank) for rank in candidates):
-        # These ranks may be in an unrecorded wait. The culprit would then be an idle rank that no visible wait points
-        # to.
+        # These ranks may be in an unrecorded wait, for an idle rank that no visible wait points to.
         placed = graph.waiting | graph.roots
         others = (rank for rank in view.live if rank.rank not in placed and not rank.finished)
         candidates = candidates + [rank for rank in others if rank.work_age_s >= view.limits.stall]
