@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from watchdog.common import gpu_devices
 from watchdog.core.mesh.wire import DescribeNode, Echo, Request, TryTargets
+from watchdog.core.startup.launch import Launch
 from watchdog.core.startup.launcher_table import CheckInReply, Launcher
 from watchdog.core.startup.nccl_network import Check, NodeFacts
 from watchdog.daemon.base.errors import ConfigError
@@ -23,7 +24,7 @@ from watchdog.daemon.main import allow_many_files
 from watchdog.daemon.net import connectivity
 from watchdog.daemon.net.mesh_transport import MeshTransport
 from watchdog.doctor import checks
-from watchdog.sidecar.launch_spec import Launch, read_launch
+from watchdog.sidecar.launch_spec import read_launch
 from watchdog.sidecar.launcher_checkin import CheckInClient
 from watchdog.sidecar.settings import sidecar_settings
 

@@ -5,12 +5,12 @@ import hashlib
 import os
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import NoReturn
 
 from watchdog.common import launcher_env
 from watchdog.common.launcher_env import whole
 from watchdog.core.processes.command_lines import is_torchrun, torchrun_arguments
+from watchdog.core.startup.launch import Launch
 
 PORTS = range(21000, 21512)
 _CANDIDATES = 64
@@ -19,22 +19,6 @@ _VALUED = (
     " event-log-handler role log-dir redirects tee local-ranks-filter duplicate-stdout-filters duplicate-stderr-filters"
     " node-rank master-addr master-port local-addr logs-specs numa-binding signals-to-handle shutdown-timeout"
 )
-
-
-@dataclass(frozen=True)
-class Launch:
-    name: str
-    label: str  # Alike on every node of this launch.
-    hosts: tuple[str, ...] = ()  # The sidecar on the first of them keeps the muster.
-    least: int = 1  # How many sidecars it needs.
-    most: int = 1
-    place: int | None = None
-    ranks: tuple[int, ...] = ()  # That this node will have, where the command line says.
-    is_torchrun: bool = False
-    is_embedded: bool = False  # Only variables tell of torchrun, whose agent some other program will run.
-    port: int | None = None  # Of its rendezvous.
-    is_local: bool = False  # It surely has no other node.
-    warning: str = ""
 
 
 def candidate_ports(env: Mapping[str, str], rendezvous: int | None = None) -> tuple[int, ...]:

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from watchdog.core.fmt import ranges
 from watchdog.core.mesh.members import SenderOrder
 from watchdog.core.mesh.wire import Address, CheckIn, Refused, Request
+from watchdog.core.startup.launch import Launch
 from watchdog.core.startup.launcher_table import CheckInReply, Launcher, LauncherTable
 from watchdog.daemon.base.tasks import may_fail
 from watchdog.daemon.net.hosts import resolve
 from watchdog.daemon.net.mesh_transport import MeshTransport, caller
-from watchdog.sidecar.launch_spec import Launch
 
 _TIMEOUT_S = 1.5
 _AT_ONCE = 8

@@ -1,22 +1,20 @@
-"""What `meshdog run` adds to a daemon: it judges the launcher before, between and after the ranks."""
+"""Watching the command of `meshdog run` before, between and after its ranks. `launcher_policy` has the decisions."""
 
 import asyncio
 import os
 import secrets
-from dataclasses import dataclass
-from typing import Literal
 
 from msgspec.structs import replace
 
 from watchdog.common import launcher_env, stderr
 from watchdog.core import fmt
-from watchdog.core.limits import variable
 from watchdog.core.mesh.wire import CheckIn
-from watchdog.core.rules.deaths import ASKED_TO_LEAVE
-from watchdog.core.samples import Exit
+from watchdog.core.processes import launcher_policy
+from watchdog.core.processes.launcher_policy import LauncherState, Outcome, RankAfterVerdict
+from watchdog.core.startup.launch import Launch
 from watchdog.core.startup.launcher_table import Launcher
 from watchdog.core.states import Action
-from watchdog.core.verdicts import Cause, Culprit, Finding, Kind, blame
+from watchdog.core.verdicts import Finding
 from watchdog.daemon.actions.ending import Ending
 from watchdog.daemon.actions.kill import launcher_of
 from watchdog.daemon.base.tasks import clock, spawn, until
@@ -28,64 +26,66 @@ from watchdog.daemon.main import Daemon
 from watchdog.daemon.ranks import stderr_writer
 from watchdog.sidecar import shutdown
 from watchdog.sidecar.child_command import ChildCommand
-from watchdog.sidecar.launch_spec import Launch
 from watchdog.sidecar.launcher_checkin import CheckInClient
 
-_CALM_S = 1.0
-_LEFT_ALONE = "This command is idle, but is not seen to wait for that, so it is left alone."
-
-
-@dataclass(frozen=True)
-class Outcome:
-    finding: Finding
-    incident: str
-    reason: str
+_TRAINING_TICK_S = 1.0  # While the job trains there is nothing to do here but notice a verdict.
+_NOT_ENDED = "This command is idle, but may not be waiting for the others, so it is not ended."
 
 
 class LauncherMonitor:
+    """Ends the command if another node's launcher fails or never starts, or if the command outlives a verdict."""
+
     def __init__(self, node: Daemon, settings: Settings, launch: Launch, command: ChildCommand) -> None:
         self._node, self._settings, self._launch, self._command = node, settings, launch, command
+        self._jobs = node.registry.jobs.values()  # A live view.
         self._id = secrets.token_hex(5)
-        self._muster = CheckInClient(launch, settings.peers, node.mesh, self._describe)
-        self._ending: tuple[JobController, Ending] | None = None  # The latest, unless ranks have run since.
+        self._checkin = CheckInClient(launch, settings.peers, node.mesh, self._describe)
+        self._history = LauncherState(launch, node.name)  # Read `_state`, which adds the command's status.
+        self._ending: tuple[JobController, Ending] | None = None  # The latest verdict, until the command goes on.
         self._ended_at = 0.0
-        self._before_ranks: Outcome | None = None
-        self._news = ""  # Of another task's failure. The muster forgets it if that task was its keeper.
-        self._has_trained = self._is_complete = self._had_peers = self._judged = False
-        node.handlers[CheckIn] = self._muster.serve
+        self._other_failure = ""  # Kept here because it is gone from the replies if the coordinator's task failed.
+        node.handlers[CheckIn] = self._checkin.serve
+
+    @property
+    def _state(self) -> LauncherState:
+        return replace(self._history, status=self._command.status, signalled=self._command.signalled)
 
     @property
     def outcome(self) -> Outcome | None:
+        """Return the verdict that applies to the command now, if any."""
         if self._ending is not None:
             ending = self._ending[1]
             return Outcome(ending.finding, ending.verdict.attempt.nonce, ending.reason)
-        return self._before_ranks
+        return self._state.own_outcome
 
     async def run(self) -> None:
-        """Until the command and its ranks have gone, and the other nodes know."""
-        reporting = spawn(self._keep_reporting())
+        """Watch until the command and its ranks have exited, and the other nodes know how they ended."""
+        checking_in = spawn(self._keep_checking_in())
         while self._command.status is None:
-            self._look()
+            self._update()
             if self._should_end_command(clock()):
                 await self._command.end(self._settings.limits.grace)
-            calm = self._has_trained and self._ending is None
-            await asyncio.wait([self._command.ended], timeout=_CALM_S if calm else TICK_S)
-        for job in list(self._node.registry.jobs.values()):
+            is_training = self._state.has_trained and self._ending is None
+            await asyncio.wait([self._command.ended], timeout=_TRAINING_TICK_S if is_training else TICK_S)
+        for job in list(self._jobs):
             job.catch_up()
-        self._look()
+        self._update()
         self._condemn_orphans()
         await until(lambda: not shutdown.live_ranks(self._node), float("inf"))
-        self._look()
-        reporting.cancel()
-        await asyncio.gather(shutdown.part(self._node, lambda: self._command.signalled), self._report_end())
-        self._look()
+        self._update()
+        checking_in.cancel()
+        await asyncio.gather(shutdown.drain(self._node, lambda: self._command.signalled), self._report_exit())
+        self._update()
         if self.outcome is not None:
             await self._command.end(self._settings.limits.grace)
 
-    def _look(self) -> None:
-        for job in self._node.registry.jobs.values():
-            self._has_trained |= job.current.advanced
-            self._had_peers |= job.key.world_size > 1
+    def _update(self) -> None:
+        """Record what the jobs have done, and which verdict applies to the command."""
+        for job in self._jobs:
+            if job.current.advanced:
+                self._history = replace(self._history, has_trained=True)
+            if job.key.world_size > 1:
+                self._history = replace(self._history, had_peers=True)
             for ending in job.endings.values():
                 if not ending.observed and ending.began > self._ended_at:
                     self._ended_at, self._ending = ending.began, (job, ending)
@@ -93,160 +93,140 @@ class LauncherMonitor:
             self._ending = None
 
     def _has_gone_on(self, ended: JobController, ending: Ending) -> bool:
-        """With a restart, with another job of the same command, or in the script that started the ended job."""
-        jobs = [job for job in self._node.registry.jobs.values() if ending.verdict.finding.restart or job is not ended]
-        spared = (rank for job in jobs for rank in job.ranks.values() if not rank.assignment.condemned)
-        parents = {each for rank in ended.ranks.values() for each in rank.ancestors}
-        return any(
-            rank.exit is None
-            or rank.assignment.started_at > ending.began
-            or (rank.process in parents and rank.exit.status == 0)
-            for rank in spared
+        ancestors = {ancestor for rank in ended.ranks.values() for ancestor in rank.ancestors}
+        ranks = (
+            RankAfterVerdict(
+                rank.exit,
+                condemned=rank.assignment.condemned,
+                in_ended_job=job is ended,
+                started_later=rank.assignment.started_at > ending.began,
+                started_ended_job=rank.process in ancestors,
+            )
+            for job in self._jobs
+            for rank in job.ranks.values()
         )
+        return launcher_policy.has_gone_on(ranks, ending.verdict.finding.restart)
 
     def _should_end_command(self, now: float) -> bool:
+        """Return whether to end the command now, and first record the verdict if another launcher is the reason."""
         if self._ending is not None:
-            return self._outlives_verdict(*self._ending, now)
-        if self._has_trained or self._judged or self._command.signalled or self._launch.most == 1:
+            return self._has_outlived_verdict(*self._ending, now)
+        if not self._state.is_starting:
             self._command.stir(now)
             return False
-        if any(now < job.state.paused_until for job in self._node.registry.jobs.values()):
+        if any(now < job.state.paused_until for job in self._jobs):
             return False
-        if (found := self._failure_elsewhere(now) or self._absence(now)) is None:
+        if (found := self._check_for_failed_launcher(now) or self._check_for_missing_launchers(now)) is None:
             return False
         self._record(*found)
-        return self._before_ranks is not None
+        return self._state.own_outcome is not None
 
-    def _outlives_verdict(self, job: JobController, ending: Ending, now: float) -> bool:
-        """A launcher that works, or may yet restart its ranks, is left to do so."""
+    def _has_outlived_verdict(self, job: JobController, ending: Ending, now: float) -> bool:
+        """Return whether to end a command that still runs after a verdict. Idle time counts from the kill's end."""
         if ending.killing:
             self._command.stir(now)
             return False
-        limits, ranks = job.limits, job.ranks_of(ending.attempt)
+        ranks = job.ranks_of(ending.attempt)
         try:
-            agents = {launcher_of(rank) for rank in ranks} - {None}
+            launchers = {launcher_of(rank) for rank in ranks} - {None}
         except OSError:  # The next tick reads /proc again.
             return False
-        if agents and any(rank.hook.identity.restarts_left for rank in ranks):
-            limit_s = limits.startup
-        else:
-            limit_s = limits.grace + 1 if self._command.process in agents else limits.stall
-        if ending.verdict.finding.restart and self._command.idle_s(limit_s, now) < limit_s:
-            return False
-        if ending.verdict.finding.restart:
-            stderr.say(f"ending the command: it has started no new rank, and been idle for {fmt.duration(limit_s)}")
+        timeout_s = launcher_policy.idle_timeout_s(
+            job.limits,
+            may_restart=ending.verdict.finding.restart,
+            has_launcher=bool(launchers),
+            is_launcher=self._command.process in launchers,
+            has_restarts_left=any(rank.hook.identity.restarts_left for rank in ranks),
+        )
+        if timeout_s is not None:
+            if self._command.idle_s(timeout_s, now) < timeout_s:
+                return False
+            stderr.say(f"ending the command: it has started no new rank, and been idle for {fmt.duration(timeout_s)}")
         return True
 
-    def _failure_elsewhere(self, now: float) -> tuple[Finding, str] | None:
-        """Tasks that share only their srun need not wait for each other, so this one must be seen to."""
-        answer, stall_s = self._muster.answer, self._settings.limits.stall
-        if answer is not None and answer.finding is not None:
-            if self._launch.is_embedded or self._had_peers or self._command.agents(now):
-                return answer.finding, answer.incident
-            self._news = answer.finding.headline
-        if self._news and self._command.idle_s(stall_s, now) >= stall_s:
-            stderr.say_once(f"{self._news}. {_LEFT_ALONE}")
+    def _check_for_failed_launcher(self, now: float) -> tuple[Finding, str] | None:
+        """Return another launcher's failure and its incident id, if this command depends on that launcher."""
+        reply, stall_s = self._checkin.answer, self._settings.limits.stall
+        if reply is not None and reply.finding is not None:
+            if self._state.needs_other_launchers or self._command.agents(now):
+                return reply.finding, reply.incident
+            self._other_failure = reply.finding.headline
+        if self._other_failure and self._command.idle_s(stall_s, now) >= stall_s:
+            stderr.say_once(f"{self._other_failure}. {_NOT_ENDED}")
         return None
 
-    def _absence(self, now: float) -> tuple[Finding, str] | None:
-        """Once ranks have registered, the judge has this wait."""
-        limit_s = self._settings.limits.startup
-        if self._is_complete or self._node.registry.jobs or self._command.idle_s(limit_s, now) < limit_s:
+    def _check_for_missing_launchers(self, now: float) -> tuple[Finding, str] | None:
+        """Return a finding and its incident id, if the command has waited for other launchers for `startup`."""
+        checkin, startup_s = self._checkin, self._settings.limits.startup
+        # Once a rank has registered there is a job, and the judge times its start-up.
+        if self._state.all_checked_in or self._jobs or self._command.idle_s(startup_s, now) < startup_s:
             return None
-        what = "launchers" if self._launch.is_torchrun else "tasks"
-        headline = f"of its {what}, {self._muster.absence(self._launch.least)}, and no rank has started"
-        agents = self._command.agents(now)
-        embedded = self._launch.is_embedded and not self._muster.has_met_another_key
-        if any(agents.values()) or not (agents or embedded):  # Only one with no workers is surely at its rendezvous.
-            stderr.say_once(f"{headline}. {_LEFT_ALONE}")
-            return None
-        advice = "Check that those nodes ran `meshdog run` with the same key, and can reach this one."
-        finding = Finding(Kind.STARTUP, headline, advice=f"{advice} To wait longer, raise {variable('startup')}.")
-        return finding, self._muster.answer.incident if self._muster.answer else self._id
+        finding = launcher_policy.missing_launchers(self._launch, checkin.absence(self._launch.least))
+        has_workers = self._command.agents(now).values()
+        if launcher_policy.is_at_rendezvous(self._launch, has_workers, checkin.has_met_another_key):
+            return finding, checkin.answer.incident if checkin.answer else self._id
+        stderr.say_once(f"{finding.headline}. {_NOT_ENDED}")
+        return None
 
     def _record(self, finding: Finding, incident_id: str) -> None:
-        answer, node, self._judged = self._muster.answer, self._node, True
-        incident_id = incident_id or self._id  # A keeper of an earlier release may have given none.
-        observed = self._observes() or (answer is not None and answer.observe)
-        incident = incident_of(
-            incident_id, finding, Action.OBSERVED if observed else Action.KILLED, node.name, os.geteuid()
-        )
+        """Store and print a verdict about a launcher. Unless it is only observed, it becomes the outcome."""
+        reply, node, name = self._checkin.answer, self._node, self._launch.name
+        self._history = replace(self._history, has_own_verdict=True)
+        incident_id = incident_id or self._id  # A coordinator of an earlier release may have sent none.
+        observed = self._observes() or (reply is not None and reply.observe)
+        action = Action.OBSERVED if observed else Action.KILLED
+        incident = incident_of(incident_id, finding, action, node.name, os.geteuid())
         scheduler_job = fmt.printable(launcher_env.scheduler_job(os.environ), 200)
-        incident = replace(incident, job=self._launch.name, scheduler_job=scheduler_job)
-        node.recorder.record(incident, senders=self._muster.line)
-        reason = stderr_writer.compose(
-            f"{'would end' if observed else 'ending'} job {self._launch.name}", finding, incident_id
-        )
+        node.recorder.record(replace(incident, job=name, scheduler_job=scheduler_job), senders=self._checkin.line)
+        reason = stderr_writer.compose(f"{'would end' if observed else 'ending'} job {name}", finding, incident_id)
         stderr.write(reason)
         if not observed:
-            self._before_ranks = Outcome(finding, incident_id, reason)
+            self._history = replace(self._history, own_outcome=Outcome(finding, incident_id, reason))
             for rank in shutdown.live_ranks(node):
                 rank.mark_condemned()
 
     def _observes(self) -> bool:
-        return self._settings.mode == "observe" or any(job.state.observe for job in self._node.registry.jobs.values())
-
-    def _death(self) -> str:
-        return f"the launcher on {self._node.name} {fmt.ending(Exit(self._command.status or None))}"
-
-    def _has_failed(self) -> bool:
-        return bool(self._command.status) and not self._command.signalled
+        return self._settings.mode == "observe" or any(job.state.observe for job in self._jobs)
 
     def _condemn_orphans(self) -> None:
-        """torchrun's workers outlive it, with nobody left to restart them or to collect their status."""
-        ranks = [rank for job in self._node.registry.jobs.values() for rank in job.ranks.values()]
-        if not self._has_failed() or self.outcome or any(rank.process == self._command.process for rank in ranks):
+        """End the jobs whose ranks a failed launcher left running: nothing would restart them or read their status."""
+        rank_processes = [rank.process for job in self._jobs for rank in job.ranks.values()]
+        if not self._state.has_failed or self.outcome or self._command.process in rank_processes:
             return
-        for job in list(self._node.registry.jobs.values()):
-            attempt = job.current
-            orphans = [rank for rank in job.report(attempt).ranks if rank.alive and not rank.finished]
-            if orphans and attempt.verdict is None and clock() >= job.state.paused_until:
-                headline = f"{self._death()}, and left {fmt.ranks(rank.rank for rank in orphans)} behind"
-                advice = "Look at the end of that launcher's output, and for what ended it."
-                job.condemn(Finding(Kind.CRASH, headline, blame(*orphans), advice=advice, cause=Cause.STATUS), attempt)
-
-    def _early_death(self) -> Finding:
-        culprits = tuple(Culprit(rank, self._node.name) for rank in self._launch.ranks)
-        advice = "Look at the end of that launcher's output."
-        cancelled = self._command.status in ASKED_TO_LEAVE
-        headline = f"{self._death()} before training began"
-        return Finding(Kind.CRASH, headline, culprits, advice=advice, cancelled=cancelled)
+        for job in list(self._jobs):
+            finding = launcher_policy.orphaned_ranks(self._state, job.report(job.current).ranks)
+            if finding and job.current.verdict is None and clock() >= job.state.paused_until:
+                job.condemn(finding, job.current)
 
     def _describe(self) -> Launcher:
-        state: Literal["waiting", "training", "gone", "failed"] = "training" if self._has_trained else "waiting"
-        me = Launcher(self._id, self._node.name, self._node.mesh.address[1], self._launch.place, state)
-        me = replace(me, observe=self._observes())
-        over = self._command.status is not None
-        # A launcher that is still there may restart ranks that were ended.
-        if (outcome := self.outcome) is not None and (over or self._before_ranks) and not self._has_trained:
-            return replace(me, state="failed", finding=outcome.finding, incident=outcome.incident)
-        if over and self._has_failed() and not self._has_trained:
-            return replace(me, state="failed", finding=self._early_death(), incident=self._id)
-        return replace(me, state="gone") if over and not self._has_trained else me
+        """Return this launcher's current check-in."""
+        me = Launcher(self._id, self._node.name, self._node.mesh.address[1], self._launch.place)
+        return launcher_policy.check_in(self._state, replace(me, observe=self._observes()), self.outcome)
 
-    async def _keep_reporting(self) -> None:
-        pause_s = self._muster.interval_s
+    async def _keep_checking_in(self) -> None:
+        """Check in, less and less often, up to the first check-in after training has begun."""
+        pause_s = self._checkin.interval_s
         while self._launch.most > 1:
-            trained = self._has_trained
-            answer = await self._muster.report()
-            self._is_complete |= answer is not None and answer.present >= self._launch.least
-            if trained:
+            is_last = self._state.has_trained
+            reply = await self._checkin.report()
+            if reply is not None and reply.present >= self._launch.least:
+                self._history = replace(self._history, all_checked_in=True)
+            if is_last:
                 return
             await asyncio.sleep(pause_s)
-            pause_s = min(pause_s * 1.05, 4 * self._muster.interval_s)
+            pause_s = min(pause_s * 1.05, 4 * self._checkin.interval_s)
 
-    async def _report_end(self) -> None:
-        """Until the muster has heard, and if it is kept here, until all have heard from it."""
-        if self._launch.most == 1 or self._has_trained:
+    async def _report_exit(self) -> None:
+        """Report an exit before training. A failure is sent until the coordinator replies, and is recorded here.
+
+        If this sidecar is the coordinator, it then stays until it has sent the failure to every other launcher.
+        """
+        if self._launch.most == 1 or self._state.has_trained:
             return
-        muster, deadline = self._muster, clock() + shutdown.linger_s(self._node)
-        while await muster.report() is None and clock() < deadline and self._describe().state == "failed":
-            await asyncio.sleep(muster.interval_s)
-        if self._describe().state == "failed":
-            answer = muster.answer
-            if self.outcome is None and (self._launch.is_torchrun or self._had_peers):
-                if answer is not None and answer.finding is not None:
-                    self._record(answer.finding, answer.incident)
-                elif self._launch.least == self._launch.most:
-                    self._record(self._early_death(), self._id)
-            await until(lambda: muster.list.failure is None or muster.list.all_told, deadline - clock())
+        checkin, deadline = self._checkin, clock() + shutdown.linger_s(self._node)
+        while await checkin.report() is None and clock() < deadline and self._describe().state == "failed":
+            await asyncio.sleep(checkin.interval_s)
+        if (me := self._describe()).state == "failed":
+            if self.outcome is None and (found := launcher_policy.failure_to_record(self._state, me, checkin.answer)):
+                self._record(*found)
+            await until(lambda: checkin.list.failure is None or checkin.list.all_told, deadline - clock())

@@ -185,7 +185,7 @@ async def _for_ranks(path: str) -> None:
         spawn(_note_cancelled(node, signalled))
         while await _is_wanted(node, signalled, patience_s):
             await until(lambda: not node.registry.has_processes, float("inf"), _LOOK_S)
-            await shutdown.part(node, lambda: signalled.is_set() or node.registry.has_processes)
+            await shutdown.drain(node, lambda: signalled.is_set() or node.registry.has_processes)
             patience_s = _NEXT_RANK_S
             if signalled.is_set() and not node.registry.has_processes:
                 break

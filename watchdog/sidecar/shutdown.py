@@ -1,9 +1,10 @@
-"""When a sidecar whose ranks have gone may go too."""
+"""What a sidecar waits for after its ranks have exited, before it exits too."""
 
 import asyncio
 from collections.abc import Callable
 
 from watchdog.core.mesh.wire import MemberState
+from watchdog.core.processes.shutdown_policy import ExitedJob, is_sidecar_needed
 from watchdog.core.rules.deaths import is_bad
 from watchdog.daemon.base.tasks import until
 from watchdog.daemon.control.job_controller import JobController
@@ -11,7 +12,7 @@ from watchdog.daemon.job import handoff
 from watchdog.daemon.main import Daemon
 from watchdog.daemon.ranks.rank import Rank
 
-_ENDING_S = 30
+_ENDING_S = 30  # A kill or a write that keeps failing is retried for ever, and must not keep the sidecar alive.
 
 
 def live_ranks(node: Daemon) -> list[Rank]:
@@ -19,28 +20,35 @@ def live_ranks(node: Daemon) -> list[Rank]:
 
 
 def linger_s(node: Daemon) -> float:
-    """Long enough for the others to prove a deadlock, so that this node's exit status tells of it."""
+    """Return how long to wait for a verdict: long enough for the other nodes to prove a deadlock, but at most 30 s.
+
+    This node's exit status can then show that verdict.
+    """
     return min(max((job.limits.deadlock for job in node.registry.jobs.values()), default=node.limits.deadlock), 27) + 3
 
 
 def _is_needed(job: JobController) -> bool:
-    ranks = job.ranks_of(job.current)
-    if not ranks or all(rank.timers.heartbeat.done for rank in ranks):
-        return False
-    failed = job.current.verdict is not None or any(rank.hook.error for rank in ranks)
-    never_met = len(job.state.members.by_id) == 1 and job.state.incomplete and not job.state.trained and failed
-    lost = any(card.running and card.state is MemberState.LOST for card in job.state.members.by_id.values())
-    bereft = lost and any(rank.exit is not None and is_bad(rank.exit) for rank in ranks)
-    return never_met or (job.current.verdict is None and (failed or bereft or job.state.others_alive))
+    ranks, members = job.ranks_of(job.current), job.state.members.by_id.values()
+    exited = ExitedJob(
+        all_done=all(rank.timers.heartbeat.done for rank in ranks),
+        has_verdict=job.current.verdict is not None,
+        has_error=any(rank.hook.error for rank in ranks),
+        has_bad_exit=any(rank.exit is not None and is_bad(rank.exit) for rank in ranks),
+        never_met_peers=len(members) == 1 and job.state.incomplete and not job.state.trained,
+        has_lost_peer=any(member.running and member.state is MemberState.LOST for member in members),
+        others_alive=job.state.others_alive,
+    )
+    return is_sidecar_needed(exited)
 
 
-async def part(node: Daemon, hurried: Callable[[], object]) -> None:
+async def drain(node: Daemon, stop_waiting: Callable[[], object]) -> None:
+    """Hand off the exited ranks' reports, wait while a verdict may still come, and finish acting on any verdict."""
     jobs = node.registry.jobs.values()
 
-    async def bequeath() -> None:
+    async def hand_off_all() -> None:
         await asyncio.gather(*(handoff.bequeath(job) for job in list(jobs)))
 
-    await bequeath()  # At once too, since a container may not wait for us.
-    await until(lambda: hurried() or not any(map(_is_needed, jobs)), linger_s(node))
-    await until(lambda: not any(each.busy for job in jobs for each in job.endings.values()), _ENDING_S)
-    await bequeath()
+    await hand_off_all()  # Also before the wait, because a container may be stopped during it.
+    await until(lambda: stop_waiting() or not any(map(_is_needed, jobs)), linger_s(node))
+    await until(lambda: not any(ending.busy for job in jobs for ending in job.endings.values()), _ENDING_S)
+    await hand_off_all()

@@ -1,0 +1,147 @@
+"""What `meshdog run` decides about its command, the launcher. `LauncherMonitor` gathers the facts and acts.
+
+Ending a healthy command is the worst mistake, so every doubt is settled in favour of leaving it running.
+"""
+
+from collections.abc import Collection, Iterable
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from watchdog.core import fmt
+from watchdog.core.limits import Limits, variable
+from watchdog.core.rules.deaths import ASKED_TO_LEAVE
+from watchdog.core.samples import Exit, RankReport
+from watchdog.core.startup.launch import Launch
+from watchdog.core.startup.launcher_table import CheckInReply, Launcher
+from watchdog.core.verdicts import Cause, Culprit, Finding, Kind, blame
+
+
+class Outcome(Struct, frozen=True):
+    """The verdict that decides the exit status of `meshdog run`."""
+
+    finding: Finding
+    incident: str  # The incident's id.
+    reason: str  # The text that was written to stderr.
+
+
+class LauncherState(Struct, frozen=True):
+    """What a sidecar has learned about its command so far."""
+
+    launch: Launch
+    node: str
+    status: int | None = None  # The command's exit status, or None while it runs.
+    signalled: bool = False  # Someone asked the command to end, so its exit is not a failure.
+    has_trained: bool = False  # A rank of one of its jobs has been seen to step.
+    had_peers: bool = False  # One of its jobs had more than one rank.
+    all_checked_in: bool = False  # As many launchers as the job needs have checked in.
+    has_own_verdict: bool = False  # The monitor has recorded a failed or missing launcher.
+    own_outcome: Outcome | None = None  # That verdict, unless it was only observed.
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.status) and not self.signalled
+
+    @property
+    def is_starting(self) -> bool:
+        """Return whether the command may still be ended because another launcher has failed or is missing."""
+        return not (self.has_trained or self.has_own_verdict or self.signalled or self.launch.most == 1)
+
+    @property
+    def needs_other_launchers(self) -> bool:
+        """Return whether the command is known to depend on other launchers. Tasks of one srun may be independent."""
+        return self.launch.is_embedded or self.had_peers
+
+
+class RankAfterVerdict(Struct, frozen=True):
+    """One of the command's ranks, in any job, as it relates to the latest verdict."""
+
+    exit: Exit | None = None
+    condemned: bool = False
+    in_ended_job: bool = False
+    started_later: bool = False  # It started after the verdict.
+    started_ended_job: bool = False  # It is an ancestor of one of the ended job's ranks.
+
+
+def has_gone_on(ranks: Iterable[RankAfterVerdict], may_restart: bool) -> bool:
+    """Return whether the command went on working after a verdict, so that the verdict no longer applies to it.
+
+    It may have restarted the job, run another job, or finished the script that started the ended job.
+    """
+    return any(
+        rank.exit is None or rank.started_later or (rank.started_ended_job and rank.exit.status == 0)
+        for rank in ranks
+        if not rank.condemned and (may_restart or not rank.in_ended_job)
+    )
+
+
+def idle_timeout_s(
+    limits: Limits, may_restart: bool, has_launcher: bool, is_launcher: bool, has_restarts_left: bool
+) -> float | None:
+    """Return how long the command may idle after its ranks were killed, or None if it must be ended at once.
+
+    `has_launcher`: a known launcher, such as torchrun, started the ranks. `is_launcher`: that is the command itself.
+    """
+    if not may_restart:
+        return None
+    if has_launcher and has_restarts_left:
+        return limits.startup  # It waits at its rendezvous for the other nodes.
+    return limits.grace + 1 if is_launcher else limits.stall
+
+
+def is_at_rendezvous(launch: Launch, has_workers: Collection[bool], met_another_key: bool) -> bool:
+    """Return whether an idle command is certainly waiting for launchers that have not checked in.
+
+    `has_workers` has one entry for each multi-node torchrun among the command's processes.
+    """
+    if has_workers:
+        return not any(has_workers)
+    return launch.is_embedded and not met_another_key  # With another key, they may be there but unable to check in.
+
+
+def missing_launchers(launch: Launch, who_is_missing: str) -> Finding:
+    """Return the finding for launchers that have not checked in within `startup`."""
+    headline = f"of its {'launchers' if launch.is_torchrun else 'tasks'}, {who_is_missing}, and no rank has started"
+    advice = "Check that those nodes ran `meshdog run` with the same key, and can reach this one."
+    return Finding(Kind.STARTUP, headline, advice=f"{advice} To wait longer, raise {variable('startup')}.")
+
+
+def orphaned_ranks(state: LauncherState, ranks: Iterable[RankReport]) -> Finding | None:
+    """Return the finding for the ranks that a failed launcher left running, if there are any."""
+    if not (orphans := [rank for rank in ranks if rank.alive and not rank.finished]):
+        return None
+    headline = f"{_format_exit(state)}, and left {fmt.ranks(rank.rank for rank in orphans)} behind"
+    advice = "Look at the end of that launcher's output, and for what ended it."
+    return Finding(Kind.CRASH, headline, blame(*orphans), advice=advice, cause=Cause.STATUS)
+
+
+def check_in(state: LauncherState, me: Launcher, outcome: Outcome | None) -> Launcher:
+    """Return `me` with the state, and any failure, that this launcher reports to the coordinator."""
+    if state.has_trained:
+        return replace(me, state="training")
+    # A verdict on its ranks is not yet the launcher's failure: while it runs, it may restart them.
+    if outcome is not None and (state.status is not None or state.own_outcome):
+        return replace(me, state="failed", finding=outcome.finding, incident=outcome.incident)
+    if state.has_failed:
+        culprits = tuple(Culprit(rank, state.node) for rank in state.launch.ranks)
+        headline, advice = f"{_format_exit(state)} before training began", "Look at the end of that launcher's output."
+        finding = Finding(Kind.CRASH, headline, culprits, advice=advice, cancelled=state.status in ASKED_TO_LEAVE)
+        return replace(me, state="failed", finding=finding, incident=me.id)
+    return replace(me, state="waiting" if state.status is None else "gone")
+
+
+def failure_to_record(state: LauncherState, me: Launcher, reply: CheckInReply | None) -> tuple[Finding, str] | None:
+    """Return the finding and incident id for a launcher that failed before training and has no verdict yet.
+
+    The coordinator's finding comes first, so that all nodes record the same one. A task that may be independent
+    records none, and nor does a node that an elastic job may be able to do without.
+    """
+    if not (state.launch.is_torchrun or state.had_peers):
+        return None
+    if reply is not None and reply.finding is not None:
+        return reply.finding, reply.incident
+    return (me.finding, me.incident) if me.finding and state.launch.least == state.launch.most else None
+
+
+def _format_exit(state: LauncherState) -> str:
+    return f"the launcher on {state.node} {fmt.ending(Exit(state.status or None))}"

@@ -1,0 +1,21 @@
+"""What a sidecar knows about its job before any rank runs."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One start of a job on all of its nodes, as this node's command line and variables describe it."""
+
+    name: str
+    label: str  # The same on every node of this launch.
+    hosts: tuple[str, ...] = ()  # A sidecar on the first of these that answers coordinates the launcher check-in.
+    least: int = 1  # How many launchers the job needs. Each launcher has its own sidecar.
+    most: int = 1  # Larger than `least` for an elastic job.
+    place: int | None = None  # This launcher's node rank or task number, if it has one.
+    ranks: tuple[int, ...] = ()  # The ranks that this node will run, if the command line shows them.
+    is_torchrun: bool = False
+    is_embedded: bool = False  # Only PET_ variables are set: some other program will run torchrun's agent.
+    port: int | None = None  # The port of torchrun's rendezvous.
+    is_local: bool = False  # The job certainly has no other node.
+    warning: str = ""  # A mistake in how the job was started, to print on stderr.
