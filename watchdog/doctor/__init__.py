@@ -1,1 +1,1 @@
-"""`meshdog doctor`: what would go wrong, found before a job starts."""
+"""`meshdog doctor`: checks that find problems with the nodes before a job starts."""

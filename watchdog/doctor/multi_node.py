@@ -1,4 +1,4 @@
-"""One doctor on each node. They meet as sidecars do, and the one that keeps the muster examines the network."""
+"""Running the doctor on several nodes. They use the launcher check-in, and its coordinator checks the network."""
 
 import asyncio
 import dataclasses
@@ -28,19 +28,21 @@ from watchdog.sidecar.launch_spec import read_launch
 from watchdog.sidecar.launcher_checkin import CheckInClient
 from watchdog.sidecar.settings import sidecar_settings
 
-_EXAMINING_S = 60
-_TELLING_S = 5
+_NETWORK_CHECK_S = 60  # Added to --wait once a coordinator has answered, because it must still check the network.
+_SEND_RESULT_S = 5  # The coordinator stays for the others' next check-in, whose reply carries the result.
 _MAX_CHECKS = 2000
 
 
 def examine(flags: Mapping[str, Any], nodes: int | None, wait_s: float) -> dict[str, Any]:
+    """Check this node and any others of the launch, and return the report that `meshdog doctor --json` prints."""
     allow_many_files()
     launch = read_launch((), os.environ)
     count = nodes or launch.most
-    place = launch.place if count == launch.most else None
-    launch = dataclasses.replace(launch, label=f"doctor {launch.label}", least=count, most=count, place=place)
+    index = launch.index if count == launch.most else None
+    launch = dataclasses.replace(launch, label=f"doctor {launch.label}", least=count, most=count, index=index)
     found = asyncio.run(_examine(flags, launch, wait_s))
-    return {"ok": all(each.level != "problem" for each in found), "nodes": count, "checks": msgspec.to_builtins(found)}
+    is_ok = all(check.level != "problem" for check in found)
+    return {"ok": is_ok, "nodes": count, "checks": msgspec.to_builtins(found)}
 
 
 async def _examine(flags: Mapping[str, Any], launch: Launch, wait_s: float) -> list[Check]:
@@ -55,17 +57,19 @@ async def _examine(flags: Mapping[str, Any], launch: Launch, wait_s: float) -> l
         )
     except (ConfigError, OSError) as error:
         return [*found, Check("settings", "problem", str(error))]
-    return await _Visit(settings, launch, mesh, tuple(found)).run(wait_s)
+    return await _NodeDoctor(settings, launch, mesh, tuple(found)).run(wait_s)
 
 
-class _Visit:
+class _NodeDoctor:
+    """One node's part of the check. It sends its own results to the coordinator, and gets all nodes' results back."""
+
     def __init__(self, settings: Settings, launch: Launch, mesh: MeshTransport, own: tuple[Check, ...]) -> None:
         self._launch, self._mesh = launch, mesh
-        self._me = Launcher(secrets.token_hex(5), settings.node, mesh.address[1], launch.place, checks=own)
-        self._muster = CheckInClient(launch, settings.peers, mesh, lambda: self._me)
-        self._muster.amend = self._with_result
-        self._result: tuple[Check, ...] | None = None
-        self._told: set[str] = set()
+        self._me = Launcher(secrets.token_hex(5), settings.node, mesh.address[1], launch.index, checks=own)
+        self._checkin = CheckInClient(launch, settings.peers, mesh, lambda: self._me)
+        self._checkin.edit_reply = self._with_result
+        self._result: tuple[Check, ...] | None = None  # Set only on the coordinator.
+        self._notified: set[str] = set()  # The ids of the nodes that have been sent the result.
 
     async def _facts(self) -> NodeFacts:
         variables = {name: os.environ[name] for name in gpu_devices.variable_names(os.environ)}
@@ -73,46 +77,48 @@ class _Visit:
         conf = await connectivity.read_conf(os.getpid(), os.getuid(), variables, versions)
         return await connectivity.describe(self._mesh, self._me.id, self._me.node, variables, versions, conf)
 
-    async def _answer(self, request: Request) -> object:
+    async def _serve(self, request: Request) -> object:
         if isinstance(request, TryTargets):
             return await connectivity.unreachable(self._mesh, self._me.id, request.targets)
         if isinstance(request, Echo):
             return request.to == self._me.id
-        return await (self._facts() if isinstance(request, DescribeNode) else self._muster.serve(request))
+        return await (self._facts() if isinstance(request, DescribeNode) else self._checkin.serve(request))
 
-    def _with_result(self, launcher: Launcher, answer: CheckInReply) -> CheckInReply:
-        self._told |= {launcher.id} if self._result is not None else set()
-        return replace(answer, checks=self._result)
+    def _with_result(self, launcher: Launcher, reply: CheckInReply) -> CheckInReply:
+        if self._result is not None:
+            self._notified.add(launcher.id)
+        return replace(reply, checks=self._result)
 
     async def run(self, wait_s: float) -> list[Check]:
         if self._launch.most == 1:
             return [*self._me.checks, *await connectivity.inspect(self._mesh, await self._facts(), {})]
-        await self._mesh.start(self._answer)
-        muster, deadline = self._muster, clock() + wait_s
-        keeping = spawn(self._keep(wait_s))
+        await self._mesh.start(self._serve)
+        checkin, deadline = self._checkin, clock() + wait_s
+        coordinating = spawn(self._coordinate(wait_s))
         try:
-            while (answer := await muster.report()) is None or answer.checks is None:
-                if clock() > deadline + _EXAMINING_S * (answer is not None):
-                    return [*self._me.checks, self._absence()]
-                await asyncio.sleep(muster.interval_s)
-            await until(lambda: self._result is None or self._told >= muster.addresses.keys(), _TELLING_S)
-            return list(answer.checks)
+            while (reply := await checkin.report()) is None or reply.checks is None:
+                if clock() > deadline + (0 if reply is None else _NETWORK_CHECK_S):
+                    return [*self._me.checks, self._missing_nodes()]
+                await asyncio.sleep(checkin.interval_s)
+            await until(lambda: self._result is None or self._notified >= checkin.addresses.keys(), _SEND_RESULT_S)
+            return list(reply.checks)
         finally:
-            keeping.cancel()
+            coordinating.cancel()
             self._mesh.close()
 
-    def _absence(self) -> Check:
+    def _missing_nodes(self) -> Check:
         fix = "Run it on every node with the same key, give --peer the first node, and open TCP ports 21000-21511."
-        return Check("nodes", "problem", self._muster.absence(self._launch.least), fix)
+        return Check("nodes", "problem", self._checkin.format_missing(self._launch.least), fix)
 
-    async def _keep(self, wait_s: float) -> None:
-        came = self._muster.list.launchers
-        complete = await until(lambda: len(came) >= self._launch.least, wait_s)
-        if not came:
+    async def _coordinate(self, wait_s: float) -> None:
+        """Wait for the other nodes, check the network and set the result. Do nothing if no node checks in here."""
+        arrived = self._checkin.table.launchers
+        complete = await until(lambda: len(arrived) >= self._launch.least, wait_s)
+        if not arrived:
             return
-        launchers = list(came.values())
-        others = {each.id: self._muster.addresses[each.id] for each in launchers if each.id != self._me.id}
+        launchers = list(arrived.values())
+        others = {other.id: self._checkin.addresses[other.id] for other in launchers if other.id != self._me.id}
         network = await connectivity.inspect(self._mesh, await self._facts(), others)
-        met = Check("nodes", "ok", f"all {len(came)} met, with one key") if complete else self._absence()
-        found = [met, *network, *(check for each in launchers for check in each.checks)]
+        met = Check("nodes", "ok", f"all {len(arrived)} met, with one key") if complete else self._missing_nodes()
+        found = [met, *network, *(check for launcher in launchers for check in launcher.checks)]
         self._result = tuple(sorted(found, key=lambda check: check.level == "ok")[:_MAX_CHECKS])

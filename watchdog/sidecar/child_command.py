@@ -1,4 +1,4 @@
-"""The command of `meshdog run`, with all that it has started."""
+"""The command of `meshdog run` and its descendants: measuring how long they have been idle, and ending them."""
 
 import asyncio
 import contextlib
@@ -10,77 +10,85 @@ from collectors.processes import Process, find, read_usage
 from watchdog.core.progress.meters import WorkMeter
 from watchdog.daemon.actions.kill import once_readable
 from watchdog.daemon.base.tasks import clock, until
-from watchdog.sidecar.launch_spec import is_torchrun_for_several_nodes
+from watchdog.sidecar.launch_spec import is_multi_node_torchrun
 
-_MEASURE_S = 0.25
-_SEARCH_S = 1
-_VERIFY_S, _KILL_AGAIN_S = 5, 0.02
+_MEASURE_S = 0.25  # The shortest time between readings of usage, because each one scans /proc.
+_SEARCH_S = 1  # Searching for torchrun reads every descendant's command line, so the result is reused.
+_VERIFY_S = 5  # Give up on SIGKILL after this: a process that is stuck in the kernel may never exit.
+_KILL_AGAIN_S = 0.02  # Short, to catch children that were forked since the last scan.
 
 
 class ChildCommand:
-    def __init__(self, pid: int, supervisor: Process, spared: set[Process], now: float) -> None:
+    """The command as the sidecar sees it: every descendant of the supervisor, except `excluded` and theirs."""
+
+    def __init__(self, pid: int, supervisor: Process, excluded: set[Process], now: float) -> None:
         self.process = find(pid) if pid else None
         self.status: int | None = None
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.signalled = False  # Somebody has asked it to end, so its end is no failure.
+        self.signalled = False  # Someone asked the command to end, so its exit is not a failure.
         self._table = ProcessTable()
-        self._family = ProcessTree(supervisor, self._table, spared)  # Orphans become the supervisor's.
+        self._tree = ProcessTree(supervisor, self._table, excluded)  # The supervisor adopts the command's orphans.
         self._meter = WorkMeter()
         self._usage, self._measured_at, self._active_at = read_usage(()), now, now
-        self._agents: dict[Process, bool] = {}
+        self._torchruns: dict[Process, bool] = {}
         self._search_at = now
 
-    def note_status(self, status: int) -> None:
+    def set_status(self, status: int) -> None:
         if self.status is None:
             self.status = status
             self.ended.set_result(None)
 
     def _living(self) -> list[Process]:
         self._table.expire()
-        self._family.refresh()
-        return [each for each in self._family.descendants if each.is_alive()]
+        self._tree.refresh()
+        return [process for process in self._tree.descendants if process.is_alive()]
 
-    def agents(self, now: float) -> dict[Process, bool]:
-        """Each torchrun in it that needs other nodes, and whether that has started workers."""
+    def torchruns(self, now: float) -> dict[Process, bool]:
+        """Return each multi-node torchrun among the command's processes, and whether it has started workers."""
         if now >= self._search_at:
             self._search_at = now + _SEARCH_S
             try:
-                found = [each for each in self._living() if is_torchrun_for_several_nodes(each.arguments())]
-                self._agents = {each: bool(self._table.children(each)) for each in found}
+                found = [process for process in self._living() if is_multi_node_torchrun(process.arguments())]
+                self._torchruns = {process: bool(self._table.children(process)) for process in found}
             except OSError:
-                self.stir(now)
-        return self._agents
+                self.reset_idle_time(now)
+        return self._torchruns
 
-    def stir(self, now: float) -> None:
+    def reset_idle_time(self, now: float) -> None:
         self._active_at = now
 
     def idle_s(self, limit_s: float, now: float) -> float:
+        """Return how long the command has been idle. Its usage is read about 20 times per `limit_s`, the timeout."""
         if now - self._measured_at >= min(max(_MEASURE_S, limit_s / 20), 5):
             try:
                 usage = read_usage(self._living())
-            except OSError:  # Unknown is not idle.
-                self.stir(now)
+            except OSError:  # If /proc cannot be read, assume that the command is working.
+                self.reset_idle_time(now)
                 return 0
             self._meter.add(self._usage, usage, now - self._measured_at, limit_s, now)
             self._usage, self._measured_at = usage, now
         return self._measured_at - max(self._active_at, self._meter.worked_at)
 
     async def end(self, grace_s: float) -> None:
-        """All of it at once: a shell passes no signal on, and would start its next line."""
-        for process in sorted(await once_readable(self._living), key=lambda each: each.started):
+        """Send SIGTERM to all of the command's processes, oldest first, and SIGKILL after `grace_s`.
+
+        Signalling only one would not do: a shell forwards no signal, and runs its next line when its child exits.
+        """
+        for process in sorted(await once_readable(self._living), key=lambda process: process.started):
             await once_readable(partial(process.send, signal.SIGTERM))
             await once_readable(partial(process.send, signal.SIGCONT))
-        if not await until(self._has_gone, grace_s):
+        if not await until(self._all_exited, grace_s):
             deadline = clock() + _VERIFY_S
             while await once_readable(self._kill) and clock() < deadline:
                 await asyncio.sleep(_KILL_AGAIN_S)
 
-    def _has_gone(self) -> bool:
+    def _all_exited(self) -> bool:
         with contextlib.suppress(OSError):
             return not self._living()
         return False
 
     def _kill(self) -> bool:
+        """Send SIGKILL to every live process, and return whether there was one."""
         living = self._living()
         for process in living:
             process.send(signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Starting the command of `meshdog run` with what a plain start would have given it."""
+"""Starting the command of `meshdog run` with the descriptors, signals and variables it would have without meshdog."""
 
 import contextlib
 import errno
@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 
 def fill_closed_streams() -> None:
-    """Open /dev/null on each of stdin, stdout and stderr that is closed, for this process and not for a command.
+    """Open /dev/null in place of a closed stdin, stdout or stderr. The command does not inherit it.
 
     Otherwise a socket would get that number, and messages for stderr would be written into it.
     """
@@ -21,7 +21,7 @@ def fill_closed_streams() -> None:
 
 
 def original_environment() -> dict[str, str]:
-    """Return the environment without the LC_CTYPE that Python sets for itself where the locale is C."""
+    """Return the environment without the LC_CTYPE that Python sets for itself if the locale is C."""
     env = {name: value for name, value in os.environ.items() if name}
     with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
         given = [entry for entry in file.read().split(b"\0") if entry.startswith(b"LC_CTYPE=")]
@@ -35,7 +35,10 @@ def original_environment() -> dict[str, str]:
 def start_command(
     command: list[str], env: dict[str, str], blocked: Iterable[int], ignored: Iterable[int]
 ) -> "subprocess.Popen[bytes]":
-    """Start it with these signals blocked and ignored. posix_spawn can ignore none, and ignores two of glibc's own."""
+    """Start the command with these signals blocked and ignored.
+
+    posix_spawn would not do: it cannot set a signal to be ignored, and leaves two of glibc's internal ones ignored.
+    """
 
     def restore_signals() -> None:
         for number in ignored:
@@ -47,18 +50,18 @@ def start_command(
     except OSError as error:
         if error.errno != errno.ENOEXEC:
             raise
-    shell = ["/bin/sh", shutil.which(command[0]) or command[0], *command[1:]]  # As execvp does with no #! line.
+    shell = ["/bin/sh", shutil.which(command[0]) or command[0], *command[1:]]  # As execvp does for a missing #!.
     return subprocess.Popen(shell, env=env, close_fds=False, preexec_fn=restore_signals)
 
 
 def release_descriptors() -> None:
-    """Close this process's copies of all that the command inherited, but stderr, so that a pipe ends when it says."""
+    """Close our copies of the command's descriptors, except stderr, so that a pipe ends when the command closes it."""
     with contextlib.suppress(OSError):
         null = os.open(os.devnull, os.O_RDWR | os.O_CLOEXEC)
         os.dup2(null, 0)
         os.dup2(null, 1)
         os.close(null)
         for fd in map(int, os.listdir("/proc/self/fd")):
-            with contextlib.suppress(OSError):  # The listing's own is closed by now.
+            with contextlib.suppress(OSError):  # The descriptor that listdir used is already closed.
                 if fd > 2 and os.get_inheritable(fd):
                     os.close(fd)

@@ -1,4 +1,4 @@
-"""What a sidecar can tell of its job before any rank runs, from the command line and the launcher's variables."""
+"""Reading a `Launch` from the command line and the launcher's variables, and choosing the sidecar's ports."""
 
 import argparse
 import hashlib
@@ -13,8 +13,8 @@ from watchdog.core.processes.command_lines import is_torchrun, torchrun_argument
 from watchdog.core.startup.launch import Launch
 
 PORTS = range(21000, 21512)
-_CANDIDATES = 64
-_VALUED = (
+_PORTS_PER_JOB = 64
+_OPTIONS_WITH_VALUES = (
     "nnodes nproc-per-node rdzv-backend rdzv-endpoint rdzv-id rdzv-conf max-restarts monitor-interval start-method"
     " event-log-handler role log-dir redirects tee local-ranks-filter duplicate-stdout-filters duplicate-stderr-filters"
     " node-rank master-addr master-port local-addr logs-specs numa-binding signals-to-handle shutdown-timeout"
@@ -22,49 +22,56 @@ _VALUED = (
 
 
 def candidate_ports(env: Mapping[str, str], rendezvous: int | None = None) -> tuple[int, ...]:
-    """From only what every node surely has alike, whatever its command."""
+    """Return the ports that this job's sidecars try, in order, leaving out the job's rendezvous port.
+
+    Every node must get the same list, so the seed has only values that do not depend on a node's command.
+    """
     seed = repr((os.geteuid(), env.get("MESHDOG_JOB"), env.get("SLURM_JOB_ID")))
     ports, rng = list(PORTS), random.Random(seed)
-    chosen = sorted(ports, key=lambda _: rng.random())[:_CANDIDATES]  # Only random() is stable across Pythons.
+    chosen = sorted(ports, key=lambda _: rng.random())[:_PORTS_PER_JOB]  # Only random() is stable across Pythons.
     return tuple(port for port in chosen if port not in (rendezvous, whole(env.get("MASTER_PORT"))))
 
 
 def read_launch(command: Sequence[str], env: Mapping[str, str]) -> Launch:
+    """Describe the launch from torchrun's options if there are any, and otherwise from the scheduler's variables."""
     name = env.get("MESHDOG_JOB") or env.get("SLURM_JOB_NAME") or os.path.basename(command[0] if command else "")
-    scope = [env.get(each) for each in ("MESHDOG_JOB", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")]
-    place, count = map(whole, launcher_env.task(env) or ("0", "1"))
+    scope = [env.get(variable) for variable in ("MESHDOG_JOB", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")]
+    index, count = map(whole, launcher_env.task(env) or ("0", "1"))
     hosts = tuple(launcher_env.hosts(env))
     if (options := _torchrun_options(command, env)) is None:
         hosts = (*filter(None, [env.get("MASTER_ADDR")]), *hosts)
-        return Launch(name, _label(*scope, launcher_env.run_id(env)), hosts, count or 1, count or 1, place)
+        return Launch(name, _label(*scope, launcher_env.run_id(env)), hosts, count or 1, count or 1, index)
     low, _, high = options.get("nnodes", "1").partition(":")
     least, most = whole(low) or 1, whole(high or low) or 1
     static = options.get("rdzv_backend", "static") == "static"
     endpoint = (
         options.get("rdzv_endpoint") or f"[{options.get('master_addr', '127.0.0.1')}]:{options.get('master_port', '')}"
     )
-    host, port = _split(endpoint)
-    place, each = whole(options.get("node_rank", "0")) if static else None, whole(options.get("nproc_per_node", "1"))
-    surplus = most > 1 and (count or 1) > most
+    host, port = _split_endpoint(endpoint)
+    index = whole(options.get("node_rank", "0")) if static else None
+    nproc = whole(options.get("nproc_per_node", "1"))
+    warning = (
+        f"{count} tasks each start a torchrun that expects {most} nodes, so ranks will be duplicated;"
+        " start one task on each node (srun --ntasks-per-node=1), or leave torchrun out"
+    )
     return Launch(
         name,
         _label(*scope, port, options.get("rdzv_id")),
         (host, *hosts) if most > 1 else (),
         least,
         most,
-        place,
-        tuple(range(place * each, (place + 1) * each)) if place is not None and each and each <= 64 else (),
+        index,
+        tuple(range(index * nproc, (index + 1) * nproc)) if index is not None and nproc and nproc <= 64 else (),
         is_torchrun=True,
         is_embedded=torchrun_arguments(command) is None,
         port=whole(port),
         is_local=most == 1,
-        warning=f"{count} tasks each start a torchrun that expects {most} nodes, so ranks will be duplicated;"
-        " start one task on each node (srun --ntasks-per-node=1), or leave torchrun out" * surplus,
+        warning=warning if 1 < most < (count or 1) else "",
     )
 
 
-def is_torchrun_for_several_nodes(arguments: Sequence[str]) -> bool:
-    """Of a running process: torchrun itself, and not a program that has it run somewhere else."""
+def is_multi_node_torchrun(arguments: Sequence[str]) -> bool:
+    """Return whether a process is itself a multi-node torchrun, unlike a wrapper such as `docker run ... torchrun`."""
     return is_torchrun(arguments) and read_launch(arguments, os.environ).most > 1
 
 
@@ -72,29 +79,35 @@ def _label(*parts: object) -> str:
     return hashlib.sha256(repr((os.geteuid(), parts)).encode()).hexdigest()[:16]
 
 
-def _split(endpoint: str) -> tuple[str, str]:
+def _split_endpoint(endpoint: str) -> tuple[str, str]:
+    """Return the host and port of HOST, HOST:PORT or [IPV6]:PORT."""
     host, _, port = endpoint.rpartition(":") if endpoint.rfind(":") > endpoint.rfind("]") else (endpoint, "", "")
     return host.strip("[]"), port
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises ValueError where the standard one exits."""
+
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
 
 def _torchrun_options(command: Sequence[str], env: Mapping[str, str]) -> dict[str, str] | None:
-    """PET_ variables alone mean that something inside the command will run torchrun's agent."""
+    """Return torchrun's options from its arguments and PET_ variables, or None if the command does not use torchrun.
+
+    PET_NNODES without torchrun on the command line means that some program in the command runs torchrun's agent.
+    """
     options = {name[4:].lower(): value for name, value in env.items() if name.startswith("PET_")}
     if (arguments := torchrun_arguments(command)) is None:
         return options if "nnodes" in options else None
     parser = _Parser(add_help=False)
-    for name in _VALUED.split():
+    for name in _OPTIONS_WITH_VALUES.split():
         parser.add_argument(f"--{name}", *{"redirects": ["-r"], "tee": ["-t"]}.get(name, []))
     parser.add_argument("script", nargs=argparse.REMAINDER)
     words = [_with_hyphens(word) for word in arguments]
     try:
         parsed = vars(parser.parse_known_args(words)[0])
-    except ValueError:  # torchrun will say what is wrong.
+    except ValueError:  # torchrun will report the bad option itself.
         return None
     return options | {name: value for name, value in parsed.items() if isinstance(value, str)}
 

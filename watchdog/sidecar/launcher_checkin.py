@@ -1,4 +1,7 @@
-"""Reporting to the muster, and keeping it if this sidecar is the one that the others find first."""
+"""The launcher check-in: how a job's sidecars find each other before any rank exists.
+
+All of them try the same addresses in the same order. The first sidecar that answers is the coordinator.
+"""
 
 import asyncio
 import contextlib
@@ -17,71 +20,75 @@ from watchdog.daemon.base.tasks import may_fail
 from watchdog.daemon.net.hosts import resolve
 from watchdog.daemon.net.mesh_transport import MeshTransport, caller
 
-_TIMEOUT_S = 1.5
-_AT_ONCE = 8
+_TIMEOUT_S = 1.5  # Short, because a host that never answers delays the search of the hosts after it.
+_FIRST_PORTS = 8  # How many ports of each host are tried at first. Each failed search doubles the number.
 _MAX_ADDRESSES = 32
-_S_PER_LAUNCHER = 0.004
+_S_PER_LAUNCHER = 0.004  # The interval grows with the job's size, so that the load on the coordinator does not.
 
 
 class CheckInClient:
+    """Checks this launcher in with the coordinator, and answers check-ins in case this sidecar is the coordinator."""
+
     def __init__(
         self, launch: Launch, peers: Sequence[Address], mesh: MeshTransport, me: Callable[[], Launcher]
     ) -> None:
-        self.list = LauncherTable(launch.least, launch.most, secrets.token_hex(5))
-        self.addresses: dict[str, Address] = {}
-        self.answer: CheckInReply | None = None
-        self.other_key: Address | None = None
+        self.table = LauncherTable(launch.least, launch.most, secrets.token_hex(5))
+        self.addresses: dict[str, Address] = {}  # Of the launchers that have checked in here, by id.
+        self.reply: CheckInReply | None = None  # The latest reply.
+        self._other_key: Address | None = None  # Of a daemon that refused our key.
         self.interval_s = max(0.25, launch.most * _S_PER_LAUNCHER)
-        self.amend: Callable[[Launcher, CheckInReply], CheckInReply] = lambda launcher, answer: answer
+        # The doctor replaces this, to add its results to the coordinator's replies.
+        self.edit_reply: Callable[[Launcher, CheckInReply], CheckInReply] = lambda launcher, reply: reply
         self._label, self._mesh, self._me = launch.label, mesh, me
-        self._places = [*((host, 0) for host in launch.hosts), *peers]
-        self._tried = _AT_ONCE
-        self._keeper: Address | None = None
+        self._hosts = [*((host, 0) for host in launch.hosts), *peers]  # Port 0 means the candidate ports.
+        self._port_count = _FIRST_PORTS
+        self._coordinator: Address | None = None
 
     async def serve(self, request: Request) -> CheckInReply | None:
+        """Reply to a check-in, unless it belongs to another launch."""
         if not isinstance(request, CheckIn) or request.launch != self._label:
             return None
         self.addresses[request.launcher.id] = (caller.get(), request.launcher.port)
-        return self._hear(request.launcher)
+        return self._reply_to(request.launcher)
 
-    def _hear(self, launcher: Launcher) -> CheckInReply:
-        answer = self.list.hear(launcher)
-        if answer.incident:
-            answer = replace(answer, addresses=tuple(itertools.islice(self.addresses.values(), _MAX_ADDRESSES)))
-        return self.amend(launcher, answer)
+    def _reply_to(self, launcher: Launcher) -> CheckInReply:
+        reply = self.table.check_in(launcher)
+        if reply.incident:
+            reply = replace(reply, addresses=tuple(itertools.islice(self.addresses.values(), _MAX_ADDRESSES)))
+        return self.edit_reply(launcher, reply)
 
-    def line(self) -> SenderOrder:
-        """The keeper comes first, since it alone knows all the others."""
-        others = (*filter(None, [self._keeper]), *self.addresses.values(), *(self.answer or CheckInReply(0)).addresses)
-        return SenderOrder(0 if self.addresses else 1 + (self._me().place or 0), tuple(dict.fromkeys(others)))
+    def sender_order(self) -> SenderOrder:
+        """Return this node's turn to send an alert. The coordinator is first, because only it knows all the others."""
+        from_reply = self.reply.addresses if self.reply else ()
+        others = (*filter(None, [self._coordinator]), *self.addresses.values(), *from_reply)
+        return SenderOrder(0 if self.addresses else 1 + (self._me().index or 0), tuple(dict.fromkeys(others)))
 
     async def report(self) -> CheckInReply | None:
-        """To the first that answers, in an order that is the same on every node."""
+        """Check in with the coordinator, and return its reply, or None if no coordinator answers."""
         me = self._me()
-        answer = await self._call(self._keeper, me) if self._keeper is not None else None
-        if answer is None or answer.missing or answer.nodes:  # While some are missing, they may have found an earlier.
-            answer = await self._search(me) if self._places else self._hear(me)
-        self.answer = answer or self.answer
-        return answer
+        reply = await self._call(self._coordinator, me) if self._coordinator is not None else None
+        # Search again while launchers are missing: they may have found a coordinator that is earlier in the order.
+        if reply is None or reply.missing or reply.nodes:
+            reply = await self._search(me) if self._hosts else self._reply_to(me)
+        self.reply = reply or self.reply
+        return reply
 
     async def _search(self, me: Launcher) -> CheckInReply | None:
-        self._keeper = None
-        for host, port in self._places:
+        """Try each host in order, and make the first sidecar that answers the coordinator."""
+        self._coordinator = None
+        for host, given_port in self._hosts:
             found = []
             with may_fail("look up the job's other nodes"):
                 found = [address for address in await resolve(host, 0) if self._mesh.reaches(address)]
-            tried = [
-                (address, each)
-                for each in ((port,) if port else self._mesh.ports[: self._tried])
-                for address in found[:2]
-            ]
-            for batch in (tried[:1], tried[1:]):
-                answers = await asyncio.gather(*(self._call(address, me) for address in batch))
-                for address, answer in zip(batch, answers, strict=True):
-                    if answer is not None:
-                        self._keeper = address
-                        return answer
-        self._tried = self._tried * 2 if self._tried < len(self._mesh.ports) else _AT_ONCE
+            ports = (given_port,) if given_port else self._mesh.ports[: self._port_count]
+            addresses = [(address, port) for port in ports for address in found[:2]]
+            for batch in (addresses[:1], addresses[1:]):  # The first is usually the right one.
+                replies = await asyncio.gather(*(self._call(address, me) for address in batch))
+                for address, reply in zip(batch, replies, strict=True):
+                    if reply is not None:
+                        self._coordinator = address
+                        return reply
+        self._port_count = self._port_count * 2 if self._port_count < len(self._mesh.ports) else _FIRST_PORTS
         return None
 
     async def _call(self, address: Address, me: Launcher) -> CheckInReply | None:
@@ -90,22 +97,22 @@ class CheckInClient:
             try:
                 return await asyncio.wait_for(self._mesh.exchange(address, request, CheckInReply), _TIMEOUT_S)
             except Refused as refusal:
-                self.other_key = address if str(refusal) == "key" else self.other_key
+                self._other_key = address if str(refusal) == "key" else self._other_key
         return None
 
     @property
     def has_met_another_key(self) -> bool:
-        return bool(self.other_key or self._mesh.dropped["key"])
+        return bool(self._other_key or self._mesh.dropped["key"])
 
-    def absence(self, least: int) -> str:
-        """Who has not come, as far as is known here."""
-        answer = self.answer
-        if answer is None:
-            hosts = ", ".join(dict.fromkeys(host for host, _ in self._places))
-            key = f"; a daemon with another key answered at {self.other_key[0]}" if self.other_key else ""
+    def format_missing(self, least: int) -> str:
+        """Return a phrase that says which launchers have not checked in, according to the latest reply."""
+        reply = self.reply
+        if reply is None:
+            hosts = ", ".join(dict.fromkeys(host for host, _ in self._hosts))
+            key = f"; a daemon with another key answered at {self._other_key[0]}" if self._other_key else ""
             return f"no meshdog of this launch answers at {hosts}{key}"
-        which = f" (number {ranges(answer.missing, limit=8)})" if answer.missing else ""
-        key = "; a node with another key has called" * bool(self._mesh.dropped["key"])
-        if not (nodes := ", ".join(answer.nodes)):
-            return f"only {answer.present} of {least} came, and the first expects no more{key}"
-        return f"{least - answer.present} of {least} never came{which}; those that did are on {nodes}{key}"
+        which = f" (number {ranges(reply.missing, limit=8)})" if reply.missing else ""
+        key = "; a node with another key has tried to connect" if self._mesh.dropped["key"] else ""
+        if not (nodes := ", ".join(reply.nodes)):
+            return f"only {reply.present} of {least} came, and the first node expects no more{key}"
+        return f"{least - reply.present} of {least} never came{which}; those that did are on {nodes}{key}"

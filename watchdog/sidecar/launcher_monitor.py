@@ -112,7 +112,7 @@ class LauncherMonitor:
         if self._ending is not None:
             return self._has_outlived_verdict(*self._ending, now)
         if not self._state.is_starting:
-            self._command.stir(now)
+            self._command.reset_idle_time(now)
             return False
         if any(now < job.state.paused_until for job in self._jobs):
             return False
@@ -124,7 +124,7 @@ class LauncherMonitor:
     def _has_outlived_verdict(self, job: JobController, ending: Ending, now: float) -> bool:
         """Return whether to end a command that still runs after a verdict. Idle time counts from the kill's end."""
         if ending.killing:
-            self._command.stir(now)
+            self._command.reset_idle_time(now)
             return False
         ranks = job.ranks_of(ending.attempt)
         try:
@@ -146,9 +146,9 @@ class LauncherMonitor:
 
     def _check_for_failed_launcher(self, now: float) -> tuple[Finding, str] | None:
         """Return another launcher's failure and its incident id, if this command depends on that launcher."""
-        reply, stall_s = self._checkin.answer, self._settings.limits.stall
+        reply, stall_s = self._checkin.reply, self._settings.limits.stall
         if reply is not None and reply.finding is not None:
-            if self._state.needs_other_launchers or self._command.agents(now):
+            if self._state.needs_other_launchers or self._command.torchruns(now):
                 return reply.finding, reply.incident
             self._other_failure = reply.finding.headline
         if self._other_failure and self._command.idle_s(stall_s, now) >= stall_s:
@@ -161,23 +161,25 @@ class LauncherMonitor:
         # Once a rank has registered there is a job, and the judge times its start-up.
         if self._state.all_checked_in or self._jobs or self._command.idle_s(startup_s, now) < startup_s:
             return None
-        finding = launcher_policy.missing_launchers(self._launch, checkin.absence(self._launch.least))
-        has_workers = self._command.agents(now).values()
+        finding = launcher_policy.missing_launchers(self._launch, checkin.format_missing(self._launch.least))
+        has_workers = self._command.torchruns(now).values()
         if launcher_policy.is_at_rendezvous(self._launch, has_workers, checkin.has_met_another_key):
-            return finding, checkin.answer.incident if checkin.answer else self._id
+            return finding, checkin.reply.incident if checkin.reply else self._id
         stderr.say_once(f"{finding.headline}. {_NOT_ENDED}")
         return None
 
     def _record(self, finding: Finding, incident_id: str) -> None:
         """Store and print a verdict about a launcher. Unless it is only observed, it becomes the outcome."""
-        reply, node, name = self._checkin.answer, self._node, self._launch.name
+        reply, node, name = self._checkin.reply, self._node, self._launch.name
         self._history = replace(self._history, has_own_verdict=True)
         incident_id = incident_id or self._id  # A coordinator of an earlier release may have sent none.
         observed = self._observes() or (reply is not None and reply.observe)
         action = Action.OBSERVED if observed else Action.KILLED
         incident = incident_of(incident_id, finding, action, node.name, os.geteuid())
         scheduler_job = fmt.printable(launcher_env.scheduler_job(os.environ), 200)
-        node.recorder.record(replace(incident, job=name, scheduler_job=scheduler_job), senders=self._checkin.line)
+        node.recorder.record(
+            replace(incident, job=name, scheduler_job=scheduler_job), senders=self._checkin.sender_order
+        )
         reason = stderr_writer.compose(f"{'would end' if observed else 'ending'} job {name}", finding, incident_id)
         stderr.write(reason)
         if not observed:
@@ -200,7 +202,7 @@ class LauncherMonitor:
 
     def _describe(self) -> Launcher:
         """Return this launcher's current check-in."""
-        me = Launcher(self._id, self._node.name, self._node.mesh.address[1], self._launch.place)
+        me = Launcher(self._id, self._node.name, self._node.mesh.address[1], self._launch.index)
         return launcher_policy.check_in(self._state, replace(me, observe=self._observes()), self.outcome)
 
     async def _keep_checking_in(self) -> None:
@@ -227,6 +229,6 @@ class LauncherMonitor:
         while await checkin.report() is None and clock() < deadline and self._describe().state == "failed":
             await asyncio.sleep(checkin.interval_s)
         if (me := self._describe()).state == "failed":
-            if self.outcome is None and (found := launcher_policy.failure_to_record(self._state, me, checkin.answer)):
+            if self.outcome is None and (found := launcher_policy.failure_to_record(self._state, me, checkin.reply)):
                 self._record(*found)
-            await until(lambda: checkin.list.failure is None or checkin.list.all_told, deadline - clock())
+            await until(lambda: checkin.table.failure is None or checkin.table.all_notified, deadline - clock())

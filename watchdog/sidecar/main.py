@@ -1,4 +1,4 @@
-"""The sidecar's process: a node daemon that lives as long as its job does."""
+"""The sidecar's two entry points, `serve_run` and `serve_ranks`. Each runs a daemon for as long as its job runs."""
 
 import asyncio
 import contextlib
@@ -33,17 +33,18 @@ from watchdog.sidecar.inheritance import fill_closed_streams
 from watchdog.sidecar.launch_spec import read_launch
 from watchdog.sidecar.launcher_monitor import LauncherMonitor
 from watchdog.sidecar.settings import sidecar_settings, spare_state_dir
-from watchdog.sidecar.signals import ENDING, PASSED_ON
+from watchdog.sidecar.signals import ENDING_SIGNALS, FORWARDED_SIGNALS
 
-_FIRST_RANK_S, _NEXT_RANK_S = 60, 10
-_STALE_S = 86400
-_LOOK_S = 0.5  # For the end of a job that may run for weeks.
+_FIRST_RANK_S = 60  # Longer than the rank that started this sidecar waits for it to be ready.
+_NEXT_RANK_S = 10  # After the last rank has exited, in case its launcher starts more.
+_STALE_S = 86400  # Far longer than any sidecar takes between creating its lock file and locking it.
+_POLL_S = 0.5  # Slow, because the job whose end is awaited may run for weeks.
 _ALERTS_S = 20  # Within the 30 s that Slurm and Kubernetes leave between SIGTERM and SIGKILL.
 
 
 def _serve(main: Coroutine[Any, Any, None]) -> None:
-    # What a scheduler sends to all of a job's processes is meant for the trainer.
-    for number in PASSED_ON:
+    # A scheduler may send these signals to all of a job's processes, but they are meant for the trainer.
+    for number in FORWARDED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     fill_closed_streams()
@@ -55,8 +56,8 @@ def _serve(main: Coroutine[Any, Any, None]) -> None:
         say(str(error))
 
 
-def _sweep() -> None:
-    """What sidecars left behind when a scheduler killed them."""
+def _remove_stale_sockets() -> None:
+    """Remove the sockets and lock files of sidecars that were killed before they could clean up."""
     for lock in glob.glob(f"{sockets.private_folder()}/run-*.sock.lock"):
         with contextlib.suppress(OSError), open(lock) as file:
             if time.time() - os.fstat(file.fileno()).st_mtime > _STALE_S:
@@ -67,7 +68,8 @@ def _sweep() -> None:
 
 @contextlib.asynccontextmanager
 async def _running(settings: Settings) -> AsyncIterator[Daemon]:
-    _sweep()
+    """Run a daemon for the length of the block. Afterwards, save any unsaved incidents in the spare folder."""
+    _remove_stale_sockets()
     with contextlib.closing(UnixServer(settings.socket)) as local:
         node, stop = Daemon(settings, local), asyncio.Event()
         node.alerts_patience_s = _ALERTS_S
@@ -85,46 +87,48 @@ async def _running(settings: Settings) -> AsyncIterator[Daemon]:
 
 
 def serve_run(channel_fd: int) -> None:
-    """For `meshdog run`, whose supervisor is at the other end."""
-    _serve(_for_command(socket.socket(fileno=channel_fd)))
+    """Run the sidecar of `meshdog run`. `channel_fd` is a socket to the supervisor, which carries lines of JSON."""
+    _serve(_watch_command(socket.socket(fileno=channel_fd)))
 
 
-async def _for_command(channel: socket.socket) -> None:
+async def _watch_command(channel: socket.socket) -> None:
     supervisor = processes.find(os.getppid())
     channel.set_inheritable(False)
     reader, writer = await asyncio.open_unix_connection(sock=channel, limit=1 << 20)
 
-    def tell(**message: object) -> None:
+    def send(**message: object) -> None:
         if not writer.is_closing():
             writer.write(json.dumps(message).encode() + b"\n")
 
-    order = json.loads(await reader.readline())
-    launch = read_launch(order["command"], os.environ)
+    request = json.loads(await reader.readline())
+    launch = read_launch(request["command"], os.environ)
     if launch.warning:
         say(launch.warning)
-    settings = sidecar_settings(order["flags"], launch.is_local, say, launch.port)
+    settings = sidecar_settings(request["flags"], launch.is_local, say, launch.port)
     path = settings.socket or f"{sockets.private_folder()}/run-{os.urandom(6).hex()}.sock"
     settings = dataclasses.replace(settings, socket=path)
     async with _running(settings) as node:
-        spared = set(ProcessTable().children(supervisor)) if supervisor else set()  # The command is not there yet.
-        tell(socket=path)
+        # The command has not started yet, so the supervisor's present children are no part of it.
+        excluded = set(ProcessTable().children(supervisor)) if supervisor else set()
+        send(socket=path)
         if supervisor is None or not (line := await reader.readline()):
             return
-        command = ChildCommand(json.loads(line)["command"], supervisor, spared, clock())
-        custody = LauncherMonitor(node, settings, launch, command)
-        following = spawn(_follow(reader, command, node, tell))
-        await custody.run()
-        if (outcome := custody.outcome) is not None:
-            tell(outcome=shm_layout.EXIT_RETRY if outcome.finding.restart else shm_layout.EXIT_FINAL)
+        command = ChildCommand(json.loads(line)["command"], supervisor, excluded, clock())
+        monitor = LauncherMonitor(node, settings, launch, command)
+        following = spawn(_follow_supervisor(reader, command, node))
+        spawn(_send_keepalives(command, send))
+        await monitor.run()
+        if (outcome := monitor.outcome) is not None:
+            send(outcome=shm_layout.EXIT_RETRY if outcome.finding.restart else shm_layout.EXIT_FINAL)
             termination_message.leave_for_kubernetes(outcome.reason)
     following.cancel()
-    _say_where(node, settings)
+    _print_incident_paths(node, settings)
     with contextlib.suppress(OSError):
         os.unlink(f"{path}.lock")
 
 
-async def _follow(reader: asyncio.StreamReader, command: ChildCommand, node: Daemon, tell: Callable[..., None]) -> None:
-    spawn(_reassure(command, tell))
+async def _follow_supervisor(reader: asyncio.StreamReader, command: ChildCommand, node: Daemon) -> None:
+    """Apply the supervisor's messages: the signals that it has received, and the command's exit status."""
     with contextlib.suppress(ConnectionError):
         while line := await reader.readline():
             message = json.loads(line)
@@ -133,25 +137,26 @@ async def _follow(reader: asyncio.StreamReader, command: ChildCommand, node: Dae
                 node.registry.note_cancelled()
                 node.alerts.is_abandoned = command.status is not None and message["signalled"] == signal.SIGINT
                 for rank in shutdown.live_ranks(node) if command.status is not None else ():
-                    # They have no launcher left to pass it on.
+                    # The launcher has exited, so nothing else would forward the signal to these ranks.
                     spawn(once_readable(partial(rank.process.send, message["signalled"])))
             if "status" in message:
-                command.note_status(message["status"])
-    # The supervisor was killed, and the command runs on.
+                command.set_status(message["status"])
+    # The supervisor was killed. The command keeps running, but its exit status can no longer be read.
     while command.process is not None and await once_readable(command.process.is_alive):
         await asyncio.sleep(TICK_S)
-    command.note_status(0)
+    command.set_status(0)
 
 
-async def _reassure(command: ChildCommand, tell: Callable[..., None]) -> None:
+async def _send_keepalives(command: ChildCommand, send: Callable[..., None]) -> None:
+    """Send an empty message every second after the command has exited, so that the supervisor keeps waiting."""
     while True:
         await asyncio.sleep(1)
         if command.status is not None:
-            tell()
+            send()
 
 
-def _say_where(node: Daemon, settings: Settings) -> None:
-    for incident in (each for each in node.store.all() if each.id in node.store.added and not each.is_warning):
+def _print_incident_paths(node: Daemon, settings: Settings) -> None:
+    for incident in (stored for stored in node.store.all() if stored.id in node.store.added and not stored.is_warning):
         if node.store.unsaved:
             say(f"the evidence could not be saved in {settings.state_dir}")
             return
@@ -159,33 +164,34 @@ def _say_where(node: Daemon, settings: Settings) -> None:
 
 
 def serve_ranks(path: str) -> None:
-    """For `init(daemon=True)`. It leaves a little after the last rank, in case its launcher starts more."""
-    _serve(_for_ranks(path))
+    """Run the sidecar of `init(daemon=True)` on the socket at `path`, until a little after the last rank has exited."""
+    _serve(_watch_ranks(path))
 
 
-async def _note_cancelled(node: Daemon, signalled: asyncio.Event) -> None:
+async def _cancel_on_signal(node: Daemon, signalled: asyncio.Event) -> None:
     await signalled.wait()
     node.registry.note_cancelled()
 
 
-async def _is_wanted(node: Daemon, signalled: asyncio.Event, patience_s: float) -> bool:
-    if not await until(lambda: node.registry.has_processes or signalled.is_set(), patience_s):
-        await node.alerts.deliver_all(_ALERTS_S)  # While it still watches, since a rank may come meanwhile.
+async def _wait_for_rank(node: Daemon, signalled: asyncio.Event, timeout_s: float) -> bool:
+    """Wait for a rank to register or for a signal, and return whether either happened."""
+    if not await until(lambda: node.registry.has_processes or signalled.is_set(), timeout_s):
+        await node.alerts.deliver_all(_ALERTS_S)  # Before the daemon stops, because a rank may register meanwhile.
     return node.registry.has_processes or signalled.is_set()
 
 
-async def _for_ranks(path: str) -> None:
+async def _watch_ranks(path: str) -> None:
     settings = dataclasses.replace(sidecar_settings({}, False, say), socket=path)
     signalled = asyncio.Event()
-    for number in ENDING:
+    for number in ENDING_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     async with _running(settings) as node:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Whoever reads the first rank's stderr must see it end.
-        patience_s = _FIRST_RANK_S
-        spawn(_note_cancelled(node, signalled))
-        while await _is_wanted(node, signalled, patience_s):
-            await until(lambda: not node.registry.has_processes, float("inf"), _LOOK_S)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Release the first rank's stderr, so that its reader gets EOF.
+        timeout_s = _FIRST_RANK_S
+        spawn(_cancel_on_signal(node, signalled))
+        while await _wait_for_rank(node, signalled, timeout_s):
+            await until(lambda: not node.registry.has_processes, float("inf"), _POLL_S)
             await shutdown.drain(node, lambda: signalled.is_set() or node.registry.has_processes)
-            patience_s = _NEXT_RANK_S
+            timeout_s = _NEXT_RANK_S
             if signalled.is_set() and not node.registry.has_processes:
                 break

@@ -1,7 +1,8 @@
-"""Passing signals on exactly once.
+"""Forwarding signals to the command so that it receives each exactly once.
 
-A terminal or a scheduler signals a whole group, command included, and a second SIGTERM would cut its shutdown short.
-Nothing in a signal says how it was sent, so an idle process beside the command is asked whether it got one too.
+A terminal or a scheduler signals a whole process group, including the command. Forwarding that signal would deliver
+it twice, and a second SIGTERM can cut the command's shutdown short. A signal does not show whether it was sent to a
+group, so the supervisor asks an idle process in the same group, the signal probe, whether it received the signal too.
 """
 
 import contextlib
@@ -12,33 +13,42 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-PASSED_ON = (*ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGURG, signal.SIGXCPU, signal.SIGWINCH)
-_TOGETHER_S = 0.1
-_WITNESS = f"""import contextlib, os, signal
-with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name: name.write("signal-witness")
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+FORWARDED_SIGNALS = (
+    *ENDING_SIGNALS,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGALRM,
+    signal.SIGURG,
+    signal.SIGXCPU,
+    signal.SIGWINCH,
+)
+_TOGETHER_S = 0.1  # How long the probe waits for its copy, because a sender may signal the processes one by one.
+_PROBE_SCRIPT = f"""import contextlib, os, signal
+with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name: name.write("signal-probe")
 while asked := os.read(0, 1): os.write(1, bytes([signal.sigtimedwait(asked, {_TOGETHER_S}) is not None]))"""
 
 
 class SignalProbe:
-    def __init__(self, command: Sequence[str]) -> None:
-        """The caller has blocked the signals.
+    """An idle child process that receives the same signals as the command. Block the signals before creating it.
 
-        `pkill` must find it when it finds the command, and not when it finds meshdog, hence its arguments.
-        """
+    It has the command's arguments and not meshdog's name, so that `pkill` matches it only along with the command.
+    """
+
+    def __init__(self, command: Sequence[str]) -> None:
         self._channel, theirs = socket.socketpair()
         self._channel.settimeout(1 + _TOGETHER_S)
         with theirs, contextlib.suppress(OSError):
-            arguments = [os.path.realpath(sys.executable), "-ISc", _WITNESS, *command]
+            arguments = [os.path.realpath(sys.executable), "-ISc", _PROBE_SCRIPT, *command]
             fd = theirs.fileno()
             self._process = subprocess.Popen(arguments, stdin=fd, stdout=fd, stderr=subprocess.DEVNULL)
 
-    def also_got(self, number: int) -> bool:
+    def also_received(self, number: int) -> bool:
         try:
             self._channel.send(bytes([number]), socket.MSG_NOSIGNAL)
             return self._channel.recv(1) == b"\1"
         except OSError:
-            self.close()  # A late answer would be taken for the next.
+            self.close()  # A late reply would be mistaken for the reply to the next question.
             return False
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""`meshdog run`: the command's parent. It is small and apart from the sidecar, whose failure the command outlives."""
+"""The process of `meshdog run`. It is small and separate from the sidecar, so the command survives if that fails."""
 
 import contextlib
 import ctypes
@@ -18,12 +18,12 @@ from watchdog.common.stderr import say
 from watchdog.hook.collectives import recorder_settings
 from watchdog.hook.start_sidecar import import_path
 from watchdog.sidecar import inheritance
-from watchdog.sidecar.signals import ENDING, PASSED_ON, SignalProbe
+from watchdog.sidecar.signals import ENDING_SIGNALS, FORWARDED_SIGNALS, SignalProbe
 
 _PR_SET_CHILD_SUBREAPER = 36
-_SI_KERNEL = 0x80  # The origin of a signal that a terminal's key has sent.
-_READY_S = 30
-_SILENT_S = 30  # A sidecar that is winding up says so every second.
+_SI_KERNEL = 0x80  # The si_code of a signal that comes from a key press on the terminal.
+_READY_S = 30  # The longest that a sidecar which hangs as it starts may delay the command.
+_SILENT_S = 30  # After the command has exited, a working sidecar sends a message every second.
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; from watchdog.sidecar.main import serve_run; serve_run(int(sys.argv[1]))"
@@ -31,6 +31,8 @@ _START = (
 
 
 class _Sidecar:
+    """The sidecar's process, and a socket to it that carries lines of JSON."""
+
     def __init__(self) -> None:
         self._channel, theirs = socket.socketpair()
         with theirs:
@@ -43,11 +45,12 @@ class _Sidecar:
             )
         self._lines = self._channel.makefile("rb")
 
-    def tell(self, **message: object) -> None:
+    def send(self, **message: object) -> None:
         with contextlib.suppress(OSError):
             self._channel.send(json.dumps(message).encode() + b"\n", socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 
-    def hear(self, timeout_s: float) -> dict[str, Any] | None:
+    def receive(self, timeout_s: float) -> dict[str, Any] | None:
+        """Return the next message, or None if the sidecar has exited or the timeout has passed."""
         self._channel.settimeout(timeout_s)
         try:
             return dict(json.loads(self._lines.readline()))
@@ -56,15 +59,17 @@ class _Sidecar:
 
 
 class Supervisor:
+    """The parent of the command and the sidecar. It forwards signals, reaps orphans and chooses the exit status."""
+
     def __init__(self, command: Sequence[str], flags: Mapping[str, object], automatic: bool) -> None:
         self._command, self._flags, self._automatic = list(command), flags, automatic
         self._sidecar: _Sidecar | None = None
         self._pid: int | None = None
         self._status: int | None = None
         self._sidecar_pid: int | None = None
-        self._interrupted = False  # This process has had a SIGINT.
+        self._interrupted = False  # This process has received a SIGINT.
         self._ctrl_c_after_command = False
-        self._missed: set[int] = set()  # Signals that came before the command was there to get them.
+        self._missed: set[int] = set()  # Signals that arrived before the command had started.
 
     def run(self) -> int:
         """Run the command, and return the status to exit with. After Ctrl-C it does not return."""
@@ -72,8 +77,8 @@ class Supervisor:
         inheritance.fill_closed_streams()
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         ignored = [signal.SIGCHLD] if signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN else []
-        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {*PASSED_ON, signal.SIGCHLD})
-        with contextlib.closing(SignalProbe(self._command)) as witness:
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {*FORWARDED_SIGNALS, signal.SIGCHLD})
+        with contextlib.closing(SignalProbe(self._command)) as probe:
             env = self._start_sidecar()
             self._missed = set(signal.sigpending())
             try:
@@ -83,11 +88,11 @@ class Supervisor:
                 say(f"cannot run {self._command[0]}: {error.strerror}; give the command after --")
                 self._status = 127 if error.errno == errno.ENOENT else 126
             inheritance.release_descriptors()
-            self._tell(command=self._pid or 0)
+            self._send(command=self._pid or 0)
             while self._status is None:
-                self._attend(signal.sigwaitinfo({*PASSED_ON, signal.SIGCHLD}).si_signo, witness)
-        self._tell(status=self._status)
-        outcome = self._wind_up()
+                self._handle_signal(signal.sigwaitinfo({*FORWARDED_SIGNALS, signal.SIGCHLD}).si_signo, probe)
+        self._send(status=self._status)
+        outcome = self._wait_for_sidecar()
         # Ctrl-C on every rank may be judged a crash, but whoever pressed it wants no retry.
         died_of_sigint = self._status == -signal.SIGINT and (self._interrupted or not outcome)
         if died_of_sigint or self._ctrl_c_after_command:
@@ -95,15 +100,16 @@ class Supervisor:
         return outcome or (self._status if self._status >= 0 else 128 - self._status)
 
     def _start_sidecar(self) -> dict[str, str]:
+        """Start the sidecar, and return the command's environment. It is unchanged if the sidecar does not start."""
         env, ready = inheritance.original_environment(), None
         with contextlib.suppress(OSError):
             self._sidecar = _Sidecar()
             self._sidecar_pid = self._sidecar.process.pid
-            self._sidecar.tell(flags=self._flags, command=[word[:300] for word in self._command[:100]])
-            ready = self._sidecar.hear(_READY_S)
+            self._sidecar.send(flags=self._flags, command=[word[:300] for word in self._command[:100]])
+            ready = self._sidecar.receive(_READY_S)
         if ready is None:
-            say("its sidecar did not start, so the command runs without it")
-            self._dismiss()
+            say("the sidecar did not start, so the command runs without it")
+            self._kill_sidecar()
             return env
         env |= {"MESHDOG_SOCKET": ready["socket"], sockets.UNDER_RUN: str(os.getpid())}
         recorder_settings.turn_on_for_command(env)
@@ -111,24 +117,25 @@ class Supervisor:
             env["PYTHONPATH"] = os.pathsep.join(filter(None, (_BOOT, env.get("PYTHONPATH"))))
         return env
 
-    def _tell(self, **message: object) -> None:
+    def _send(self, **message: object) -> None:
         if self._sidecar is not None:
-            self._sidecar.tell(**message)
+            self._sidecar.send(**message)
 
-    def _attend(self, number: int, witness: SignalProbe) -> None:
+    def _handle_signal(self, number: int, probe: SignalProbe) -> None:
+        """Forward a signal unless the command has received it too, then reap any children that have exited."""
         if number != signal.SIGCHLD and self._pid is not None:
-            if number in ENDING:
-                self._tell(signalled=number)
-            if not witness.also_got(number) or number in self._missed or os.getpgid(self._pid) != os.getpgrp():
+            if number in ENDING_SIGNALS:
+                self._send(signalled=number)
+            if not probe.also_received(number) or number in self._missed or os.getpgid(self._pid) != os.getpgrp():
                 os.kill(self._pid, number)
             self._missed.discard(number)
             self._interrupted |= number == signal.SIGINT
         if self._reap():
-            say("its sidecar has ended, so the command runs on without it")
+            say("the sidecar has ended, so the command runs on without it")
             self._sidecar = None
 
     def _reap(self) -> bool:
-        """The command, and orphans. Returns whether the sidecar was among them."""
+        """Reap all children that have exited, including adopted orphans. Return whether the sidecar was one."""
         found = False
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
@@ -138,26 +145,30 @@ class Supervisor:
                     self._sidecar_pid, found = None, True
         return found
 
-    def _wind_up(self) -> int | None:
-        """The sidecar stays while ranks outlive the command, and until the other nodes know how it ended."""
+    def _wait_for_sidecar(self) -> int | None:
+        """Wait for the sidecar to exit, and return the exit status for its verdict, if it has one.
+
+        The sidecar stays while any rank outlives the command, and until the other nodes know how the command ended.
+        """
         outcome = None
-        while self._sidecar is not None and (message := self._sidecar.hear(_SILENT_S)) is not None:
+        while self._sidecar is not None and (message := self._sidecar.receive(_SILENT_S)) is not None:
             outcome = message.get("outcome", outcome)
             self._reap()
-            self._pass_on_to_sidecar()
+            self._forward_to_sidecar()
         self._reap()
-        self._dismiss()
-        self._pass_on_to_sidecar()
+        self._kill_sidecar()
+        self._forward_to_sidecar()
         return outcome
 
-    def _pass_on_to_sidecar(self) -> None:
-        if (info := signal.sigtimedwait(ENDING, 0)) is not None:
-            self._tell(signalled=info.si_signo)
+    def _forward_to_sidecar(self) -> None:
+        """Send the sidecar a pending signal that asks the job to end, now that the command has exited."""
+        if (info := signal.sigtimedwait(ENDING_SIGNALS, 0)) is not None:
+            self._send(signalled=info.si_signo)
             if info.si_signo == signal.SIGINT:
                 self._interrupted = True
                 self._ctrl_c_after_command |= info.si_code == _SI_KERNEL
 
-    def _dismiss(self) -> None:
+    def _kill_sidecar(self) -> None:
         if self._sidecar_pid is not None:
             os.kill(self._sidecar_pid, signal.SIGKILL)
             os.waitpid(self._sidecar_pid, 0)
@@ -165,9 +176,9 @@ class Supervisor:
 
 
 def _die_of_sigint() -> None:
-    """End this process by SIGINT, since a shell stops its loop or script for that, and not for status 130.
+    """End this process by SIGINT, because that stops a shell's loop or script, and exit status 130 does not.
 
-    It returns if the signal is ignored, as it is for a container's first process.
+    This function returns if the signal is ignored, as it is for a container's first process.
     """
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -1,1 +1,1 @@
-"""Decisions about processes: which one is a rank, how it exited, and which ones a kill may signal."""
+"""Decisions about processes: which is a rank, how it exited, which to signal, and when to end a launcher."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*[dmt]?")
-_TAKES_A_VALUE = "XW"
+_TAKES_A_VALUE = "XW"  # Python's short options that take a value, besides -c and -m.
 _TORCHRUN = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 _TORCHRUN_FILES = ("torch/distributed/run.py", "torch/distributed/launch.py")
 _ACCELERATE = ("accelerate", "accelerate.commands.accelerate_cli")
@@ -16,7 +16,7 @@ def _name(word: str) -> str:
 
 
 def program_of(command: Sequence[str]) -> tuple[str, int]:
-    """Return the program, and the index of its first argument. For Python that is its script or its module."""
+    """Return the program, and the index of its first argument. For Python, the program is the script or module."""
     if not command or not _PYTHON.fullmatch(_name(command[0])):
         return command[0] if command else "", 1
     index = 1
@@ -42,7 +42,7 @@ def is_torchrun(command: Sequence[str]) -> bool:
 
 
 def is_launcher(command: Sequence[str]) -> bool:
-    """Return whether it is known to restart its workers. A shell, a scheduler or a user's script never is."""
+    """Return whether the command is a launcher known to restart its workers, and not a shell, scheduler or script."""
     program, first = program_of(command)
     launches = _name(program) in _ACCELERATE and tuple(command[first : first + 1]) == ("launch",)
     return launches or _name(program) in _ACCELERATE_LAUNCH or is_torchrun(command)

@@ -1,4 +1,4 @@
-"""How a rank ended, from what the kernel and its hook say."""
+"""How a rank ended, from the kernel's exit status and the hook's last heartbeat."""
 
 from watchdog.core.samples import Exit, Heartbeat
 
@@ -6,23 +6,23 @@ _SIGKILL, _INTERRUPTED = 9, 130
 
 
 def exit_of(kernel_status: int | None, heartbeat: Heartbeat, waited_s: float = 0, oom_kill: bool = False) -> Exit:
-    """Return the exit of a process that the kernel says has gone. The hook's status counts only if the kernel has none.
+    """Return how a process has exited. The hook's status is used only if the kernel has none.
 
-    `oom_kill` says that its cgroup counted a kill for memory which the rank was not seen to survive.
+    `oom_kill` means that the rank's cgroup counted an out-of-memory kill, and the rank was not seen to survive it.
     """
     return Exit(
         status=heartbeat.exit_status if kernel_status is None else kernel_status,
         orderly=heartbeat.shutting_down,
         out_of_memory=kernel_status == -_SIGKILL and oom_kill,
         waited_s=waited_s,
-        timeout_s=heartbeat.timeout_s or 0,  # An older hook does not say, so any wait may have timed out.
+        timeout_s=heartbeat.timeout_s or 0,  # An older hook reports none, so any wait may have timed out.
     )
 
 
 def coming_exit(heartbeat: Heartbeat, has_raised: bool) -> Exit | None:
-    """Return the exit of a live process whose script an uncaught exception or Ctrl-C has ended.
+    """Return how a live process is about to exit, if an uncaught exception or Ctrl-C has ended its script.
 
-    No other status is believed before the process has gone: an older hook gives that of a `sys.exit` that was caught.
+    No other status is trusted before the exit, because an older hook also reports a `sys.exit` that was caught.
     """
     is_sure = has_raised or heartbeat.exit_status == _INTERRUPTED
     if heartbeat.shutting_down and heartbeat.exit_status and is_sure:

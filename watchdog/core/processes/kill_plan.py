@@ -1,4 +1,4 @@
-"""Whom a kill may signal, and when."""
+"""Which processes to signal when a job is ended, and when."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from watchdog.core.samples import RankReport
 
 P = TypeVar("P")
 LAUNCHER_DEPTH = 3  # A shell or a wrapper may stand between a launcher and its rank.
-OWN_EXIT_S = 1.0  # A rank that has failed is already leaving, and keeps its own status if it is quick.
+OWN_EXIT_S = 1.0  # A failed rank is already exiting. SIGTERM waits this long, so that it keeps its own exit status.
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class KillTarget(Generic[P]):
 
 
 def to_terminate(targets: Iterable[KillTarget[P]], waited_s: float) -> list[P]:
-    """Return who is due for SIGTERM: each rank, and its descendants once it can no longer end them itself."""
+    """Return the processes to send SIGTERM to now: each rank, and its descendants only once the rank has exited."""
     due: list[P] = []
     for target in targets:
         if target.has_exited:
@@ -35,7 +35,8 @@ def to_terminate(targets: Iterable[KillTarget[P]], waited_s: float) -> list[P]:
 
 
 def to_kill(targets: Iterable[KillTarget[P]]) -> list[P]:
-    return [each for target in targets for each in (target.process, *target.descendants) if each is not None]
+    """Return the processes to send SIGKILL to: all that are left."""
+    return [process for target in targets for process in (target.process, *target.descendants) if process is not None]
 
 
 def launcher_among(ancestors: Iterable[tuple[P, Sequence[str], bool]]) -> P | None:
@@ -44,7 +45,7 @@ def launcher_among(ancestors: Iterable[tuple[P, Sequence[str], bool]]) -> P | No
 
 
 def is_protected(rank: RankReport, limits: Limits, ending_s: float) -> bool:
-    """Return whether a kill that began so long ago still waits for this rank to finish a protected phase."""
+    """Return whether a kill that began `ending_s` ago must still wait for this rank to finish a protected phase."""
     if not rank.alive or rank.phase is None or not rank.phase.protected or rank.error or rank.abort:
         return False
     if max(rank.quiet_s, ending_s) >= (rank.phase.budget_s or limits.busy):

@@ -1,13 +1,14 @@
-"""Whether the kernel killed a rank for memory, when all it gives is a count for the rank's whole cgroup."""
+"""Whether the out-of-memory killer killed a rank. The kernel gives only a count of kills for the whole cgroup."""
 
 # The first tick that is read after a kill may have been written just before it.
 _TICKS_TO_SURVIVE = 2
 
 
 class OomKills:
-    """A kill was another process's only once the rank's hook has ticked after it.
+    """A cgroup's count of out-of-memory kills, and how many of them one rank is known to have survived.
 
-    That the process still exists proves nothing: freeing a large rank's memory takes seconds.
+    A rank has survived a kill only once its hook has ticked afterwards. That its process still exists proves nothing,
+    because freeing a large rank's memory takes seconds.
     """
 
     def __init__(self, kills: int) -> None:
@@ -15,10 +16,12 @@ class OomKills:
         self._ticks_at_kill = 0
 
     def note(self, kills: int, ticks: int) -> None:
+        """Record one reading of the cgroup's count of kills and the hook's count of ticks."""
         if kills != self._kills:
             self._kills, self._ticks_at_kill = kills, ticks
         elif ticks >= self._ticks_at_kill + _TICKS_TO_SURVIVE:
             self._survived = kills
 
     def explains_death(self, kills: int) -> bool:
+        """Return whether the count at the rank's exit includes a kill that the rank was not seen to survive."""
         return kills > self._survived

@@ -1,4 +1,4 @@
-"""Which of several related processes is a rank. Children inherit RANK, so the variables alone do not say."""
+"""Which of several related processes is a rank. Children inherit RANK, so the variables alone cannot decide."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,21 +20,23 @@ class Candidate:
     has_beaten: bool = False
     alive: bool = True
     is_rank: bool = False
-    was_launcher: bool = False  # It has given way to a rank that it started.
-    was_helper: bool = False  # It has been refused in favour of an ancestor.
+    was_launcher: bool = False  # It stopped being a rank because it started one.
+    was_helper: bool = False  # It was once refused a rank because an ancestor claimed that rank.
 
 
 @dataclass(frozen=True)
 class Choice:
+    """Whether a process is assigned to the rank that it claims."""
+
     is_rank: bool
-    is_helper: bool = False
+    is_helper: bool = False  # It is refused in favour of an ancestor, as a data loader's worker is.
     displaces: tuple[Hashable, ...] = ()  # Relatives that are no longer the rank.
 
 
 def works_for(child: Candidate, ancestor: Candidate) -> bool:
     """Return whether a process claims its nearest watched ancestor's rank, and not one of its own.
 
-    Once the child of a job's only rank beats, it is a job of its own, such as a trial of a sweep.
+    If the ancestor is its job's only rank and the child has beaten, the child is a separate job, such as a trial.
     """
     return child.world_size == 1 and not (ancestor.world_size == 1 and child.has_beaten)
 
@@ -45,7 +47,7 @@ def is_only_a_launcher(process: Candidate) -> bool:
 
 
 def choose(process: Candidate, rivals: Iterable[Candidate], has_live_ancestor: bool) -> Choice:
-    """Decide whether a process gets the rank that `rivals` claim too. Among relatives, the eldest that beats does."""
+    """Decide if a process gets a rank that `rivals` also claim. An ancestor wins, unless only its descendant beats."""
     if process.was_launcher and is_only_a_launcher(process):
         return Choice(False)
     displaced = []
@@ -59,14 +61,14 @@ def choose(process: Candidate, rivals: Iterable[Candidate], has_live_ancestor: b
                 return Choice(False)
             displaced.append(rival.process)
     if process.was_helper and not has_live_ancestor:
-        return Choice(False)  # An orphaned loader worker is no rank.
+        return Choice(False)  # A data loader's worker does not become the rank when it is orphaned.
     return Choice(True, displaces=tuple(displaced))
 
 
 def keeps_its_parent_waiting(child: RankReport, is_rank: bool, may_be_a_trial: bool, limits: Limits) -> bool:
-    """Return whether a live child excuses the idling of the ranks that started it.
+    """Return whether the ranks that started a live child may be idle because they are waiting for it.
 
-    A child that is no rank does so only in a phase, or as a trial that has called nothing but `init()`.
+    A child that is not a rank counts only while it is in a phase, or may be a trial that has only called `init()`.
     """
     if is_rank:
         is_active = min(child.idle_s, child.outside_age_s) < limits.stall / 2 and child.quiet_s < limits.busy
@@ -80,14 +82,14 @@ def keeps_its_parent_waiting(child: RankReport, is_rank: bool, may_be_a_trial: b
 def parents(jobs: Mapping[P, object], children: Iterable[tuple[Sequence[P], object]]) -> set[P]:
     """Return the ranks that have a child outside their job, given each rank's job and each child's ancestors and job.
 
-    Under Lightning, rank 0 starts the other ranks of its own job, and is a rank like them.
+    Children in the same job do not count: under Lightning, rank 0 starts the other ranks, and trains as they do.
     """
-    return {elder for ancestors, job in children for elder in ancestors if jobs.get(elder, job) != job}
+    return {ancestor for ancestors, job in children for ancestor in ancestors if jobs.get(ancestor, job) != job}
 
 
 def is_pool_idle(others: Iterable[RankReport], unwatched_idle_s: float, limits: Limits) -> bool:
-    """Return whether a pool has no task left but those that hang, given its other ranks and its other processes."""
-    least_s = limits.stall / 2  # So that it is known by the time that the worker's own `stall` has passed.
+    """Return whether all the rest of a worker's pool is idle: its other ranks, and its processes that are not ranks."""
+    least_s = limits.stall / 2  # Half, so that the answer is known before the worker's own `stall` has passed.
     return unwatched_idle_s >= least_s and all(
         rank.may_idle and min(rank.idle_s, rank.outside_age_s) >= least_s and not (rank.phase or rank.debugger)
         for rank in others

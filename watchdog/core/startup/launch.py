@@ -12,7 +12,7 @@ class Launch:
     hosts: tuple[str, ...] = ()  # A sidecar on the first of these that answers coordinates the launcher check-in.
     least: int = 1  # How many launchers the job needs. Each launcher has its own sidecar.
     most: int = 1  # Larger than `least` for an elastic job.
-    place: int | None = None  # This launcher's node rank or task number, if it has one.
+    index: int | None = None  # This launcher's node rank or task number, if it has one.
     ranks: tuple[int, ...] = ()  # The ranks that this node will run, if the command line shows them.
     is_torchrun: bool = False
     is_embedded: bool = False  # Only PET_ variables are set: some other program will run torchrun's agent.

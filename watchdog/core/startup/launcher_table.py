@@ -1,98 +1,110 @@
-"""The muster: before any rank exists, sidecars report to one of their number, which keeps this list."""
+"""The coordinator's side of the launcher check-in, by which a job's sidecars meet before any rank exists."""
 
 import itertools
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from watchdog.core.startup.nccl_network import Check
 from watchdog.core.verdicts import Finding
 
 _MAX_LAUNCHERS = 1 << 17
-_MAX_IN_A_SEAT = 64
+_MAX_IDS_PER_KEY = 64
 _Text = Annotated[str, Meta(max_length=64)]
+_Key = tuple[str, int | None]
 
 
 class Launcher(Struct, frozen=True, omit_defaults=True):
+    """One launcher's check-in."""
+
     id: _Text
     node: _Text
     port: int
-    place: int | None = None  # Its node rank or task number, where it is given one.
+    index: int | None = field(name="place", default=None)  # Its node rank or task number, if it has one.
     state: Literal["waiting", "training", "gone", "failed"] = "waiting"
     finding: Finding | None = None
     incident: _Text = ""
-    checks: tuple[Check, ...] = ()  # The doctor's.
+    checks: tuple[Check, ...] = ()  # Only `meshdog doctor` sends these.
     observe: bool = False
 
     @property
-    def seat(self) -> tuple[str, int | None]:
-        return (self.node, None) if self.place is None else ("", self.place)
+    def key(self) -> _Key:
+        """Return its index, or else its node's name. A duplicate or a replacement of this launcher has the same key."""
+        return (self.node, None) if self.index is None else ("", self.index)
 
 
 class CheckInReply(Struct, frozen=True, omit_defaults=True):
-    present: int
-    nodes: tuple[str, ...] = ()  # Some of those that have come.
-    missing: tuple[int, ...] = ()  # Some of the places that nobody has taken.
-    finding: Finding | None = None
+    """The coordinator's reply to a check-in."""
+
+    present: int  # How many launchers have checked in.
+    nodes: tuple[str, ...] = ()  # Some of their nodes, while more launchers are needed.
+    missing: tuple[int, ...] = ()  # Some of the indexes that have not checked in.
+    finding: Finding | None = None  # The failure of a launcher that the job needs.
     incident: _Text = ""
-    checks: tuple[Check, ...] | None = None
-    observe: bool = False  # Some node only observes, so all do.
-    addresses: tuple[tuple[str, int], ...] = ()  # Of some that have come, to agree with on who sends an alert.
+    checks: tuple[Check, ...] | None = None  # The result of `meshdog doctor`, once it is complete.
+    observe: bool = False  # Some node is in observe mode, so all must be.
+    addresses: tuple[tuple[str, int], ...] = ()  # Of some launchers, so that they can elect the sender of an alert.
 
 
 class LauncherTable:
+    """The launchers that have checked in, and the first failure that leaves the job with too few."""
+
     def __init__(self, least: int, most: int, incident: str) -> None:
-        """`incident` is the id under which all will record it, should some never come."""
-        self._incident = incident
-        self.launchers: dict[tuple[str, int | None], Launcher] = {}
+        self._incident = incident  # The id under which every node records the verdict if launchers stay missing.
+        self.launchers: dict[_Key, Launcher] = {}
         self.failure: Launcher | None = None
         self._least, self._most = least, most
-        self._failed: set[tuple[str, int | None]] = set()
-        self._standing: dict[tuple[str, int | None], set[str]] = {}  # By seat, those that have not failed.
-        self._untold: set[tuple[str, int | None]] = set()
-        self._later: set[str] = set()
+        self._failed: set[_Key] = set()
+        self._running_ids: dict[_Key, set[str]] = {}
+        self._not_notified: set[_Key] = set()  # Launchers that have not checked in since the failure.
+        self._replacement_ids: set[str] = set()
         self._training = self._observed = False
 
     @property
-    def all_told(self) -> bool:
-        return self._training or (len(self.launchers) >= self._least and not self._untold)
+    def all_notified(self) -> bool:
+        """Return whether every launcher has been sent the failure, or training has begun and none needs it."""
+        return self._training or (len(self.launchers) >= self._least and not self._not_notified)
 
-    def hear(self, launcher: Launcher) -> CheckInReply:
+    def check_in(self, launcher: Launcher) -> CheckInReply:
+        """Record a check-in, and return the reply to it."""
+        key = launcher.key
+        before = self.launchers.get(key)
+        if before is not None and before.id != launcher.id and self.failure is not None:
+            self._replacement_ids.add(launcher.id)  # It started after the failure, which must not end it.
+        if before is not None or len(self.launchers) < _MAX_LAUNCHERS:
+            self.launchers[key] = launcher
+        self._training |= launcher.state == "training"
         self._observed |= launcher.observe
-        return replace(self._hear(launcher), observe=self._observed)
+        if self._count_failure(launcher) and self.failure is None:
+            self.failure = launcher
+            self._not_notified = {other.key for other in self.launchers.values() if other.state == "waiting"}
+        self._not_notified.discard(key)
+        return replace(self._reply_to(launcher), observe=self._observed)
 
-    def _is_fatal(self, launcher: Launcher) -> bool:
-        """Not a second launch that was made by mistake, a spare node, or one that an elastic job can do without."""
-        seat = launcher.seat
-        standing = self._standing.setdefault(seat, set()) if seat in self.launchers else set()
+    def _count_failure(self, launcher: Launcher) -> bool:
+        """Update which launchers have failed, and return whether this one's failure leaves too few.
+
+        The job can do without a duplicate that was started by mistake, a spare node, or an elastic job's extra node.
+        """
+        key = launcher.key
+        running = self._running_ids.setdefault(key, set()) if key in self.launchers else set()
         if launcher.state in ("failed", "gone"):
-            standing.discard(launcher.id)
-        elif len(standing) < _MAX_IN_A_SEAT:
-            standing.add(launcher.id)
-        if launcher.state != "failed" or standing:
-            self._failed.discard(seat)
+            running.discard(launcher.id)
+        elif len(running) < _MAX_IDS_PER_KEY:
+            running.add(launcher.id)
+        if launcher.state != "failed" or running:
+            self._failed.discard(key)
             return False
-        self._failed.add(seat)
+        self._failed.add(key)
         return max(self._most, len(self.launchers)) - len(self._failed) < self._least
 
-    def _hear(self, launcher: Launcher) -> CheckInReply:
-        seat = launcher.seat
-        before = self.launchers.get(seat)
-        if before is not None and before.id != launcher.id and self.failure is not None:
-            self._later.add(launcher.id)  # It replaces one that was ended, so the failure is not its own.
-        if before is not None or len(self.launchers) < _MAX_LAUNCHERS:
-            self.launchers[seat] = launcher
-        self._training |= launcher.state == "training"
-        if self._is_fatal(launcher) and self.failure is None:
-            self.failure = launcher
-            self._untold = {each for each, other in self.launchers.items() if other.state == "waiting"}
-        self._untold.discard(seat)
-        if self.failure is not None and not self._training and launcher.id not in self._later:
+    def _reply_to(self, launcher: Launcher) -> CheckInReply:
+        if self.failure is not None and not self._training and launcher.id not in self._replacement_ids:
             return CheckInReply(len(self.launchers), finding=self.failure.finding, incident=self.failure.incident)
         if len(self.launchers) >= self._least:
-            return CheckInReply(len(self.launchers), incident=self._incident)  # The asker may expect more of them.
-        places = range(self._least) if launcher.place is not None else ()
-        missing = [place for place in places if ("", place) not in self.launchers]
-        nodes = sorted({each.node for each in itertools.islice(self.launchers.values(), 8)})
+            return CheckInReply(len(self.launchers), incident=self._incident)  # The sender may expect more launchers.
+        indexes = range(self._least) if launcher.index is not None else ()
+        missing = [index for index in indexes if ("", index) not in self.launchers]
+        nodes = sorted({other.node for other in itertools.islice(self.launchers.values(), 8)})
         return CheckInReply(len(self.launchers), tuple(nodes), tuple(missing[:64]), incident=self._incident)

@@ -1,4 +1,4 @@
-"""How NCCL chooses the interface on which its ranks meet. That depends on its settings and its version."""
+"""How NCCL chooses the network interface for its first connections, depending on its settings and version."""
 
 import ipaddress
 import re
@@ -11,7 +11,7 @@ _OLD_DEFAULT_PATTERNS = ("ib", "^docker,lo", "docker", "lo")
 
 
 def is_before(version: str, major: int, minor: int) -> bool:
-    """A version that is not known counts as a recent one."""
+    """Return whether `version` is older than major.minor. An unknown version counts as recent."""
     found = re.match(r"(\d{1,4})\.(\d{1,4})", version)
     return found is not None and (int(found[1]), int(found[2])) < (major, minor)
 
@@ -22,6 +22,7 @@ def user_file(variables: Mapping[str, str], version: str) -> str:
 
 
 def given_pattern(settings: Mapping[str, str]) -> str:
+    """Return NCCL_SOCKET_IFNAME, or "" if NCCL would not use it."""
     pattern = settings.get("NCCL_SOCKET_IFNAME", "")
     return pattern if len(pattern) > 1 else ""  # NCCL ignores a single character.
 
@@ -33,6 +34,7 @@ def comm_id_host(settings: Mapping[str, str]) -> str:
 
 
 def matches(interface: str, pattern: str) -> bool:
+    """Return whether a name matches a list of prefixes. A leading `^` negates the list, and `=` makes it exact."""
     excludes = pattern.startswith("^")
     exact = (pattern := pattern.removeprefix("^")).startswith("=")
     names = [name.partition(":")[0] for name in pattern.removeprefix("=").split(",") if name]
@@ -43,26 +45,26 @@ def candidates(addresses: Sequence[InterfaceAddress], settings: Mapping[str, str
     """Return the first address of each interface, among those of the family that NCCL may use."""
     family = settings.get("NCCL_SOCKET_FAMILY", "")
     found: dict[str, InterfaceAddress] = {}
-    for each in addresses:
-        if each.address != "::1" and family != ("AF_INET" if ":" in each.address else "AF_INET6"):
-            found.setdefault(each.interface, each)
+    for entry in addresses:
+        if entry.address != "::1" and family != ("AF_INET" if ":" in entry.address else "AF_INET6"):
+            found.setdefault(entry.interface, entry)
     return list(found.values())
 
 
 def by_name(
     addresses: Sequence[InterfaceAddress], settings: Mapping[str, str], version: str
 ) -> InterfaceAddress | None:
-    """Return NCCL's usual choice. Before 2.28 it skips neither libvirt's bridges nor interfaces that are down."""
+    """Return NCCL's choice without NCCL_COMM_ID. Before 2.28 it may be a libvirt bridge, or be down."""
     is_old = is_before(version, 2, 28)
     defaults = _OLD_DEFAULT_PATTERNS if is_old else _DEFAULT_PATTERNS
     patterns = (given,) if (given := given_pattern(settings)) else defaults
-    usable = [each for each in candidates(addresses, settings) if each.up or is_old]
-    return next((each for pattern in patterns for each in usable if matches(each.interface, pattern)), None)
+    usable = [entry for entry in candidates(addresses, settings) if entry.up or is_old]
+    return next((entry for pattern in patterns for entry in usable if matches(entry.interface, pattern)), None)
 
 
 def by_subnet(addresses: Sequence[InterfaceAddress], root: str) -> InterfaceAddress | None:
-    """Return NCCL's choice where NCCL_COMM_ID gives the address `root`. No other setting counts then."""
-    return next((each for each in addresses if _is_in_subnet(root, each)), None)
+    """Return NCCL's choice if NCCL_COMM_ID has the address `root`. NCCL then ignores its other settings."""
+    return next((entry for entry in addresses if _is_in_subnet(root, entry)), None)
 
 
 def _is_in_subnet(address: str, own: InterfaceAddress) -> bool:
