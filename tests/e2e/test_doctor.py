@@ -18,17 +18,17 @@ def checks(folder, *flags, **env):
     done = meshdog("doctor", "--json", *flags, env=clean_env(**Launch(folder).env | env))
     report = json.loads(done.stdout)
     assert done.returncode == (not report["ok"])
-    return {(each["topic"], each["level"]): f"{each['text']} {each['mend']}" for each in report["checks"]}
+    return {(check["topic"], check["level"]): f"{check['text']} {check['mend']}" for check in report["checks"]}
 
 
-def test_a_sound_node_has_no_problem(folder, nodes, machine):
+def test_a_healthy_node_has_no_problem(folder, nodes, machine):
     found = checks(folder, "--socket", nodes[0].socket, **machine.env | {"MESHDOG_INFINIBAND": "off"})
     assert {level for _, level in found} <= {"ok", "note"}
     assert {topic for topic, _ in found} >= {"daemon", "key", "exits", "permissions", "gpus", "network"}
     assert "3 answer" in found["gpus", "ok"]
 
 
-def test_each_problem_of_a_node_comes_with_its_mend(folder, machine):
+def test_each_problem_of_a_node_comes_with_its_fix(folder, machine):
     (folder / "key").write_text("a key that all may read\n")
     (folder / "key").chmod(0o644)
     machine.gpu(1, rows="0 1 1 0")
@@ -49,7 +49,7 @@ def test_nccls_file_and_its_comm_id_decide_the_interface(folder):
     assert "lo (127.0.0.1) with NCCL_COMM_ID=127.0.0.9:29500 from nccl.conf" in found["network", "ok"]
 
 
-def on_each(launch, islands, *command, env=lambda index: {}):
+def start_all(launch, islands, *command, env=lambda index: {}):
     for index, island in enumerate(islands):
         launch.start(*island.inside, *command, node=f"n{index}", MESHDOG_BIND=None, **env(index))
     return launch
@@ -58,23 +58,25 @@ def on_each(launch, islands, *command, env=lambda index: {}):
 @needs_namespaces
 def test_the_pair_that_cannot_connect_and_the_interface_that_works_are_named(folder):
     islands, doctor = two_networks(folder), [*MESHDOG, "doctor", "--nodes=3", "--peer=10.0.0.1"]
-    launch = on_each(Launch(folder), islands, *doctor, env=lambda index: {"NCCL_ALGO": "Tree"} if index == 2 else {})
+    launch = start_all(Launch(folder), islands, *doctor, env=lambda index: {"NCCL_ALGO": "Tree"} if index == 2 else {})
     assert launch.statuses() == [1] * 3
     for index in range(3):
         assert PAIR in launch.log(index)
         assert FIX in launch.log(index)
         assert "NCCL_ALGO differs: Tree on n2; not set on n0, n1" in launch.log(index)
     assert "n0 cannot reach" not in launch.log()
-    mended = on_each(Launch(folder, NCCL_SOCKET_IFNAME="eth1"), islands, *doctor)
-    assert mended.statuses() == [0] * 3, mended.log()
-    assert "all 3 nodes connect" in mended.log(1)
+    fixed = start_all(Launch(folder, NCCL_SOCKET_IFNAME="eth1"), islands, *doctor)
+    assert fixed.statuses() == [0] * 3, fixed.log()
+    assert "all 3 nodes connect" in fixed.log(1)
 
 
 @needs_namespaces
 def test_a_job_that_does_not_start_gets_the_same_explanation(folder):
     launch = Launch(folder, "import time, watchdog; watchdog.init(); time.sleep(600)", SHORT | {"startup": 4})
-    place = {"WORLD_SIZE": 3, "MASTER_ADDR": "10.0.1.1", "MASTER_PORT": 29500}
-    on_each(launch, two_networks(folder), *RUN, sys.executable, "train.py", env=lambda index: place | {"RANK": index})
+    variables = {"WORLD_SIZE": 3, "MASTER_ADDR": "10.0.1.1", "MASTER_PORT": 29500}
+    start_all(
+        launch, two_networks(folder), *RUN, sys.executable, "train.py", env=lambda index: variables | {"RANK": index}
+    )
     incident = launch.assert_ended("startup", [])
     assert PAIR in incident["notes"]
     assert FIX in incident["advice"]

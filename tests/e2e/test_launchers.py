@@ -18,10 +18,10 @@ from harness.slurm import Slurm, needs_slurm
 PYTHON = sys.executable
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FROM_ENV = UNCHANGED + "dist.init_process_group('gloo')\n"
-both = pytest.mark.parametrize("hang", ["", "1"], ids=["healthy", "hang"])
+healthy_and_hung = pytest.mark.parametrize("hang", ["", "1"], ids=["healthy", "hang"])
 
 
-@both
+@healthy_and_hung
 def test_static_torchrun_with_an_optimizer_and_loader_workers_and_no_code_change(folder, hang):
     script = FROM_ENV + textwrap.dedent("""
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
@@ -32,13 +32,13 @@ def test_static_torchrun_with_an_optimizer_and_loader_workers_and_no_code_change
     launch = Launch(folder, script, HANG=hang).torchrun(0).torchrun(1)
     if incident := launch.assert_outcome(2):
         assert "hung at step 19" in incident["summary"]
-        assert [each["count"] for each in incident["evidence"]["stacks"] if not each.get("worker")] == [1, 1]
+        assert [stack["count"] for stack in incident["evidence"]["stacks"] if not stack.get("worker")] == [1, 1]
         for index in range(2):
             assert incident["headline"] in launch.log(index).partition("Root Cause")[2]
 
 
-@both
-def test_torchrun_with_c10d_and_only_collectives_to_go_by(folder, hang):
+@healthy_and_hung
+def test_torchrun_with_c10d_and_collectives_as_the_only_beats(folder, hang):
     launch, port = Launch(folder, FROM_ENV + "train()", HANG=hang), free_port()
     for index in range(2):
         flags = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
@@ -94,7 +94,7 @@ def test_slurm_requeues_a_hung_job_which_then_finishes(folder, tasks, command, r
 
 @needs_namespaces
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs openmpi-bin")
-@both
+@healthy_and_hung
 def test_open_mpi_with_no_rendezvous_variables(folder, hang):
     script = UNCHANGED + textwrap.dedent("""
         rank, size = (int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE"))
@@ -151,7 +151,7 @@ SPAWN = UNCHANGED + textwrap.dedent("""
 """)
 
 
-@both
+@healthy_and_hung
 def test_multiprocessing_spawn_which_sets_no_variables(folder, hang):
     Launch(folder, SPAWN, HANG=hang, PORT=free_port()).start(*RUN, PYTHON, "train.py").assert_outcome(2)
 

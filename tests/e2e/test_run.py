@@ -27,18 +27,18 @@ BEATS = """
     while not os.path.exists("finish"):
         watchdog.beat(step := step + 1)
         time.sleep(0.03)
-        if rank == 1 and os.path.exists("strike"):
+        if rank == 1 and os.path.exists("fault"):
             exec(os.environ["FAULT"])
     open(f"finished-{rank}", "w").close()
 """
 
 
 def sidecar_of(process):
-    return next(each for each in psutil.Process(process.pid).children() if "serve_run" in " ".join(each.cmdline()))
+    return next(child for child in psutil.Process(process.pid).children() if "serve_run" in " ".join(child.cmdline()))
 
 
-def seen(launch, ranks=2):
-    """Through a bare `meshdog status`, which finds this user's sidecars by itself."""
+def wait_for_job(launch, ranks=2):
+    """Return the job from `meshdog status` once it steps. With no --socket, `status` finds this user's sidecars."""
 
     def find():
         done = meshdog("status", "--json")
@@ -48,11 +48,12 @@ def seen(launch, ranks=2):
     return launch.wait(find, "the job in `status`")[0]
 
 
-def struck(folder, fault, shell=None, **options):
+def start_with_fault(folder, fault, shell=None, **options):
+    """Start two ranks, and once they step, make rank 1 execute `fault`."""
     command = [*RUN, "sh", "-c", shell] if shell else [*RUN, PYTHON, "train.py"]
     launch = Launch(folder, BEATS, FAULT=fault, **options).rank(0, command=command).rank(1, command=command)
-    seen(launch)
-    (launch.folder / "strike").touch()
+    wait_for_job(launch)
+    (launch.folder / "fault").touch()
     return launch
 
 
@@ -127,7 +128,7 @@ def test_the_command_runs_on_when_the_sidecar_dies(folder):
 
 
 def test_a_crash_ends_both_nodes_with_75_and_says_where_the_evidence_is(folder):
-    launch = struck(folder, "1 / 0", MESHDOG_TERMINATION_LOG=folder / "termination")
+    launch = start_with_fault(folder, "1 / 0", MESHDOG_TERMINATION_LOG=folder / "termination")
     incident = launch.assert_ended("crash", [1])
     assert f"the evidence is in {launch.folder}/node0/incidents/{incident['id']}.json" in launch.log(0)
     assert "ZeroDivisionError" in (folder / "termination").read_text()
@@ -136,19 +137,21 @@ def test_a_crash_ends_both_nodes_with_75_and_says_where_the_evidence_is(folder):
 
 def test_a_final_abort_gives_76_and_ends_a_shell_that_would_start_again(folder):
     shell = f"until {PYTHON} train.py; do sleep 300; done"
-    launch = struck(folder, "watchdog.abort('NaN', restart=False)", shell, timeouts=SHORT | {"stall": 600})
+    launch = start_with_fault(folder, "watchdog.abort('NaN', restart=False)", shell, timeouts=SHORT | {"stall": 600})
     launch.assert_ended("abort", [1], [76, 76])
 
 
 def test_a_launcher_that_idles_after_the_verdict_is_ended(folder):
     shell = f"{PYTHON} train.py; sleep 600"
-    launch = struck(folder, "1 / 0", shell)
+    launch = start_with_fault(folder, "1 / 0", shell)
     launch.assert_ended("crash", [1])
     assert "started no new rank" in launch.log(0)
 
 
 def test_a_launcher_that_idles_is_ended_although_the_sidecar_was_short_of_descriptors(folder):
-    launch = struck(folder, "1 / 0", f"{PYTHON} train.py; echo > alone-$RANK; until [ -e rest ]; do :; done; sleep 600")
+    launch = start_with_fault(
+        folder, "1 / 0", f"{PYTHON} train.py; echo > alone-$RANK; until [ -e rest ]; do :; done; sleep 600"
+    )
     launch.read("alone-0")
     time.sleep(SHORT["grace"])
     with short_of_descriptors(sidecar_of(launch.processes[0]).pid, 0):
@@ -159,7 +162,7 @@ def test_a_launcher_that_idles_is_ended_although_the_sidecar_was_short_of_descri
 
 def test_a_sidecar_that_is_short_of_descriptors_as_meshdog_run_is_killed_still_leaves_with_the_command(folder):
     launch = Launch(folder, BEATS).rank(0, size=1)
-    seen(launch, ranks=1)
+    wait_for_job(launch, ranks=1)
     sidecar = sidecar_of(launch.processes[0])
     with short_of_descriptors(sidecar.pid, 0):
         launch.processes[0].kill()
@@ -171,31 +174,31 @@ def test_a_sidecar_that_is_short_of_descriptors_as_meshdog_run_is_killed_still_l
 
 def test_a_launcher_that_restarts_its_ranks_and_succeeds_exits_with_0(folder):
     shell = f"{PYTHON} train.py || {PYTHON} train.py"
-    launch = struck(folder, "os.remove('strike'); 1 / 0", shell, timeouts=SHORT | {"stall": 60})
-    launch.wait(lambda: seen(launch)["attempt"] == 2, "the second attempt")
+    launch = start_with_fault(folder, "os.remove('fault'); 1 / 0", shell, timeouts=SHORT | {"stall": 60})
+    launch.wait(lambda: wait_for_job(launch)["attempt"] == 2, "the second attempt")
     (launch.folder / "finish").touch()
     assert launch.statuses() == [0, 0], launch.log()
-    assert [each["kind"] for each in launch.verdicts()] == ["crash", "crash"]
+    assert [verdict["kind"] for verdict in launch.verdicts()] == ["crash", "crash"]
 
 
 def test_a_node_whose_sidecar_has_left_is_still_known_to_have_left_early(folder):
-    launch = struck(folder, "sys.exit(0)", timeouts=SHORT | {"busy": 3600})
+    launch = start_with_fault(folder, "sys.exit(0)", timeouts=SHORT | {"busy": 3600})
     assert launch.wait(lambda: launch.processes[1].poll() is not None, "the early leaver")
-    job = seen(launch)
+    job = wait_for_job(launch)
     assert "exited with status 0" in str(job["ranks"])
     assert job["warnings"] == []
 
 
 def test_a_launcher_that_is_killed_under_its_ranks_is_named(folder):
     launch = Launch(folder, BEATS).rank(0).rank(1, command=[*RUN, "sh", "-c", f"{PYTHON} train.py; true"])
-    seen(launch)
+    wait_for_job(launch)
     psutil.Process(int(launch.read("pid-1"))).parent().kill()
     assert "the launcher on node1 was killed by SIGKILL" in launch.assert_ended("crash", [1])["summary"]
     assert not is_running(int(launch.read("pid-1")))
 
 
-def agent(launch, index, script, nodes="2"):
-    """Stands for torchrun as it waits at its rendezvous."""
+def fake_torchrun(launch, index, script, nodes="2"):
+    """Start a shell script with PET_ variables, so that it counts as a torchrun that waits at its rendezvous."""
     options = {"PET_NNODES": nodes, "PET_NODE_RANK": index, "PET_NPROC_PER_NODE": 2, "PET_MASTER_PORT": launch.port}
     return launch.start(*RUN, "sh", "-c", script, **options)
 
@@ -204,15 +207,15 @@ def agent(launch, index, script, nodes="2"):
 def test_a_launcher_that_dies_before_any_rank_ends_the_others(folder, dying):
     launch = Launch(folder, timeouts=SHORT | {"stall": 600, "startup": 600, "deadlock": 10})
     for index in range(2):
-        agent(launch, index, "exit 2" if index == dying else "sleep 600")
+        fake_torchrun(launch, index, "exit 2" if index == dying else "sleep 600")
     incident = launch.assert_ended("crash", [2 * dying, 2 * dying + 1])
     assert f"the launcher on node{dying} exited with status 2 before training began" in incident["summary"]
 
 
 def test_an_elastic_job_that_can_do_without_a_dead_launcher_is_left_alone(folder):
-    launch = agent(Launch(folder), 0, "touch up; until [ -e finish ]; do sleep 0.1; done", nodes="1:2")
+    launch = fake_torchrun(Launch(folder), 0, "touch up; until [ -e finish ]; do sleep 0.1; done", nodes="1:2")
     launch.wait((launch.folder / "up").exists, "the first node")
-    agent(launch, 1, "exit 2", nodes="1:2").processes[1].wait()
+    fake_torchrun(launch, 1, "exit 2", nodes="1:2").processes[1].wait()
     assert launch.processes[0].poll() is None
     (launch.folder / "finish").touch()
     assert (launch.statuses(), launch.verdicts()) == ([0, 2], [])
@@ -222,7 +225,7 @@ def test_an_elastic_job_that_can_do_without_a_dead_launcher_is_left_alone(folder
 def test_a_node_that_never_comes_is_a_startup_verdict(folder, present, words):
     launch = Launch(folder, timeouts=SHORT | {"startup": 3})
     for index in present:
-        agent(launch, index, "sleep 600", nodes="3")
+        fake_torchrun(launch, index, "sleep 600", nodes="3")
     if not present:
         launch.start(*RUN, "sleep", "600", PET_NNODES=2, PET_NODE_RANK=1, PET_MASTER_ADDR="127.0.0.9")
     assert words in launch.assert_ended("startup", [])["summary"]
@@ -232,8 +235,8 @@ def test_a_node_that_expects_more_nodes_than_the_first_stores_and_counts_its_ver
     launch, http = Launch(folder, timeouts=SHORT | {"startup": 3, "grace": 600}), f"127.0.0.1:{free_port()}"
     options = {"PET_NNODES": 2, "PET_NODE_RANK": 0, "PET_MASTER_PORT": launch.port}
     launch.start(*RUN, "sh", "-c", "echo up > up; sleep 600", **options, MESHDOG_TIMEOUT_STARTUP=600).read("up")
-    stubborn = ["sh", "-c", "trap '' TERM; sleep 600"]
-    launch.start(*RUN[:-1], "--http", http, *stubborn, **options | {"PET_NNODES": 3, "PET_NODE_RANK": 1})
+    ignores_sigterm = ["sh", "-c", "trap '' TERM; sleep 600"]
+    launch.start(*RUN[:-1], "--http", http, *ignores_sigterm, **options | {"PET_NNODES": 3, "PET_NODE_RANK": 1})
     incident = launch.wait(launch.verdicts, "the stored verdict", timeout=60)[0]
     assert (incident["kind"], len(incident["id"])) == ("startup", 10)
     assert "only 2 of 3 came" in incident["summary"]
@@ -242,20 +245,20 @@ def test_a_node_that_expects_more_nodes_than_the_first_stores_and_counts_its_ver
     assert b'meshdog_incidents_total{action="killed",kind="startup"} 1' in scraper.getresponse().read()
 
 
-def test_a_wrong_key_and_a_taken_http_port_cost_only_themselves(folder):
+def test_an_unknown_config_key_and_a_taken_http_port_do_not_affect_other_settings(folder):
     (config := folder / "meshdog.toml").write_text('mode = "observe"\n[timeouts]\ngrase = 1')
     launch = Launch(folder, "import watchdog; watchdog.beat(1); 1 / 0")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         launch.start(*RUN[:-1], "--config", config, "--http", taken.getsockname()[1], PYTHON, "train.py")
         assert launch.statuses() == [1], launch.log()
-    assert [each["action"] for each in launch.verdicts()] == ["observed"]
+    assert [verdict["action"] for verdict in launch.verdicts()] == ["observed"]
     assert "did you mean timeouts.grace?" in launch.log()
     assert "Serving no HTTP" in launch.log()
 
 
-def test_a_launcher_that_works_is_not_ended_for_a_node_that_is_not_heard(folder):
+def test_a_launcher_that_works_is_not_ended_for_a_missing_node(folder):
     busy = f"{PYTHON} -c 'import time\nend = time.time() + 4\nwhile time.time() < end: pass'"
-    launch = agent(Launch(folder, timeouts=SHORT | {"startup": 1}), 0, busy)
+    launch = fake_torchrun(Launch(folder, timeouts=SHORT | {"startup": 1}), 0, busy)
     assert (launch.statuses(), launch.verdicts()) == ([0], [])
 
 
@@ -272,35 +275,35 @@ def test_eight_tasks_that_start_at_once_beside_a_service_and_another_job_share_o
     other, launch = Launch(folder, BEATS).rank(0).rank(1), Launch(folder, BEATS, FAULT="os._exit(1)")
     for rank in range(8):
         launch.rank(rank, size=8, node=f"node{rank // 4}", MESHDOG_SOCKET=nodes[0].socket)
-    seen(launch, 8)
-    (launch.folder / "strike").touch()
+    wait_for_job(launch, 8)
+    (launch.folder / "fault").touch()
     assert launch.statuses() == [75] * 8
-    assert {each["culprits"][0]["rank"] for each in launch.verdicts()} == {1}
+    assert {verdict["culprits"][0]["rank"] for verdict in launch.verdicts()} == {1}
     (other.folder / "finish").touch()
     other.assert_finished(2)
     assert "another key" not in launch.log() + other.log()
 
 
 @pytest.mark.parametrize(
-    ("places", "words"),
+    ("ranks_and_sizes", "words"),
     [([(0, 3), (1, 3), (1, 3)], "more than one process is rank 1 of 3"), ([(0, 2), (1, 4)], "2 on node0, but 4 on")],
 )
-def test_duplicate_ranks_and_differing_world_sizes_are_named(folder, places, words):
-    # All exist before any is heard of, as when they import torch. A later one could be a replacement.
+def test_duplicate_ranks_and_differing_world_sizes_are_named(folder, ranks_and_sizes, words):
+    # All start before any registers, as when they import torch. One that starts later could be a replacement.
     script = f"""
         import glob, os, time, watchdog
         open(f"here-{{os.getpid()}}", "w").close()
-        while len(glob.glob("here-*")) < {len(places)}:
+        while len(glob.glob("here-*")) < {len(ranks_and_sizes)}:
             time.sleep(0.02)
         watchdog.init()
         time.sleep(600)
     """
     launch = Launch(folder, script, timeouts=SHORT | {"startup": 8})
-    for rank, size in places:
+    for rank, size in ranks_and_sizes:
         launch.rank(rank, size)
     launch.wait(lambda: words in launch.log(0) and not launch.verdicts(), "the notice, ahead of any verdict")
-    assert launch.statuses() == [75] * len(places)
-    assert all(words in str(each["notes"]) for each in launch.verdicts()), launch.verdicts()
+    assert launch.statuses() == [75] * len(ranks_and_sizes)
+    assert all(words in str(verdict["notes"]) for verdict in launch.verdicts()), launch.verdicts()
     assert "--ntasks-per-node=1" in launch.verdicts()[0]["advice"]
 
 
@@ -308,18 +311,20 @@ def test_ranks_start_one_sidecar_for_their_node_which_leaves_after_them(folder):
     launch = Launch(folder, BEATS, DAEMON=1, FAULT="time.sleep(600)", MESHDOG_KEY="a key for this test only")
     for rank in range(4):
         launch.rank(rank, size=4, command=[PYTHON, "train.py"], node=f"node{rank // 2}")
-    assert seen(launch, 4)["nodes"] == ["node0", "node1"]
+    assert wait_for_job(launch, 4)["nodes"] == ["node0", "node1"]
     sidecars = [
-        each for each in psutil.Process().children() if is_running(each.pid) and "serve_ranks" in str(each.cmdline())
+        child
+        for child in psutil.Process().children()
+        if is_running(child.pid) and "serve_ranks" in str(child.cmdline())
     ]
     assert len(sidecars) == 2
-    (launch.folder / "strike").touch()
+    (launch.folder / "fault").touch()
     assert launch.statuses() == [-signal.SIGTERM] * 4
     assert psutil.wait_procs(sidecars, 60)[1] == []
-    assert [each["culprits"] for each in launch.verdicts()] == [[{"rank": 1, "node": "node0"}]] * 2
+    assert [verdict["culprits"] for verdict in launch.verdicts()] == [[{"rank": 1, "node": "node0"}]] * 2
 
 
-def test_explain_finds_a_sidecars_incident_in_the_home_once_it_has_gone(folder):
+def test_explain_finds_a_sidecars_incident_in_the_home_folder_after_the_sidecar_has_exited(folder):
     launch = Launch(folder, "import watchdog; watchdog.beat(1); 1 / 0")
     launch.start(*RUN, PYTHON, "train.py", MESHDOG_STATE_DIR=folder / "home/nodes/node0")
     assert launch.statuses() == [75]

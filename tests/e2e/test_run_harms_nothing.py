@@ -1,4 +1,4 @@
-"""What works without `meshdog run` works under it, and what it cannot be sure of it leaves alone."""
+"""What works without `meshdog run` works under it, and a command that may be healthy is never ended."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ import watchdog.sidecar
 from watchdog.sidecar.launch_spec import candidate_ports
 
 PYTHON = sys.executable
-UNTIL_TOLD = "mkfifo finish; read line < finish"
+WAIT_FOR_FINISH = "mkfifo finish; read line < finish"
 
 
 def test_a_sweeps_workers_that_idle_or_are_pruned_are_only_observed(folder):
@@ -38,7 +38,7 @@ def test_a_sweeps_workers_that_idle_or_are_pruned_are_only_observed(folder):
     """
     launch = Launch(folder, script).start(*RUN, PYTHON, "train.py")
     assert launch.statuses() == [0], launch.log()
-    assert {each["action"] for each in launch.verdicts()} == {"observed"}
+    assert {verdict["action"] for verdict in launch.verdicts()} == {"observed"}
 
 
 def test_ranks_that_step_an_optimizer_before_their_first_beat_still_form_one_job(folder):
@@ -56,7 +56,7 @@ def test_ranks_that_step_an_optimizer_before_their_first_beat_still_form_one_job
 
 
 def tasks(launch, *scripts):
-    """As srun starts them."""
+    """Start each script as a task, with the variables that srun sets."""
     step = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NODELIST": "localhost"}
     for number, script in enumerate(scripts, len(launch.processes)):
         launch.start(*RUN, "sh", "-c", script, **step, SLURM_PROCID=number, SLURM_LOCALID=number)
@@ -66,35 +66,37 @@ def tasks(launch, *scripts):
 @pytest.mark.parametrize(
     ("others", "words"), [([], "1 of 2 never came"), (["sleep 1; exit 1"], "exited with status 1 before training")]
 )
-def test_a_task_that_is_not_seen_to_wait_for_another_is_only_told_of_it(folder, others, words):
-    launch = tasks(Launch(folder, timeouts=SHORT | {"startup": 60 if others else 1}), UNTIL_TOLD, *others)
+def test_a_task_that_may_be_independent_of_a_missing_or_failed_one_only_gets_a_notice(folder, others, words):
+    launch = tasks(Launch(folder, timeouts=SHORT | {"startup": 60 if others else 1}), WAIT_FOR_FINISH, *others)
     launch.wait(lambda: words in launch.log(0), "the notice")
     (launch.folder / "finish").write_text("\n")
     assert (launch.statuses(), launch.verdicts()) == ([0] + [1] * len(others), [])
 
 
-def test_the_notice_of_a_failed_task_outlasts_the_muster_which_that_task_kept(folder):
+def test_a_failed_task_is_reported_even_if_it_was_the_coordinator(folder):
     failing = "echo up > up; until [ -e finish ]; do sleep 0.05; done; exit 1"
     launch = tasks(Launch(folder, timeouts=SHORT | {"stall": 3}), failing)
     launch.read("up")
-    tasks(launch, UNTIL_TOLD).wait(lambda: "exited with status 1" in launch.log(1), "the notice", timeout=40)
+    tasks(launch, WAIT_FOR_FINISH).wait(lambda: "exited with status 1" in launch.log(1), "the notice", timeout=40)
     (launch.folder / "finish").write_text("\n")
     assert (launch.statuses(), launch.verdicts()) == ([1, 0], [])
 
 
-def test_a_torchrun_that_runs_out_of_sight_is_not_ended_but_one_inside_a_script_is(folder):
+def test_a_torchrun_that_is_not_among_the_commands_processes_is_not_ended_but_one_inside_a_script_is(folder):
     timeouts = SHORT | {"startup": 2}
-    unseen = Launch(folder, timeouts=timeouts).start(*RUN, "sh", "-c", UNTIL_TOLD, "torchrun", "--nnodes=2", "t.py")
+    hidden = Launch(folder, timeouts=timeouts).start(
+        *RUN, "sh", "-c", WAIT_FOR_FINISH, "torchrun", "--nnodes=2", "t.py"
+    )
     inside = Launch(folder, timeouts=timeouts)
     tasks(inside, f"{BIN}/torchrun --nnodes=2 --master-port={inside.port} train.py; true").assert_ended("startup", [])
-    unseen.wait(lambda: "never came" in unseen.log(), "the notice")
-    (unseen.folder / "finish").write_text("\n")
-    assert (unseen.statuses(), unseen.verdicts()) == ([0], [])
+    hidden.wait(lambda: "never came" in hidden.log(), "the notice")
+    (hidden.folder / "finish").write_text("\n")
+    assert (hidden.statuses(), hidden.verdicts()) == ([0], [])
 
 
 def test_one_node_that_only_observes_keeps_the_others_launchers_alive(folder):
     launch = Launch(folder, timeouts=SHORT | {"deadlock": 10}, PET_NNODES=2)
-    launch.start(*RUN, "sh", "-c", UNTIL_TOLD, PET_NODE_RANK=0)
+    launch.start(*RUN, "sh", "-c", WAIT_FOR_FINISH, PET_NODE_RANK=0)
     launch.start(*RUN[:-1], "--mode=Observe", "sh", "-c", "exit 2", PET_NODE_RANK=1)
     launch.wait(lambda: "job" in launch.log(0), "the verdict")
     assert "would end job" in launch.log(0)
@@ -113,7 +115,7 @@ def test_a_job_does_not_get_the_timeouts_of_the_one_that_started_a_sidecar_befor
     assert launch.start(PYTHON, "train.py", 3.5, node="n", MESHDOG_TIMEOUT_STALL=None).statuses() == [0, 0]
 
 
-def test_what_the_shell_had_started_before_it_became_meshdog_outlives_a_verdict(folder):
+def test_a_process_that_the_shell_started_before_it_execed_meshdog_outlives_a_verdict(folder):
     launch = Launch(folder, "import watchdog; watchdog.beat(1); 1 / 0")
     launch.start("sh", "-c", 'sleep 600 & echo $! > other; exec "$@"', "-", *RUN, PYTHON, "train.py")
     assert launch.statuses() == [75]
@@ -131,13 +133,13 @@ def test_a_signal_for_every_process_called_meshdog_reaches_the_command(folder):
     launch = Launch(folder).start(*RUN, "sh", "-c", "echo up > up; exec sleep 20")
     launch.read("up")
     supervisor = psutil.Process(launch.processes[0].pid)
-    for each in (*supervisor.children(), supervisor):
-        if "meshdog" in (each.name(), *map(os.path.basename, each.cmdline())):
-            each.terminate()
+    for process in (*supervisor.children(), supervisor):
+        if "meshdog" in (process.name(), *map(os.path.basename, process.cmdline())):
+            process.terminate()
     assert launch.statuses() == [128 + signal.SIGTERM]
 
 
-def test_a_script_with_no_first_line_is_given_to_the_shell(folder):
+def test_a_script_with_no_shebang_line_is_given_to_the_shell(folder):
     launch = Launch(folder, 'exit "$1"')
     (launch.folder / "train.py").chmod(0o755)
     assert launch.start(*RUN, "./train.py", 4).statuses() == [4], launch.log()

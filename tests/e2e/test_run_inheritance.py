@@ -19,7 +19,7 @@ from harness.sidecars import RUN, Launch
 import watchdog.sidecar
 
 PYTHON = sys.executable
-INTERRUPTIBLE = ["env", "--default-signal=INT"]  # A shell ignores it for what it starts in the background.
+INTERRUPTIBLE = ["env", "--default-signal=INT"]  # A shell starts background commands with SIGINT ignored.
 REPORT = """
     grep -E '^(Sig(Blk|Ign)|Umask|NoNewPrivs)' /proc/self/status; cat /proc/self/limits
     for fd in 0 1 2 3 4 5 6 7 8 9; do [ -e /proc/$$/fd/$fd ] && echo $fd; done
@@ -41,11 +41,11 @@ OLD_PYTHONS = [found for version in ("2.7", "3.6", "3.7", "3.8", "3.9") if (foun
         "exec <&- >&- 2>&-",
     ],
 )
-def test_the_command_inherits_what_a_plain_start_gives_and_is_watched(folder, before):
+def test_the_command_inherits_what_it_would_without_meshdog_and_is_watched(folder, before):
     launch = Launch(folder, "import watchdog; watchdog.beat(1); 1 / 0", MESHDOG_NVML="wrong")
 
     def report(*prefix):
-        signals = ["cp", "/proc/self/status", "status"]  # With no shell between, which would reset some.
+        signals = ["cp", "/proc/self/status", "status"]  # Not through a shell, which would reset some signals.
         for command in (signals, ["sh", "-c", f"({REPORT}) > report; {PYTHON} train.py </dev/null >/dev/null 2>&1"]):
             status = launch.start("bash", "-c", f'{before}; exec "$@"', "-", *prefix, *command, node="n").statuses()[-1]
         masks = [line for line in launch.read("status").splitlines() if line.startswith(("SigBlk", "SigIgn"))]
@@ -109,7 +109,7 @@ def test_ctrl_c_while_the_sidecar_starts_reaches_the_command(folder):
     os.mkfifo(config := folder / "config")
     launch = Launch(folder, MESHDOG_CONFIG=config)
     terminal = loop_on_a_terminal(launch, ["sleep", "600"])
-    with open(config, "w"):  # The sidecar has opened it, and waits for its end.
+    with open(config, "w"):  # The sidecar has opened the pipe, and blocks until it is closed.
         os.write(terminal, b"\x03")
         (supervisor,) = psutil.Process(launch.processes[0].pid).children()
         wait_for(
@@ -129,7 +129,7 @@ def test_ctrl_c_while_the_sidecar_outlasts_the_command_stops_the_loop_too(folder
 
 
 @pytest.mark.parametrize(("name", "status"), [("INT", -signal.SIGINT), ("TERM", 143), ("KILL", 137)])
-def test_only_sigint_is_died_of_and_a_shell_sees_128_plus_any_signal(folder, name, status):
+def test_meshdog_run_dies_only_of_sigint_and_a_shell_sees_128_plus_the_signal(folder, name, status):
     command = [*INTERRUPTIBLE, *RUN, "sh", "-c", f"kill -{name} $$"]
     launch = Launch(folder).start(*command).start("sh", "-c", '"$@"; exit $?', "-", *command)
     assert launch.statuses() == [status, 128 + signal.Signals[f"SIG{name}"]]

@@ -31,6 +31,8 @@ def train(step_once=lambda: dist.all_reduce(torch.ones(4))):
 
 
 class Launch:
+    """One job's commands, each started as if on its own node, with their logs and stored incidents."""
+
     def __init__(self, folder, script="", timeouts=SHORT, **env):
         self.folder = folder / f"launch{next(_numbers)}"
         self.folder.mkdir()
@@ -46,6 +48,7 @@ class Launch:
         }
 
     def start(self, *command, node=None, **env):
+        """Start a command on a new node. With node="any", the launcher names the node. None unsets a variable."""
         index = len(self.processes)
         node = node or f"node{index}"
         own = {"MESHDOG_NODE": node, "MESHDOG_STATE_DIR": self.folder / node} if node != "any" else {}
@@ -55,13 +58,13 @@ class Launch:
             self.processes.append(subprocess.Popen(list(map(str, command)), env=clean_env(**chosen), **options))
         return self
 
-    def torchrun(self, index, *flags, nodes=2, each=1, **env):
-        place = [f"--nnodes={nodes}", "--nproc_per_node", each, f"--node-rank={index}", f"--master-port={self.port}"]
-        return self.start(*RUN, BIN / "torchrun", *place, *flags, "train.py", **env)
+    def torchrun(self, index, *flags, nodes=2, nproc=1, **env):
+        options = [f"--nnodes={nodes}", "--nproc_per_node", nproc, f"--node-rank={index}", f"--master-port={self.port}"]
+        return self.start(*RUN, BIN / "torchrun", *options, *flags, "train.py", **env)
 
     def rank(self, rank, size=2, command=(*RUN, sys.executable, "train.py"), **env):
-        place = {"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self.port}
-        return self.start(*command, **place | env)
+        variables = {"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self.port}
+        return self.start(*command, **variables | env)
 
     def log(self, index="*"):
         return "".join(path.read_text(errors="replace") for path in sorted(self.folder.glob(f"log{index}")))
@@ -74,19 +77,25 @@ class Launch:
         return self.wait(lambda: path.exists() and path.read_text(), name)
 
     def statuses(self):
+        """Wait for every command to exit, and return their exit statuses."""
         self.wait(lambda: all(process.poll() is not None for process in self.processes), "the job to end")
         return [process.returncode for process in self.processes]
 
     def verdicts(self):
-        """By node."""
+        """Return the stored incidents that are not warnings, sorted by node."""
         stored = (json.loads(path.read_text()) for path in self.folder.glob("**/incidents/*.json"))
-        return sorted((each for each in stored if each["action"] != "warned"), key=lambda each: each["node"])
+        verdicts = (incident for incident in stored if incident["action"] != "warned")
+        return sorted(verdicts, key=lambda verdict: verdict["node"])
 
     def assert_ended(self, kind, culprits, statuses=None):
+        """Assert that every node was ended with the same verdict, and return that incident."""
         assert self.statuses() == (statuses or [75] * len(self.processes)), self.log()
         self.wait(lambda: len(self.verdicts()) >= len(self.processes), "a verdict on each node", timeout=10)
         verdicts = self.verdicts()
-        found = {(each["id"], each["kind"], *(culprit["rank"] for culprit in each["culprits"])) for each in verdicts}
+        found = {
+            (verdict["id"], verdict["kind"], *(culprit["rank"] for culprit in verdict["culprits"]))
+            for verdict in verdicts
+        }
         assert found == {(verdicts[0]["id"], kind, *culprits)}, self.log()
         for index in range(len(self.processes)):
             assert "meshdog: ending job" in self.log(index)
@@ -99,5 +108,5 @@ class Launch:
         assert "no daemon found" not in self.log()
 
     def assert_outcome(self, ranks):
-        """Of a script whose last rank hangs if HANG is set."""
+        """Assert that the last rank was blamed for a hang if HANG is set, and otherwise that all ranks finished."""
         return self.assert_ended("hang", [ranks - 1]) if self.env.get("HANG") else self.assert_finished(ranks)

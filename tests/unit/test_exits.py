@@ -1,4 +1,4 @@
-"""How a rank ended, from what the kernel and its hook say."""
+"""How a rank ended, from the kernel's exit status and the hook's last heartbeat."""
 
 import pytest
 
@@ -10,7 +10,7 @@ from watchdog.core.samples import Exit, Heartbeat
     ("kernel", "hook", "status"),
     [(0, 2, 0), (3, 0, 3), (-9, 0, -9), (0, None, 0), (None, 2, 2), (None, 0, 0), (None, None, None)],
 )
-def test_the_kernels_status_outranks_the_hooks(kernel, hook, status):
+def test_the_kernels_status_overrides_the_hooks(kernel, hook, status):
     assert exit_of(kernel, Heartbeat(exit_status=hook)).status == status
 
 
@@ -18,14 +18,14 @@ def test_the_kernels_status_outranks_the_hooks(kernel, hook, status):
     ("kernel", "oom_kill", "out_of_memory"),
     [(-9, True, True), (-9, False, False), (-11, True, False), (1, True, False), (None, True, False)],
 )
-def test_only_sigkill_beside_a_kill_for_memory_is_out_of_memory(kernel, oom_kill, out_of_memory):
+def test_only_sigkill_with_an_oom_kill_in_the_cgroup_is_out_of_memory(kernel, oom_kill, out_of_memory):
     assert exit_of(kernel, Heartbeat(), oom_kill=oom_kill).out_of_memory == out_of_memory
 
 
 COMING = {
     "an uncaught exception": (Heartbeat(shutting_down=True, exit_status=1), True, Exit(1, orderly=True)),
     "Ctrl-C": (Heartbeat(shutting_down=True, exit_status=130), False, Exit(130, orderly=True)),
-    "an exit that was caught, as an older hook tells it": (Heartbeat(shutting_down=True, exit_status=2), False, None),
+    "a caught sys.exit, as an older hook reports it": (Heartbeat(shutting_down=True, exit_status=2), False, None),
     "an exception, before the shutdown": (Heartbeat(exit_status=1), True, None),
     "a clean shutdown": (Heartbeat(shutting_down=True), False, None),
 }

@@ -1,4 +1,4 @@
-"""Whom a kill may signal, and when."""
+"""Which processes to signal when a job is ended, and when."""
 
 import shlex
 
@@ -12,9 +12,9 @@ from watchdog.core.samples import Error, Phase, RankReport
 
 TERMINATIONS = {
     "a live rank ends its own workers": (KillTarget("rank", ("worker",)), 0, ["rank"]),
-    "the workers of a rank that has gone": (KillTarget(None, ("worker",), has_exited=True), 0, ["worker"]),
-    "a rank that has failed may leave by itself": (KillTarget("rank", has_failed=True), 0.9, []),
-    "but only if it is quick": (KillTarget("rank", has_failed=True), 1.1, ["rank"]),
+    "the workers of a rank that has exited": (KillTarget(None, ("worker",), has_exited=True), 0, ["worker"]),
+    "a rank that has failed may exit by itself": (KillTarget("rank", has_failed=True), 0.9, []),
+    "a rank that has failed and is slow to exit": (KillTarget("rank", has_failed=True), 1.1, ["rank"]),
     "a rank that has become another user's": (KillTarget(None, ("worker",)), 9, []),
 }
 
@@ -42,7 +42,7 @@ LAUNCHERS = [
     "python /env/bin/accelerate launch train.py",
     "python -m accelerate.commands.launch train.py",
 ]
-BYSTANDERS = [
+NOT_LAUNCHERS = [
     "python sweep.py accelerate",
     "python sweep.py torchrun",
     "python sweep.py -m torch.distributed.run",
@@ -59,7 +59,7 @@ BYSTANDERS = [
 ]
 
 
-@pytest.mark.parametrize("command", LAUNCHERS + BYSTANDERS)
+@pytest.mark.parametrize("command", LAUNCHERS + NOT_LAUNCHERS)
 def test_a_launcher_is_known_by_its_program(command):
     assert is_launcher(shlex.split(command)) == (command in LAUNCHERS)
 
@@ -80,7 +80,7 @@ def test_the_nearest_launcher_that_the_ranks_user_could_signal_is_chosen():
         ("./sweep.py torchrun --nnodes=2", None),
     ],
 )
-def test_torchruns_arguments_are_found_behind_wrappers_but_not_among_a_scripts(command, expected):
+def test_torchruns_arguments_are_found_behind_wrappers_but_not_after_a_script(command, expected):
     assert torchrun_arguments(command.split()) == expected
 
 

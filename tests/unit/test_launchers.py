@@ -1,4 +1,4 @@
-"""Each launcher's documented variables, and what is made of them."""
+"""Each launcher's documented variables, and what the hook and the sidecar read from them."""
 
 import itertools
 import os
@@ -53,14 +53,14 @@ def test_an_identity_follows_every_later_change(monkeypatch):
 
 
 def test_variables_that_a_trainer_sets_for_a_moment_do_not_stay_in_its_identity(identity, monkeypatch):
-    def place_as_the_trainer_runs(env):
+    def read_while_the_trainer_changes_them(env):
         os.environ.update(variables("RANK=0 WORLD_SIZE=1 MASTER_ADDR=other NCCL_DEBUG=INFO"))
-        return place(env)
+        return original(env)
 
     os.environ.update(variables(f"RANK=3 WORLD_SIZE=8 {MASTER}"))
-    lasting, place = dict(os.environ), launcher_env.place
+    lasting, original = dict(os.environ), launcher_env.place
     with monkeypatch.context() as meanwhile:
-        meanwhile.setattr(launcher_env, "place", place_as_the_trainer_runs)
+        meanwhile.setattr(launcher_env, "place", read_while_the_trainer_changes_them)
         identity.resolve()
     os.environ.clear()
     os.environ.update(lasting)
@@ -94,7 +94,7 @@ def test_variables_that_a_trainer_sets_for_a_moment_do_not_stay_in_its_identity(
         pytest.param(f"RANK=1 WORLD_SIZE=3 {MASTER}", (1, 3, None, "m", ""), id="a PyTorchJob's pod"),
     ],
 )
-def test_variables_that_are_set_late_give_the_place_and_the_job(identity, text, expected):
+def test_variables_that_are_set_late_give_the_rank_and_the_job(identity, text, expected):
     assert identity.resolve()["rank"] is None
     os.environ.update(variables(text))
     found = identity.resolve()
@@ -154,12 +154,12 @@ def test_slurms_host_lists(hostlist, hosts):
         ("torchrun --nnodes", "", (None, 1, 1, 0)),
     ],
 )
-def test_a_sidecar_knows_its_first_host_and_its_place_before_any_rank(command, text, expected):
+def test_a_sidecar_knows_its_first_host_and_its_index_before_any_rank(command, text, expected):
     launch = read_launch(command.split(), variables(text))
-    assert (next(iter(launch.hosts), None), launch.least, launch.most, launch.place) == expected
+    assert (next(iter(launch.hosts), None), launch.least, launch.most, launch.index) == expected
 
 
-def test_srun_and_torchrun_that_both_start_a_process_for_each_gpu_are_told_at_once():
+def test_srun_and_torchrun_that_both_start_a_process_for_each_gpu_get_a_warning():
     command = ["torchrun", "--nnodes=2", "--nproc-per-node=8", "t.py"]
     assert read_launch(command, variables(SRUN)).warning == ""
     assert (
@@ -167,28 +167,28 @@ def test_srun_and_torchrun_that_both_start_a_process_for_each_gpu_are_told_at_on
     )
 
 
-def test_ports_are_alike_within_a_job_and_differ_between_jobs():
+def test_ports_are_the_same_within_a_job_and_differ_between_jobs():
     ports = [candidate_ports(variables(text)) for text in (SRUN, f"{SRUN} SLURM_PROCID=0", "SLURM_JOB_ID=8")]
     assert ports[0] == ports[1] != ports[2]
     assert len(set(ports[0]) & set(PORTS)) == 64
 
 
-def test_a_failure_is_not_passed_to_a_replacement_nor_into_a_job_that_trains():
-    muster, failure = LauncherTable(3, 3, "id"), Finding(Kind.CRASH, "it died")
-    muster.hear(Launcher("a", "n0", 1, 0, "failed", failure))
-    assert muster.hear(Launcher("b", "n1", 1, 1)).finding == failure
-    assert muster.hear(Launcher("c", "n0", 1, 0)).finding is None
-    assert muster.hear(Launcher("d", "n2", 1, 2, "training")).finding is None
+def test_a_failure_is_not_sent_to_a_replacement_or_once_training_has_begun():
+    table, failure = LauncherTable(3, 3, "id"), Finding(Kind.CRASH, "it died")
+    table.check_in(Launcher("a", "n0", 1, 0, "failed", failure))
+    assert table.check_in(Launcher("b", "n1", 1, 1)).finding == failure
+    assert table.check_in(Launcher("c", "n0", 1, 0)).finding is None
+    assert table.check_in(Launcher("d", "n2", 1, 2, "training")).finding is None
 
 
-@pytest.mark.parametrize("place", [0, None], ids=["a second launch by mistake", "a spare node"])
-def test_a_launcher_that_the_job_does_not_need_may_fail(place):
-    muster, first = LauncherTable(2, 2, "id"), Launcher("a", "n0", 1, place)
-    muster.hear(first), muster.hear(Launcher("b", "n1", 1, None if place is None else 1))
-    muster.hear(Launcher("c", "n2", 1, place))
-    muster.hear(Launcher("c", "n2", 1, place, "failed", Finding(Kind.CRASH, "it died")))
-    assert muster.hear(first).finding is None
-    assert muster.hear(Launcher("a", "n0", 1, place, "failed", Finding(Kind.CRASH, "so did this"))).finding
+@pytest.mark.parametrize("index", [0, None], ids=["a second launch by mistake", "a spare node"])
+def test_a_launcher_that_the_job_does_not_need_may_fail(index):
+    table, first = LauncherTable(2, 2, "id"), Launcher("a", "n0", 1, index)
+    table.check_in(first), table.check_in(Launcher("b", "n1", 1, None if index is None else 1))
+    table.check_in(Launcher("c", "n2", 1, index))
+    table.check_in(Launcher("c", "n2", 1, index, "failed", Finding(Kind.CRASH, "it died")))
+    assert table.check_in(first).finding is None
+    assert table.check_in(Launcher("a", "n0", 1, index, "failed", Finding(Kind.CRASH, "so did this"))).finding
 
 
 def test_the_claims_of_an_earlier_attempt_are_no_conflict():
@@ -221,9 +221,9 @@ def test_the_interface_that_nccl_would_choose(addresses, text, chosen):
     assert (found and found[0]) == chosen
 
 
-def test_the_mend_is_spelt_so_that_it_cannot_match_the_broken_interface():
+def test_the_suggested_pattern_cannot_match_the_broken_interface():
     nodes = [NodeFacts(name, name, name, 1, HOST) for name in "ab"]
-    failed = {"a": [each for each in nccl_network.targets(nodes[1]) if each.interface != "eth1"], "b": []}
+    failed = {"a": [target for target in nccl_network.targets(nodes[1]) if target.interface != "eth1"], "b": []}
     assert "NCCL_SOCKET_IFNAME==eth1," in nccl_network.connectivity(nodes, failed)[-1].fix
 
 
@@ -235,6 +235,6 @@ def test_a_chosen_interface_with_only_a_link_local_address_is_not_said_to_connec
     assert "were not tried" in nccl_network.connectivity(nodes, {"a": [], "b": []})[-1].text
 
 
-def test_versions_that_differ_are_named_with_the_odd_node_first():
+def test_versions_that_differ_are_named_with_the_rarest_first():
     nodes = [NodeFacts(name, name, name, versions={"NCCL": "2.27" if name == "c" else "2.29"}) for name in "abc"]
-    assert [each.text for each in nccl_network.differences(nodes)] == ["NCCL differs: 2.27 on c; 2.29 on a, b"]
+    assert [check.text for check in nccl_network.differences(nodes)] == ["NCCL differs: 2.27 on c; 2.29 on a, b"]

@@ -1,4 +1,4 @@
-"""Which interface NCCL would choose, by its version, its variables and its files, and what the doctor says of it."""
+"""Which interface NCCL would choose, by its version, its variables and its files, and what the doctor reports."""
 
 import os
 import socket
@@ -18,15 +18,15 @@ LINK_LOCAL, GLOBAL = InterfaceAddress("eno1", "fe80::1", 64), InterfaceAddress("
 
 
 def node(*interfaces, name="a", version="2.29.7", **fields):
-    up = tuple((each.interface, each.address) for each in interfaces if each.up)
+    up = tuple((entry.interface, entry.address) for entry in interfaces if entry.up)
     versions = {"NCCL": version} if version else {}
     return NodeFacts(name, name, name, 7947, up, versions=versions, **{"interfaces": interfaces} | fields)
 
 
 def findings(facts):
-    """What is not in order about a node, beside a sound one which reaches it."""
+    """Return the notes and problems about a node, when it is checked together with a healthy node that reaches it."""
     checks = nccl_network.connectivity([facts, node(ETH, name="b")], {"a": (), "b": ()})
-    return [f"{each.level}: {each.text}" for each in checks if each.level != "ok" and each.node]
+    return [f"{check.level}: {check.text}" for check in checks if check.level != "ok" and check.node]
 
 
 @pytest.mark.parametrize(
@@ -66,13 +66,13 @@ def test_the_interface_that_nccl_would_choose(facts, expected):
         (node(ETH, variables={"NCCL_COMM_ID": "x:1"}), "note: the host in NCCL_COMM_ID did not resolve"),
     ],
 )
-def test_what_the_doctor_says_of_the_choice(facts, words):
-    assert [words in each for each in findings(facts)] == ([True] if words else [])
+def test_what_the_doctor_reports_about_the_choice(facts, words):
+    assert [words in finding for finding in findings(facts)] == ([True] if words else [])
 
 
 def test_an_interface_that_is_down_is_neither_tried_nor_advised():
     nodes = [node(ETH, IB_DOWN, name=name, version="2.27.7") for name in "ab"]
-    assert [each.interface for each in nccl_network.targets(nodes[0])] == ["eth0"]
+    assert [target.interface for target in nccl_network.targets(nodes[0])] == ["eth0"]
     assert "NCCL_SOCKET_IFNAME=eth0," in nccl_network.connectivity(nodes, {"a": (), "b": ()})[0].fix
 
 
@@ -100,7 +100,7 @@ def home(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_the_users_file_outranks_the_systems_and_the_first_line_the_later(home, monkeypatch):
+def test_the_users_file_overrides_the_systems_and_the_first_line_overrides_later_ones(home, monkeypatch):
     (home / "system.conf").write_text("NCCL_ALGO=Ring\nNCCL_SOCKET_IFNAME==eth0\n# NCCL_DEBUG=INFO\nNCCL_X = 1\nA=1")
     (home / ".nccl.conf").write_text("NCCL_ALGO=Tree\nNCCL_ALGO=NVLS\n")
     (home / "named").write_text("NCCL_PROTO=LL\n")
@@ -110,7 +110,7 @@ def test_the_users_file_outranks_the_systems_and_the_first_line_the_later(home, 
     assert nccl_conf.read(os.getpid(), os.geteuid(), "named") == common | {"NCCL_ALGO": "Ring", "NCCL_PROTO": "LL"}
 
 
-def test_neither_a_pipe_nor_a_file_that_is_closed_to_the_ranks_user_is_read(home):
+def test_neither_a_pipe_nor_a_file_that_the_ranks_user_may_not_open_is_read(home):
     os.mkfifo(home / "system.conf")
     (home / ".nccl.conf").write_text("NCCL_ALGO=Tree\n")
     (home / ".nccl.conf").chmod(0o600)

@@ -1,4 +1,4 @@
-"""Which of a cgroup's out-of-memory kills are taken for the rank's own."""
+"""Which of a cgroup's out-of-memory kills are attributed to the rank."""
 
 import pytest
 

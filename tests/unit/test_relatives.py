@@ -27,7 +27,7 @@ RANK, HELPER, WAITS = Choice(True), Choice(False, is_helper=True), Choice(False)
 TRAINS = {"has_beaten": True, "is_rank": True}
 CHOICES = {
     "no rival": (child(), [], RANK),
-    "a rival that is no relative": (child(), [Candidate("stranger", **TRAINS)], RANK),
+    "a rival that is not a relative": (child(), [Candidate("unrelated", **TRAINS)], RANK),
     "the child of a rank that beats": (child(has_beaten=True), [parent(**TRAINS)], HELPER),
     "neither has beaten": (child(), [parent(is_rank=True)], HELPER),
     "only the child beats": (child(has_beaten=True), [parent(is_rank=True)], Choice(True, displaces=("parent",))),
@@ -36,13 +36,13 @@ CHOICES = {
     "the parent begins to beat": (parent(has_beaten=True), [child(**TRAINS)], Choice(True, displaces=("child",))),
     "a parent that registers second": (parent(), [child(is_rank=True)], Choice(True, displaces=("child",))),
     "a parent beside its helper": (parent(), [child(has_beaten=True)], RANK),
-    "a launcher whose ranks have gone": (parent(was_launcher=True), [], WAITS),
+    "a launcher whose ranks have exited": (parent(was_launcher=True), [], WAITS),
     "a launcher that goes on to train": (parent(was_launcher=True, has_beaten=True), [], RANK),
 }
 
 
 @pytest.mark.parametrize(("process", "rivals", "expected"), CHOICES.values(), ids=CHOICES)
-def test_among_relatives_the_eldest_that_beats_is_the_rank(process, rivals, expected):
+def test_an_ancestor_is_the_rank_unless_only_its_descendant_beats(process, rivals, expected):
     assert choose(process, rivals, has_live_ancestor=True) == expected
 
 
@@ -83,7 +83,7 @@ IDLE = {"between_tasks": True, "quiet_s": 121}
 POOLS = {
     "no other worker": ([], 121, True),
     "the other has run out of tasks": ([IDLE], 121, True),
-    "the other has gone": ([{"alive": False}], 121, True),
+    "the other has exited": ([{"alive": False}], 121, True),
     "the other trains": ([IDLE, {}], 121, False),
     "the other pauses in a trial": ([{"quiet_s": 121}], 121, False),
     "the other has only just finished": ([IDLE | {"quiet_s": 1}], 121, False),
@@ -113,5 +113,5 @@ CHILDREN = {
 
 
 @pytest.mark.parametrize(("fields", "is_rank", "expected"), CHILDREN.values(), ids=CHILDREN)
-def test_which_children_excuse_their_parent(fields, is_rank, expected):
+def test_which_children_a_parent_may_be_waiting_for(fields, is_rank, expected):
     assert keeps_its_parent_waiting(RankReport(0, **fields), is_rank, True, Limits()) == expected
