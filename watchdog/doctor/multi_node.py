@@ -1,7 +1,6 @@
 """Running the doctor on several nodes. They use the launcher check-in, and its coordinator checks the network."""
 
 import asyncio
-import dataclasses
 import os
 import secrets
 from collections.abc import Mapping
@@ -39,7 +38,7 @@ def examine(flags: Mapping[str, Any], nodes: int | None, wait_s: float) -> dict[
     launch = read_launch((), os.environ)
     count = nodes or launch.most
     index = launch.index if count == launch.most else None
-    launch = dataclasses.replace(launch, label=f"doctor {launch.label}", least=count, most=count, index=index)
+    launch = replace(launch, label=f"doctor {launch.label}", least=count, most=count, index=index)
     found = asyncio.run(_examine(flags, launch, wait_s))
     is_ok = all(check.level != "problem" for check in found)
     return {"ok": is_ok, "nodes": count, "checks": msgspec.to_builtins(found)}

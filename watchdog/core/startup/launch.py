@@ -1,10 +1,9 @@
 """What a sidecar knows about its job before any rank runs."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(Struct, frozen=True):
     """One start of a job on all of its nodes, as this node's command line and variables describe it."""
 
     name: str
