@@ -241,8 +241,12 @@ def test_a_node_that_expects_more_nodes_than_the_first_stores_and_counts_its_ver
     assert (incident["kind"], len(incident["id"])) == ("startup", 10)
     assert "only 2 of 3 came" in incident["summary"]
     scraper = HTTPConnection(http, timeout=30)
-    scraper.request("GET", "/metrics")
-    assert b'meshdog_incidents_total{action="killed",kind="startup"} 1' in scraper.getresponse().read()
+
+    def is_counted():  # A verdict is counted only after it can no longer be replaced by a better one.
+        scraper.request("GET", "/metrics")
+        return b'meshdog_incidents_total{action="killed",kind="startup"} 1' in scraper.getresponse().read()
+
+    launch.wait(is_counted, "the verdict in the metrics", timeout=30)
 
 
 def test_an_unknown_config_key_and_a_taken_http_port_do_not_affect_other_settings(folder):
