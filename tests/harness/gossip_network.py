@@ -17,24 +17,26 @@ def crash(rank, cause=Cause.EXCEPTION):
 
 
 class Network:
+    """Nodes by name, on one fake clock. Nothing reaches or leaves a node in `cut`, or crosses the pair `bad_link`."""
+
     def __init__(self, size, seed=0, loss=0.0):
         self.size, self.loss, self.rng, self.now = size, loss, random.Random(seed), 100.0
         self.nodes, self.sent, self.cut = {}, [], set()
         self.refused, self.bad_link = Counter(), None
 
-    def start(self, name, slot, age=1):
+    def start(self, name, rank, age=1):
+        """Register a process for a rank, `age` seconds after its start, and create the node if it is new."""
         if name not in self.nodes:
-            self.nodes[name] = JobGossip(
-                "job", JobState(self.size, str(name), random.Random(self.rng.random())), self.now
-            )
+            state = JobState(self.size, str(name), random.Random(self.rng.random()))
+            self.nodes[name] = JobGossip("job", state, self.now)
             self.nodes[name].seeds = [("host", 0)]
-        assignment = Assignment(slot, self.now - age)
+        assignment = Assignment(rank, self.now - age)
         assert self.nodes[name].state.assign(assignment, self.now)
         self.nodes[name].greet(self.now)
         return assignment
 
     def start_all(self):
-        return [self.start(slot, slot) for slot in range(self.size)]
+        return [self.start(rank, rank) for rank in range(self.size)]
 
     def end(self, name, assignment):
         self.nodes[name].state.attempts.exited(assignment, self.now)
@@ -66,6 +68,7 @@ class Network:
 
 
 def formed(size):
+    """Return a network whose nodes have one rank each, and have all joined."""
     network = Network(size)
     network.start_all()
     network.run(5)

@@ -1,4 +1,4 @@
-"""Properties of the two decoders that take bytes from outside: whatever comes, it is a message or a refusal."""
+"""Properties of the two decoders that take bytes from outside: any input is either decoded or refused."""
 
 import contextlib
 import json
@@ -23,9 +23,9 @@ settings.register_profile("repeatable", deadline=None, database=None, derandomiz
 settings.load_profile("repeatable")
 
 KEYS = [b"k" * 32]
-CARD = wire.Member("a" * 16, 3, "node", ((0, 7),), True, address=("10.0.0.1", 7947))
+MEMBER = wire.Member("a" * 16, 3, "node", ((0, 7),), True, address=("10.0.0.1", 7947))
 VERDICT = Verdict(AttemptId(1, "b" * 10), "a" * 16, Finding(Kind.CRASH, "it crashed", (Culprit(1, "node"),)))
-GOSSIP = wire.Gossip("job", CARD, "to", 9, 1.5, VERDICT.attempt, broadcasts=(CARD,), verdict=VERDICT, instead_of="x")
+GOSSIP = wire.Gossip("job", MEMBER, "to", 9, 1.5, VERDICT.attempt, broadcasts=(MEMBER,), verdict=VERDICT, former_id="x")
 PACKET = wire.seal(GOSSIP, KEYS)
 LINES = [
     {"type": "hello", "protocol": 1, "memory_fd": 3, "identity": {"name": "job", "rank": 1, "world_size": 2}},
@@ -40,7 +40,7 @@ values = st.recursive(
 
 @st.composite
 def altered(draw, value):
-    """With one part, at any depth, replaced by anything."""
+    """Return the value with one part, at any depth, replaced by an arbitrary value."""
     if isinstance(value, (list, tuple, dict)) and value and draw(st.integers(0, 9)):
         copy = dict(value) if isinstance(value, dict) else list(value)
         key = draw(st.sampled_from(list(copy) if isinstance(copy, dict) else range(len(copy))))
@@ -54,7 +54,7 @@ def signed(body, context=b""):
 
 
 @given(st.binary(max_size=1500) | st.binary().map(PACKET[:3].__add__))
-def test_bytes_from_a_stranger_are_refused(packet):
+def test_unsigned_bytes_are_refused(packet):
     with pytest.raises(wire.Refused):
         wire.unseal(packet, wire.Gossip, KEYS)
 
@@ -62,9 +62,9 @@ def test_bytes_from_a_stranger_are_refused(packet):
 @given(st.integers(0, len(PACKET) - 1), st.integers(1, 255))
 def test_a_packet_that_is_cut_short_or_has_any_byte_changed_is_refused(index, change):
     assert wire.unseal(PACKET, wire.Gossip, [b"a newer key", *KEYS]) == GOSSIP
-    for spoilt in (PACKET[:index], PACKET[:index] + bytes([PACKET[index] ^ change]) + PACKET[index + 1 :]):
+    for damaged in (PACKET[:index], PACKET[:index] + bytes([PACKET[index] ^ change]) + PACKET[index + 1 :]):
         with pytest.raises(wire.Refused):
-            wire.unseal(spoilt, wire.Gossip, KEYS)
+            wire.unseal(damaged, wire.Gossip, KEYS)
 
 
 @given(st.binary(max_size=200), st.sampled_from([b"", b"ask"]))
@@ -74,7 +74,7 @@ def test_signed_rubbish_is_refused(body, context):
 
 
 @given(altered(msgspec.msgpack.decode(PACKET[19:])))
-def test_whatever_the_wire_accepts_the_core_takes_and_answers_in_one_datagram(document):
+def test_any_message_that_decodes_is_handled_and_answered_in_one_datagram(document):
     node = JobGossip("job", JobState(16, "here", random.Random(0)), 0)
     node.state.attempts.assign(Assignment(8, -1), 0)
     with contextlib.suppress(wire.Refused):
@@ -85,11 +85,11 @@ def test_whatever_the_wire_accepts_the_core_takes_and_answers_in_one_datagram(do
 
 
 @given(st.text(max_size=3000), st.text(max_size=3000), st.integers(0, 3000), st.integers(0, 6))
-def test_any_verdict_fits_a_datagram_beside_the_largest_card(headline, note, culprits, broadcasts):
-    card = replace(CARD, node="n" * 64, ranks=tuple((130_000 + n, 130_000 + n) for n in range(wire.MAX_SPANS)))
+def test_any_verdict_fits_a_datagram_beside_the_largest_member_entry(headline, note, culprits, broadcasts):
+    member = replace(MEMBER, node="n" * 64, ranks=tuple((130_000 + n, 130_000 + n) for n in range(wire.MAX_SPANS)))
     finding = Finding(Kind.HANG, headline * 9, (Culprit(9, "n" * 64),) * culprits, (1,) * culprits, note, (note,), note)
     message = replace(
-        GOSSIP, sender=card, broadcasts=(card,) * broadcasts, status=NodeStatus(phase=Phase("\U0001f600" * 24, 1))
+        GOSSIP, sender=member, broadcasts=(member,) * broadcasts, status=NodeStatus(phase=Phase("\U0001f600" * 24, 1))
     )
     fitted = wire.fit(replace(message, verdict=replace(VERDICT, finding=finding), hosts=("h" * 40,) * 6))
     assert wire.unseal(wire.seal(fitted, KEYS), wire.Gossip, KEYS).verdict.tag == replace(VERDICT, finding=finding).tag
@@ -107,7 +107,7 @@ def test_a_stream_message_counts_only_under_its_own_challenge_and_within_the_lim
         wire.unseal(signed(zlib.compress(bytes(wire.MAX_UNPACKED_BYTES * 2), 1), b"ask"), bool, KEYS, b"ask")
 
 
-@given(st.binary() | st.sampled_from(LINES).flatmap(altered).map(lambda each: json.dumps(each).encode()))
+@given(st.binary() | st.sampled_from(LINES).flatmap(altered).map(lambda line: json.dumps(line).encode()))
 def test_a_hooks_line_is_unreadable_or_survives_being_sent_on(line):
     try:
         decoded = unix_messages.decode(line)

@@ -23,7 +23,7 @@ def test_racing_verdicts_settle_on_the_best_cause_everywhere_despite_loss(seed, 
     assert all(assignment.condemned for assignment in assignments)
 
 
-def test_a_restarted_rank_opens_an_attempt_that_the_earlier_verdict_spares():
+def test_a_restarted_rank_opens_an_attempt_that_the_earlier_verdict_does_not_end():
     network = Network(2)
     old = network.start_all()
     network.run(2)
@@ -31,7 +31,7 @@ def test_a_restarted_rank_opens_an_attempt_that_the_earlier_verdict_spares():
     new = network.start(1, 1)
     network.issue(0, crash(1))
     network.run(2)
-    assert [each.condemned for each in (*old, new)] == [True, True, False]
+    assert [assignment.condemned for assignment in (*old, new)] == [True, True, False]
     assert [node.state.attempts.current.id.number for node in network.nodes.values()] == [2, 2]
 
 
@@ -61,7 +61,7 @@ def test_a_node_that_comes_late_shares_the_verdict_only_if_its_rank_began_before
     assert late.condemned == condemned
 
 
-def test_a_replacement_node_is_spared_however_early_it_began():
+def test_a_replacement_node_is_not_condemned_however_early_it_began():
     network = Network(2)
     network.start_all()
     network.run(2)
@@ -73,7 +73,7 @@ def test_a_replacement_node_is_spared_however_early_it_began():
     assert network.nodes[2].state.attempts.current.id.number == 2
 
 
-def test_the_dead_of_a_finished_run_are_not_counted_into_the_next():
+def test_exited_ranks_of_a_finished_attempt_are_not_part_of_the_next():
     network = Network(2)
     network.end(0, network.start(0, 0))
     network.run(3)
@@ -90,13 +90,13 @@ def test_replaying_a_whole_condemned_run_to_restarted_daemons_does_nothing():
     network.issue(0, crash(0))
     network.run(2)
     recording, network.nodes = list(network.sent), {}
-    assignments = [network.start(slot, slot, age=1000) for slot in range(2)]
+    assignments = [network.start(rank, rank, age=1000) for rank in range(2)]
     for packet in recording:
         network.deliver(*packet)
     assert not any(assignment.condemned for assignment in assignments)
     assert all(not node.state.members.by_id and node.state.paused_until < 0 for node in network.nodes.values())
-    greetings = sum(not wire.unseal(packet, wire.Gossip, KEYS).to for *_, packet in recording)
-    assert network.refused["stale"] == len(recording) - greetings > 0
+    join_requests = sum(not wire.unseal(packet, wire.Gossip, KEYS).to for *_, packet in recording)
+    assert network.refused["stale"] == len(recording) - join_requests > 0
 
 
 def test_each_packet_counts_once_in_whatever_order_it_comes():
@@ -114,9 +114,10 @@ def test_each_packet_counts_once_in_whatever_order_it_comes():
     assert network.refused == {"replay": sum(source != target for source, target, _ in network.sent)}
 
 
-def standings(network, of):
-    member = network.nodes[of].state.member_id
-    return {node.state.members.by_id[member].state for name, node in network.nodes.items() if name != of}
+def states(network, of):
+    """Return the states that the other nodes' tables give this node."""
+    member_id = network.nodes[of].state.member_id
+    return {node.state.members.by_id[member_id].state for name, node in network.nodes.items() if name != of}
 
 
 def test_a_silent_node_is_suspected_then_lost_and_refutes_that_when_it_returns():
@@ -124,12 +125,12 @@ def test_a_silent_node_is_suspected_then_lost_and_refutes_that_when_it_returns()
     network.cut = {3}
     for _ in range(100):
         network.run(0.1)
-        seen += [max(standings(network, 3))]
+        seen += [max(states(network, 3))]
     assert list(dict.fromkeys(seen)) == [MemberState.ALIVE, MemberState.SUSPECT, MemberState.LOST]
-    assert standings(network, 3) == {MemberState.LOST}
+    assert states(network, 3) == {MemberState.LOST}
     network.cut = set()
     network.run(8)
-    assert all(standings(network, name) == {MemberState.ALIVE} for name in network.nodes)
+    assert all(states(network, name) == {MemberState.ALIVE} for name in network.nodes)
 
 
 def test_one_bad_link_gets_nobody_suspected_since_others_probe_across_it():
@@ -140,30 +141,30 @@ def test_one_bad_link_gets_nobody_suspected_since_others_probe_across_it():
     assert [node.state.members.me.incarnation for node in network.nodes.values()] == incarnations
 
 
-def test_a_node_that_hears_nobody_doubts_itself_and_accuses_later_than_it_is_accused():
+def test_a_node_that_receives_nothing_raises_its_awareness_and_is_slower_to_declare_others_lost():
     network = formed(6)
     network.cut = {3}
-    while standings(network, 3) != {MemberState.LOST}:
+    while states(network, 3) != {MemberState.LOST}:
         network.run(0.1)
     assert network.nodes[3].detector.awareness > 0
-    assert all(card.present for card in network.nodes[3].state.members.by_id.values())
+    assert all(member.present for member in network.nodes[3].state.members.by_id.values())
 
 
-def test_a_node_that_said_goodbye_is_never_declared_lost():
+def test_a_node_that_sent_a_leave_message_is_never_declared_lost():
     network = formed(4)
     network.nodes[3].leave(network.now)
     network.run(0.02)
     network.cut = {3}
     network.run(20)
-    assert standings(network, 3) == {MemberState.LEFT}
+    assert states(network, 3) == {MemberState.LEFT}
 
 
-def test_a_full_table_makes_room_only_by_forgetting_one_that_is_away(monkeypatch):
+def test_a_full_table_makes_room_only_by_forgetting_an_absent_member(monkeypatch):
     monkeypatch.setattr(members, "MAX_MEMBERS", 2)
     table = members.Members(wire.Member("me", 0, "n"))
-    assert [table.learn(wire.Member(name, 0, "n"), 0) for name in "abc"] == [True, True, False]
-    table.learn(wire.Member("a", 0, "n", state=MemberState.LOST), 0)
-    assert table.learn(wire.Member("c", 0, "n"), 0)
+    assert [table.merge(wire.Member(name, 0, "n"), 0) for name in "abc"] == [True, True, False]
+    table.merge(wire.Member("a", 0, "n", state=MemberState.LOST), 0)
+    assert table.merge(wire.Member("c", 0, "n"), 0)
     assert (list(table.by_id), table.refused) == (["b", "c"], 1)
 
 
@@ -177,7 +178,7 @@ def test_a_huge_verdict_is_shortened_to_one_datagram():
     assert assignments[1].condemned
 
 
-def test_of_two_pauses_given_on_either_side_of_a_cut_the_longer_holds():
+def test_of_two_pauses_given_on_either_side_of_a_partition_the_longer_holds():
     network = formed(2)
     network.cut = {0}
     network.nodes[0].give(PAUSE, 10, network.now)
@@ -191,7 +192,7 @@ def test_of_two_pauses_given_on_either_side_of_a_cut_the_longer_holds():
 def test_processes_that_all_existed_before_any_registered_do_not_replace_each_other():
     for seed in range(100):
         network = Network(3, seed, loss=0.3)
-        assignments = [network.start(name, slot, age) for name, (slot, age) in enumerate([(0, 3), (1, 2), (1, 1)])]
+        assignments = [network.start(name, rank, age) for name, (rank, age) in enumerate([(0, 3), (1, 2), (1, 1)])]
         network.run(5)
         assert [node.state.attempts.current.id.number for node in network.nodes.values()] == [1, 1, 1], seed
         assert not any(assignment.origin for assignment in assignments), seed

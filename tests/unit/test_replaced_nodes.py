@@ -1,4 +1,4 @@
-"""A node that was replaced cannot end the run that took its place, and a duplicate rank replaces nobody."""
+"""A replaced node cannot end the attempt that replaced it, and a duplicate rank does not count as a replacement."""
 
 import pytest
 from harness.gossip_network import Network, crash
@@ -7,6 +7,7 @@ from watchdog.core.samples import Activity, NodeStatus
 
 
 def train(network, assignments, seconds=2, activity=Activity.MOVING):
+    """Make each process step twice. `assignments` is by node name."""
     for name, assignment in assignments.items():
         network.nodes[name].state.status = NodeStatus(activity)
         for _ in range(2):
@@ -15,7 +16,7 @@ def train(network, assignments, seconds=2, activity=Activity.MOVING):
 
 
 def fail(network, name, assignment):
-    """As the daemon does it: a process that was carried over fails in the attempt that it came from."""
+    """Crash a process as the daemon handles it: if it has an origin, the verdict is against that attempt."""
     node = network.nodes[name]
     about = assignment.origin or node.state.attempts.current
     if assignment.origin:
@@ -31,7 +32,9 @@ def fail(network, name, assignment):
 @pytest.mark.parametrize("paused", [False, True])
 @pytest.mark.parametrize("fresh_daemons", [False, True])
 @pytest.mark.parametrize(("had_met", "had_trained"), [(False, False), (True, False), (False, True), (True, True)])
-def test_a_frozen_node_cannot_end_the_run_that_replaced_it(had_met, had_trained, fresh_daemons, paused, fails_after_s):
+def test_a_frozen_node_cannot_end_the_attempt_that_replaced_it(
+    had_met, had_trained, fresh_daemons, paused, fails_after_s
+):
     network = Network(2)
     first, old = network.start(0, 0), network.start("frozen", 1)
     network.run(2 * had_met)
@@ -66,9 +69,9 @@ def test_a_node_that_has_just_woken_does_not_displace_its_replacement():
     assert replacement.origin is None
 
 
-@pytest.mark.parametrize("renames", [False, True])
+@pytest.mark.parametrize("id_changes", [False, True])
 @pytest.mark.parametrize("activity", [Activity.MOVING, Activity.BUSY])
-def test_a_rank_that_never_beats_keeps_its_place_when_a_duplicate_comes(activity, renames):
+def test_a_rank_that_never_beats_is_not_isolated_when_a_duplicate_comes(activity, id_changes):
     network = Network(3)
     first, silent = network.start(0, 0), network.start(1, 1)
     network.run(5)
@@ -77,13 +80,13 @@ def test_a_rank_that_never_beats_keeps_its_place_when_a_duplicate_comes(activity
     train(network, {0: first, 2: last}, seconds=10, activity=activity)
     network.start("extra", 1, age=5)
     network.run(2)
-    network.nodes[1].state.members.learn(
+    network.nodes[1].state.members.merge(
         network.nodes[0].state.members.by_id[network.nodes["extra"].state.member_id], network.now
     )
-    if renames:  # The duplicate's name for the attempt may be the lowest, which the others then take.
+    if id_changes:  # The duplicate's random id for the attempt may be the lowest, which the others then adopt.
         for name in (0, 2):
             attempts = network.nodes[name].state.attempts
-            attempts.also_named(attempts.current, "0" * 10)
+            attempts.add_random_id(attempts.current, "0" * 10)
     network.run(5)
     assert silent.origin is None
     fail(network, 1, silent)
@@ -96,15 +99,15 @@ def test_a_replaced_nodes_ranks_fail_together_although_they_register_one_by_one(
     network.run(2)
     train(network, dict(enumerate(ranks)))
     extras = []
-    for slot in (1, 2, 3):
-        extras.append(network.start("extra", slot, age=60))
+    for rank in (1, 2, 3):
+        extras.append(network.start("extra", rank, age=60))
         network.run(0.5)
     fail(network, "extra", extras[-1])
     assert [assignment.condemned for assignment in (*extras, *ranks)] == [True] * 3 + [False] * 4
 
 
 def test_a_node_that_offers_its_verdict_after_every_answer_is_not_asked_without_end(monkeypatch):
-    """As daemons of earlier releases do."""
+    """Daemons of earlier releases send their verdict in reply to every answer."""
     network = Network(2)
     ranks = network.start_all()
     network.run(2)
@@ -112,13 +115,15 @@ def test_a_node_that_offers_its_verdict_after_every_answer_is_not_asked_without_
     extra = network.start("extra", 1, age=3)
     agreement = network.nodes["extra"]._agreement
     monkeypatch.setattr(
-        agreement, "offer", lambda m, now: agreement._lacked(m, now) if m.wants_answer or m.echo else None
+        agreement,
+        "verdict_to_send",
+        lambda m, now: agreement._missing_verdict(m, now) if m.wants_answer or m.echo else None,
     )
     fail(network, "extra", extra)
     assert [assignment.condemned for assignment in ranks] == [False, False]
 
 
-def test_a_replaced_node_whose_ranks_have_just_died_does_not_pass_for_the_younger():
+def test_a_replaced_node_whose_ranks_have_just_died_is_not_taken_for_the_younger_one():
     network = Network(2)
     ranks = network.start_all()
     network.run(2)
@@ -127,14 +132,14 @@ def test_a_replaced_node_whose_ranks_have_just_died_does_not_pass_for_the_younge
     replacement = network.start("new", 0, age=1)
     old, new = network.nodes[0], network.nodes["new"]
     network.run(1)
-    new.state.members.learn(old.state.members.me, network.now)
+    new.state.members.merge(old.state.members.me, network.now)
     network.end(0, ranks[0])
     new.receive(old._message(new.state.member_id, network.now, echo=network.now), ("host", 0), network.now)
     assert replacement.origin is None
 
 
 def replaced_run():
-    """A trained run, and the node that held slot 1 in the run before it."""
+    """Return a network that trains, the process that had rank 1 in the attempt before, and the new processes."""
     network = Network(2)
     old = network.start("old", 1)
     frozen = network.nodes.pop("old")
@@ -146,7 +151,7 @@ def replaced_run():
     return network, old, new
 
 
-def test_a_verdict_sent_just_as_a_replaced_nodes_ranks_die_spares_the_run():
+def test_a_verdict_sent_just_as_a_replaced_nodes_ranks_die_does_not_end_the_new_attempt():
     network, old, new = replaced_run()
     network.cut = {"old"}
     train(network, {"old": old})
@@ -160,7 +165,7 @@ def test_a_verdict_sent_just_as_a_replaced_nodes_ranks_die_spares_the_run():
     assert not new[0].condemned
 
 
-def test_a_restarted_daemon_takes_no_verdict_from_the_node_that_its_own_replaced():
+def test_a_restarted_daemon_takes_no_verdict_from_the_node_that_its_node_replaced():
     network, old, _ = replaced_run()
     fail(network, "old", old)
     del network.nodes[1]

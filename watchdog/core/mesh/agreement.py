@@ -1,4 +1,34 @@
-"""How two nodes that meet come to agree on the attempt and its verdict."""
+"""How a node decides, from a peer's gossip, whether the two are in the same attempt and share its verdict.
+
+Nodes of different launches can meet: a frozen node wakes up after it was replaced, a daemon restarts and forgets
+everything, or a packet arrives late. If they took each other for one attempt, the failure of a leftover process would
+end a healthy job. Their clocks are not synchronised, so messages carry ages, which the receiver turns into its own
+times. Read `attempts` first: it defines attempt, random id, closed, carried over, origin and isolate.
+
+Terms:
+- A *request* is a message with `wants_answer`, and an *answer* is one with `echo`. An answer is *prompt* if it arrives
+  within `_PROMPT_S` of our request, which proves that it is not an old packet.
+- A sender is *foreign* if its attempt's random id is unknown here. At first, that is true of every peer.
+- A node's *duplicates* are the other nodes that have live processes for any of its ranks.
+- A sender's *predecessors* are the other members, this node included, that have or had any of its ranks.
+- A foreign sender is *replaced* if its processes are older than ours or gone, and another node has its ranks.
+
+Invariants:
+1. A foreign sender's attempt and verdict are adopted only from a prompt answer, and never if the sender is replaced.
+   The exception is a verdict whose random id is known here, which always applies.
+2. The time at which a peer's attempt closed is measured back from when we sent our request. Delay can only make it
+   seem earlier, so that fewer processes count as part of that attempt.
+3. While the ranks here make progress and have no verdict, this node does not adopt the attempt of a sender whose
+   processes are gone or have an origin, except through a verdict that applies here.
+4. The `detect_` methods condemn nothing. They only open an attempt, or give processes an origin.
+5. Replies do not go on for ever: an answer never triggers a request, nor the verdict that its sender was last sent.
+
+Known exceptions, in which a process is wrongly taken for part of the current attempt, so that its failure ends it:
+- A node freezes, its daemon is also restarted, and it wakes up before the ranks that replace its own have registered.
+- A rank is left over from an attempt that never trained, and its daemon reports it before the next attempt has trained.
+- A launch puts ranks on other nodes than before, gets SIGTERM before its first step, and is relaunched within seconds.
+- A rank of a running job is started a second time on another node, with the same rendezvous.
+"""
 
 import math
 
@@ -9,8 +39,8 @@ from watchdog.core.mesh.peer_history import PeerHistory
 from watchdog.core.mesh.wire import Gossip, Member
 from watchdog.core.verdicts import Verdict
 
-_OFFERED_FOR_S = 30  # After the next attempt has opened, a verdict is still offered to everybody for this long.
-_PROMPT_S = 3
+_OFFER_TO_ALL_S = 30  # A past attempt's verdict is offered to every peer for this long, to reach those that missed it.
+_PROMPT_S = 3  # Far longer than a round trip. A later answer may describe an attempt that has since ended.
 
 
 def _is_prompt_answer(message: Gossip, now: float) -> bool:
@@ -18,177 +48,186 @@ def _is_prompt_answer(message: Gossip, now: float) -> bool:
 
 
 class Agreement:
-    def __init__(self, attempts: Attempts, members: Members, links: PeerHistory) -> None:
-        self._attempts, self._members, self._links = attempts, members, links
-        self._opened: LocalAttempt | None = None  # For successors. Later ones join it.
+    """Updates one job's `Attempts` from the messages of peers, and chooses what to send back."""
+
+    def __init__(self, attempts: Attempts, members: Members, peers: PeerHistory) -> None:
+        self._attempts, self._members, self._peers = attempts, members, peers
+        self._opened_for_relaunch: LocalAttempt | None = None  # The attempt that `detect_relaunch` last opened.
 
     @property
-    def latest(self) -> LocalAttempt | None:
-        return next((each for each in reversed(self._attempts.history) if each.verdict), None)
+    def last_condemned(self) -> LocalAttempt | None:
+        """Return the latest attempt that has a verdict."""
+        return next((attempt for attempt in reversed(self._attempts.history) if attempt.verdict), None)
 
-    def notice_successor(self, message: Gossip, now: float) -> None:
-        """New processes in slots that had other holders open the next attempt, whichever daemon reports them."""
+    def detect_relaunch(self, message: Gossip, now: float) -> None:
+        """Open the next attempt if the sender's processes replace ones that ran alongside ours.
+
+        A new daemon has no history and calls its attempt number 1, so this node has to notice the relaunch for it.
+        """
         current = self._attempts.current
-        if not self.is_stranger(message) or message.attempt.number > current.id.number:
-            return
-        elders = [assignment for assignment in current.living() if not assignment.not_seen_to_step]
-        if (
-            elders
-            and current is not self._opened
-            and message.sender.running
-            and not message.closed
-            and not message.origin
-            and current.closed_at is None
-        ):
-            sign = max((sign for sign, _ in self._predecessors(message)), default=math.inf)
-            if min(assignment.started_at for assignment in elders) < sign < now - message.age_s:
-                self._opened = self._attempts.open(current.id.number + 1)
-                for assignment in elders:
-                    assignment.origin = assignment.origin or (current if assignment.started_at < sign else None)
+        if not self._is_foreign(message) or message.attempt.number > current.id.number:
+            return  # We know its attempt, or it has counted the relaunch itself and `merge` will follow it.
+        # Processes that began under an earlier daemon are left to `detect_leftovers`.
+        ours = [assignment for assignment in current.living() if not assignment.not_seen_to_step]
+        may_be_new_launch = message.sender.running and not message.closed and not message.origin
+        # The other nodes of the same relaunch join the attempt that was opened for the first.
+        if ours and may_be_new_launch and current is not self._opened_for_relaunch and current.closed_at is None:
+            last_alive_at = max((alive_at for alive_at, _ in self._predecessors(message)), default=math.inf)
+            # One of ours started while a predecessor still ran, and all of the sender's started after that.
+            if min(assignment.started_at for assignment in ours) < last_alive_at < now - message.age_s:
+                self._opened_for_relaunch = self._attempts.open(current.id.number + 1)
+                for process in ours:  # Those that are so old belong to the old launch, even if they never stepped.
+                    process.origin = process.origin or (current if process.started_at < last_alive_at else None)
 
-    def notice_own_leftovers(self, message: Gossip, now: float) -> None:
-        """A restarted daemon's ranks may be of an earlier attempt: others hold their slots, or have yet to train."""
+    def detect_leftovers(self, message: Gossip, now: float) -> None:
+        """Isolate the processes that a restarted daemon found, if they seem to be left over from an earlier launch."""
         current = self._attempts.current
-        unproven = [assignment for assignment in current.living() if assignment.not_seen_to_step]
-        if not unproven or current.verdict or not message.sender.running:
+        found = [assignment for assignment in current.living() if assignment.not_seen_to_step]
+        if not found or current.verdict or not message.sender.running:
             return
-        younger = now - message.age_s > max(assignment.started_at for assignment in unproven)
-        if (younger and not message.trained) or self.rivals(self._members.me):
-            self._attempts.set_aside(unproven)
+        sender_is_younger = now - message.age_s > max(assignment.started_at for assignment in found)
+        # Ours have trained, so younger ranks that have not are a later launch. Or another node runs our ranks by now.
+        if (sender_is_younger and not message.trained) or self.duplicates_of(self._members.me):
+            self._attempts.isolate(found)
 
-    def notice_replacement(self, message: Gossip, now: float) -> None:
-        """Set our ranks aside if a younger attempt has trained without them, with another node in their slots.
+    def detect_replacement(self, message: Gossip, now: float) -> None:
+        """Isolate our processes if a later launch has trained without them, with their ranks on another node.
 
-        It trained without them if we first hear of it now, or were frozen while it was launched.
+        This is for a node that froze, was replaced, and has now woken up.
         """
         current, launched_at = self._attempts.current, now - message.age_s
         ours = [assignment for assignment in current.living() if assignment.origin is None]
-        # The sender's age means nothing once its ranks have gone, or in a packet that may be old.
-        trains = message.advanced and message.sender.running and not message.closed and not message.origin
-        if not ours or current.verdict or not trains or not _is_prompt_answer(message, now):
+        # The sender's `age_s` gives its launch time only while its ranks run, and only in a packet that is fresh.
+        sender_trains = message.advanced and message.sender.running and not message.closed and not message.origin
+        if not ours or current.verdict or not sender_trains or not _is_prompt_answer(message, now):
             return
-        missed_it = self.is_stranger(message)
+        missed_launch = self._is_foreign(message)
         if not any(assignment.stepped_at for assignment in ours):
-            # Ranks that never beat may belong to a job that trains, and its name can change.
-            missed_it = (missed_it and not current.advanced) or self._attempts.was_frozen_at(launched_at)
-        younger = launched_at > max(assignment.stepped_at or assignment.started_at for assignment in ours)
-        if missed_it and younger and self.rivals(self._members.me):
-            self._attempts.set_aside(ours)
+            # A rank that never beats may be a real part of the job, whose peers seem foreign because they have adopted
+            # a duplicate's lower random id. So require that we never saw the job train, or were frozen at its launch.
+            missed_launch = (missed_launch and not current.advanced) or self._attempts.was_frozen_at(launched_at)
+        sender_is_younger = launched_at > max(assignment.stepped_at or assignment.started_at for assignment in ours)
+        if missed_launch and sender_is_younger and self.duplicates_of(self._members.me):
+            self._attempts.isolate(ours)
 
-    def rivals_to_name(self, asker: Gossip, now: float) -> list[Member]:
-        """Return the nodes in the asker's slots, if it needs them to tell whether its ranks belong to this attempt."""
-        if asker.trained:
-            needs_them = self.is_stranger(asker)
-        else:
-            needs_them = self._attempts.current.advanced and self._is_older(asker, now)
-        return self.rivals(asker.sender) if needs_them else []
+    def duplicates_to_send(self, request: Gossip, now: float) -> list[Member]:
+        """Return the sender's duplicates if it may have been replaced, since it needs them to find that out."""
+        if request.trained:
+            may_be_replaced = self._is_foreign(request)
+        else:  # It may have frozen before its first step. If it is younger, it is only an extra process.
+            may_be_replaced = self._attempts.current.advanced and self._is_older(request, now)
+        return self.duplicates_of(request.sender) if may_be_replaced else []
 
-    def rivals(self, card: Member) -> list[Member]:
-        """Other nodes that have live ranks in its slots."""
-        sharing = self._members.sharing_ranks_with(card)
-        return [each for each in sharing if each.present and each.running and each.node != card.node]
+    def duplicates_of(self, member: Member) -> list[Member]:
+        """Return the members on other nodes that have live processes and share a rank with this one."""
+        sharing = self._members.sharing_ranks_with(member)
+        return [other for other in sharing if other.present and other.running and other.node != member.node]
 
-    def is_stranger(self, message: Gossip) -> bool:
+    def _is_foreign(self, message: Gossip) -> bool:
         return self._attempts.named(message.attempt.nonce) is None
 
     def _is_older(self, message: Gossip, now: float) -> bool:
-        """Return whether the sender's ranks began before all of ours, or have gone."""
-        has_none = not message.sender.running or not message.age_s  # The card is renewed only at its next tick.
-        return has_none or all(
-            now - message.age_s < assignment.started_at for assignment in self._attempts.current.living()
-        )
+        """Return whether the sender's oldest process started before all of ours, or it has none left."""
+        # Just after its last process exits, `age_s` is 0 but `running` stays set until its next tick.
+        has_none = not message.sender.running or not message.age_s
+        return has_none or all(now - message.age_s < ours.started_at for ours in self._attempts.current.living())
 
-    def _is_outsider(self, message: Gossip, now: float) -> bool:
-        """Return whether the sender's attempt cannot be ours: its ranks are older, and others have its slots."""
-        if not self.is_stranger(message):
+    def _is_replaced(self, message: Gossip, now: float) -> bool:
+        """Return whether the sender is a replaced node, whose attempt cannot be ours under another random id."""
+        if not self._is_foreign(message):
             return False
-        current, card = self._attempts.current, message.sender
-        living = current.living()
-        older = self._is_older(message, now)
-        if message.trained:
-            return bool(living) and older and not message.origin and bool(self.rivals(card))
+        current, sender = self._attempts.current, message.sender
+        living, is_older = current.living(), self._is_older(message, now)
+        if message.trained:  # A sender with an origin has already left its old attempt, perhaps for ours.
+            return bool(living) and is_older and not message.origin and bool(self.duplicates_of(sender))
+        # It froze before its first step, and our launch has trained with its ranks on another node.
         we_trained = current.advanced or any(assignment.not_seen_to_step for assignment in living)
-        sharing = self._members.sharing_ranks_with(card) if older and we_trained else ()
-        return any(other.node != card.node for other in sharing)
+        sharing = self._members.sharing_ranks_with(sender) if is_older and we_trained else ()
+        return any(other.node != sender.node for other in sharing)
 
-    def closed_s(self, asker: Gossip, now: float) -> float | None:
-        """A process of the asker's belongs to our closed attempt only if it is older than this."""
-        if (closed_at := self._attempts.current.closed_at) is None or not self.is_stranger(asker):
+    def closed_s(self, request: Gossip, now: float) -> float | None:
+        """Return how old the sender's processes must be to belong to our closed attempt, or None if it is open."""
+        if (closed_at := self._attempts.current.closed_at) is None or not self._is_foreign(request):
             return None if closed_at is None else now - closed_at
-        signs = [sign if same_node else -math.inf for sign, same_node in self._predecessors(asker)]
-        return now - min(closed_at, max(signs, default=math.inf))
+        # If its ranks ran on another node, it is a replacement however early it started. If they ran on the same node,
+        # its daemon has restarted, and they are the same processes only if the earlier daemon can have seen them.
+        cutoffs = [alive_at if same_node else -math.inf for alive_at, same_node in self._predecessors(request)]
+        return now - min(closed_at, max(cutoffs, default=math.inf))
 
     def _predecessors(self, message: Gossip) -> list[tuple[float, bool]]:
-        """For each earlier holder of the sender's slots: when its ranks last lived, and if it was on that node."""
-        assignments = self._attempts.current.assignments.values()
-        # A process that existed at our ranks' first step, or when they registered, is not their replacement.
-        unheard = (
-            max((assignment.stepped_at or assignment.registered_at for assignment in assignments), default=-math.inf)
-            + 1e-3
-        )
-        if assignments and all(assignment.not_seen_to_step for assignment in assignments):
-            unheard = math.inf  # This daemon has restarted too, and has only hearsay of who came before.
-        ours = spans(slot for attempt in self._attempts.history[-2:] for slot in attempt.assignments)
-        found = [(unheard, False)] * overlap(ours, message.sender.ranks)
-        for card in self._members.sharing_ranks_with(message.sender):
-            if card is not self._members.me:
-                link = self._links.get(card.id)
-                found.append(
-                    (max(link.ran_at, unheard) if link and link.ran_at else unheard, card.node == message.sender.node)
-                )
+        """Return, for each predecessor, when it last counts as having run and whether it was on the sender's node."""
+        ours = self._attempts.current.assignments.values()
+        # Each counts as having run until our ranks first stepped, or else registered. A process that existed by then
+        # is a duplicate in our own launch, and not a replacement.
+        floor = max((process.stepped_at or process.registered_at for process in ours), default=-math.inf) + 1e-3
+        if ours and all(process.not_seen_to_step for process in ours):
+            floor = math.inf  # This daemon has restarted too, so it cannot know when a predecessor stopped.
+        our_ranks = spans(rank for attempt in self._attempts.history[-2:] for rank in attempt.assignments)
+        found = [(floor, False)] if overlap(our_ranks, message.sender.ranks) else []
+        for member in self._members.sharing_ranks_with(message.sender):
+            if member is not self._members.me:
+                peer = self._peers.get(member.id)
+                alive_at = max(peer.ran_at, floor) if peer and peer.ran_at else floor
+                found.append((alive_at, member.node == message.sender.node))
         return found
 
-    def absorb(self, message: Gossip, moving: bool, now: float) -> LocalAttempt | None:
-        """Returns the round for which the message's verdict is news, if any."""
-        attempts, verdict, news = self._attempts, message.verdict, None
-        # Measured from our own question, so a late answer makes the closing seem earlier: the safe side.
+    def merge(self, message: Gossip, moving: bool, now: float) -> LocalAttempt | None:
+        """Adopt the sender's attempt and verdict where that is safe. Return the attempt that got a new verdict, if any.
+
+        `moving` says that the ranks on this node are making progress.
+        """
+        attempts, verdict, condemned = self._attempts, message.verdict, None
+        # Invariant 2: `echo` is when we sent our request, by our own clock.
         closed_after = None if message.echo is None or message.closed_s is None else message.echo - message.closed_s
-        # Only a prompt answer is known to be of today, and only an answer names our rivals.
-        if self._is_outsider(message, now) or (self.is_stranger(message) and not _is_prompt_answer(message, now)):
+        # Invariant 1. An old packet could tie a new launch to a condemned attempt, and only an answer lists our
+        # duplicates. Without `closed_after`, `condemn` ignores a verdict whose random id is unknown.
+        if self._is_replaced(message, now) or (self._is_foreign(message) and not _is_prompt_answer(message, now)):
             return attempts.condemn(verdict, now) if verdict is not None else None
         if verdict is not None:
-            about_theirs = verdict.attempt.number == message.attempt.number
-            news = attempts.condemn(verdict, now, closed_after if about_theirs else None)
-            if about_theirs and (attempt := attempts.named(verdict.attempt.nonce)):
-                attempts.also_named(attempt, message.attempt.nonce)
-        # A job that trains does not change attempts for leftovers: the change could reach only part of it.
+            # `closed_s` is about the sender's current attempt, and the verdict may be about an earlier one.
+            is_senders_attempt = verdict.attempt.number == message.attempt.number
+            condemned = attempts.condemn(verdict, now, closed_after if is_senders_attempt else None)
+            if is_senders_attempt and (attempt := attempts.named(verdict.attempt.nonce)):
+                attempts.add_random_id(attempt, message.attempt.nonce)  # The issuer may have used another one.
+        # Invariant 3. A woken node's new attempt could otherwise reach only part of a job that is training.
         if not moving or attempts.current.verdict or (message.sender.running and not message.origin):
-            attempts.meet(message.attempt, message.closed, closed_after)
-        attempts.current.advanced |= message.advanced and message.attempt.nonce in attempts.current.names
-        return news
+            attempts.merge(message.attempt, message.closed, closed_after)
+        attempts.current.advanced |= message.advanced and message.attempt.nonce in attempts.current.random_ids
+        return condemned
 
     def must_ask(self, message: Gossip, now: float) -> bool:
-        """Whether we need an answer from the sender, to know if its attempt is ours."""
+        """Return whether to send a request, because only a prompt answer can show if the sender's attempt is ours."""
         current = self._attempts.current
         return (
             message.echo is None
-            and self.is_stranger(message)
-            and message.attempt.number >= current.id.number
-            and (bool(current.assignments) or not message.closed)
-            and not self._is_outsider(message, now)
+            and self._is_foreign(message)
+            and message.attempt.number >= current.id.number  # A sender that is behind will ask us.
+            and (bool(current.assignments) or not message.closed)  # With no processes, we cannot be in a closed one.
+            and not self._is_replaced(message, now)  # A daemon of an earlier release would reply without end.
         )
 
-    def offer(self, message: Gossip, now: float) -> Verdict | None:
-        """Return a verdict to send in reply: to every question that shows it missing, but to only one answer.
+    def verdict_to_send(self, message: Gossip, now: float) -> Verdict | None:
+        """Return a verdict that the sender lacks: in reply to every request, but to only one answer.
 
-        A node that the verdict does not concern goes on lacking it, and the two would reply to each other for ever.
+        A node to which the verdict does not apply goes on lacking it, so the two would otherwise reply for ever.
         """
-        link = self._links.get(message.sender.id)
-        if link is None or not (message.wants_answer or message.echo is not None):
+        peer = self._peers.get(message.sender.id)
+        if peer is None or not (message.wants_answer or message.echo is not None):
             return None
-        verdict = self._lacked(message, now)
-        if verdict is None or (verdict.tag == link.offered and not message.wants_answer):
+        verdict = self._missing_verdict(message, now)
+        if verdict is None or (verdict.tag == peer.sent_verdict_tag and not message.wants_answer):
             return None
-        link.offered = verdict.tag
+        peer.sent_verdict_tag = verdict.tag
         return verdict
 
-    def _lacked(self, message: Gossip, now: float) -> Verdict | None:
-        names = (message.attempt.nonce, message.origin, Verdict.nonce_in(message.verdict_tag))
-        latest = self.latest
+    def _missing_verdict(self, message: Gossip, now: float) -> Verdict | None:
+        """Return a verdict other than the sender's: our latest if it is recent, or one on an attempt that it knows."""
+        their_ids = (message.attempt.nonce, message.origin, Verdict.nonce_in(message.verdict_tag))
+        latest = self.last_condemned
         for attempt in reversed(self._attempts.history):
             if attempt.verdict is None or attempt.verdict.tag == message.verdict_tag:
                 continue
-            recent = attempt is self._attempts.current or now - (attempt.closed_at or now) < _OFFERED_FOR_S
-            if (attempt is latest and recent) or not attempt.names.isdisjoint(names):
+            is_recent = attempt is self._attempts.current or now - (attempt.closed_at or now) < _OFFER_TO_ALL_S
+            if (attempt is latest and is_recent) or not attempt.random_ids.isdisjoint(their_ids):
                 return attempt.verdict
         return None

@@ -1,7 +1,32 @@
-"""Attempts: which processes belong together, and so which ones a verdict may touch.
+"""One node's record of a job's attempts: which processes belong together, and so which ones a verdict may end.
 
-Each node names an attempt with a random nonce, and nodes that meet keep the lowest. A node remembers
-every name that an attempt has had, so a verdict under any of them finds the same processes.
+A verdict must end the launch that failed, and never the relaunch that follows it. No launcher variable identifies a
+launch across nodes, so each node works that out from when processes start, step and exit. This module holds the
+record. `agreement` decides how the messages of peers change it.
+
+Terms:
+- An *attempt* is one launch of the job. A node's share of it is a `LocalAttempt`, and the latest is *current*.
+- An attempt has a number and a *random id*. Each node draws its own, and nodes that find that they are in the same
+  attempt keep the lowest. They remember the others too, so that a verdict with any of them finds the same processes.
+- An attempt is *closed* once it has a verdict, or once all its processes on this node have exited.
+- A process that is still alive when the next attempt opens is *carried over*: it is in both attempts. It may be left
+  over from the old launch, or be an early starter of the new one.
+- If a process is probably left over, it has an *origin*: the earlier attempt that its failure ends, in place of the
+  current one. To *isolate* processes is to make up an origin for them, when this node knows no earlier attempt.
+
+Invariants:
+1. Only a verdict condemns a process. Opening an attempt, adopting a peer's attempt and isolating never do.
+2. A verdict condemns only the processes of its own attempt, including those that are assigned to it later.
+3. A process that has stepped twice in the current attempt has no origin, and is in no earlier attempt.
+4. A verdict with an unknown random id applies only if a process here provably started before it was issued.
+5. An attempt's verdict is replaced only by one that takes precedence, so all nodes settle on the same one.
+6. The number of the current attempt never decreases.
+
+Limits:
+- The test in 4 is for the node as a whole: if one process passes it, the verdict condemns all of the local attempt.
+- A carried process that was never seen to step gets no origin here. Unless `agreement` gives it one, its failure ends
+  the new attempt.
+- Only the last `_MAX_ATTEMPTS` attempts are remembered, and none survives a restart of the daemon.
 """
 
 import math
@@ -12,26 +37,26 @@ from msgspec.structs import replace
 
 from watchdog.core.verdicts import AttemptId, Verdict
 
-_ATTEMPTS_KEPT = 8
-_NAMES_KEPT = 8192
-_WAKING_S = 0.05
-_FROZEN_S = 1.0  # A busy machine can make a daemon stand still for less.
-_BEATS_TO_JOIN = 2  # One may be the end of a step of the earlier attempt.
+_MAX_ATTEMPTS = 8
+_MAX_RANDOM_IDS = 8192  # For one attempt. Every node of the job may have drawn one.
+_BACKLOG_S = 0.05  # Time for a daemon that was stalled to handle the events that queued up meanwhile.
+_FROZEN_S = 1.0  # A longer stall counts as a frozen node. A busy machine is enough to cause a shorter one.
+_STEPS_TO_JOIN = 2  # The first may only be the end of a step that began in the earlier attempt.
 
 
 @dataclass(eq=False)
 class Assignment:
-    """A process in a rank slot."""
+    """A process on this node, and the rank that it is assigned to."""
 
     rank: int
-    started_at: float  # Never earlier than the truth.
+    started_at: float  # Never earlier than the true start, so the process surely existed at any later time.
     alive: bool = True
     condemned: bool = False
-    beats: int = 0  # Those that this daemon has seen it make, since it came into the current round.
-    registered_at: float = -math.inf  # When it got its slot, or its start if that was under an earlier daemon.
+    steps: int = 0  # How often this daemon has seen it step since it entered the current attempt or was isolated.
+    registered_at: float = -math.inf  # When it was assigned, or its start if it registered with an earlier daemon.
     stepped_at: float | None = None  # When this daemon first saw it step.
-    not_seen_to_step: bool = False  # It was training before this daemon knew it, and has not been seen to since.
-    origin: "LocalAttempt | None" = None  # The round in which it fails, until it has trained in the current one.
+    not_seen_to_step: bool = False  # It had beaten before this daemon found it, and has not stepped since.
+    origin: "LocalAttempt | None" = None  # The earlier attempt that its failure ends, if it is probably left over.
 
 
 @dataclass(eq=False)
@@ -39,180 +64,195 @@ class LocalAttempt:
     """This node's share of one attempt."""
 
     id: AttemptId
-    names: set[str]
-    assignments: dict[int, Assignment] = field(default_factory=dict)
+    random_ids: set[str]  # Every random id that a node is known to have used for this attempt.
+    assignments: dict[int, Assignment] = field(default_factory=dict)  # By rank.
     verdict: Verdict | None = None
-    closed_at: float | None = None  # When it was condemned, or its last process here ended.
-    advanced: bool = False  # A rank on some node has been seen to step.
-    observed: bool = False  # Its verdict sends no signals.
+    closed_at: float | None = None  # When it got a verdict or its last process here exited, whichever came first.
+    advanced: bool = False  # A rank on some node has been seen to step twice in this attempt.
+    observed: bool = False  # Its verdict is only reported, and no process is signalled.
 
     def living(self) -> list[Assignment]:
         return [assignment for assignment in self.assignments.values() if assignment.alive]
 
     def began_before(self, moment: float | None) -> bool:
+        """Return whether a process here started before `moment`. Exited ones count only if there is a verdict."""
         assignments = self.assignments.values() if self.verdict else self.living()
         return moment is not None and any(assignment.started_at < moment for assignment in assignments)
 
 
 class Attempts:
-    def __init__(self, new_nonce: Callable[[], str]) -> None:
-        self._new_nonce = new_nonce
+    """The recent attempts of one job on this node, oldest first."""
+
+    def __init__(self, new_random_id: Callable[[], str]) -> None:
+        self._new_random_id = new_random_id
         self.history: list[LocalAttempt] = []
-        self._blind = (0.0, -math.inf)
+        self._last_stall = (0.0, -math.inf)  # When this daemon last stopped running, and when it had caught up.
         self.open(1)
 
     @property
     def current(self) -> LocalAttempt:
         return self.history[-1]
 
-    def named(self, nonce: str) -> LocalAttempt | None:
-        return next((each for each in reversed(self.history) if nonce in each.names), None)
+    def named(self, random_id: str) -> LocalAttempt | None:
+        """Return the attempt that has or had this random id."""
+        return next((attempt for attempt in reversed(self.history) if random_id in attempt.random_ids), None)
 
-    def open(self, number: int, nonce: str | None = None) -> LocalAttempt:
-        """Begin a later attempt. That condemns nothing: live, uncondemned processes carry over."""
+    def open(self, number: int, random_id: str | None = None) -> LocalAttempt:
+        """Begin a later attempt, and carry over every live process that a verdict is not about to kill."""
         living = self.current.living() if self.history else []
-        carried = {
-            assignment.rank: assignment for assignment in living if self.current.observed or not assignment.condemned
-        }
+        carried = {process.rank: process for process in living if self.current.observed or not process.condemned}
         for assignment in carried.values():
-            assignment.origin = assignment.origin or (self.current if assignment.beats else None)
-            assignment.condemned, assignment.beats = False, 0
-        attempt = AttemptId(number, nonce or self._new_nonce())
-        self.history = [*self.history[1 - _ATTEMPTS_KEPT :], LocalAttempt(attempt, {attempt.nonce}, carried)]
+            # One that never stepped may be an early starter of the new launch, so it gets no origin.
+            assignment.origin = assignment.origin or (self.current if assignment.steps else None)
+            assignment.condemned, assignment.steps = False, 0
+        attempt_id = AttemptId(number, random_id or self._new_random_id())
+        self.history = [*self.history[1 - _MAX_ATTEMPTS :], LocalAttempt(attempt_id, {attempt_id.nonce}, carried)]
         return self.current
 
     def assign(self, assignment: Assignment, now: float, held_elsewhere: bool = False) -> LocalAttempt | None:
-        """Give a new process its slot. None while another live process here has it."""
+        """Add a new process to its attempt and return that attempt, or None if a live process here has its rank.
+
+        `held_elsewhere` says that another node has or had a process for this rank.
+        """
         current = self.current
-        before = current.assignments.get(assignment.rank)
-        if before is not None and before.alive and not before.condemned:
+        previous = current.assignments.get(assignment.rank)
+        if previous is not None and previous.alive and not previous.condemned:
             return None
-        # A slow starter belongs to the attempt that closed while it was still importing torch.
-        newcomer = current.closed_at is not None and assignment.started_at >= current.closed_at
-        if before is not None or newcomer or (held_elsewhere and current.advanced and not current.assignments):
+        # Go by its start and not by `now`: a slow starter belongs to an attempt that closed while it imported torch.
+        started_after_close = current.closed_at is not None and assignment.started_at >= current.closed_at
+        # A spare node knows the attempt only from gossip. If it gets a rank that trained elsewhere, that is a relaunch.
+        is_on_spare_node = held_elsewhere and current.advanced and not current.assignments
+        if previous is not None or started_after_close or is_on_spare_node:
             current = self.open(current.id.number + 1)
         current.assignments[assignment.rank] = assignment
         assignment.registered_at = assignment.started_at if assignment.not_seen_to_step else self._earliest(now)
         assignment.condemned = current.verdict is not None
+        # A replaced node's ranks register one by one. Give a late one the origin of those that it was launched with.
         launched_with = (
-            each
-            for each in current.living()
-            if assignment.not_seen_to_step or assignment.started_at < each.registered_at
+            other
+            for other in current.living()
+            if assignment.not_seen_to_step or assignment.started_at < other.registered_at
         )
-        if origin := next((each.origin for each in launched_with if each.origin), None):
-            origin.assignments[assignment.rank], assignment.origin, assignment.not_seen_to_step = (
-                assignment,
-                origin,
-                False,
-            )
+        if origin := next((other.origin for other in launched_with if other.origin), None):
+            origin.assignments[assignment.rank] = assignment
+            assignment.origin, assignment.not_seen_to_step = origin, False
         if current.verdict is None:
-            current.closed_at = None
+            current.closed_at = None  # The other processes here may have exited before this slow starter registered.
         return current
 
     def beaten(self, assignment: Assignment, now: float) -> None:
-        """Once a process trains in the current attempt, verdicts on earlier ones no longer touch it."""
-        assignment.beats, assignment.not_seen_to_step = assignment.beats + 1, False
+        """Record a step. The second in the current attempt takes the process out of all earlier attempts."""
+        assignment.steps, assignment.not_seen_to_step = assignment.steps + 1, False
         assignment.stepped_at = assignment.stepped_at or self._earliest(now)
-        if assignment.beats == _BEATS_TO_JOIN and self.current.assignments.get(assignment.rank) is assignment:
+        if assignment.steps == _STEPS_TO_JOIN and self.current.assignments.get(assignment.rank) is assignment:
             assignment.origin, self.current.advanced = None, True
             for earlier in self.history[:-1]:
                 if earlier.assignments.get(assignment.rank) is assignment:
                     del earlier.assignments[assignment.rank]
 
-    def set_aside(self, assignments: list[Assignment]) -> None:
-        """Give processes that do not seem to belong to the current attempt a round of their own to fail in."""
-        attempt = AttemptId(max(1, self.current.id.number - 1), self._new_nonce())
-        origin = LocalAttempt(attempt, {attempt.nonce}, {assignment.rank: assignment for assignment in assignments})
-        self.history = [*self.history[1 - _ATTEMPTS_KEPT : -1], origin, self.current]
+    def isolate(self, assignments: list[Assignment]) -> None:
+        """Give these processes a made-up earlier attempt as their origin, so that their failure ends only them.
+
+        They also stay in the current attempt, and rejoin it fully if they step twice.
+        """
+        attempt_id = AttemptId(max(1, self.current.id.number - 1), self._new_random_id())
+        origin = LocalAttempt(attempt_id, {attempt_id.nonce}, {process.rank: process for process in assignments})
+        self.history = [*self.history[1 - _MAX_ATTEMPTS : -1], origin, self.current]
         for assignment in assignments:
-            assignment.origin, assignment.not_seen_to_step, assignment.beats = origin, False, 0
+            assignment.origin, assignment.not_seen_to_step, assignment.steps = origin, False, 0
 
     def send_back(self, assignment: Assignment) -> None:
-        """A carried process has ended or failed, which is its own attempt's affair."""
+        """Take a carried process out of the current attempt, because it has failed or ended in an earlier one."""
         if self.current.assignments.get(assignment.rank) is assignment:
             del self.current.assignments[assignment.rank]
 
     def withdraw(self, assignment: Assignment) -> None:
-        """The process turned out to belong elsewhere."""
-        for each in self.history:
-            if each.assignments.get(assignment.rank) is assignment:
-                del each.assignments[assignment.rank]
+        """Take a process out of every attempt, because it turned out not to be this job's rank."""
+        for attempt in self.history:
+            if attempt.assignments.get(assignment.rank) is assignment:
+                del attempt.assignments[assignment.rank]
 
     def stood_still(self, since: float, now: float) -> None:
-        """What the daemon learns as it wakes may have happened at any time since."""
-        self._blind = (since, now + _WAKING_S)
+        """Record that this daemon did not run between `since` and `now`."""
+        self._last_stall = (since, now + _BACKLOG_S)
 
     def was_frozen_at(self, moment: float) -> bool:
-        since, until = self._blind
+        """Return whether `moment` lies in this daemon's latest stall, and that stall was a long one."""
+        since, until = self._last_stall
         return since < moment < until and until - since > _FROZEN_S
 
     def _earliest(self, now: float) -> float:
-        return self._blind[0] if now < self._blind[1] else now
+        """Return the earliest time of an event that is noticed now. Just after a stall, that is the stall's start."""
+        return self._last_stall[0] if now < self._last_stall[1] else now
 
     def exited(self, assignment: Assignment, now: float) -> None:
+        """Record that a process has exited, and close the current attempt if none of its processes here is left."""
         assignment.alive = False
         if self.current.closed_at is None and self.current.assignments and not self.current.living():
             self.current.closed_at = self._earliest(now)
 
-    def meet(self, theirs: AttemptId, closed: bool, closed_after: float | None) -> None:
-        """Another node is at this attempt. If it has closed, that was no earlier than `closed_after`."""
+    def merge(self, theirs: AttemptId, closed: bool, closed_after: float | None) -> None:
+        """Reconcile the current attempt with a peer's. If that has closed, it was not before `closed_after`."""
         current = self.current
         if self.named(theirs.nonce) or theirs.number < current.id.number:
-            return
-        if closed and not current.began_before(closed_after):
+            return  # We know that attempt already, or the peer is behind and will adopt ours.
+        if closed and not current.began_before(closed_after):  # Our processes may be a relaunch, so do not join it.
             if closed_after is not None and current.closed_at is None and current.living():
-                self.open(theirs.number + 1)  # Theirs is an earlier run.
-        elif theirs.number > current.id.number:
+                self.open(theirs.number + 1)  # Take a higher number, so that the peer adopts our attempt.
+        elif theirs.number > current.id.number:  # The peer saw a relaunch first, or this daemon is new to the job.
             self.open(theirs.number, theirs.nonce)
-        elif current.closed_at is None:
-            self.also_named(current, theirs.nonce)
+        elif current.closed_at is None:  # Two nodes of one launch have each drawn a random id.
+            self.add_random_id(current, theirs.nonce)
 
-    def also_named(self, attempt: LocalAttempt, nonce: str) -> None:
-        if len(attempt.names) < _NAMES_KEPT:
-            attempt.names.add(nonce)
-        attempt.id = AttemptId(attempt.id.number, min(attempt.id.nonce, nonce))
+    def add_random_id(self, attempt: LocalAttempt, random_id: str) -> None:
+        """Record another random id of an attempt, and use the lowest from now on."""
+        if len(attempt.random_ids) < _MAX_RANDOM_IDS:
+            attempt.random_ids.add(random_id)
+        attempt.id = AttemptId(attempt.id.number, min(attempt.id.nonce, random_id))
 
     def condemn(self, verdict: Verdict, now: float, issued_after: float | None = None) -> LocalAttempt | None:
-        """The round for which this verdict is news, if any.
+        """Apply a verdict. Return its attempt, or None if the verdict does not apply or that attempt's is as good.
 
-        A verdict under an unknown name applies only if a process here provably began before it.
+        `issued_after` is the earliest time at which the verdict can have been issued, if that is known.
         """
         attempt = self.named(verdict.attempt.nonce)
-        if attempt is None:
+        if attempt is None:  # For example, a rank crashed before its node and this one had met.
             number = verdict.attempt.number
             if number < self.current.id.number or not self.current.began_before(issued_after):
-                return None
+                return None  # Our processes may be the relaunch that followed this verdict.
             if number > self.current.id.number and self.current.verdict is not None:
-                return (
-                    self._renumber(verdict)
-                    if any(h.not_seen_to_step for h in self.current.assignments.values())
-                    else None
-                )
+                # Our attempt is over and theirs is a later one, unless a restart made this daemon lose count.
+                has_restarted = any(process.not_seen_to_step for process in self.current.assignments.values())
+                return self._renumber(verdict) if has_restarted else None
             attempt = self.current if number == self.current.id.number else self.open(number)
-            self.also_named(attempt, verdict.attempt.nonce)
+            self.add_random_id(attempt, verdict.attempt.nonce)
         if attempt.verdict is not None and attempt.verdict.precedence <= verdict.precedence:
             return None
         if attempt.verdict is None:
             attempt.closed_at = self._earliest(now) if attempt.closed_at is None else attempt.closed_at
             for assignment in attempt.assignments.values():
+                # A late verdict in observe mode kills nothing, so a carried process stays in the current attempt.
                 if attempt is self.current or not verdict.observe:
                     assignment.condemned = True
+                # Otherwise it is about to be killed, and its death must not end the current attempt.
                 if attempt is not self.current and assignment.condemned:
                     self.send_back(assignment)
         attempt.verdict = verdict
         return attempt
 
     def _renumber(self, theirs: Verdict) -> LocalAttempt:
-        """This daemon had restarted, and gave its own verdict before it had learnt the attempt's name."""
+        """Give the current attempt the id in a peer's verdict, and keep the better of the two verdicts.
+
+        This is for a daemon that restarted, and issued its own verdict before it had received the attempt's real id.
+        """
         attempt = self.current
         assert attempt.verdict is not None
         attempt.id = theirs.attempt
-        attempt.names.add(theirs.attempt.nonce)
-        attempt.verdict = min(
-            replace(attempt.verdict, attempt=theirs.attempt), theirs, key=lambda each: each.precedence
-        )
+        attempt.random_ids.add(theirs.attempt.nonce)
+        ours = replace(attempt.verdict, attempt=theirs.attempt)
+        attempt.verdict = min(ours, theirs, key=lambda verdict: verdict.precedence)
         return attempt
 
     def rearm(self) -> None:
-        """A job that was only observed has recovered, and its next failure is a new incident."""
+        """Open a new attempt for a job that outlived a verdict in observe mode, so that it can get another."""
         self.open(self.current.id.number + 1)

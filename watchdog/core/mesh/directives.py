@@ -1,4 +1,4 @@
-"""Directives: instructions that are given on one node and apply to the whole job for a limited time.
+"""Directives: instructions that start on one node and apply to the whole job for a limited time.
 
 A job has at most one directive of each kind, and a new one replaces it. Every gossip message carries the sender's
 directives, so a node that misses one, or joins later, still gets it. Nodes also pass on kinds that they do not know.
@@ -18,9 +18,9 @@ class Directives:
     def __init__(self) -> None:
         self._latest: dict[str, tuple[Directive, float]] = {}  # With the time at which it ends.
 
-    def give(self, kind: str, seconds: float, now: float, payload: str = "") -> None:
+    def start(self, kind: str, seconds: float, now: float, payload: str = "") -> None:
         """Start a directive on this node. With zero seconds, end the current one of that kind."""
-        # If two nodes give one before either hears of the other's, the longer gets the higher serial and wins.
+        # If two nodes each start one before receiving the other's, the longer gets the higher serial and wins.
         serial = (self._serial(kind) // _SERIAL_STEP + 1) * _SERIAL_STEP + math.ceil(seconds)
         self._latest[kind] = (Directive(kind, serial, seconds, payload), now + seconds)
 

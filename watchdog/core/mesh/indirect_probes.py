@@ -1,26 +1,28 @@
-"""Indirect probes that this node makes for others: who waits to hear of whom."""
+"""SWIM's indirect probes, as seen by the node in the middle."""
 
-_MAX_RELAYS = 64
-_RELAY_S = 1.0
+_MAX_OPEN = 64
+_TIMEOUT_S = 1.0  # The requester asks again several times a second, so an older request is not worth keeping.
 
 
 class IndirectProbes:
-    def __init__(self) -> None:
-        self._until: dict[tuple[str, str], float] = {}
+    """The members that this node has pinged for other members, which now wait for an indirect ack."""
 
-    def begin(self, asker: str, target: str, now: float) -> bool:
-        """Whether there was room for it."""
-        if len(self._until) >= _MAX_RELAYS:
+    def __init__(self) -> None:
+        self._deadlines: dict[tuple[str, str], float] = {}  # By the member ids of the requester and the target.
+
+    def begin(self, requester: str, target: str, now: float) -> bool:
+        """Record a request to ping `target`. Return False if too many are open."""
+        if len(self._deadlines) >= _MAX_OPEN:
             return False
-        self._until[asker, target] = now + _RELAY_S
+        self._deadlines[requester, target] = now + _TIMEOUT_S
         return True
 
-    def heard(self, member: str, now: float) -> list[str]:
-        """Those that still wait to hear of it. Each is told once."""
-        askers = []
-        for (asker, target), until in list(self._until.items()):
-            if target == member or now > until:
-                del self._until[asker, target]
-                if now <= until:
-                    askers.append(asker)
-        return askers
+    def pop_requesters(self, member_id: str, now: float) -> list[str]:
+        """Remove and return the ids of those that wait for an ack from this member. Also drop expired requests."""
+        requesters = []
+        for (requester, target), deadline in list(self._deadlines.items()):
+            if target == member_id or now > deadline:
+                del self._deadlines[requester, target]
+                if now <= deadline:
+                    requesters.append(requester)
+        return requesters

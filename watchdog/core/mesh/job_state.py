@@ -26,7 +26,7 @@ class JobState:
         self.beats = 0  # Merged across nodes by maximum, so it rises whenever any rank of the job beats.
         self.observes_here = False  # A rank on this node asks for observe mode.
         self.trained = False  # A rank of the current attempt on this node has beaten.
-        self.status = NodeStatus()
+        self.status = NodeStatus()  # What this node's ranks are doing. Every gossip message carries it.
 
     @property
     def observe(self) -> bool:

@@ -1,9 +1,9 @@
-"""One node's table of a job's other nodes, and the rumours that keep such tables alike."""
+"""One node's table of a job's members, and the broadcasts that keep all nodes' tables the same."""
 
 import itertools
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,168 +12,187 @@ from watchdog.core.mesh.wire import BUCKETS, Address, Member, MemberState, Spans
 from watchdog.core.verdicts import Finding, Trait
 
 MAX_MEMBERS = 8192
-_MAX_RUMOURS = 64
-_RETELLINGS_PER_DOUBLING = 2
-_AGREEMENTS_TO_STOP = 4
-_WORD = 2**32
+_MAX_BROADCASTS = 64
+_RETRANSMITS_PER_DOUBLING = 2  # A broadcast is sent this many times for each doubling of the number of nodes.
+_MATCHES_TO_STOP = 4  # Once this many peers in a row have our digest, alive members are no longer broadcast.
+_DIGEST_MODULUS = 2**32
 
 
 def overlap(ours: Spans, theirs: Spans) -> bool:
+    """Return whether two sets of ranks have a rank in common."""
     return any(low <= top and bottom <= high for low, high in ours for bottom, top in theirs)
 
 
-def numbers(slots: Spans) -> Iterable[int]:
-    return itertools.chain.from_iterable(range(low, high + 1) for low, high in slots)
+def ranks_in(spans: Spans) -> Iterable[int]:
+    return itertools.chain.from_iterable(range(low, high + 1) for low, high in spans)
 
 
 class SenderOrder(Struct, frozen=True, omit_defaults=True):
-    """The order in which nodes take on what only one of them should do."""
+    """The order in which a job's nodes try to send an alert that only one of them should send."""
 
-    position: int = 0
+    position: int = 0  # How many nodes come before this one.
     others: tuple[Address, ...] = ()
 
 
 class Members:
-    """The totals count present members, this node included, and are kept up so that no message costs a scan."""
+    """The member table of one job.
+
+    Its totals cover the present members, this node included. They are updated with each change, so that handling a
+    message never needs a scan of the table.
+    """
 
     def __init__(self, me: Member) -> None:
         self.me = me
-        self.by_id: dict[str, Member] = {}
-        self.doubted_at: dict[str, float] = {}  # Every member that does not stand as alive.
-        self.refused = 0
-        self.buckets, self.digest = [0] * BUCKETS, 0  # Sums over ids and incarnations.
+        self.by_id: dict[str, Member] = {}  # Every member but this node.
+        self.doubted_at: dict[str, float] = {}  # For each member that is suspect, lost or left, oldest first.
+        self.refused = 0  # How often a new member was ignored because the table was full.
+        self.buckets, self.digest = [0] * BUCKETS, 0  # Checksums of ids and incarnations: by bucket, and in total.
         self.rank_count = self.nodes_with_ranks = self.running = 0
-        self.position = 0  # Members with slots whose id is lower than ours.
-        self._observers: set[str] = set()
-        self._broadcasts: dict[str, int] = {}
-        self._agreements = 0
-        self._count(me, 1)
+        self.position = 0  # How many members with ranks have a lower id than ours.
+        self._observer_ids: set[str] = set()  # Members with ranks that ask for observe mode.
+        self._broadcasts: dict[str, int] = {}  # By member id, oldest first: how many more times to send its entry.
+        self._digest_matches = 0
+        self._add_to_totals(me, 1)
 
     @property
     def observed(self) -> bool:
-        """A node that only observes still counts while it is away, until another holds its slots."""
-        cards = (self.by_id[each] for each in self._observers)
-        return self.me.observe or any(card.present or not self._is_replaced(card) for card in cards)
+        """Return whether any member asks for observe mode. An absent one counts until another has its ranks."""
+        observers = (self.by_id[member_id] for member_id in self._observer_ids)
+        return self.me.observe or any(member.present or not self._is_replaced(member) for member in observers)
 
-    def _is_replaced(self, card: Member) -> bool:
-        return any(each.present for each in self.sharing_ranks_with(card))
+    def _is_replaced(self, member: Member) -> bool:
+        return any(other.present for other in self.sharing_ranks_with(member))
 
-    def sharing_ranks_with(self, card: Member) -> list[Member]:
+    def sharing_ranks_with(self, member: Member) -> list[Member]:
+        """Return the other members that have any of this member's ranks, including this node and absent members."""
         everyone = (self.me, *self.by_id.values())
-        return [each for each in everyone if each.id != card.id and overlap(card.ranks, each.ranks)]
+        return [other for other in everyone if other.id != member.id and overlap(member.ranks, other.ranks)]
 
     def present(self) -> list[Member]:
-        return [card for card in self.by_id.values() if card.present]
+        return [member for member in self.by_id.values() if member.present]
 
     def line(self) -> SenderOrder:
-        """The absent come last, and are asked in case they are back."""
-        cards = sorted(self.by_id.values(), key=lambda card: (card.state, card.id))
-        ahead = sum(card.state is MemberState.ALIVE and card.id < self.me.id for card in cards)
-        return SenderOrder(
-            ahead, tuple(dict.fromkeys(card.address for card in cards if card.state is not MemberState.LEFT))
-        )
+        """Return the order for sending alerts. Suspect and lost members come last, in case they are back."""
+        members = sorted(self.by_id.values(), key=lambda member: (member.state, member.id))
+        ahead = sum(member.state is MemberState.ALIVE and member.id < self.me.id for member in members)
+        addresses = (member.address for member in members if member.state is not MemberState.LEFT)
+        return SenderOrder(ahead, tuple(dict.fromkeys(addresses)))
 
     def were_cancelled(self, finding: Finding) -> bool:
-        """Whether this node, or all that it blames, had been signalled to end. With no culprit, any node counts."""
-        signalled = {card.node for card in self.by_id.values() if card.cancelled and not self._is_replaced(card)}
+        """Return whether a signal to end the job explains the finding.
+
+        It does if this node was signalled, or every node that the finding blames. With no culprit, any node counts.
+        """
+        signalled = {other.node for other in self.by_id.values() if other.cancelled and not self._is_replaced(other)}
         blamed = {culprit.node for culprit in finding.culprits}
         explained = self.me.cancelled or (bool(signalled) and blamed <= signalled)
         return explained and not finding.kind.has(Trait.NOT_CANCELLED)
 
-    def describe_me(self, **changes: object) -> None:
-        self._count(self.me, -1)
+    def update_me(self, **changes: object) -> None:
+        """Change this node's own entry, and raise its incarnation so that peers accept the change."""
+        self._add_to_totals(self.me, -1)
         self.me = replace(self.me, incarnation=self.me.incarnation + 1, **changes)
-        self._count(self.me, 1)
+        self._add_to_totals(self.me, 1)
 
-    def learn(self, card: Member, now: float, rebroadcast: bool = True) -> bool:
-        """Whether it was news. A later incarnation wins, and within one the worse standing."""
-        if card.id == self.me.id:
-            accused = card.incarnation >= self.me.incarnation and card.state > self.me.state
+    def merge(self, member: Member, now: float, broadcast: bool = True) -> bool:
+        """Store an entry if it is newer than ours, and return whether it was. Refute one that suspects this node.
+
+        The higher incarnation is newer. Within one incarnation, the worse state is.
+        """
+        if member.id == self.me.id:
+            accused = member.incarnation >= self.me.incarnation and member.state > self.me.state
             if accused:
-                self.describe_me()
+                self.update_me()
             return accused
-        known = self.by_id.get(card.id)
+        known = self.by_id.get(member.id)
         if known is None:
-            if not card.present or not self._make_room():
+            if not member.present or not self._make_room():
                 return False
-        elif (card.incarnation, card.state) <= (known.incarnation, known.state):
+        elif (member.incarnation, member.state) <= (known.incarnation, known.state):
             return False
         else:
-            self._count(known, -1)
-            if card.address != known.address:
-                card = replace(card, address=known.address)
-        self.by_id[card.id] = card
-        self._count(card, 1)
-        if card.state is MemberState.ALIVE:
-            self.doubted_at.pop(card.id, None)
+            self._add_to_totals(known, -1)
+            if member.address != known.address:  # Only a packet from the member itself changes its address.
+                member = replace(member, address=known.address)
+        self.by_id[member.id] = member
+        self._add_to_totals(member, 1)
+        if member.state is MemberState.ALIVE:
+            self.doubted_at.pop(member.id, None)
         else:
-            self.doubted_at.setdefault(card.id, now)
-        if card.observe and card.ranks:
-            self._observers.add(card.id)
+            self.doubted_at.setdefault(member.id, now)
+        if member.observe and member.ranks:
+            self._observer_ids.add(member.id)
         else:
-            self._observers.discard(card.id)
-        if rebroadcast:
-            self.rebroadcast(card.id)
+            self._observer_ids.discard(member.id)
+        if broadcast:
+            self.queue_broadcast(member.id)
         return True
+
+    def absent_ids(self) -> Iterator[str]:
+        """Yield the ids of the members that are lost or have left, oldest first."""
+        return (member_id for member_id in self.doubted_at if not self.by_id[member_id].present)
 
     def _make_room(self) -> bool:
+        """Return whether another member fits. If the table is full, forget an absent one."""
         if len(self.by_id) >= MAX_MEMBERS:
-            gone = next((each for each in self.doubted_at if not self.by_id[each].present), None)
-            if gone is None:
+            if (absent_id := next(self.absent_ids(), None)) is None:
                 self.refused += 1
                 return False
-            self._forget(gone)
+            self._forget(absent_id)
         return True
 
-    def forget_replaced(self, doubted_before: float) -> None:
-        """One that is away is remembered for as long as nobody else has its slots, to name it in a report."""
-        old = (self.by_id[each] for each, at in self.doubted_at.items() if at < doubted_before)
-        for card in list(itertools.islice((card for card in old if not card.present), _MAX_RUMOURS)):
-            if not card.ranks or self._is_replaced(card):
-                self._forget(card.id)
+    def forget_replaced(self, before: float) -> None:
+        """Forget members that fell silent before this time. Keep one whose ranks no other has, for reports."""
+        old = (self.by_id[member_id] for member_id in self.absent_ids() if self.doubted_at[member_id] < before)
+        for member in list(itertools.islice(old, _MAX_BROADCASTS)):  # Only a few, because each costs a scan.
+            if not member.ranks or self._is_replaced(member):
+                self._forget(member.id)
 
-    def _forget(self, member: str) -> None:
-        del self.by_id[member], self.doubted_at[member]
-        self._observers.discard(member)
-        self._broadcasts.pop(member, None)
+    def _forget(self, member_id: str) -> None:
+        del self.by_id[member_id], self.doubted_at[member_id]
+        self._observer_ids.discard(member_id)
+        self._broadcasts.pop(member_id, None)
 
-    def _count(self, card: Member, sign: int) -> None:
-        if not card.present:
+    def _add_to_totals(self, member: Member, sign: int) -> None:
+        """Add a member to the totals and checksums, or with a `sign` of -1 subtract it."""
+        if not member.present:
             return
-        mark = zlib.crc32(card.id.encode())
-        term = sign * mark * (2 * card.incarnation + 1)
-        self.buckets[mark % BUCKETS] = (self.buckets[mark % BUCKETS] + term) % _WORD
-        self.digest = (self.digest + term) % _WORD
-        self.running += sign * card.running
-        if card.ranks:
+        id_hash = zlib.crc32(member.id.encode())
+        term = sign * id_hash * (2 * member.incarnation + 1)
+        self.buckets[id_hash % BUCKETS] = (self.buckets[id_hash % BUCKETS] + term) % _DIGEST_MODULUS
+        self.digest = (self.digest + term) % _DIGEST_MODULUS
+        self.running += sign * member.running
+        if member.ranks:
             self.nodes_with_ranks += sign
-            self.position += sign * (card.id < self.me.id)
-            for low, high in card.ranks:
+            self.position += sign * (member.id < self.me.id)
+            for low, high in member.ranks:
                 self.rank_count += sign * (high - low + 1)
 
     def differing_from(self, buckets: tuple[int, ...]) -> tuple[Member, ...]:
+        """Return the members of every bucket whose checksum differs from a peer's."""
         differs = [ours != theirs for ours, theirs in zip(self.buckets, buckets, strict=True)]
-        return tuple(card for card in self.by_id.values() if differs[zlib.crc32(card.id.encode()) % BUCKETS])
+        return tuple(member for member in self.by_id.values() if differs[zlib.crc32(member.id.encode()) % BUCKETS])
 
     def compare_digest(self, theirs: int) -> bool:
-        """Whether the tables agree. When several in a row do, what the digest covers is no longer news."""
-        self._agreements = self._agreements + 1 if theirs == self.digest else 0
-        if self._agreements >= _AGREEMENTS_TO_STOP and self._broadcasts:
-            self._broadcasts = {each: left for each, left in self._broadcasts.items() if each in self.doubted_at}
-        return bool(self._agreements)
+        """Return whether a peer's table matches ours. After several matches, stop broadcasting alive members."""
+        self._digest_matches = self._digest_matches + 1 if theirs == self.digest else 0
+        if self._digest_matches >= _MATCHES_TO_STOP and self._broadcasts:
+            self._broadcasts = {key: left for key, left in self._broadcasts.items() if key in self.doubted_at}
+        return bool(self._digest_matches)
 
-    def rebroadcast(self, member: str) -> None:
-        self._agreements = 0
-        self._broadcasts.pop(member, None)
-        self._broadcasts[member] = _RETELLINGS_PER_DOUBLING * math.ceil(math.log2(len(self.by_id) + 1))
-        if len(self._broadcasts) > _MAX_RUMOURS:
+    def queue_broadcast(self, member_id: str) -> None:
+        """Add this member's entry to the next few messages. If the queue is full, drop its oldest broadcast."""
+        self._digest_matches = 0
+        self._broadcasts.pop(member_id, None)
+        self._broadcasts[member_id] = _RETRANSMITS_PER_DOUBLING * math.ceil(math.log2(len(self.by_id) + 1))
+        if len(self._broadcasts) > _MAX_BROADCASTS:
             del self._broadcasts[next(iter(self._broadcasts))]
 
-    def broadcasts(self, count: int) -> list[Member]:
-        """The newest, each of which is told a number of times that grows with the job's size."""
+    def take_broadcasts(self, count: int) -> list[Member]:
+        """Return the newest broadcasts for one message, and count each as sent once more."""
         chosen = list(itertools.islice(reversed(self._broadcasts), count))
-        for member in chosen:
-            self._broadcasts[member] -= 1
-            if not self._broadcasts[member]:
-                del self._broadcasts[member]
-        return [self.by_id[member] for member in chosen]
+        for member_id in chosen:
+            self._broadcasts[member_id] -= 1
+            if not self._broadcasts[member_id]:
+                del self._broadcasts[member_id]
+        return [self.by_id[member_id] for member_id in chosen]

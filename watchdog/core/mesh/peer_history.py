@@ -1,4 +1,4 @@
-"""What a node has heard first-hand from each of the others, and the guard against replays."""
+"""What this node has received directly from each peer, and the check for replayed messages."""
 
 import math
 from dataclasses import dataclass
@@ -6,59 +6,63 @@ from dataclasses import dataclass
 from watchdog.core.mesh.wire import Gossip, Pids, Refused
 from watchdog.core.samples import LastStatus, NodeStatus
 
-MAX_LINKS = 16384
-_WINDOW = 1024  # A message that this many of its sender's later ones have overtaken counts as a replay.
-_GREETINGS_KEPT = 1024
+_MAX_PEERS = 16384
+_WINDOW = 1024  # A message counts as a replay if its `seq` is this far behind the sender's latest.
+_MAX_JOINS = 1024
 
 
 @dataclass(slots=True)
 class PeerRecord:
-    seq: int = 0
-    seen: int = 0  # Bit n is set once `seq - n` has come.
-    heard_at: float = -math.inf
-    ran_at: float | None = None  # When it last said that it had live ranks.
+    """What one peer's own messages have said, as opposed to what other members broadcast about it."""
+
+    seq: int = 0  # The highest so far.
+    seen: int = 0  # Bit n is set once the message `seq - n` has arrived.
+    heard_at: float = -math.inf  # When its latest message arrived.
+    ran_at: float | None = None  # When it last reported live ranks.
     status: NodeStatus | None = None
-    nonce: str = ""
+    attempt_random_id: str = ""  # The one that it uses for its current attempt.
     pids: Pids | None = None
-    offered: str = ""  # The tag of the last verdict that we sent it in a reply.
+    sent_verdict_tag: str = ""  # The tag of the last verdict that we sent it in a reply.
 
 
 class PeerHistory:
+    """A `PeerRecord` for each peer of one job, by member id. When full, it drops the longest silent peer."""
+
     def __init__(self) -> None:
-        self._links: dict[str, PeerRecord] = {}
-        self._greetings: dict[tuple[str, int], None] = {}
+        self._records: dict[str, PeerRecord] = {}
+        self._joins: dict[tuple[str, int], None] = {}  # The sender's id and `seq` of each recent join request.
 
-    def get(self, member: str) -> PeerRecord | None:
-        return self._links.get(member)
+    def get(self, member_id: str) -> PeerRecord | None:
+        return self._records.get(member_id)
 
-    def admit(self, message: Gossip, now: float) -> bool:
-        """Whether it is the sender's latest. Raises Refused for one that has come before."""
-        link = self._links.pop(message.sender.id, None) or PeerRecord()
-        self._links[message.sender.id] = link
-        if len(self._links) > MAX_LINKS:
-            del self._links[next(iter(self._links))]
-        behind = link.seq - message.seq
+    def record(self, message: Gossip, now: float) -> bool:
+        """Record a message, and return whether it is the sender's latest. Raise `Refused` if it is a replay."""
+        peer = self._records.pop(message.sender.id, None) or PeerRecord()
+        self._records[message.sender.id] = peer
+        if len(self._records) > _MAX_PEERS:
+            del self._records[next(iter(self._records))]
+        behind = peer.seq - message.seq
         if behind >= 0:
-            if behind >= _WINDOW or link.seen >> behind & 1:
+            if behind >= _WINDOW or peer.seen >> behind & 1:
                 raise Refused("replay")
-            link.seen |= 1 << behind
+            peer.seen |= 1 << behind
             return False
-        link.seen = (link.seen << -behind | 1) & ((1 << _WINDOW) - 1) if -behind < _WINDOW else 1
-        link.seq, link.heard_at, link.status, link.nonce = message.seq, now, message.status, message.attempt.nonce
-        link.pids = message.pids or link.pids
+        peer.seen = (peer.seen << -behind | 1) & ((1 << _WINDOW) - 1) if -behind < _WINDOW else 1
+        peer.seq, peer.heard_at, peer.status = message.seq, now, message.status
+        peer.attempt_random_id, peer.pids = message.attempt.nonce, message.pids or peer.pids
         if message.sender.running:
-            link.ran_at = now
+            peer.ran_at = now
         return True
 
-    def admit_greeting(self, message: Gossip) -> None:
-        if (message.sender.id, message.seq) in self._greetings:
+    def record_join(self, message: Gossip) -> None:
+        """Record a message that is not addressed to our member id. Raise `Refused` if it has arrived before."""
+        if (message.sender.id, message.seq) in self._joins:
             raise Refused("replay")
-        self._greetings[message.sender.id, message.seq] = None
-        if len(self._greetings) > _GREETINGS_KEPT:
-            del self._greetings[next(iter(self._greetings))]
+        self._joins[message.sender.id, message.seq] = None
+        if len(self._joins) > _MAX_JOINS:
+            del self._joins[next(iter(self._joins))]
 
-    def last_statuses(self, members: tuple[str, ...], now: float) -> tuple[LastStatus, ...]:
-        heard = ((member, self._links.get(member)) for member in members)
-        return tuple(
-            LastStatus(member, now - link.heard_at, link.status) for member, link in heard if link and link.status
-        )
+    def last_statuses(self, member_ids: tuple[str, ...], now: float) -> tuple[LastStatus, ...]:
+        """Return the last node status that each of these members sent to this node, if it sent any."""
+        peers = ((member_id, self._records.get(member_id)) for member_id in member_ids)
+        return tuple(LastStatus(key, now - peer.heard_at, peer.status) for key, peer in peers if peer and peer.status)

@@ -1,4 +1,7 @@
-"""Whether other nodes' kernels answer this node's TCP connections, which they do with or without a daemon."""
+"""Whether other nodes' kernels answer this node's TCP connections.
+
+A kernel accepts or refuses a connection even if its daemon is frozen or gone, so an answer shows that the node is up.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,25 +11,29 @@ from watchdog.core.mesh.wire import Address
 from watchdog.core.view import NodeCheck
 
 _MAX_ADDRESSES = 16384
-_LEAST_WAIT_S = 0.5  # A connection that is given up sooner shows nothing.
-_LEAST_UNANSWERED = 8  # Fewer connections in a row may all have met lost packets.
+_MIN_WAIT_S = 0.5  # A connection that is abandoned sooner may only have been slow, so it does not count.
+_MIN_UNANSWERED = 8  # Fewer unanswered connections in a row could all be due to packet loss.
 
 
 @dataclass(slots=True)
 class _Contact:
+    """The results of the connections to one address."""
+
     answered_at: float = -math.inf
-    queued: bool = False
-    first_unanswered_at: float | None = None
-    unanswered_at: float = -math.inf
-    unanswered: int = 0
+    queued: bool = False  # The kernel accepted the last answered connection, but no daemon has read from it.
+    first_unanswered_at: float | None = None  # Of those since the last answer.
+    unanswered_at: float = -math.inf  # The latest, counted only from the `_MIN_UNANSWERED`th in a row.
+    unanswered: int = 0  # How many in a row.
 
 
 class Reachability:
+    """The results of this daemon's TCP connections, by address."""
+
     def __init__(self) -> None:
-        self.failed_here_at = -math.inf  # When this daemon last lacked the means to send or receive.
+        self.failed_here_at = -math.inf  # When this daemon last ran out of descriptors, memory or buffers.
         self._contacts: dict[Address, _Contact] = {}
 
-    def _of(self, address: Address) -> _Contact:
+    def _contact(self, address: Address) -> _Contact:
         contact = self._contacts.pop(address, None) or _Contact()
         self._contacts[address] = contact
         if len(self._contacts) > _MAX_ADDRESSES:
@@ -34,32 +41,34 @@ class Reachability:
         return contact
 
     def answered(self, address: Address, now: float, queued: bool = False) -> None:
-        """Note that a connection was accepted or refused. It is `queued` until a daemon takes it."""
-        contact = self._of(address)
+        """Record that a connection was accepted or refused. It is `queued` until a daemon responds on it."""
+        contact = self._contact(address)
         contact.answered_at, contact.queued, contact.first_unanswered_at, contact.unanswered = now, queued, None, 0
 
     def unreachable(self, address: Address, began: float, now: float) -> None:
-        """Note that a connection got no answer, unless the fault may be here or another got one meanwhile."""
-        contact = self._of(address)
+        """Record that a connection got no answer, unless this daemon may be at fault or another got one meanwhile."""
+        contact = self._contact(address)
         if max(self.failed_here_at, contact.answered_at) < began:
             contact.unanswered += 1
-            if contact.unanswered >= _LEAST_UNANSWERED:
+            if contact.unanswered >= _MIN_UNANSWERED:
                 contact.unanswered_at = now
             if contact.first_unanswered_at is None:
                 contact.first_unanswered_at = now
 
     def gave_up(self, address: Address, began: float, now: float) -> None:
-        if now - began >= _LEAST_WAIT_S:
+        """Record that this node stopped waiting for a connection."""
+        if now - began >= _MIN_WAIT_S:
             self.unreachable(address, began, now)
 
-    def check(self, member: str, address: Address, now: float) -> NodeCheck:
+    def check(self, member_id: str, address: Address, now: float) -> NodeCheck:
+        """Return what the connections so far show about the node at this address."""
         contact = self._contacts.get(address) or _Contact()
-        first_at = now if contact.first_unanswered_at is None else contact.first_unanswered_at
-        return NodeCheck(member, now - contact.answered_at, contact.queued, now - contact.unanswered_at, now - first_at)
+        since = now if contact.first_unanswered_at is None else contact.first_unanswered_at
+        return NodeCheck(member_id, now - contact.answered_at, contact.queued, now - contact.unanswered_at, now - since)
 
 
 def merged(checks: Sequence[NodeCheck]) -> NodeCheck:
-    """Combine what several nodes know of one. Any sign of life outranks the signs of its end."""
+    """Combine several nodes' checks of one node. Evidence that it is up overrides evidence that it is down."""
     if not checks:
         return NodeCheck()
     latest = min(checks, key=lambda check: check.answered_s)

@@ -1,4 +1,4 @@
-"""The roll call: whose turn it is, and how the answers become a view."""
+"""When a node makes a roll call (asks the others for a report on every rank), and how the answers become a `View`."""
 
 import math
 from collections import defaultdict
@@ -7,96 +7,102 @@ from dataclasses import dataclass
 
 from watchdog.core.limits import Limits, longest_limits
 from watchdog.core.mesh import reachability
-from watchdog.core.mesh.members import Members, numbers
+from watchdog.core.mesh.members import Members, ranks_in
 from watchdog.core.mesh.wire import MemberState
 from watchdog.core.samples import LastStatus
 from watchdog.core.view import Absence, NodeCheck, NodeReport, View, by_rank
 
-_SLOWEST_S = 5.0
-_FASTEST_S = 0.1
-_SURVEY_SHARE_PER_NODE = 0.3  # Keeps the caller's steady traffic level as the job grows.
-_QUIET_S_PER_NODE = 0.015
-_TURN_S_PER_NODE = 0.001  # For a call to reach the next in line before that one loses patience.
+_SLOWEST_S = 5.0  # The longest interval in a small job, which bounds how late a warning can be.
+_FASTEST_S = 0.1  # The shortest, so that a timeout that is about to expire causes no burst of calls.
+_ROUTINE_FACTOR_PER_NODE = (
+    0.3  # Stretches the routine interval, so that the caller's traffic does not grow with the job.
+)
+_QUIET_S_PER_NODE = 0.015  # Stretches the longest interval in a large job that has stalled, where a call costs more.
+_TURN_S_PER_NODE = 0.001  # Time for a call to reach the next node in the order, before that node calls too.
 _STAND_DOWN_TURNS = 16
 
 
 @dataclass(frozen=True)
 class Situation:
-    """What this node knows without asking."""
+    """What this node knows about a job without a roll call."""
 
     limits: Limits
-    quiet_s: float = 0  # The longest that a rank here has been quiet.
-    shortest_s: float = 5  # The least quiet after which the job could be ended.
-    usual_s: float = 0  # The quiet that every step brings.
+    quiet_s: float = 0  # The longest time for which a rank here has made no progress.
+    shortest_s: float = 5  # The shortest timeout that could end the job.
+    usual_s: float = 0  # The gap without progress that a normal step has.
     nodes: int = 1
-    position: int = 0  # In the line of callers.
-    incomplete: bool = False  # Gossip does not account for every slot.
+    position: int = 0  # How many nodes come before this one in the order of callers.
+    incomplete: bool = False  # Some ranks are on no node that this one is in contact with.
 
 
 def survey_interval_s(limits: Limits, nodes: int) -> float:
-    """Between roll calls of a job that moves."""
+    """Return the time between the roll calls of a job that is making progress."""
     base_s = min(max(min(limits.stall, limits.uneven) / 4, 0.5), _SLOWEST_S)
-    return base_s * max(1, (nodes - 1) * _SURVEY_SHARE_PER_NODE)
+    return base_s * max(1, (nodes - 1) * _ROUTINE_FACTOR_PER_NODE)
 
 
 class RollCallSchedule:
-    """One node calls the roll. The others take over in the order of their ids if it falls silent."""
+    """Decides when this node makes a roll call. One node calls; if it stops, the others take over in order of id."""
 
-    def __init__(self, me: str, now: float) -> None:
-        self._me = me
-        self._leading = self._has_seen_a_call = False
+    def __init__(self, member_id: str, now: float) -> None:
+        self._member_id = member_id
+        self._is_caller = self._has_seen_a_call = False
         self._called_at = now
         self._deadline_at = math.inf
-        self._turn_s = 0.0
+        self._turn_s = 0.0  # How long each node in the order waits for the one before it.
         self._incomplete = False
-        self._incomplete_at_calls = (False, False)
+        self._incomplete_at_calls = (False, False)  # `_incomplete` at the last two roll calls.
 
     def is_due(self, here: Situation, now: float) -> bool:
         self._incomplete = here.incomplete
         slowest_s = max(_SLOWEST_S, here.nodes * _QUIET_S_PER_NODE)
         threshold_s = max(min(here.shortest_s / 2, _SLOWEST_S), min(1.5 * here.usual_s, here.limits.stall / 2))
-        if here.quiet_s >= threshold_s:
+        if here.quiet_s >= threshold_s:  # A rank here may be stalled.
             interval_s = max(min(max(here.quiet_s, here.shortest_s) / 4, slowest_s), _FASTEST_S)
             interval_s = max(interval_s, 2 * here.nodes * _TURN_S_PER_NODE)
-            rest_s = interval_s if self._has_seen_a_call else 0  # A restarted daemon may find a hang that is overdue.
+            rest_s = interval_s if self._has_seen_a_call else 0  # A restarted daemon may find an overdue hang.
             due_at = max(self._called_at + rest_s, now - here.quiet_s + threshold_s)
         else:
             interval_s = survey_interval_s(here.limits, here.nodes)
-            if self._incomplete_at_calls != (here.incomplete, here.incomplete):  # A warning is due, or its end.
+            # Ranks have gone missing or come back, so call soon, to open or resolve the warning.
+            if self._incomplete_at_calls != (here.incomplete, here.incomplete):
                 interval_s = min(interval_s, slowest_s)
             due_at = self._called_at + interval_s
         self._turn_s = max(min(interval_s, _SLOWEST_S) / 2, here.nodes * _TURN_S_PER_NODE)
-        if self._leading:
+        if self._is_caller:
             return now >= min(due_at, self._deadline_at)
-        # Twice as many nodes share each later turn, so even a large loss costs few turns.
+        # Each turn is shared by twice as many nodes as the last, so few turns pass even if many nodes are lost.
         return now >= due_at + self._turn_s * (1 + math.log2(1 + here.position))
 
     def began(self, now: float) -> None:
-        self._leading, self._called_at, self._deadline_at = True, now, math.inf
-        self._note_call()
+        """Record that this node has begun a roll call, which makes it the caller."""
+        self._is_caller, self._called_at, self._deadline_at = True, now, math.inf
+        self._record_call()
 
     def concluded(self, left_s: float, now: float) -> None:
-        """The nearest budget has this much left."""
+        """Make the next roll call due in `left_s` at the latest, when the first running timeout expires."""
         self._deadline_at = now + max(left_s, _FASTEST_S)
 
-    def answered(self, caller: str, now: float) -> None:
-        if not self._leading or caller < self._me:
-            self._leading, self._called_at = False, now
-            self._note_call()
+    def answered(self, caller_id: str, now: float) -> None:
+        """Record a peer's roll call. If two nodes are calling, the one with the lower id carries on."""
+        if not self._is_caller or caller_id < self._member_id:
+            self._is_caller, self._called_at = False, now
+            self._record_call()
 
     def stand_down(self, now: float) -> None:
-        """The verdict is for another node to give."""
-        self._leading, self._called_at = False, now + _STAND_DOWN_TURNS * self._turn_s
+        """Make no roll call for several turns, because another node has to issue the verdict."""
+        self._is_caller, self._called_at = False, now + _STAND_DOWN_TURNS * self._turn_s
 
-    def _note_call(self) -> None:
+    def _record_call(self) -> None:
         self._has_seen_a_call = True
         self._incomplete_at_calls = (self._incomplete_at_calls[1], self._incomplete)
 
 
 def assemble(world_size: int, reports: Sequence[NodeReport], fallback: Limits, paused_s: float = 0) -> View:
+    """Combine the nodes' reports into one view. `fallback` gives the timeouts if no report has ranks."""
     return View(
         world_size=world_size,
-        ranks={slot: rank for slot, rank in by_rank(reports).items() if 0 <= slot < world_size},
+        ranks={number: rank for number, rank in by_rank(reports).items() if 0 <= number < world_size},
         limits=longest_limits([report.limits for report in reports if report.ranks] or [fallback]),
         paused_s=max([paused_s, *(report.paused_s for report in reports)]),
         heard=frozenset(report.node for report in reports),
@@ -108,21 +114,21 @@ def assemble(world_size: int, reports: Sequence[NodeReport], fallback: Limits, p
 def absences(
     view: View,
     members: Members,
-    silent: Sequence[str],
-    words: Sequence[LastStatus],
+    silent_ids: Sequence[str],
+    statuses: Sequence[LastStatus],
     checks: Sequence[NodeCheck],
     now: float,
 ) -> tuple[Absence, ...]:
-    """Those of the `silent` members whose ranks nobody else has reported, each with the latest word from it."""
-    latest = {word.member: word for word in sorted(words, key=lambda word: -word.age_s)}
-    known = defaultdict(list)
+    """Return an `Absence` for each silent member that has not left, and whose ranks no other node has reported."""
+    latest = {status.member: status for status in sorted(statuses, key=lambda status: -status.age_s)}
+    checks_by_id = defaultdict(list)
     for check in checks:
-        known[check.member].append(check)
+        checks_by_id[check.member].append(check)
     found = []
-    for card in (members.by_id[each] for each in silent if each in members.by_id):
-        ranks = tuple(number for number in numbers(card.ranks) if number in view.unwatched)
-        if ranks and card.state is not MemberState.LEFT:
-            doubted_s = now - members.doubted_at.get(card.id, now)
-            is_lost, check = card.state is MemberState.LOST, reachability.merged(known[card.id])
-            found.append(Absence(card.node, ranks, is_lost, doubted_s, latest.get(card.id), check))
+    for member in (members.by_id[member_id] for member_id in silent_ids if member_id in members.by_id):
+        ranks = tuple(number for number in ranks_in(member.ranks) if number in view.unwatched)
+        if ranks and member.state is not MemberState.LEFT:
+            doubted_s = now - members.doubted_at.get(member.id, now)
+            is_lost, check = member.state is MemberState.LOST, reachability.merged(checks_by_id[member.id])
+            found.append(Absence(member.node, ranks, is_lost, doubted_s, latest.get(member.id), check))
     return tuple(found)

@@ -1,4 +1,7 @@
-"""The messages between nodes, and how they are signed."""
+"""The messages between nodes, and how they are signed. `Gossip` goes over UDP, and each `Request` over TCP.
+
+This format is released: daemons of different versions share a mesh.
+"""
 
 import hmac
 import zlib
@@ -19,12 +22,12 @@ from watchdog.core.startup.nccl_network import Target
 from watchdog.core.startup.rank_conflicts import RankClaim
 from watchdog.core.verdicts import AttemptId, Finding, Verdict
 
-MAX_DATAGRAM = 1400
+MAX_DATAGRAM = 1400  # Fits one Ethernet frame.
 MAX_UNPACKED_BYTES = 64 << 20
 MAX_SPANS = 32
 MAX_PIDS = 16
 MAX_DIRECTIVES = 4  # Besides the pause.
-BUCKETS = 64
+BUCKETS = 64  # A member table has this many checksums, so that a sync fetches only the parts that differ.
 _MAGIC, _VERSION = b"MD", 1
 _MAC_BYTES = 16
 _HEADER_BYTES = len(_MAGIC) + 1 + _MAC_BYTES
@@ -32,183 +35,222 @@ _HEADER_BYTES = len(_MAGIC) + 1 + _MAC_BYTES
 Address = tuple[str, int]
 Name = Annotated[str, Meta(max_length=64)]
 Count = Annotated[int, Meta(ge=0, lt=2**62)]
-_Slot = Annotated[int, Meta(ge=0, lt=MAX_WORLD_SIZE)]
-Spans = Annotated[tuple[tuple[_Slot, _Slot], ...], Meta(max_length=MAX_SPANS)]
+_Rank = Annotated[int, Meta(ge=0, lt=MAX_WORLD_SIZE)]
+Spans = Annotated[tuple[tuple[_Rank, _Rank], ...], Meta(max_length=MAX_SPANS)]  # Ranges of ranks, with both ends.
 T = TypeVar("T")
 
 
 class Refused(Exception):
-    """A message that is dropped. The argument is one word for the metric: why."""
+    """Raised to drop a message. The argument is the reason, as one word that becomes a metric's label."""
 
 
 class Message(Struct, frozen=True, omit_defaults=True):
-    pass
+    """The base of the messages and their parts. Fields that have their default value are not sent."""
 
 
 class MemberState(IntEnum):
+    """A member's state, as in SWIM. Within one incarnation, a higher value overrides a lower one."""
+
     ALIVE = 0
     SUSPECT = 1
     LOST = 2
-    LEFT = 3  # It said goodbye, or a later run of its daemon answers in its place.
+    LEFT = 3  # It sent a leave message, or a restarted daemon now answers at its address.
 
 
 class Member(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
-    """What the mesh knows of one node's part in one job."""
+    """An entry in the member table: one daemon's part in one job. Sent as an array, so new fields go at the end."""
 
     id: Name  # Random for each job on each run of a daemon.
-    incarnation: Count  # Only its owner raises it: to change the card, or to refute an accusation.
+    incarnation: Count  # Only the member itself raises it: to change this entry, or to refute a suspicion.
     node: Name
-    ranks: Spans = ()
-    running: bool = False
-    observe: bool = False
-    address: tuple[Name, Annotated[int, Meta(ge=0, lt=2**16)]] = ("", 0)  # Filled in by whoever hears from it.
+    ranks: Spans = ()  # Those of its current attempt, alive or not.
+    running: bool = False  # At least one of them is alive.
+    observe: bool = False  # It asks for observe mode.
+    address: tuple[Name, Annotated[int, Meta(ge=0, lt=2**16)]] = ("", 0)  # Set by the receiver of its packet.
     state: MemberState = MemberState.ALIVE
-    accuser: Name = ""
-    cancelled: bool = False  # Its sidecar has lately been signalled to end.
+    accuser: Name = ""  # The id of the member that declared it suspect or lost.
+    cancelled: bool = False  # Its sidecar was recently signalled to end the job.
 
     @property
     def present(self) -> bool:
+        """Return whether it is alive or only suspect. A member that is lost or has left is called absent."""
         return self.state <= MemberState.SUSPECT
 
-    def as_told_by(self, teller: Address) -> "Member":
-        """A loopback address in a rumour is on the teller's machine."""
-        if self.address[0].startswith(("127.", "::1")) and not teller[0].startswith(("127.", "::1")):
-            return replace(self, address=(teller[0], self.address[1]))
+    def via(self, sender: Address) -> "Member":
+        """Return this entry as received from `sender`: a loopback address in it means the sender's machine."""
+        if self.address[0].startswith(("127.", "::1")) and not sender[0].startswith(("127.", "::1")):
+            return replace(self, address=(sender[0], self.address[1]))
         return self
 
 
 class Pids(Message, frozen=True, array_like=True):
-    """A daemon's live ranks, as another daemon on the same machine can find them."""
+    """The pids of a daemon's live ranks, for another daemon on the same machine to check. Part of `Gossip`."""
 
-    namespace: Name  # The boot and the namespaces in which these numbers hold.
+    namespace: Name  # Identifies the boot and the namespaces in which the pids are valid.
     processes: Annotated[tuple[tuple[Count, int], ...], Meta(max_length=MAX_PIDS)]  # Each pid with its start time.
 
 
 class Directive(Message, frozen=True, array_like=True):
-    """An instruction for the whole job, such as a pause. Of two of one kind, the higher serial wins."""
+    """An instruction for the whole job, such as a pause. Part of `Gossip`."""
 
     kind: Annotated[str, Meta(max_length=16)]
-    serial: Count
+    serial: Count  # Of two directives of one kind, the higher serial wins.
     left_s: Annotated[float, Meta(ge=0)]  # 0 once it has ended.
     payload: Annotated[str, Meta(max_length=32)] = ""
 
 
 class Gossip(Message, frozen=True, array_like=True):
-    """Sent as an array, so new fields go at the end, where older readers ignore them."""
+    """The only datagram. Any member sends it, with its own state, as a ping, ack, join request or challenge.
 
-    job: Name
-    sender: Member
-    to: Name  # Without the receiver's id a message could be a replay, and earns only an invitation.
-    seq: Count
-    sent: float  # The sender's clock, which only the sender reads, when it comes back as `echo`.
-    attempt: AttemptId
-    age_s: float = 0  # Of its oldest live rank.
-    beats: Count = 0
-    trained: bool = False  # A rank of its attempt has beaten there.
-    advanced: bool = False  # As `LocalAttempt.advanced`.
-    digest: int = 0  # Of its table of members.
-    status: NodeStatus = NodeStatus()
-    wants_answer: bool = False
-    echo: float | None = None
-    broadcasts: tuple[Member, ...] = ()
-    verdict_tag: Name = ""  # The tag of its latest verdict.
+    If `wants_answer` is set, the answer is a `Gossip` with `echo`, or a challenge if `to` is not the receiver's id.
+    It is sent as an array, so new fields go at the end, where older readers ignore them.
+    """
+
+    job: Name  # The `JobKey.label`.
+    sender: Member  # The sender's own entry.
+    to: Name  # The receiver's member id. Empty in a join request.
+    seq: Count  # Rises with each of the sender's messages, so that replays can be detected.
+    sent: float  # The sender's clock. Only the sender reads it, when it comes back as `echo`.
+    attempt: AttemptId  # The sender's current attempt.
+    age_s: float = 0  # The age of the sender's oldest live process, or 0 if it has none.
+    beats: Count = 0  # A counter that rises whenever any rank of the job beats.
+    trained: bool = False  # A rank of the attempt has beaten on the sender's node, or `advanced` is set.
+    advanced: bool = False  # A rank on some node has been seen to step twice in the attempt.
+    digest: int = 0  # The checksum of the sender's member table.
+    status: NodeStatus = NodeStatus()  # What the sender's ranks are doing.
+    wants_answer: bool = False  # Set in a ping or a join request.
+    echo: float | None = None  # In an answer (an ack): the `sent` of the message that it answers.
+    broadcasts: tuple[Member, ...] = ()  # Entries of the sender's member table, mostly those that changed recently.
+    verdict_tag: Name = ""  # The tag of the sender's latest verdict, so that the receiver can see if it lacks one.
     pause: tuple[Count, Annotated[float, Meta(ge=0)]] = (0, 0)  # The pause directive's serial and `left_s`.
-    closed: bool = False
-    closed_s: float | None = None  # How long ago, in an answer.
-    origin: Name = ""  # The attempt from which its ranks were carried over.
-    verdict: Verdict | None = None
-    about: Name = ""  # Please probe this member.
-    indirect_ack: Name = ""  # This member has just been heard.
-    hosts: tuple[Name, ...] = ()  # What the job's rendezvous host is called.
-    is_challenge: bool = False
-    instead_of: Name = ""  # The id that the invited asked for, which is not at this address.
-    pids: Pids | None = None  # Only to a daemon on the sender's own machine.
+    closed: bool = False  # The attempt has a verdict, or all its processes on the sender's node have exited.
+    closed_s: float | None = None  # In an answer: only a process older than this belongs to that closed attempt.
+    origin: Name = ""  # If the sender's processes are left over from an earlier attempt, that attempt's random id.
+    verdict: Verdict | None = None  # A verdict that is new, or that the receiver lacks.
+    probe_target: Name = ""  # In an indirect ping: the id of the member that the receiver is asked to ping.
+    indirect_ack: Name = ""  # The result of an indirect ping: the id of the member that has just answered.
+    hosts: tuple[Name, ...] = ()  # Names of the rendezvous host. With `job`, they identify the job if `to` does not.
+    is_challenge: bool = False  # This replies to a message that lacked the sender's member id.
+    former_id: Name = ""  # In a challenge: the id that that message was for, which is no longer at this address.
+    pids: Pids | None = None  # The sender's live ranks. Sent only to a daemon on the same machine.
     directives: Annotated[tuple[Directive, ...], Meta(max_length=MAX_DIRECTIVES)] = ()  # All but the pause.
 
 
 class OpenWarning(Message, frozen=True):
+    """A warning that has not been resolved, with its incident's id. Part of `AnnounceWarnings`."""
+
     id: str
     finding: Finding
 
 
 class Request(Message, frozen=True):
-    to: str
-    sender: str
-    nonce: str
+    """The base of the requests over TCP. Each gets one answer, which is None if its job or attempt is unknown.
+
+    Each subclass's tag and field names are released. The tags are pinned with `tag=`, so a class may be renamed but its
+    tag may not. Pin a field with `field(name=...)` if you rename it.
+    """
+
+    to: str  # The receiver's member id, or empty if the request identifies the job in another way.
+    sender: str  # The sender's member id.
+    nonce: str = field(name="nonce")  # Empty if the request is not about one attempt.
 
 
 class Purpose(str, Enum):
-    STATUS = "status"
-    JUDGE = "judge"
-    STACKS = "stacks"
+    """Why a roll call is made, which decides how much the reports hold."""
+
+    STATUS = "status"  # For a command or a page that shows the job.
+    JUDGE = "judge"  # For the judge, which may issue a verdict.
+    STACKS = "stacks"  # For the stacks that can be taken without a signal.
     STACKS_BY_SIGNAL = "autopsy"  # The job is condemned, so stacks may be taken by signal.
-    EVIDENCE = "evidence"  # The report that was taken before the kill.
+    EVIDENCE = "evidence"  # For the report that was taken before the kill.
 
 
+# `unknown_values` refers to this class and to its field `purpose` by name.
 class RollCall(Request, frozen=True, tag="RollCall"):
+    """Sent by any node that needs a report on every rank of an attempt. The answer is a `NodeReport`."""
+
     purpose: Purpose
-    urgent: bool = False  # A rank has just failed, so even ranks that moved a moment ago are looked into.
-    missing: tuple[str, ...] = ()  # Members whose last word the caller wants.
+    urgent: bool = False  # A rank has just failed, so report in full even on ranks that made progress a moment ago.
+    missing: tuple[str, ...] = ()  # The ids of silent members, whose last status and reachability the caller wants.
 
 
 class FetchEvidence(Request, frozen=True, tag="FetchEvidence"):
-    pass
+    """Sent to a verdict's issuer by each node that has received the verdict. The answer is an `EvidenceBundle`."""
 
 
 class AnnounceWarnings(Request, frozen=True, tag="Announce"):
+    """Sent to all members by the node that makes the roll calls, with the job's open warnings. The answer is True."""
+
     warnings: tuple[OpenWarning, ...]
 
 
 class FetchMembers(Request, frozen=True, tag="FetchCards"):
+    """Sent to a peer whose member table differs: the pull half of memberlist's push/pull.
+
+    The answer is the peer's `Member` entries in every bucket whose checksum differs from the one given here.
+    """
+
     buckets: Annotated[tuple[int, ...], Meta(min_length=BUCKETS, max_length=BUCKETS)]
 
 
 class FindJob(Request, frozen=True, tag="Knock"):
-    """Asks whether a daemon has a job, to tell why its gossip is not heard."""
+    """Sent to a daemon from which no gossip arrives, to find out why. The answer is its member id in this job."""
 
     job: str
     hosts: tuple[str, ...]
 
 
 class Handoff(Request, frozen=True, tag="Bequest"):
+    """Sent to a few peers by a sidecar that is about to exit, with its exited ranks' reports. The answer is True."""
+
     ranks: tuple[RankReport, ...]
 
 
 class CompareRanks(Request, frozen=True, tag="Compare"):
+    """Sent to the seeds by a node whose job has not started to train, with the ranks that it runs.
+
+    The answer is a list of texts, one for each duplicate rank or differing world size that the receiver knows of.
+    """
+
     label_without_size: str = field(name="kin")
     hosts: tuple[str, ...]
     claims: Annotated[tuple[RankClaim, ...], Meta(max_length=2)]
 
 
 class CheckIn(Request, frozen=True, tag="Muster"):
-    launch: str
+    """Sent to the coordinator by `meshdog run` or `meshdog doctor` at launch. The answer is a `CheckInReply`."""
+
+    launch: str  # A label that all the launchers of one job share.
     launcher: Launcher
 
 
 class DescribeNode(Request, frozen=True, tag="Describe"):
-    """Asks for a node's interfaces, settings and versions."""
+    """Sent by a node that checks the network. The answer is `NodeFacts`: interfaces, settings and versions."""
 
 
 class TryTargets(Request, frozen=True, tag="Reach"):
-    """Asks which of these cannot be reached."""
+    """Sent by a node that checks the network. The answer lists the targets that the receiver cannot reach."""
 
     targets: Annotated[tuple[Target, ...], Meta(max_length=1024)]
 
 
 class Echo(Request, frozen=True, tag="Echo"):
-    """Asks whether that member is at this address."""
+    """Sent to test whether an address can be reached. The answer is True if the member `to` is there."""
 
 
 class LeaseRequest(Request, frozen=True, tag="AlertClaim"):
-    """Asks to be the one that sends an alert, or says that it is done."""
+    """Sent by a node that wants to be the one to send an alert, or that has sent it.
+
+    The answer is "go", "wait", "done" or "open": see `sender_election`.
+    """
 
     keys: Annotated[tuple[Annotated[str, Meta(max_length=128)], ...], Meta(min_length=1, max_length=64)]
-    position: int = 0
-    port: Annotated[int, Meta(ge=0, lt=2**16)] = 0  # At which the asker wants to hear that it is done.
-    done: bool = False
+    position: int = 0  # The sender's position in the `SenderOrder`. If two nodes ask at once, the lower wins.
+    port: Annotated[int, Meta(ge=0, lt=2**16)] = 0  # The sender's mesh port, for the message that the alert is sent.
+    done: bool = False  # The alert has been sent.
 
 
-_ForAJob = (
+_JobRequest = (
     RollCall
     | FetchEvidence
     | AnnounceWarnings
@@ -220,13 +262,14 @@ _ForAJob = (
     | TryTargets
     | Echo
 )
-AnyRequest = _ForAJob | CheckIn | LeaseRequest
+AnyRequest = _JobRequest | CheckIn | LeaseRequest
 
 
 def seal(message: object, keys: Sequence[bytes], context: bytes = b"") -> bytes:
-    """Signed with the first key. `context` ties a stream's message to that stream's challenge.
+    """Encode a message, and sign it with the first key.
 
-    A stream's message is compressed, which is what makes alike ranks cost little more than one.
+    Over TCP, `context` holds the connection's random challenge, so that the message is valid on no other connection.
+    Such a message is also compressed, so that the reports of many similar ranks are little larger than one.
     """
     body = msgspec.msgpack.encode(message)
     body = zlib.compress(body, 1) if context else body
@@ -234,11 +277,12 @@ def seal(message: object, keys: Sequence[bytes], context: bytes = b"") -> bytes:
 
 
 def refusal() -> bytes:
-    """Signed by nobody. Whoever unseals it learns that the key or the version differs."""
+    """Return an unsigned packet. Unsealing it fails, which shows the receiver that its key or version differs."""
     return _MAGIC + bytes([_VERSION]) + bytes(_MAC_BYTES)
 
 
 def unseal(packet: bytes, kind: type[T], keys: Sequence[bytes], context: bytes = b"") -> T:
+    """Check a packet's signature against each key, and decode it. Raise `Refused` if either fails."""
     if not context and len(packet) > MAX_DATAGRAM:
         raise Refused("oversized")
     if len(packet) < _HEADER_BYTES or not packet.startswith(_MAGIC):
@@ -249,12 +293,12 @@ def unseal(packet: bytes, kind: type[T], keys: Sequence[bytes], context: bytes =
     if not any(hmac.compare_digest(mac, _mac(key, context, body)) for key in keys):
         raise Refused("key")
     try:
-        return unknown_values.decode(msgspec.msgpack, _unpack(body) if context else body, kind)
+        return unknown_values.decode(msgspec.msgpack, _decompress(body) if context else body, kind)
     except (msgspec.DecodeError, ValueError, TypeError, RecursionError, zlib.error) as error:
         raise Refused("malformed") from error
 
 
-def _unpack(body: bytes) -> bytes:
+def _decompress(body: bytes) -> bytes:
     stream = zlib.decompressobj()
     unpacked = stream.decompress(body, MAX_UNPACKED_BYTES)
     if stream.unconsumed_tail:
@@ -264,7 +308,7 @@ def _unpack(body: bytes) -> bytes:
 
 @lru_cache(maxsize=64)
 def _keyed(key: bytes) -> hmac.HMAC:
-    """Setting one up costs several times what a datagram's digest does."""
+    """Return an HMAC to copy. Creating one costs several times as much as signing a datagram."""
     return hmac.new(key, digestmod="sha256")
 
 
@@ -275,7 +319,7 @@ def _mac(key: bytes, context: bytes, body: bytes) -> bytes:
 
 
 def fit(message: Gossip) -> Gossip:
-    """Shorten a message until it is one datagram. A verdict's full text follows with the evidence."""
+    """Shorten a message until it fits one datagram. Receivers fetch a verdict's full text with the evidence."""
     while len(msgspec.msgpack.encode(message)) + _HEADER_BYTES > MAX_DATAGRAM:
         if message.broadcasts:
             message = replace(message, broadcasts=message.broadcasts[: len(message.broadcasts) // 2])
@@ -293,11 +337,12 @@ def fit(message: Gossip) -> Gossip:
 
 
 def _shorten(finding: Finding) -> Finding:
+    """Return a somewhat shorter finding, or an equal one if nothing more can be cut."""
     if len(finding.culprits) > 2 or len(finding.suspects) > 8:
         culprits = finding.culprits[: max(2, len(finding.culprits) // 2)]
         return replace(finding, culprits=culprits, suspects=finding.suspects[:8])
     if finding.notes:
         return replace(finding, notes=finding.notes[:-1])
-    field = max(("detail", "advice", "headline"), key=lambda name: len(getattr(finding, name).encode()))
-    text = getattr(finding, field)
-    return replace(finding, **{field: text[: len(text) * 3 // 4]})
+    longest = max(("detail", "advice", "headline"), key=lambda name: len(getattr(finding, name).encode()))
+    text = getattr(finding, longest)
+    return replace(finding, **{longest: text[: len(text) * 3 // 4]})

@@ -1,4 +1,7 @@
-"""A sidecar leaves with its command. It first hands on the reports of its dead ranks, which would be unwatched."""
+"""The handoff: before a sidecar exits with its command, it sends the reports of its exited ranks to a few peers.
+
+The peers add them to their own roll call answers. Otherwise those ranks would count as unwatched, and not as exited.
+"""
 
 import asyncio
 from collections.abc import Iterable
@@ -11,31 +14,34 @@ from watchdog.core.samples import RankReport
 from watchdog.daemon.base.tasks import clock
 from watchdog.daemon.job.job import Job
 
-_HEIRS = 3
-_TIMEOUT_S = 1.0
-_MAX_RANKS = 2048  # So that the request stays under its limit.
-_AGES = [name for name in RankReport.__struct_fields__ if name.endswith("age_s") or name == "quiet_s"]
+_RECIPIENTS = 3
+_TIMEOUT_S = 1.0  # Short, because the sidecar's exit waits for it.
+_MAX_RANKS = 2048  # So that the request stays under the mesh's size limit.
+_AGE_FIELDS = [name for name in RankReport.__struct_fields__ if name.endswith("age_s") or name == "quiet_s"]
 
 
 def inherit(job: Job, attempt: LocalAttempt, ranks: Iterable[RankReport]) -> None:
+    """Store the reports that a peer has handed off."""
     now = clock()
-    held = job.handoffs.setdefault(attempt, {})
-    held.update({rank.rank: (rank, now) for rank in ranks if not rank.alive and 0 <= rank.rank < job.key.world_size})
+    kept = job.handoffs.setdefault(attempt, {})
+    kept.update({rank.rank: (rank, now) for rank in ranks if not rank.alive and 0 <= rank.rank < job.key.world_size})
 
 
 def inherited(job: Job, attempt: LocalAttempt) -> tuple[RankReport, ...]:
-    now, held = clock(), job.handoffs.get(attempt, {}).values()
-    return tuple(replace(rank, **{age: getattr(rank, age) + now - at for age in _AGES}) for rank, at in held)
+    """Return the reports that peers have handed off, with their ages brought up to date."""
+    now, kept = clock(), job.handoffs.get(attempt, {}).values()
+    return tuple(replace(rank, **{age: getattr(rank, age) + now - at for age in _AGE_FIELDS}) for rank, at in kept)
 
 
 async def bequeath(job: Job) -> None:
-    gossip, attempt = job.gossip, job.current
+    """Send the reports of exited ranks to a few peers that still have live ranks, unless there is a verdict."""
+    gossip, attempt, our_id = job.gossip, job.current, job.state.member_id
     dead = [replace(rank, gpu=None, counters=None) for rank in job.report(attempt, brief=True).ranks if not rank.alive]
     ranks = (*dead, *inherited(job, attempt))[:_MAX_RANKS]
-    heirs = sorted((card for card in job.state.members.present() if card.running), key=lambda card: card.id)
+    peers = sorted((member for member in job.state.members.present() if member.running), key=lambda member: member.id)
     if ranks and attempt.verdict is None:
-        requests = {
-            card: Handoff(card.id, job.state.member_id, gossip.name_for(card.id, attempt), ranks)
-            for card in heirs[:_HEIRS]
-        }
-        await asyncio.gather(*(job.mesh.call(card.address, each, bool, _TIMEOUT_S) for card, each in requests.items()))
+        calls = []
+        for peer in peers[:_RECIPIENTS]:
+            request = Handoff(peer.id, our_id, gossip.name_for(peer.id, attempt), ranks)
+            calls.append(job.mesh.call(peer.address, request, bool, _TIMEOUT_S))
+        await asyncio.gather(*calls)

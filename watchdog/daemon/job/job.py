@@ -24,7 +24,7 @@ from watchdog.daemon.ranks.rank import Host, Rank
 
 
 class Job:
-    """What all the parts that work on a job need. `JobController` adds the loop that drives them."""
+    """One job's state, ranks and connections on this node. `JobController` adds the loop that drives them."""
 
     def __init__(
         self, key: JobKey, name: str, gossip: JobGossip, host: Host, mesh: MeshTransport, recorder: Recorder
@@ -34,11 +34,12 @@ class Job:
         self.host, self.mesh, self.recorder = host, mesh, recorder
         self.limits = Limits()
         self.ranks: dict[Assignment, Rank] = {}
-        self.unanswering: dict[str, None] = {}  # Members that missed this node's last roll call.
+        self.unanswering: dict[str, None] = {}  # The ids of the members that missed this node's last roll call.
+        # The reports that peers have handed off, by attempt and rank, each with the time at which it arrived.
         self.handoffs: WeakKeyDictionary[LocalAttempt, dict[int, tuple[RankReport, float]]] = WeakKeyDictionary()
-        self.claims = RankConflicts()
-        self.duplicates: WeakSet[Rank] = WeakSet()  # Processes here whose rank another process has.
-        self.other_keys: dict[Address, float] = {}  # Daemons that have this job, but sign with another key.
+        self.claims = RankConflicts()  # Duplicate ranks and differing world sizes, found while the job starts.
+        self.duplicates: WeakSet[Rank] = WeakSet()  # Processes here whose rank is assigned to another process.
+        self.other_keys: dict[Address, float] = {}  # Daemons with this job but another key, and when we replied.
 
     @property
     def current(self) -> LocalAttempt:
@@ -48,17 +49,19 @@ class Job:
         return [self.ranks[assignment] for assignment in attempt.assignments.values() if assignment in self.ranks]
 
     def update_settings(self) -> None:
+        """Take the job's timeouts and mode from its ranks on this node."""
         if ranks := self.ranks_of(self.current):
             self.limits = longest_limits(rank.limits for rank in ranks)
             self.gossip.node_lost_s = self.limits.node_lost
             self.state.observes_here = any(rank.is_only_observed for rank in ranks)
 
     def shortest_s(self) -> float:
-        """The least time after which a quiet rank here could have the job ended."""
+        """Return the shortest timeout, including those of open phases, after which a rank here could end the job."""
         phases = (rank.timers.heartbeat.phase for rank in self.ranks_of(self.current))
         return min([self.limits.shortest_s, *(phase.budget_s for phase in phases if phase and phase.budget_s)])
 
     def report(self, attempt: LocalAttempt, brief: bool = False) -> NodeReport:
+        """Return this node's report on an attempt. `brief` leaves out most of the hardware readings."""
         now = clock()
         ranks = self.ranks_of(attempt)
         return NodeReport(
@@ -70,13 +73,14 @@ class Job:
         )
 
     def send_gossip(self) -> None:
+        """Send the messages that gossip has queued."""
         outbox, self.gossip.outbox = self.gossip.outbox, []
         for address, message in outbox:
             self.mesh.send(address, self._with_pids(message) if self.mesh.is_here(address[0]) else message)
 
     def _with_pids(self, message: Gossip) -> Gossip:
-        """Add the pids of the ranks, so that a daemon on this machine can look for them if this one falls silent."""
-        with may_fail("name this machine's pids"):
+        """Add the pids of the ranks, so that a daemon on this machine can check them if this one falls silent."""
+        with may_fail("list the pids of this node's ranks"):
             return fit(replace(message, pids=peer_ranks.pids_of(r for r in self.ranks_of(self.current) if r.alive)))
         return message
 
@@ -86,10 +90,11 @@ class Job:
         self.send_gossip()
 
     def new_incident(self, incident_id: str, finding: Finding, action: Action, attempt: LocalAttempt) -> Incident:
+        """Return an incident with this job's details filled in. It is not yet recorded."""
         incident = incident_of(incident_id, finding, action, self.host.node, self.key.uid)
         incident = replace(incident, attempt=attempt.id.number, world_size=self.key.world_size)
         return replace(incident, job=self.name, scheduler_job=self.scheduler_job)
 
     def record(self, incident: Incident, earlier: Incident | None = None) -> None:
-        """Record an incident that every node of the job records, so that only one of them sends its alerts."""
+        """Record an incident. Every node of the job records it, so the nodes elect one of them to send its alerts."""
         self.recorder.record(incident, earlier, self.state.members.line)

@@ -14,35 +14,38 @@ from watchdog.daemon.net.unix_messages import Identity
 
 @dataclass(frozen=True)
 class JobKey:
+    """What identifies a job on this node. Ranks with equal keys belong to the same job."""
+
     uid: int
-    label: str  # A digest of all that every node spells alike.
-    host: str
+    label: str  # A hash of the parts of the job's identity that are the same on every node.
+    host: str  # The rendezvous host. It is not in the label, because nodes may have different names for it.
     world_size: int
-    label_without_size: str = ""  # The label without the world size, on which ranks may wrongly disagree.
+    label_without_size: str = ""  # For finding ranks of one launch that disagree on the world size.
     network: int = 0  # The ranks' network namespace, if `host` is its loopback and the daemon's is another.
 
     def short(self, hosts: Iterable[str]) -> str:
-        """Alike on all its nodes, once they have told each other their `hosts`: their names for the rendezvous host."""
-        host = min(hosts, key=_unfitness, default=self.host)
+        """Return a short id that is the same on all nodes, once gossip has spread their names for the host."""
+        host = min(hosts, key=_host_order, default=self.host)
         return hashlib.sha256(f"{self.label}{host}".encode()).hexdigest()[:8]
 
 
-def _unfitness(name: str) -> tuple[bool, bool, bool, str]:
-    """A name is known to more nodes than an address, and loopback may be known to only one."""
+def _host_order(name: str) -> tuple[bool, bool, bool, str]:
+    """Return a sort key that puts first the name that most nodes know: names, then addresses, then loopback."""
     return name.startswith("localhost@"), "@" in name, is_numeric(name), name
 
 
 def job_key(identity: Identity, process: Process, uid: int) -> JobKey:
+    """Return the key of the job that a process belongs to."""
     if identity.world_size == 1:
-        scope = f"{machine()} {process}"
+        scope = f"{machine()} {process}"  # A job of one rank never includes another process.
     elif not (identity.name or identity.scheduler or identity.port or identity.run):
-        scope = f"{machine()} {process.ancestors()[:1]}"  # With nothing else to go by, only siblings.
+        scope = f"{machine()} {process.ancestors()[:1]}"  # Nothing identifies the job, so group only siblings.
     else:
         scope = ""
     parts = (uid, identity.name, identity.scheduler, identity.port, identity.run, scope)
     host = identity.host.strip("[] ").lower()
     label, label_without_size = (
-        hashlib.sha256(repr(each).encode()).hexdigest()[:16] for each in ((*parts, identity.world_size), parts)
+        hashlib.sha256(repr(fields).encode()).hexdigest()[:16] for fields in ((*parts, identity.world_size), parts)
     )
     host = "localhost" if host in THIS_MACHINE else host
     network = (identity.network or network_namespace(process.pid)) if is_loopback(host) else 0
@@ -51,6 +54,7 @@ def job_key(identity: Identity, process: Process, uid: int) -> JobKey:
 
 
 def job_name(identity: Identity, process: Process) -> str:
+    """Return the name under which the job is shown to people."""
     rendezvous = f"{identity.host}:{identity.port}" if identity.host and identity.world_size > 1 else ""
     name = identity.name or identity.nickname or rendezvous or identity.scheduler or f"pid-{process.pid}"
     return printable(name, 200)

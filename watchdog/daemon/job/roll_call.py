@@ -1,4 +1,4 @@
-"""Calling the roll, and answering it."""
+"""Roll calls: asking the job's other nodes for a report on every rank, and making this node's own report."""
 
 import asyncio
 import dataclasses
@@ -21,42 +21,47 @@ from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks.rank import Rank
 
 T = TypeVar("T")
+# How long to wait for the hooks' snapshots. A frozen rank never sends one, and a person is waiting for `status`.
 _SNAPSHOT_S = {Purpose.STATUS: 0.1, Purpose.JUDGE: 0.4, Purpose.STACKS: 1.0}
+# How long to wait for stacks. Those by signal get less, because the kill waits for them.
 _STACKS_S = {Purpose.STACKS: 3.0, Purpose.STACKS_BY_SIGNAL: 0.5}
-_NETWORK_S = {Purpose.STATUS: 0.15}
-_STALLED_S = 2.0
-_OPEN_CALLS = 512
-_EXTRA_S_PER_NODE = 0.0018
-_PATIENCE_S = 4.5
+_NETWORK_S = {Purpose.STATUS: 0.15}  # Added for the round trip. `status` does not wait for a slow node.
+_STALLED_S = 2.0  # A rank with no progress for longer gets a full report, even if the job's timeouts are long.
+_MAX_OPEN_CALLS = 512
+_EXTRA_S_PER_NODE = 0.0018  # Added to the deadline for each node, because one thread handles all the answers.
+_RETRY_FOR_S = 4.5  # The judge retries a live node for this long, since packet loss can delay TCP by seconds.
 _MAX_LOST_CALLED = 64
 _MAX_MISSING = 64
-_STALE_S = 0.5
+_STALE_S = 0.5  # After a longer wait for a silent node, the other nodes' ranks may have made progress.
 
 
 @dataclasses.dataclass(frozen=True)
 class RollCallResult:
+    """The view that a roll call gave, and how far it can be trusted."""
+
     view: View
     newly_silent: bool  # A node has only just stopped answering, so the judge would not yet count it as gone.
-    alarms: set[tuple[str, ...]]  # The sets of warnings that the other nodes hold open.
-    answers: dict[str, NodeReport] = dataclasses.field(default_factory=dict)  # By member.
-    is_stale: bool = False  # The answers have aged while the call waited for a node that gave none.
-    failed_here: bool = False  # Ranks are unseen, and this daemon's own shortage may be why.
+    alarms: set[tuple[str, ...]]  # The ids of each other node's open warnings.
+    answers: dict[str, NodeReport] = dataclasses.field(default_factory=dict)  # By member id.
+    is_stale: bool = False  # The answers are old, because the call waited for a node that never answered.
+    failed_here: bool = False  # Ranks are unwatched, perhaps only because this daemon ran out of descriptors or memory.
 
 
 async def answer_roll(job: Job, attempt: LocalAttempt, purpose: Purpose, urgent: bool = False) -> NodeReport:
+    """Return this node's report for a roll call, with as much detail as the purpose needs."""
     ranks = job.ranks_of(attempt)
     now = clock()
-    # A full dump of collectives holds the GIL, so only a rank that has stood still is asked for one.
+    # A full dump of collectives holds the GIL, so request one only from a rank that has stalled.
     stalled_s = min(job.shortest_s() / 2, _STALLED_S)
     if purpose in _SNAPSHOT_S:
         for rank in ranks:
             rank.hook.request_snapshot(collectives=urgent or now - rank.timers.progress_at >= stalled_s)
         await until(lambda: not any(rank.alive and rank.hook.has_open_request for rank in ranks), _SNAPSHOT_S[purpose])
     moving = all(rank.alive and clock() - rank.timers.progress_at < stalled_s for rank in ranks)
-    survey = purpose is Purpose.JUDGE and moving and not urgent
-    report = job.report(attempt, brief=survey)
-    if survey:
-        return replace(report, ranks=tuple(_surveyed(rank) for rank in report.ranks))
+    is_routine = purpose is Purpose.JUDGE and moving and not urgent
+    report = job.report(attempt, brief=is_routine)
+    if is_routine:
+        return replace(report, ranks=tuple(_minimal(rank) for rank in report.ranks))
     if purpose is Purpose.STATUS or (purpose is Purpose.JUDGE and not urgent):
         return replace(report, ranks=tuple(_brief(r) if r.quiet_s < stalled_s else r for r in report.ranks))
     if purpose not in _STACKS_S or not ranks:
@@ -71,19 +76,19 @@ async def answer_roll(job: Job, attempt: LocalAttempt, purpose: Purpose, urgent:
     tasks = [asyncio.ensure_future(take_stacks(rank)) for rank in ranks]
     for late in (await asyncio.wait(tasks, timeout=timeout_s))[1]:
         late.cancel()
-    slots = {rank.assignment.rank: rank for rank in ranks}
-    return replace(report, ranks=tuple(slots[r.rank].with_stacks(r) for r in report.ranks if r.rank in slots))
+    by_number = {rank.assignment.rank: rank for rank in ranks}
+    return replace(report, ranks=tuple(by_number[r.rank].with_stacks(r) for r in report.ranks if r.rank in by_number))
 
 
 def _brief(rank: RankReport) -> RankReport:
-    """The stack of a rank that moves says nothing, and would be most of the answer."""
+    """Cut a progressing rank's stack to one frame. The rest is of no use, and would be most of the answer."""
     if rank.snapshot is None or rank.error is not None:
         return rank
     return replace(rank, snapshot=replace(rank.snapshot, stack=rank.snapshot.stack[:1]))
 
 
-def _surveyed(rank: RankReport) -> RankReport:
-    """Surveys are steady traffic, and of a GPU they need only what slows it."""
+def _minimal(rank: RankReport) -> RankReport:
+    """Shrink a report for a routine roll call, which is steady traffic. Of a healthy GPU, keep only its throttling."""
     gpu = rank.gpu if rank.gpu is None or rank.gpu.impact else GpuUse(throttled=rank.gpu.throttled)
     return replace(_brief(rank), counters=None, gpu=gpu)
 
@@ -93,47 +98,49 @@ async def ask_all(
     request: Callable[[Member], Request],
     kind: type[T],
     timeout_s: float,
-    patience_s: float = 0,
+    retry_for_s: float = 0,
     only: Container[str] | None = None,
 ) -> dict[str, T]:
-    """The answers by member. The next in line to call the roll are asked first, and the lost last.
+    """Send a request to every member, or to those in `only`, and return the answers by member id.
 
-    For up to `patience_s`, one that times out is asked again for as long as gossip says that it lives.
+    Members are asked in the order in which they would take over the roll calls, and lost members last.
+    One that times out is asked again while gossip shows it alive, until `retry_for_s` or the call's deadline is over.
     """
     members = job.state.members
-    lost = [card for card in members.by_id.values() if card.state is MemberState.LOST and card.ranks]
-    cards = sorted(members.present(), key=lambda card: (card.state, card.id)) + lost[:_MAX_LOST_CALLED]
-    waiting = deque(card for card in cards if only is None or card.id in only)
-    deadline = clock() + max(timeout_s + len(waiting) * _EXTRA_S_PER_NODE, patience_s)
+    lost = [member for member in members.by_id.values() if member.state is MemberState.LOST and member.ranks]
+    ordered = sorted(members.present(), key=lambda member: (member.state, member.id)) + lost[:_MAX_LOST_CALLED]
+    waiting = deque(member for member in ordered if only is None or member.id in only)
+    deadline = clock() + max(timeout_s + len(waiting) * _EXTRA_S_PER_NODE, retry_for_s)
     answers: dict[str, T] = {}
 
     async def work() -> None:
         while waiting and (left_s := deadline - clock()) > timeout_s / 4:
-            card, began = waiting.popleft(), clock()
-            if (answer := await job.mesh.call(card.address, request(card), kind, min(timeout_s, left_s))) is not None:
-                answers[card.id] = answer
-            elif clock() - began >= timeout_s / 2 and card.id not in members.doubted_at:
-                waiting.append(card)
+            peer, began = waiting.popleft(), clock()
+            if (answer := await job.mesh.call(peer.address, request(peer), kind, min(timeout_s, left_s))) is not None:
+                answers[peer.id] = answer
+            elif clock() - began >= timeout_s / 2 and peer.id not in members.doubted_at:  # A timeout, not a refusal.
+                waiting.append(peer)
 
-    await asyncio.gather(*(work() for _ in range(min(len(waiting), _OPEN_CALLS))))
+    await asyncio.gather(*(work() for _ in range(min(len(waiting), _MAX_OPEN_CALLS))))
     return answers
 
 
 async def call_others(
     job: Job, attempt: LocalAttempt, purpose: Purpose, urgent: bool = False, only: Container[str] | None = None
 ) -> dict[str, NodeReport]:
-    gossip = job.gossip
+    """Return the other nodes' reports on an attempt, by member id."""
+    gossip, members = job.gossip, job.state.members
     timeout_s = _SNAPSHOT_S.get(purpose, 0) + _STACKS_S.get(purpose, 0) + _NETWORK_S.get(purpose, 0.6)
-    # The latest to fall silent first.
-    doubted = [each for each in reversed(job.state.members.doubted_at) if job.state.members.by_id[each].ranks]
-    fresh = [each for each in job.unanswering if each not in job.state.members.doubted_at]
-    missing = tuple(dict.fromkeys(doubted[: _MAX_MISSING // 2] + fresh + doubted))[:_MAX_MISSING]
+    # Ask about the members that fell silent most recently, and keep room for those that only missed a roll call.
+    not_alive = [member_id for member_id in reversed(members.doubted_at) if members.by_id[member_id].ranks]
+    only_missed = [member_id for member_id in job.unanswering if member_id not in members.doubted_at]
+    missing = tuple(dict.fromkeys(not_alive[: _MAX_MISSING // 2] + only_missed + not_alive))[:_MAX_MISSING]
 
-    def request(card: Member) -> RollCall:
-        return RollCall(card.id, job.state.member_id, gossip.name_for(card.id, attempt), purpose, urgent, missing)
+    def request(peer: Member) -> RollCall:
+        return RollCall(peer.id, job.state.member_id, gossip.name_for(peer.id, attempt), purpose, urgent, missing)
 
-    patience_s = _PATIENCE_S if purpose is Purpose.JUDGE and only is None else 0
-    return await ask_all(job, request, NodeReport, timeout_s, patience_s, only)
+    retry_for_s = _RETRY_FOR_S if purpose is Purpose.JUDGE and only is None else 0
+    return await ask_all(job, request, NodeReport, timeout_s, retry_for_s, only)
 
 
 async def call_roll(
@@ -151,37 +158,37 @@ async def call_roll(
     here, others, _ = await asyncio.gather(
         answer_roll(job, attempt, purpose, urgent),
         call_others(job, attempt, purpose, urgent, earlier.answers if earlier else None),
-        silent_nodes.ask_kernels(job) if purpose is Purpose.JUDGE and earlier is None else asyncio.sleep(0),
+        silent_nodes.probe_kernels(job) if purpose is Purpose.JUDGE and earlier is None else asyncio.sleep(0),
     )
     others = earlier.answers | others if earlier else others
     if purpose in (Purpose.STATUS, Purpose.JUDGE):
         sample()
-        here = job.report(attempt)  # Afresh: a rank here may have moved while a slow node answered.
+        here = job.report(attempt)  # Again, since a rank here may have made progress while a slow node answered.
     now, members = clock(), job.state.members
     here = replace(here, ranks=(*handoff.inherited(job, attempt), *here.ranks))
     view = view_of(job, [here, *others.values()])
-    unanswering = [card.id for card in members.by_id.values() if card.ranks and card.id not in others]
-    # One missed call proves little, and nobody has been asked for that node's last word.
-    silent = tuple(each for each in unanswering if each in job.unanswering or each in members.doubted_at)
+    missed_ids = [member.id for member in members.by_id.values() if member.ranks and member.id not in others]
+    # One missed call is not enough to count as silent, and the peers were not yet asked for that node's last status.
+    silent = tuple(missed for missed in missed_ids if missed in job.unanswering or missed in members.doubted_at)
     if purpose is Purpose.JUDGE and earlier is None:
-        job.unanswering = dict.fromkeys(unanswering)
-        for member in unanswering:
-            gossip.detector.probe(member, now)
-    words = [
-        *gossip.peers.last_statuses(silent, now),
-        *(word for each in others.values() for word in each.last_statuses),
-    ]
-    checks = [*silent_nodes.check(job, silent), *(check for each in others.values() for check in each.checks)]
+        job.unanswering = dict.fromkeys(missed_ids)
+        for member_id in missed_ids:
+            gossip.detector.probe(member_id, now)
+    statuses, checks = [*gossip.peers.last_statuses(silent, now)], [*silent_nodes.check(job, silent)]
+    for report in others.values():
+        statuses += report.last_statuses
+        checks += report.checks
     failed_here = bool(view.unwatched) and job.mesh.contacts.failed_here_at >= began
-    absences = () if failed_here else roll_call_plan.absences(view, members, silent, words, checks, now)
+    absences = () if failed_here else roll_call_plan.absences(view, members, silent, statuses, checks, now)
     view = dataclasses.replace(view, absences=absences, has_advanced=attempt.advanced)
-    newly_silent = len(silent) < len(unanswering) or any(
-        each.last_status and each.last_status.age_s <= SILENT_S for each in absences
+    newly_silent = len(silent) < len(missed_ids) or any(
+        absence.last_status and absence.last_status.age_s <= SILENT_S for absence in absences
     )
-    alarms = {report.warning_ids for report in others.values() if report.ranks}
+    open_ids = {report.warning_ids for report in others.values() if report.ranks}
     is_stale = bool(others and view.unwatched) and now - began > _STALE_S
-    return RollCallResult(view, newly_silent, alarms, others, is_stale, failed_here)
+    return RollCallResult(view, newly_silent, open_ids, others, is_stale, failed_here)
 
 
 def view_of(job: Job, reports: list[NodeReport]) -> View:
+    """Combine the nodes' reports into a view of the job."""
     return roll_call_plan.assemble(job.key.world_size, reports, job.limits, max(0, job.state.paused_until - clock()))

@@ -1,4 +1,4 @@
-"""Finding out what has become of a node whose daemon is silent, and of its ranks."""
+"""Checks whether a node whose daemon is silent is still up, and whether its ranks still run."""
 
 import asyncio
 import math
@@ -12,48 +12,52 @@ from watchdog.daemon.base.tasks import clock, log_failure
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks import peer_ranks
 
-_MAX_NODES_ASKED, _FIRST_TRIES, _LATER_TRIES = 8, 10, 3
-_TIMEOUT_S = 1.0
+_MAX_NODES_PROBED, _FIRST_TRIES, _LATER_TRIES = 8, 10, 3
+_TIMEOUT_S = 1.0  # The roll call waits for these probes, so it is about as long as that call's own timeout.
 
 
-def _cards(job: Job, members: Iterable[str]) -> list[Member]:
-    cards = (job.state.members.by_id.get(member) for member in members)
-    return [card for card in cards if card is not None and card.ranks and card.state is not MemberState.LEFT]
+def _to_check(job: Job, member_ids: Iterable[str]) -> list[Member]:
+    """Return those of these members that have ranks and have not left."""
+    peers = (job.state.members.by_id.get(member_id) for member_id in member_ids)
+    return [peer for peer in peers if peer is not None and peer.ranks and peer.state is not MemberState.LEFT]
 
 
-async def ask_kernels(job: Job) -> None:
-    """Connect to the latest nodes to fall silent, many times at first, so that lost packets hide no live kernel."""
-    doubted_at, now, cards = job.state.members.doubted_at, clock(), []
-    for card in _cards(job, reversed(doubted_at))[:_MAX_NODES_ASKED]:
-        has_answered = job.mesh.contacts.check(card.id, card.address, now).answered_s < now - doubted_at[card.id]
-        cards += [card] * (_LATER_TRIES if has_answered else _FIRST_TRIES)
-    await asyncio.gather(
-        *(job.mesh.call(c.address, Echo(c.id, job.state.member_id, ""), bool, _TIMEOUT_S) for c in cards)
-    )
+async def probe_kernels(job: Job) -> None:
+    """Connect to the nodes that fell silent most recently, so that the transport records whether their kernels answer.
+
+    Until a node has answered, make many connections, so that packet loss cannot make it seem to be down.
+    """
+    since, now, targets = job.state.members.doubted_at, clock(), []
+    for peer in _to_check(job, reversed(since))[:_MAX_NODES_PROBED]:
+        has_answered = job.mesh.contacts.check(peer.id, peer.address, now).answered_s < now - since[peer.id]
+        targets += [peer] * (_LATER_TRIES if has_answered else _FIRST_TRIES)
+    calls = (job.mesh.call(peer.address, Echo(peer.id, job.state.member_id, ""), bool, _TIMEOUT_S) for peer in targets)
+    await asyncio.gather(*calls)
 
 
-def check(job: Job, members: Iterable[str]) -> tuple[NodeCheck, ...]:
-    """Return what this node knows of each of these members, without asking anybody."""
-    cards, now = _cards(job, members), clock()
-    checks = [job.mesh.contacts.check(card.id, card.address, now) for card in cards]
+def check(job: Job, member_ids: Iterable[str]) -> tuple[NodeCheck, ...]:
+    """Return what this node knows of each of these members, without sending anything."""
+    peers, now = _to_check(job, member_ids), clock()
+    checks = [job.mesh.contacts.check(peer.id, peer.address, now) for peer in peers]
     try:
-        connections = peer_ranks.connections(rank for rank in job.ranks_of(job.current) if rank.alive) if cards else []
+        connections = peer_ranks.connections(rank for rank in job.ranks_of(job.current) if rank.alive) if peers else []
     except OSError as error:
         log_failure("read the ranks' connections", error)
-        connections = [peer_ranks.RankConnection(card.address[0], None) for card in cards]  # Any of them may be open.
-    for index, card in enumerate(cards):
-        ages = [connection.closed_s for connection in connections if connection.host == card.address[0]]
+        connections = [peer_ranks.RankConnection(peer.address[0], None) for peer in peers]  # Assume they are open.
+    for index, peer in enumerate(peers):
+        ages = [connection.closed_s for connection in connections if connection.host == peer.address[0]]
         closed_s = min((age_s for age_s in ages if age_s is not None), default=math.inf)
         checks[index] = replace(
-            checks[index], ranks_run=_any_runs(job, card), connected=None in ages, closed_s=closed_s
+            checks[index], ranks_run=_any_runs(job, peer), connected=None in ages, closed_s=closed_s
         )
     return tuple(checks)
 
 
-def _any_runs(job: Job, card: Member) -> bool | None:
-    link = job.gossip.peers.get(card.id)
+def _any_runs(job: Job, peer: Member) -> bool | None:
+    """Return whether any of the member's ranks runs, or None if its pids cannot be checked from this daemon."""
+    record = job.gossip.peers.get(peer.id)
     try:
-        return peer_ranks.any_runs(link.pids if link else None)
+        return peer_ranks.any_runs(record.pids if record else None)
     except OSError as error:
         log_failure("read another daemon's ranks", error)
         return None
