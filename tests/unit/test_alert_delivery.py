@@ -13,8 +13,8 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from harness.desks import Site, concluded, incident, on_a_loop, sites, wait, warning
-from harness.desks import receiver_for_desks as receiver_for_desks
+from harness.dispatchers import Site, concluded, incident, on_a_loop, sites, wait, warning
+from harness.dispatchers import receiver_for_desks as receiver_for_desks
 from harness.processes import free_port, is_running
 from harness.receivers import TOKEN, toml
 

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from harness.desks import Site, concluded, incident, on_a_loop, sites, wait
-from harness.desks import receiver_for_desks as receiver_for_desks
+from harness.dispatchers import Site, concluded, incident, on_a_loop, sites, wait
+from harness.dispatchers import receiver_for_desks as receiver_for_desks
 from harness.processes import free_port
 from harness.receivers import toml
 

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from watchdog.core.mesh.members import SenderOrder
 from watchdog.core.verdicts import SETTLE_S
-from watchdog.daemon.alerts import restart_loops, transport
+from watchdog.core import restart_loops
+from watchdog.daemon.alerts import transport
 from watchdog.daemon.alerts.alert import alert_of, nodes_blamed
 from watchdog.daemon.alerts.formats import REFRESH_S
 from watchdog.daemon.alerts.outbox import Delivery, Outbox

@@ -3,8 +3,8 @@
 import asyncio
 import time
 
-from harness.desks import concluded, incident, on_a_loop, sites, wait, warning
-from harness.desks import receiver_for_desks as receiver_for_desks
+from harness.dispatchers import concluded, incident, on_a_loop, sites, wait, warning
+from harness.dispatchers import receiver_for_desks as receiver_for_desks
 
 from watchdog.core.verdicts import Culprit
 from watchdog.daemon.alerts import dispatcher

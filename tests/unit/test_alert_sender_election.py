@@ -5,8 +5,8 @@ import socket
 import time
 
 import pytest
-from harness.desks import Site, concluded, incident, on_a_loop, sites, wait
-from harness.desks import receiver_for_desks as receiver_for_desks
+from harness.dispatchers import Site, concluded, incident, on_a_loop, sites, wait
+from harness.dispatchers import receiver_for_desks as receiver_for_desks
 from harness.receivers import toml
 
 from watchdog.core.mesh.members import SenderOrder
