@@ -1,4 +1,4 @@
-"""`meshdog alert-test`: a sample alert for each webhook, sent by this command and not by a daemon."""
+"""`meshdog alert-test`: sends a sample alert to each webhook, from this process and not through a daemon."""
 
 import os
 from collections.abc import Sequence
@@ -13,12 +13,12 @@ from watchdog.daemon.config.settings import SYSTEM_CONFIG, load_settings
 
 
 def send_samples(config: str | None, names: Sequence[str], severity: str) -> bool:
-    """Whether all arrived. A command is run only when it is named."""
+    """Send to the named targets, or else to all webhooks but no commands. Return whether all were delivered."""
     try:
         settings = load_settings({"config": config}, os.environ)
     except ConfigError as error:
         raise Failure(str(error)) from None
-    known = {each.name: each for each in (*settings.webhooks, *settings.commands)}
+    known = {target.name: target for target in (*settings.webhooks, *settings.commands)}
     if not known:
         raise Failure(
             f"no webhooks are set; give --config a file with [[webhooks]], or run as root for {SYSTEM_CONFIG}"

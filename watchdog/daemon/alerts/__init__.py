@@ -1,1 +1,1 @@
-"""Telling people and programs of incidents: once for the whole mesh, and never in the way of a kill."""
+"""Sends incidents to webhooks and commands: from one node of the job, and without ever delaying a kill."""

@@ -1,31 +1,30 @@
-"""What is said of an incident, in any format."""
+"""An alert's content, before it is formatted for a service."""
 
 import pwd
 import secrets
 import time
 from datetime import datetime, timezone
-from typing import Any
 
-import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from watchdog.core import fmt
+from watchdog.core.incident import Incident
 from watchdog.core.states import Action
-from watchdog.core.verdicts import Culprit, blamed_nodes
-from watchdog.daemon.incidents.incident_files import Incident
+from watchdog.core.verdicts import Culprit
 
 _MAX_CULPRITS, _MAX_NOTES = 64, 6
-_TEXT, _NOTE = 600, 300
-_WHAT_NEXT = {
-    "abort": "The job asked for this itself: read its reason, and its output.",
-    "manual": "Nothing, if this was meant.",
+_MAX_TEXT_CHARS, _MAX_NOTE_CHARS = 600, 300
+_DEFAULT_ADVICE = {
+    "abort": "The job called abort() itself. Read its reason and its output.",
+    "manual": "Nothing, if the kill was intended.",
 }
 
 
 class Alert(Struct, frozen=True, kw_only=True):
+    """What a webhook or command receives about an incident. docs/json.md explains the fields."""
+
     id: str
-    status: str = "firing"  # Or resolved.
+    status: str = "firing"  # Or "resolved".
     kind: str
     action: str
     severity: str
@@ -43,11 +42,11 @@ class Alert(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     next_action: str
     restart: bool = True
-    node: str  # That sends it.
+    node: str  # The node that sends the alert.
     time: float
     resolved: float | None = None
-    group: str  # The first incident of its restart loop, else its own id.
-    repeats: int = 1  # Incidents in that loop so far.
+    group: str  # The id of the first incident in its restart loop, or else its own id.
+    repeats: int = 1  # The number of incidents in that loop so far.
     test: bool = False
 
     @property
@@ -56,24 +55,13 @@ class Alert(Struct, frozen=True, kw_only=True):
 
     @property
     def event(self) -> str:
-        """What is told of an incident once. One that turns out to be critical is told again."""
+        """`firing`, `critical` or `resolved`. Each is sent once, so an incident that turns critical is sent again."""
         return "critical" if (self.status, self.severity) == ("firing", "critical") else self.status
-
-    def fields(self) -> dict[str, Any]:
-        found: dict[str, Any] = msgspec.to_builtins(self)
-        return found
-
-    def without_details(self) -> "Alert":
-        return replace(self, summary=self.headline, notes=())
-
-
-def nodes_blamed(incident: Incident) -> tuple[str, ...]:
-    return blamed_nodes(incident.kind, incident.node, (culprit.node for culprit in incident.culprits))
 
 
 def alert_of(incident: Incident) -> Alert:
-    """`user` is left for `user_name`, which may have to ask a directory."""
-    advice = incident.advice or _WHAT_NEXT.get(incident.kind, "Read the job's output, and the details.")
+    """Return the incident's alert. `user` is filled in later, because `user_name` may block."""
+    advice = incident.advice or _DEFAULT_ADVICE.get(incident.kind, "Read the job's output and the incident's details.")
     return Alert(
         id=incident.id,
         status="firing" if incident.resolved is None else "resolved",
@@ -87,11 +75,11 @@ def alert_of(incident: Incident) -> Alert:
         world_size=incident.world_size,
         culprits=incident.culprits[:_MAX_CULPRITS],
         culprit_count=len(incident.culprits),
-        culprit_nodes=nodes_blamed(incident)[:_MAX_CULPRITS],
-        headline=fmt.printable(incident.headline, _TEXT),
-        summary=fmt.printable(incident.summary, _TEXT),
-        notes=tuple(fmt.printable(note, _NOTE) for note in incident.notes[:_MAX_NOTES]),
-        next_action=fmt.printable(advice, _TEXT),
+        culprit_nodes=incident.blamed_nodes[:_MAX_CULPRITS],
+        headline=fmt.printable(incident.headline, _MAX_TEXT_CHARS),
+        summary=fmt.printable(incident.summary, _MAX_TEXT_CHARS),
+        notes=tuple(fmt.printable(note, _MAX_NOTE_CHARS) for note in incident.notes[:_MAX_NOTES]),
+        next_action=fmt.printable(advice, _MAX_TEXT_CHARS),
         restart=incident.restart,
         node=incident.node,
         time=incident.time,
@@ -101,18 +89,21 @@ def alert_of(incident: Incident) -> Alert:
 
 
 def user_name(uid: int) -> str:
+    """Return the user's name, or "" if it is not found. This blocks: the user database may be on the network."""
     try:
         return fmt.printable(pwd.getpwuid(uid).pw_name, 64)
-    except KeyError:
-        return str(uid)
+    except KeyError:  # Also how getpwuid reports that it could not read the database.
+        return ""
 
 
 def timestamp(seconds: float) -> str:
+    """Format a Unix time as RFC 3339, in UTC."""
     return datetime.fromtimestamp(seconds, timezone.utc).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def sample(node: str, uid: int, severity: str) -> Alert:
-    incident_id, text = secrets.token_hex(5), f"this is a test from {node}, and no job was touched"
+    """Return the alert that `meshdog alert-test` sends."""
+    incident_id, text = secrets.token_hex(5), f"this is a test from {node}, and no job was affected"
     return Alert(
         id=incident_id,
         kind="hang",
@@ -120,7 +111,7 @@ def sample(node: str, uid: int, severity: str) -> Alert:
         severity=severity,
         job="alert-test",
         scheduler_job="0",
-        user=user_name(uid),
+        user=user_name(uid) or str(uid),
         uid=uid,
         culprits=(Culprit(0, node),),
         culprit_count=1,

@@ -1,4 +1,4 @@
-"""From incidents to alerts: which targets hear of each, and when."""
+"""Turns incidents into notifications: decides which targets get each alert and when, and keeps the spool current."""
 
 import asyncio
 import logging
@@ -9,218 +9,236 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from watchdog.core import restart_loops
+from watchdog.core.incident import Incident
 from watchdog.core.mesh.members import SenderOrder
 from watchdog.core.verdicts import SETTLE_S
-from watchdog.core import restart_loops
 from watchdog.daemon.alerts import transport
-from watchdog.daemon.alerts.alert import alert_of, nodes_blamed
+from watchdog.daemon.alerts.alert import alert_of
 from watchdog.daemon.alerts.formats import REFRESH_S
 from watchdog.daemon.alerts.outbox import Delivery, Outbox
 from watchdog.daemon.alerts.sender_election import SenderElection
-from watchdog.daemon.alerts.spool import Contents, Notification, Spool
+from watchdog.daemon.alerts.spool import Notification, Spool, SpoolFile
 from watchdog.daemon.base.tasks import clock, in_thread, in_thread_when_possible, spawn, until
 from watchdog.daemon.config.alert_targets import AlertTarget, Command, Webhook
-from watchdog.daemon.incidents.incident_files import Incident
 from watchdog.daemon.net.mesh_transport import MeshTransport
 
 log = logging.getLogger(__name__)
-_REVISED_FOR_S = 120
-_SAVED_IN_LINE, _SAVED_DONE = 32, 512
-_SAVE_AGAIN_S, _DISK_S = 2, 2
-_INHERITED_S = 5
-_QUIET_WAIT_S = 5
+_SAVED_PEERS, _SAVED_DONE_KEYS = 32, 512  # Limits on the spool file's size.
+_REVISABLE_S = 120  # How long a verdict's revisions are followed: as long as the daemon keeps an ended job.
+_SAVE_RETRY_S = 2  # Saves soon after a disk recovers, without spinning while it fails.
+_CLOSE_S = 2  # For each wait in `close`, so that a hung webhook or disk cannot keep the daemon from exiting.
+_INHERITED_WAIT_S = 5  # A short run stays this long for an earlier run's alerts: just over the timeout to connect.
+_QUIET_WAIT_S = 5  # A normal delivery, with its SETTLE_S, is over by then. A longer wait is explained in the log.
 
 
 @dataclass(eq=False)
-class _Case:
+class _Tracked:
+    """An open warning or a recent verdict, and the notifications that have been queued for it."""
+
     incident: Incident
-    line: Callable[[], SenderOrder]
-    settled: bool = False
-    told: dict[str, Notification] = field(default_factory=dict)  # By the target's entry.
+    senders: Callable[[], SenderOrder]
+    settled: bool = False  # SETTLE_S has passed, so its alerts may be sent.
+    queued: dict[str, Notification] = field(default_factory=dict)  # By `AlertTarget.entry`.
 
 
 class Dispatcher:
+    """The daemon's entry point for alerts. `history` returns the stored incidents, to detect restart loops."""
+
     def __init__(self, state_dir: str, mesh: MeshTransport, history: Callable[[], list[Incident]]) -> None:
         self.turns = SenderElection(mesh, self._is_still_open)
-        self.outbox = Outbox(self.turns, self._changed, self._keep_alive)
-        self.is_abandoned = False  # A person does not want to wait for `deliver_all`.
+        self.outbox = Outbox(self.turns, self._save_soon, self._queue_refresh)
+        self.is_abandoned = False  # Set on Ctrl-C, to end the waits in `deliver_all`.
         self._history, self._spool = history, Spool(state_dir)
-        self._cases: dict[str, _Case] = {}
+        self._tracked: dict[str, _Tracked] = {}
         self._saving: asyncio.Task[None] | None = None
         self._is_saved, self._inheriting = True, False
         self._began = clock()
 
     def configure(self, targets: Iterable[AlertTarget]) -> None:
+        """Set the targets, and take over the alerts that earlier daemons left in the spool."""
         self.outbox.configure(targets)
-        if self.outbox.targets and (self._saving is None or self._saving.done()):
+        if self.outbox.targets and not self._is_saving():
             self._inheriting = True
             self._saving = spawn(self._inherit())
 
-    def tell(self, incident: Incident, line: Callable[[], SenderOrder] = SenderOrder) -> None:
-        """Of an incident that is new, revised or resolved. It returns at once."""
-        names = [name for name in (incident.id, *incident.aliases) if name in self._cases]
-        if names:
-            case = self._cases[incident.id] = self._cases.pop(names[0])
-            case.incident = incident
+    def tell(self, incident: Incident, senders: Callable[[], SenderOrder] = SenderOrder) -> None:
+        """Schedule the alerts for a new, revised or resolved incident. This does not block."""
+        known_ids = [name for name in (incident.id, *incident.aliases) if name in self._tracked]
+        if known_ids:
+            tracked = self._tracked[incident.id] = self._tracked.pop(known_ids[0])
+            tracked.incident = incident
             if incident.resolved is not None:
-                self._resolve(self._cases.pop(incident.id))
-            elif case.settled:
-                self._release(case)  # A graver cause may concern more targets.
+                self._resolve(self._tracked.pop(incident.id))
+            elif tracked.settled:
+                self._queue(tracked)  # A new kind or severity may match more targets.
         elif self.outbox.targets and incident.resolved is None:
-            case = self._cases[incident.id] = _Case(incident, line)
-            spawn(self._settle(case))
+            tracked = self._tracked[incident.id] = _Tracked(incident, senders)
+            spawn(self._queue_when_settled(tracked))
         else:
             return
-        self._changed()
+        self._save_soon()
 
-    async def _settle(self, case: _Case) -> None:
-        """A verdict's kind and culprits may yet change, and a warning may be over before anybody could read it."""
+    async def _queue_when_settled(self, tracked: _Tracked) -> None:
+        """Queue the alerts after SETTLE_S, in which a verdict may change and a brief warning may end."""
         await asyncio.sleep(SETTLE_S)
-        case.settled = True
-        if case.incident.resolved is None:
-            self._release(case)
-        if not case.incident.is_warning:
-            await asyncio.sleep(_REVISED_FOR_S)
-            self._cases.pop(case.incident.id, None)
+        tracked.settled = True
+        if tracked.incident.resolved is None:
+            self._queue(tracked)
+        if not tracked.incident.is_warning:
+            await asyncio.sleep(_REVISABLE_S)
+            self._tracked.pop(tracked.incident.id, None)
 
-    def _release(self, case: _Case) -> None:
-        for parcel in list(self._parcels(case)):
-            case.told[parcel.entry] = parcel
-            for earlier in list(self.outbox.waiting):
-                if (earlier.parcel.alert.group, earlier.parcel.entry) == (parcel.alert.group, parcel.entry):
-                    self._withdraw_if_held(earlier)  # This one speaks for it.
-            self.outbox.add(parcel)
+    def _queue(self, tracked: _Tracked) -> None:
+        """Add the incident's notifications to the outbox. Each replaces any delayed one of the same restart loop."""
+        for new in list(self._notifications(tracked)):
+            tracked.queued[new.entry] = new
+            for delivery in list(self.outbox.waiting):
+                old = delivery.notification
+                if delivery.is_delayed and (old.alert.group, old.entry) == (new.alert.group, new.entry):
+                    self.outbox.withdraw(delivery)
+            self.outbox.add(new)
 
-    def _withdraw_if_held(self, delivery: Delivery) -> None:
-        if delivery.is_held:
-            self.outbox.withdraw(delivery)
-
-    def _parcels(self, case: _Case) -> Iterator[Notification]:
-        incident = case.incident
-        takers = [each for each in self.outbox.targets if each.takes(incident.kind, incident.severity)]
-        alert = alert_of(incident)
-        told = {entry for entry, each in case.told.items() if each.alert.event in (alert.event, "critical")}
-        if not (takers := [each for each in takers if each.entry not in told]):
+    def _notifications(self, tracked: _Tracked) -> Iterator[Notification]:
+        """Yield a notification for each target that should get the incident's alert and has not had it."""
+        incident, alert = tracked.incident, alert_of(tracked.incident)
+        had_it = {entry for entry, queued in tracked.queued.items() if queued.alert.event in (alert.event, "critical")}
+        targets = [target for target in self.outbox.targets if target.takes(incident.kind, incident.severity)]
+        if not (targets := [target for target in targets if target.entry not in had_it]):
             return
-        line, history = case.line(), self._history()
-        for target in takers:
-            parcel = Notification(alert, (target.id,), target.entry, line, incident.aliases)
+        order, history = tracked.senders(), self._history()
+        for target in targets:
+            notification = Notification(alert, (target.id,), target.entry, order, incident.aliases)
             if isinstance(target, Command):
                 if target.where == "once":
-                    yield parcel
-                elif target.where == "everywhere" or incident.node in nodes_blamed(incident):
-                    yield replace(parcel, line=SenderOrder())
-            elif isinstance(target, Webhook) and not alert.is_warning:
+                    yield notification
+                elif target.where == "everywhere" or incident.node in incident.blamed_nodes:
+                    yield replace(notification, order=SenderOrder())  # With no peers, so there is no election.
+                continue
+            assert isinstance(target, Webhook)
+            if not alert.is_warning:
                 loop = restart_loops.loop_of(incident, history, target.group_for)
-                held_s = restart_loops.held_s(loop, target.group_for)
+                delay_s = restart_loops.delay_s(loop, target.group_for)
                 grouped = replace(alert, group=loop[0].id, repeats=len(loop))
-                yield replace(parcel, alert=grouped, not_before=held_s and incident.time + held_s)
-            elif isinstance(target, Webhook) and not restart_loops.foretells_a_repeat(
-                incident, history, target.group_for
-            ):
-                yield parcel
+                yield replace(notification, alert=grouped, not_before=incident.time + delay_s if delay_s else 0)
+            elif not restart_loops.is_stall_in_loop(incident, history, target.group_for):
+                yield notification
 
-    def _resolutions(self, case: _Case) -> Iterator[Notification]:
-        # A grave fault's warning also ends with its job or its daemon, neither of which mends a GPU.
-        for parcel in case.told.values() if case.incident.severity == "warning" else ():
-            if not isinstance(self.outbox.target_of(parcel), Command):
-                yield replace(parcel, alert=replace(parcel.alert, status="resolved", resolved=case.incident.resolved))
+    def _resolutions(self, tracked: _Tracked) -> Iterator[Notification]:
+        """Yield a `resolved` notification for each webhook that got this warning.
 
-    def _resolve(self, case: _Case) -> None:
+        A critical warning has none: it also ends when its job or its daemon does, and that repairs no GPU.
+        """
+        for fired in tracked.queued.values() if tracked.incident.severity == "warning" else ():
+            if not isinstance(self.outbox.target_of(fired), Command):
+                yield replace(fired, alert=replace(fired.alert, status="resolved", resolved=tracked.incident.resolved))
+
+    def _resolve(self, tracked: _Tracked) -> None:
+        """Stop refreshing a warning that has ended, and queue its `resolved` notifications."""
         for delivery in list(self.outbox.waiting):
-            if delivery.parcel.alert.id == case.incident.id and delivery.parcel.refresh:
+            if delivery.notification.alert.id == tracked.incident.id and delivery.notification.refresh:
                 self.outbox.withdraw(delivery)
-        for parcel in self._resolutions(case):
-            self.outbox.add(replace(parcel, line=case.line()))
+        for notification in self._resolutions(tracked):
+            self.outbox.add(replace(notification, order=tracked.senders()))
 
     def _is_still_open(self, keys: Sequence[str]) -> bool:
-        case = self._cases.get(keys[0].partition("/")[0])
-        return case is not None and any(not set(keys).isdisjoint(each.keys) for each in self._resolutions(case))
+        """Return whether these are the keys of a `resolved` notification for a warning that is still open here."""
+        tracked = self._tracked.get(keys[0].partition("/")[0])
+        return tracked is not None and any(set(keys) & set(ours.keys) for ours in self._resolutions(tracked))
 
-    def _keep_alive(self, parcel: Notification) -> None:
-        case, alert = self._cases.get(parcel.alert.id), parcel.alert
-        forgets = getattr(self.outbox.target_of(parcel), "format", "") == "alertmanager"
-        if case is not None and forgets and alert.is_warning and alert.status == "firing":
-            # Counted from the warning's start, so that all nodes give a repeat the same number.
-            refresh = max(parcel.refresh + 1, round((time.time() - alert.time) / REFRESH_S))
-            self.outbox.add(replace(parcel, line=case.line(), refresh=refresh, not_before=time.time() + REFRESH_S))
+    def _queue_refresh(self, sent: Notification) -> None:
+        """Queue the next repeat of an open warning for Alertmanager, where it would otherwise expire."""
+        tracked, alert = self._tracked.get(sent.alert.id), sent.alert
+        expires = getattr(self.outbox.target_of(sent), "format", "") == "alertmanager"
+        if tracked is not None and expires and alert.is_warning and alert.status == "firing":
+            # Count from the warning's start, so that all nodes give a repeat the same number.
+            refresh = max(sent.refresh + 1, round((time.time() - alert.time) / REFRESH_S))
+            self.outbox.add(replace(sent, order=tracked.senders(), refresh=refresh, not_before=time.time() + REFRESH_S))
 
     async def _inherit(self) -> None:
+        """Queue the notifications that earlier daemons left in the spool."""
         try:
-            for contents in await in_thread_when_possible(self._spool.take_over):
-                self.turns.note_done(contents.done)
-                for parcel in contents.parcels:
-                    if parcel.alert.status == "resolved" and parcel.alert.resolved is None:
-                        parcel = replace(parcel, alert=replace(parcel.alert, resolved=time.time()))
-                    if not any(key in self.turns.done for key in parcel.keys):
-                        self.outbox.add(parcel, inherited=True)
+            for file in await in_thread_when_possible(self._spool.take_over):
+                self.turns.leases.mark_done(file.done)
+                for stored in file.notifications:
+                    if stored.alert.status == "resolved" and stored.alert.resolved is None:
+                        stored = replace(stored, alert=replace(stored.alert, resolved=time.time()))
+                    if not self.turns.leases.is_done(stored.keys):
+                        self.outbox.add(stored, inherited=True)
                 self._is_saved = False
         finally:
             self._inheriting = False
         await self._save()
 
-    def _changed(self) -> None:
+    def _is_saving(self) -> bool:
+        return self._saving is not None and not self._saving.done()
+
+    def _save_soon(self) -> None:
         self._is_saved = False
-        if self._saving is None or self._saving.done():
+        if not self._is_saving():
             self._saving = spawn(self._save())
 
-    def _contents(self) -> Contents:
-        """What the next daemon should send, were this one killed now. To that one, an open warning is over."""
-        parcels = [each.parcel for each in self.outbox.waiting if not each.parcel.refresh]
-        for case in self._cases.values():
-            is_due = not case.settled and not case.incident.is_warning
-            parcels += self._parcels(case) if is_due else self._resolutions(case)
-        short = (replace(each, line=replace(each.line, others=each.line.others[:_SAVED_IN_LINE])) for each in parcels)
-        return Contents(parcels=tuple(short), done=tuple(self.turns.done)[-_SAVED_DONE:])
+    def _spool_file(self) -> SpoolFile:
+        """Return what the next daemon should send if this one were killed now. That includes open warnings' ends."""
+        unsent = [delivery.notification for delivery in self.outbox.waiting if not delivery.notification.refresh]
+        for tracked in self._tracked.values():
+            is_new_verdict = not tracked.settled and not tracked.incident.is_warning
+            unsent += self._notifications(tracked) if is_new_verdict else self._resolutions(tracked)
+        short = (replace(item, order=replace(item.order, others=item.order.others[:_SAVED_PEERS])) for item in unsent)
+        return SpoolFile(notifications=tuple(short), done=tuple(self.turns.leases.done)[-_SAVED_DONE_KEYS:])
 
     async def _save(self) -> None:
+        """Write the spool file until it is up to date."""
         failing = False
         while not self._is_saved:
             self._is_saved = True
             try:
-                await in_thread(partial(self._spool.save, self._contents()))
+                await in_thread(partial(self._spool.save, self._spool_file()))
             except OSError as error:
                 if not failing:
                     log.error("cannot save alerts in %s: %s; keeping them in memory", self._spool.folder, error)
                 failing, self._is_saved = True, False
-                await asyncio.sleep(_SAVE_AGAIN_S)
+                await asyncio.sleep(_SAVE_RETRY_S)
 
-    def _owed(self) -> list[Delivery]:
-        """An earlier run's alerts get one try, and do not hold this one up."""
-        fresh = clock() - self._began < _INHERITED_S
-        addressed = [
-            each for each in self.outbox.waiting if self.outbox.target_of(each.parcel) and not each.parcel.refresh
-        ]
-        return [each for each in addressed if not each.inherited or (fresh and not (each.tries or each.is_held))]
+    def _awaited(self) -> Iterator[tuple[Delivery, AlertTarget]]:
+        """Yield what `deliver_all` waits for. An earlier run's alerts get only one try, early in this run."""
+        is_early = clock() - self._began < _INHERITED_WAIT_S
+        for delivery, target in self.outbox.pending():
+            if not delivery.inherited or (is_early and not (delivery.tries or delivery.is_delayed)):
+                yield delivery, target
 
-    async def deliver_all(self, patience_s: float) -> None:
-        """For a sidecar, which may have no next run. What another node has taken on is left to that one."""
+    async def deliver_all(self, timeout_s: float) -> None:
+        """Wait for the alerts to be delivered, because a sidecar may have no next run.
+
+        A command gets its own timeout in addition. Afterwards, alerts for which a peer has the lease are left to it.
+        """
 
         def is_finished() -> bool:
-            self.outbox.hurry()
-            return not (self._inheriting or self._owed()) and all(case.settled for case in self._cases.values())
+            self.outbox.end_loop_delays()
+            is_settled = all(tracked.settled for tracked in self._tracked.values())
+            return is_settled and not (self._inheriting or any(self._awaited()))
 
-        def runs_a_command() -> bool:
-            return any(isinstance(self.outbox.target_of(each.parcel), Command) for each in self._owed())
+        def awaits_a_command() -> bool:
+            return any(isinstance(target, Command) for _, target in self._awaited())
 
-        if not await until(lambda: self.is_abandoned or is_finished(), min(_QUIET_WAIT_S, patience_s)):
+        if not await until(lambda: self.is_abandoned or is_finished(), min(_QUIET_WAIT_S, timeout_s)):
             log.error("waiting to deliver an alert; Ctrl-C leaves it for the next run")
-            await until(lambda: self.is_abandoned or is_finished(), patience_s - _QUIET_WAIT_S)
-        limits_s = (each.timeout for each in self.outbox.targets if isinstance(each, Command))
-        await until(lambda: self.is_abandoned or not runs_a_command(), max(limits_s, default=0))
-        for delivery in self._owed():
-            if self.turns.is_anothers(delivery.turn):
+            await until(lambda: self.is_abandoned or is_finished(), timeout_s - _QUIET_WAIT_S)
+        timeouts_s = (target.timeout for target in self.outbox.targets if isinstance(target, Command))
+        await until(lambda: self.is_abandoned or not awaits_a_command(), max(timeouts_s, default=0))
+        for delivery, target in self._awaited():
+            if self.turns.leases.is_with_peer(delivery.lease):
                 self.outbox.withdraw(delivery)
-            elif not delivery.inherited and not self.turns.is_done(delivery.turn):
-                name = getattr(self.outbox.target_of(delivery.parcel), "name", "")
-                why = self.outbox.problems.get(name, f"{name} has not answered")
+            elif not delivery.inherited and not self.turns.leases.is_done(delivery.lease.keys):
+                why = self.outbox.problems.get(target.name, f"{target.name} has not answered")
                 log.error("%s. The alert waits in %s for the next run here.", why, self._spool.folder)
-                delivery.inherited = True
+                delivery.inherited = True  # So that a second call does not wait for it again.
 
     async def close(self) -> None:
-        await until(lambda: not any(each.is_under_way for each in self.outbox.waiting), _DISK_S)
+        """Stop all deliveries, kill the commands that still run, and release the spool."""
+        await until(lambda: not any(delivery.is_sending for delivery in self.outbox.waiting), _CLOSE_S)
         for delivery in self.outbox.waiting:
             delivery.task.cancel()
-        transport.end_commands()
-        if await until(lambda: self._saving is None or self._saving.done(), _DISK_S):
+        transport.kill_commands()
+        if await until(lambda: not self._is_saving(), _CLOSE_S):
             self._spool.close()

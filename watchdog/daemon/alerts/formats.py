@@ -1,4 +1,4 @@
-"""An alert as each service wants it. Users' text is never read there as markup, a link or a mention."""
+"""Formats an alert for each service. Users' text is escaped, so it is never read as markup, a link or a mention."""
 
 import base64
 import hmac
@@ -6,23 +6,25 @@ import re
 from collections.abc import Callable, Iterable
 
 import msgspec
+from msgspec.structs import replace
 
 from watchdog.core import fmt
 from watchdog.daemon.alerts.alert import Alert, timestamp
 from watchdog.daemon.config.alert_targets import Webhook
 
-REFRESH_S = 60  # Of a warning in Alertmanager, which forgets one that is not sent again.
+REFRESH_S = 60  # An open warning is sent to Alertmanager this often, because an alert expires there.
+# Until an alert expires in Alertmanager. A warning survives a few missed refreshes. A verdict is sent only once.
 _WARNING_LASTS_S, _VERDICT_LASTS_S = 5 * REFRESH_S, 3600
 
 
 def _title(alert: Alert) -> str:
-    """Free of users' text."""
+    """Return the alert's title. It contains no text from users, so it needs no escaping."""
     if alert.test:
         return f"meshdog test ({alert.severity})"
     if alert.status == "resolved":
         return f"meshdog: the {alert.kind} warning is over"
-    doing = {"killed": "ended a job", "observed": "would end a job"}.get(alert.action, "warns")
-    return f"meshdog {doing}: {alert.kind} ({alert.severity})"
+    action = {"killed": "ended a job", "observed": "would end a job"}.get(alert.action, "warns")
+    return f"meshdog {action}: {alert.kind} ({alert.severity})"
 
 
 def _sentence(alert: Alert) -> str:
@@ -30,6 +32,7 @@ def _sentence(alert: Alert) -> str:
 
 
 def _lines(alert: Alert) -> list[str]:
+    """Return the message below the title, not yet escaped."""
     facts = {
         "User": alert.user if alert.job else "",
         "Scheduler job": alert.scheduler_job,
@@ -37,69 +40,69 @@ def _lines(alert: Alert) -> list[str]:
     }
     lines = [_sentence(alert), ", ".join(f"{name}: {value}" for name, value in facts.items() if value)]
     if alert.status == "firing":
-        loop = f"Restart loop: {alert.repeats} such incidents since {alert.group}." * (alert.repeats > 1)
-        details = f"Details: meshdog explain {alert.id}, on {alert.node}" * (not alert.test)
+        loop = f"Restart loop: {alert.repeats} such incidents since {alert.group}." if alert.repeats > 1 else ""
+        details = "" if alert.test else f"Details: meshdog explain {alert.id}, on {alert.node}"
         lines += [loop, *alert.notes, f"Next: {alert.next_action}", details]
     return [line for line in lines if line]
 
 
-def _fitted(lines: list[str], escape: Callable[[str], str], limit: int) -> str:
-    """The longest line gives way, so that the next action is never what is cut off."""
+def _fit(lines: list[str], escape: Callable[[str], str], limit: int) -> str:
+    """Escape and join the lines. Shorten the longest until they fit `limit`, so the next action is never cut off."""
     while len((text := "\n".join(map(escape, lines))).encode("utf-16-le")) // 2 > limit:
-        index = max(range(len(lines)), key=lambda each: len(escape(lines[each]).encode()))
+        index = max(range(len(lines)), key=lambda number: len(escape(lines[number]).encode()))
         lines[index] = lines[index][: len(lines[index]) * 3 // 4] + "…"
     return text
 
 
-def _json(alert: Alert, hook: Webhook, now: float) -> object:
+def _json(alert: Alert, webhook: Webhook, now: float) -> object:
     event = f"incident.{alert.status}"
-    return {"type": event, "timestamp": timestamp(alert.resolved or alert.time), "data": alert.fields()}
+    return {"type": event, "timestamp": timestamp(alert.resolved or alert.time), "data": alert}
 
 
-def _slack(alert: Alert, hook: Webhook, now: float) -> object:
+def _slack(alert: Alert, webhook: Webhook, now: float) -> object:
     def escape(text: str) -> str:
         return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
-    text = _fitted([_title(alert), *_lines(alert)], escape, 3900)
+    text = _fit([_title(alert), *_lines(alert)], escape, 3900)
     return {"text": text, "mrkdwn": False, "unfurl_links": False, "unfurl_media": False}
 
 
-def _discord(alert: Alert, hook: Webhook, now: float) -> object:
+def _discord(alert: Alert, webhook: Webhook, now: float) -> object:
     def escape(text: str) -> str:
         return re.sub(r"[\\*_~`|<>\[\]#@]|:(?=[/A-Za-z])|^-", r"\\\g<0>", text)
 
-    content = f"**{_title(alert)}**\n{_fitted(_lines(alert), escape, 1900)}"
-    return {"content": content, "allowed_mentions": {"parse": []}, "flags": 4}  # 4: no previews of links.
+    content = f"**{_title(alert)}**\n{_fit(_lines(alert), escape, 1900)}"
+    return {"content": content, "allowed_mentions": {"parse": []}, "flags": 4}  # 4 turns off link previews.
 
 
-def _teams(alert: Alert, hook: Webhook, now: float) -> object:
+def _teams(alert: Alert, webhook: Webhook, now: float) -> object:
     colour = "Good" if alert.resolved else {"critical": "Attention", "warning": "Warning"}.get(alert.severity)
     title = {"type": "TextBlock", "text": _title(alert), "weight": "Bolder", "color": colour or "Default", "wrap": True}
-    # A TextBlock would read Markdown. A TextRun reads only {{DATE()}} and {{TIME()}}.
+    # A TextBlock would interpret Markdown. A TextRun interprets only {{DATE()}} and {{TIME()}}.
     runs = [{"type": "TextRun", "text": re.sub(r"\{(?=\{(DATE|TIME)\()", "{ ", line)} for line in _lines(alert)]
     body = [title, *({"type": "RichTextBlock", "inlines": [run]} for run in runs)]
-    card = {"type": "AdaptiveCard", "version": "1.2", "body": body}
-    attachment = {"contentType": "application/vnd.microsoft.card.adaptive", "content": card}
+    content = {"type": "AdaptiveCard", "version": "1.2", "body": body}
+    attachment = {"contentType": "application/vnd.microsoft.card.adaptive", "content": content}
     return {"type": "message", "attachments": [attachment]}
 
 
-def _pagerduty(alert: Alert, hook: Webhook, now: float) -> object:
-    event = {"routing_key": hook.routing_key, "dedup_key": f"meshdog-{alert.group}"}
+def _pagerduty(alert: Alert, webhook: Webhook, now: float) -> object:
+    event = {"routing_key": webhook.routing_key, "dedup_key": f"meshdog-{alert.group}"}
     if alert.status == "resolved":
         return event | {"event_action": "resolve"}
     payload = {
-        "summary": _fitted([f"{_title(alert)}. {_sentence(alert)}"], str, 1024),
+        "summary": _fit([f"{_title(alert)}. {_sentence(alert)}"], str, 1024),
         "source": (*alert.culprit_nodes, alert.node)[0],
         "severity": "info" if alert.severity == "silent" else alert.severity,
         "timestamp": timestamp(alert.time),
         "class": alert.kind,
-        "custom_details": alert.fields(),
+        "custom_details": alert,
     }
     return event | {"event_action": "trigger", "payload": payload | ({"component": alert.job} if alert.job else {})}
 
 
-def _alertmanager(alert: Alert, hook: Webhook, now: float) -> object:
-    labels = {  # The alert's identity, so nothing that depends on the sender or changes within a loop.
+def _alertmanager(alert: Alert, webhook: Webhook, now: float) -> object:
+    labels = {  # These identify the alert, so none may depend on the sender or change within a restart loop.
         "alertname": "Meshdog" + ("Test" if alert.test else alert.kind.title().replace("_", "")),
         "severity": alert.severity,
         "kind": alert.kind,
@@ -133,18 +136,19 @@ _BODIES = {
 
 
 def signature(keys: Iterable[bytes], message_id: str, sent: int, body: bytes) -> str:
-    """As Standard Webhooks has it."""
+    """Return the `webhook-signature` header that Standard Webhooks specifies."""
     macs = (hmac.digest(key, f"{message_id}.{sent}.".encode() + body, "sha256") for key in keys)
     return " ".join(f"v1,{base64.b64encode(mac).decode()}" for mac in macs)
 
 
-def render(alert: Alert, hook: Webhook, now: float) -> tuple[bytes, dict[str, str]]:
-    """The body and the headers."""
-    body = msgspec.json.encode(_BODIES[hook.format](alert if hook.details else alert.without_details(), hook, now))
+def render(alert: Alert, webhook: Webhook, now: float) -> tuple[bytes, dict[str, str]]:
+    """Return the body and the headers of the request."""
+    content = alert if webhook.details else replace(alert, summary=alert.headline, notes=())
+    body = msgspec.json.encode(_BODIES[webhook.format](content, webhook, now))
     headers = {"Content-Type": "application/json", "User-Agent": "meshdog"}
-    if hook.format == "json":
+    if webhook.format == "json":
         message_id = f"msg_{alert.id}_{alert.event}"
         headers |= {"webhook-id": message_id, "webhook-timestamp": str(int(now))}
-        if hook.secret:
-            headers["webhook-signature"] = signature(hook.secret, message_id, int(now), body)
-    return body, headers | dict(hook.headers)
+        if webhook.secret:
+            headers["webhook-signature"] = signature(webhook.secret, message_id, int(now), body)
+    return body, headers | dict(webhook.headers)

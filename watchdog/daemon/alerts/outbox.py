@@ -1,4 +1,4 @@
-"""Alerts on their way: each waits for this node's turn, and is tried until it arrives, is refused or is too old."""
+"""The queue of unsent alerts. Each waits for the sender's lease, and is tried until it arrives, fails or expires."""
 
 import asyncio
 import contextlib
@@ -12,10 +12,11 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from watchdog.core.mesh.sender_lease import Lease
 from watchdog.core.verdicts import SEVERITIES
 from watchdog.daemon.alerts import transport
 from watchdog.daemon.alerts.alert import user_name
-from watchdog.daemon.alerts.sender_election import SenderElection, Turn
+from watchdog.daemon.alerts.sender_election import SenderElection
 from watchdog.daemon.alerts.spool import Notification
 from watchdog.daemon.alerts.transport import Reply
 from watchdog.daemon.base.tasks import clock, in_thread, spawn
@@ -24,220 +25,243 @@ from watchdog.daemon.config.alert_targets import AlertTarget, Command
 log = logging.getLogger(__name__)
 MAX_WAITING = 1000
 OUTCOMES = ("delivered", "by_peer", "failed", "dropped")
-_KEPT_S, _COMMAND_KEPT_S = 86400, 900  # A drain that comes hours late would hit a node that has been mended.
-_LONGEST_HOLD_S = 6 * 3600
-_FIRST_RETRY_S, _LAST_RETRY_S = 1.0, 300.0
-_SPACING_S = {"slack": 1.0, "discord": 0.5, "teams": 0.25}
-_LOOK_UP_S, _NO_TARGET_S = 2, 600
+# An alert outlasts a day's outage. A command that ran hours late might drain a node that has been repaired.
+_KEPT_S, _COMMAND_KEPT_S = 86400, 900
+_LONGEST_DELAY_S = 6 * 3600  # The longest `group_for`. Only a jump of the wall clock could ask for more.
+_FIRST_RETRY_S, _LAST_RETRY_S = 1.0, 300.0  # Soon after a glitch, and seldom during an outage.
+_SPACING_S = {"slack": 1.0, "discord": 0.5, "teams": 0.25}  # Between posts, to stay within the services' rate limits.
+_USER_NAME_S = 2  # If the user database takes longer, the alert is sent with the uid.
+_NO_TARGET_S = 600  # Between checks whether an alert with no target has expired. A reload ends the wait early.
 
 
 @dataclass(eq=False)
 class Delivery:
-    parcel: Notification
-    turn: Turn
-    due: float
-    inherited: bool = False  # From an earlier run.
+    """A queued notification, and the state of the task that sends it."""
+
+    notification: Notification
+    lease: Lease
+    due: float  # The time of the next try.
+    inherited: bool = False  # It comes from an earlier run's spool file.
     tries: int = 0
-    is_under_way: bool = False
+    is_sending: bool = False
     failing_since: float | None = None
     task: asyncio.Task[None] = field(init=False)
 
     @property
-    def is_held(self) -> bool:
-        """Back, for a restart loop's window or for Alertmanager's next repeat."""
+    def is_delayed(self) -> bool:
+        """Whether its first try waits for the end of a restart loop's window, or for Alertmanager's next refresh."""
         return not self.tries and clock() < self.due
 
 
 @dataclass
-class _Gate:
+class _Throttle:
+    """Allows one try at a time for one target, with pauses between them."""
+
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    opens_at: float = 0
-    gone: bool = False
+    next_try_at: float = 0
+    gone: bool = False  # The target has answered 410 Gone.
 
 
 class Outbox:
+    """Delivers notifications. It calls `on_change` when the queue changes, and `on_end` when a delivery is over."""
+
     def __init__(
-        self, turns: SenderElection, changed: Callable[[], None], sent: Callable[[Notification], None]
+        self, election: SenderElection, on_change: Callable[[], None], on_end: Callable[[Notification], None]
     ) -> None:
         self.targets: tuple[AlertTarget, ...] = ()
         self.waiting: list[Delivery] = []
-        self.outcomes: Counter[tuple[str, str]] = Counter()
+        self.outcomes: Counter[tuple[str, str]] = Counter()  # By target name and outcome.
         self.retries: Counter[str] = Counter()
-        self.problems: dict[str, str] = {}  # By target, until its next success.
-        self._turns, self._changed, self._sent = turns, changed, sent
-        self._gates: dict[str, _Gate] = defaultdict(_Gate)
+        self.problems: dict[str, str] = {}  # By target name, until the target's next success.
+        self._election, self._leases, self._on_change, self._on_end = election, election.leases, on_change, on_end
+        self._throttles: dict[str, _Throttle] = defaultdict(_Throttle)
 
     def configure(self, targets: Iterable[AlertTarget]) -> None:
-        before, self.targets = {each.entry: each for each in self.targets}, tuple(targets)
+        """Set the targets, and retry at once the notifications whose target has changed."""
+        before, self.targets = {target.entry: target for target in self.targets}, tuple(targets)
         self.problems.clear()
-        for gate in self._gates.values():
-            gate.gone = False
+        for throttle in self._throttles.values():
+            throttle.gone = False
         for delivery in self.waiting:
-            if (target := self.target_of(delivery.parcel)) is not None and target != before.get(target.entry):
-                self._readdress(delivery, target)
-                delivery.due = delivery.due if delivery.is_held else clock()
-                delivery.turn.woken.set()
+            if (target := self.target_of(delivery.notification)) is not None and target != before.get(target.entry):
+                _readdress(delivery, target)
+                delivery.due = delivery.due if delivery.is_delayed else clock()
+                self._election.wake(delivery.lease)
 
-    def target_of(self, parcel: Notification) -> AlertTarget | None:
-        kind, severity = parcel.alert.kind, parcel.alert.severity
-        same_place = (each for each in self.targets if each.id == parcel.targets[-1])
-        same_entry = (each for each in self.targets if each.entry == parcel.entry and each.takes(kind, severity))
-        return min(same_place, key=lambda each: each.entry != parcel.entry, default=None) or next(same_entry, None)
+    def target_of(self, notification: Notification) -> AlertTarget | None:
+        """Return the target with the notification's address, or else the one at its entry in the config, if any."""
+        kind, severity, entry = notification.alert.kind, notification.alert.severity, notification.entry
+        same_address = (target for target in self.targets if target.id == notification.targets[-1])
+        same_entry = (target for target in self.targets if target.entry == entry and target.takes(kind, severity))
+        return min(same_address, key=lambda target: target.entry != entry, default=None) or next(same_entry, None)
 
-    def _readdress(self, delivery: Delivery, target: AlertTarget) -> None:
-        if target.id != delivery.parcel.targets[-1]:
-            delivery.parcel = replace(delivery.parcel, targets=(*delivery.parcel.targets, target.id))
-            delivery.turn.keys, delivery.turn.holding = delivery.parcel.keys, False
+    def pending(self) -> list[tuple[Delivery, AlertTarget]]:
+        """Return the deliveries that have a target, each with that target. Alertmanager's refreshes are left out."""
+        alerts = (delivery for delivery in self.waiting if not delivery.notification.refresh)
+        return [(delivery, target) for delivery in alerts if (target := self.target_of(delivery.notification))]
 
-    def add(self, parcel: Notification, inherited: bool = False) -> None:
-        if any(each.parcel.keys == parcel.keys for each in self.waiting):
+    def add(self, notification: Notification, inherited: bool = False) -> None:
+        """Queue a notification, unless it is queued already. If the queue is full, drop the least severe."""
+        if any(other.notification.keys == notification.keys for other in self.waiting):
             return
-        due = clock() + min(max(0, parcel.not_before - time.time()), _LONGEST_HOLD_S)
-        delivery = Delivery(parcel, Turn(parcel.keys, parcel.line), due, inherited)
-        if (target := self.target_of(parcel)) is not None:
-            self._readdress(delivery, target)
-        earlier = [each.task for each in self.waiting if _subject(each.parcel) == _subject(parcel)]
+        due = clock() + min(max(0, notification.not_before - time.time()), _LONGEST_DELAY_S)
+        delivery = Delivery(notification, Lease(notification.keys, notification.order, clock()), due, inherited)
+        if (target := self.target_of(notification)) is not None:
+            _readdress(delivery, target)
+        earlier = [other.task for other in self.waiting if _subject(other.notification) == _subject(notification)]
         delivery.task = spawn(self._deliver(delivery, earlier))
         self.waiting.append(delivery)
-        self._turns.own.add(delivery.turn)
+        self._leases.own.add(delivery.lease)
         if len(self.waiting) > MAX_WAITING:
-            least = max(self.waiting, key=lambda each: SEVERITIES.index(each.parcel.alert.severity))
-            self._conclude(least, "dropped", f"over {MAX_WAITING} alerts are waiting")
-            self.withdraw(least)
-        self._changed()
+            least_severe = max(self.waiting, key=lambda other: SEVERITIES.index(other.notification.alert.severity))
+            self._record_outcome(least_severe, "dropped", f"over {MAX_WAITING} alerts are waiting")
+            self.withdraw(least_severe)
+        self._on_change()
 
     def withdraw(self, delivery: Delivery) -> None:
+        """Cancel a delivery without recording an outcome."""
         delivery.task.cancel()
-        self._forget(delivery)
+        self._remove(delivery)
 
-    def _forget(self, delivery: Delivery) -> None:
+    def _remove(self, delivery: Delivery) -> None:
         with contextlib.suppress(ValueError):
             self.waiting.remove(delivery)
-        self._turns.own.discard(delivery.turn)
-        self._changed()
+        self._leases.own.discard(delivery.lease)
+        self._on_change()
 
-    def hurry(self) -> None:
-        """Restart loops are told now."""
+    def end_loop_delays(self) -> None:
+        """Send now the alerts of this run that are delayed for a restart loop's window."""
         for delivery in self.waiting:
-            if delivery.is_held and not (delivery.inherited or delivery.parcel.refresh):
+            if delivery.is_delayed and not (delivery.inherited or delivery.notification.refresh):
                 delivery.due = clock()
-                delivery.turn.woken.set()
+                self._election.wake(delivery.lease)
 
     async def _deliver(self, delivery: Delivery, earlier: list[asyncio.Task[None]]) -> None:
-        if earlier:  # A warning's end comes after its beginning.
+        """Take one delivery from the queue to its outcome."""
+        if earlier:  # The alert for a warning's end must arrive after the one for its beginning.
             await asyncio.wait(earlier)
-        await self._rest(delivery)
-        delivery.turn.since = clock()
-        while (outcome := await self._advance_or_put_off(delivery)) is None:
-            await self._rest(delivery)
-        self._conclude(delivery, *outcome)
+        await self._sleep_until_due(delivery)
+        delivery.lease.since = clock()
+        while (outcome := await self._try_catching_errors(delivery)) is None:
+            await self._sleep_until_due(delivery)
+        self._record_outcome(delivery, *outcome)
         if outcome[0] in ("delivered", "failed"):
-            self._turns.note_done(delivery.turn.keys)
-            self._changed()
+            self._leases.mark_done(delivery.lease.keys)
+            self._on_change()
             try:
-                await self._turns.tell_done(delivery.turn)
-            except Exception:  # The others learn of it when they next ask.
+                await self._election.announce_done(delivery.lease)
+            except Exception:  # The peers find out when they next request the lease.
                 log.exception("internal error")
-        self._forget(delivery)
-        self._sent(delivery.parcel)
+        self._remove(delivery)
+        self._on_end(delivery.notification)
 
-    async def _rest(self, delivery: Delivery) -> None:
-        while clock() < delivery.due and not self._turns.is_done(delivery.turn):
-            await self._turns.rest(delivery.turn, delivery.due - clock())
+    async def _sleep_until_due(self, delivery: Delivery) -> None:
+        while clock() < delivery.due and not self._leases.is_done(delivery.lease.keys):
+            await self._election.sleep(delivery.lease, delivery.due - clock())
 
-    async def _advance_or_put_off(self, delivery: Delivery) -> tuple[str, str] | None:
-        """Like `_advance`, but after an unexpected error another node gets its turn, and this one tries later."""
+    async def _try_catching_errors(self, delivery: Delivery) -> tuple[str, str] | None:
+        """Like `_try`, but after an unexpected error, yield the lease to another node and retry later."""
         tries = delivery.tries
         try:
-            return await self._advance(delivery)
+            return await self._try(delivery)
         except Exception as error:
             if delivery.failing_since is None:
                 log.exception("internal error")
-            delivery.turn.claiming, delivery.tries = False, tries + 1
+            delivery.lease.is_requested, delivery.tries = False, tries + 1
             reply = Reply("unreachable", f"the daemon failed with {type(error).__name__}; read its log")
-            if (target := self.target_of(delivery.parcel)) is None:
+            if (target := self.target_of(delivery.notification)) is None:
                 return "failed", reply.why
-            self._put_off(delivery, target, reply)
+            self._schedule_retry(delivery, target, reply)
             return None
 
-    async def _advance(self, delivery: Delivery) -> tuple[str, str] | None:
-        """The outcome and its reason, or None to go round again."""
-        alert, turn, target = delivery.parcel.alert, delivery.turn, self.target_of(delivery.parcel)
-        if self._turns.is_done(turn):
+    async def _try(self, delivery: Delivery) -> tuple[str, str] | None:
+        """Get the lease and send once. Return the outcome and the reason for a failure, or None to try again."""
+        alert, lease, target = delivery.notification.alert, delivery.lease, self.target_of(delivery.notification)
+        if self._leases.is_done(lease.keys):
             return "by_peer", ""
-        age_s = time.time() - max(alert.resolved or alert.time, delivery.parcel.not_before)
+        age_s = time.time() - max(alert.resolved or alert.time, delivery.notification.not_before)
         if age_s > (_COMMAND_KEPT_S if isinstance(target, Command) else _KEPT_S):
-            return "dropped", "it has waited too long"
-        if target is None:  # It may come back with the next reload.
-            turn.holding, delivery.due = False, clock() + _NO_TARGET_S
+            return "dropped", "the alert has waited too long"
+        if target is None:  # A reload may bring the target back.
+            lease.is_held, delivery.due = False, clock() + _NO_TARGET_S
             return None
-        if not await self._turns.take(turn):
+        if not await self._election.acquire(lease):
             return "by_peer", ""
-        gate = self._gates[target.id]
-        async with gate.lock:
-            await asyncio.sleep(gate.opens_at - clock())
-            if not turn.holding or self._turns.is_done(turn) or target not in self.targets:
+        throttle = self._throttles[target.id]
+        async with throttle.lock:
+            await asyncio.sleep(throttle.next_try_at - clock())
+            if not lease.is_held or self._leases.is_done(lease.keys) or target not in self.targets:
                 return None
-            if gate.gone:
+            if throttle.gone:
                 return "failed", "it has answered 410 Gone, so nothing is sent until a reload"
-            delivery.is_under_way = True
-            reply = await self._try(delivery, target)
-            spacing_s = _SPACING_S.get(getattr(target, "format", ""), 0)
-            gate.opens_at, gate.gone = clock() + max(spacing_s, reply.retry_after_s), reply.outcome == "gone"
+            delivery.is_sending = True
+            reply = await _send_in_thread(delivery, target)
+            pause_s = max(_SPACING_S.get(getattr(target, "format", ""), 0), reply.retry_after_s)
+            throttle.next_try_at, throttle.gone = clock() + pause_s, reply.outcome == "gone"
         if reply.output:
             log.info("%s, for incident %s: %s", target.name, alert.id, reply.output)
         if reply.outcome not in ("retry", "unreachable"):
             return "delivered" if reply.outcome == "delivered" else "failed", reply.why
-        self._put_off(delivery, target, reply)
+        self._schedule_retry(delivery, target, reply)
         return None
 
-    async def _try(self, delivery: Delivery, target: AlertTarget) -> Reply:
-        alert = delivery.parcel.alert
-        with contextlib.suppress(asyncio.TimeoutError, OSError):
-            name = alert.user or await asyncio.wait_for(in_thread(partial(user_name, alert.uid)), _LOOK_UP_S)
-            alert = replace(alert, user=name)
-        call = partial(transport.send, replace(alert, user=alert.user or str(alert.uid)), target)
-        is_command = isinstance(target, Command)
-        started = in_thread(call)
-        try:  # The call's own limit covers neither a name look-up nor an answer that drips.
-            return await asyncio.wait_for(started, getattr(target, "timeout", 0) + 2 * transport.TIMEOUT_S)
-        except asyncio.TimeoutError:
-            return Reply("refused" if is_command else "retry", "it hangs")
-        except OSError as error:  # Nothing has been sent or started.
-            return Reply("unreachable", f"{error.strerror}; check the daemon's limits on open files and processes")
-        except Exception:
-            if not is_command:
-                raise
-            log.exception("internal error")
-            return Reply("refused", "the daemon failed as it ran it; read its log")  # It may have done half its work.
-        finally:
-            delivery.tries += 1
-
-    def _put_off(self, delivery: Delivery, target: AlertTarget, reply: Reply) -> None:
+    def _schedule_retry(self, delivery: Delivery, target: AlertTarget, reply: Reply) -> None:
         backoff_s = min(_FIRST_RETRY_S * 2 ** min(delivery.tries - 1, 16), _LAST_RETRY_S) * random.uniform(0.8, 1.2)
         delivery.due = clock() + max(backoff_s, reply.retry_after_s)
-        delivery.failing_since, delivery.is_under_way = delivery.failing_since or clock(), False
+        delivery.failing_since, delivery.is_sending = delivery.failing_since or clock(), False
         if reply.outcome == "unreachable":
-            delivery.turn.give_way()
+            delivery.lease.yield_to_others(clock())
         self.retries[target.name] += 1
         self.problems[target.name] = f"alerts to {target.name} are failing, and will be tried again: {reply.why}"
-        if reply.retry_after_s:
-            delivery.parcel = replace(delivery.parcel, not_before=time.time() + reply.retry_after_s)
-            self._changed()
+        if reply.retry_after_s:  # Saved in the spool, so that the next daemon obeys it too.
+            delivery.notification = replace(delivery.notification, not_before=time.time() + reply.retry_after_s)
+            self._on_change()
 
-    def _conclude(self, delivery: Delivery, outcome: str, why: str) -> None:
-        alert, target = delivery.parcel.alert, self.target_of(delivery.parcel)
+    def _record_outcome(self, delivery: Delivery, outcome: str, why: str) -> None:
+        """Count and log the end of a delivery, and set or clear its target's entry in `problems`."""
+        alert, target = delivery.notification.alert, self.target_of(delivery.notification)
         name = target.name if target else "a target that is no longer in the config"
-        if target is not None and not delivery.parcel.refresh:
+        if target is not None and not delivery.notification.refresh:
             self.outcomes[name, outcome] += 1
         if why:
             log.error("the alert for incident %s did not reach %s: %s", alert.id, name, why)
             self.problems |= {name: f"the last alert to {name} failed: {why}"} if target else {}
         elif outcome == "delivered" or delivery.failing_since:
             self.problems.pop(name, None)
-        if outcome == "delivered" and not delivery.parcel.refresh:
-            log.info("told %s of incident %s (%s)", name, alert.id, alert.status)
+        if outcome == "delivered" and not delivery.notification.refresh:
+            log.info("sent the alert for incident %s (%s) to %s", alert.id, alert.status, name)
 
 
-def _subject(parcel: Notification) -> tuple[str, str]:
-    return parcel.alert.id, parcel.entry
+async def _send_in_thread(delivery: Delivery, target: AlertTarget) -> Reply:
+    """Fill in the user's name and call `transport.send`, with a limit on the total time."""
+    alert = delivery.notification.alert
+    with contextlib.suppress(asyncio.TimeoutError, OSError):
+        name = alert.user or await asyncio.wait_for(in_thread(partial(user_name, alert.uid)), _USER_NAME_S)
+        alert = replace(alert, user=name)
+    is_command = isinstance(target, Command)
+    sending = in_thread(partial(transport.send, replace(alert, user=alert.user or str(alert.uid)), target))
+    try:  # The socket's timeouts cover neither a DNS look-up nor an answer that arrives byte by byte.
+        return await asyncio.wait_for(sending, getattr(target, "timeout", 0) + 2 * transport.TIMEOUT_S)
+    except asyncio.TimeoutError:
+        return Reply("refused" if is_command else "retry", "it did not finish in time")
+    except OSError as error:  # Nothing has been sent or started.
+        return Reply("unreachable", f"{error.strerror}; check the daemon's limits on open files and processes")
+    except Exception:
+        if not is_command:
+            raise
+        log.exception("internal error")  # The command is not retried, because it may have done half its work.
+        return Reply("refused", "the daemon failed while running the command; read its log")
+    finally:
+        delivery.tries += 1
+
+
+def _readdress(delivery: Delivery, target: AlertTarget) -> None:
+    """If the target's address has changed, add its new id to the notification, and give up the old lease."""
+    if target.id != delivery.notification.targets[-1]:
+        delivery.notification = replace(delivery.notification, targets=(*delivery.notification.targets, target.id))
+        delivery.lease.keys, delivery.lease.is_held = delivery.notification.keys, False
+
+
+def _subject(notification: Notification) -> tuple[str, str]:
+    """Return the incident's id and the target's entry. Notifications that share them are delivered in order."""
+    return notification.alert.id, notification.entry

@@ -1,4 +1,4 @@
-"""One try at one target. These calls block, so the daemon makes them in a thread."""
+"""Makes one try to post an alert to a webhook, or to run a command. This blocks, so the daemon uses a thread."""
 
 import base64
 import contextlib
@@ -26,90 +26,97 @@ from watchdog.daemon.config.alert_targets import AlertTarget, Command, Webhook
 from watchdog.daemon.net.hosts import is_loopback
 from watchdog.daemon.net.mesh_transport import SHORTAGES
 
-TIMEOUT_S = 15
-_CONNECT_S = 4  # Short, since a firewall may drop what this node sends and pass what the next one does.
-_LONGEST_RETRY_AFTER_S = 3600
-_OUTPUT_KEPT = 500
+TIMEOUT_S = 15  # For an answer. Standard Webhooks recommends 15 to 30 s.
+_CONNECT_S = 4  # Short, because a firewall may block this node and not the next one in the sender election.
+_LONGEST_RETRY_AFTER_S = 3600  # So that one wrong Retry-After header cannot block a webhook for days.
+_LOGGED_OUTPUT_BYTES = 500
 _SECRET_VARIABLES = ("MESHDOG_KEY", "CREDENTIALS_DIRECTORY")
 _running: "set[subprocess.Popen[bytes]]" = set()
 
 
 @dataclass(frozen=True)
 class Reply:
-    """`gone` asks for no more alerts at all. `unreachable` may be this node's fault, and not the service's."""
+    """The result of one try.
+
+    `refused` is a final failure. `gone` also means that the target wants no more alerts. After `unreachable`, another
+    node should try, because the fault may be this node's and not the service's.
+    """
 
     outcome: Literal["delivered", "retry", "unreachable", "refused", "gone"]
-    why: str = ""  # Free of URLs and secrets, so anybody may read it.
+    why: str = ""  # It contains no URL or secret, so it may be shown to anybody.
     retry_after_s: float = 0
-    output: str = ""  # A command's, for the log alone.
+    output: str = ""  # The end of a command's output. It goes only to the log.
 
 
 def send(alert: Alert, target: AlertTarget) -> Reply:
-    """Raises OSError if the daemon is too short of resources to begin."""
-    if isinstance(target, Command):
-        return _run(alert, target)
-    assert isinstance(target, Webhook)
-    return _post(alert, target)
+    """Post the alert or run the command. Raises OSError if the daemon lacks the resources to begin."""
+    assert isinstance(target, Command | Webhook)
+    return _run(alert, target) if isinstance(target, Command) else _post(alert, target)
 
 
-def _address(hook: Webhook) -> tuple[str, dict[str, str]]:
-    parts, headers = urlsplit(hook.url), {}
+def _url_and_credentials(webhook: Webhook) -> tuple[str, dict[str, str]]:
+    """Return the URL to post to, and the Authorization header for any `user:password@` in the configured URL."""
+    parts, headers = urlsplit(webhook.url), {}
     if parts.username is not None:
         credentials = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
         headers["Authorization"] = f"Basic {base64.b64encode(credentials.encode()).decode()}"
         parts = parts._replace(netloc=parts.netloc.rpartition("@")[2])
-    if hook.format == "alertmanager" and parts.path in ("", "/"):
+    if webhook.format == "alertmanager" and parts.path in ("", "/"):
         parts = parts._replace(path="/api/v2/alerts")
-    if hook.format == "discord" and "wait=" not in parts.query:  # Or a message that it fails to save looks sent.
+    if webhook.format == "discord" and "wait=" not in parts.query:  # Or Discord reports success before it saves.
         parts = parts._replace(query="&".join(filter(None, (parts.query, "wait=true"))))
     return parts.geturl(), headers
 
 
-def _handler(kind: Any) -> Any:
-    """One that is patient once it has connected."""
+def _handler(base: Any) -> Any:
+    """Return a urllib handler whose timeout rises to TIMEOUT_S once it has connected. urllib has only one timeout."""
 
-    class Handler(kind):  # type: ignore[misc]
+    class Handler(base):  # type: ignore[misc]
+        """Opens a `Connection` in place of http.client's own class."""
+
         def do_open(self, connection: Any, request: Any, **options: Any) -> Any:
-            class Patient(connection):  # type: ignore[misc]
+            class Connection(connection):  # type: ignore[misc]
+                """Sets the longer timeout after connecting."""
+
                 def connect(self) -> None:
                     super().connect()
                     self.sock.settimeout(TIMEOUT_S)
 
-            return super().do_open(Patient, request, **options)
+            return super().do_open(Connection, request, **options)
 
     return Handler()
 
 
-def _post(alert: Alert, hook: Webhook) -> Reply:
-    import http.client  # With ssl, these are megabytes that a daemon with no webhook is spared.
+def _post(alert: Alert, webhook: Webhook) -> Reply:
+    import http.client  # Imported late: with ssl, these take megabytes that a daemon with no webhook does not need.
     import urllib.error
     import urllib.request
 
-    (url, credentials), (body, headers) = _address(hook), render(alert, hook, time.time())
-    opener = urllib.request.OpenerDirector()  # With no handler for redirects, none is followed.
+    (url, credentials), (body, headers) = _url_and_credentials(webhook), render(alert, webhook, time.time())
+    opener = urllib.request.OpenerDirector()  # It gets no redirect handler, so it follows no redirect.
     opener.add_handler(urllib.request.ProxyHandler({} if is_loopback(urlsplit(url).hostname or "") else None))
     opener.add_handler(_handler(urllib.request.HTTPHandler))
     opener.add_handler(_handler(urllib.request.HTTPSHandler))
     opener.add_handler(urllib.request.UnknownHandler())
     try:
         with opener.open(urllib.request.Request(url, body, credentials | headers), timeout=_CONNECT_S) as response:
-            return _judged(hook, response)
+            return _reply_for(webhook, response)
     except urllib.error.URLError as error:
-        return Reply("unreachable", _reason(error.reason))
+        return Reply("unreachable", _describe_error(error.reason))
     except (OSError, ValueError, http.client.HTTPException) as error:
-        return Reply("retry", _reason(error))
+        return Reply("retry", _describe_error(error))
 
 
-def _reason(error: object) -> str:
-    """Never the exception's own text, which may quote the URL."""
+def _describe_error(error: object) -> str:
+    """Describe a failed request. The exception's own text is never used, because it may quote the URL."""
     import ssl
 
     if isinstance(error, ssl.SSLCertVerificationError):
-        return "its certificate is not trusted; name its authority in SSL_CERT_FILE, or correct the host"
+        return "its certificate is not trusted; set SSL_CERT_FILE to its CA's certificate, or correct the host"
     if isinstance(error, ssl.SSLError):
-        return "TLS failed; check that it speaks https"
+        return "TLS failed; check that the server uses https"
     if isinstance(error, socket.gaierror):
-        return "its host has no address; check the url, or set https_proxy"
+        return "its host name does not resolve; check the url, or set https_proxy"
     if isinstance(error, TimeoutError):
         return "no answer in time"
     if isinstance(error, OSError) and error.errno:
@@ -117,7 +124,8 @@ def _reason(error: object) -> str:
     return "no HTTP answer; check the url and any proxy"
 
 
-def _judged(hook: Webhook, response: Any) -> Reply:
+def _reply_for(webhook: Webhook, response: Any) -> Reply:
+    """Decide from an HTTP response whether the alert was delivered, should be retried, or has failed."""
     import http.client
 
     status, text = response.status, ""
@@ -125,34 +133,37 @@ def _judged(hook: Webhook, response: Any) -> Reply:
         return Reply("delivered")
     with contextlib.suppress(OSError, http.client.HTTPException):
         text = response.read(4096).decode(errors="replace").strip()
-    code = f" {text}" if re.fullmatch(r"[a-z]+(_[a-z]+){1,5}", text) and text not in hook.url else ""  # Slack's.
-    why = f"HTTP status {status}{code}" + "; redirects are not followed, so correct the url" * (300 <= status < 400)
+    # Quote only an error code such as Slack's `channel_not_found`. Any other body may contain the URL.
+    code = f" {text}" if re.fullmatch(r"[a-z]+(_[a-z]+){1,5}", text) and text not in webhook.url else ""
+    fix = "; redirects are not followed, so correct the url" if 300 <= status < 400 else ""
+    why = f"HTTP status {status}{code}{fix}"
     if status == 410:
         return Reply("gone", why)
-    # Standard Webhooks retries every failure. For the others, a refusal is final.
-    if hook.format == "json" or status in (408, 429) or status >= 500:
+    # Standard Webhooks retries every failure. In the other formats, any other status is final.
+    if webhook.format == "json" or status in (408, 429) or status >= 500:
         return Reply("retry", why, _retry_after_s(response.headers.get("Retry-After", ""), text))
     return Reply("refused", why)
 
 
 def _retry_after_s(header: str, body: str) -> float:
+    """Return how long the service asks us to wait, in its Retry-After header or its body, or else 0."""
     from email.utils import parsedate_to_datetime
 
-    asked = [0.0]
+    delays_s = [0.0]
     for read in (
         lambda: float(header),
         lambda: parsedate_to_datetime(header).timestamp() - time.time(),
-        lambda: float(json.loads(body)["retry_after"]),  # Discord's.
+        lambda: float(json.loads(body)["retry_after"]),  # Discord sends this.
     ):
         with contextlib.suppress(ValueError, TypeError, LookupError, OverflowError, RecursionError):
-            asked.append(read())  # type: ignore[no-untyped-call]
-    return min(max(filter(math.isfinite, asked)), _LONGEST_RETRY_AFTER_S)
+            delays_s.append(read())  # type: ignore[no-untyped-call]
+    return min(max(filter(math.isfinite, delays_s)), _LONGEST_RETRY_AFTER_S)
 
 
 def _run(alert: Alert, command: Command) -> Reply:
-    """Once started it is never retried, since it may have done half its work."""
+    """Run a command. Once it has started it is never retried, because it may have done half its work."""
     env = {name: value for name, value in os.environ.items() if name not in _SECRET_VARIABLES}
-    # A file, since a child that it leaves running would hold a pipe open.
+    # Not a pipe, because a child that the command leaves running would keep a pipe open.
     with tempfile.TemporaryFile() as output:
         try:
             process = subprocess.Popen(
@@ -163,18 +174,19 @@ def _run(alert: Alert, command: Command) -> Reply:
                 raise
             return Reply("refused", f"cannot run it: {error.strerror}; correct `run`, or the program's mode")
         try:
-            why = _outcome(process, msgspec.json.encode(alert) + b"\n", command.timeout)
-            output.seek(max(0, os.fstat(output.fileno()).st_size - _OUTPUT_KEPT))
-            last_statuses = fmt.printable(output.read(_OUTPUT_KEPT).decode(errors="replace").strip())
+            why = _wait_for_exit(process, msgspec.json.encode(alert) + b"\n", command.timeout)
+            output.seek(max(0, os.fstat(output.fileno()).st_size - _LOGGED_OUTPUT_BYTES))
+            last_output = fmt.printable(output.read(_LOGGED_OUTPUT_BYTES).decode(errors="replace").strip())
         except OSError as error:
             return Reply("refused", f"it was started, but its outcome is unknown: {error.strerror}")
-    return Reply("refused" if why else "delivered", why, output=last_statuses)
+    return Reply("refused" if why else "delivered", why, output=last_output)
 
 
-def _outcome(process: "subprocess.Popen[bytes]", given: bytes, timeout_s: float) -> str:
+def _wait_for_exit(process: "subprocess.Popen[bytes]", stdin: bytes, timeout_s: float) -> str:
+    """Write the command's input and wait for it to exit. Return why it failed, or "" if it succeeded."""
     _running.add(process)
     try:
-        process.communicate(given, timeout_s)
+        process.communicate(stdin, timeout_s)
     except subprocess.TimeoutExpired:
         _kill(process)
         process.wait()
@@ -185,12 +197,12 @@ def _outcome(process: "subprocess.Popen[bytes]", given: bytes, timeout_s: float)
 
 
 def _kill(process: "subprocess.Popen[bytes]") -> None:
-    if process.returncode is None:  # Until it is reaped, its id is its own.
+    if process.returncode is None:  # Until the process is reaped, its pid cannot be reused.
         with contextlib.suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)
 
 
-def end_commands() -> None:
-    """Once the daemon has gone, nothing would hold them to their limit."""
+def kill_commands() -> None:
+    """Kill all running commands, because nothing would enforce their timeouts after the daemon exits."""
     for process in list(_running):
         _kill(process)

@@ -1,4 +1,4 @@
-"""Incidents as they are stored: one JSON file each, replaced whole or not at all."""
+"""Reads and writes incidents: one JSON file each, which is replaced atomically."""
 
 import contextlib
 import hashlib
@@ -6,14 +6,12 @@ import logging
 import os
 import re
 import time
-from typing import Any
 
 import msgspec
-from msgspec import Struct, field
 
-from watchdog.core.report.evidence import Evidence
+from watchdog.core.incident import Incident as Incident
 from watchdog.core.states import Action
-from watchdog.core.verdicts import Culprit, Finding
+from watchdog.core.verdicts import Finding
 from watchdog.daemon.base.errors import RequestError
 from watchdog.daemon.base.files import read_stored, write_whole
 
@@ -22,48 +20,8 @@ FORMAT = 1
 _ID = re.compile(r"[0-9a-f]{6,32}")
 
 
-class Incident(Struct, frozen=True, kw_only=True):
-    format: int
-    id: str
-    job: str
-    kind: str
-    action: str  # An `Action`'s value. It is text, as `kind` is, so that a later release may add more.
-    culprits: tuple[Culprit, ...] = ()
-    summary: str
-    headline: str = ""
-    suspects: tuple[int, ...] = ()
-    sure: bool = True
-    notes: tuple[str, ...] = ()
-    advice: str = ""
-    restart: bool = True
-    time: float
-    resolved: float | None = None
-    uid: int = 0
-    node: str = ""
-    attempt: int = 1
-    world_size: int = 1
-    aliases: tuple[str, ...] = ()  # Ids that it was given before the nodes agreed.
-    severity: str = ""  # Empty in those that were stored before there were alerts.
-    scheduler_job: str = ""
-    kill_notes: tuple[str, ...] = field(
-        name="aftermath", default=()
-    )  # Of the kill on this node: interrupted phases, survivors, GPU memory.
-    evidence: Evidence | None = None
-
-    @property
-    def is_warning(self) -> bool:
-        return self.action == Action.WARNED
-
-    def shown(self, private: bool = True, evidence: bool = False) -> dict[str, Any]:
-        """Stacks and exception text are private to the job's owner and root."""
-        fields: dict[str, Any] = msgspec.to_builtins(self)
-        if not (private and evidence):
-            del fields["evidence"]
-        return fields if private else fields | {"summary": self.headline, "notes": []}
-
-
 def incident_of(incident_id: str, finding: Finding, action: Action, node: str, uid: int) -> Incident:
-    """As yet of no job."""
+    """Return a new incident for a finding. The caller fills in the job, if there is one."""
     return Incident(
         format=FORMAT,
         id=incident_id,
@@ -86,11 +44,14 @@ def incident_of(incident_id: str, finding: Finding, action: Action, node: str, u
 
 
 def find(incidents: list[Incident], wanted: str | None) -> Incident:
-    """By the start of its id, or the latest that ended a job. Raises RequestError with the mend."""
+    """Return the incident with an id that starts with `wanted`. Raises RequestError unless there is exactly one.
+
+    If `wanted` is None, return the latest verdict, or else the latest warning.
+    """
     if wanted is None:
-        found = ([each for each in incidents if not each.is_warning] or incidents)[-1:]
+        found = ([incident for incident in incidents if not incident.is_warning] or incidents)[-1:]
     else:
-        found = [each for each in incidents if any(name.startswith(wanted) for name in (each.id, *each.aliases))]
+        found = [item for item in incidents if any(name.startswith(wanted) for name in (item.id, *item.aliases))]
     if len(found) > 1:
         raise RequestError(f"{len(found)} incidents begin with {wanted!r}; give more of the id")
     if not found:
@@ -99,12 +60,13 @@ def find(incidents: list[Incident], wanted: str | None) -> Incident:
 
 
 def _path(folder: str, incident_id: str) -> str:
-    """Return its file. Another node chooses the id, so one that is no safe file name is hashed."""
+    """Return an incident's path. Another node may have chosen the id, so hash one that is not a safe file name."""
     name = incident_id if _ID.fullmatch(incident_id) else hashlib.sha256(ascii(incident_id).encode()).hexdigest()[:32]
     return os.path.join(folder, f"{name}.json")
 
 
 def read_one(folder: str, incident_id: str) -> Incident | None:
+    """Return a stored incident, or log why it cannot be read and return None."""
     try:
         return read_stored(_path(folder, incident_id), Incident, FORMAT)
     except (OSError, ValueError, msgspec.DecodeError) as error:
@@ -113,10 +75,11 @@ def read_one(folder: str, incident_id: str) -> Incident | None:
 
 
 def read_all(folder: str) -> list[Incident]:
-    """Oldest first, without their evidence."""
+    """Return the stored incidents without their evidence, oldest first."""
     names = (name.removesuffix(".json") for name in os.listdir(folder) if name.endswith(".json"))
     found = (read_one(folder, name) for name in names if _ID.fullmatch(name))
-    return sorted((msgspec.structs.replace(each, evidence=None) for each in found if each), key=lambda e: e.time)
+    incidents = (msgspec.structs.replace(incident, evidence=None) for incident in found if incident)
+    return sorted(incidents, key=lambda incident: incident.time)
 
 
 def write(folder: str, incident: Incident) -> None:

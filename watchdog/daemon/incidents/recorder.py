@@ -7,15 +7,14 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from watchdog.core.incident import Incident
 from watchdog.core.mesh.members import SenderOrder
 from watchdog.core.verdicts import SETTLE_S
-from watchdog.daemon.incidents.incident_files import Incident
 from watchdog.daemon.incidents.store import Store
 
 log = logging.getLogger(__name__)
-Senders = Callable[
-    [], SenderOrder
-]  # Returns the nodes that could send an incident's alerts. By default, only this one.
+# Returns the nodes that could send an incident's alerts. The default, `SenderOrder`, means only this node.
+Senders = Callable[[], SenderOrder]
 
 
 class Recorder:

@@ -1,4 +1,4 @@
-"""The daemon's incidents. Memory serves at once, and the disk follows, so a bad disk delays no kill."""
+"""Holds the daemon's incidents in memory and writes them to disk in the background, so a bad disk delays no kill."""
 
 import asyncio
 import contextlib
@@ -12,21 +12,21 @@ from functools import partial
 from msgspec.structs import replace
 
 from watchdog.common import sockets
+from watchdog.core.incident import Incident
 from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.base.files import check_writable
 from watchdog.daemon.base.tasks import in_thread, spawn, until
 from watchdog.daemon.config.paths import incident_folder
 from watchdog.daemon.incidents import incident_files
-from watchdog.daemon.incidents.incident_files import Incident
 
 log = logging.getLogger(__name__)
-KEPT = 1000  # Of verdicts, and as many of warnings, so that warnings never push a verdict out.
-_RETRY_S = 2
-_SPARE_S = 2
+KEPT = 1000  # This many verdicts, and as many warnings. So warnings never evict a verdict.
+_RETRY_S = 2  # Saves soon after a disk recovers, without spinning while it fails.
+_SPARE_WRITE_S = 2  # So that a second bad disk cannot keep the daemon from exiting.
 
 
 def check_state_dir(state_dir: str) -> None:
-    """Raise ConfigError unless incidents can be kept there. A disk that has turned read-only since may be mended."""
+    """Raise ConfigError unless incidents can be stored there. Allow a folder that is now read-only: it may recover."""
     folder = incident_folder(state_dir)
     try:
         check_writable(folder)
@@ -41,14 +41,16 @@ def _unusable(folder: str, error: OSError) -> ConfigError:
 
 
 class Store:
+    """This node's incidents. Once an incident is saved, its evidence is kept only on disk."""
+
     def __init__(self, state_dir: str, kept: int = KEPT) -> None:
-        self.counts: Counter[tuple[str, str]] = Counter()
-        self.failing = False
-        self.added: set[str] = set()  # Those that it holds and did not find on the disk.
-        self.listeners: list[Callable[[Incident], None]] = []  # Told of each incident, and of each change to it.
+        self.counts: Counter[tuple[str, str]] = Counter()  # By kind and action.
+        self.failing = False  # Writes to the disk are failing.
+        self.added: set[str] = set()  # The ids of incidents from this run, as opposed to those read from disk.
+        self.listeners: list[Callable[[Incident], None]] = []  # Called for each new or changed incident.
         self._folder, self._kept = incident_folder(state_dir), kept
         self._unsaved: dict[str, Incident] = {}
-        self._expired: list[str] = []
+        self._expired: list[str] = []  # The ids of incidents whose files are to be deleted.
         self._saving: asyncio.Task[None] | None = None
         self._index: dict[str, Incident] = {}
         self._changed = asyncio.Event()
@@ -56,7 +58,7 @@ class Store:
         check_state_dir(state_dir)
         try:
             os.makedirs(self._folder, 0o700, exist_ok=True)
-            self._index = {each.id: each for each in incident_files.read_all(self._folder)}
+            self._index = {incident.id: incident for incident in incident_files.read_all(self._folder)}
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise _unusable(self._folder, error) from None
@@ -66,28 +68,30 @@ class Store:
         return len(self._unsaved)
 
     def all(self) -> list[Incident]:
-        return sorted(self._index.values(), key=lambda each: each.time)
+        """Return the incidents without their evidence, oldest first."""
+        return sorted(self._index.values(), key=lambda incident: incident.time)
 
     async def whole(self, incident: Incident) -> Incident:
-        """With its evidence."""
+        """Return the incident with its evidence, which may have to be read from disk."""
         unsaved = self._unsaved.get(incident.id)
         return unsaved or await in_thread(partial(incident_files.read_one, self._folder, incident.id)) or incident
 
     def put(self, incident: Incident) -> None:
+        """Add an incident, or replace its earlier version."""
         for alias in incident.aliases:
             self._drop(alias)
         self._index[incident.id] = replace(incident, evidence=None)
         self._unsaved[incident.id] = incident
         self.added.add(incident.id)
-        alike = [each for each in self.all() if each.is_warning == incident.is_warning]
-        while len(alike) > self._kept:  # From whoever has the most, so that nobody can flush out another's.
-            uid = Counter(each.uid for each in alike).most_common(1)[0][0]
-            self._drop(alike.pop(next(index for index, each in enumerate(alike) if each.uid == uid)).id)
+        similar = [other for other in self.all() if other.is_warning == incident.is_warning]
+        while len(similar) > self._kept:  # Evict from the user with the most, so no user can flush out another's.
+            uid = Counter(other.uid for other in similar).most_common(1)[0][0]
+            self._drop(similar.pop(next(index for index, other in enumerate(similar) if other.uid == uid)).id)
         self._save_soon()
         for listener in self.listeners:
             try:
                 listener(incident)
-            except Exception:  # A kill may be waiting for this call.
+            except Exception:  # A listener's error must not stop the caller, which may be about to end a job.
                 log.exception("internal error")
 
     def _drop(self, incident_id: str) -> None:
@@ -102,23 +106,24 @@ class Store:
             self._saving = spawn(self._save())
 
     async def _save(self) -> None:
+        """Write unsaved incidents and delete expired ones, retrying until none is left."""
         while self._unsaved or self._expired:
             self._changed.clear()
             saved = [await self._write(incident_id) for incident_id in list(self._unsaved)]
             self.failing = not all(saved)
-            if any(saved) or not saved:  # Old files go only while new ones can be written.
+            if any(saved) or not saved:  # Delete old files only while new ones can be written.
                 await self._remove_expired()
             if self.failing:
                 with contextlib.suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(self._changed.wait(), _RETRY_S)
 
     async def _write(self, incident_id: str) -> bool:
-        """Return whether it was saved. One that fails waits for the next pass, and holds up no other."""
+        """Save one incident and return whether that worked. A failure does not keep the others from being saved."""
         if (incident := self._unsaved.get(incident_id)) is None:
             return True
         try:
             await in_thread(partial(incident_files.write, self._folder, incident))
-        except Exception as error:  # Not only the disk's: a thread may fail to start.
+        except Exception as error:  # Not only disk errors: a thread may fail to start.
             if not self.failing:
                 log.error("cannot save incidents in %s: %s; keeping them in memory", self._folder, error)
             self.failing = True
@@ -130,6 +135,7 @@ class Store:
         return True
 
     async def _remove_expired(self) -> None:
+        """Delete the expired files, except those whose replacement under a new id has not been saved yet."""
         replaced = {alias for incident in self._unsaved.values() for alias in incident.aliases}
         due, self._expired = set(self._expired) - replaced, list(replaced.intersection(self._expired))
         for incident_id in due:
@@ -137,11 +143,12 @@ class Store:
                 await _remove(self._spare_copies.pop(incident_id, self._folder), incident_id)
 
     async def flush(self, timeout_s: float) -> None:
+        """Retry any failed writes now, and wait up to `timeout_s` for everything to be saved."""
         self._changed.set()
         await until(lambda: self._saving is None or self._saving.done(), timeout_s)
 
     async def save_elsewhere(self, spare_dir: str) -> bool:
-        """Write the unsaved incidents into another state folder, as the daemon exits. Returns whether that worked."""
+        """Write the unsaved incidents into another state folder, as the daemon exits. Return whether that worked."""
         unsaved = list(self._unsaved.values())
 
         def write() -> None:
@@ -152,9 +159,9 @@ class Store:
                 incident_files.write(incident_folder(spare_dir), incident)
 
         try:
-            await asyncio.wait_for(in_thread(write), _SPARE_S)
+            await asyncio.wait_for(in_thread(write), _SPARE_WRITE_S)
         except (OSError, asyncio.TimeoutError) as error:
-            why = str(error) or "it hangs"
+            why = str(error) or "the write timed out"
             log.error("%d incident(s) are lost, since %s cannot be written either: %s", len(unsaved), spare_dir, why)
             return False
         return True
@@ -172,5 +179,5 @@ class Store:
 
 
 async def _remove(folder: str, incident_id: str) -> None:
-    with contextlib.suppress(OSError):  # No thread could be started. The file is only left over.
+    with contextlib.suppress(OSError):  # No thread could be started. Leaving the file behind does no harm.
         await in_thread(partial(incident_files.remove, folder, incident_id))

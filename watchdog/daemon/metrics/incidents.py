@@ -8,15 +8,15 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from watchdog.core import fmt
+from watchdog.core.incident import Incident
 from watchdog.core.states import Action
 from watchdog.core.verdicts import SETTLE_S, Kind, Trait, kinds_with
 from watchdog.daemon.control.registry import Registry
-from watchdog.daemon.incidents.incident_files import Incident
 from watchdog.daemon.incidents.store import Store
 from watchdog.daemon.metrics.jobs import key_of
 
-SHOWN_S = 600
-MAX_SHOWN = 32  # Of verdicts, and as many of warnings.
+SHOWN_S = 600  # Many scrape intervals, so that Prometheus sees each incident even if it misses some scrapes.
+MAX_SHOWN = 32  # This many verdicts, and as many warnings.
 _MAX_BLAMED = 8
 _WARNINGS = kinds_with(Trait.JOB_WARNING | Trait.HARDWARE_WARNING)
 _COUNTED = [
@@ -27,31 +27,35 @@ _LABELS = ["id", "job_name", "job_key", "kind", "action", "severity", "culprit"]
 
 @dataclass
 class _Recent:
+    """An incident that has a series, and when this daemon first recorded it."""
+
     incident: Incident
     job_key: str
     seen_at: float
 
 
 class IncidentMetrics(Collector):
+    """Exports the counts of incidents, and a series for each recent one."""
+
     def __init__(self, registry: Registry, store: Store) -> None:
         self._registry, self._store = registry, store
         self._verdicts: dict[str, _Recent] = {}
         self._warnings: dict[str, _Recent] = {}
-        store.listeners.append(self._note)
+        store.listeners.append(self._record)
 
-    def _note(self, incident: Incident) -> None:
+    def _record(self, incident: Incident) -> None:
         recent = self._warnings if incident.is_warning else self._verdicts
         renamed = [recent.pop(alias) for alias in incident.aliases if alias in recent]
         before = recent.get(incident.id) or next(iter(renamed), None)
         if before is not None:
             recent[incident.id] = _Recent(incident, before.job_key, before.seen_at)
-        elif incident.resolved is None:  # Or it is an old warning that has only now passed.
+        elif incident.resolved is None:  # Otherwise it is the end of an old warning, which gets no new series.
             recent[incident.id] = _Recent(incident, self._job_key(incident), time.monotonic())
         if len(recent) > MAX_SHOWN:
             del recent[next(iter(recent))]
 
     def _job_key(self, incident: Incident) -> str:
-        """Found now, since the job may be gone by the next scrape."""
+        """Return the `job_key` label. It is looked up at once, because the job may be gone by the next scrape."""
         wanted = (incident.job, incident.uid)
         jobs = [job for key, job in self._registry.jobs.items() if (job.name, key.uid) == wanted]
         own = [job for job in jobs if incident.id in job.warnings.ids or job.state.attempts.named(incident.id)]
@@ -62,7 +66,7 @@ class IncidentMetrics(Collector):
         for labels in dict.fromkeys([*_COUNTED, *self._store.counts]):
             counts.add_metric(labels, self._store.counts[labels])
         yield counts
-        yield GaugeMetricFamily("meshdog_incidents_unsaved", "Incidents not yet on disk.", self._store.unsaved)
+        yield GaugeMetricFamily("meshdog_incidents_unsaved", "Incidents not yet saved.", self._store.unsaved)
         yield from self._recent(time.monotonic())
 
     def _recent(self, now: float) -> Iterator[Metric]:
@@ -72,19 +76,19 @@ class IncidentMetrics(Collector):
             "A node that a recent verdict blames.",
             labels=["id", "job_key", "kind", "culprit_node"],
         )
-        # A series cannot be corrected, so a verdict's waits for its id, kind and culprits to settle.
-        settled = (each for each in self._verdicts.values() if now - each.seen_at >= SETTLE_S)
-        for each in (each for each in (*settled, *self._warnings.values()) if now - each.seen_at < SHOWN_S):
-            incident = each.incident
+        # A series cannot be corrected, so a verdict appears only after its id, kind and culprits have settled.
+        settled = (recent for recent in self._verdicts.values() if now - recent.seen_at >= SETTLE_S)
+        for recent in (recent for recent in (*settled, *self._warnings.values()) if now - recent.seen_at < SHOWN_S):
+            incident = recent.incident
             nodes = sorted({fmt.printable(culprit.node, 200) for culprit in incident.culprits if culprit.node})
-            what = (incident.kind, incident.action, incident.severity, _culprit(incident, nodes))
-            times.add_metric([incident.id, fmt.printable(incident.job), each.job_key, *what], incident.time)
+            labels = (incident.kind, incident.action, incident.severity, _culprit_label(incident, nodes))
+            times.add_metric([incident.id, fmt.printable(incident.job), recent.job_key, *labels], incident.time)
             for node in nodes[:_MAX_BLAMED] if not incident.is_warning else ():
-                blamed.add_metric([incident.id, each.job_key, incident.kind, node], 1)
+                blamed.add_metric([incident.id, recent.job_key, incident.kind, node], 1)
         yield from (times, blamed)
 
 
-def _culprit(incident: Incident, nodes: list[str]) -> str:
+def _culprit_label(incident: Incident, nodes: list[str]) -> str:
     if not incident.culprits:
         return "none"
-    return fmt.ranks(each.rank for each in incident.culprits) + f" on {fmt.some(nodes, 3)}" * bool(nodes)
+    return fmt.ranks(culprit.rank for culprit in incident.culprits) + (f" on {fmt.some(nodes, 3)}" if nodes else "")

@@ -1,4 +1,4 @@
-"""Prometheus metrics. A scrape reads what the loop has already collected."""
+"""Prometheus metrics of the daemon itself, and the registry that a scrape reads."""
 
 import importlib.metadata
 from collections.abc import Iterator
@@ -22,35 +22,33 @@ _DROP_REASONS = ("malformed", "key", "version", "oversized", "replay", "stale", 
 
 
 class _NodeMetrics(Collector):
-    def __init__(self, registry: Registry, mesh: MeshTransport, losses: StallTime) -> None:
-        self._registry, self._mesh, self._losses = registry, mesh, losses
-        self._info = [printable(registry.host.node), _version()]  # Now: an upgrade changes the files under a daemon.
+    """Exports the daemon's own counters, and the node's total stall time."""
+
+    def __init__(self, registry: Registry, mesh: MeshTransport, stall_time: StallTime) -> None:
+        self._registry, self._mesh, self._stall_time = registry, mesh, stall_time
+        # Read the version now, because an upgrade replaces the package's files while the daemon runs.
+        self._info = [printable(registry.host.node), _version()]
 
     def collect(self) -> Iterator[Metric]:
-        info = GaugeMetricFamily(
-            "meshdog_node_info", "Its name, and meshdog's version.", labels=["node_name", "version"]
-        )
+        registry, lost = self._registry, self._stall_time.node.total
+        info = GaugeMetricFamily("meshdog_node_info", "Node name and meshdog version.", labels=["node_name", "version"])
         info.add_metric(self._info, 1)
         yield info
-        losses = self._losses
-        yield CounterMetricFamily("meshdog_ticks", "Whole passes of the loop that judges.", losses.ticks)
-        yield GaugeMetricFamily("meshdog_jobs", "Jobs known to this node.", len(self._registry.jobs))
-        registry = self._registry
-        yield GaugeMetricFamily(
-            "meshdog_jobs_failing", "Jobs whose last tick raised an error.", len(registry.failing_since)
-        )
-        yield CounterMetricFamily(
-            "meshdog_internal_errors", "Errors in the loop that judges.", registry.internal_errors
-        )
-        yield CounterMetricFamily("meshdog_stall_gpu_seconds", "GPU time lost to stalls here.", losses.total.gpu_s)
-        yield CounterMetricFamily("meshdog_stall_rank_seconds", "Ranks' time lost to stalls here.", losses.total.rank_s)
-        dropped = CounterMetricFamily("meshdog_mesh_dropped", "Mesh messages that were refused.", labels=["reason"])
+        yield CounterMetricFamily("meshdog_ticks", "Completed passes of the main loop.", self._stall_time.ticks)
+        yield GaugeMetricFamily("meshdog_jobs", "Jobs known to this node.", len(registry.jobs))
+        yield GaugeMetricFamily("meshdog_jobs_failing", "Jobs whose last tick failed.", len(registry.failing_since))
+        yield CounterMetricFamily("meshdog_internal_errors", "Errors in the main loop.", registry.internal_errors)
+        yield CounterMetricFamily("meshdog_stall_gpu_seconds", "GPU time lost to stalls on this node.", lost.gpu_s)
+        yield CounterMetricFamily("meshdog_stall_rank_seconds", "Rank time lost to stalls on this node.", lost.rank_s)
+        dropped = CounterMetricFamily("meshdog_mesh_dropped", "Mesh messages that were rejected.", labels=["reason"])
         for reason in dict.fromkeys([*_DROP_REASONS, *self._mesh.dropped]):
             dropped.add_metric([reason], self._mesh.dropped[reason])
         yield dropped
 
 
 class ReloadMetrics(Collector):
+    """Exports whether the last reload of the config succeeded."""
+
     def __init__(self, reloader: Reloader) -> None:
         self._reloader = reloader
 
@@ -67,11 +65,12 @@ def _version() -> str:
 
 
 def build_registry(
-    registry: Registry, mesh: MeshTransport, store: Store, hardware: HardwareMonitor, losses: StallTime | None = None
+    registry: Registry, mesh: MeshTransport, store: Store, hardware: HardwareMonitor, stall_time: StallTime
 ) -> CollectorRegistry:
-    metric_registry, losses = CollectorRegistry(), losses or StallTime()
-    metric_registry.register(_NodeMetrics(registry, mesh, losses))
-    metric_registry.register(JobMetrics(registry, losses))
+    """Return a Prometheus registry with the metrics of the node, its jobs, incidents, hardware and this process."""
+    metric_registry = CollectorRegistry()
+    metric_registry.register(_NodeMetrics(registry, mesh, stall_time))
+    metric_registry.register(JobMetrics(registry, stall_time))
     metric_registry.register(IncidentMetrics(registry, store))
     metric_registry.register(HardwareMetrics(hardware, registry))
     ProcessCollector(registry=metric_registry)

@@ -1,0 +1,54 @@
+"""The record of a verdict or a warning, as it is stored, listed and alerted."""
+
+from typing import Any
+
+from msgspec import Struct, field, to_builtins
+
+from watchdog.core.report.evidence import Evidence
+from watchdog.core.states import Action
+from watchdog.core.verdicts import Culprit, blamed_nodes
+
+
+class Incident(Struct, frozen=True, kw_only=True):
+    """One verdict or warning. docs/json.md explains its keys."""
+
+    format: int
+    id: str
+    job: str
+    kind: str
+    action: str  # An `Action`'s value. It is text, as `kind` is, so that a later release may add more.
+    culprits: tuple[Culprit, ...] = ()
+    summary: str
+    headline: str = ""
+    suspects: tuple[int, ...] = ()
+    sure: bool = True
+    notes: tuple[str, ...] = ()
+    advice: str = ""
+    restart: bool = True
+    time: float
+    resolved: float | None = None
+    uid: int = 0
+    node: str = ""
+    attempt: int = 1
+    world_size: int = 1
+    aliases: tuple[str, ...] = ()  # Ids that the incident had before the nodes agreed on one.
+    severity: str = ""  # Empty in incidents that were stored before meshdog had alerts.
+    scheduler_job: str = ""
+    # What happened in the kill on this node: interrupted phases, processes that survived, GPU memory still in use.
+    kill_notes: tuple[str, ...] = field(name="aftermath", default=())
+    evidence: Evidence | None = None
+
+    @property
+    def is_warning(self) -> bool:
+        return self.action == Action.WARNED
+
+    @property
+    def blamed_nodes(self) -> tuple[str, ...]:
+        return blamed_nodes(self.kind, self.node, (culprit.node for culprit in self.culprits))
+
+    def shown(self, private: bool = True, evidence: bool = False) -> dict[str, Any]:
+        """Return the JSON fields. `private` includes stacks and exception text, which are for the owner and root."""
+        fields: dict[str, Any] = to_builtins(self)
+        if not (private and evidence):
+            del fields["evidence"]
+        return fields if private else fields | {"summary": self.headline, "notes": []}
