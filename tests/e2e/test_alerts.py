@@ -1,4 +1,4 @@
-"""Real daemons tell of real incidents."""
+"""Real daemons send alerts for real incidents."""
 
 import json
 import os
@@ -51,7 +51,7 @@ def configured(folder, *tables):
     return ["--config", folder / "meshdog.toml"]
 
 
-def wait_until_concluded(nodes, target, count):
+def wait_for_outcomes(nodes, target, count):
     def counted():
         return sum(node.metric("meshdog_alerts_total", target=target) for node in nodes)
 
@@ -68,7 +68,7 @@ def test_a_hang_on_four_nodes_is_one_alert_in_each_service_and_a_lost_node_pages
     job = Job(folder, nodes, HANG, forks=forks, env={"SLURM_JOB_ID": 4711})
     job.assert_ended("hang", [3])
     for target in ("json", *chats):
-        wait_until_concluded(nodes, target, 4)
+        wait_for_outcomes(nodes, target, 4)
         assert len(receiver.requests[target]) == 1
     (request,) = receiver.requests["json"]
     alert, user = Verifier(SECRET).verify(request.raw, dict(request.headers))["data"], pwd.getpwuid(os.geteuid())[0]
@@ -77,7 +77,7 @@ def test_a_hang_on_four_nodes_is_one_alert_in_each_service_and_a_lost_node_pages
     assert "MESHDOG_TIMEOUT_STALL" in alert["next_action"]
     assert receiver.requests["discord"][0].path.endswith("?wait=true")
     wait_for(lambda: not any(node.metric("meshdog_alerts_pending") for node in nodes), "the queues", interval=0.1)
-    assert [(each["labels"]["alertname"], each["labels"]["incident"]) for each in alertmanager.alerts()] == [
+    assert [(alert["labels"]["alertname"], alert["labels"]["incident"]) for alert in alertmanager.alerts()] == [
         ("MeshdogHang", alert["id"])
     ]
     assert receiver.requests["pagerduty"] == []
@@ -87,8 +87,8 @@ def test_a_hang_on_four_nodes_is_one_alert_in_each_service_and_a_lost_node_pages
     job.advance(30)
     nodes[0].process.send_signal(signal.SIGSTOP)
     job.signal(signal.SIGSTOP, [0])
-    wait_until_concluded(nodes[1:], "pagerduty", 3)
-    (page,) = (each["payload"] for each in receiver.accepted("pagerduty"))
+    wait_for_outcomes(nodes[1:], "pagerduty", 3)
+    (page,) = (body["payload"] for body in receiver.accepted("pagerduty"))
     assert (page["class"], page["severity"], page["source"]) == ("node_lost", "critical", "node0")
 
 
@@ -98,14 +98,14 @@ def test_another_node_sends_when_the_sender_is_lost_and_that_one_does_not_on_its
     Job(folder, nodes, CRASH, size=2).assert_ended("crash", [1])
     first = receiver.wait(lambda: receiver.requests["json"])[0]
     (sender,), (other,) = ([n for n in nodes if (n.name == first.body["data"]["node"]) == is_it] for is_it in (1, 0))
-    wait_for(lambda: "HTTP status 503" in sender.troubles(), "the trouble")
+    wait_for(lambda: "HTTP status 503" in sender.troubles(), "the setup problem")
     assert sender.metric("meshdog_alert_delay_seconds") > 0
     sender.process.kill()
     receiver.answer("json", 200)
-    wait_until_concluded([other], "json", 1)
-    wait_until_concluded([sender.restart()], "json", 1)
-    assert [each["node"] for each in receiver.alerts()] == [other.name]
-    assert {each.headers["webhook-id"] for each in receiver.requests["json"]} == {first.headers["webhook-id"]}
+    wait_for_outcomes([other], "json", 1)
+    wait_for_outcomes([sender.restart()], "json", 1)
+    assert [alert["node"] for alert in receiver.alerts()] == [other.name]
+    assert {request.headers["webhook-id"] for request in receiver.requests["json"]} == {first.headers["webhook-id"]}
 
 
 def test_a_webhook_that_hangs_delays_no_kill_and_its_alerts_outlive_the_daemon(folder, receiver):
@@ -116,13 +116,13 @@ def test_a_webhook_that_hangs_delays_no_kill_and_its_alerts_outlive_the_daemon(f
     receiver.wait(lambda: receiver.requests["json"])
     second = Job(folder, [node], CRASH, size=2)
     second.assert_ended("crash", [1])
-    assert [each.status for each in receiver.requests["json"]] == [None]
-    wait_for(lambda: any(second.name in each.read_text() for each in node.state_dir.glob("alerts/*.json")), "the disk")
+    assert [request.status for request in receiver.requests["json"]] == [None]
+    wait_for(lambda: any(second.name in path.read_text() for path in node.state_dir.glob("alerts/*.json")), "the disk")
     node.process.kill()
     receiver.answer("json", 200)
     released.set()
-    wait_until_concluded([node.restart()], "json", 2)
-    assert len({each["job"] for each in receiver.alerts()}) == 2
+    wait_for_outcomes([node.restart()], "json", 2)
+    assert len({alert["job"] for alert in receiver.alerts()}) == 2
 
 
 @needs_alertmanager
@@ -139,9 +139,9 @@ def test_a_stall_is_announced_once_and_resolved_once(folder, receiver):
     job = Job(folder, nodes, body, size=2)
     wait_for(lambda: receiver.alerts() and alertmanager.alerts(), "the warning", interval=0.05)
     job.touch("go")
-    wait_until_concluded(nodes, "json", 4)
+    wait_for_outcomes(nodes, "json", 4)
     wait_for(lambda: alertmanager.alerts() == [], "Alertmanager to drop it", interval=0.05)
-    assert [(each["kind"], each["status"]) for each in receiver.alerts()] == [
+    assert [(alert["kind"], alert["status"]) for alert in receiver.alerts()] == [
         ("stall", "firing"),
         ("stall", "resolved"),
     ]
@@ -160,10 +160,10 @@ def test_a_gpu_fault_pages_and_the_example_drains_that_node(folder, receiver, nv
     job = take_gpus(Job(folder, nodes, "warm_up(10**9)", size=2, timeouts=SHORT | {"stall": 60}), machines)
     machines[1].xid(0, 79)
     job.assert_ended("gpu_fault", [1])
-    wait_until_concluded(nodes, "command", 2)
+    wait_for_outcomes(nodes, "command", 2)
     states = slurm.ask("sinfo", "-hN", "-o", "%N %t %100E").splitlines()
     reason = f"meshdog: gpu_fault, see meshdog explain {nodes[0].verdicts(job)[0]['id']}"
-    assert [each.strip() for each in states] == ["n0 idle none", f"n1 drain {reason}"]
+    assert [state.strip() for state in states] == ["n0 idle none", f"n1 drain {reason}"]
     page = receiver.wait(lambda: receiver.accepted("pagerduty"))[0]["payload"]
     assert (page["source"], page["severity"]) == ("n1.example.org", "critical")
     assert "reboot" in page["custom_details"]["next_action"]
@@ -200,7 +200,7 @@ def test_ctrl_c_ends_the_wait_for_a_failing_webhook_and_the_next_run_delivers(fo
     assert len(receiver.requests["json"]) < 5, "it went on trying"
     receiver.answer("json", 200)
     assert launch.start(*RUN, "true", node="same").statuses() == [75, 0]
-    assert [each["kind"] for each in receiver.alerts()] == ["crash"]
+    assert [alert["kind"] for alert in receiver.alerts()] == ["crash"]
 
 
 def test_a_launcher_that_dies_before_any_rank_is_one_alert(folder, receiver):
@@ -208,22 +208,22 @@ def test_a_launcher_that_dies_before_any_rank_is_one_alert(folder, receiver):
     for place, command in enumerate(["sleep 999", "sleep 999", "exit 3"]):
         launch.rank(place, command=[*RUN, "sh", "-c", command], PET_NODE_RANK=place)
     launch.assert_ended("crash", [2])
-    assert [each["culprit_nodes"] for each in receiver.alerts()] == [["node2"]]
+    assert [alert["culprit_nodes"] for alert in receiver.alerts()] == [["node2"]]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "scancel"])
-def test_a_job_that_is_cancelled_pages_and_informs_nobody(folder, receiver, number):
+def test_a_job_that_is_cancelled_is_sent_only_to_a_webhook_that_takes_silent_alerts(folder, receiver, number):
     silent = receiver.hook("silent", format="json", severities=["silent"])
     nodes = start_nodes(folder, flags=configured(folder, receiver.hook("json"), receiver.hook("pagerduty"), silent))
     job = Job(folder, nodes, "warm_up(10**9)", size=2)
     job.watched()
     job.signal(number, [1])
     job.assert_ended("crash", [1])
-    wait_until_concluded(nodes, "silent", 2)
+    wait_for_outcomes(nodes, "silent", 2)
     assert [name for name, requests in receiver.requests.items() if requests] == ["silent"]
 
 
-def test_a_pod_that_is_evicted_and_then_killed_whole_is_no_lost_node_to_page_for(folder, receiver):
+def test_a_pod_that_is_evicted_and_then_killed_whole_does_not_page_as_a_lost_node(folder, receiver):
     silent = receiver.hook("silent", format="json", severities=["silent"])
     launch = sidecars(folder, receiver.hook("pagerduty"), silent, GO_ON=1)
     pod = [supervisor := psutil.Process(launch.processes[1].pid), *supervisor.children(recursive=True)]
@@ -233,7 +233,7 @@ def test_a_pod_that_is_evicted_and_then_killed_whole_is_no_lost_node_to_page_for
     for process in pod:
         process.kill()
     assert launch.statuses()[0] == 75
-    assert [(each["kind"], each["severity"]) for each in receiver.alerts("silent")] == [("node_lost", "silent")]
+    assert [(alert["kind"], alert["severity"]) for alert in receiver.alerts("silent")] == [("node_lost", "silent")]
     assert receiver.requests["pagerduty"] == []
 
 

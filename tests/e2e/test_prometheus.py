@@ -1,4 +1,4 @@
-"""Real Prometheus scrapes two daemons with stand-in GPUs through a hang. The tests share that one story."""
+"""Real Prometheus scrapes two daemons with stand-in GPUs through a hang. All tests share that one run."""
 
 import http.server
 import math
@@ -40,7 +40,7 @@ class Sink(http.server.BaseHTTPRequestHandler):
 
 
 @pytest.fixture(scope="module")
-def story(nvml_library, forks):
+def scenario(nvml_library, forks):
     need("prometheus")
     folder = Path(tempfile.mkdtemp(prefix="md-"))
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Sink) as sink, ending_what_is_started():
@@ -53,14 +53,14 @@ def story(nvml_library, forks):
         for number, machine in enumerate(machines):
             machine.env["MESHDOG_COLLECT_INTERVAL"] = "300ms"
             machine.start(host=f"127.0.0.{number + 2}", port=port, flags=["--config", config])
-        yield play(folder, machines, forks)
+        yield run_scenario(folder, machines, forks)
         sink.shutdown()
     for machine in machines:
         assert "Traceback" not in machine.daemon.log
     shutil.rmtree(folder)
 
 
-def play(folder, machines, forks):
+def run_scenario(folder, machines, forks):
     nodes = [machine.daemon for machine in machines]
     prometheus = Prometheus(folder, [node.http for node in nodes])
     machines[0].ready()
@@ -108,18 +108,18 @@ def samples(text):
 
 
 def values(results):
-    return [float(each["value"][1]) for each in results]
+    return [float(result["value"][1]) for result in results]
 
 
-def test_promtool_accepts_a_scrape_in_which_the_name_stays_text(story):
-    done = promtool("check", "metrics", input=story.scrape)
+def test_promtool_accepts_a_scrape_in_which_the_name_stays_text(scenario):
+    done = promtool("check", "metrics", input=scenario.scrape)
     assert (done.returncode, done.stdout + done.stderr) == (0, "")
-    infos = [each["metric"] for each in story.query(f'meshdog_job_info{{job_key="{story.key}"}}')]
+    infos = [result["metric"] for result in scenario.query(f'meshdog_job_info{{job_key="{scenario.key}"}}')]
     owner = pwd.getpwuid(os.getuid()).pw_name
-    assert [(each["job_name"], each["owner"], each["mode"]) for each in infos] == [(NAME, owner, "enforce")] * 2
+    assert [(result["job_name"], result["owner"], result["mode"]) for result in infos] == [(NAME, owner, "enforce")] * 2
 
 
-def test_the_page_lists_exactly_the_metrics_and_labels_of_a_scrape(story):
+def test_the_page_lists_exactly_the_metrics_and_labels_of_a_scrape(scenario):
     page = (ROOT / "docs" / "metrics.md").read_text()
     rows = re.findall(r"^\| `(meshdog_\w+)` \|([^|]*)\|", page, re.MULTILINE)
     groups = {"job": "`job_name` `job_key`", "rank": "`job_name` `job_key` `rank`", "GPU": "`gpu` `uuid`"}
@@ -127,97 +127,103 @@ def test_the_page_lists_exactly_the_metrics_and_labels_of_a_scrape(story):
         name: set(re.findall(r"`(\w+)`", re.sub(r"\*(\w+)\*", lambda found: groups[found[1]], labels)))
         for name, labels in rows
     }
-    assert listed == {each.name: set(each.labels) for each in samples(story.scrape) if each.name.startswith("meshdog_")}
+    assert listed == {
+        sample.name: set(sample.labels) for sample in samples(scenario.scrape) if sample.name.startswith("meshdog_")
+    }
 
 
-def test_counters_are_there_from_the_start_so_that_increase_sees_the_first_incident(story):
+def test_counters_are_there_from_the_start_so_that_increase_sees_the_first_incident(scenario):
     def counters(text):
         found = (
-            each for each in samples(text) if each.name in ("meshdog_incidents_total", "meshdog_mesh_dropped_total")
+            sample
+            for sample in samples(text)
+            if sample.name in ("meshdog_incidents_total", "meshdog_mesh_dropped_total")
         )
-        return {(each.name, *each.labels.values()): each.value for each in found}
+        return {(sample.name, *sample.labels.values()): sample.value for sample in found}
 
-    assert counters(story.fresh) == dict.fromkeys(counters(story.scrape), 0)
-    assert len(story.query('increase(meshdog_incidents_total{kind="hang", action="killed"}[5m]) > 0')) == 2
+    assert counters(scenario.fresh) == dict.fromkeys(counters(scenario.scrape), 0)
+    assert len(scenario.query('increase(meshdog_incidents_total{kind="hang", action="killed"}[5m]) > 0')) == 2
 
 
 @pytest.mark.parametrize("name", ["fleet", "job", "node"])
-def test_every_query_of_a_dashboard_returns_data(story, name):
-    view, empty = story.views[name], []
+def test_every_query_of_a_dashboard_returns_data(scenario, name):
+    view, empty = scenario.views[name], []
     panels = [panel for panel in view.dashboard["panels"] if panel["type"] != "row"]
     for panel in panels:
         labels = set()
         for target in panel["targets"]:
             results = view.run(target["expr"].removesuffix(" or vector(0)"), target.get("instant"))
-            found = {label for each in results for label in each["metric"]}
+            found = {label for result in results for label in result["metric"]}
             if not results or not found >= set(re.findall(r"{{(\w+)}}", target.get("legendFormat", ""))):
                 empty.append((panel["title"], target["expr"]))
             labels |= found
-        for each in panel.get("transformations", ()):
-            if each["id"] == "organize":
-                assert {name for name in each["options"]["renameByName"] if not name.startswith("Value")} <= labels
+        for transformation in panel.get("transformations", ()):
+            if transformation["id"] == "organize":
+                assert {
+                    name for name in transformation["options"]["renameByName"] if not name.startswith("Value")
+                } <= labels
     assert len(panels) > 15
     assert empty == []
     assert view.marks("Warnings")
 
 
-def test_the_rules_evaluate_and_use_only_metrics_that_exist(story):
-    loaded = [rule for group in story.prometheus.api("rules")["groups"] for rule in group["rules"]]
+def test_the_rules_evaluate_and_use_only_metrics_that_exist(scenario):
+    loaded = [rule for group in scenario.prometheus.api("rules")["groups"] for rule in group["rules"]]
     assert {rule["name"]: rule["health"] for rule in loaded} == {rule["alert"]: "ok" for rule in rules()}
     used = {name for rule in rules() for name in re.findall(r"meshdog_\w+", rule["expr"])}
-    assert used <= {each.name for each in samples(story.scrape)}
+    assert used <= {sample.name for sample in samples(scenario.scrape)}
     for name in ("MeshdogBusyGpusUnwatched", "MeshdogGpuUnhealthy"):
-        pending = story.prometheus.wait(f'ALERTS{{alertname="{name}"}}')
-        assert [each["metric"]["instance"] for each in pending] == [story.nodes[0].http]
+        pending = scenario.prometheus.wait(f'ALERTS{{alertname="{name}"}}')
+        assert [result["metric"]["instance"] for result in pending] == [scenario.nodes[0].http]
 
 
-def test_a_job_is_one_although_its_first_node_spells_the_rendezvous_localhost(story):
-    assert story.views["job"].choices("job")[f"{NAME} {story.key}"] == story.key
-    assert story.views["node"].choices("node") == {f"{node.name} {node.http}": node.http for node in story.nodes}
-    assert len({each["metric"]["job_name"] for each in story.query("meshdog_job_info")}) == 3
-    assert values(story.query("count by (job_key) (meshdog_job_info)")) == [2, 2]
-    assert len(story.views["fleet"].panel("Jobs")) == 2
-    assert len(story.views["job"].panel("Ranks that stand out")) == 4
+def test_a_job_is_one_although_its_first_node_spells_the_rendezvous_localhost(scenario):
+    assert scenario.views["job"].choices("job")[f"{NAME} {scenario.key}"] == scenario.key
+    assert scenario.views["node"].choices("node") == {f"{node.name} {node.http}": node.http for node in scenario.nodes}
+    assert len({result["metric"]["job_name"] for result in scenario.query("meshdog_job_info")}) == 3
+    assert values(scenario.query("count by (job_key) (meshdog_job_info)")) == [2, 2]
+    assert len(scenario.views["fleet"].panel("Jobs")) == 2
+    assert len(scenario.views["job"].panel("Ranks that stand out")) == 4
 
 
-def test_an_incident_that_both_nodes_hold_is_shown_once(story):
-    assert values(story.views["fleet"].panel("Verdicts")) == [1]
-    (blamed,) = story.views["fleet"].panel("Nodes blamed")
-    assert (blamed["metric"]["instance"], values([blamed])) == (story.nodes[1].http, [1])
-    for view in story.views.values():
+def test_an_incident_that_both_nodes_hold_is_shown_once(scenario):
+    assert values(scenario.views["fleet"].panel("Verdicts")) == [1]
+    (blamed,) = scenario.views["fleet"].panel("Nodes blamed")
+    assert (blamed["metric"]["instance"], values([blamed])) == (scenario.nodes[1].http, [1])
+    for view in scenario.views.values():
         ((at, labels),) = view.marks("Verdicts")
-        assert at == pytest.approx(story.verdict["time"], abs=STALL_S / 2)
-        said = [labels[name] for name in ("id", "job_name", "kind", "culprit")]
-        assert said == [story.verdict["id"], NAME, "hang", "rank 3 on node1"]
-    stalls = {each["id"] for node in story.nodes for each in node.warnings(story.hung, "stall")}
-    marked = [labels["id"] for _, labels in story.views["job"].marks("Warnings") if labels["kind"] == "stall"]
+        assert at == pytest.approx(scenario.verdict["time"], abs=STALL_S / 2)
+        shown = [labels[name] for name in ("id", "job_name", "kind", "culprit")]
+        assert shown == [scenario.verdict["id"], NAME, "hang", "rank 3 on node1"]
+    stalls = {warning["id"] for node in scenario.nodes for warning in node.warnings(scenario.hung, "stall")}
+    marked = [labels["id"] for _, labels in scenario.views["job"].marks("Warnings") if labels["kind"] == "stall"]
     assert sorted(marked) == sorted(stalls) != []
 
 
-def test_states_single_out_the_culprit_while_the_job_hangs(story):
+def test_states_single_out_the_culprit_while_the_job_hangs(scenario):
     def seen(metric, label):
-        found = story.query(f'max_over_time({metric}{{job_key="{story.key}"}}[5m]) == 1')
-        return {(each["metric"][label], each["metric"]["state"]) for each in found}
+        found = scenario.query(f'max_over_time({metric}{{job_key="{scenario.key}"}}[5m]) == 1')
+        return {(result["metric"][label], result["metric"]["state"]) for result in found}
 
     assert seen("meshdog_rank_state", "rank") >= {("0", "waiting"), ("2", "waiting"), ("3", "idle"), ("3", "failed")}
     assert {state for _, state in seen("meshdog_job_state", "job_key")} >= {"running", "stalled", "ended"}
-    assert values(story.query("sum without (state) (meshdog_rank_state)")) == [1] * 6
+    assert values(scenario.query("sum without (state) (meshdog_rank_state)")) == [1] * 6
 
 
-def test_the_hang_costs_its_four_gpus_their_time_and_the_healthy_job_nothing(story):
+def test_the_hang_costs_its_four_gpus_their_time_and_the_healthy_job_nothing(scenario):
     lost = {
-        each["metric"]["job_key"]: values([each])[0]
-        for each in story.query("sum by (job_key) (meshdog_job_stall_gpu_seconds_total)")
+        result["metric"]["job_key"]: values([result])[0]
+        for result in scenario.query("sum by (job_key) (meshdog_job_stall_gpu_seconds_total)")
     }
-    hung_s = story.hung.ended_at - float(story.hung.read("fault"))
-    assert values(story.query("sum(meshdog_stall_gpu_seconds_total)")) == pytest.approx([lost[story.key]])
-    assert 4 * (STALL_S - 0.5) < lost.pop(story.key) < 4 * (hung_s + 0.5)
+    hung_s = scenario.hung.ended_at - float(scenario.hung.read("fault"))
+    assert values(scenario.query("sum(meshdog_stall_gpu_seconds_total)")) == pytest.approx([lost[scenario.key]])
+    assert 4 * (STALL_S - 0.5) < lost.pop(scenario.key) < 4 * (hung_s + 0.5)
     assert list(lost.values()) == [0]
-    assert values(story.query("resets(meshdog_stall_gpu_seconds_total[5m])")) == [0, 0]
+    assert values(scenario.query("resets(meshdog_stall_gpu_seconds_total[5m])")) == [0, 0]
 
 
-def test_series_go_with_their_job_and_its_gpus_are_no_longer_watched(story):
-    (key,) = {each["metric"]["job_key"] for each in story.query("meshdog_job_info")} - {story.key}
-    assert values(story.query("sum(meshdog_gpu_watched)")) == [2]
-    story.prometheus.wait(f'absent({{job_key="{key}", id=""}}) and on () sum(up) == 2')
-    assert [node.metric("meshdog_gpu_watched") for node in story.nodes] == [0, 0]
+def test_series_disappear_with_their_job_and_its_gpus_are_no_longer_watched(scenario):
+    (key,) = {result["metric"]["job_key"] for result in scenario.query("meshdog_job_info")} - {scenario.key}
+    assert values(scenario.query("sum(meshdog_gpu_watched)")) == [2]
+    scenario.prometheus.wait(f'absent({{job_key="{key}", id=""}}) and on () sum(up) == 2')
+    assert [node.metric("meshdog_gpu_watched") for node in scenario.nodes] == [0, 0]

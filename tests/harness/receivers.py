@@ -1,4 +1,4 @@
-"""What webhooks are sent to: a server that records and answers as it is told, and a real Alertmanager."""
+"""Servers that receive webhooks: a scriptable one that records its requests, and a real Alertmanager."""
 
 import base64
 import json
@@ -26,7 +26,7 @@ def toml(table, **fields):
 
 
 class Receiver:
-    """`replies[name]` is a function from the request to a status, headers and a body. It may block."""
+    """A webhook server. `replies[name]` maps a request to a status, headers and a body, and may block."""
 
     def __init__(self, port=0):
         self.replies = defaultdict(lambda: lambda request: (200, {}, ""))
@@ -50,7 +50,7 @@ class Receiver:
                 pass
 
         self._server = ThreadingHTTPServer(("127.0.0.1", port), Handler)
-        self._server.handle_error = lambda *arguments: None  # A daemon that is killed hangs up.
+        self._server.handle_error = lambda *arguments: None  # Ignore the broken connection of a daemon that is killed.
         threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
 
     def __enter__(self):
@@ -64,27 +64,29 @@ class Receiver:
         return f"http://127.0.0.1:{self._server.server_port}/{name}/{TOKEN}"
 
     def hook(self, name, **fields):
-        """Named for its format, unless one is given."""
+        """Return the config of a webhook. Its format is its name, unless `format` is given."""
         fields = {"name": name, "url": self.url(name), "format": name} | fields
         return toml("webhooks", **fields, **{"routing_key": ROUTING_KEY} if fields["format"] == "pagerduty" else {})
 
     def answer(self, name, *replies):
-        """These in turn, and the last for ever."""
-        left = [each if isinstance(each, tuple) else (each, {}, "") for each in replies]
+        """Answer with these replies in order, and then keep repeating the last."""
+        left = [reply if isinstance(reply, tuple) else (reply, {}, "") for reply in replies]
         self.replies[name] = lambda request: left.pop(0) if len(left) > 1 else left[0]
 
     def accepted(self, name):
-        return [each.body for each in self.requests[name] if each.status and each.status < 300]
+        return [request.body for request in self.requests[name] if request.status and request.status < 300]
 
     def alerts(self, name="json", **like):
         found = (body["data"] for body in self.accepted(name))
-        return [each for each in found if like.items() <= each.items()]
+        return [alert for alert in found if like.items() <= alert.items()]
 
     def wait(self, condition):
         return wait_for(condition, lambda: f"an alert; these came: {dict(self.requests)}", timeout=40)
 
 
 class Alertmanager:
+    """A real Alertmanager on a loopback port."""
+
     def __init__(self, folder):
         self.url = f"http://127.0.0.1:{free_port()}"
         (folder / "alertmanager.yml").write_text("route: {receiver: nobody}\nreceivers: [{name: nobody}]\n")

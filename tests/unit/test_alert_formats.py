@@ -1,4 +1,4 @@
-"""What each service is sent, and how the config names it."""
+"""The body that each service receives, and the config of webhooks and commands."""
 
 import json
 import re
@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from standardwebhooks import Webhook as Verifier
 from standardwebhooks import WebhookVerificationError
 
+from watchdog.core.incident import Incident
 from watchdog.core.verdicts import Culprit
 from watchdog.daemon.alerts.alert import alert_of
 from watchdog.daemon.alerts.formats import render, signature
 from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.config.alert_targets import FORMATS, Webhook
 from watchdog.daemon.config.settings import load_settings
-from watchdog.daemon.incidents.incident_files import Incident
 
 HOSTILE = "<!channel> <@U1> @everyone *b* _i_ `c` [a](http://x.example) &lt; {{DATE(2017-02-14T06:08:39Z)}}\n# h"
 URL = f"https://hooks.example.org/{TOKEN}"
@@ -131,7 +131,9 @@ def test_the_reference_library_accepts_either_secret_and_no_changed_body(tmp_pat
 )
 def test_filters_and_their_defaults(tmp_path, hook, taken):
     (target,) = settings(tmp_path, toml("webhooks", url=URL, **hook)).webhooks
-    assert [each for each in ("critical", "warning", "info", "silent") if target.takes("hang", each)] == taken
+    assert [
+        severity for severity in ("critical", "warning", "info", "silent") if target.takes("hang", severity)
+    ] == taken
 
 
 @pytest.mark.parametrize(
@@ -160,7 +162,7 @@ def test_filters_and_their_defaults(tmp_path, hook, taken):
         (toml("commands", run=["x"], timeout="off"), "up to 1h"),
     ],
 )
-def test_a_wrong_target_names_the_mend_and_no_secret(tmp_path, config, message):
+def test_a_wrong_target_is_reported_with_its_fix_and_no_secret(tmp_path, config, message):
     with pytest.raises(ConfigError, match=message) as error:
         settings(tmp_path, config)
     assert TOKEN.lower() not in str(error.value).lower()

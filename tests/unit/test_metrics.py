@@ -4,8 +4,9 @@ import asyncio
 from types import SimpleNamespace
 from unittest import mock
 
+from watchdog.core.incident import Incident
 from watchdog.core.verdicts import Culprit
-from watchdog.daemon.incidents.incident_files import FORMAT, Incident
+from watchdog.daemon.incidents.incident_files import FORMAT
 from watchdog.daemon.incidents.store import Store
 from watchdog.daemon.job.job_key import JobKey
 from watchdog.daemon.metrics.incidents import MAX_SHOWN, SHOWN_S, IncidentMetrics
@@ -25,7 +26,7 @@ def test_nodes_that_spell_the_rendezvous_differently_agree_on_a_key_and_other_re
 
 
 def test_an_incident_is_shown_once_settled_is_not_pushed_out_by_warnings_and_expires(tmp_path):
-    async def story():
+    async def run():
         store = Store(str(tmp_path))
         metrics = IncidentMetrics(SimpleNamespace(jobs={}), store)
 
@@ -38,19 +39,19 @@ def test_an_incident_is_shown_once_settled_is_not_pushed_out_by_warnings_and_exp
 
         def shown(at, name="meshdog_incident_timestamp_seconds"):
             clock.monotonic.return_value = at
-            return [each.labels for family in metrics.collect() for each in family.samples if each.name == name]
+            return [sample.labels for family in metrics.collect() for sample in family.samples if sample.name == name]
 
         put(1, "crash", "killed")
         assert shown(at=1) == []
         culprits = tuple(Culprit(rank, f"node{rank:03}") for rank in range(500))
         put(2, "node_lost", "killed", culprits=culprits, aliases=("000001",))
-        assert [(each["id"], each["culprit"]) for each in shown(at=2)] == [
+        assert [(labels["id"], labels["culprit"]) for labels in shown(at=2)] == [
             ("000002", "ranks 0-499 on node000, node001, node002 and 497 more")
         ]
         assert len(shown(2, "meshdog_incident_culprit_info")) == 8
         for number in range(10, 20 + MAX_SHOWN):
             put(number, "stall", "warned")
-        assert [each["kind"] for each in shown(at=3)] == ["node_lost"] + ["stall"] * MAX_SHOWN
+        assert [labels["kind"] for labels in shown(at=3)] == ["node_lost"] + ["stall"] * MAX_SHOWN
         assert shown(at=SHOWN_S + 3) == []
         put(10, "stall", "warned", resolved=2)
         assert shown(at=SHOWN_S + 4) == []
@@ -58,4 +59,4 @@ def test_an_incident_is_shown_once_settled_is_not_pushed_out_by_warnings_and_exp
 
     with mock.patch("watchdog.daemon.metrics.incidents.time") as clock:
         clock.monotonic.return_value = 0
-        asyncio.run(story())
+        asyncio.run(run())

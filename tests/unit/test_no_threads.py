@@ -1,4 +1,4 @@
-"""While no thread can be started, the daemon logs no traceback. Afterwards it does the work that it had to put off."""
+"""While no thread can be started, the daemon logs no traceback. Afterwards it does the work that it had to postpone."""
 
 import asyncio
 import contextlib
@@ -11,8 +11,8 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from harness.dispatchers import Site, concluded, incident, on_a_loop, sites, wait
-from harness.dispatchers import receiver_for_desks as receiver_for_desks
+from harness.dispatchers import Node, incident, on_a_loop, start_nodes, wait, wait_for_outcomes
+from harness.dispatchers import receiver_with_short_waits as receiver_with_short_waits
 from harness.processes import free_port
 from harness.receivers import toml
 
@@ -36,7 +36,7 @@ from watchdog.sidecar.launcher_checkin import CheckInClient
 
 @contextlib.contextmanager
 def no_threads():
-    """Yields the mock that refuses to start one."""
+    """Make every start of a thread fail. Yields the mock of `Thread.start`."""
     refusal = RuntimeError("can't start new thread")
     with (
         mock.patch.object(tasks, "_spare", mock.Mock(**{"pop.side_effect": IndexError})),
@@ -94,12 +94,12 @@ async def test_a_later_scrape_has_the_name_of_a_jobs_owner(fault):
 
 @on_a_loop
 async def test_a_reload_says_why_it_failed():
-    troubles = SetupProblems()
-    reloader = Reloader(Settings(), lambda new: None, troubles, SystemdNotifier({}))
+    problems = SetupProblems()
+    reloader = Reloader(Settings(), lambda new: None, problems, SystemdNotifier({}))
     with no_threads():
         await reloader.reload(Settings)
     assert not reloader.succeeded
-    assert troubles.current == ["not reloaded, so the old settings stay: no thread can be started; reload again"]
+    assert problems.current == ["not reloaded, so the old settings stay: no thread can be started; reload again"]
 
 
 @on_a_loop
@@ -107,32 +107,32 @@ async def test_explain_says_why_it_failed_and_works_later(tmp_path):
     store, stored = Store(str(tmp_path)), incident()
     store.put(stored)
     await store.flush(30)
-    control, command = Commands(None, None, store, SetupProblems()), Command("explain", stored.id)
+    commands, command = Commands(None, None, store, SetupProblems()), Command("explain", stored.id)
     with no_threads():
-        assert "no thread can be started" in (await control.run(command, 0))["error"]
-    assert (await control.run(command, 0))["result"]["id"] == stored.id
+        assert "no thread can be started" in (await commands.run(command, 0))["error"]
+    assert (await commands.run(command, 0))["result"]["id"] == stored.id
 
 
 @on_a_loop
 async def test_an_alert_is_posted_later_and_its_command_runs_once(tmp_path, receiver):
     command = toml("commands", name="note", run=["sh", "-c", f"echo ran >> {tmp_path}/runs"])
-    (site,) = await sites(tmp_path, receiver.hook("json") + command)
+    (node,) = await start_nodes(tmp_path, receiver.hook("json") + command)
     with no_threads():
-        site.tell(incident())
-        await wait(lambda: len(site.desk.outbox.retries) + site.count("failed") == 2)
-    await concluded([site], 2)
-    assert (site.count("delivered"), len(receiver.alerts()), (tmp_path / "runs").read_text()) == (2, 1, "ran\n")
+        node.dispatch(incident())
+        await wait(lambda: len(node.dispatcher.outbox.retries) + node.count("failed") == 2)
+    await wait_for_outcomes([node], 2)
+    assert (node.count("delivered"), len(receiver.alerts()), (tmp_path / "runs").read_text()) == (2, 1, "ran\n")
 
 
 @on_a_loop
 async def test_the_alerts_of_an_earlier_daemon_are_taken_over_later(tmp_path, receiver):
     receiver.answer("json", 503)
-    (earlier,) = await sites(tmp_path, receiver.hook("json"))
-    earlier.tell(incident())
-    await wait(lambda: earlier.desk.outbox.retries)
+    (earlier,) = await start_nodes(tmp_path, receiver.hook("json"))
+    earlier.dispatch(incident())
+    await wait(lambda: earlier.dispatcher.outbox.retries)
     await earlier.stop()
     with no_threads() as start:
-        later = await Site(tmp_path, earlier.name).start(receiver.hook("json"))
+        later = await Node(tmp_path, earlier.name).start(receiver.hook("json"))
         await wait(lambda: start.called)
     receiver.answer("json", 200)
     await wait(lambda: later.count("delivered") == 1)
@@ -141,10 +141,10 @@ async def test_the_alerts_of_an_earlier_daemon_are_taken_over_later(tmp_path, re
 @on_a_loop
 async def test_a_sidecar_finds_the_others_later():
     mesh, me = MeshTransport(("127.0.0.1", free_port()), [b"k" * 16], True, SetupProblems()), Launcher("id", "node0", 1)
-    muster = CheckInClient(Launch("job", "label", most=2), [("localhost", mesh.address[1])], mesh, lambda: me)
-    await mesh.start(muster.serve)
+    client = CheckInClient(Launch("job", "label", most=2), [("localhost", mesh.address[1])], mesh, lambda: me)
+    await mesh.start(client.serve)
     with contextlib.closing(mesh):
         with no_threads():
-            assert await muster.report() is None
+            assert await client.report() is None
         await asyncio.sleep(0)
-        assert await muster.report() is not None
+        assert await client.report() is not None

@@ -1,3 +1,5 @@
+"""The store of incidents: eviction, stored formats, and disks or threads that fail."""
+
 import asyncio
 import errno
 import json
@@ -7,10 +9,11 @@ from unittest.mock import Mock
 import pytest
 from msgspec.structs import replace
 
+from watchdog.core.incident import Incident
 from watchdog.daemon.api.commands import Commands
 from watchdog.daemon.base.tasks import until
 from watchdog.daemon.incidents import incident_files
-from watchdog.daemon.incidents.incident_files import FORMAT, Incident
+from watchdog.daemon.incidents.incident_files import FORMAT
 from watchdog.daemon.incidents.store import Store
 from watchdog.daemon.net.unix_messages import Command
 
@@ -22,14 +25,16 @@ def incident(number, action="killed", **fields):
 
 
 def stored_after(folder, *added):
+    """Add these incidents to a store that keeps three, and return the numbers of those on disk."""
+
     async def put():
         store = Store(str(folder), kept=3)
-        for each in added:
-            store.put(each)
+        for new in added:
+            store.put(new)
             await store.flush(10)
 
     asyncio.run(put())
-    return [int(each.id, 16) for each in incident_files.read_all(str(folder / "incidents"))]
+    return [int(stored.id, 16) for stored in incident_files.read_all(str(folder / "incidents"))]
 
 
 def test_the_oldest_go_first_and_warnings_never_push_out_a_verdict(tmp_path):
@@ -68,7 +73,7 @@ def test_one_users_many_incidents_do_not_push_out_anothers(tmp_path):
 
 
 def test_an_incident_that_cannot_be_written_holds_up_no_other(tmp_path):
-    async def story():
+    async def run():
         store = Store(str(tmp_path), kept=3)
         (blocked := tmp_path / f"incidents/{incident(9).id}.json").mkdir()
         store.put(incident(9))
@@ -79,24 +84,24 @@ def test_an_incident_that_cannot_be_written_holds_up_no_other(tmp_path):
         blocked.rmdir()
         await store.flush(20)
 
-    asyncio.run(story())
+    asyncio.run(run())
     assert stored_after(tmp_path) == [3, 4, 9]
 
 
 @pytest.mark.parametrize("name", ["", "../outside", "UPPER"])
-def test_an_id_that_is_no_file_name_is_stored_all_the_same(tmp_path, name):
-    async def story():
+def test_an_id_that_is_no_file_name_is_still_stored(tmp_path, name):
+    async def run():
         store = Store(str(tmp_path))
         store.put(replace(incident(1), id=name))
         await store.flush(5)
 
-    asyncio.run(story())
-    assert [each.id for each in incident_files.read_all(str(tmp_path / "incidents"))] == [name]
+    asyncio.run(run())
+    assert [stored.id for stored in incident_files.read_all(str(tmp_path / "incidents"))] == [name]
     assert [path.name for path in tmp_path.iterdir()] == ["incidents"]
 
 
 def test_an_incident_is_saved_once_a_thread_can_be_started_again(tmp_path, monkeypatch):
-    async def story():
+    async def run():
         store = Store(str(tmp_path))
         with monkeypatch.context() as short:
             short.setattr(
@@ -106,11 +111,11 @@ def test_an_incident_is_saved_once_a_thread_can_be_started_again(tmp_path, monke
             assert await until(lambda: store.failing, 5)
         await store.flush(20)
 
-    asyncio.run(story())
+    asyncio.run(run())
     assert stored_after(tmp_path) == [1]
 
 
-def test_an_old_file_that_cannot_be_removed_for_want_of_a_thread_is_no_internal_error(tmp_path, monkeypatch, caplog):
+def test_an_old_file_that_cannot_be_removed_for_lack_of_a_thread_is_no_internal_error(tmp_path, monkeypatch, caplog):
     refused = []
 
     async def only_for_writes(call):
