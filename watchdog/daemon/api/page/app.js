@@ -3,7 +3,7 @@
 import { update } from "./dom.js";
 import { describe, model, paint, rankAt } from "./grid.js";
 import { page } from "./views.js";
-import { clock } from "./words.js";
+import { clock } from "./format.js";
 
 const INTERVAL_MS = 2000;
 const TIMEOUT_MS = 8000;

@@ -1,7 +1,7 @@
 // A job's ranks: labelled tiles for a few, and a canvas for many. Each state has a shape as well as a colour.
 
 import { h, svg } from "./dom.js";
-import { count, number, ranks, size, spans } from "./words.js";
+import { count, number, ranks, size, spans } from "./format.js";
 
 const MAX_TILES = 32;
 const MAX_RINGS = 12;

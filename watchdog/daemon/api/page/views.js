@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { grid, legend, model, shape } from "./grid.js";
-import { count, duration, gibibytes, number, percent, ranks, size, spans } from "./words.js";
+import { count, duration, gibibytes, number, percent, ranks, size, spans } from "./format.js";
 
 const GOOD = ["running", "finished", "finishing"];
 const BAD = ["failed", "failing", "deadlocked", "silent", "ending", "ended", "observed", "killed"];
