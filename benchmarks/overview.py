@@ -1,6 +1,6 @@
-"""What an answer about a hung job of 16,384 ranks costs the daemon: the whole status, and the live views' overview.
+"""Measures what the full status and the overview of a hung job of 16,384 ranks cost the daemon.
 
-The ranks' reports are made up, and the roll call's connections are left out.
+The ranks' reports are made up, and the roll call's connections are not included.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ from watchdog.daemon.api.commands import ANYBODY
 
 
 async def measure(name, work):
-    """The loop's CPU time in all, and the most of it that passed with no turn for another task."""
+    """Print the size of `work`'s result, its CPU time, and the longest time for which it blocked the event loop."""
     totals, longest = [], []
     for _ in range(5):
         task, marks = asyncio.ensure_future(work()), [time.thread_time()]
@@ -33,15 +33,16 @@ async def measure(name, work):
             marks.append(time.thread_time())
         totals.append(marks[-1] - marks[0])
         longest.append(max(after - before for before, after in itertools.pairwise(marks)))
-    cpu_ms, held_ms = (1000 * statistics.median(each) for each in (totals, longest))
-    print(f"{name:26} {len(task.result()) / 1000:8,.0f} kB {cpu_ms:7.1f} ms of CPU {held_ms:7.1f} ms at a stretch")
+    cpu_ms, blocked_ms = (1000 * statistics.median(times) for times in (totals, longest))
+    size_kb = len(task.result()) / 1000
+    print(f"{name:26} {size_kb:8,.0f} kB {cpu_ms:7.1f} ms of CPU {blocked_ms:7.1f} ms without yielding")
 
 
-async def main(view, control):
+async def main(view, commands):
     job = MadeUpJob(view, "large")
     answers = [
-        msgspec.msgpack.encode(NodeReport(node, Limits(), tuple(view.among(range(8 * n, 8 * n + 8))), hardware=its))
-        for n, (node, its) in enumerate(view.hardware.items())
+        msgspec.msgpack.encode(NodeReport(node, Limits(), tuple(view.among(range(8 * n, 8 * n + 8))), hardware=parts))
+        for n, (node, parts) in enumerate(view.hardware.items())
     ]
     decoder = msgspec.msgpack.Decoder(NodeReport)
 
@@ -52,22 +53,22 @@ async def main(view, control):
             await asyncio.sleep(0)
         return b"".join(answers)
 
-    async def whole():
-        return json.dumps(await status._status(job, view))
+    async def full_status():
+        return json.dumps(await status.job_status(job, view))
 
-    async def fresh():
+    async def new_overview():
         return msgspec.json.encode((await overview_cache.summarise(job, view)).entry)
 
-    async def kept():
-        return msgspec.json.encode(await control.overview(ANYBODY))
+    async def cached_overview():
+        return msgspec.json.encode(await commands.overview(ANYBODY))
 
     await measure("decoding the roll call", decode)
-    await measure("status", whole)
-    await measure("overview, a new reading", fresh)
-    await kept()
-    await measure("overview, the kept one", kept)
+    await measure("status", full_status)
+    await measure("building the overview", new_overview)
+    await cached_overview()
+    await measure("the cached overview", cached_overview)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, serving(large_view(), folder) as served:
-        served.wait(main(served.view, served.control))
+        served.wait(main(served.view, served.commands))

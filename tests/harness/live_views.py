@@ -1,4 +1,4 @@
-"""A real browser and a real terminal, and a job of 16,384 made-up ranks behind the daemon's own HTTP server."""
+"""Helpers for the live views: a real browser, a real terminal, and a made-up job behind the daemon's HTTP server."""
 
 import asyncio
 import contextlib
@@ -44,7 +44,7 @@ def chromium():
 
     options = webdriver.ChromeOptions()
     options.binary_location = browser
-    for flag in ["headless", "no-proxy-server", *_QUIET.split(), *["no-sandbox"] * (os.geteuid() == 0)]:
+    for flag in ["headless", "no-proxy-server", *_QUIET.split(), *(["no-sandbox"] if os.geteuid() == 0 else [])]:
         options.add_argument(f"--{flag}")
     options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
@@ -53,14 +53,16 @@ def chromium():
 
 
 class Browser:
+    """A Chromium session that shows the status page."""
+
     def __init__(self, session):
         self.session, self.run = session, session.execute_script
 
     def open(self, address, path="/"):
-        self.look()
+        self.emulate()
         self.session.get(f"http://{address}{path}")
 
-    def look(self, width=1200, height=900, scheme="light"):
+    def emulate(self, width=1200, height=900, scheme="light"):
         metrics = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
         self.session.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
         features = [{"name": "prefers-color-scheme", "value": scheme}]
@@ -71,24 +73,28 @@ class Browser:
         return self.run(f"{script}.map(e => e.innerText.replace(/\\s+/g, ' ').trim())", selector)
 
     def shows(self, selector, words):
+        """Wait for a visible element that matches `selector` and contains `words`, and return its text."""
+
         def found():
             return next((text for text in self.texts(selector) if words in text), None)
 
         return wait_for(found, lambda: f"{words!r} in {selector}: {self.texts('body')}", interval=0.1)
 
     def mouse(self, x, y, click=False):
-        for kind in ["mouseMoved", *["mousePressed", "mouseReleased"] * click]:
-            event = {"type": kind, "x": x, "y": y, "button": "left" if click else "none", "clickCount": 1}
+        for name in ["mouseMoved", "mousePressed", "mouseReleased"] if click else ["mouseMoved"]:
+            event = {"type": name, "x": x, "y": y, "button": "left" if click else "none", "clickCount": 1}
             self.session.execute_cdp_cmd("Input.dispatchMouseEvent", event)
 
     def requests(self):
         return self.run("return performance.getEntriesByType('resource').map(e => e.toJSON())")
 
-    def complaints(self):
-        return [each["message"] for each in self.session.get_log("browser")]
+    def console_messages(self):
+        return [entry["message"] for entry in self.session.get_log("browser")]
 
 
 class Terminal:
+    """`meshdog status --watch` on a pseudo-terminal, with an emulated screen."""
+
     def __init__(self, *arguments, columns=100, lines=30, **env):
         self._master, slave = os.openpty()
         self.screen, self.output, self.process = pyte.Screen(columns, lines), b"", None
@@ -121,12 +127,15 @@ class Terminal:
         return "\n".join(line.rstrip() for line in self.screen.display)
 
     def shows(self, *phrases):
+        """Wait until the screen has all the phrases, and return its text."""
+
         def found():
-            return all(each in text for each in phrases) and text if (text := self.text()) else None
+            return all(phrase in text for phrase in phrases) and text if (text := self.text()) else None
 
         return wait_for(found, lambda: f"{phrases} in\n{self.text()}")
 
     def status(self):
+        """Wait for the command to exit, and return its exit status."""
         wait_for(lambda: (self.text(), self.process.poll())[1] is not None, "the watch to end")
         self.text()
         os.close(self._master)
@@ -137,12 +146,12 @@ def node_of(rank):
     return f"gpu-{rank // 8:04}"
 
 
-def large_view(size=16384, hung=9137, silent=(), unseen=(), hot=None):
-    """Nodes of eight ranks and eight GPUs. With `hung`, every other rank has waited 47 s for that one."""
+def large_view(size=16384, hung=9137, silent=(), unwatched=(), hot=None):
+    """Return a job on nodes of eight ranks and GPUs. Unless `hung` is None, the others have waited 47 s for it."""
     values = dict.fromkeys(_COUNTERS.split(), 0) | {"memory_used_bytes": 71 * 2**30, "memory_total_bytes": 80 * 2**30}
     busy, idle = (
-        {name: Reading("value", value) for name, value in (values | each).items()}
-        for each in (
+        {name: Reading("value", value) for name, value in (values | load).items()}
+        for load in (
             {"utilization_ratio": 1, "temperature_celsius": 58, "power_watts": 142},
             {"utilization_ratio": 0, "temperature_celsius": 36, "power_watts": 71},
         )
@@ -150,7 +159,7 @@ def large_view(size=16384, hung=9137, silent=(), unseen=(), hot=None):
     quiet_s = 0.1 if hung is None else 47
     ages = dict.fromkeys(("quiet_s", "beat_age_s", "synced_age_s"), quiet_s)
     ranks, gpus = {}, {}
-    for rank in sorted(set(range(size)) - {*silent, *unseen}):
+    for rank in sorted(set(range(size)) - {*silent, *unwatched}):
         waits = hung not in (None, rank)
         groups = (Group("0", (), (Collective(900 + waits, "all_reduce", pending=waits),)),)
         ranks[rank] = RankReport(
@@ -172,12 +181,14 @@ def large_view(size=16384, hung=9137, silent=(), unseen=(), hot=None):
     if hot is not None:
         text = f"GPU {hot % 8} is slowed by heat"
         faults[node_of(hot)] = (Fault("gpu", Severity.WARNING, text, gpu=f"GPU-{hot:036}"),)
-    hardware = {node: Hardware(faults.get(node, ()), tuple(its), links) for node, its in gpus.items()}
+    hardware = {node: Hardware(faults.get(node, ()), tuple(node_gpus), links) for node, node_gpus in gpus.items()}
     absences = (Absence(node_of(silent[0]), tuple(silent)),) if silent else ()
     return View(size, ranks, absences=absences, hardware=hardware)
 
 
 class MadeUpJob:
+    """A stand-in for a JobController, with only the attributes that the views read."""
+
     def __init__(self, view, name):
         current = mock.Mock(id=AttemptId(1, "0123456789"), verdict=None)
         key = SimpleNamespace(world_size=view.world_size, uid=1207)
@@ -188,8 +199,8 @@ class MadeUpJob:
 
 @contextlib.contextmanager
 def serving(view, folder, name="pretrain-70b"):
-    """The production Control and Web. Only the job, and the roll call that gives its view, are made up."""
-    served = SimpleNamespace(view=view, roll_calls=0, store=Store(str(folder)), troubles=SetupProblems())
+    """Serve the view over HTTP with the real Commands and HttpRoutes. Only the job and its roll call are made up."""
+    served = SimpleNamespace(view=view, roll_calls=0, store=Store(str(folder)), problems=SetupProblems())
 
     async def call_roll(job, purpose):
         served.roll_calls += 1
@@ -197,8 +208,8 @@ def serving(view, folder, name="pretrain-70b"):
 
     here = SimpleNamespace(report=lambda now: view.hardware.get(node_of(0), Hardware()))
     registry = SimpleNamespace(jobs={name: MadeUpJob(view, name)})
-    served.control = Commands(SimpleNamespace(node=node_of(0), hardware=here), registry, served.store, served.troubles)
-    web, loop = HttpRoutes(served.control, None, lambda: True), asyncio.new_event_loop()
+    served.commands = Commands(SimpleNamespace(node=node_of(0), hardware=here), registry, served.store, served.problems)
+    web, loop = HttpRoutes(served.commands, None, lambda: True), asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     served.wait = lambda coroutine: asyncio.run_coroutine_threadsafe(coroutine, loop).result()

@@ -1,4 +1,4 @@
-"""`meshdog incidents`, on a folder of stored ones."""
+"""The filters of `meshdog incidents`, on a folder of stored incidents."""
 
 import json
 import time
@@ -28,7 +28,7 @@ STORED = [
 @pytest.fixture
 def listed(tmp_path):
     for number, (hours, job, kind, node, more) in enumerate(STORED):
-        fields = {"action": "killed", "node": "gpu-09", "culprits": (Culprit(0, node),) * bool(node)} | more
+        fields = {"action": "killed", "node": "gpu-09", "culprits": (Culprit(0, node),) if node else ()} | more
         when = time.time() - hours * HOUR
         incident = Incident(format=1, id=f"{number:010}", job=job, kind=kind, summary="s", time=when, **fields)
         incident_files.write(str(tmp_path / "incidents"), incident)
@@ -50,17 +50,17 @@ def listed(tmp_path):
     ],
 )
 def test_filters(listed, flags, numbers):
-    assert [int(each["id"]) for each in json.loads(listed("--json", *flags.split()).stdout)] == numbers
+    assert [int(incident["id"]) for incident in json.loads(listed("--json", *flags.split()).stdout)] == numbers
 
 
 @pytest.mark.parametrize("text", ["yesterday", "7", "2025-13-01", "off", ""])
-def test_what_is_not_a_time_names_the_mend(listed, text, capfd):
+def test_an_invalid_time_is_refused_with_the_fix(listed, text, capfd):
     assert listed("--since", text).exit_code == 1
     assert "write how long ago" in capfd.readouterr().err
 
 
-def test_nodes_that_are_blamed_again_and_again_come_with_the_hardware_first(listed):
+def test_repeatedly_blamed_nodes_are_listed_with_hardware_faults_first(listed):
     blamed = json.loads(listed("--blamed", "--json").stdout)
-    assert [(each["node"], each["incidents"], each["jobs"]) for each in blamed] == [("gpu-02", 3, 2), ("gpu-01", 2, 1)]
-    assert "gpu-01: 2 crash; in 1 job(s)" in listed().stdout
+    assert [(row["node"], row["incidents"], row["jobs"]) for row in blamed] == [("gpu-02", 3, 2), ("gpu-01", 2, 1)]
+    assert "gpu-01: 2 crash; in 1 job;" in listed().stdout
     assert "gpu-02" not in listed("--since", "1d", "--blamed").stdout

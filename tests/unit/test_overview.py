@@ -1,4 +1,4 @@
-"""Whom the live views point at, what asking them costs, and how the terminal's view fits."""
+"""Which ranks the live views mark, how often they cause a roll call, and how the terminal view fits the screen."""
 
 import asyncio
 import json
@@ -19,16 +19,17 @@ from watchdog.daemon.api.commands import ANYBODY
 from watchdog.daemon.incidents.incident_files import incident_of
 
 
-def hang(size=4, everybody=None, **last):
+def hang(size=4, all_ranks=None, **last):
+    """Return a job whose last rank hangs. `all_ranks` changes every rank's report, and `last` the last rank's."""
     view = large_view(size, hung=size - 1)
-    view.ranks.update({number: replace(rank, **everybody or {}) for number, rank in view.ranks.items()})
+    view.ranks.update({number: replace(rank, **all_ranks or {}) for number, rank in view.ranks.items()})
     view.ranks[size - 1] = replace(view.ranks[size - 1], **last)
     return view
 
 
 def entry_of(view, warned=False):
     job = MadeUpJob(view, "job")
-    job.warnings.active = [SimpleNamespace(finding=Finding(Kind.STALL, "no progress"))] * warned
+    job.warnings.active = [SimpleNamespace(finding=Finding(Kind.STALL, "no progress"))] if warned else []
     return asyncio.run(overview_cache.summarise(job, view)).entry
 
 
@@ -40,61 +41,61 @@ def text_of(*arguments, **options):
     return "\n".join(line.plain for line in lines_of(*arguments, **options))
 
 
-SIGHTS = {
+CASES = {
     "a job that runs": (large_view(4, None), "", {"running": "0-3"}),
-    "a wait as long as a usual step": (hang(everybody={"step_s": 40}), "", {"running": "0-3"}),
+    "a wait as long as a usual step": (hang(all_ranks={"step_s": 40}), "", {"running": "0-3"}),
     "a declared phase": (hang(phase=Phase("save")), "", {"phase": "3", "waiting": "0-2"}),
     "a rank at work": (hang(work_age_s=0, activity_age_s=0), "", {"working": "3", "waiting": "0-2"}),
     "a hang": (hang(), "3", {"idle": "3", "waiting": "0-2"}),
     "a crash": (hang(alive=False, exit=Exit(-9)), "3", {"dead": "3", "waiting": "0-2"}),
-    "ranks out of sight": (
-        large_view(24, None, silent=range(8, 16), unseen=[20]),
+    "silent and unwatched ranks": (
+        large_view(24, None, silent=range(8, 16), unwatched=[20]),
         "",
         {"silent": "8-15", "unseen": "20", "running": "0-7,16-19,21-23"},
     ),
 }
 
 
-@pytest.mark.parametrize(("view", "marked", "grid"), SIGHTS.values(), ids=SIGHTS)
-def test_a_suspect_is_marked_only_once_the_job_really_waits_and_every_slot_has_a_cell(view, marked, grid):
+@pytest.mark.parametrize(("view", "marked", "grid"), CASES.values(), ids=CASES)
+def test_a_suspect_is_marked_only_once_the_job_really_waits_and_every_rank_has_a_cell(view, marked, grid):
     entry = entry_of(view)
     assert (entry["marked"], entry["grid"]) == (marked, grid)
 
 
-def test_an_excuse_no_longer_hides_the_awaited_rank_once_the_stall_warning_is_out():
+def test_a_rank_in_a_phase_is_marked_once_there_is_a_stall_warning():
     assert entry_of(hang(phase=Phase("save")), warned=True)["marked"] == "3"
 
 
-def test_to_suspect_every_rank_is_to_mark_none():
-    assert (overview.pointed_at([], (0, 1, 2), 3), overview.pointed_at([], (0, 1), 3)) == (set(), {0, 1})
+def test_no_rank_is_marked_if_every_rank_is_a_suspect():
+    assert (overview.marked_ranks([], (0, 1, 2), 3), overview.marked_ranks([], (0, 1), 3)) == (set(), {0, 1})
 
 
-def test_status_names_the_culprit_and_the_ranks_out_of_sight(tmp_path):
+def test_status_names_the_culprit_and_the_unwatched_ranks(tmp_path):
     with serving(hang(), tmp_path) as served:
-        (job,) = served.wait(served.control.status(ANYBODY))["jobs"]
+        (job,) = served.wait(served.commands.status(ANYBODY))["jobs"]
         assert (job["culprits"], job["suspects"]) == ([{"rank": 3, "node": "gpu-0000"}], [])
         assert job["scheduler_job"] == "881204"
-        served.view = large_view(4, None, silent=[2], unseen=[3])
-        (job,) = served.wait(served.control.status(ANYBODY))["jobs"]
+        served.view = large_view(4, None, silent=[2], unwatched=[3])
+        (job,) = served.wait(served.commands.status(ANYBODY))["jobs"]
         assert (job["culprits"], job["unseen_ranks"], job["silent_ranks"]) == ([], "2-3", "2")
 
 
 @pytest.mark.parametrize(
-    ("view", "cpu_s", "spacing_s"),
+    ("view", "cpu_s", "interval_s"),
     [(large_view(4, None), 0, 1), (hang(), 0, 5), (large_view(3200, None), 0, 2), (large_view(4, None), 1, 9)],
     ids=["a moving job", "ranks that stand still", "400 nodes", "a second of work"],
 )
-def test_the_daemon_and_not_its_viewers_sets_the_pace_of_roll_calls(view, cpu_s, spacing_s, tmp_path, monkeypatch):
+def test_more_viewers_do_not_cause_more_roll_calls(view, cpu_s, interval_s, tmp_path, monkeypatch):
     with serving(view, tmp_path) as served:
         clock = SimpleNamespace(monotonic=lambda: now, thread_time=lambda: served.roll_calls * cpu_s)
         monkeypatch.setattr(overview_cache, "time", clock)
 
         async def ask():
-            await asyncio.gather(*(served.control.overview(ANYBODY) for _ in range(20)))
+            await asyncio.gather(*(served.commands.overview(ANYBODY) for _ in range(20)))
             return served.roll_calls
 
         calls = []
-        for now in (100, 100 + spacing_s * 0.9, 100 + spacing_s * 1.1):  # noqa: B007
+        for now in (100, 100 + interval_s * 0.9, 100 + interval_s * 1.1):  # noqa: B007
             calls.append(served.wait(ask()))
         assert calls == [1, 1, 2]
 
@@ -102,14 +103,14 @@ def test_the_daemon_and_not_its_viewers_sets_the_pace_of_roll_calls(view, cpu_s,
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
     with serving(large_view(silent=range(800, 808), hot=3021), tmp_path_factory.mktemp("large")) as served:
-        everybody = tuple(Culprit(number, None) for number in range(16384))
-        finding = Finding(Kind.STARTUP, "ranks never started", everybody, detail="a secret", advice="Look there.")
+        all_ranks = tuple(Culprit(number, None) for number in range(16384))
+        finding = Finding(Kind.STARTUP, "ranks never started", all_ranks, detail="a secret", advice="Look there.")
 
         async def ask():
             for number in range(30):
                 served.store.put(incident_of(f"{number:010x}", finding, Action.KILLED, "gpu-0000", 1207))
                 served.store._unsaved.clear()
-            return await served.control.overview(ANYBODY)
+            return await served.commands.overview(ANYBODY)
 
         answer = served.wait(ask())
     answer["jobs"][0]["marked"] = "9137"
@@ -120,8 +121,8 @@ def test_the_overview_of_16384_ranks_is_small_and_lists_the_worst_nodes_and_the_
     text = json.dumps(large)
     assert len(text) < 80_000
     assert "secret" not in text
-    assert [each["node"] for each in large["jobs"][0]["nodes"][:4]] == ["gpu-0100", "gpu-0377", "gpu-1142", "gpu-0000"]
-    assert [each["id"] for each in large["incidents"]] == [f"{number:010x}" for number in range(10, 30)]
+    assert [node["node"] for node in large["jobs"][0]["nodes"][:4]] == ["gpu-0100", "gpu-0377", "gpu-1142", "gpu-0000"]
+    assert [incident["id"] for incident in large["incidents"]] == [f"{number:010x}" for number in range(10, 30)]
 
 
 @pytest.mark.parametrize(("width", "height"), [(1, 1), (20, 4), (40, 10), (80, 24), (300, 90)])

@@ -1,4 +1,4 @@
-"""How a command reaches a daemon, or the incidents that one has stored."""
+"""Sends a command to a daemon, or reads the incidents that a daemon has stored on disk."""
 
 import contextlib
 import glob
@@ -11,48 +11,58 @@ from typing import Any
 import click
 
 from watchdog.common import sockets
-from watchdog.common.durations import unquote
+from watchdog.common.durations import parse_duration, unquote
 
-_TIMEOUT_S = 10
+_TIMEOUT_S = 10  # Leaves time for a roll call, but does not hang for long on a frozen daemon.
 
 
 class Failure(click.ClickException):
+    """An error for the user. click prints it on stderr, and exits with status 1."""
+
     def show(self, file: object = None) -> None:
         from watchdog.common.stderr import say
 
         say(self.message)
 
 
-class NoDaemon(Failure):
-    pass
+def parse_seconds(flag: str, text: str) -> float:
+    """Return the seconds in a flag's duration, or raise a Failure that names the flag."""
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise Failure(f"{flag}: {error}") from None
 
 
-def _sidecars() -> list[str]:
+def _sidecar_sockets() -> list[str]:
+    """Return the sockets of this user's sidecars, or nothing if their folder is not private."""
     with contextlib.suppress(OSError):
         if sockets.is_private(sockets.user_folder()):
             return sorted(glob.glob(f"{sockets.user_folder()}/run-*.sock"))
     return []
 
 
-def ask_each(socket_path: str | None, name: str, **arguments: object) -> Iterator[Any]:
-    """Of the daemon that is named, or else of the node's and then of this user's sidecars. A refusal is a Failure."""
-    path, found = socket_path or unquote(os.environ.get("MESHDOG_SOCKET", "")), False
-    for place in [path] if path else [None, *_sidecars()]:
+def ask_daemons(socket_path: str | None, name: str, **arguments: object) -> Iterator[Any]:
+    """Send a command to each daemon in turn, and yield its result or a Failure. Raise Failure if there is no daemon.
+
+    The daemons are the one at `socket_path` or MESHDOG_SOCKET, or else the node's daemon and this user's sidecars.
+    """
+    named, found = socket_path or unquote(os.environ.get("MESHDOG_SOCKET", "")), False
+    for path in [named] if named else [None, *_sidecar_sockets()]:
         try:
-            if (connection := sockets.connect(place, _TIMEOUT_S) if place else sockets.find_daemon(_TIMEOUT_S)) is None:
+            if (connection := sockets.connect(path, _TIMEOUT_S) if path else sockets.find_daemon(_TIMEOUT_S)) is None:
                 continue
             answer = _ask(connection, name, arguments)
         except (OSError, ValueError) as error:
-            answer = Failure(f"the daemon gave no answer ({error}); see whether it is stopped, and read its log")
+            answer = Failure(f"the daemon gave no answer ({error}); check that it is not frozen, and read its log")
         found = True
         yield answer
     if not found:
-        where = path or f"{sockets.user_socket()} or {sockets.SYSTEM_SOCKET}"
-        raise NoDaemon(f"no daemon at {where}; start `meshdog daemon`, or name its socket with --socket")
+        where = named or f"{sockets.user_socket()} or {sockets.SYSTEM_SOCKET}"
+        raise Failure(f"no daemon at {where}; start `meshdog daemon`, or name its socket with --socket")
 
 
 def _ask(connection: socket.socket, name: str, arguments: dict[str, object]) -> Any:
-    """Return the daemon's result, or its refusal as a Failure."""
+    """Send a command on a connection, and return the daemon's result, or its error as a Failure."""
     command = json.dumps({"type": "command", "name": name, **arguments}).encode()
     answer = json.loads(sockets.exchange(connection, command, _TIMEOUT_S))
     if "result" not in answer:
@@ -61,14 +71,17 @@ def _ask(connection: socket.socket, name: str, arguments: dict[str, object]) -> 
 
 
 def ask(socket_path: str | None, name: str, **arguments: object) -> Any:
-    if name in ("pause", "resume", "kill") and not socket_path and _sidecars():
-        # No one daemon can know that another has a job of that name too.
+    """Return the result from the first daemon that accepts a command. If none does, raise the first Failure."""
+    if name in ("pause", "resume", "kill") and not socket_path and _sidecar_sockets():
+        from watchdog.core.states import JobStatus
+
+        # Check here that the name is unique, because a daemon cannot know that another has a job of the same name.
         jobs = [job for job in ask_status(None)["jobs"] if arguments["target"] in (None, job["job"], job["id"])]
-        if len(live := [job for job in jobs if job["state"] not in ("ended", "finished")]) > 1:
+        if len(live := [job for job in jobs if job["state"] not in (JobStatus.ENDED, JobStatus.FINISHED)]) > 1:
             names = ", ".join(f"{job['job']} ({job['id']})" for job in live)
             raise Failure(f"several jobs match: {names}; name one, or give its id")
     failures = []
-    for answer in ask_each(socket_path, name, **arguments):
+    for answer in ask_daemons(socket_path, name, **arguments):
         if not isinstance(answer, Failure):
             return answer
         failures.append(answer)
@@ -76,10 +89,11 @@ def ask(socket_path: str | None, name: str, **arguments: object) -> Any:
 
 
 def ask_status(socket_path: str | None) -> Any:
-    answers = list(ask_each(socket_path, "status"))
-    if not (found := [each for each in answers if not isinstance(each, Failure)]):
+    """Return the first daemon's status, with the jobs of all daemons."""
+    answers = list(ask_daemons(socket_path, "status"))
+    if not (found := [answer for answer in answers if not isinstance(answer, Failure)]):
         raise answers[0]
-    return found[0] | {"jobs": list({job["id"]: job for each in found for job in each["jobs"]}.values())}
+    return found[0] | {"jobs": list({job["id"]: job for status in found for job in status["jobs"]}.values())}
 
 
 def read_status(socket_path: str | None, host: str | None) -> Any:
@@ -87,6 +101,7 @@ def read_status(socket_path: str | None, host: str | None) -> Any:
 
 
 def fetch(host: str, name: str) -> Any:
+    """Return the JSON at /api/v1/`name` on a daemon's HTTP port."""
     import http.client
 
     from watchdog.daemon.config.parsers import HTTP_PORT, parse_address
@@ -103,50 +118,59 @@ def fetch(host: str, name: str) -> Any:
         raise Failure(f"--host: no daemon answers at {host}: {error}; give the daemon's --http address") from None
 
 
-def ask_or_read(socket_path: str | None, state_dir: str | None, name: str, target: str | None = None) -> Any:
-    """`incidents` or `explain`: from the daemon, and from the disk for sidecars, or when no daemon runs."""
+def read_incidents(socket_path: str | None, state_dir: str | None, name: str, target: str | None = None) -> Any:
+    """Return the result of the command `name`, which is `incidents` or `explain`.
+
+    Ask the daemon, unless `state_dir` is given. Also read from disk if no daemon has the answer, or if sidecars have
+    stored incidents: a sidecar exits with its job.
+    """
     from watchdog.daemon.config.paths import default_state_dir, incident_folder
 
     if state_dir is not None:
-        return _read([state_dir], name, target)
+        return _read_stored([state_dir], name, target)
     if socket_path:
         return ask(socket_path, name, target=target)
-    homes = [unquote(os.environ.get("MESHDOG_STATE_DIR", "")) or default_state_dir(), f"{sockets.user_folder()}/state"]
-    stored = [each for each in homes if os.path.isdir(incident_folder(each)) or _sidecars_folders(each)]
+    usual = [unquote(os.environ.get("MESHDOG_STATE_DIR", "")) or default_state_dir(), f"{sockets.user_folder()}/state"]
+    stored = [path for path in usual if os.path.isdir(incident_folder(path)) or _sidecar_folders(path)]
     try:
         answer = ask(None, name, target=target)
     except Failure:
         if not stored:
             raise
-        return _read(stored, name, target)
-    if name == "explain" or not any(map(_sidecars_folders, stored)):
+        return _read_stored(stored, name, target)
+    if name == "explain" or not any(map(_sidecar_folders, stored)):
         return answer
-    return sorted(
-        {each["id"]: each for each in (*_read(stored, name, None), *answer)}.values(), key=lambda e: e["time"]
-    )
+    return merge_incidents([*_read_stored(stored, name, None), *answer])
 
 
-def _sidecars_folders(state_dir: str) -> list[str]:
+def merge_incidents(incidents: list[Any]) -> list[Any]:
+    """Return the incidents, oldest first, keeping only the last one in the list with each id."""
+    return sorted({incident["id"]: incident for incident in incidents}.values(), key=lambda incident: incident["time"])
+
+
+def _sidecar_folders(state_dir: str) -> list[str]:
+    """Return the incident folders of the sidecars that have used this state folder."""
     from watchdog.daemon.config.paths import incident_folder, sidecars_folder
 
     return sorted(glob.glob(incident_folder(f"{glob.escape(sidecars_folder(state_dir))}/*")))
 
 
-def _read(state_dirs: list[str], name: str, target: str | None) -> Any:
+def _read_stored(state_dirs: list[str], name: str, target: str | None) -> Any:
+    """Answer `incidents` or `explain` from stored files. If several folders hold an incident, use the first."""
     from watchdog.daemon.base.errors import RequestError
     from watchdog.daemon.config.paths import incident_folder
     from watchdog.daemon.incidents import incident_files
 
     try:
-        folders = [incident_folder(each) for each in state_dirs if "incidents" in os.listdir(each)]
-        folders += [folder for each in state_dirs for folder in _sidecars_folders(each)]
-        places = {each.id: (each, folder) for folder in reversed(folders) for each in incident_files.read_all(folder)}
-        stored = sorted((each for each, _ in places.values()), key=lambda each: each.time)
+        folders = [incident_folder(path) for path in state_dirs if "incidents" in os.listdir(path)]
+        folders += [folder for path in state_dirs for folder in _sidecar_folders(path)]
+        by_id = {item.id: (item, folder) for folder in reversed(folders) for item in incident_files.read_all(folder)}
+        stored = sorted((incident for incident, _ in by_id.values()), key=lambda incident: incident.time)
         if name == "incidents":
-            return [each.shown() for each in stored]
+            return [incident.shown() for incident in stored]
         found = incident_files.find(stored, target)
     except OSError as error:
-        raise Failure(f"--state-dir: cannot read {error.filename}: {error.strerror}; name the daemon's own") from None
+        raise Failure(f"--state-dir: cannot read {error.filename}: {error.strerror}; use the daemon's folder") from None
     except RequestError as error:
         raise Failure(str(error)) from None
-    return (incident_files.read_one(places[found.id][1], found.id) or found).shown(evidence=True)
+    return (incident_files.read_one(by_id[found.id][1], found.id) or found).shown(evidence=True)

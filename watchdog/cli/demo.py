@@ -1,4 +1,4 @@
-"""`meshdog demo`: daemons and launchers on loopback, one injected fault, and a running account of it."""
+"""`meshdog demo`: runs daemons and a job on loopback, injects one fault, and prints what happens."""
 
 import contextlib
 import ctypes
@@ -20,13 +20,15 @@ import psutil
 from collectors.processes import find, read_text
 from watchdog.cli.client import Failure, ask
 from watchdog.cli.views.text_views import line
+from watchdog.core import fmt
+from watchdog.core.states import Action, JobStatus
 from watchdog.daemon.config.keys import write_key
 
 T = TypeVar("T")
 _RANKS_PER_NODE = 2
 _FAULT_STEP, _LAST_STEP = 40, 80
 _TIMEOUTS = {"MESHDOG_TIMEOUT_STALL": "3s", "MESHDOG_TIMEOUT_DEADLOCK": "2s", "MESHDOG_TIMEOUT_GRACE": "2s"}
-_PATIENCE_S = 180
+_WAIT_S = 180  # For each stage. It is long because up to 24 processes import torch at once.
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -35,14 +37,15 @@ def run_demo(fault: str, nodes: int, plain: bool) -> None:
         line("torch is not installed, so the ranks are plain Python processes.")
         plain = True
     if plain and fault == "desync":
-        raise Failure("--fault desync needs collectives; install torch and leave out --plain, or choose another")
-    with tempfile.TemporaryDirectory(prefix="meshdog-") as folder, _leaving_nothing_behind():
+        raise Failure("--fault desync needs torch; install it and leave out --plain, or choose another fault")
+    with tempfile.TemporaryDirectory(prefix="meshdog-") as folder, _killing_descendants_on_exit():
         _Demo(Path(folder), fault, nodes, plain).run()
 
 
 @contextlib.contextmanager
-def _leaving_nothing_behind() -> Iterator[None]:
-    # As a subreaper this process inherits the orphans of what it starts, and so can find them all.
+def _killing_descendants_on_exit() -> Iterator[None]:
+    """Kill every process that was started in the block when it ends, even after Ctrl-C, SIGTERM or SIGHUP."""
+    # As a subreaper, this process becomes the parent of its orphaned descendants, so it can find all of them.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     inherited = set(psutil.Process().children(recursive=True))
     interruptions = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -62,6 +65,8 @@ def _leaving_nothing_behind() -> Iterator[None]:
 
 
 class _Demo:
+    """One run of the demo. Its sockets, logs and marker files are in `folder`."""
+
     def __init__(self, folder: Path, fault: str, nodes: int, plain: bool) -> None:
         self._folder, self._fault, self._plain = folder, fault, plain
         self._nodes = [f"node-{index}" for index in range(nodes)]
@@ -70,15 +75,15 @@ class _Demo:
         self._shown_at = 0.0
 
     def run(self) -> None:
-        kind = "plain ranks" if self._plain else "torchrun training a small DDP model"
-        line((f"{len(self._nodes)} node(s) on this machine, each with a daemon and {kind}.", "bold"))
+        workload = "plain ranks" if self._plain else "torchrun training a small DDP model"
+        line((f"{fmt.count(len(self._nodes), 'node')} on this machine, each with a daemon and {workload}.", "bold"))
         line("Timeouts are shortened for the demo: stall 3s, deadlock 2s.")
         self._start_daemons()
         self._start_job()
         if self._fault == "none":
-            self._watch_it_finish()
+            self._watch_job_finish()
         else:
-            self._watch_it_fail()
+            self._watch_job_fail()
 
     def _socket(self, node: str) -> str:
         return str(self._folder / f"{node}.sock")
@@ -87,6 +92,7 @@ class _Demo:
         return read_text(str(self._folder / name))
 
     def _start(self, log: str, arguments: list[str], **variables: str) -> None:
+        """Start Python with these arguments and extra variables, and append its output to the file `log`."""
         foreign = ("MESHDOG_", "SLURM_", "PET_", "MASTER_")
         env = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
         with open(self._folder / log, "ab") as output:
@@ -103,9 +109,10 @@ class _Demo:
         self._started.setdefault(log, []).append(process)
 
     def _wait(self, what: str, condition: Callable[[], T | None], may_exit: bool = False) -> T:
-        deadline = time.monotonic() + _PATIENCE_S
+        """Return the condition's value once it is true. Fail on a timeout, or if a process fails unless `may_exit`."""
+        deadline = time.monotonic() + _WAIT_S
         while not (result := condition()):
-            failed = [log for log, started in self._started.items() if any(each.poll() for each in started)]
+            failed = [log for log, started in self._started.items() if any(process.poll() for process in started)]
             if (failed and not may_exit and not condition()) or time.monotonic() > deadline:
                 for text in self._read((failed or list(self._started))[-1]).splitlines()[-20:]:
                     line(f"  {text}")
@@ -148,18 +155,18 @@ class _Demo:
         if time.monotonic() - self._shown_at >= 0.7:
             self._shown_at = time.monotonic()
             for job in ask(self._socket(self._nodes[0]), "status")["jobs"]:
-                if job["state"] not in ("ending", "ended"):
+                if job["state"] not in (JobStatus.ENDING, JobStatus.ENDED):
                     line((f"  status: {job['summary']} ({job['ranks_seen']} of {job['world_size']} ranks)", "dim"))
 
-    def _watch_it_finish(self) -> None:
+    def _watch_job_finish(self) -> None:
         def finished() -> bool:
             self._show_status()
-            return all(each.poll() == 0 for node in self._nodes for each in self._started[f"{node}.job"])
+            return all(process.poll() == 0 for node in self._nodes for process in self._started[f"{node}.job"])
 
         self._wait("the job to finish", finished)
         line(("The job finished, and meshdog left it alone.", "bold green"))
 
-    def _watch_it_fail(self) -> None:
+    def _watch_job_fail(self) -> None:
         def fault_time() -> str:
             self._show_status()
             return self._read("fault")
@@ -191,7 +198,7 @@ class _Demo:
         for text in self._wait("the verdict", notice, may_exit=True)[0].splitlines():
             line((f"  {text}", "yellow"))
         for node in self._nodes:
-            for each in ask(self._socket(node), "incidents"):
-                if each["action"] == "killed":
-                    blamed = ", ".join(f"rank {culprit['rank']}" for culprit in each["culprits"]) or "nobody"
-                    line(f"{node}: verdict {each['kind']}, blaming {blamed} (incident {each['id']})")
+            for incident in ask(self._socket(node), "incidents"):
+                if incident["action"] == Action.KILLED:
+                    blamed = ", ".join(f"rank {culprit['rank']}" for culprit in incident["culprits"]) or "nobody"
+                    line(f"{node}: verdict {incident['kind']}, blaming {blamed} (incident {incident['id']})")

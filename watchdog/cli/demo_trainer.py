@@ -16,7 +16,7 @@ RANK, WORLD_SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 def ddp_step() -> Callable[[int], None]:
     import torch
     import torch.distributed as dist
-    import torch.distributed.nn  # DDP imports it. If a group exists by then, this module keeps it for ever.
+    import torch.distributed.nn  # DDP imports it later, and it would then keep the process group alive for ever.
 
     dist.init_process_group("gloo")
     layers = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU(), torch.nn.Linear(32, 1))
@@ -33,7 +33,7 @@ def ddp_step() -> Callable[[int], None]:
 
 
 def wait_for_the_others(step: int) -> None:
-    """A barrier of files, for ranks without torch."""
+    """Wait until every rank has reached this step. It is a barrier made of files, for ranks without torch."""
     Path(f"step-{step}-{RANK}").touch()
     while not all(Path(f"step-{step}-{rank}").exists() for rank in range(WORLD_SIZE)):
         time.sleep(0.02)
@@ -55,7 +55,7 @@ def load_batch(fault: str) -> None:
     elif fault == "crash":
         raise ValueError("corrupt sample in shard 17")
     else:
-        if os.fork() == 0:  # It keeps the sockets open, so that gloo's peers notice as little as NCCL's.
+        if os.fork() == 0:  # The child keeps gloo's sockets open, so other ranks miss the death, as with NCCL.
             time.sleep(3600)
         os.kill(os.getpid(), signal.SIGKILL)
 

@@ -1,4 +1,4 @@
-"""The `meshdog` command. Each command imports what it needs, so that `status` starts quickly."""
+"""The `meshdog` command line. Each command imports its own modules, so that `status` starts quickly."""
 
 import json
 import logging
@@ -10,24 +10,28 @@ from typing import Any
 
 import click
 
-from watchdog.cli.client import Failure, ask, ask_each, ask_or_read, fetch, read_status
+from watchdog.cli.client import Failure, ask, ask_daemons, fetch, parse_seconds, read_incidents, read_status
 from watchdog.cli.install import install
-from watchdog.common.durations import parse_duration
 from watchdog.own_collectors import use_own_collectors
 
-_LONGEST_PAUSE_S = 30 * 86400
-_config = click.option("--config", metavar="FILE", help="A TOML file of settings.")
-_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-_socket = click.option("--socket", metavar="PATH", help="The daemon's socket.")
-_host = click.option("--host", metavar="HOST[:PORT]", help="Ask that daemon over HTTP.")
-_state_dir = click.option("--state-dir", metavar="DIR", help="Read this folder, with no daemon.")
+_LONGEST_PAUSE_S = 30 * 86400  # Also of a GPU release. Both must expire, in case the user forgets them.
+_config = click.option("--config", metavar="FILE", help="The TOML config file. Default: MESHDOG_CONFIG.")
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
+_socket = click.option("--socket", metavar="PATH", help="The daemon's socket. Default: the node's and your sidecars'.")
+_host = click.option("--host", metavar="HOST[:PORT]", help="Ask the daemon on HOST over HTTP. Default port: 9847.")
+_state_dir = click.option("--state-dir", metavar="DIR", help="Read the incidents stored in DIR, and ask no daemon.")
+_store_in = click.option("--state-dir", metavar="DIR", help="Where to store incidents. Default: see above.")
+_mode = click.option("--mode", metavar="enforce|observe", help="observe only reports verdicts. Default: enforce.")
 _job = click.argument("job", required=False)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="meshdog")
 def main() -> None:
-    """End a broken training job on every node, and name the rank that broke it."""
+    """End a broken training job on every node, and name the rank that broke it.
+
+    To see how it works, run `meshdog demo`. To watch your own job, put `meshdog run --` before its launcher.
+    """
     logging.basicConfig(format="meshdog: %(message)s")
     use_own_collectors()
 
@@ -38,16 +42,23 @@ main.add_command(install)
 @main.command()
 @_config
 @click.option("--node", metavar="NAME", help="This node's name. Default: the host name.")
-@click.option("--bind", metavar="HOST:PORT", help="The mesh's address, UDP and TCP. Default port: 7947.")
-@click.option("--peer", "peers", metavar="HOST:PORT", multiple=True, help="Another daemon to try. Repeatable.")
-@click.option("--http", metavar="HOST:PORT", help="For metrics and the status page, or off. Default: 127.0.0.1:9847.")
-@click.option("--socket", metavar="PATH", help="Where ranks and commands connect.")
-@click.option("--state-dir", metavar="DIR", help="Where incidents are kept.")
-@click.option("--key-file", metavar="FILE", help="The mesh's key. Without one the mesh stays on loopback.")
-@click.option("--mode", metavar="MODE", help="enforce, or observe: the same verdicts with no signals.")
-@click.option("--check", is_flag=True, help="Only say whether the daemon would start with these settings.")
+@click.option("--bind", metavar="HOST:PORT", help="Where to listen for other daemons (UDP, TCP). Default port: 7947.")
+@click.option("--peer", "peers", metavar="HOST:PORT", multiple=True, help="Another daemon to contact. Repeatable.")
+@click.option("--http", metavar="HOST:PORT", help="Serve metrics and the status page, or off. Default: 127.0.0.1:9847.")
+@click.option("--socket", metavar="PATH", help="The Unix socket for ranks and commands. Default: see above.")
+@_store_in
+@click.option("--key-file", metavar="FILE", help="The key that all nodes share. Without a key, only loopback is used.")
+@_mode
+@click.option("--check", is_flag=True, help="Check whether the daemon would start with these settings, and exit.")
 def daemon(check: bool, **flags: Any) -> None:
-    """Watch the jobs on this node. SIGHUP reloads the settings."""
+    """Run the daemon that watches this node's jobs.
+
+    It runs in the foreground, and SIGHUP reloads its settings. A flag overrides a MESHDOG_* variable, which overrides
+    the config file.
+
+    For root, the defaults are /etc/meshdog/meshdog.toml, /run/meshdog/meshdog.sock and /var/lib/meshdog. For other
+    users, they are no config file, /tmp/meshdog-UID/meshdog.sock and ~/.local/state/meshdog.
+    """
     from watchdog.daemon.base.errors import ConfigError
     from watchdog.daemon.config.settings import load_settings, unknown_variables
 
@@ -73,22 +84,23 @@ def daemon(check: bool, **flags: Any) -> None:
 
 @main.command(context_settings={"allow_interspersed_args": False})
 @_config
-@click.option("--node", metavar="NAME", help="This node's name. Default: Slurm's, or the host name.")
-@click.option(
-    "--bind", metavar="HOST[:PORT]", help="The mesh's address. Default: every one, and a port in 21000-21511."
-)
+@click.option("--node", metavar="NAME", help="This node's name. Default: its name in Slurm, or the host name.")
+@click.option("--bind", metavar="HOST[:PORT]", help="Where to listen for other nodes. Default: a port in 21000-21511.")
 @click.option("--peer", "peers", metavar="HOST[:PORT]", multiple=True, help="Another node of the job. Repeatable.")
-@click.option("--http", metavar="HOST:PORT", help="For metrics and the status page. Default: off.")
-@click.option("--socket", metavar="PATH", help="Where ranks and commands connect. Default: a private one.")
-@click.option("--state-dir", metavar="DIR", help="Where incidents are kept.")
-@click.option("--key-file", metavar="FILE", help="Default: MESHDOG_KEY, else ~/.config/meshdog/mesh.key.")
-@click.option("--mode", metavar="enforce|observe", help="observe sends no signals.")
-@click.option("--auto/--no-auto", default=True, help="Watch torch scripts that never call watchdog.beat().")
+@click.option("--http", metavar="HOST:PORT", help="Serve metrics and the status page. Default: off.")
+@click.option("--socket", metavar="PATH", help="The Unix socket for ranks and commands. Default: a new private one.")
+@_store_in
+@click.option("--key-file", metavar="FILE", help="The shared key. Default: MESHDOG_KEY, or ~/.config/meshdog/mesh.key.")
+@_mode
+@click.option("--auto/--no-auto", default=True, help="Also watch torch scripts that never call beat(). Default: yes.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(command: tuple[str, ...], auto: bool, **flags: Any) -> None:
-    """Run COMMAND, one node's launcher or one rank, with a daemon beside it.
+    """Run a training command, and watch it with its own daemon.
 
-    Exits with its status, or after a verdict with 75 (a retry is allowed) or 76 (it is not).
+    COMMAND is one node's launcher, such as torchrun, or one rank. Run it this way on every node. Incidents are stored
+    under ~/.local/state/meshdog, or /var/lib/meshdog for root.
+
+    The exit status is COMMAND's. If meshdog ends the job, it is 75 (the job may be retried) or 76 (do not retry).
     """
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # click would turn an early Ctrl-C into status 1.
@@ -98,29 +110,30 @@ def run(command: tuple[str, ...], auto: bool, **flags: Any) -> None:
 
 
 @main.command()
-@click.option("--nodes", type=click.IntRange(1), help="How many run it together. Default: the launcher's tasks.")
-@click.option("--peer", "peers", metavar="HOST[:PORT]", multiple=True, help="The first node, if no launcher says.")
-@click.option("--wait", metavar="TIME", default="1m", show_default=True, help="For the other nodes.")
-@click.option("--node", metavar="NAME", help="This node's name.")
-@click.option("--bind", metavar="HOST[:PORT]", help="As for `meshdog run`.")
-@click.option("--key-file", metavar="FILE", help="As for `meshdog run`.")
+@click.option("--nodes", type=click.IntRange(1), help="How many nodes run this check. Default: the launcher's tasks.")
+@click.option("--peer", "peers", metavar="HOST[:PORT]", multiple=True, help="The first node, if no launcher names it.")
+@click.option("--wait", metavar="TIME", default="1m", show_default=True, help="How long to wait for the other nodes.")
+@click.option("--node", metavar="NAME", help="This node's name. Default: its name in Slurm, or the host name.")
+@click.option("--bind", metavar="HOST[:PORT]", help="Where to listen for other nodes. Default: a port in 21000-21511.")
+@click.option("--key-file", metavar="FILE", help="The shared key. Default: MESHDOG_KEY, or ~/.config/meshdog/mesh.key.")
 @_config
 @_json
-@_socket
+@click.option("--socket", metavar="PATH", help="The socket of the daemon to check. Default: the node's.")
 def doctor(nodes: int | None, wait: str, as_json: bool, **flags: Any) -> None:
-    """Check this node, or under srun or mpirun all of them, before a job starts. Exits with 1 if it finds a problem."""
+    """Check that nodes are ready to run a watched job.
+
+    It checks this node, or all nodes if you start it with srun or mpirun. The exit status is 1 if it finds a problem.
+    TIME is a duration such as 90s, 30m or 2h.
+    """
     from watchdog.doctor.multi_node import examine
 
-    try:
-        wait_s = parse_duration(wait)
-    except ValueError as error:
-        raise Failure(f"--wait: {error}") from None
-    report = examine(flags, nodes, wait_s)
+    report = examine(flags, nodes, parse_seconds("--wait", wait))
     _print(report, as_json, "show_checks")
     sys.exit(not report["ok"])
 
 
 def _print(result: Any, as_json: bool, view: str) -> None:
+    """Print a result as JSON, or with the function `view` of `text_views`, which is imported only if needed."""
     if as_json:
         click.echo(json.dumps(result, indent=2))
     else:
@@ -133,10 +146,14 @@ def _print(result: Any, as_json: bool, view: str) -> None:
 @_json
 @_socket
 @_host
-@click.option("--watch", is_flag=True, help="Keep the view up to date, until Ctrl-C.")
-@click.option("--interval", metavar="TIME", default="2s", show_default=True, help="Between updates of --watch.")
+@click.option("--watch", is_flag=True, help="Show a live view, until Ctrl-C.")
+@click.option("--interval", metavar="TIME", default="2s", show_default=True, help="How often --watch refreshes.")
 def status(as_json: bool, socket: str | None, host: str | None, watch: bool, interval: str) -> None:
-    """Show each job that has ranks on this node, across all its nodes."""
+    """Show the state of this node's jobs.
+
+    It shows every job that has ranks on this node, including the job's ranks on other nodes. TIME is a duration from
+    100ms to 1h.
+    """
     if watch:
         from watchdog.cli.views.live import watch_status
 
@@ -150,28 +167,29 @@ def status(as_json: bool, socket: str | None, host: str | None, watch: bool, int
 @_socket
 @_host
 @_state_dir
-@click.option(
-    "--job", metavar="NAME", help="Only this job's: a name, a pattern such as 'llama-*', or a scheduler's id."
-)
-@click.option("--node", metavar="NAME", help="Only those that blame this node: a name or a pattern.")
-@click.option("--since", metavar="TIME", help="How long ago, as 90m or 7d, or a date, as 2025-03-01T14:00.")
-@click.option("--until", metavar="TIME", help="Likewise.")
+@click.option("--job", metavar="NAME", help="Only this job: a name, a pattern such as 'llama-*', or a scheduler's id.")
+@click.option("--node", metavar="NAME", help="Only incidents that blame this node: a name or a pattern.")
+@click.option("--since", metavar="TIME", help="Only incidents after this: an age (90m, 7d) or date (2025-03-01T14:00).")
+@click.option("--until", metavar="TIME", help="Only incidents before this: an age or a date, as for --since.")
 @click.option("--blamed", is_flag=True, help="List only the nodes that were blamed more than once.")
-def incidents(as_json: bool, socket: str | None, host: str | None, state_dir: str | None, **only: Any) -> None:
-    """List verdicts and warnings, oldest first, and the nodes that are blamed again and again."""
+def incidents(as_json: bool, socket: str | None, host: str | None, state_dir: str | None, **filters: Any) -> None:
+    """List verdicts and warnings, oldest first.
+
+    After them, it lists the nodes that were blamed more than once. For one incident's details, run `meshdog explain`.
+    """
     from watchdog.cli.views import incident_views
 
-    since = incident_views.parse_time("--since", only["since"]) if only["since"] is not None else -math.inf
-    until = incident_views.parse_time("--until", only["until"]) if only["until"] is not None else math.inf
+    since = incident_views.parse_time("--since", filters["since"]) if filters["since"] is not None else -math.inf
+    until = incident_views.parse_time("--until", filters["until"]) if filters["until"] is not None else math.inf
     if since > until:
         raise Failure("--since is later than --until; swap them")
-    found = fetch(host, "incidents") if host else ask_or_read(socket, state_dir, "incidents")
-    found = incident_views.chosen(found, only["job"], only["node"], since, until)
+    found = fetch(host, "incidents") if host else read_incidents(socket, state_dir, "incidents")
+    found = incident_views.select(found, filters["job"], filters["node"], since, until)
     blamed = incident_views.blamed_repeatedly(found)
-    if only["blamed"] and not as_json:
+    if filters["blamed"] and not as_json:
         incident_views.show_blamed(blamed, None)
         return
-    _print(blamed if only["blamed"] else found, as_json, "show_incidents")
+    _print(blamed if filters["blamed"] else found, as_json, "show_incidents")
     if blamed and not as_json:
         click.echo()
         incident_views.show_blamed(blamed)
@@ -179,10 +197,14 @@ def incidents(as_json: bool, socket: str | None, host: str | None, state_dir: st
 
 @main.command("alert-test")
 @click.argument("names", metavar="[NAME]...", nargs=-1)
-@click.option("--config", metavar="FILE", help="The TOML file with the webhooks. Default: the daemon's.")
+@click.option("--config", metavar="FILE", help="The TOML config file with the webhooks. Default: the daemon's.")
 @click.option("--severity", type=click.Choice(["critical", "warning", "info"]), default="info", show_default=True)
 def alert_test(names: tuple[str, ...], config: str | None, severity: str) -> None:
-    """Send a sample alert to every webhook, or to the webhooks and commands that are named, whatever their filters."""
+    """Send a test alert to the configured webhooks.
+
+    Each NAME is a webhook or an alert command in the config file. With no NAME, it uses every webhook and no command.
+    Filters are ignored, so --severity only sets the alert's severity. The exit status is 1 if any delivery fails.
+    """
     from watchdog.cli.send_test_alert import send_samples
 
     sys.exit(not send_samples(config, names, severity))
@@ -194,8 +216,11 @@ def alert_test(names: tuple[str, ...], config: str | None, severity: str) -> Non
 @_socket
 @_state_dir
 def explain(incident: str | None, as_json: bool, socket: str | None, state_dir: str | None) -> None:
-    """Show an incident's evidence, and what to do. Default: the latest verdict."""
-    _print(ask_or_read(socket, state_dir, "explain", incident), as_json, "show_explanation")
+    """Show an incident's evidence, and what to do about it.
+
+    ID is an id from `meshdog incidents`, or the start of one. The default is the latest verdict.
+    """
+    _print(read_incidents(socket, state_dir, "explain", incident), as_json, "show_explanation")
 
 
 @main.command()
@@ -203,21 +228,27 @@ def explain(incident: str | None, as_json: bool, socket: str | None, state_dir: 
 @_json
 @_socket
 def stacks(job: str | None, as_json: bool, socket: str | None) -> None:
-    """Show where every rank of a live job is, without disturbing it."""
+    """Show the stack of every rank of a running job.
+
+    It does not disturb the job. JOB is a name or id from `meshdog status`. The default is all your jobs.
+    """
     _print(ask(socket, "stacks", target=job), as_json, "show_stacks")
 
 
 @main.command()
 @_job
-@click.option("--for", "duration", metavar="TIME", default="1h", show_default=True, help="When the pause expires.")
+@click.option("--for", "duration", metavar="TIME", default="1h", show_default=True, help="How long to pause.")
 @_socket
 def pause(job: str | None, duration: str, socket: str | None) -> None:
-    """Keep meshdog from ending a job, on every node, for a while."""
-    try:
-        if not 0 < (seconds := parse_duration(duration)) <= _LONGEST_PAUSE_S:
-            raise ValueError("a pause must expire; give a time above 0 and up to 720h")
-    except ValueError as error:
-        raise Failure(f"--for: {error}") from None
+    """Keep meshdog from ending a job for a while.
+
+    The job keeps running, and only watchdog.abort() or `meshdog kill` makes meshdog end it. The pause applies on every
+    node. TIME is a duration such as 90s, 30m or 2h.
+
+    JOB is a name or id from `meshdog status`. You can leave it out if you have only one job.
+    """
+    if not 0 < (seconds := parse_seconds("--for", duration)) <= _LONGEST_PAUSE_S:
+        raise Failure("--for: a pause must expire; give a time above 0 and up to 720h")
     click.echo(f"Job {ask(socket, 'pause', target=job, seconds=seconds)['job']} will not be ended for {duration}.")
 
 
@@ -225,31 +256,40 @@ def pause(job: str | None, duration: str, socket: str | None) -> None:
 @_job
 @_socket
 def resume(job: str | None, socket: str | None) -> None:
-    """End a pause. The job's timers start afresh."""
+    """End a pause, and restart the job's timeouts from zero.
+
+    JOB is a name or id from `meshdog status`. You can leave it out if you have only one job.
+    """
     click.echo(f"Job {ask(socket, 'resume', target=job)['job']} is judged again.")
 
 
 @main.command()
 @_job
-@click.option("--reason", default="", help="Shown on the job's stderr, and kept with the incident.")
+@click.option("--reason", default="", help="Text to print on the job's stderr and to store with the incident.")
 @_socket
 def kill(job: str | None, reason: str, socket: str | None) -> None:
-    """End a job on every node, with its torchrun launchers."""
+    """End a job on every node, with its torchrun launchers.
+
+    This works in observe mode too.
+
+    JOB is a name or id from `meshdog status`. You can leave it out if you have only one job.
+    """
     answer = ask(socket, "kill", target=job, reason=reason[:1000].encode(errors="replace").decode())
     click.echo(f"Ending job {answer['job']}. Details: meshdog explain {answer['id']}")
 
 
 @main.command("release-gpus")
-@click.option("--for", "duration", metavar="TIME", default="10m", show_default=True, help="0 ends a release.")
+@click.option("--for", "duration", metavar="TIME", default="10m", show_default=True, help="How long to release them.")
 @_socket
 def release_gpus(duration: str, socket: str | None) -> None:
-    """Close this node's GPUs for a while, so that one can be reset, or MIG or the driver changed."""
-    try:
-        if (seconds := parse_duration(duration)) > _LONGEST_PAUSE_S:
-            raise ValueError("a release must expire; give a time up to 720h")
-    except ValueError as error:
-        raise Failure(f"--for: {error}") from None
-    if isinstance(answer := next(ask_each(socket, "release-gpus", seconds=seconds)), Failure):
+    """Make the daemon close this node's GPUs for a while.
+
+    Use it before you reset a GPU, or change MIG or the driver. Only root and the daemon's user may run it.
+    TIME is a duration such as 90s, 30m or 2h. `--for 0` ends a release.
+    """
+    if (seconds := parse_seconds("--for", duration)) > _LONGEST_PAUSE_S:
+        raise Failure("--for: a release must expire; give a time up to 720h")
+    if isinstance(answer := next(ask_daemons(socket, "release-gpus", seconds=seconds)), Failure):
         raise answer
     state = f"released for {duration}" if seconds else "read again"
     click.echo(f"The GPUs of {answer['node']} are {state}.")
@@ -258,7 +298,10 @@ def release_gpus(duration: str, socket: str | None) -> None:
 @main.command()
 @click.argument("file")
 def keygen(file: str) -> None:
-    """Write a new mesh key to FILE, readable only by you."""
+    """Write a new key for the daemons to FILE.
+
+    Daemons sign their messages with the key, so every node needs the same one. Only you can read the file.
+    """
     from watchdog.daemon.config.keys import write_key
 
     try:
@@ -276,12 +319,16 @@ def keygen(file: str) -> None:
     type=click.Choice(["hang", "crash", "kill", "stop", "abort", "desync", "none"]),
     default="hang",
     show_default=True,
-    help="What happens to the last rank.",
+    help="The fault to inject on the last rank.",
 )
-@click.option("--nodes", type=click.IntRange(1, 8), default=2, show_default=True, help="Nodes of two ranks each.")
-@click.option("--plain", is_flag=True, help="Use plain Python ranks, as when torch is not installed.")
+@click.option("--nodes", type=click.IntRange(1, 8), default=2, show_default=True, help="How many nodes to run.")
+@click.option("--plain", is_flag=True, help="Run ranks that do not use torch. Default: only if torch is not installed.")
 def demo(fault: str, nodes: int, plain: bool) -> None:
-    """Watch a fault being caught, with real daemons and launchers on this machine."""
+    """Break a small job on this machine, and watch meshdog end it.
+
+    Each simulated node has a real daemon and two ranks. The last rank sleeps (hang), raises an exception (crash), gets
+    SIGKILL (kill) or SIGSTOP (stop), calls watchdog.abort() (abort), or calls the wrong collective (desync).
+    """
     from watchdog.cli.demo import run_demo
 
     run_demo(fault, nodes, plain)

@@ -1,4 +1,4 @@
-"""How ranks, times, stacks and users' own text are written for people."""
+"""Formats ranks, times, stacks and users' own text for people to read."""
 
 import math
 import re
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from watchdog.core.samples import Error, Exit, RankReport, Stack, Transfer
 
+# Linux's signals 1 to 31. `signal.Signals` lacks SIGSTKFLT before Python 3.11.
 _SIGNALS = (
     "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP TSTP TTIN TTOU"
     " URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS"
@@ -15,12 +16,13 @@ _LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/", "/lib/python", "<froze
 
 
 def printable(text: str, limit: int = 10_000) -> str:
-    """One line with no control characters, so that a user's text cannot steer a terminal or a log."""
+    """Return the text on one line, with control characters escaped, so that it cannot control a terminal or log."""
     line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text[:limit])
     return line + "..." if len(text) > limit else line
 
 
 def spans(numbers: Iterable[int]) -> tuple[tuple[int, int], ...]:
+    """Return each run of consecutive numbers as (first, last): 0, 1, 2, 7 gives ((0, 2), (7, 7))."""
     found: list[tuple[int, int]] = []
     for number in sorted(set(numbers)):
         if found and found[-1][1] == number - 1:
@@ -31,31 +33,41 @@ def spans(numbers: Iterable[int]) -> tuple[tuple[int, int], ...]:
 
 
 def ranges(numbers: Iterable[int], limit: int = 1_000_000) -> str:
+    """Return the numbers in the form "0-2,7". Runs after the first `limit` become "..."."""
     parts = [str(low) if low == high else f"{low}-{high}" for low, high in spans(numbers)]
-    return ",".join(parts[:limit] + ["..."] * (len(parts) > limit))
+    return ",".join([*parts[:limit], "..."] if len(parts) > limit else parts)
 
 
 def spans_in(text: str) -> Iterator[range]:
-    """Of what `ranges` has written."""
+    """Parse a text such as "0-2,7", and yield a range for each run."""
     for part in filter(None, text.split(",")):
         low, _, high = part.partition("-")
         yield range(int(low), int(high or low) + 1)
 
 
 def numbers_in(text: str) -> list[int]:
+    """Parse a text such as "0-2,7", and return all its numbers."""
     return [number for span in spans_in(text) for number in span]
 
 
 def ranks(numbers: Iterable[int]) -> str:
+    """Return "rank 3" or "ranks 0-2,7"."""
     distinct = set(numbers)
-    return f"rank{'s' * (len(distinct) != 1)} {ranges(distinct, limit=8)}"
+    return f"{'rank' if len(distinct) == 1 else 'ranks'} {ranges(distinct, limit=8)}"
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    """Return "1 node" or "2,048 nodes". Give `plural` if adding an s to the noun would be wrong."""
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 def some(names: Sequence[str], limit: int) -> str:
-    return ", ".join(names[:limit]) + f" and {len(names) - limit} more" * (len(names) > limit)
+    """Return the first `limit` names, as in "a, b and 3 more"."""
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
 def duration(seconds: float) -> str:
+    """Return "1.5s", "2m05s" or "1h30m", or "off" for infinity."""
     if math.isinf(seconds):
         return "off"
     if seconds < 60:
@@ -64,8 +76,8 @@ def duration(seconds: float) -> str:
     return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
 
 
-def size(count: float) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+def size(size_bytes: float) -> str:
+    return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:.0f} MiB"
 
 
 def address_text(address: tuple[str, int]) -> str:
@@ -73,17 +85,19 @@ def address_text(address: tuple[str, int]) -> str:
 
 
 def who(rank: RankReport) -> str:
+    """Return "rank 3 (node1, pid 4242)"."""
     return f"rank {rank.rank} ({rank.node}, pid {rank.pid})"
 
 
 def at_step(rank: RankReport) -> str:
+    """Return how far the rank has got, as in "at step 12" or "before its first beat"."""
     if not rank.beats:
         return "before its first beat"
     return f"after {rank.beats} beats" if rank.step is None else f"at step {rank.step}"
 
 
 def place(stack: Stack, frames: int = 3) -> str:
-    """The innermost frame, then the innermost ones of the user's own code."""
+    """Return a stack on one line: the innermost frame, then the innermost frames of the user's own code."""
     own = [frame for frame in stack[1:] if not any(folder in frame[0] for folder in _LIBRARY_FOLDERS)]
     chosen = [*stack[:1], *(own or stack[1:])][:frames]
     return "  <-  ".join(f"{file.rpartition('/')[2]}:{line} in {function}" for file, line, function in chosen)
@@ -94,7 +108,7 @@ def transfer(transfer: Transfer) -> str:
 
 
 def exception(error: Error) -> str:
-    """One line. NCCL's reason comes last, after a long preamble, so it is kept whatever else is cut."""
+    """Return an exception on one line. NCCL puts its reason after a long preamble, so that part is always kept."""
     text = f"{error.type}: {error.message}" if error.message else error.type
     if (reason := _LAST_ERROR.search(text)) is None:
         return printable(text, 240)
@@ -103,6 +117,7 @@ def exception(error: Error) -> str:
 
 
 def ending(exit: Exit) -> str:
+    """Return how a process ended, as in "exited with status 1" or "was killed by SIGKILL"."""
     if exit.status is None:
         return "exited" if exit.orderly else "vanished (a signal, or an exit in native code)"
     if exit.status >= 0:

@@ -1,4 +1,4 @@
-"""`meshdog status --watch`: a screen on a terminal, and one view after another into a pipe."""
+"""`meshdog status --watch`: redraws the screen on a terminal, or prints one view after another into a pipe."""
 
 import contextlib
 import json
@@ -12,30 +12,25 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 from rich.console import Console
 from rich.control import Control
 from rich.text import Text
 
-from watchdog.cli.client import Failure, read_status
+from watchdog.cli.client import Failure, parse_seconds, read_status
+from watchdog.cli.views import Json
 from watchdog.cli.views.live_frame import frame
 from watchdog.cli.views.live_source import read_overview
-from watchdog.common.durations import parse_duration
 
-Json = dict[str, Any]
-_SHORTEST_S, _LONGEST_S = 0.1, 3600
-_REST_S_PER_RANK = 0.002  # After a whole status, which for a large job is hard work for the daemon.
-_OVERDUE_S = 4
+_MIN_INTERVAL_S, _MAX_INTERVAL_S = 0.1, 3600  # For --interval. The minimum keeps a watch from flooding the daemon.
+_REST_S_PER_RANK = 0.002  # The wait after a full status, which costs the daemon a second for 16,384 ranks.
+_OVERDUE_S = 4  # Report a daemon that has not answered by now, well before the request times out.
 _PIPED_WIDTH = 120
 
 
 def watch_status(socket: str | None, host: str | None, interval: str, as_json: bool) -> None:
-    try:
-        if not _SHORTEST_S <= (interval_s := parse_duration(interval)) <= _LONGEST_S:
-            raise ValueError(f"{interval!r} is out of range; give a time from 100ms to 1h")
-    except ValueError as error:
-        raise Failure(f"--interval: {error}") from None
+    if not _MIN_INTERVAL_S <= (interval_s := parse_seconds("--interval", interval)) <= _MAX_INTERVAL_S:
+        raise Failure(f"--interval: {interval!r} is out of range; give a time from 100ms to 1h")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         if as_json:
@@ -46,14 +41,14 @@ def watch_status(socket: str | None, host: str | None, interval: str, as_json: b
             _print_views(partial(read_overview, socket, host), interval_s)
     except KeyboardInterrupt:
         pass
-    except BrokenPipeError:  # Or Python would complain as it flushes at exit.
+    except BrokenPipeError:  # Discard further output, or Python would print an error when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _keep_asking(read: Callable[[], Json], interval_s: float) -> Iterator[Json | Failure]:
-    """Until nobody reads our output."""
+def _poll(read: Callable[[], Json], interval_s: float) -> Iterator[Json | Failure]:
+    """Yield the result of `read`, or its Failure, at each interval until the reader of stdout has gone."""
     output = select.poll()
-    output.register(sys.stdout.fileno(), 0)  # Errors and hang-ups are reported without being asked for.
+    output.register(sys.stdout.fileno(), 0)  # poll() reports errors and hang-ups even with an empty event mask.
     while True:
         began = time.monotonic()
         try:
@@ -64,14 +59,14 @@ def _keep_asking(read: Callable[[], Json], interval_s: float) -> Iterator[Json |
         yield answer
         jobs = [] if isinstance(answer, Failure) else answer["jobs"]
         rest_s = sum(job["ranks_seen"] for job in jobs if "ranks" in job) * _REST_S_PER_RANK
-        if output.poll(1000 * max(interval_s - took_s, rest_s, _SHORTEST_S / 2)):
+        if output.poll(1000 * max(interval_s - took_s, rest_s, _MIN_INTERVAL_S / 2)):
             return
 
 
 def _successes(read: Callable[[], Json], interval_s: float) -> Iterator[Json]:
-    """Each outage is told once, on stderr."""
+    """Yield the results of `read` that succeed. Report each outage once, on stderr."""
     failing = False
-    for answer in _keep_asking(read, interval_s):
+    for answer in _poll(read, interval_s):
         if not isinstance(answer, Failure):
             yield answer
         elif not failing:
@@ -91,24 +86,26 @@ def _print_views(read: Callable[[], Json], interval_s: float) -> None:
 
 
 class _Screen:
-    """The daemon is asked from a thread, so that a frozen one holds up neither a resize nor the news of itself."""
+    """The full-screen view. A thread polls the daemon, so the screen still resizes and warns if the daemon freezes."""
 
     def __init__(self, read: Callable[[], Json], interval_s: float) -> None:
         self._read, self._interval_s = read, interval_s
         self._console = Console(highlight=False, force_terminal=True)
+        # An event is an overview, an error, a signal's number, or None when the terminal has closed.
         self._events: queue.SimpleQueue[Json | Exception | int | None] = queue.SimpleQueue()
-        self._asked_at = math.inf
+        self._asked_at = math.inf  # When the unanswered request was sent, if there is one.
 
     def run(self) -> None:
+        """Redraw after each event, and at least once a second. Restore the terminal on Ctrl-Z and on exit."""
         for number in (signal.SIGWINCH, signal.SIGTSTP):
             signal.signal(number, lambda number, _: self._events.put(number))
-        threading.Thread(target=self._ask, daemon=True).start()
+        threading.Thread(target=self._poll_in_thread, daemon=True).start()
         overview, problem = None, ""
         try:
-            self._occupy(True)
+            self._use_alternate_screen(True)
             while True:
                 overdue = time.monotonic() - self._asked_at > _OVERDUE_S
-                self._draw(overview, problem or "the daemon is not answering" * overdue)
+                self._draw(overview, problem or ("the daemon is not answering" if overdue else ""))
                 with contextlib.suppress(queue.Empty):
                     event = self._events.get(timeout=1)
                     if event is None:
@@ -120,16 +117,16 @@ class _Screen:
                     elif isinstance(event, Exception):
                         raise event
                     elif event == signal.SIGTSTP:
-                        self._occupy(False)
+                        self._use_alternate_screen(False)
                         os.kill(os.getpid(), signal.SIGSTOP)
-                        self._occupy(True)
+                        self._use_alternate_screen(True)
         finally:
             with contextlib.suppress(OSError):  # The terminal may be gone.
-                self._occupy(False)
+                self._use_alternate_screen(False)
 
-    def _ask(self) -> None:
+    def _poll_in_thread(self) -> None:
         try:
-            for answer in _keep_asking(self._timed_read, self._interval_s):
+            for answer in _poll(self._timed_read, self._interval_s):
                 self._events.put(answer)
             self._events.put(None)
         except Exception as error:
@@ -142,8 +139,8 @@ class _Screen:
         finally:
             self._asked_at = math.inf
 
-    def _occupy(self, on: bool) -> None:
-        # Not through the console, whose buffer a signal may have left half full.
+    def _use_alternate_screen(self, on: bool) -> None:
+        # Write directly, because a signal may have left partial output in the console's buffer.
         sys.stdout.write("\x1b[0m" + str(Control.alt_screen(on)) + str(Control.show_cursor(not on)))
         sys.stdout.flush()
 

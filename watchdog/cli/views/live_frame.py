@@ -1,66 +1,67 @@
-"""The overview as lines that fit a terminal. Where they do not all fit, the least needed are left out."""
+"""Lays out the overview as lines for a terminal. If they do not all fit, the least important are left out."""
 
 import math
 import textwrap
 import time
 from collections.abc import Iterator
 from enum import IntEnum
-from typing import Any
 
 from rich.cells import cell_len
 from rich.text import Text
 
+from watchdog.cli.views import Json
 from watchdog.cli.views.text_views import Part, badge, budget_text, ranks_text, safe_text
 from watchdog.core import fmt
-from watchdog.core.states import RankStatus
+from watchdog.core.states import JobStatus, RankStatus
 
-Json = dict[str, Any]
-_LOOKS = {  # A glyph, its stand-in for terminals without Unicode, and a style.
-    "marked": ("X", "X", "bold bright_white on red"),
-    "dead": ("!", "!", "bold red"),
-    "silent": ("/", "/", "bold magenta"),
-    "unseen": ("?", "?", "bold"),
-    "stopped": ("T", "T", "bold yellow"),
-    "idle": ("o", "o", "bold yellow"),
-    "phase": ("◆", "p", "magenta"),
-    "working": ("▲", "^", "cyan"),
-    "waiting": ("□", "-", "blue"),
-    "starting": ("·", ".", ""),
-    "running": ("■", "#", "green"),
-    "done": ("✓", "v", "green"),
+_MARKED = "marked"  # A culprit or suspect. In the grid, this replaces the rank's status.
+_GLYPHS: dict[str, tuple[str, str, str]] = {  # A glyph, its replacement on terminals without Unicode, and a style.
+    _MARKED: ("X", "X", "bold bright_white on red"),
+    RankStatus.DEAD: ("!", "!", "bold red"),
+    RankStatus.SILENT: ("/", "/", "bold magenta"),
+    RankStatus.UNWATCHED: ("?", "?", "bold"),
+    RankStatus.STOPPED: ("T", "T", "bold yellow"),
+    RankStatus.IDLE: ("o", "o", "bold yellow"),
+    RankStatus.PHASE: ("◆", "p", "magenta"),
+    RankStatus.WORKING: ("▲", "^", "cyan"),
+    RankStatus.WAITING: ("□", "-", "blue"),
+    RankStatus.STARTING: ("·", ".", ""),
+    RankStatus.RUNNING: ("■", "#", "green"),
+    RankStatus.DONE: ("✓", "v", "green"),
 }
 _MAX_GRID_ROWS = 16
 _MAX_TILES = 16
+_TILE_WIDTH = 15
 _MAX_INCIDENTS = 5
-_OLD_S = 6
+_OLD_S = 6  # Show the age of older data. A stalled job's overview is normally up to 5 s old.
 
 
-class Need(IntEnum):
-    ALARM = 0
+class Priority(IntEnum):
+    """How important a row is. Rows with lower numbers are kept first, and a row may fall between two levels."""
+
+    ERROR = 0
     TITLE = 1
     GRID = 2
     FACT = 3
     DETAIL = 4
     MORE = 5
-    SPACE = 7  # A list's first few rows go before it, and its later ones after.
+    SPACE = 7  # A blank line. It is kept after a list's first few rows, but before its later ones.
 
 
 Row = tuple[float, list[Part]]
 
 
 def frame(overview: Json | None, width: int, height: int | None, encoding: str, problem: str = "") -> list[Text]:
-    """With no height, nothing is left out."""
+    """Return the lines to show, under a banner if there is a `problem`. If `height` is None, leave nothing out."""
     rows: list[Row] = []
     if problem:
         stale = f" This view is from {_clock(overview['time'])}." if overview else ""
-        text = _wrap(f"NO ANSWER: {problem}.{stale} Trying again...", width, 3)
-        rows += [
-            (Need.DETAIL if index else Need.ALARM, [(each, "bold reverse red")]) for index, each in enumerate(text)
-        ]
+        for index, text in enumerate(_wrap(f"NO ANSWER: {problem}.{stale} Trying again...", width, 3)):
+            rows.append((Priority.DETAIL if index else Priority.ERROR, [(text, "bold reverse red")]))
     if overview is not None:
         rows += _rows(overview, width, height, encoding.lower().startswith("utf"))
     elif not problem:
-        rows.append((Need.TITLE, ["Asking the daemon..."]))
+        rows.append((Priority.TITLE, ["Waiting for the daemon..."]))
     kept = sorted(sorted(range(len(rows)), key=lambda index: rows[index][0])[:height])
     return [_text(rows[index][1], width if height else None, encoding) for index in kept]
 
@@ -80,36 +81,33 @@ def _clock(seconds: float) -> str:
     return time.strftime("%H:%M:%S", time.localtime(seconds))
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def _name(text: str, width: int) -> str:
-    """Short enough to leave room for what follows it."""
+def _short_name(text: str, width: int) -> str:
+    """Return a name, cut to a third of the width to leave room for what follows it."""
     return fmt.printable(text, max(8, width // 3))
 
 
 def _rows(overview: Json, width: int, height: int | None, unicode: bool) -> Iterator[Row]:
-    jobs = sorted(overview["jobs"], key=lambda job: (job["state"] == "ended", not job["marked"]))
-    about = f" on {overview['node']}, {_count(len(jobs), 'job')}"
-    yield Need.TITLE + 0.5, [("meshdog", "bold"), about, (f"  {_clock(overview['time'])}", "dim")]
-    for index, trouble in enumerate(overview["troubles"]):
-        yield Need.FACT + index, [badge("trouble"), f": {trouble}"]
+    """Yield every row of the overview in screen order, each with its priority."""
+    jobs = sorted(overview["jobs"], key=lambda job: (job["state"] == JobStatus.ENDED, not job["marked"]))
+    about = f" on {overview['node']}, {fmt.count(len(jobs), 'job')}"
+    yield Priority.TITLE + 0.5, [("meshdog", "bold"), about, (f"  {_clock(overview['time'])}", "dim")]
+    for index, problem in enumerate(overview["troubles"]):
+        yield Priority.FACT + index, [badge("setup problem"), f": {problem}"]
     if not jobs:
-        yield Need.SPACE, []
-        yield Need.TITLE, ["No jobs. A job appears at its first watchdog.beat()."]
+        yield Priority.SPACE, []
+        yield Priority.TITLE, ["No jobs. A job appears at its first watchdog.beat()."]
     grid_rows = _MAX_GRID_ROWS if height is None else min(_MAX_GRID_ROWS, max(1, height // 3 // max(1, len(jobs))))
     for index, job in enumerate(jobs):
-        yield Need.SPACE, []
-        for need, parts in _job(job, width, grid_rows, unicode):
-            # Every job's title outlasts the calm jobs' grids.
-            yield need + (1.5 if index and not job["marked"] and need > Need.TITLE else 0), parts
+        yield Priority.SPACE, []
+        for priority, parts in _job(job, width, grid_rows, unicode):
+            # If space is short, later jobs with no suspect lose their details first. Their titles stay.
+            yield priority + (1.5 if index and not job["marked"] and priority > Priority.TITLE else 0), parts
     yield from _machine(overview["node"], overview["machine"], width)
     yield from _incidents(overview["incidents"], overview["time"], width)
 
 
 def _job(job: Json, width: int, grid_rows: int, unicode: bool) -> Iterator[Row]:
-    world = _count(job["world_size"], "rank")
+    world = fmt.count(job["world_size"], "rank")
     facts = [
         world if job["ranks_seen"] == job["world_size"] else f"{job['ranks_seen']:,} of {world} seen",
         job["step"] is not None and f"step {job['step']}",
@@ -118,75 +116,80 @@ def _job(job: Json, width: int, grid_rows: int, unicode: bool) -> Iterator[Row]:
         job.get("scheduler_job") and f"scheduler job {job['scheduler_job']}",
         f"attempt {job['attempt']}",
     ]
-    name = (_name(job["job"], width), "bold")
-    yield Need.TITLE, [name, "  ", badge(job["state"]), ("  " + ", ".join(fact for fact in facts if fact), "dim")]
+    name = (_short_name(job["job"], width), "bold")
+    yield Priority.TITLE, [name, "  ", badge(job["state"]), ("  " + ", ".join(fact for fact in facts if fact), "dim")]
     if marked := set(fmt.numbers_in(job["marked"])):
         nodes = [node for node, ranges in job["placement"] if not marked.isdisjoint(fmt.numbers_in(ranges))]
-        title = job["marked_as"].upper() + "S" * (len(marked) > 1)
-        where = f" on {fmt.some(nodes, 2)}" * bool(nodes)
-        yield Need.TITLE, ["  ", (f" {title} ", _LOOKS["marked"][2]), (f" {fmt.ranks(marked)}{where}", "bold")]
+        title = job["marked_as"].upper() + ("S" if len(marked) > 1 else "")
+        where = f" on {fmt.some(nodes, 2)}" if nodes else ""
+        yield Priority.TITLE, ["  ", (f" {title} ", _GLYPHS[_MARKED][2]), (f" {fmt.ranks(marked)}{where}", "bold")]
     for index, text in enumerate(_wrap(job["summary"], width - 2, 3)):
-        yield Need.DETAIL if index else Need.FACT, [f"  {text}"]
-    if (budget := job["budget"]) and job["state"] != "running":
-        yield Need.FACT, [f"  {budget_text(budget)}  ", *_bar(budget["used_s"], budget["limit_s"], 20, unicode)]
+        yield Priority.DETAIL if index else Priority.FACT, [f"  {text}"]
+    if (budget := job["budget"]) and job["state"] != JobStatus.RUNNING:
+        yield Priority.FACT, [f"  {budget_text(budget)}  ", *_bar(budget["used_s"], budget["limit_s"], 20, unicode)]
     for index, warning in enumerate(job["warnings"][:4]):
-        yield Need.MORE + index, ["  ", badge(warning["kind"]), f": {warning['summary']}"]
+        yield Priority.MORE + index, ["  ", badge(warning["kind"]), f": {warning['summary']}"]
     yield from _grid(job, marked, width, grid_rows, unicode)
     yield from _nodes(job)
 
 
 def _bar(used: float, limit: float | None, length: int, unicode: bool) -> list[Part]:
+    """Return a progress bar for a budget, or nothing if it has no limit."""
     if not limit:
         return []
     full = round(length * min(max(used / limit, 0), 1))
     return [(("━" if unicode else "=") * full, "yellow"), (("─" if unicode else ".") * (length - full), "dim")]
 
 
-def _glyph(kind: str, unicode: bool) -> tuple[str, str]:
-    return _LOOKS[kind][0 if unicode else 1], _LOOKS[kind][2]
+def _glyph(status: str, unicode: bool) -> tuple[str, str]:
+    return _GLYPHS[status][0 if unicode else 1], _GLYPHS[status][2]
 
 
 def _grid(job: Json, marked: set[int], width: int, max_rows: int, unicode: bool) -> Iterator[Row]:
+    """Yield a labelled tile for each rank of a small job, or else a grid of cells with a legend.
+
+    If there are too many ranks for `max_rows`, each cell shows the worst status among several ranks.
+    """
     size = job["world_size"]
-    found = {kind: job["grid"][kind] for kind in map(str, RankStatus) if kind in job["grid"]}
-    if size <= _MAX_TILES and size <= max_rows * (across := (width - 2) // 15):
-        kinds = {number: kind for kind, ranges in found.items() for number in fmt.numbers_in(ranges)}
-        tiles = [_tile(number, kinds.get(number, "unseen"), number in marked, unicode) for number in range(size)]
-        for first in range(0, size, across):
-            yield Need.GRID, ["  ", *(part for tile in tiles[first : first + across] for part in tile)]
+    by_status = {status: job["grid"][status] for status in map(str, RankStatus) if status in job["grid"]}
+    if size <= _MAX_TILES and size <= max_rows * (per_row := (width - 2) // _TILE_WIDTH):
+        statuses = {number: status for status, ranges in by_status.items() for number in fmt.numbers_in(ranges)}
+        tiles = [_tile(rank, statuses.get(rank, RankStatus.UNWATCHED), rank in marked, unicode) for rank in range(size)]
+        for first in range(0, size, per_row):
+            yield Priority.GRID, ["  ", *(part for tile in tiles[first : first + per_row] for part in tile)]
         return
-    label = len(str(size - 1))
-    columns = 2 ** int(math.log2(max(1, width - label - 4)))  # Powers of two keep a node's ranks in one cell.
-    fold = 2 ** max(0, math.ceil(math.log2(size / (columns * max_rows))))
-    cells = ["unseen"] * math.ceil(size / fold)
-    for kind, ranges in (*reversed(found.items()), ("marked", job["marked"])):  # The worst is written last.
+    digits = len(str(size - 1))
+    columns = 2 ** int(math.log2(max(1, width - digits - 4)))  # Powers of two line cells up with nodes.
+    per_cell = 2 ** max(0, math.ceil(math.log2(size / (columns * max_rows))))
+    cells: list[str] = [RankStatus.UNWATCHED] * math.ceil(size / per_cell)
+    for status, ranges in (*reversed(by_status.items()), (_MARKED, job["marked"])):  # The worst overwrites the rest.
         for span in fmt.spans_in(ranges):
-            for cell in range(span[0] // fold, span[-1] // fold + 1):
-                cells[cell] = kind
+            for cell in range(span[0] // per_cell, span[-1] // per_cell + 1):
+                cells[cell] = status
     for first in range(0, len(cells), columns):
-        here = [number for number in marked if first <= number // fold < first + columns]
+        here = [number for number in marked if first <= number // per_cell < first + columns]
         note = f" < {fmt.ranks(here)}" if here else ""
-        parts: list[Part] = [(f"  {first * fold:>{label}} ", "bold red" if here else "dim")]
-        parts += [_glyph(kind, unicode) for kind in cells[first : first + columns]]
-        yield Need.GRID, [*parts, (note if label + 3 + columns + len(note) <= width else note[:2], "bold red")]
-    entries: list[list[Part]] = [[_glyph("marked", unicode), f" {job['marked_as']} "]] if marked else []
-    for kind, ranges in found.items():
-        many = sum(map(len, fmt.spans_in(ranges)))
-        which = ranks_text(ranges) if len(ranges) < 12 and many < size / 2 else f"{many:,}"
-        entries.append([_glyph(kind, unicode), f" {kind}", (f": {which} ", "dim")])
-    if fold > 1:
-        entries.append([(f"(a cell is the worst of {fold} ranks)", "dim")])
-    yield from ((Need.FACT, parts) for parts in _flow(entries, width))
+        parts: list[Part] = [(f"  {first * per_cell:>{digits}} ", "bold red" if here else "dim")]
+        parts += [_glyph(status, unicode) for status in cells[first : first + columns]]
+        yield Priority.GRID, [*parts, (note if digits + 3 + columns + len(note) <= width else note[:2], "bold red")]
+    entries: list[list[Part]] = [[_glyph(_MARKED, unicode), f" {job['marked_as']} "]] if marked else []
+    for status, ranges in by_status.items():
+        count = sum(map(len, fmt.spans_in(ranges)))
+        which = ranks_text(ranges) if len(ranges) < 12 and count < size / 2 else f"{count:,}"
+        entries.append([_glyph(status, unicode), f" {status}", (f": {which} ", "dim")])
+    if per_cell > 1:
+        entries.append([(f"(a cell is the worst of {per_cell} ranks)", "dim")])
+    yield from ((Priority.FACT, parts) for parts in _flow(entries, width))
 
 
-def _tile(number: int, kind: str, marked: bool, unicode: bool) -> list[Part]:
-    glyph, style = _glyph("marked" if marked else kind, unicode)
-    text = f" {number} {glyph} {kind} "
-    return [(text, style), " " * (15 - len(text))]
+def _tile(number: int, status: str, marked: bool, unicode: bool) -> list[Part]:
+    glyph, style = _glyph(_MARKED if marked else status, unicode)
+    text = f" {number} {glyph} {status} "
+    return [(text, style), " " * (_TILE_WIDTH - len(text))]
 
 
 def _flow(entries: list[list[Part]], width: int) -> Iterator[list[Part]]:
-    """Side by side, on as many lines as they need."""
+    """Yield lines that hold the entries side by side, wrapping at `width`."""
     line: list[Part] = []
     used = 0
     for entry in entries:
@@ -200,6 +203,7 @@ def _flow(entries: list[list[Part]], width: int) -> Iterator[list[Part]]:
 
 
 def _health(hardware: Json) -> list[Part]:
+    """Return the GPU and link counts of a job or a node."""
     parts: list[Part] = []
     if hardware["gpus"]:
         style = "bold red" if hardware["gpus_healthy"] < hardware["gpus"] else ""
@@ -212,29 +216,32 @@ def _health(hardware: Json) -> list[Part]:
 
 
 def _nodes(job: Json) -> Iterator[Row]:
-    silent = (f", {job['silent_nodes']:,} silent" * bool(job["silent_nodes"]), "bold magenta")
-    yield Need.DETAIL, ["  ", (_count(len(job["placement"]), "node"), "bold"), silent, *_health(job["hardware"])]
-    table = [
-        (_name(node["node"], 90), ranks_text(node["ranks"]), ", ".join(f"{n} {k}" for k, n in node["states"].items()))
-        for node in job["nodes"]
-    ]
+    """Yield the totals for a job's nodes, and a table of the worst ones."""
+    silent = (f", {job['silent_nodes']:,} silent" if job["silent_nodes"] else "", "bold magenta")
+    yield Priority.DETAIL, ["  ", (fmt.count(len(job["placement"]), "node"), "bold"), silent, *_health(job["hardware"])]
+    table = [(_short_name(node["node"], 90), ranks_text(node["ranks"]), _status_counts(node)) for node in job["nodes"]]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for index, (node, cells) in enumerate(zip(job["nodes"], table, strict=True)):
         name, *rest = (text.ljust(width) for text, width in zip(cells, widths, strict=True))
         parts: list[Part] = ["    ", (name, "bold red" if node["marked"] else ""), "  " + "  ".join(rest)]
         parts += [(f"  {node['problems'][0]}", "yellow")] if node["problems"] else _health(node)
-        yield Need.DETAIL + index, parts
+        yield Priority.DETAIL + index, parts
+
+
+def _status_counts(node: Json) -> str:
+    return ", ".join(f"{count} {status}" for status, count in node["states"].items())
 
 
 def _machine(node: str, machine: Json, width: int) -> Iterator[Row]:
+    """Yield the rows about the hardware of the daemon's own node."""
     if not machine["gpus"] and not machine["problems"]:
         return
-    yield Need.SPACE, []
-    yield Need.MORE - 0.5, [(f"Hardware of {node}", "bold")]
+    yield Priority.SPACE, []
+    yield Priority.MORE - 0.5, [(f"Hardware of {node}", "bold")]
     for index, problem in enumerate(machine["problems"]):
-        yield Need.MORE + index, [(f"  {problem}", "yellow")]
+        yield Priority.MORE + index, [(f"  {problem}", "yellow")]
     for index, parts in enumerate(_flow([_gpu(gpu) for gpu in machine["gpus"]], width)):
-        yield Need.MORE - 0.5 + index, parts
+        yield Priority.MORE - 0.5 + index, parts
 
 
 def _gpu(gpu: Json) -> list[Part]:
@@ -248,15 +255,15 @@ def _gpu(gpu: Json) -> list[Part]:
 
 
 def _incidents(incidents: list[Json], now: float, width: int) -> Iterator[Row]:
-    yield Need.SPACE, []
-    yield Need.DETAIL, [("Incidents", "bold"), ("  none so far" * (not incidents), "dim")]
-    for index, each in enumerate(reversed(incidents[-_MAX_INCIDENTS:])):
-        recent = now - each["time"] < 86400
-        when = _clock(each["time"]) if recent else time.strftime("%b %d  ", time.localtime(each["time"]))
-        action = ("resolved", "green") if each["resolved"] else badge(each["action"])
-        subject = (_name(each["job"] or each["node"], width), "bold")
-        parts: list[Part] = [(f"  {when} {each['id']} ", "dim"), action, f" {each['kind']} ", subject]
-        yield Need.DETAIL + 1.5 * index, [*parts, f": {each['summary']}"]
-        if index == 0 and each["advice"] and not each["resolved"]:
-            for text in _wrap(f"What to do: {each['advice']}", width - 4, 2):
-                yield Need.MORE + 1, [(f"    {text}", "dim")]
+    yield Priority.SPACE, []
+    yield Priority.DETAIL, [("Incidents", "bold"), ("" if incidents else "  none so far", "dim")]
+    for index, incident in enumerate(reversed(incidents[-_MAX_INCIDENTS:])):
+        recent = now - incident["time"] < 86400
+        when = _clock(incident["time"]) if recent else time.strftime("%b %d  ", time.localtime(incident["time"]))
+        action = ("resolved", "green") if incident["resolved"] else badge(incident["action"])
+        subject = (_short_name(incident["job"] or incident["node"], width), "bold")
+        parts: list[Part] = [(f"  {when} {incident['id']} ", "dim"), action, f" {incident['kind']} ", subject]
+        yield Priority.DETAIL + 1.5 * index, [*parts, f": {incident['summary']}"]
+        if index == 0 and incident["advice"] and not incident["resolved"]:
+            for text in _wrap(f"What to do: {incident['advice']}", width - 4, 2):
+                yield Priority.MORE + 1, [(f"    {text}", "dim")]

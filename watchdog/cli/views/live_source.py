@@ -1,21 +1,22 @@
-"""Where `status --watch` gets its overview: from the daemon, or else made out of an older daemon's status."""
+"""Gets the overview for `status --watch`. For a daemon that is too old to have one, builds it from the status."""
 
 import time
 from collections import Counter
-from typing import Any
 
 from watchdog.cli import client
+from watchdog.cli.views import Json
+from watchdog.cli.views.hardware_views import gpu_values
 from watchdog.core import fmt
 from watchdog.core.report import overview
 from watchdog.core.states import RankStatus
+from watchdog.core.verdicts import Kind
 
-Json = dict[str, Any]
-_TOO_OLD = ("has no command", "HTTP status 404")
+_TOO_OLD = ("has no command", "HTTP status 404")  # In the error from a daemon that has no overview.
 
 
 def read_overview(socket: str | None, host: str | None) -> Json:
     try:
-        return client.fetch(host, "overview") if host else _ask_all(socket)
+        return client.fetch(host, "overview") if host else _merged_overview(socket)
     except client.Failure as failure:
         if not any(sign in failure.message for sign in _TOO_OLD):
             raise
@@ -23,57 +24,53 @@ def read_overview(socket: str | None, host: str | None) -> Json:
     return from_status(client.read_status(socket, host), incidents)
 
 
-def _ask_all(socket: str | None) -> Json:
-    """The node's daemon and this user's sidecars, as one."""
-    answers = list(client.ask_each(socket, "overview"))
-    failures = [each for each in answers if isinstance(each, client.Failure)]
-    too_old = [each for each in failures if _TOO_OLD[0] in each.message]
-    found: list[Json] = [each for each in answers if not isinstance(each, client.Failure)]
+def _merged_overview(socket: str | None) -> Json:
+    """Return the overviews of the node's daemon and this user's sidecars, merged into one."""
+    answers = list(client.ask_daemons(socket, "overview"))
+    failures = [answer for answer in answers if isinstance(answer, client.Failure)]
+    too_old = [failure for failure in failures if _TOO_OLD[0] in failure.message]
+    found: list[Json] = [answer for answer in answers if not isinstance(answer, client.Failure)]
     if too_old or not found:
         raise (too_old or failures)[0]
-    jobs = {job["id"]: job for each in found for job in each["jobs"]}
-    incidents = {incident["id"]: incident for each in found for incident in each["incidents"]}
-    return found[0] | {"jobs": list(jobs.values()), "incidents": sorted(incidents.values(), key=lambda e: e["time"])}
+    jobs = {job["id"]: job for answer in found for job in answer["jobs"]}
+    incidents = client.merge_incidents([incident for answer in found for incident in answer["incidents"]])
+    return found[0] | {"jobs": list(jobs.values()), "incidents": incidents}
 
 
 def from_status(status: Json, incidents: list[Json]) -> Json:
+    """Build an overview from an older daemon's status and incidents."""
     return {
         "node": status["node"],
         "time": time.time(),
         "jobs": [_job(job, incidents) for job in status["jobs"]],
         "troubles": status.get("troubles", []),
-        "machine": {"gpus": [gpu | _values(gpu) for gpu in status.get("gpus", ())], "problems": _problems(status)},
+        "machine": {"gpus": [gpu | gpu_values(gpu) for gpu in status.get("gpus", ())], "problems": _problems(status)},
         "incidents": incidents,
     }
 
 
-def _values(gpu: Json) -> Json:
-    return {name: each["value"] for name, each in gpu.get("readings", {}).items() if each["state"] == "value"}
-
-
 def _problems(node: Json) -> list[str]:
-    return [each["text"] for each in node.get("concerns", ())]
+    return [fault["text"] for fault in node.get("concerns", ())]
 
 
 def _job(job: Json, incidents: list[Json]) -> Json:
-    """Such a status names no suspect, but the incident of its verdict or its stall does."""
+    """Build a job's entry. An older status names no suspect, so take that from the job's verdict or stall warning."""
     details = job.get("node_details", [])
-    kinds = dict.fromkeys(range(job["world_size"]), RankStatus.UNWATCHED)
-    kinds |= {n: _status_of(alike["state"]) for alike in job["ranks"] for n in fmt.numbers_in(alike["ranks"])}
-    kinds |= {rank["rank"]: _status_of(rank["state"]) for node in details for rank in node["ranks"]}
-    verdicts = [each for each in incidents if each["id"] == job["id"]]
-    stalls = [
-        each for each in incidents if (each["job"], each["kind"], each["resolved"]) == (job["job"], "stall", None)
-    ]
-    stalled = any(each["kind"] == "stall" for each in job["warnings"])
-    blame = (verdicts or stalls * stalled or [{}])[-1]
-    culprits = [each["rank"] for each in blame.get("culprits", ())]
-    marked = overview.pointed_at(culprits, blame.get("suspects", ()), job["world_size"])
-    nodes = [_node(node, kinds, marked) for node in details]
+    statuses = dict.fromkeys(range(job["world_size"]), RankStatus.UNWATCHED)
+    statuses |= {n: _status_of(row["state"]) for row in job["ranks"] for n in fmt.numbers_in(row["ranks"])}
+    statuses |= {rank["rank"]: _status_of(rank["state"]) for node in details for rank in node["ranks"]}
+    verdicts = [incident for incident in incidents if incident["id"] == job["id"]]
+    unresolved = [incident for incident in incidents if (incident["job"], incident["resolved"]) == (job["job"], None)]
+    stalled = any(warning["kind"] == Kind.STALL.value for warning in job["warnings"])
+    stalls = [incident for incident in unresolved if stalled and incident["kind"] == Kind.STALL.value]
+    blame = (verdicts or stalls or [{}])[-1]
+    culprits = [culprit["rank"] for culprit in blame.get("culprits", ())]
+    marked = overview.marked_ranks(culprits, blame.get("suspects", ()), job["world_size"])
+    nodes = [_node(node, statuses, marked) for node in details]
     return job | {
         "marked": fmt.ranges(marked),
         "marked_as": "culprit" if verdicts and culprits else "suspect",
-        "grid": overview.grid(kinds),
+        "grid": overview.grid(statuses),
         "placement": [(node["node"], node["ranks"]) for node in nodes] or [(name, "") for name in job["nodes"]],
         "silent_nodes": len(job.get("silent_nodes", ())),
         "nodes": sorted(nodes, key=lambda node: (not node["marked"], not node["problems"]))[: overview.LISTED_NODES],
@@ -81,21 +78,21 @@ def _job(job: Json, incidents: list[Json]) -> Json:
     }
 
 
-def _status_of(words: str) -> RankStatus:
-    """Return a rank's status, which an older daemon gives only in words."""
-    if words in list(RankStatus):
-        return RankStatus(words)
-    if words.startswith("in "):
-        return RankStatus.PHASE if words.startswith("in phase ") else RankStatus.STOPPED
-    return RankStatus.DONE if words in ("exited", "exited with status 0") else RankStatus.DEAD
+def _status_of(text: str) -> RankStatus:
+    """Parse a rank's status from an older daemon's description, such as "in phase save" or "in a debugger"."""
+    if text in list(RankStatus):
+        return RankStatus(text)
+    if text.startswith("in "):
+        return RankStatus.PHASE if text.startswith("in phase ") else RankStatus.STOPPED
+    return RankStatus.DONE if text in ("exited", "exited with status 0") else RankStatus.DEAD
 
 
-def _node(node: Json, kinds: dict[int, RankStatus], marked: set[int]) -> Json:
+def _node(node: Json, statuses: dict[int, RankStatus], marked: set[int]) -> Json:
     ranks = [rank["rank"] for rank in node["ranks"]]
     return {
         "node": node["node"],
         "ranks": fmt.ranges(ranks),
-        "states": Counter(kinds[number].value for number in ranks),
+        "states": Counter(statuses[number].value for number in ranks),
         "marked": not marked.isdisjoint(ranks),
         "problems": _problems(node),
         "gpus": len(node["gpus"]),

@@ -1,4 +1,4 @@
-"""Terminal views. Everything is printed as plain text, never as markup: much of it comes from users."""
+"""Prints the commands' results. Text is never read as markup, because much of it comes from users."""
 
 import sys
 import time
@@ -8,36 +8,39 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from watchdog.cli.views import hardware_views
+from watchdog.cli.views import Json, hardware_views
 from watchdog.core import fmt
+from watchdog.core.states import Action, JobStatus
 
-Json = dict[str, Any]
 Part = str | tuple[str, str]  # A text, or a text and its style.
-_COLOURS = {
-    **dict.fromkeys(("running", "finished", "finishing", "ok"), "green"),
-    **dict.fromkeys(("failed", "failing", "deadlocked", "ending", "ended", "killed", "problem"), "red"),
-}
+_GOOD = (JobStatus.RUNNING, JobStatus.FINISHING, JobStatus.FINISHED, "ok")
+_BAD = (JobStatus.FAILING, JobStatus.FAILED, JobStatus.DEADLOCKED, JobStatus.ENDING, JobStatus.ENDED)
+_COLOURS: dict[str, str] = dict.fromkeys(_GOOD, "green") | dict.fromkeys((*_BAD, Action.KILLED, "problem"), "red")
 _MAX_ROWS = 12
 _LEVELS = ("ok", "note", "problem")
 _console = Console(highlight=False, soft_wrap=True)
 
 
 def safe_text(parts: Iterable[Part], encoding: str) -> Text:
+    """Join the parts, escaping control characters and any character that `encoding` lacks."""
     styled = [(part, "") if isinstance(part, str) else part for part in parts]
     safe = [(fmt.printable(t).encode(encoding, "backslashreplace").decode(encoding), style) for t, style in styled]
     return Text.assemble(*safe)
 
 
 def line(*parts: Part) -> None:
+    """Print the parts as one line."""
     _console.print(safe_text(parts, sys.stdout.encoding or "utf-8"))
 
 
 def badge(word: str) -> tuple[str, str]:
+    """Return a label with its style: green if it is good, red if it is bad, and otherwise yellow."""
     return word, f"bold {_COLOURS.get(word, 'yellow')}"
 
 
 def ranks_text(numbers: str) -> str:
-    return f"rank{'s' * (not numbers.isdigit())} {numbers if len(numbers) < 60 else numbers[:57] + '...'}"
+    """Return "rank 3" or "ranks 0-2,7" for a list of ranks from the JSON, cut short if it is long."""
+    return f"{'rank' if numbers.isdigit() else 'ranks'} {numbers if len(numbers) < 60 else numbers[:57] + '...'}"
 
 
 def _when(seconds: float) -> str:
@@ -55,49 +58,49 @@ def show_status(status: Json) -> None:
     for job in status["jobs"]:
         line((job["job"], "bold"), "  ", badge(job["state"]), f"  {job['summary']}")
         line(
-            f"  {job['ranks_seen']} of {job['world_size']} ranks on {len(job['nodes'])} node(s),"
+            f"  {job['ranks_seen']} of {job['world_size']} ranks on {fmt.count(len(job['nodes']), 'node')},"
             f" attempt {job['attempt']} ({job['id']}), mode {job['mode']}"
             + (f", scheduler job {job['scheduler_job']}" if job.get("scheduler_job") else "")
         )
-        if job["budget"] and job["state"] != "running":
+        if job["budget"] and job["state"] != JobStatus.RUNNING:
             line(f"  {budget_text(job['budget'])}")
         for warning in job["warnings"][:_MAX_ROWS]:
             line("  ", badge(warning["kind"]), f": {warning['summary']}")
         _show_states(job["ranks"])
         if job.get("unseen_ranks"):
-            line(f"    {ranks_text(job['unseen_ranks'])}: not seen")
-        for text in hardware_views.nodes(job.get("node_details", [])):
+            line(f"    {ranks_text(job['unseen_ranks'])}: unseen (reported by no daemon)")
+        for text in hardware_views.node_lines(job.get("node_details", [])):
             line(f"    {text}")
         if silent := job.get("silent_nodes"):
-            line(f"    silent: {', '.join(silent[:_MAX_ROWS])}" + ", ..." * (len(silent) > _MAX_ROWS))
+            line(f"    silent (not answering): {fmt.some(silent, _MAX_ROWS)}")
     for fault in status.get("concerns", ()) if not status["jobs"] else ():
-        line(badge(f"{fault['part']}_warning"), f": {hardware_views.fault(fault)}")
-    for each in status.get("collectors", ()):
-        if each["state"] in ("failed", "hung") and "detail" in each:
-            line(badge("trouble"), f": collector {each['name']} {each['state']}: {each['detail']}")
-    for trouble in status.get("troubles", ()):
-        line(badge("trouble"), f": {trouble}")
+        line(badge(f"{fault['part']}_warning"), f": {hardware_views.fault_text(fault)}")
+    for collector in hardware_views.failing_collectors(status):
+        if "detail" in collector:
+            line(badge("setup problem"), f": collector {collector['name']} {collector['state']}: {collector['detail']}")
+    for problem in status.get("troubles", ()):
+        line(badge("setup problem"), f": {problem}")
 
 
 def _show_states(states: list[Json]) -> None:
-    for alike in states[:_MAX_ROWS]:
-        step = "" if alike["step"] is None else f" at step {alike['step']}"
-        line(f"    {ranks_text(alike['ranks'])} ({', '.join(alike['nodes'])}): {alike['state']}{step}")
+    for row in states[:_MAX_ROWS]:
+        step = "" if row["step"] is None else f" at step {row['step']}"
+        line(f"    {ranks_text(row['ranks'])} ({', '.join(row['nodes'])}): {row['state']}{step}")
     if len(states) > _MAX_ROWS:
-        line(f"    and {len(states) - _MAX_ROWS} more sets of ranks; --json has them")
+        line(f"    and {len(states) - _MAX_ROWS} more sets of ranks; --json lists them all")
 
 
 def show_incidents(incidents: list[Json]) -> None:
     if not incidents:
         line("No incidents.")
-    for each in incidents:
-        resolved = " (resolved)" if each["resolved"] else ""
+    for incident in incidents:
+        resolved = " (resolved)" if incident["resolved"] else ""
         line(
-            (f"{each['id']}  {_when(each['time'])}  ", "dim"),
-            badge(each["action"]),
-            f"  {each['kind']}{resolved}  ",
-            (each["job"] or each["node"], "bold"),
-            f": {each['summary']}",
+            (f"{incident['id']}  {_when(incident['time'])}  ", "dim"),
+            badge(incident["action"]),
+            f"  {incident['kind']}{resolved}  ",
+            (incident["job"] or incident["node"], "bold"),
+            f": {incident['summary']}",
         )
 
 
@@ -112,7 +115,8 @@ def show_explanation(incident: Json) -> None:
         show_evidence(incident["evidence"])
 
 
-def _heading(title: str, rows: list[Json]) -> list[Json]:
+def _section(title: str, rows: list[Json]) -> list[Json]:
+    """Print a section's title if it has any rows, and return the rows."""
     if rows:
         line()
         line((title, "bold"))
@@ -120,26 +124,26 @@ def _heading(title: str, rows: list[Json]) -> list[Json]:
 
 
 def show_evidence(evidence: Json) -> None:
-    _show_states(_heading("Ranks", evidence["states"]))
-    for alike in _heading("Exceptions", evidence["exceptions"]):
-        error = alike["error"]
-        line(f"  {ranks_text(alike['ranks'])}, {'uncaught' if alike['uncaught'] else 'being handled'}: {error['type']}")
+    _show_states(_section("Ranks", evidence["states"]))
+    for row in _section("Exceptions", evidence["exceptions"]):
+        error = row["error"]
+        line(f"  {ranks_text(row['ranks'])}, {'uncaught' if row['uncaught'] else 'being handled'}: {error['type']}")
         for text in error.get("message", "").splitlines():
             line(f"    {text}")
         _show_stack(error.get("stack", []))
-    for alike in _heading("Stacks (the odd ones first, the innermost frame on top)", evidence["stacks"]):
-        pids = ", ".join(map(str, alike["pids"][:4])) + ", ..." * (alike["count"] > 4)
-        owner = f"{alike['count']} child process(es) of " if alike.get("worker") else ""
-        channel = f" ({alike['wait_channel']})" if alike.get("wait_channel") else ""
-        line(f"  {owner}{ranks_text(alike['ranks'])}, pid {pids}: {alike['state']}{channel}")
-        _show_stack(alike["stack"])
-    for alike in _heading("Last collectives", evidence["collectives"]):
-        group = alike.get("description") or alike["group"]
-        line(f"  {ranks_text(alike['ranks'])}, group {group}: {', '.join(alike['latest'])}")
-    for text in hardware_views.evidence(_heading("GPUs and links", evidence.get("hardware", []))):
+    for row in _section("Stacks (the odd ones first, the innermost frame on top)", evidence["stacks"]):
+        pids = ", ".join(map(str, row["pids"][:4])) + (", ..." if row["count"] > 4 else "")
+        owner = f"{fmt.count(row['count'], 'child process', 'child processes')} of " if row.get("worker") else ""
+        channel = f" ({row['wait_channel']})" if row.get("wait_channel") else ""
+        line(f"  {owner}{ranks_text(row['ranks'])}, pid {pids}: {row['state']}{channel}")
+        _show_stack(row["stack"])
+    for row in _section("Last collectives", evidence["collectives"]):
+        group = row.get("description") or row["group"]
+        line(f"  {ranks_text(row['ranks'])}, group {group}: {', '.join(row['latest'])}")
+    for text in hardware_views.evidence_lines(_section("GPUs and links", evidence.get("hardware", []))):
         line(f"  {text}")
-    for report in _heading("NCCL's own report", [evidence["nccl"]] if evidence.get("nccl") else []):
-        for text in hardware_views.nccl(report):
+    for report in _section("NCCL's own report", [evidence["nccl"]] if evidence.get("nccl") else []):
+        for text in hardware_views.nccl_lines(report):
             line(f"  {text}")
 
 
@@ -155,13 +159,13 @@ def show_stacks(answer: Json) -> None:
 
 
 def show_checks(report: Json) -> None:
-    """What several nodes say alike is printed once."""
-    alike: dict[tuple[str, ...], list[str]] = {}
+    """Print the report of `meshdog doctor`. A result that is the same on several nodes is printed once."""
+    nodes_of: dict[tuple[str, ...], list[str]] = {}
     for check in report["checks"]:
-        alike.setdefault((check["level"], check["topic"], check["text"], check["mend"]), []).append(check["node"])
-    for (level, topic, text, fix), nodes in sorted(alike.items(), key=lambda item: _LEVELS.index(item[0][0])):
+        nodes_of.setdefault((check["level"], check["topic"], check["text"], check["mend"]), []).append(check["node"])
+    for (level, topic, text, fix), nodes in sorted(nodes_of.items(), key=lambda item: _LEVELS.index(item[0][0])):
         names = list(dict.fromkeys(filter(None, nodes)))
-        where = f" [{fmt.some(names, 3)}]"
-        line(badge(level), f"{'':{8 - len(level)}}{topic}{where * bool(names and report['nodes'] > 1)}: {text}")
+        where = f" [{fmt.some(names, 3)}]" if names and report["nodes"] > 1 else ""
+        line(badge(level), f"{'':{8 - len(level)}}{topic}{where}: {text}")
         if fix:
             line(f"        {fix}")

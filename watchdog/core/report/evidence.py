@@ -1,4 +1,4 @@
-"""What is kept of a roll call for people to read: alike ranks are merged, and the odd ones come first."""
+"""Builds an incident's evidence from a roll call. Identical ranks are merged, and the unusual ones come first."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -18,30 +18,38 @@ _MAX_PIDS = 16
 _MAX_NODES = 8
 
 
-class AlikeStacks(Sample, frozen=True):
+class RanksWithStack(Sample, frozen=True):
+    """Ranks that have the same stack and state. Here and below, `ranks` is a list such as "0-2,7"."""
+
     ranks: str
-    count: int
+    count: int  # Of processes.
     state: str
     stack: Stack
     pids: tuple[int, ...]
-    worker: bool = False
-    wait_channel: str = ""
+    worker: bool = False  # Whether this is the stack of the ranks' child processes, such as data loader workers.
+    wait_channel: str = ""  # The kernel function in which the first of them sleeps.
 
 
-class AlikeErrors(Sample, frozen=True):
+class RanksWithError(Sample, frozen=True):
+    """Ranks that raised the same exception."""
+
     ranks: str
     error: Error
-    uncaught: bool
+    uncaught: bool  # If False, the ranks were still handling it.
 
 
-class AlikeCollectives(Sample, frozen=True):
+class RanksWithCollectives(Sample, frozen=True):
+    """Ranks whose latest operations in one process group are the same."""
+
     ranks: str
     group: str
     latest: tuple[str, ...]
     description: str = ""
 
 
-class AlikeStates(Sample, frozen=True):
+class RanksInState(Sample, frozen=True):
+    """Ranks that are in the same state at the same step."""
+
     ranks: str
     nodes: tuple[str, ...]
     state: str
@@ -49,38 +57,43 @@ class AlikeStates(Sample, frozen=True):
 
 
 class NodeHardware(Sample, frozen=True):
+    """One node's hardware at the time of an incident."""
+
     node: str
     faults: tuple[Fault, ...] = field(name="concerns", default=())
     gpus: tuple[Gpu, ...] = ()
-    ranks: dict[str, str] = field(default_factory=dict)  # That use each GPU, by its UUID.
+    ranks: dict[str, str] = field(default_factory=dict)  # For each GPU's UUID, the ranks that use it.
     links: tuple[IbPort, ...] = ()
-    collectors: tuple[CollectorState, ...] = ()  # Those that failed or hang.
+    collectors: tuple[CollectorState, ...] = ()  # Only those that have failed or are hung.
 
 
 class Evidence(Sample, frozen=True, omit_defaults=False):
-    states: tuple[AlikeStates, ...] = ()
-    stacks: tuple[AlikeStacks, ...] = ()
-    exceptions: tuple[AlikeErrors, ...] = ()
-    collectives: tuple[AlikeCollectives, ...] = ()
+    """What `meshdog explain` and `meshdog stacks` show about a job's ranks and nodes."""
+
+    states: tuple[RanksInState, ...] = ()
+    stacks: tuple[RanksWithStack, ...] = ()
+    exceptions: tuple[RanksWithError, ...] = ()
+    collectives: tuple[RanksWithCollectives, ...] = ()
     hardware: tuple[NodeHardware, ...] = ()
     nccl: RasReport | None = None
 
 
-def of_hardware(nodes: Mapping[str, Hardware], ranks: Iterable[RankReport], first: Iterable[int] = ()) -> Evidence:
-    """Of the culprits' nodes, then of those with concerns, then of some others for comparison."""
-    culprits, blamed = frozenset(first), set()
+def of_hardware(nodes: Mapping[str, Hardware], ranks: Iterable[RankReport], culprits: Iterable[int] = ()) -> Evidence:
+    """Return the hardware of a few nodes: the culprits' nodes, then nodes with faults, then others for comparison."""
+    culprit_ranks, blamed = frozenset(culprits), set()
     users: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for rank in ranks:
-        blamed |= {rank.node} if rank.rank in culprits else set()
+        if rank.rank in culprit_ranks:
+            blamed.add(rank.node)
         for uuid in rank.gpu.uuids if rank.gpu else ():
             users[rank.node][uuid].append(rank.rank)
     found = []
     for node in sorted(nodes, key=lambda node: (node not in blamed, not nodes[node].faults, node))[:_MAX_NODES]:
-        its = nodes[node]
-        failing = tuple(each for each in its.collectors if each.is_failing)
-        if its.faults or its.gpus or its.links or failing:
-            numbers = {uuid: fmt.ranges(each) for uuid, each in users[node].items()}
-            found.append(NodeHardware(node, its.faults, its.gpus, numbers, its.links, failing))
+        hardware = nodes[node]
+        failing = tuple(collector for collector in hardware.collectors if collector.is_failing)
+        if hardware.faults or hardware.gpus or hardware.links or failing:
+            numbers = {uuid: fmt.ranges(using) for uuid, using in users[node].items()}
+            found.append(NodeHardware(node, hardware.faults, hardware.gpus, numbers, hardware.links, failing))
     return Evidence(hardware=tuple(found))
 
 
@@ -89,7 +102,7 @@ def rank_statuses(view: View) -> dict[int, RankStatus]:
     return {number: rank_status(rank, number in waiting) for number, rank in view.ranks.items()}
 
 
-def rank_states(view: View) -> dict[int, str]:
+def _status_texts(view: View) -> dict[int, str]:
     """Return each rank's status in words."""
     return {number: describe_status(view.ranks[number], status) for number, status in rank_statuses(view).items()}
 
@@ -105,93 +118,103 @@ def describe_status(rank: RankReport, status: RankStatus) -> str:
     return f"in phase {rank.phase.name}" if status is RankStatus.PHASE and rank.phase else status.value
 
 
-def alike_states(view: View) -> tuple[AlikeStates, ...]:
-    states = rank_states(view)
+def ranks_by_state(view: View) -> tuple[RanksInState, ...]:
+    """Return the sets of ranks that share a state and a step, the smallest set first."""
+    states = _status_texts(view)
     return tuple(
-        AlikeStates(_numbers(ranks), tuple(sorted({r.node for r in ranks})[:8]), states[ranks[0].rank], ranks[0].step)
-        for ranks in _alike(view.ranks.values(), lambda rank: (states[rank.rank], rank.step))
+        RanksInState(_rank_list(same), tuple(sorted({r.node for r in same})[:8]), states[same[0].rank], same[0].step)
+        for same in _split(view.ranks.values(), lambda rank: (states[rank.rank], rank.step))
     )
 
 
 def gather(view: View, culprits: Iterable[int] = ()) -> Evidence:
-    first = frozenset(culprits)
+    """Return all the evidence in a view. The culprits' stacks, exceptions and nodes come first."""
+    blamed = frozenset(culprits)
     ranks = list(view.ranks.values())
-    states = rank_states(view)
+    states = _status_texts(view)
     stacks = [
-        AlikeStacks(
-            _numbers(alike),
-            len(alike),
-            states[alike[0].rank],
-            alike[0].stack,
-            tuple(rank.pid for rank in alike[:_MAX_PIDS]),
-            wait_channel=alike[0].process.wait_channel if alike[0].process else "",
+        RanksWithStack(
+            _rank_list(members),
+            len(members),
+            states[members[0].rank],
+            members[0].stack,
+            tuple(rank.pid for rank in members[:_MAX_PIDS]),
+            wait_channel=members[0].process.wait_channel if members[0].process else "",
         )
-        for alike in _alike((r for r in ranks if r.alive), lambda r: (r.stack, states[r.rank]), first)
+        for members in _split((r for r in ranks if r.alive), lambda r: (r.stack, states[r.rank]), blamed)
     ]
     errors = [
-        AlikeErrors(_numbers(alike), error, alike[0].error is not None)
-        for alike in _alike((rank for rank in ranks if _error(rank)), _error, first)
-        if (error := _error(alike[0]))
+        RanksWithError(_rank_list(members), error, members[0].error is not None)
+        for members in _split((rank for rank in ranks if _error(rank)), _error, blamed)
+        if (error := _error(members[0]))
     ]
     return replace(
-        of_hardware(view.hardware, ranks, first),
-        states=alike_states(view),
-        stacks=(*stacks, *_worker_stacks(ranks, first)),
+        of_hardware(view.hardware, ranks, blamed),
+        states=ranks_by_state(view),
+        stacks=(*stacks, *_worker_stacks(ranks, blamed)),
         exceptions=tuple(errors),
         collectives=_collectives(ranks),
     )
 
 
 def _error(rank: RankReport) -> Error | None:
+    """Return the exception that ended the rank, or else the one that it is handling."""
     return rank.error or rank.in_flight
 
 
-def _numbers(ranks: Iterable[RankReport]) -> str:
+def _rank_list(ranks: Iterable[RankReport]) -> str:
     return fmt.ranges(rank.rank for rank in ranks)
 
 
-def _alike(
-    ranks: Iterable[RankReport], trait: Callable[[RankReport], Hashable], first: frozenset[int] = frozenset()
+def _split(
+    ranks: Iterable[RankReport], key: Callable[[RankReport], Hashable], culprits: frozenset[int] = frozenset()
 ) -> list[list[RankReport]]:
+    """Split the ranks into sets with equal keys: first the sets with a culprit, then the smallest.
+
+    If there are too many sets, keep the first ones and the last, which shows what most ranks do.
+    """
     sets: dict[Hashable, list[RankReport]] = defaultdict(list)
     for rank in ranks:
-        sets[trait(rank)].append(rank)
-    ordered = sorted(sets.values(), key=lambda each: (first.isdisjoint(r.rank for r in each), len(each)))
+        sets[key(rank)].append(rank)
+    ordered = sorted(sets.values(), key=lambda members: (culprits.isdisjoint(r.rank for r in members), len(members)))
     return ordered if len(ordered) <= _MAX_SETS else [*ordered[: _MAX_SETS - 1], ordered[-1]]
 
 
-def _worker_stacks(ranks: list[RankReport], first: frozenset[int]) -> list[AlikeStacks]:
+def _worker_stacks(ranks: list[RankReport], culprits: frozenset[int]) -> list[RanksWithStack]:
+    """Return the stacks of the ranks' child processes, with identical ones merged."""
     sets: dict[Hashable, list[tuple[int, ProcessState]]] = defaultdict(list)
     for rank in ranks:
         for worker in rank.workers:
             sets[worker.stack, worker.state, worker.wait_channel].append((rank.rank, worker))
-    ordered = sorted(sets.values(), key=lambda each: (first.isdisjoint(rank for rank, _ in each), len(each)))
+    ordered = sorted(sets.values(), key=lambda pairs: (culprits.isdisjoint(rank for rank, _ in pairs), len(pairs)))
     return [
-        AlikeStacks(
-            fmt.ranges(rank for rank, _ in alike),
-            len(alike),
-            alike[0][1].state,
-            alike[0][1].stack,
-            tuple(worker.pid for _, worker in alike[:_MAX_PIDS]),
+        RanksWithStack(
+            fmt.ranges(rank for rank, _ in members),
+            len(members),
+            members[0][1].state,
+            members[0][1].stack,
+            tuple(worker.pid for _, worker in members[:_MAX_PIDS]),
             worker=True,
-            wait_channel=alike[0][1].wait_channel,
+            wait_channel=members[0][1].wait_channel,
         )
-        for alike in ordered[:_MAX_SETS]
+        for members in ordered[:_MAX_SETS]
     ]
 
 
-def _collectives(ranks: list[RankReport]) -> tuple[AlikeCollectives, ...]:
+def _collectives(ranks: list[RankReport]) -> tuple[RanksWithCollectives, ...]:
+    """Return the sets of ranks whose latest operations in a process group are the same, the smallest set first."""
     sets: dict[tuple[str, tuple[str, ...], str], list[RankReport]] = defaultdict(list)
     for rank in ranks:
         for group in (rank.snapshot.groups or ()) if rank.snapshot else ():
-            if latest := _latest(group):
+            if latest := _latest_operations(group):
                 sets[group.name, latest, group.description].append(rank)
     ordered = sorted(sets.items(), key=lambda item: len(item[1]))[:_MAX_SETS]
-    return tuple(AlikeCollectives(_numbers(alike), *state) for state, alike in ordered)
+    return tuple(RanksWithCollectives(_rank_list(members), *state) for state, members in ordered)
 
 
-def _latest(group: Group) -> tuple[str, ...]:
-    latest = [f"{c.operation} #{c.seq}{' pending' * c.pending}" for c in group.collectives[-3:]]
+def _latest_operations(group: Group) -> tuple[str, ...]:
+    """Describe one rank's last three collectives in a process group, and its pending sends and receives."""
+    latest = [f"{op.operation} #{op.seq}{' pending' if op.pending else ''}" for op in group.collectives[-3:]]
     if not latest and group.issued:
         latest.append(f"{group.issued} issued")
-    return (*latest, *(f"{fmt.transfer(each)} pending" for each in group.transfers if each.confirmed))
+    return (*latest, *(f"{fmt.transfer(transfer)} pending" for transfer in group.transfers if transfer.confirmed))

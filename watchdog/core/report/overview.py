@@ -1,4 +1,4 @@
-"""A job at a glance, for the status page and `status --watch`: whom to point at, and its ranks and nodes in brief."""
+"""Summarises a job for the status page and `status --watch`: its suspects, its grid of ranks and its worst nodes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -13,15 +13,19 @@ from watchdog.core.view import View
 
 Json = dict[str, Any]
 LISTED_NODES = 8
-_BRIEF_S = 2.0
+_SHORT_WAIT_S = 2.0  # A shorter wait still shows as running, so that the grid of a job with fast steps is steady.
 _BROKEN = (JobStatus.FAILED, JobStatus.FAILING, JobStatus.DEADLOCKED, JobStatus.SILENT)
 _QUIET = (RankStatus.WAITING, RankStatus.WORKING, RankStatus.IDLE)
 _WORST_FIRST = list(RankStatus)
 _READINGS = ("utilization_ratio", "memory_used_bytes", "memory_total_bytes", "temperature_celsius", "power_watts")
 
 
-def suspicion(view: View, decision: Decision, warned: bool) -> Finding | None:
-    """The judge always has a finding ready. It is worth showing only once the job has outwaited its own rhythm."""
+def suspected_finding(view: View, decision: Decision, warned: bool) -> Finding | None:
+    """Return the finding whose ranks the views should mark as suspects, or None if it is too early to mark any.
+
+    The judge has a finding ready during every wait, even the normal wait in each step. So return it only if the job is
+    broken, has a stall warning (`warned`), or has waited for more than twice its step time.
+    """
     finding, budget = decision.finding, decision.outer or decision.budget
     if finding is None or decision.state is JobStatus.RUNNING:
         return None
@@ -29,39 +33,43 @@ def suspicion(view: View, decision: Decision, warned: bool) -> Finding | None:
         return finding
     if decision.state not in (JobStatus.WAITING, JobStatus.UNEVEN) or budget is None:
         return None
-    if budget.name == "busy" or budget.phase is not None:  # The awaited rank has an excuse.
+    if budget.name == "busy" or budget.phase is not None:  # The awaited rank is working or in a phase.
         return None
     return finding if budget.used_s > 2 * max(rank.step_s for rank in view.ranks.values()) else None
 
 
-def pointed_at(culprits: Iterable[int], suspects: Collection[int], world_size: int) -> set[int]:
-    """To suspect every rank is to point at none."""
+def marked_ranks(culprits: Iterable[int], suspects: Collection[int], world_size: int) -> set[int]:
+    """Return the ranks to highlight: the culprits, or else the suspects unless every rank is one."""
     return set(culprits) or (set(suspects) if len(suspects) < world_size else set())
 
 
 def grid_statuses(view: View, statuses: Mapping[int, RankStatus], calm: bool) -> dict[int, RankStatus]:
-    """Return the status to show for every rank, watched or not. In a calm job, a rank in mid-step shows as running."""
+    """Return the status to show for every rank, watched or not.
+
+    `calm` means that no rank is suspected or blamed. A rank that is only in mid-step then shows as running.
+    """
     shown = dict.fromkeys(view.unwatched, RankStatus.UNWATCHED)
     shown.update((number, RankStatus.SILENT) for absence in view.absences for number in absence.ranks)
     for number, status in statuses.items():
-        in_step = calm and status in _QUIET and _is_in_step(view.ranks[number])
+        in_step = calm and status in _QUIET and _is_in_mid_step(view.ranks[number])
         shown[number] = RankStatus.RUNNING if in_step else status
     return shown
 
 
-def _is_in_step(rank: RankReport) -> bool:
-    return rank.beats > 0 and rank.quiet_s < max(_BRIEF_S, 2 * rank.step_s)
+def _is_in_mid_step(rank: RankReport) -> bool:
+    return rank.beats > 0 and rank.quiet_s < max(_SHORT_WAIT_S, 2 * rank.step_s)
 
 
 def grid(statuses: Mapping[int, RankStatus]) -> dict[str, str]:
-    alike = defaultdict(list)
+    """Return the ranks that have each status, worst first, as in {"idle": "3", "waiting": "0-2"}."""
+    by_status = defaultdict(list)
     for number, status in statuses.items():
-        alike[status].append(number)
-    return {status.value: fmt.ranges(alike[status]) for status in RankStatus if status in alike}
+        by_status[status].append(number)
+    return {status.value: fmt.ranges(by_status[status]) for status in RankStatus if status in by_status}
 
 
 def placement(view: View) -> dict[str, list[int]]:
-    """Each node's ranks, silent nodes included."""
+    """Return each node's ranks, including those of silent nodes."""
     found = defaultdict(list)
     for number in sorted(view.ranks):
         found[view.ranks[number].node].append(number)
@@ -71,11 +79,13 @@ def placement(view: View) -> dict[str, list[int]]:
 
 
 def problems(hardware: Hardware) -> list[str]:
-    failing = (each for each in hardware.collectors if each.is_failing)
-    return [each.text for each in hardware.faults if each.warns] + [f"collector {c.name} {c.state}" for c in failing]
+    """Describe a node's hardware faults that cause a warning, and its failing collectors."""
+    faults = [fault.text for fault in hardware.faults if fault.warns]
+    return faults + [f"collector {c.name} {c.state}" for c in hardware.collectors if c.is_failing]
 
 
 def hardware_totals(nodes: Collection[Hardware]) -> Json:
+    """Return the nodes' counts of GPUs and links, and their mean GPU utilization."""
     busy = [ratio for node in nodes for gpu in node.gpus if (ratio := gpu.value("utilization_ratio")) is not None]
     return {
         "gpus": sum(len(node.gpus) for node in nodes),
@@ -87,37 +97,40 @@ def hardware_totals(nodes: Collection[Hardware]) -> Json:
 
 
 def worst_nodes(
-    places: Mapping[str, list[int]],
+    node_ranks: Mapping[str, list[int]],
     hardware: Mapping[str, Hardware],
     statuses: Mapping[int, RankStatus],
     marked: Collection[int],
 ) -> list[Json]:
-    """The suspects' nodes, then those with something wrong, then the first ones."""
+    """Summarise a few nodes: those with a marked rank, then those with a problem, then those with the lowest ranks."""
+    # Waiting is no sign of a fault, so it ties with the healthy statuses after it.
     order = {status: min(index, _WORST_FIRST.index(RankStatus.WAITING)) for index, status in enumerate(_WORST_FIRST)}
-    none = Hardware()
 
     def urgency(node: str) -> tuple[bool, int, int]:
-        worst = min(order[statuses[number]] for number in places[node])
-        worst = min(worst, order[RankStatus.STOPPED]) if problems(hardware.get(node, none)) else worst
-        return not any(number in marked for number in places[node]), worst, places[node][0]
+        worst = min(order[statuses[number]] for number in node_ranks[node])
+        if problems(hardware.get(node, Hardware())):
+            worst = min(worst, order[RankStatus.STOPPED])
+        return not any(number in marked for number in node_ranks[node]), worst, node_ranks[node][0]
 
     return [
         {
             "node": node,
-            "ranks": fmt.ranges(places[node], 4),
-            "states": dict(
-                Counter(map(str, sorted((statuses[number] for number in places[node]), key=_WORST_FIRST.index)))
-            ),
-            "marked": any(number in marked for number in places[node]),
-            "problems": problems(hardware.get(node, none))[:3],
-            **hardware_totals([hardware.get(node, none)]),
+            "ranks": fmt.ranges(node_ranks[node], 4),
+            "states": _count_by_status(statuses[number] for number in node_ranks[node]),
+            "marked": any(number in marked for number in node_ranks[node]),
+            "problems": problems(hardware.get(node, Hardware()))[:3],
+            **hardware_totals([hardware.get(node, Hardware())]),
         }
-        for node in sorted(places, key=urgency)[:LISTED_NODES]
+        for node in sorted(node_ranks, key=urgency)[:LISTED_NODES]
     ]
 
 
+def _count_by_status(statuses: Iterable[RankStatus]) -> dict[str, int]:
+    return dict(Counter(status.value for status in sorted(statuses, key=_WORST_FIRST.index)))
+
+
 def machine(hardware: Hardware) -> Json:
-    """One node's GPUs and links, with the readings that people look at."""
+    """Return one node's GPUs, links and hardware problems, with only the readings that the views show."""
     return {
         "gpus": [_gpu(gpu, hardware) for gpu in hardware.gpus],
         "links": [{"name": link.name, "state": link.state, "rate_gbps": link.rate_gbps} for link in hardware.links],

@@ -1,1 +1,1 @@
-"""What people and tools can ask the daemon: commands, HTTP routes and the status page."""
+"""The daemon's interface for people and tools: commands, HTTP routes and the status page."""

@@ -1,4 +1,4 @@
-"""HTTP: read-only and unauthenticated, so it never shows stacks or exception text."""
+"""The daemon's HTTP routes. They are read-only and need no login, so they never show stacks or exception text."""
 
 import asyncio
 import time
@@ -18,7 +18,7 @@ from watchdog.daemon.api.http_server import HttpServer
 from watchdog.daemon.base.errors import RequestError
 from watchdog.daemon.base.tasks import REST_PER_WORK, spawn
 
-_STATUS_KEPT_S = 0.5  # Each status is a roll call, which strangers must not be able to multiply.
+_CACHE_S = 0.5  # Each status costs a roll call, so anonymous clients must not trigger one with every request.
 _PAGE = Path(__file__).with_name("page")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
@@ -32,8 +32,10 @@ _HEADERS = {
 
 
 class HttpRoutes:
-    def __init__(self, control: Commands, metric_registry: CollectorRegistry, is_healthy: Callable[[], bool]) -> None:
-        self._control, self._metric_registry, self._is_healthy = control, metric_registry, is_healthy
+    """Serves the health check, the metrics, the JSON API and the status page."""
+
+    def __init__(self, commands: Commands, metric_registry: CollectorRegistry, is_healthy: Callable[[], bool]) -> None:
+        self._commands, self._metric_registry, self._is_healthy = commands, metric_registry, is_healthy
         self._status: tuple[float, asyncio.Task[dict[str, Any]]] | None = None
         self._overview: asyncio.Task[tuple[float, bytes]] | None = None
         app = web.Application()
@@ -43,7 +45,8 @@ class HttpRoutes:
         app.router.add_get("/api/v1/incidents", self._api_incidents)
         app.router.add_get("/api/v1/overview", self._api_overview)
         app.router.add_get("/api/v1/node", self._api_node)
-        for file in _PAGE.iterdir():  # Read now, so that an upgrade on the disk cannot pair a new page with old routes.
+        # Read the files now, or after an upgrade this daemon would serve a new page that does not match its routes.
+        for file in _PAGE.iterdir():
             if file.suffix in _TYPES:
                 path = "/" if file.name == "index.html" else f"/page/{file.name}"
                 app.router.add_get(path, partial(_serve, file.read_bytes(), _TYPES[file.suffix]))
@@ -61,39 +64,40 @@ class HttpRoutes:
 
     async def _metrics(self, request: web.Request) -> web.Response:
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
-        async with self._scraping:  # One at a time, with a rest between, since the same loop judges.
+        async with self._scraping:  # One scrape at a time, with a rest after it, so that the event loop keeps judging.
             await asyncio.sleep(self._next_scrape_at - time.monotonic())
             if request.transport is None:
-                raise web.HTTPServiceUnavailable  # The client has gone.
+                raise web.HTTPServiceUnavailable  # The client has disconnected.
             began = time.thread_time()
             body = encode(self._metric_registry)
             self._next_scrape_at = time.monotonic() + min((time.thread_time() - began) * REST_PER_WORK, 1)
         return web.Response(body=body, headers={"Content-Type": content_type})
 
     async def _api_status(self, request: web.Request) -> web.Response:
-        if self._status is None or time.monotonic() - self._status[0] > _STATUS_KEPT_S:
-            self._status = (time.monotonic(), spawn(self._control.status(ANYBODY)))
+        if self._status is None or time.monotonic() - self._status[0] > _CACHE_S:
+            self._status = (time.monotonic(), spawn(self._commands.status(ANYBODY)))
         return web.json_response(await asyncio.shield(self._status[1]))
 
     async def _api_incidents(self, request: web.Request) -> web.Response:
-        return web.json_response(self._control.incidents(ANYBODY))
+        return web.json_response(self._commands.incidents(ANYBODY))
 
     async def _api_overview(self, request: web.Request) -> web.Response:
+        """Serve the cached overview. Concurrent requests share one task, which is replaced if it expires or fails."""
         task = self._overview
         if task is None or (task.done() and (task.exception() or time.monotonic() > task.result()[0])):
             task = self._overview = spawn(self._encode_overview())
         return await _serve((await asyncio.shield(task))[1], "application/json", request)
 
     async def _encode_overview(self) -> tuple[float, bytes]:
-        """With the time until which it is served."""
-        body = msgspec.json.encode(await self._control.overview(ANYBODY))
-        return time.monotonic() + _STATUS_KEPT_S, body
+        """Return the time at which a new overview expires, and its JSON."""
+        body = msgspec.json.encode(await self._commands.overview(ANYBODY))
+        return time.monotonic() + _CACHE_S, body
 
     async def _api_node(self, request: web.Request) -> web.Response:
         if not {"job", "name"} <= request.query.keys():
             raise web.HTTPBadRequest(text="give ?job=ID&name=NODE; api/v1/overview lists both\n")
         try:
-            found = await self._control.node(request.query["job"], request.query["name"])
+            found = await self._commands.node(request.query["job"], request.query["name"])
         except RequestError as error:
             raise web.HTTPNotFound(text=f"{error}\n") from None
         return await _serve(msgspec.json.encode(found), "application/json", request)

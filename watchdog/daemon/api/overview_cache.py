@@ -1,4 +1,7 @@
-"""A job's entry in the overview. Live views ask without end, so the daemon and not they sets the roll calls' pace."""
+"""Builds and caches a job's entry in the overview, which the status page and `status --watch` show.
+
+Those views poll for as long as they are open, so the cache decides how often to make a roll call.
+"""
 
 import asyncio
 import logging
@@ -11,8 +14,9 @@ from watchdog.core.hardware import Hardware
 from watchdog.core.mesh.wire import Purpose
 from watchdog.core.report import evidence, overview
 from watchdog.core.states import JobStatus, RankStatus
+from watchdog.core.verdicts import Kind
 from watchdog.core.view import View
-from watchdog.daemon.api.status import heading, id_of, rank_details
+from watchdog.daemon.api.status import common_fields, id_of, rank_details
 from watchdog.daemon.base.errors import RequestError
 from watchdog.daemon.base.tasks import spawn
 from watchdog.daemon.control.job_controller import JobController
@@ -20,116 +24,127 @@ from watchdog.daemon.incidents.incident_files import Incident
 from watchdog.daemon.job import roll_call
 
 log = logging.getLogger(__name__)
-_SPACING_S = 1.0
-_SPACING_S_PER_NODE = 0.005
-# A rank that has stood still is asked for a dump that holds its GIL. The judge asks at least this often anyway.
-_STILL_S, _STILL_SPACING_S = 2.0, 5.0
-_REST_PER_WORK = 9
-_PATIENCE_S = 1.0  # For a fresh reading, where there is an older one to give.
-_KEPT_S = 60
+_INTERVAL_S = 1.0  # Between roll calls for a running job. Views refresh every 2 s, so each refresh has new data.
+_INTERVAL_S_PER_NODE = 0.005  # Limits a large job to 200 nodes' answers a second.
+# A roll call asks a rank that makes no progress for a dump, which holds the rank's GIL. So once a rank has been quiet
+# for 2 s, ask only every 5 s. The judge's own roll calls are at least that frequent.
+_QUIET_S, _QUIET_INTERVAL_S = 2.0, 5.0
+_REST_PER_WORK = 9  # Keeps one job's overview to a tenth of the event loop's time.
+_REFRESH_WAIT_S = 1.0  # If a refresh takes longer, serve the cached overview, so that a slow node delays no view.
+_KEEP_S = 60  # How long an overview stays cached once it is out of date. An open view asks again far sooner.
 _MAX_WARNINGS = 8
 
 
 @dataclass(frozen=True)
 class JobOverview:
-    entry: dict[str, Any]
+    """One roll call's summary of a job, with the data that is needed to show any one of its nodes."""
+
+    entry: dict[str, Any]  # The job's entry in the overview's JSON.
     view: View
     statuses: dict[int, RankStatus]
-    kinds: dict[int, RankStatus]  # As the grid shows them.
-    places: dict[str, list[int]]
+    grid_statuses: dict[int, RankStatus]  # Also has unwatched ranks, and shows a rank in mid-step as running.
+    node_ranks: dict[str, list[int]]
     taken_at: float
 
 
 class OverviewCache:
+    """One job's latest overview, shared by all viewers and refreshed only on request."""
+
     def __init__(self) -> None:
-        self._reading: JobOverview | None = None
-        self._taking: asyncio.Task[None] | None = None
-        self._forgetting: asyncio.TimerHandle | None = None
-        self._news: object = None
+        self._cached: JobOverview | None = None
+        self._refreshing: asyncio.Task[None] | None = None
+        self._expiry: asyncio.TimerHandle | None = None
+        self._events: object = None  # The attempt, verdict, warnings and pause at the last refresh.
         self._rest_until = self._due_at = 0.0
 
     async def read(self, job: JobController) -> dict[str, Any] | None:
-        reading = await self._latest(job)
-        return reading.entry | {"age_s": round(time.monotonic() - reading.taken_at, 1)} if reading else None
+        """Return the job's entry in the overview, with its age, or None if it could not be built."""
+        cached = await self._latest(job)
+        return cached.entry | {"age_s": round(time.monotonic() - cached.taken_at, 1)} if cached else None
 
     async def node(self, job: JobController, name: str) -> dict[str, Any]:
-        reading = self._reading or await self._latest(job)
-        if reading is None or name not in reading.places:
+        """Return one node's ranks and hardware from the cached overview. Raises RequestError."""
+        cached = self._cached or await self._latest(job)
+        if cached is None or name not in cached.node_ranks:
             raise RequestError("that job has no such node; api/v1/overview lists them")
-        view = reading.view
-        ranks = [
-            rank_details(view.ranks[number], reading.statuses[number]) | {"kind": reading.kinds[number].value}
+        view = cached.view
+        ranks = [  # The JSON key "kind" holds the rank's status in the grid.
+            rank_details(view.ranks[number], cached.statuses[number]) | {"kind": cached.grid_statuses[number].value}
             if number in view.ranks
-            else {"rank": number, "state": "silent", "kind": "silent"}
-            for number in reading.places[name]
+            else {"rank": number, "state": RankStatus.SILENT.value, "kind": RankStatus.SILENT.value}
+            for number in cached.node_ranks[name]
         ]
         return {"node": name, "ranks": ranks, **overview.machine(view.hardware.get(name, Hardware()))}
 
     async def _latest(self, job: JobController) -> JobOverview | None:
+        """Return the cached overview, after refreshing it if that is due. A new verdict or warning makes it due."""
         now, verdict = time.monotonic(), job.current.verdict
-        news = (id_of(job), verdict and verdict.tag, job.warnings.ids, now < job.state.paused_until)
-        due = now >= self._rest_until and (now >= self._due_at or news != self._news)
-        if due and (self._taking is None or self._taking.done()):
-            self._news, self._taking = news, spawn(self._take(job))
-        if self._taking is not None:
-            await asyncio.wait([self._taking], timeout=_PATIENCE_S if self._reading else None)
-        return self._reading
+        events = (id_of(job), verdict and verdict.tag, job.warnings.ids, now < job.state.paused_until)
+        due = now >= self._rest_until and (now >= self._due_at or events != self._events)
+        if due and (self._refreshing is None or self._refreshing.done()):
+            self._events, self._refreshing = events, spawn(self._refresh(job))
+        if self._refreshing is not None:
+            await asyncio.wait([self._refreshing], timeout=_REFRESH_WAIT_S if self._cached else None)
+        return self._cached
 
-    async def _take(self, job: JobController) -> None:
+    async def _refresh(self, job: JobController) -> None:
+        """Make a roll call, cache its summary, and schedule the next refresh and the expiry."""
         began, cpu_s = time.monotonic(), time.thread_time()
-        spacing_s = _SPACING_S
+        interval_s = _INTERVAL_S
         try:
             view = (await roll_call.call_roll(job, Purpose.STATUS)).view
-            self._reading = reading = await summarise(job, view)
-            if reading.entry["state"] != JobStatus.ENDING and any(rank.quiet_s >= _STILL_S for rank in view.live):
-                spacing_s = _STILL_SPACING_S
-            spacing_s = max(spacing_s, len(reading.places) * _SPACING_S_PER_NODE)
-        except Exception:  # One job must not hide the others.
+            self._cached = cached = await summarise(job, view)
+            if cached.entry["state"] != JobStatus.ENDING and any(rank.quiet_s >= _QUIET_S for rank in view.live):
+                interval_s = _QUIET_INTERVAL_S
+            interval_s = max(interval_s, len(cached.node_ranks) * _INTERVAL_S_PER_NODE)
+        except Exception:  # An error in one job must not hide the other jobs.
             log.exception("internal error in job %s", job.name)
-        # Decoding the answers is most of the work, so the whole loop's time during the call is counted.
+        # Count all CPU time of the event loop during the roll call: most of the work is decoding the nodes' answers.
         self._rest_until = time.monotonic() + (time.thread_time() - cpu_s) * _REST_PER_WORK
-        self._due_at = began + spacing_s
-        if self._forgetting is not None:
-            self._forgetting.cancel()
-        kept_s = max(self._due_at, self._rest_until) - time.monotonic() + _KEPT_S
-        self._forgetting = asyncio.get_running_loop().call_later(kept_s, self._forget)
+        self._due_at = began + interval_s
+        if self._expiry is not None:
+            self._expiry.cancel()
+        keep_s = max(self._due_at, self._rest_until) - time.monotonic() + _KEEP_S
+        self._expiry = asyncio.get_running_loop().call_later(keep_s, self._expire)
 
-    def _forget(self) -> None:
-        """A large job's view is tens of megabytes, and nobody is looking."""
-        self._reading = None
+    def _expire(self) -> None:
+        """Drop the overview, which nobody is viewing. A large job's takes tens of megabytes."""
+        self._cached = None
 
 
 async def summarise(job: JobController, view: View) -> JobOverview:
-    """In stages, between which the loop goes on judging."""
+    """Build a job's overview. Yield between stages, so that the event loop keeps judging jobs."""
     taken_at = time.monotonic()
-    entry, finding = heading(job, view)
+    entry, finding = common_fields(job, view)
     await asyncio.sleep(0)
     statuses = evidence.rank_statuses(view)
     await asyncio.sleep(0)
-    kinds, places = overview.grid_statuses(view, statuses, calm=finding is None), overview.placement(view)
-    culprits = {each.rank: each.node for each in finding.culprits} if finding else {}
-    marked = overview.pointed_at(culprits, finding.suspects if finding else (), view.world_size)
-    warnings = [each for each in entry["warnings"] if each["kind"] != "stall"]  # The summary says that, and is newer.
+    grid_statuses = overview.grid_statuses(view, statuses, calm=finding is None)
+    node_ranks = overview.placement(view)
+    culprits = {culprit.rank: culprit.node for culprit in finding.culprits} if finding else {}
+    marked = overview.marked_ranks(culprits, finding.suspects if finding else (), view.world_size)
+    # Leave out the stall warning: the job's summary describes the same stall, and is more recent.
+    warnings = [warning for warning in entry["warnings"] if warning["kind"] != Kind.STALL.value]
     entry |= {
         "warnings": warnings[:_MAX_WARNINGS],
         "warnings_open": len(warnings),
         "marked": fmt.ranges(marked),
         "marked_as": "culprit" if entry["verdict"] and culprits else "suspect",
-        "grid": overview.grid(kinds),
+        "grid": overview.grid(grid_statuses),
     }
     await asyncio.sleep(0)
     entry |= {
-        "placement": [(node, fmt.ranges(numbers)) for node, numbers in places.items()],
+        "placement": [(node, fmt.ranges(numbers)) for node, numbers in node_ranks.items()],
         "silent_nodes": len({absence.node for absence in view.absences}),
-        "nodes": overview.worst_nodes(places, view.hardware, kinds, marked),
+        "nodes": overview.worst_nodes(node_ranks, view.hardware, grid_statuses, marked),
     }
     await asyncio.sleep(0)
     entry["hardware"] = overview.hardware_totals(view.hardware.values())
-    return JobOverview(entry, view, statuses, kinds, places, taken_at)
+    return JobOverview(entry, view, statuses, grid_statuses, node_ranks, taken_at)
 
 
-def incident_in_brief(incident: Incident, private: bool) -> dict[str, Any]:
-    """Without its culprits and suspects, which may be thousands. Its summary names the first ones."""
+def brief_incident(incident: Incident, private: bool) -> dict[str, Any]:
+    """Return an incident without its culprits and suspects, which may be thousands. Its summary names a few."""
     names = ("id", "job", "node", "kind", "action", "severity", "scheduler_job", "time", "resolved", "advice")
     summary = incident.summary if private else incident.headline
     return {name: getattr(incident, name) for name in names} | {"summary": summary}

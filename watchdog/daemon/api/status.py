@@ -1,4 +1,4 @@
-"""A job's entry in `meshdog status`."""
+"""Builds a job's entry in `meshdog status`."""
 
 import asyncio
 import logging
@@ -24,65 +24,68 @@ from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.job import roll_call
 
 log = logging.getLogger(__name__)
-_STATUS_SPACING_S = 0.05
-_NODES_AT_A_STRETCH = 64
+_MIN_INTERVAL_S = 0.05  # Between two roll calls for one job. It limits a flood, and is too short for a user to notice.
+_NODES_PER_YIELD = 64
 
 
 class StatusPoller:
-    """Roll calls for `status`. Askers share the next one, so that asking often costs a job's ranks no more."""
+    """Makes one job's roll calls for `status`. Concurrent requests share one, so they do not add load on the ranks."""
 
     def __init__(self) -> None:
         self._next: asyncio.Task[dict[str, Any] | None] | None = None
-        self._calling = asyncio.Lock()
+        self._polling = asyncio.Lock()
         self._not_before = 0.0
 
-    async def take(self, job: JobController) -> dict[str, Any] | None:
-        self._next = self._next or spawn(self._call(job))
+    async def poll(self, job: JobController) -> dict[str, Any] | None:
+        """Return the job's status from a roll call that starts after this call, or None after an internal error."""
+        self._next = self._next or spawn(self._poll(job))
         return await asyncio.shield(self._next)
 
-    async def _call(self, job: JobController) -> dict[str, Any] | None:
-        async with self._calling:
+    async def _poll(self, job: JobController) -> dict[str, Any] | None:
+        async with self._polling:
             await asyncio.sleep(self._not_before - time.monotonic())
             self._next = None
             try:
                 view = (await roll_call.call_roll(job, Purpose.STATUS)).view
                 began = time.monotonic()
-                status = await _status(job, view)
-            except Exception:  # One job must not hide the others.
+                status = await job_status(job, view)
+            except Exception:  # An error in one job must not hide the other jobs.
                 log.exception("internal error in job %s", job.name)
                 return None
-            self._not_before = began + max(_STATUS_SPACING_S, (time.monotonic() - began) * (1 + REST_PER_WORK))
+            self._not_before = began + max(_MIN_INTERVAL_S, (time.monotonic() - began) * (1 + REST_PER_WORK))
             return status
 
 
 def id_of(job: JobController) -> str:
+    """Return the id that users see for a job, which is the id of its current attempt."""
     return job.current.id.nonce
 
 
-def _finite(seconds: float) -> float | None:
+def _round(seconds: float) -> float | None:
+    """Round a time for JSON. Infinity, which JSON lacks, becomes None."""
     return round(seconds, 2) if math.isfinite(seconds) else None
 
 
-def with_verdict(status: dict[str, Any], job: JobController, uid: int) -> dict[str, Any]:
-    """Its summary may quote an exception, which is for the owner and root."""
+def with_private_summary(status: dict[str, Any], job: JobController, uid: int) -> dict[str, Any]:
+    """Return the status with the verdict's full summary if `uid` is root or the owner. It may quote an exception."""
     ending = job.endings.get(job.current)
     if ending is None or uid not in (0, job.key.uid) or status["id"] != id_of(job):
         return status
     return status | {"summary": ending.finding.summary}
 
 
-def heading(job: JobController, view: View) -> tuple[dict[str, Any], Finding | None]:
-    """What `status` and the overview both say of a job, and the finding that they point by."""
+def common_fields(job: JobController, view: View) -> tuple[dict[str, Any], Finding | None]:
+    """Return the fields that `status` and the overview share, and the finding that names the culprits or suspects."""
     decision = judge(view) if view.ranks else None
     state, summary = (decision.state, decision.summary) if decision else (JobStatus.STARTING, "no rank has registered")
     budget = decision and (decision.outer or decision.budget)
-    alarms = [alarm.finding for alarm in job.warnings.active]
+    open_warnings = [warning.finding for warning in job.warnings.active]
     if (ending := job.endings.get(job.current)) is not None:
         summary, budget = ending.finding.headline, None
         state = JobStatus.OBSERVED if ending.observed else JobStatus.ENDING if view.live else JobStatus.ENDED
-    warned = any(each.kind is Kind.STALL for each in alarms)
-    suspicion = overview.suspicion(view, decision, warned) if decision else None
-    warnings = [{"kind": each.kind_name, "summary": each.headline} for each in alarms]
+    warned = any(warning.kind is Kind.STALL for warning in open_warnings)
+    suspected = overview.suspected_finding(view, decision, warned) if decision else None
+    warnings = [{"kind": warning.kind_name, "summary": warning.headline} for warning in open_warnings]
     fields = {
         "job": job.name,
         "id": id_of(job),
@@ -96,15 +99,15 @@ def heading(job: JobController, view: View) -> tuple[dict[str, Any], Finding | N
         "uid": job.key.uid,
         "scheduler_job": job.scheduler_job,
         "verdict": ending and ending.verdict.finding.kind_name,
-        "budget": budget
-        and {"name": budget.name, "limit_s": _finite(budget.limit_s), "used_s": _finite(budget.used_s)},
+        "budget": budget and {"name": budget.name, "limit_s": _round(budget.limit_s), "used_s": _round(budget.used_s)},
         "warnings": warnings + _hardware_warnings(view),
     }
-    return fields, ending.verdict.finding if ending else suspicion
+    return fields, ending.verdict.finding if ending else suspected
 
 
-async def _status(job: JobController, view: View) -> dict[str, Any]:
-    fields, finding = heading(job, view)
+async def job_status(job: JobController, view: View) -> dict[str, Any]:
+    """Return the job's full entry in `status`, without private text."""
+    fields, finding = common_fields(job, view)
     return fields | {
         "culprits": msgspec.to_builtins(list(finding.culprits)) if finding else [],
         "suspects": list(finding.suspects) if finding else [],
@@ -112,22 +115,23 @@ async def _status(job: JobController, view: View) -> dict[str, Any]:
         "silent_nodes": sorted({absence.node for absence in view.absences}),
         "unseen_ranks": fmt.ranges(view.unwatched),
         "silent_ranks": fmt.ranges(number for absence in view.absences for number in absence.ranks),
-        "ranks": msgspec.to_builtins(evidence.alike_states(view)),
+        "ranks": msgspec.to_builtins(evidence.ranks_by_state(view)),
         "node_details": await _node_details(view),
     }
 
 
 def _hardware_warnings(view: View) -> list[dict[str, str]]:
     return [
-        {"kind": KINDS[each.part].value, "summary": f"on {node}, {each.text}"}
+        {"kind": KINDS[fault.part].value, "summary": f"on {node}, {fault.text}"}
         for node, hardware in sorted(view.hardware.items())
-        for each in hardware.faults
-        if each.warns
+        for fault in hardware.faults
+        if fault.warns
     ]
 
 
 def hardware_status(hardware: Hardware) -> dict[str, Any]:
-    faults = [each for each in hardware.faults if each.warns]
+    """Return one node's GPUs, links, faults and collectors, as `status` shows them."""
+    faults = [fault for fault in hardware.faults if fault.warns]
     return {
         "gpus": [msgspec.to_builtins(gpu) | {"healthy": is_healthy(gpu, faults)} for gpu in hardware.gpus],
         "links": msgspec.to_builtins(hardware.links),
@@ -137,14 +141,15 @@ def hardware_status(hardware: Hardware) -> dict[str, Any]:
 
 
 async def _node_details(view: View) -> list[dict[str, Any]]:
+    """Return each node's ranks and hardware."""
     statuses, by_node = evidence.rank_statuses(view), defaultdict(list)
     for rank in view.among(view.ranks):
         by_node[rank.node].append(rank_details(rank, statuses[rank.rank]))
     details = []
     for node, ranks in sorted(by_node.items()):
         details.append({"node": node, "ranks": ranks, **hardware_status(view.hardware.get(node, Hardware()))})
-        if len(details) % _NODES_AT_A_STRETCH == 0:
-            await asyncio.sleep(0)  # The same loop judges.
+        if len(details) % _NODES_PER_YIELD == 0:
+            await asyncio.sleep(0)  # Let the event loop judge jobs in the meantime.
     return details
 
 
@@ -155,7 +160,7 @@ def rank_details(rank: RankReport, status: RankStatus) -> dict[str, Any]:
         "alive": rank.alive,
         "state": evidence.describe_status(rank, status),
         "step": rank.step,
-        "beat_age_s": _finite(rank.beat_age_s),
+        "beat_age_s": _round(rank.beat_age_s),
         "collectives": msgspec.to_builtins(rank.counters),
         "gpus": list(rank.gpu.uuids) if rank.gpu else [],
         "gpus_sure": bool(rank.gpu and rank.gpu.sure),
