@@ -1,4 +1,4 @@
-"""Looking at jobs and steering them: status, explain, stacks, pause, resume, kill, HTTP and warnings."""
+"""Viewing and controlling jobs: status, explain, stacks, pause, resume, kill, HTTP and warnings."""
 
 import json
 import time
@@ -21,7 +21,7 @@ def test_status_shows_the_whole_job_from_either_node_and_over_http(gloo):
     job.watched(0), job.watched(1)
     over_http = json.loads(meshdog("status", "--host", job.nodes[0].http, "--json").stdout)
     for status in (job.nodes[0].json("status"), job.nodes[1].json("status"), over_http):
-        (shown,) = [each for each in status["jobs"] if each["job"] == job.name]
+        (shown,) = [entry for entry in status["jobs"] if entry["job"] == job.name]
         assert (shown["state"], shown["world_size"], shown["ranks_seen"]) == ("running", 4, 4)
         assert shown["summary"].startswith("training at step ")
     job.touch("hang")
@@ -99,7 +99,7 @@ def test_stacks_shows_a_live_jobs_ranks_and_workers_without_waking_them(gloo):
     job.read("asleep")
     job.wait(lambda: job.nodes[0].status(job).get("state") == "waiting", "the wait", interval=0.2)
     (shown,) = job.nodes[0].json("stacks", job.name)["jobs"]
-    innermost = [(each["ranks"], each["stack"][0][2], "worker" in each) for each in shown["evidence"]["stacks"]]
+    innermost = [(row["ranks"], row["stack"][0][2], "worker" in row) for row in shown["evidence"]["stacks"]]
     assert innermost == [("3", "<module>", False), ("0-2", "all_reduce", False), ("3", "sleep_for_ever", True)]
     job.assert_left_alone()
 
@@ -167,21 +167,21 @@ def test_a_rank_that_is_a_fifth_slower_is_named_a_straggler_and_left_alone(gloo)
     job.assert_left_alone()
 
 
-def test_steps_that_drift_apart_earn_a_warning(plain):
+def test_steps_that_drift_apart_cause_a_warning(plain):
     job = plain("sync(); [0 for _ in steps(together=None, pace=0.1 if LAST else 0.02)]")
     warning = job.wait(lambda: job.nodes[0].warnings(job, "step_skew"), "the warning", interval=0.2)[0]
     assert warning["culprits"] == [{"rank": 3, "node": "node1"}]
     assert len(job.running()) == 4
 
 
-def test_an_extra_collective_on_one_rank_earns_a_warning(gloo):
+def test_an_extra_collective_on_one_rank_causes_a_warning(gloo):
     job = gloo("train(sync)")
     warning = job.wait(lambda: job.nodes[0].warnings(job, "step_skew"), "the warning", interval=0.2)[0]
     assert "collective counts are drifting apart: rank 3" in warning["summary"]
     assert len(job.running()) == 4
 
 
-def test_a_rank_that_never_beats_earns_one_warning(gloo):
+def test_a_rank_that_never_beats_causes_one_warning(gloo):
     body = """
         watchdog.init()
         for step in range(120):

@@ -1,4 +1,4 @@
-"""HTTP clients, however many and however slow, cost the daemon neither its descriptors nor its time."""
+"""Many or slow HTTP clients must not use up the daemon's file descriptors or its time."""
 
 import asyncio
 import contextlib
@@ -48,7 +48,7 @@ def test_rubbish_and_a_shortage_of_descriptors_leave_one_line_in_the_log(folder)
     limits = daemon.rlimit(resource.RLIMIT_NOFILE)
     daemon.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
     with connect(node, HALF + b"\r\n") as client:
-        wait_for(lambda: "accept" in node.log, "the complaint")
+        wait_for(lambda: "accept" in node.log, "the log line")
         daemon.rlimit(resource.RLIMIT_NOFILE, limits)
         assert b" 200 " in client.recv(100)
     assert node.log.removeprefix(before).count("accept") == 1
@@ -64,7 +64,7 @@ def test_a_half_sent_request_is_dropped_in_time_but_a_slow_answer_is_not(monkeyp
         await asyncio.sleep(0.3)
         return web.Response(text="ok")
 
-    async def story():
+    async def scenario():
         app = web.Application()
         app.router.add_get("/healthz", slow)
         server = http_server.HttpServer(app)
@@ -72,12 +72,12 @@ def test_a_half_sent_request_is_dropped_in_time_but_a_slow_answer_is_not(monkeyp
         for _ in range(2 * answered):
             writer.write(HALF + b"\r\n")
         writer.write(HALF)
-        heard = await asyncio.wait_for(reader.read(), 8)
+        received = await asyncio.wait_for(reader.read(), 8)
         writer.close()
         await server.close()
-        return heard
+        return received
 
-    assert asyncio.run(story()).count(b" 200 OK") == 2 * answered
+    assert asyncio.run(scenario()).count(b" 200 OK") == 2 * answered
 
 
 def test_only_the_latest_ended_jobs_are_scraped_and_shown_but_status_has_all(plain, folder):

@@ -21,23 +21,23 @@ from harness.processes import clean_env, wait_for
 
 ROOT = Path(__file__).parents[2]
 ONERROR = "<img src=x onerror=alert(1)>"
-PATIENT = SHORT | {"stall": 600, "uneven": 600, "deadlock": 600, "busy": 600}
+LONG_TIMEOUTS = SHORT | {"stall": 600, "uneven": 600, "deadlock": 600, "busy": 600}
 RESTORED = b"\x1b[?1049l\x1b[?25h"
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-# Where the two lines in the suspect's colour cross, on the screen.
+# Returns the point on the screen where the two lines in the suspect's colour cross.
 FIND_THE_CROSSHAIR = """
     const canvas = document.querySelector("canvas"), { width, height } = canvas;
     const pixels = canvas.getContext("2d").getImageData(0, 0, width, height).data;
     const red = (x, y) => pixels[4 * (y * width + x)] > 200 && pixels[4 * (y * width + x) + 1] < 130;
     const most = (count, along, test) => {
         const sums = Array.from({ length: count }, (_, a) => Array.from({ length: along }, (_, b) => test(a, b)));
-        return sums.map((each) => each.filter(Boolean).length).findIndex((sum) => sum > along * 0.8);
+        return sums.map((line) => line.filter(Boolean).length).findIndex((sum) => sum > along * 0.8);
     };
     const box = canvas.getBoundingClientRect();
     return [box.left + most(width, height, red), box.top + most(height, width, (y, x) => red(x, y))];
 """
 # Timers run a hundred times as fast, and each answer takes three of the page's intervals.
-HURRY = """
+FAST_TIMERS = """
     const [later, ask] = [setTimeout, fetch];
     Object.assign(window, { asked: 0, open_now: 0, most_open: 0, after: later.bind(window) });
     window.setTimeout = (call, ms) => later(call, ms / 100);
@@ -56,14 +56,14 @@ HURRY = """
 
 @pytest.fixture
 def browser(folder):
-    """One for each test, since `folder` ends whatever a test has started, a shared browser's renderers too."""
+    """A new browser for each test, because `folder` ends every process that a test started, renderers included."""
     with chromium() as started:
         yield started
 
 
 @pytest.fixture
 def proxy():
-    """Starts a server that passes `routes(path)` on, and answers 404 where that gives None."""
+    """Returns a function that starts a proxy. It forwards to `routes(path)`, or answers 404 if that is None."""
     servers = []
 
     def start(address, routes):
@@ -96,36 +96,37 @@ def test_page_and_watch_follow_a_real_hang_of_a_job_named_script(browser, folder
     browser.open(nodes[0].http)
     browser.shows(".empty", "No jobs on node0")
     browser.shows("#machine li", "GPU 2 0% 0/80 GiB · 55 °C")
-    job = Job(folder, nodes, "train_until_told()", forks=forks, name="<script>", timeouts=PATIENT)
-    Job(folder, nodes[:1], "warm_up(2, None); raise ValueError('a secret')", size=1, name=ONERROR, timeouts=PATIENT)
+    job = Job(folder, nodes, "train_until_told()", forks=forks, name="<script>", timeouts=LONG_TIMEOUTS)
+    crash = "warm_up(2, None); raise ValueError('a secret')"
+    Job(folder, nodes[:1], crash, size=1, name=ONERROR, timeouts=LONG_TIMEOUTS)
     terminal = Terminal("--socket", nodes[0].socket, lines=50)
     take_gpus(job, machines)
-    card = f"[data-job='{nodes[0].status(job)['id']}']"
-    assert "suspect" not in browser.shows(f"{card}.good", "running 4 ranks").lower()
+    section = f"[data-job='{nodes[0].status(job)['id']}']"
+    assert "suspect" not in browser.shows(f"{section}.good", "running 4 ranks").lower()
 
     machines[1].gpu(0, utilization=100)
     job.touch("strike")
     browser.shows(".blame", "Suspect: rank 3 on node1, idle")
-    assert browser.texts(f"{card} h2") == ["<script>"]
-    assert browser.texts(f"{card} .tile") == [
+    assert browser.texts(f"{section} h2") == ["<script>"]
+    assert browser.texts(f"{section} .tile") == [
         "rank 0 waiting · node0",
         "rank 1 waiting · node0",
         "rank 2 waiting · node1",
         "rank 3 suspect idle · node1",
     ]
-    browser.shows(f"{card} .budget", "of 10m")
-    browser.shows(f"{card} .nodes tr.is-marked", "node1 2-3 1 idle1 waiting 3/3 healthy")
-    browser.shows(f"{card} .details tr", "#0 100%")
+    browser.shows(f"{section} .budget", "of 10m")
+    browser.shows(f"{section} .nodes tr.is-marked", "node1 2-3 1 idle1 waiting 3/3 healthy")
+    browser.shows(f"{section} .details tr", "#0 100%")
     assert nodes[1].status(job)["culprits"] == [{"rank": 3, "node": "node1"}]
     terminal.shows("<script>  waiting", "SUSPECT  rank 3 on node1", "3 X idle", "6/6 GPUs healthy", "budget: stall")
 
-    # The owner's terminal may quote an exception. The page may not, and runs nothing of a name.
+    # The owner's terminal may quote an exception. The page must not, and must not treat a job's name as markup.
     terminal.shows("killed crash", "a secret")
     assert "What to do: Its whole traceback" in browser.shows("#incidents li", ONERROR)
     assert "secret" not in browser.session.page_source + nodes[0].get("/api/v1/overview")
     assert browser.run("return [document.scripts.length, document.querySelectorAll('main img').length]") == [1, 0]
-    assert browser.complaints() == []
-    assert all(each["name"].startswith(f"http://{nodes[0].http}/") for each in browser.requests())
+    assert browser.console_messages() == []
+    assert all(request["name"].startswith(f"http://{nodes[0].http}/") for request in browser.requests())
 
     older = Terminal("--host", proxy(nodes[0].http, lambda path: None if "overview" in path else path), lines=50)
     older.shows("<script>  waiting", "node1  ranks 2-3  1 waiting, 1 idle  3/3 GPUs healthy", "killed crash")
@@ -133,7 +134,7 @@ def test_page_and_watch_follow_a_real_hang_of_a_job_named_script(browser, folder
     assert (older.status(), older.output.endswith(RESTORED)) == (143, True)
 
     job.signal(signal.SIGKILL, [3])
-    browser.shows(f"{card} .blame", "Culprit: rank 3 on node1, dead")
+    browser.shows(f"{section} .blame", "Culprit: rank 3 on node1, dead")
     terminal.shows("CULPRIT  rank 3 on node1")
 
     job.statuses()
@@ -163,13 +164,13 @@ def test_one_suspect_among_16384_is_found_on_a_page_behind_a_prefix_and_on_a_ter
         browser.shows(".details h3", "gpu-1143")
         browser.session.find_element("css selector", ".more input").send_keys("16383\n")
         browser.shows(".details h3", "gpu-2047")
-        assert browser.complaints() == []
+        assert browser.console_messages() == []
 
         def background():
             return browser.run("return getComputedStyle(document.body).backgroundColor")
 
         light = background()
-        browser.look(360, 900, "dark")
+        browser.emulate(360, 900, "dark")
         assert background() != light
         wait_for(lambda: browser.run("return document.querySelector('canvas').width") < 360, "a narrow grid")
         assert browser.run("return document.documentElement.scrollWidth") <= 360
@@ -191,13 +192,13 @@ def test_one_suspect_among_16384_is_found_on_a_page_behind_a_prefix_and_on_a_ter
 def test_the_page_asks_one_thing_at_a_time_rests_while_hidden_and_refuses_markup(browser, folder):
     with serving(large_view(4, None), folder) as served:
 
-        async def trouble():
-            served.troubles.note("key", "the key file is <b>gone</b>")
+        async def add_problem():
+            served.problems.note("key", "the key file is <b>gone</b>")
 
-        served.wait(trouble())
+        served.wait(add_problem())
         browser.open(served.http)
-        browser.shows("#troubles", "the key file is <b>gone</b>")
-        browser.run(HURRY)
+        browser.shows("#setup-problems", "setup problem the key file is <b>gone</b>")
+        browser.run(FAST_TIMERS)
         wait_for(lambda: browser.run("return asked") > 4, "several requests", interval=0.05)
         assert browser.run("return most_open") == 1
         browser.run("hide(true)")
@@ -216,7 +217,7 @@ def test_the_page_asks_one_thing_at_a_time_rests_while_hidden_and_refuses_markup
 
 def test_into_a_pipe_the_watch_prints_plain_views_or_json_lines_and_ends_quietly_when_it_closes(folder):
     node = Daemon(folder, "node0").ready()
-    job = Job(folder, [node], UNTIL_TOLD, size=2, name="[bold]piped", timeouts=PATIENT)
+    job = Job(folder, [node], UNTIL_TOLD, size=2, name="[bold]piped", timeouts=LONG_TIMEOUTS)
     job.watched()
 
     def watch(*flags):
@@ -230,18 +231,18 @@ def test_into_a_pipe_the_watch_prints_plain_views_or_json_lines_and_ends_quietly
     assert text.count("meshdog on node0, 1 job") == 2
     assert "\x1b" not in text
     for _ in range(2):
-        assert [each["job"] for each in json.loads(objects.stdout.readline())["jobs"]] == [job.name]
+        assert [entry["job"] for entry in json.loads(objects.stdout.readline())["jobs"]] == [job.name]
     views.stdout.close()
     assert (views.wait(30), views.stderr.read()) == (0, "")
 
     node.process.kill()
     assert objects.stderr.readline().endswith("; trying again\n")
-    objects.stdout.close()  # With nothing to write, it must still notice.
+    objects.stdout.close()  # The command must notice this even though it has nothing to write.
     assert (objects.wait(30), objects.stderr.read()) == (0, "")
 
 
 @pytest.mark.parametrize("interval", ["soon", "0", "off"])
-def test_a_bad_interval_is_refused_with_the_mend(interval):
+def test_a_bad_interval_is_refused_with_the_fix(interval):
     done = meshdog("status", "--watch", "--interval", interval, timeout=20)
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.startswith(f"meshdog: --interval: '{interval}' is ")
@@ -249,7 +250,7 @@ def test_a_bad_interval_is_refused_with_the_mend(interval):
 
 def test_the_wheel_holds_the_page(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
-    files = {str(each.relative_to(ROOT)) for each in (ROOT / "watchdog/daemon/api/page").iterdir()}
+    files = {str(path.relative_to(ROOT)) for path in (ROOT / "watchdog/daemon/api/page").iterdir()}
     assert (
         {"watchdog/daemon/api/page/index.html"} < files <= set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
     )

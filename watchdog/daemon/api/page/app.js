@@ -1,20 +1,20 @@
-// Asks the daemon, one request at a time and only while the tab is in view, and follows the pointer.
+// The page's main loop: polls the daemon, one request at a time and only while the tab is visible, and handles input.
 
 import { update } from "./dom.js";
 import { describe, model, paint, rankAt } from "./grid.js";
 import { page } from "./views.js";
 import { clock } from "./format.js";
 
-const INTERVAL_MS = 2000;
-const TIMEOUT_MS = 8000;
-const [main, banner, tip] = ["main", "#banner", "#tip"].map((each) => document.querySelector(each));
-const chosen = new Map(); // By job id: what the reader has asked to see, as { name } or { note }.
-const opened = new Map(); // The same with the node's details, and the worst node where nothing was chosen.
+const INTERVAL_MS = 2000; // The same as the default of `meshdog status --watch`.
+const TIMEOUT_MS = 8000; // A frozen daemon accepts connections but never answers, so a request needs a limit.
+const [main, banner, tip] = ["main", "#banner", "#tip"].map((query) => document.querySelector(query));
+const chosen = new Map(); // By job id: the node that the user chose, as { name }, or { note } if there is none to show.
+const opened = new Map(); // By job id: the node that is shown, with its details. The default is the worst node.
 let overview = null;
 let answeredAt = null;
 let pointer = null;
-let wake = () => {};
-let choices = 0;
+let wake = () => {}; // Ends the main loop's wait early.
+let choices = 0; // Counts the user's choices, so that one made during a refresh causes another refresh.
 
 async function get(path) {
   const response = await fetch(`api/v1/${path}`, { signal: AbortSignal.timeout(TIMEOUT_MS) });
@@ -22,6 +22,7 @@ async function get(path) {
   return response.json();
 }
 
+// Fetches the details of the job's open node, unless those that we have came from the same roll call.
 async function openNode(job) {
   const { name, note } = chosen.get(job.id) ?? { name: job.nodes[0]?.node };
   if (name === undefined) return opened.set(job.id, { note });
@@ -42,15 +43,16 @@ async function refresh() {
     const reason =
       { TimeoutError: "it is frozen or overloaded", TypeError: "no connection" }[error.name] ?? error.message;
     const stale = answeredAt ? ` What you see is from ${clock(answeredAt)}.` : "";
-    return warn(`The daemon is not answering (${reason}).${stale} Trying again…`);
+    return setBanner(`The daemon is not answering (${reason}).${stale} Trying again…`);
   }
   answeredAt = Date.now() / 1000;
-  warn("");
-  for (const each of [chosen, opened]) for (const id of each.keys()) if (!jobOf(id)) each.delete(id);
+  setBanner("");
+  for (const byJob of [chosen, opened]) for (const id of byJob.keys()) if (!jobOf(id)) byJob.delete(id);
   render();
 }
 
-function warn(text) {
+// Shows the text in the banner and greys out the page. An empty text undoes both.
+function setBanner(text) {
   if (banner.textContent !== text) banner.textContent = text;
   banner.hidden = !text;
   main.classList.toggle("stale", Boolean(text));
@@ -58,7 +60,7 @@ function warn(text) {
 }
 
 const jobOf = (id) => overview?.jobs.find((job) => job.id === id);
-const jobAround = (element) => jobOf(element?.closest?.("[data-job]")?.dataset.job);
+const jobOfElement = (element) => jobOf(element?.closest?.("[data-job]")?.dataset.job);
 
 function render() {
   document.title = `${overview.jobs.some((job) => job.marked) ? "⚠ " : ""}${overview.node} · meshdog`;
@@ -70,12 +72,12 @@ function render() {
 }
 
 function paintGrids() {
-  for (const canvas of main.querySelectorAll("canvas")) if (jobAround(canvas)) paint(canvas, jobAround(canvas));
+  for (const canvas of main.querySelectorAll("canvas")) if (jobOfElement(canvas)) paint(canvas, jobOfElement(canvas));
 }
 
 function showTip() {
   const target = pointer && document.elementFromPoint(pointer.clientX, pointer.clientY);
-  const job = jobAround(target);
+  const job = jobOfElement(target);
   const rank = job ? rankAt({ ...pointer, target }, job) : null;
   tip.hidden = rank === null;
   if (tip.hidden) return;
@@ -90,28 +92,29 @@ function choose(job, choice) {
   wake();
 }
 
-function ofRank(job, rank) {
+function choiceForRank(job, rank) {
   const name = model(job).nodes[rank];
   return name === undefined ? { note: `No daemon reports rank ${rank}.` } : { name };
 }
 
+// Returns the choice for a search: a node's name, else a rank's number, else part of a node's name.
 function search(job, text) {
   const names = job.placement.map(([name]) => name);
   if (names.includes(text)) return { name: text };
-  if (/^\d+$/.test(text) && Number(text) < job.world_size) return ofRank(job, Number(text));
-  const name = names.find((each) => each.includes(text));
+  if (/^\d+$/.test(text) && Number(text) < job.world_size) return choiceForRank(job, Number(text));
+  const name = names.find((node) => node.includes(text));
   return name === undefined ? { note: `This job has no node or rank “${text}”.` } : { name };
 }
 
 main.addEventListener("click", (event) => {
-  const job = jobAround(event.target);
+  const job = jobOfElement(event.target);
   if (!job) return;
   const [name, rank] = [event.target.closest("[data-node]")?.dataset.node, rankAt(event, job)];
   if (name !== undefined) choose(job, { name });
-  else if (rank !== null) choose(job, ofRank(job, rank));
+  else if (rank !== null) choose(job, choiceForRank(job, rank));
 });
 main.addEventListener("change", ({ target }) => {
-  const [job, text] = [jobAround(target), target.value.trim()];
+  const [job, text] = [jobOfElement(target), target.value.trim()];
   if (job) choose(job, text ? search(job, text) : undefined);
 });
 main.addEventListener("pointermove", ({ clientX, clientY }) => {

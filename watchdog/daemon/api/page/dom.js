@@ -1,4 +1,4 @@
-// Building and updating elements. Strings only ever become text nodes, since much of the text is users' own.
+// Builds and updates elements. A string always becomes a text node, never markup, because much of it comes from users.
 
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -8,12 +8,13 @@ function fill(element, attributes, children) {
   return element;
 }
 
+// Returns an HTML element. Attributes that are false or null are left out, and so are falsy children other than 0.
 export const h = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
 
 export const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-// Changes only what differs, so that focus, selected text and a half-typed search outlive an update.
+// Makes the parent's children match `children`. Only what differs changes, so focus, selections and typed text survive.
 export function update(parent, children) {
   const old = [...parent.childNodes];
   children.forEach((fresh, index) => (old[index] ? patch(old[index], fresh) : parent.append(fresh)));
@@ -26,7 +27,7 @@ function patch(old, fresh) {
     if (old.data !== fresh.data) old.data = fresh.data;
     return;
   }
-  if (old.nodeName === "CANVAS") return; // The grid sizes and paints it.
+  if (old.nodeName === "CANVAS") return; // grid.js sets the canvas's size and paints it.
   for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   update(old, [...fresh.childNodes]);

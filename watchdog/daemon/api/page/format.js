@@ -1,4 +1,4 @@
-// How numbers, times and ranges of ranks are read and written.
+// Parses and formats numbers, times and lists of ranks.
 
 export const number = (value) => value.toLocaleString("en-US");
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
@@ -17,7 +17,7 @@ export function duration(seconds) {
   return `${Math.floor(whole / 86400)}d`;
 }
 
-// "0-2,7" is [[0, 2], [7, 7]].
+// Parses "0-2,7" into [[0, 2], [7, 7]].
 export function spans(ranges) {
   return (ranges ? ranges.split(",") : []).map((part) => {
     const [low, high = low] = part.split("-").map(Number);
@@ -25,6 +25,7 @@ export function spans(ranges) {
   });
 }
 
+// Returns how many ranks a list such as "0-2,7" has.
 export const size = (ranges) => spans(ranges).reduce((sum, [low, high]) => sum + high - low + 1, 0);
 
 export function ranks(ranges, limit = 4) {

@@ -1,4 +1,4 @@
-// The overview as elements.
+// Turns the overview's JSON into the page's elements. docs/json.md describes the JSON.
 
 import { h } from "./dom.js";
 import { grid, legend, model, shape } from "./grid.js";
@@ -6,13 +6,13 @@ import { count, duration, gibibytes, number, percent, ranks, size, spans } from 
 
 const GOOD = ["running", "finished", "finishing"];
 const BAD = ["failed", "failing", "deadlocked", "silent", "ending", "ended", "observed", "killed"];
-const OLD_S = 6;
+const OLD_S = 6; // Show the age of older data. A stalled job's overview is normally up to 5 s old.
 
 const tone = (word) => (GOOD.includes(word) ? "good" : BAD.includes(word) ? "bad" : "warn");
 const badge = (word, style = tone(word)) => h("span", { class: `badge ${style}` }, word.replaceAll("_", " "));
 const muted = (...children) => h("span", { class: "muted" }, children);
 const dotted = (...parts) => parts.filter(Boolean).join(" · ");
-const notice = (kind, text) => h("p", { class: "notice" }, badge(kind, "warn"), " ", text);
+const notice = (label, text) => h("p", { class: "notice" }, badge(label, "warn"), " ", text);
 const advice = (text) => text && h("p", { class: "advice" }, h("b", {}, "What to do: "), text);
 const meter = (value, max, name) => h("progress", { value, max, "aria-label": name });
 
@@ -42,8 +42,8 @@ export function page(overview, opened) {
   return [
     h(
       "div",
-      { id: "troubles" },
-      overview.troubles.map((text) => notice("trouble", text)),
+      { id: "setup-problems" },
+      overview.troubles.map((text) => notice("setup problem", text)),
     ),
     h("div", { id: "jobs" }, jobs.length ? jobs.map((job) => jobCard(job, opened.get(job.id))) : empty(overview)),
     incidents(overview),
@@ -57,7 +57,7 @@ function empty(overview) {
     { class: "card empty" },
     h("h2", {}, `No jobs on ${overview.node}`),
     h("p", {}, "A job appears here at its first ", h("code", {}, "watchdog.beat()"), ", with its ranks on every node."),
-    h("p", { class: "muted" }, "If one is running, ", h("code", {}, "meshdog doctor"), " checks this node."),
+    h("p", { class: "muted" }, "If a job is missing, run ", h("code", {}, "meshdog doctor"), " on this node."),
   );
 }
 
@@ -78,11 +78,11 @@ function jobCard(job, open) {
     "section",
     { class: `card job ${job.marked ? "bad" : tone(job.state)}`, "data-job": job.id },
     h("div", { class: "title" }, h("h2", {}, job.job), badge(job.state), h("span", { class: "muted facts" }, facts)),
-    h("div", { class: "lead" }, h("div", {}, verdict(job), h("p", { class: "summary" }, job.summary)), budget(job)),
+    h("div", { class: "lead" }, h("div", {}, blame(job), h("p", { class: "summary" }, job.summary)), budget(job)),
     h(
       "div",
       {},
-      job.warnings.map((each) => notice(each.kind, each.summary)),
+      job.warnings.map((warning) => notice(warning.kind, warning.summary)),
       hidden > 0 && muted(`and ${count(hidden, "more warning")}`),
     ),
     grid(job),
@@ -91,9 +91,10 @@ function jobCard(job, open) {
   );
 }
 
-function verdict(job) {
+// Returns a headline such as "Suspect: rank 3 on node1, idle", or null if no rank is marked.
+function blame(job) {
   if (!job.marked) return null;
-  const { kinds, nodes } = model(job);
+  const { statuses, nodes } = model(job);
   const names = [
     ...new Set(
       spans(job.marked)
@@ -109,7 +110,7 @@ function verdict(job) {
     { class: "blame" },
     `${title}: ${ranks(job.marked)}`,
     where && ` on ${where}`,
-    single && `, ${kinds[Number(job.marked)]}`,
+    single && `, ${statuses[Number(job.marked)]}`,
   );
 }
 
@@ -134,7 +135,7 @@ function budget({ budget, state, mode }) {
 
 function fraction(part, whole, word) {
   return whole
-    ? h("span", { class: part < whole && word === "healthy" && "alarm" }, `${number(part)}/${number(whole)} ${word}`)
+    ? h("span", { class: part < whole && word === "healthy" && "error" }, `${number(part)}/${number(whole)} ${word}`)
     : "–";
 }
 
@@ -156,7 +157,7 @@ function nodes(job, open) {
         node.problems.length > 0 && " ⚠",
       ),
       node.ranks,
-      Object.entries(node.states).map(([kind, many]) => h("span", { class: "state" }, shape(kind), `${many} ${kind}`)),
+      Object.entries(node.states).map(([status, n]) => h("span", { class: "state" }, shape(status), `${n} ${status}`)),
       hardware.gpus > 0 && fraction(node.gpus_healthy, node.gpus, "healthy"),
       hardware.links > 0 && fraction(node.links_up, node.links, "up"),
     );
@@ -169,7 +170,7 @@ function nodes(job, open) {
       h(
         "p",
         { class: "more" },
-        muted(`The worst first; ${number(total - job.nodes.length)} more.`),
+        muted(`The worst nodes come first. ${number(total - job.nodes.length)} more are not shown.`),
         h("input", { type: "search", placeholder: "Find a node or rank", "aria-label": "Find a node or rank" }),
       ),
   );
@@ -187,23 +188,24 @@ function nodeDetails(job, open) {
   const gpus = new Map(node.gpus.map((gpu) => [gpu.uuid, gpu]));
   const line = (rank) => {
     const gpu = gpus.get(rank.gpus?.[0]);
+    const status = rank.kind; // In this JSON, "kind" is the rank's status in the grid.
     return row(
       { class: marked[rank.rank] && "is-marked", title: rank.pid && `pid ${rank.pid}` },
       rank.rank,
-      h("span", { class: "state" }, shape(rank.kind), rank.kind === "running" ? rank.kind : rank.state),
+      h("span", { class: "state" }, shape(status), status === "running" ? status : rank.state),
       rank.step ?? "–",
       rank.beat_age_s == null ? "–" : `${duration(rank.beat_age_s)} ago`,
       gpus.size > 0 ? gpuInBrief(gpu) : (rank.pid ?? "–"),
     );
   };
-  const spare = node.gpus.filter((gpu) => !node.ranks.some((rank) => rank.gpus?.[0] === gpu.uuid));
+  const unusedGpus = node.gpus.filter((gpu) => !node.ranks.some((rank) => rank.gpus?.[0] === gpu.uuid));
   return h(
     "div",
     { class: "details" },
     h("h3", {}, node.node, " ", muted([...new Set(node.gpus.map((gpu) => gpu.name))].join(", "))),
     table(
       ["Rank", "State", "Step", "Last beat", gpus.size > 0 ? "GPU" : "Pid"],
-      [node.ranks.map(line), spare.map((gpu) => row({ class: "muted" }, "–", "", "", "", gpuInBrief(gpu)))],
+      [node.ranks.map(line), unusedGpus.map((gpu) => row({ class: "muted" }, "–", "", "", "", gpuInBrief(gpu)))],
     ),
     node.problems.map((text) => notice("hardware", text)),
   );
@@ -235,6 +237,7 @@ function gpuInBrief(gpu) {
     : "–";
 }
 
+// Returns the card with the hardware of the daemon's own node, or null if there is nothing to show.
 function machineCard({ node, machine }) {
   if (!machine.gpus.length && !machine.links.length && !machine.problems.length) return null;
   const tile = (gpu) =>
@@ -259,25 +262,25 @@ function machineCard({ node, machine }) {
 }
 
 function incidents({ incidents, incidents_stored, time }) {
-  const entry = (each) =>
+  const entry = (incident) =>
     h(
       "li",
-      { class: each.resolved && "resolved" },
+      { class: incident.resolved && "resolved" },
       h(
         "div",
         { class: "title" },
-        each.resolved ? badge("resolved", "good") : badge(each.action),
-        h("b", {}, each.kind.replaceAll("_", " ")),
-        h("span", { class: "name" }, each.job || each.node),
+        incident.resolved ? badge("resolved", "good") : badge(incident.action),
+        h("b", {}, incident.kind.replaceAll("_", " ")),
+        h("span", { class: "name" }, incident.job || incident.node),
         h(
           "span",
-          { class: "muted", title: new Date(each.time * 1000).toLocaleString() },
-          dotted(each.action !== "warned" && each.severity, `${duration(time - each.time)} ago`),
+          { class: "muted", title: new Date(incident.time * 1000).toLocaleString() },
+          dotted(incident.action !== "warned" && incident.severity, `${duration(time - incident.time)} ago`),
         ),
-        h("code", { class: "facts" }, `meshdog explain ${each.id}`),
+        h("code", { class: "facts" }, `meshdog explain ${incident.id}`),
       ),
-      h("p", {}, each.summary),
-      advice(each.advice),
+      h("p", {}, incident.summary),
+      advice(incident.advice),
     );
   const note =
     incidents_stored > incidents.length
