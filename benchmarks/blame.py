@@ -1,4 +1,4 @@
-"""Which ranks a tool's output puts forward as the cause."""
+"""Finds the ranks that a tool's output blames for a failure."""
 
 import re
 
@@ -12,5 +12,5 @@ _FIRST_CAUSES = (
 
 
 def blamed_ranks(output: str) -> set[int]:
-    """Of each kind of statement only the first counts: those that follow are of its victims."""
+    """Return the rank in the first match of each pattern. Later matches name ranks that failed as a result."""
     return {int(found[1]) for pattern in _FIRST_CAUSES if (found := re.search(pattern, output, re.DOTALL))}

@@ -1,4 +1,4 @@
-"""The tools that are compared, and how each starts a job of two nodes with two ranks each."""
+"""The tools to compare, and how each one starts a job of two nodes with two ranks each."""
 
 import functools
 import json
@@ -15,7 +15,7 @@ from harness.slurm import Slurm, needs_slurm
 HERE = Path(__file__).resolve().parent
 NODES = 2
 _TORCHRUN, _FT_LAUNCHER = "torch.distributed.run", "nvidia_resiliency_ext.fault_tolerance.launcher"
-_SHAPE = [f"--nnodes={NODES}", "--nproc-per-node=2"]
+_SIZE_FLAGS = [f"--nnodes={NODES}", "--nproc-per-node=2"]
 _NVRX_TIGHT = (
     "--ft-rank-heartbeat-timeout=1",
     "--ft-rank-section-timeouts=step:1,pause:60",
@@ -23,9 +23,9 @@ _NVRX_TIGHT = (
     "--monitor-interval=0.1",
     "--workers-stop-timeout=1",
 )
-# Releases without the hook end the other nodes only under this policy, unless they restart the job.
+# NVRx releases that lack the exception hook need this policy to end the other nodes without restarting the job.
 _NVRX_HOOK, _NVRX_POLICY = "--ft-install-exception-hook", "--ft-restart-policy=min-healthy"
-# Releases differ in their flags, and each is given those that it knows.
+# NVRx's flags differ between releases, so only those in its --help are passed.
 _NVRX_ALWAYS = (
     "--ignore-missing-fault-tol-cfg",
     "--ft-enable-nic-monitor=false",  # It looks for GPUs and InfiniBand.
@@ -35,11 +35,11 @@ _NVRX_VERSION = "from importlib.metadata import version; print(version('nvidia-r
 
 
 class Testbed:
-    """What jobs share. Each part is started when it is first needed."""
+    """The daemons, Slurm cluster and fork servers that jobs share. Each starts when it is first needed."""
 
     def __init__(self, folder: Path, nvrx_python: str, cold: bool) -> None:
         self.folder, self.nvrx_python, self.cold = folder, nvrx_python, cold
-        self._forkers: dict[str, subprocess.Popen] = {}
+        self._fork_servers: dict[str, subprocess.Popen] = {}
 
     @functools.cached_property
     def daemons(self) -> list[Daemon]:
@@ -51,27 +51,29 @@ class Testbed:
 
     @functools.cached_property
     def nvrx_help(self) -> str:
-        """Empty if it cannot be imported."""
+        """Return the help text of NVRx's launcher, or nothing if it cannot be imported."""
         done = subprocess.run([self.nvrx_python, "-m", _FT_LAUNCHER, "--help"], capture_output=True, text=True)
         return "" if done.returncode else done.stdout
 
-    def forker(self, python: str) -> subprocess.Popen:
-        if python not in self._forkers:
+    def fork_server(self, python: str) -> subprocess.Popen:
+        """Return the warm.py process that forks launchers for this interpreter."""
+        if python not in self._fork_servers:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
-            self._forkers[python] = subprocess.Popen([python, "-u", HERE / "warm.py"], env=clean_env(), **pipes)
-            if not self._forkers[python].stdout.readline():
+            self._fork_servers[python] = subprocess.Popen([python, "-u", HERE / "warm.py"], env=clean_env(), **pipes)
+            if not self._fork_servers[python].stdout.readline():
                 sys.exit(f"{python} cannot import torch; install it there")
-        return self._forkers[python]
+        return self._fork_servers[python]
 
     def launch(self, python: str, arguments: list[str], folder: Path, node: int, env: dict[str, object]) -> None:
+        """Start one node's launcher: as a new process with --cold, and otherwise from the fork server."""
         log, variables = folder / f"node{node}.log", clean_env(TMPDIR=folder, **env)
         if self.cold:
             spawn([python, "-m", *arguments], log, variables)
         else:
-            forker = self.forker(python)
+            fork_server = self.fork_server(python)
             request = {"arguments": arguments, "cwd": str(folder), "log": str(log), "env": variables}
-            print(json.dumps(request), file=forker.stdin, flush=True)
-            forker.stdout.readline()
+            print(json.dumps(request), file=fork_server.stdin, flush=True)
+            fork_server.stdout.readline()
 
 
 def spawn(command: list[str], log: Path, env: dict[str, str]) -> None:
@@ -81,29 +83,30 @@ def spawn(command: list[str], log: Path, env: dict[str, str]) -> None:
 
 
 def _torchrun() -> list[str]:
-    return [_TORCHRUN, *_SHAPE, "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return [_TORCHRUN, *_SIZE_FLAGS, "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
 
 
 @dataclass(frozen=True)
 class Contender:
-    """torchrun, unless a subclass says otherwise."""
+    """One tool with one set of settings. This base class runs plain torchrun."""
 
     label: str
-    tool: str = "bare"  # Whose lines the trainer has.
+    tool: str = "bare"  # Which tool's calls peer_trainer.py makes.
     flags: tuple[str, ...] = ()
     env: dict[str, object] = field(default_factory=dict)
 
-    def lacks(self, bed: Testbed) -> str:
-        """Why it cannot run, and the mend."""
+    def skip_reason(self, bed: Testbed) -> str:
+        """Return why this contender cannot run and how to fix that, or nothing if it can run."""
         return ""
 
     def prepare(self, bed: Testbed) -> dict[str, str]:
-        """Starts what its jobs share, before any is timed. Returns the versions in use."""
+        """Start what this contender's jobs share, before any is timed. Return the versions in use."""
         if not bed.cold:
-            bed.forker(sys.executable)
+            bed.fork_server(sys.executable)
         return {"torch": version("torch")}
 
     def imports_torch(self, bed: Testbed) -> bool:
+        """Return whether starting a job imports torch, which is slow enough to disturb other jobs' timing."""
         return bed.cold
 
     def start(self, bed: Testbed, folder: Path, trainer: list[str]) -> None:
@@ -117,6 +120,8 @@ class Contender:
 
 
 class Meshdog(Contender):
+    """torchrun, with a meshdog daemon on each node."""
+
     def prepare(self, bed: Testbed) -> dict[str, str]:
         assert bed.daemons
         return super().prepare(bed) | {"meshdog": version("meshdog")}
@@ -126,30 +131,32 @@ class Meshdog(Contender):
 
 
 class Nvrx(Contender):
-    def lacks(self, bed: Testbed) -> str:
+    """The fault-tolerant launcher of nvidia-resiliency-ext."""
+
+    def skip_reason(self, bed: Testbed) -> str:
         fix = "`pip install nvidia-resiliency-ext` beside torch in another environment, and give --nvrx-python"
         return "" if bed.nvrx_help else f"{bed.nvrx_python} cannot import it; {fix}"
 
     def prepare(self, bed: Testbed) -> dict[str, str]:
         if not bed.cold:
-            bed.forker(bed.nvrx_python)
+            bed.fork_server(bed.nvrx_python)
         return {"NVRx": subprocess.check_output([bed.nvrx_python, "-c", _NVRX_VERSION], text=True).strip()}
 
     def start(self, bed: Testbed, folder: Path, trainer: list[str]) -> None:
-        meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
+        rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
         known = [flag for flag in (*_NVRX_ALWAYS, *self.flags) if flag.partition("=")[0] in bed.nvrx_help]
         if self.flags:
             known.append(f"{_NVRX_HOOK}=true" if _NVRX_HOOK in bed.nvrx_help else _NVRX_POLICY)
         for node in range(NODES):
-            flags = [*_SHAPE, *meeting, f"--rdzv-conf=is_host={int(node == 0)}", *known]
+            flags = [*_SIZE_FLAGS, *rendezvous, f"--rdzv-conf=is_host={int(node == 0)}", *known]
             env = {"NVRX_ENABLE_MULTI_LAUNCHERS_PER_NODE": 1}
             bed.launch(bed.nvrx_python, [_FT_LAUNCHER, *flags, *trainer], folder, node, env)
 
 
 class Srun(Contender):
-    """One torchrun on each node."""
+    """`srun --kill-on-bad-exit`, with one torchrun on each node."""
 
-    def lacks(self, bed: Testbed) -> str:
+    def skip_reason(self, bed: Testbed) -> str:
         return f"it {needs_slurm.kwargs['reason']}, which are Debian's packages" if needs_slurm.args[0] else ""
 
     def prepare(self, bed: Testbed) -> dict[str, str]:
@@ -170,10 +177,10 @@ class Srun(Contender):
 
 
 class SrunTasks(Srun):
-    """One task for each rank, and no launcher."""
+    """`srun --kill-on-bad-exit`, with one task for each rank and no torchrun."""
 
-    def lacks(self, bed: Testbed) -> str:
-        return super().lacks(bed) or ("" if bed.cold else "Slurm's tasks cannot be forked warm; give --cold")
+    def skip_reason(self, bed: Testbed) -> str:
+        return super().skip_reason(bed) or ("" if bed.cold else "Slurm's tasks cannot be forked warm; give --cold")
 
     def start(self, bed: Testbed, folder: Path, trainer: list[str]) -> None:
         task = ["--ntasks-per-node=2", sys.executable, "-u", *trainer]

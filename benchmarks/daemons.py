@@ -1,4 +1,4 @@
-"""Real daemons on loopback: a crash among many of them, and what many short jobs leave behind in one."""
+"""Measures real daemons on loopback: how fast many of them end a crashed job, and whether short jobs cause leaks."""
 
 import argparse
 import os
@@ -29,6 +29,7 @@ if sys.argv[1] == "crash" and os.environ["RANK"] == "1":
 
 
 def crash_among(count: int, runs: int) -> None:
+    """Print the time from a rank's SIGKILL until all ranks are gone, in a job on `count` daemons."""
     times = []
     with tempfile.TemporaryDirectory() as folder, ending_what_is_started():
         nodes = start_nodes(Path(folder), count)
@@ -46,6 +47,7 @@ def crash_among(count: int, runs: int) -> None:
 
 
 def short_jobs(count: int) -> None:
+    """Run `count` short jobs on one daemon, a tenth of which crash, and print the daemon's resource use."""
     print("| Jobs so far | Resident, MiB | Descriptors | Threads | Metric series |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder, ending_what_is_started():
         node = Daemon(Path(folder), "node0").ready()
@@ -54,9 +56,10 @@ def short_jobs(count: int) -> None:
             if number % (count // 4) == 0:
                 wait_for(lambda: not node.metric("meshdog_jobs"), "jobs to be forgotten", timeout=200, interval=1)
                 series = sum(not line.startswith("#") for line in node.get("/metrics").splitlines())
-                held = (process.num_fds(), process.num_threads(), series)
+                counts = (process.num_fds(), process.num_threads(), series)
                 print(
-                    f"| {number} | {process.memory_info().rss / 2**20:.1f} | {' | '.join(map(str, held))} |", flush=True
+                    f"| {number} | {process.memory_info().rss / 2**20:.1f} | {' | '.join(map(str, counts))} |",
+                    flush=True,
                 )
             if number < count:
                 env = {"MESHDOG_SOCKET": node.socket, "MESHDOG_JOB": f"job{number}", "WORLD_SIZE": 2}
@@ -69,9 +72,9 @@ def short_jobs(count: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--daemons", type=int, default=32, help="0 skips that part")
-    parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--jobs", type=int, default=1000, help="0 skips that part")
+    parser.add_argument("--daemons", type=int, default=32, help="how many daemons; 0 skips the crash")
+    parser.add_argument("--runs", type=int, default=5, help="how many crashes")
+    parser.add_argument("--jobs", type=int, default=1000, help="how many short jobs; 0 skips them")
     options = parser.parse_args()
     if options.daemons:
         crash_among(options.daemons, options.runs)

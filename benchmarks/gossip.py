@@ -1,4 +1,4 @@
-"""meshdog's mesh beside Serf, with real agents on loopback: noticing a lost node, and spreading an event."""
+"""Compares meshdog's mesh with Serf, using real agents on loopback: detecting a lost node, and spreading an event."""
 
 import argparse
 import os
@@ -23,8 +23,8 @@ from gossip_clusters import Cluster, MeshdogCluster, SerfCluster
 from harness.processes import cpu_s, ending_what_is_started, wait_for
 from peer_report import duration, table
 
-_ASK_EVERY_S, _READ_EVERY_S = 0.25, 0.002
-_SETTLE_S, _IDLE_S = 2, 10
+_ASK_EVERY_S, _READ_EVERY_S = 0.25, 0.002  # A request costs an agent CPU time, but reading its log does not.
+_SETTLE_S, _IDLE_S = 2, 10  # To let join traffic die down; to average idle CPU use over many probes.
 _TIMES = {
     "SIGSTOP first": "SIGSTOP: the first holds it lost",
     "SIGSTOP all": "SIGSTOP: all do",
@@ -37,6 +37,8 @@ _COSTS = {"cpu": "Idle CPU of an agent, % of a core", "memory": "Resident memory
 
 @dataclass
 class Results:
+    """The measurements by cluster and then by measure. None means that a wait was cut off after `cap_s`."""
+
     cap_s: float
     serf: str
     columns: dict[str, dict[str, list[float | None]]] = field(default_factory=dict)
@@ -48,7 +50,7 @@ class Results:
 def first_and_last(
     nodes: set[int], knows: Callable[[int], bool], began: float, interval_s: float, cap_s: float
 ) -> tuple[float | None, float | None]:
-    """Seconds until one of the nodes knows, and until all do. None is over the cap."""
+    """Return the seconds until `knows` is true of one node, and until it is true of all. None means over the cap."""
     times: dict[int, float] = {}
     while (unaware := nodes - times.keys()) and (swept_at := time.monotonic()) < began + cap_s:
         times |= {node: time.monotonic() - began for node in unaware if knows(node)}
@@ -56,13 +58,14 @@ def first_and_last(
     return min(times.values(), default=None), None if unaware else max(times.values())
 
 
-def await_whole(cluster: Cluster) -> None:
+def wait_for_all_members(cluster: Cluster) -> None:
     for node in range(cluster.size):
         what = f"node {node} of {cluster.label} to see all {cluster.size}"
         wait_for(lambda node=node: cluster.members(node) == cluster.size, what, timeout=120, interval=_ASK_EVERY_S)
 
 
-def lose(cluster: Cluster, victim: int, number: signal.Signals, results: Results) -> None:
+def time_node_loss(cluster: Cluster, victim: int, number: signal.Signals, results: Results) -> None:
+    """Signal one agent, and record how long the others take to declare it lost."""
     others = set(range(cluster.size)) - {victim}
     began = time.monotonic()
     os.kill(cluster.pid(victim), number)
@@ -73,7 +76,8 @@ def lose(cluster: Cluster, victim: int, number: signal.Signals, results: Results
     results.add(cluster, f"{number.name} all", last)
 
 
-def spread_event(cluster: Cluster, origin: int, results: Results) -> None:
+def time_event(cluster: Cluster, origin: int, results: Results) -> None:
+    """Send an event from one node, and record how long it takes until every node has logged it."""
     read_to = [log.stat().st_size for log in cluster.logs]
 
     def has_logged(node: int) -> bool:
@@ -100,7 +104,7 @@ def idle_costs(clusters: list[Cluster], results: Results) -> None:
 
 def settle(clusters: list[Cluster]) -> None:
     for cluster in clusters:
-        await_whole(cluster)
+        wait_for_all_members(cluster)
     time.sleep(_SETTLE_S)
 
 
@@ -112,16 +116,16 @@ def one_run(clusters: list[Cluster], run: int, results: Results) -> None:
         idle_costs(clusters, results)
     for turn, number in enumerate((signal.SIGSTOP, signal.SIGKILL)):
         victim = 1 + (2 * run + turn) % (clusters[0].size - 1)  # Never node 0, through which the others join.
-        with ThreadPoolExecutor() as pool:  # All three only wait for their timers.
-            list(pool.map(partial(lose, victim=victim, number=number, results=results), clusters))
+        with ThreadPoolExecutor() as pool:  # The clusters mostly wait for timers, so they can run at once.
+            list(pool.map(partial(time_node_loss, victim=victim, number=number, results=results), clusters))
         for cluster in clusters:
             if number is signal.SIGSTOP:
                 os.kill(cluster.pid(victim), signal.SIGCONT)
             else:
                 cluster.restart(victim)
         settle(clusters)
-    for cluster in reversed(clusters):  # meshdog's is last, since its ranks then end.
-        spread_event(cluster, 0, results)
+    for cluster in reversed(clusters):  # meshdog goes last: its event ends its ranks, which takes CPU time.
+        time_event(cluster, 0, results)
 
 
 def tables(results: Results) -> str:
@@ -133,7 +137,9 @@ def tables(results: Results) -> str:
         return duration(values, results.cap_s, digits=2 if measure == "event" else 1)
 
     columns = results.columns
-    rows = {label: [cell(each, measure) for each in columns.values()] for measure, label in (_TIMES | _COSTS).items()}
+    rows = {
+        label: [cell(column, measure) for column in columns.values()] for measure, label in (_TIMES | _COSTS).items()
+    }
     return f"{results.serf}\n\n{table('', list(columns), rows)}".lstrip()
 
 
@@ -147,7 +153,7 @@ def measure(options: argparse.Namespace) -> Results:
     for size in options.sizes:
         with tempfile.TemporaryDirectory() as name, ending_what_is_started():
             folder = Path(name)
-            clusters = [MeshdogCluster(folder, size), *(SerfCluster(folder, size, each) for each in profiles)]
+            clusters = [MeshdogCluster(folder, size), *(SerfCluster(folder, size, p) for p in profiles)]
             for run in range(options.runs):
                 one_run(clusters, run, results)
                 options.json.write_bytes(msgspec.json.format(msgspec.json.encode(results)))
@@ -160,7 +166,7 @@ def main() -> None:
     parser.add_argument("--sizes", type=int, nargs="+", default=[8, 32], help="numbers of nodes")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--cap", type=float, default=45, help="seconds after which a wait is cut off")
-    parser.add_argument("--json", type=Path, default=Path("gossip.json"), help="where results go as they come")
+    parser.add_argument("--json", type=Path, default=Path("gossip.json"), help="the results file, updated as it runs")
     parser.add_argument("--report", action="store_true", help="measure nothing, and read the results from --json")
     options = parser.parse_args()
     if min(options.sizes) < 2 or options.runs < 1 or options.cap <= 0:

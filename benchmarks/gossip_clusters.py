@@ -1,4 +1,4 @@
-"""A cluster of Serf agents and one of meshdog daemons, each asked the same questions from outside."""
+"""A cluster of Serf agents and a cluster of meshdog daemons, behind the same interface."""
 
 import base64
 import os
@@ -18,7 +18,7 @@ _RANK = "for step in steps(together=None, pace=1): pass"
 
 
 class MeshdogCluster:
-    """A mesh belongs to a job, so each daemon has one rank, which beats once a second."""
+    """meshdog daemons on loopback. Daemons gossip only about a job, so each has one rank that beats once a second."""
 
     label = "meshdog"
     event_line = ": manual, incident "
@@ -38,7 +38,7 @@ class MeshdogCluster:
         self._daemons[node].restart()
 
     def members(self, node: int) -> int:
-        """Those that it does not hold lost, itself included."""
+        """Return how many members this node has not declared lost, including itself."""
         series = rf'^meshdog_job_peers{{.*job_name="{self._job.name}".*}} (\d+)'
         found = re.search(series, self._daemons[node].get("/metrics"), re.MULTILINE)
         return int(found[1]) + 1 if found else 0
@@ -48,23 +48,31 @@ class MeshdogCluster:
 
 
 class _Header(msgspec.Struct, rename="pascal"):
+    """The header of a reply in Serf's RPC."""
+
     error: str
 
 
 class _Member(msgspec.Struct, rename="pascal"):
+    """One member in Serf's reply to `members`."""
+
     status: str
 
 
 class _Members(msgspec.Struct, rename="pascal"):
+    """The body of Serf's reply to `members`."""
+
     members: list[_Member]
 
 
 class SerfCluster:
+    """Serf agents on loopback, with one of Serf's timing profiles."""
+
     event_line = "Received event: user-event: verdict"
 
     def __init__(self, folder: Path, size: int, profile: str) -> None:
         self.size, self.label = size, f"Serf, {profile}"
-        # meshdog signs its messages, so Serf encrypts its own.
+        # meshdog signs its messages, so turn on Serf's encryption to compare like with like.
         self._flags = [f"-profile={profile}", f"-encrypt={base64.b64encode(os.urandom(32)).decode()}"]
         self._ports = [(free_port(), free_port()) for _ in range(size)]
         self.logs = [folder / f"serf-{profile}-{node}.log" for node in range(size)]
@@ -96,7 +104,7 @@ class SerfCluster:
         self._agents[node] = self._start(node)
 
     def members(self, node: int) -> int:
-        """Serf calls a suspect alive."""
+        """Return how many members this node reports as alive. Serf includes suspected ones."""
         (answer,) = self._call(node, "members", answer=[_Members])
         return sum(member.status == "alive" for member in answer.members)
 
@@ -105,19 +113,19 @@ class SerfCluster:
         self._call(node, "event", {"Name": "verdict", "Payload": "", "Coalesce": False}, answer=[])
 
     def _call(self, node: int, command: str, *body: object, answer: list[type]) -> list:
-        """Serf's RPC is a stream of MessagePack values: a header, and for some commands a body."""
+        """Make one RPC call, and return its bodies. Each message is a MessagePack header and an optional body."""
         request = [{"Command": "handshake", "Seq": 0}, {"Version": 1}, {"Command": command, "Seq": 1}, *body]
         shape = (_Header, _Header, *answer)
-        received = bytes([0x90 + len(shape)])  # Makes one array of the values.
+        received = bytes([0x90 + len(shape)])  # An array header, so that the values decode as one tuple.
         with socket.create_connection(("127.0.0.1", self._ports[node][1]), timeout=10) as connection:
             connection.sendall(b"".join(map(msgspec.msgpack.encode, request)))
             while chunk := connection.recv(65536):
                 received += chunk
                 try:
-                    greeting, header, *values = msgspec.msgpack.decode(received, type=tuple[shape])
-                except msgspec.DecodeError:  # More is to come.
+                    handshake, header, *values = msgspec.msgpack.decode(received, type=tuple[shape])
+                except msgspec.DecodeError:  # The reply is not complete yet.
                     continue
-                if error := greeting.error or header.error:
+                if error := handshake.error or header.error:
                     raise RuntimeError(f"Serf refused {command}: {error}")
                 return values
         raise RuntimeError(f"Serf's answer to {command} cannot be read: {received[1:200]!r}")

@@ -1,4 +1,4 @@
-"""Seconds from a fault until every rank is gone, with real daemons and torchrun launchers on loopback."""
+"""Measures the time from a fault until every rank is gone, with real daemons and torchrun launchers on loopback."""
 
 import argparse
 import signal
@@ -49,7 +49,7 @@ def wait_until_gone(job: Job, ranks: Sequence[Process | None]) -> None:
 
 
 def measure(folder: Path, nodes: list[Daemon], body: str, timeouts: dict[str, int]) -> tuple[float, bool]:
-    """The time, and whether every node blamed rank 3 alone."""
+    """Return the seconds until all ranks are gone, and whether every node blamed only rank 3."""
     with ending_what_is_started():
         job = Job(folder, nodes, body, timeouts=timeouts, env={"TEST_TORCH": 1}, torchrun=[])
         ranks = [find(job.pid(rank)) for rank in range(job.size)]
@@ -57,12 +57,12 @@ def measure(folder: Path, nodes: list[Daemon], body: str, timeouts: dict[str, in
         wait_until_gone(job, ranks)
         seconds = time.monotonic() - fault_at
         job.statuses()
-    blamed = [[culprit["rank"] for each in node.verdicts(job) for culprit in each["culprits"]] for node in nodes]
+    blamed = [[culprit["rank"] for v in node.verdicts(job) for culprit in v["culprits"]] for node in nodes]
     return seconds, blamed == [[3]] * len(nodes)
 
 
 def direct_kill(folder: Path) -> float:
-    """The floor for a crash: the same job with no meshdog, from SIGKILL to all its ranks at once."""
+    """Return a lower bound for a crash: the seconds that the same job takes to die if all its ranks get SIGKILL."""
     with ending_what_is_started():
         body = "warm_up(3); train(lambda: None, together=None)"
         job = Job(folder, [None, None], body, env={"TEST_TORCH": 1}, torchrun=[])
@@ -82,7 +82,7 @@ def row(name: str, times: Sequence[float], named: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--only", default="", help="a part of the names of the rows to run")
+    parser.add_argument("--only", default="", help="run only the rows whose name contains this text")
     options = parser.parse_args()
     runs = options.runs
     print("| Fault on rank 3 | Median | Range | Rank 3 named on both nodes |\n|---|---|---|---|")

@@ -1,4 +1,4 @@
-"""What meshdog costs a healthy job and its node."""
+"""Measures what meshdog costs a healthy job and its node."""
 
 import argparse
 import itertools
@@ -26,7 +26,7 @@ BEAT = """
 import timeit, watchdog
 def empty(step): pass
 watchdog.beat(0)
-calls = [timeit.Timer("call(1234)", globals={"call": each}) for each in (watchdog.beat, empty)]
+calls = [timeit.Timer("call(1234)", globals={"call": call}) for call in (watchdog.beat, empty)]
 loop = timeit.Timer("pass")
 rounds = [[timer.timeit(5000) / 5000 * 1e9 for timer in (*calls, loop)] for _ in range(300)]
 print(*map(min, zip(*rounds)))
@@ -47,7 +47,7 @@ LOADERS = """
         pass
 """
 # Every rank takes 10 ms a step: a real forward, backward and all-reduce, and then a wait as for a GPU or a loader.
-# Each keeps to one core, since where the scheduler puts it changes a step more than meshdog does.
+# Each rank is pinned to one core, because the scheduler's choice of core changes a step more than meshdog does.
 DDP = """
     cores = sorted(os.sched_getaffinity(0))
     for thread in os.listdir("/proc/self/task"):
@@ -63,7 +63,7 @@ DDP = """
             watchdog.beat(step)
             print(time.monotonic(), file=times)
 """
-_STEP_S, _TURNS, _TURN_S = 0.01, 24, 0.25
+_STEP_S, _TURNS, _TURN_S = 0.01, 24, 0.25  # Short steps show overhead best, and many short turns cancel drift.
 
 
 def spread(values: Sequence[float], digits: int, unit: str) -> str:
@@ -90,23 +90,25 @@ def step_times(job: Job) -> list[float]:
 
 
 @dataclass(eq=False)
-class Side:
+class Variant:
+    """One way to run the training job: without meshdog, with the hook alone, or with the daemons too."""
+
     nodes: Sequence[Daemon | None]
-    with_daemons: bool = False  # Otherwise they stay stopped, which is as if they had a core of their own.
+    with_daemons: bool = False  # If False, the daemons stay stopped, so they take no CPU time from the ranks.
 
 
-def take_turns(folder: Path, forks: ForkServer, sides: Sequence[Side], wait_s: float) -> dict[Side, float]:
-    """Each side's mean step. One runs while the others are stopped, so the machine's drift cancels."""
+def take_turns(folder: Path, forks: ForkServer, variants: Sequence[Variant], wait_s: float) -> dict[Variant, float]:
+    """Return each variant's mean step time. They run in turn, the others stopped, so the machine's drift cancels."""
     with ending_what_is_started():
         body = DDP.format(wait_s=wait_s)
-        jobs = [Job(folder, side.nodes, body, forks=forks, size=2, timeouts={}) for side in sides]
+        jobs = [Job(folder, variant.nodes, body, forks=forks, size=2, timeouts={}) for variant in variants]
         for job in jobs:
             job.wait(lambda job=job: len(step_times(job)) > 50, "the first steps")
             assert job.nodes[0] is None or job.watched()
-        daemons = [[node.process.pid for node in side.nodes if node] for side in sides]
+        daemons = [[node.process.pid for node in variant.nodes if node] for variant in variants]
         pids = [
-            [job.pid(0), job.pid(1), *(own if side.with_daemons else [])]
-            for job, side, own in zip(jobs, sides, daemons, strict=True)
+            [job.pid(0), job.pid(1), *(own if variant.with_daemons else [])]
+            for job, variant, own in zip(jobs, variants, daemons, strict=True)
         ]
 
         def send(number: int, *chosen: list[int]) -> None:
@@ -115,29 +117,30 @@ def take_turns(folder: Path, forks: ForkServer, sides: Sequence[Side], wait_s: f
 
         send(signal.SIGSTOP, *pids, *daemons)
         steps: list[list[float]] = [[] for _ in jobs]
-        for side in list(range(len(jobs))) * _TURNS:
+        for index in list(range(len(jobs))) * _TURNS:
             began = time.monotonic()
-            send(signal.SIGCONT, pids[side])
+            send(signal.SIGCONT, pids[index])
             time.sleep(_TURN_S)
-            send(signal.SIGSTOP, pids[side])
-            times = [each for each in step_times(jobs[side]) if each > began]
-            steps[side] += [after - before for before, after in itertools.pairwise(times[1:])]
+            send(signal.SIGSTOP, pids[index])
+            times = [moment for moment in step_times(jobs[index]) if moment > began]
+            steps[index] += [after - before for before, after in itertools.pairwise(times[1:])]
         send(signal.SIGCONT, *pids, *daemons)
         assert all(len(job.running()) == job.size for job in jobs)
-        return dict(zip(sides, map(statistics.mean, steps), strict=True))
+        return dict(zip(variants, map(statistics.mean, steps), strict=True))
 
 
 def training(folder: Path, options: argparse.Namespace) -> Iterator[tuple[str, str]]:
     (folder / "aside").mkdir()
-    bare, hooked, whole = Side([None, None]), Side(start_nodes(folder / "aside")), Side(start_nodes(folder), True)
-    forks, sides, wait_s = ForkServer(), [bare, hooked, whole], 0.007
+    bare, hooked = Variant([None, None]), Variant(start_nodes(folder / "aside"))
+    whole = Variant(start_nodes(folder), with_daemons=True)
+    forks, variants, wait_s = ForkServer(), [bare, hooked, whole], 0.007
     rounds = [take_turns(folder, forks, [bare], wait_s)]
-    for order in itertools.islice(itertools.cycle(itertools.permutations(sides)), options.rounds):
+    for order in itertools.islice(itertools.cycle(itertools.permutations(variants)), options.rounds):
         wait_s = max(0.0, wait_s + (_STEP_S - rounds[-1][bare]) / 2)
         rounds.append(take_turns(folder, forks, order, wait_s))
-    yield "A DDP step without meshdog", spread([each[bare] * 1000 for each in rounds[1:]], 2, " ms")
-    for side, name in ((hooked, "the hook alone"), (whole, "the hook, and daemons on the ranks' cores")):
-        changes = [100 * (each[side] / each[bare] - 1) for each in rounds[1:]]
+    yield "A DDP step without meshdog", spread([means[bare] * 1000 for means in rounds[1:]], 2, " ms")
+    for variant, name in ((hooked, "the hook alone"), (whole, "the hook, and daemons on the ranks' cores")):
+        changes = [100 * (means[variant] / means[bare] - 1) for means in rounds[1:]]
         error = 2 * statistics.stdev(changes) / len(changes) ** 0.5
         yield f"Its slowdown with {name}", f"{statistics.mean(changes):+.2f} % ± {error:.2f}"
 
@@ -159,8 +162,8 @@ def status_s(node: Daemon) -> float:
 
 
 def daemon(folder: Path, options: argparse.Namespace) -> Iterator[tuple[str, str]]:
-    """The job's last rank is on a second node, so gossip and roll calls count too."""
-    idlers = f"for each in $(seq {HOST_PROCESSES}); do sleep 3600 & done"
+    """Yield the daemon's cost under each load. The last rank is on a second node, so gossip and roll calls count."""
+    idlers = f"for n in $(seq {HOST_PROCESSES}); do sleep 3600 & done"
     subprocess.run(["sh", "-c", idlers], check=True)
     for ranks, rate in options.loads:
         with tempfile.TemporaryDirectory(dir=folder) as own, ending_what_is_started():
@@ -183,14 +186,12 @@ PARTS: dict[str, Callable[[Path, argparse.Namespace], Iterator[tuple[str, str]]]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; default: all")
-    parser.add_argument(
-        "--rounds", type=int, default=12, help="of training runs; the error halves with four times as many"
-    )
-    parser.add_argument("--seconds", type=float, default=10, help="of each of three readings of the daemon")
-    parser.add_argument("--loads", type=json.loads, default="[[8,10],[8,1],[8,1000],[80,10]]", help="ranks and rates")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; default: all")
+    parser.add_argument("--rounds", type=int, default=12, help="training runs; four times as many halve the error")
+    parser.add_argument("--seconds", type=float, default=10, help="length of each of the daemon's three readings")
+    parser.add_argument("--loads", type=json.loads, default="[[8,10],[8,1],[8,1000],[80,10]]", help="[ranks, beats/s]")
     options = parser.parse_args()
-    options.loads = [tuple(each) for each in options.loads]
+    options.loads = [tuple(load) for load in options.loads]
     print("| Measure | Median (range) |\n|---|---|")
     for name in options.parts or PARTS:
         with tempfile.TemporaryDirectory() as folder, ending_what_is_started():

@@ -1,4 +1,4 @@
-"""The picture of peers.py's results: a row for each contender, a panel for each fault, and one for the pauses."""
+"""Plots the results of peers.py: a row for each contender, a panel for each fault, and one panel for the pauses."""
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -12,15 +12,15 @@ def _times(axes: Axes, results: Results, fault: str) -> None:
         if not (cell := results.cell(contender, fault)):
             continue
         cap_s, colour = cell[0].cap_s, _OURS if contender.startswith("meshdog") else _THEIRS
-        least, median, most = (min(each, cap_s) for each in spread([each.seconds for each in cell]))
+        least, median, most = (min(seconds, cap_s) for seconds in spread([run.seconds for run in cell]))
         capped = median == cap_s
         axes.plot([least, most], [row, row], "-" if least == cap_s else "|-", color=colour)
         axes.plot(median, row, ">" if capped else "o", color=colour, markerfacecolor="white" if capped else colour)
         text = f"over {cap_s:g}" if capped else f"{median:.2f}"
         axes.annotate(text, (median, row), (0, 6), textcoords="offset points", ha="center", fontsize=8, color=colour)
-    faults = [each for each in results.outcomes if each.fault in FAULTS]
+    faults = [run for run in results.outcomes if run.fault in FAULTS]
     axes.set_xscale("log")
-    axes.set_xlim(min(each.seconds or each.cap_s for each in faults) / 2, max(each.cap_s for each in faults) * 2.5)
+    axes.set_xlim(min(run.seconds or run.cap_s for run in faults) / 2, max(run.cap_s for run in faults) * 2.5)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.grid(axis="x", color="#e4e4e4")
     axes.set_xlabel("seconds")
@@ -32,9 +32,9 @@ def _pauses(axes: Axes, results: Results) -> None:
     for column, pause in enumerate(pauses):
         for row, contender in enumerate(results.labels):
             if cell := results.cell(contender, pause):
-                killed = sum(not each.finished for each in cell)
+                killed = sum(not run.finished for run in cell)
                 text = "finishes" if not killed else "killed" if killed == len(cell) else f"killed {killed}/{len(cell)}"
-                if any(each.seconds is None and not each.finished for each in cell):
+                if any(run.seconds is None and not run.finished for run in cell):
                     text = "cut off"
                 style = {"color": _KILLED, "weight": "bold"} if killed else {"color": _THEIRS}
                 axes.text(column, row, text, ha="center", va="center", fontsize=9, **style)
@@ -45,7 +45,7 @@ def _pauses(axes: Axes, results: Results) -> None:
 
 def plot(results: Results, path: str) -> None:
     faults, pauses = results.rows(FAULTS), results.rows(PAUSES)
-    widths = [1.0] * len(faults) + [1.15] * bool(pauses)
+    widths = [1.0] * len(faults) + ([1.15] if pauses else [])
     figure = Figure(figsize=(2.6 + 2.1 * sum(widths), 1.7 + 0.42 * len(results.labels)), layout="constrained")
     (panels,) = figure.subplots(1, len(widths), sharey=True, squeeze=False, width_ratios=widths)
     for axes, fault in zip(panels, faults, strict=False):

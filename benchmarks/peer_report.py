@@ -1,4 +1,4 @@
-"""The results of peers.py: their file, their tables and their plot."""
+"""The results of peers.py, as they are stored and as Markdown tables."""
 
 import statistics
 from dataclasses import dataclass, field
@@ -15,6 +15,8 @@ PAUSES = {"declared": "Idles, declared", "idle": "Idles, undeclared", "computing
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of one run: one contender with one fault or pause."""
+
     contender: str
     fault: str
     seconds: float | None  # From the fault until every rank was gone; None if that was over the cap.
@@ -25,26 +27,30 @@ class Outcome:
 
 @dataclass
 class Results:
+    """All the runs of a comparison, with the contenders' labels and versions."""
+
     labels: dict[str, str]
     versions: dict[str, str]
     cold: bool
     outcomes: list[Outcome] = field(default_factory=list)
 
     def cell(self, contender: str, fault: str) -> list[Outcome]:
-        return [each for each in self.outcomes if (each.contender, each.fault) == (contender, fault)]
+        """Return the runs of one contender with one fault."""
+        return [run for run in self.outcomes if (run.contender, run.fault) == (contender, fault)]
 
     def rows(self, names: dict[str, str]) -> dict[str, str]:
-        return {name: label for name, label in names.items() if any(each.fault == name for each in self.outcomes)}
+        """Return those of the faults in `names` that were run."""
+        return {name: label for name, label in names.items() if any(run.fault == name for run in self.outcomes)}
 
 
 def spread(times: list[float | None]) -> tuple[float, float, float]:
-    """Least, median and most. A run that was cut off counts as endless."""
-    known = [float("inf") if each is None else each for each in times]
+    """Return the minimum, median and maximum. A run that was cut off counts as infinite."""
+    known = [float("inf") if seconds is None else seconds for seconds in times]
     return min(known), statistics.median(known), max(known)
 
 
 def duration(times: list[float | None], cap_s: float, digits: int = 2) -> str:
-    least, median, most = (f"over {cap_s:g}" if each > cap_s else f"{each:.{digits}f}" for each in spread(times))
+    least, median, most = (f"over {cap_s:g}" if value > cap_s else f"{value:.{digits}f}" for value in spread(times))
     if len(times) == 1 or least.startswith("over"):
         return f"{median} s"
     return f"{median} s ({least}{' to ' if most.startswith('over') else '-'}{most})"
@@ -57,20 +63,20 @@ def table(corner: str, columns: list[str], rows: dict[str, list[str]]) -> str:
 
 
 def _time(cell: list[Outcome]) -> str:
-    return duration([each.seconds for each in cell], cell[0].cap_s)
+    return duration([run.seconds for run in cell], cell[0].cap_s)
 
 
 def _named(cell: list[Outcome]) -> str:
-    nodes = [ranks for each in cell for ranks in each.blamed]
+    nodes = [ranks for run in cell for ranks in run.blamed]
     right = sum(CULPRIT in ranks for ranks in nodes)
     wrong = sum(bool(ranks) and CULPRIT not in ranks for ranks in nodes)
-    return f"{right} of {len(nodes)}" + f", {wrong} wrong" * bool(wrong)
+    return f"{right} of {len(nodes)}" + (f", {wrong} wrong" if wrong else "")
 
 
 def _survival(cell: list[Outcome]) -> str:
-    if any(each.seconds is None and not each.finished for each in cell):
+    if any(run.seconds is None and not run.finished for run in cell):
         return f"not finished in {cell[0].cap_s:g} s"
-    killed = sum(not each.finished for each in cell)
+    killed = sum(not run.finished for run in cell)
     return f"**killed**, {killed} of {len(cell)}" if killed else f"finishes, {len(cell)} of {len(cell)}"
 
 

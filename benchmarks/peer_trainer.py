@@ -1,4 +1,4 @@
-"""The one trainer that every contender runs: `peer_trainer.py TOOL FAULT STEP`. A tool's class holds its own lines."""
+"""The trainer that every contender runs: `peer_trainer.py TOOL FAULT STEP`. Each tool's calls are in its own class."""
 
 import contextlib
 import fcntl
@@ -12,17 +12,19 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch
-import torch._dynamo  # DDP would import it after the gate.
+import torch._dynamo  # Import it now, or DDP would while other jobs are being timed.
 import torch.distributed as dist
 
 TOOL, FAULT, FAULT_STEP = sys.argv[1], sys.argv[2], int(sys.argv[3])
 RANK = int(os.environ.get("RANK") or os.environ["SLURM_PROCID"])
 WORLD_SIZE, CULPRIT = 4, 3
-STEP_S, PAUSE_S, PAUSE_BUDGET_S = 0.05, 10, 60
+STEP_S, PAUSE_S, PAUSE_BUDGET_S = 0.05, 10, 60  # The pause is far above the 1 s timeouts, and well within its budget.
 STEPS_AFTER_PAUSE = 5
 
 
 class Bare:
+    """No watchdog, and torch's default timeout for collectives."""
+
     timeout = None
     pause_group = None
 
@@ -37,6 +39,8 @@ class Bare:
 
 
 class ShortTimeout(Bare):
+    """No watchdog, and a 1 s timeout for collectives. A declared pause uses a group with a longer one."""
+
     timeout = timedelta(seconds=1)
 
     def start(self) -> None:
@@ -45,6 +49,8 @@ class ShortTimeout(Bare):
 
 
 class Meshdog(Bare):
+    """meshdog's beat() and phase()."""
+
     def __init__(self) -> None:
         import watchdog
 
@@ -53,6 +59,8 @@ class Meshdog(Bare):
 
 
 class NvrxHeartbeats(Bare):
+    """NVRx's heartbeats."""
+
     def __init__(self) -> None:
         from nvidia_resiliency_ext import fault_tolerance
 
@@ -66,7 +74,7 @@ class NvrxHeartbeats(Bare):
 
 
 class NvrxSections(NvrxHeartbeats):
-    """Heartbeats have one timeout, so a trainer with a pause to declare uses sections in their place."""
+    """NVRx's sections. Heartbeats have only one timeout, so a trainer that declares a pause needs these instead."""
 
     def start(self) -> None:
         super().start()
@@ -86,13 +94,13 @@ class NvrxSections(NvrxHeartbeats):
         self.client.start_section(new)
 
 
-def note(name: str, value: object) -> None:
+def write_marker(name: str, value: object) -> None:
     Path(f"{name}.part").write_text(str(value))
     os.replace(f"{name}.part", name)
 
 
-def strike() -> None:
-    note("fault", time.monotonic())
+def inject_fault() -> None:
+    write_marker("fault", time.monotonic())
     match FAULT:
         case "sigkill":
             os.kill(os.getpid(), signal.SIGKILL)
@@ -121,17 +129,17 @@ def train(tool: Bare) -> None:
         if step == FAULT_STEP and FAULT == "declared":
             with tool.pause():
                 if RANK == CULPRIT:
-                    strike()
+                    inject_fault()
                 dist.barrier(tool.pause_group)
         elif step == FAULT_STEP and RANK == CULPRIT:
-            strike()
-        # Peers that only accumulate gradients notice a death as little as NCCL's do.
+            inject_fault()
+        # Under no_sync(), the other ranks do not notice that a rank has died, as would be the case with NCCL.
         with model.no_sync() if FAULT == "crash" and step >= FAULT_STEP else contextlib.nullcontext():
             model(torch.randn(8, 32)).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
         tool.beat(step)
-    note(f"finished-{RANK}", "")
+    write_marker(f"finished-{RANK}", "")
     dist.barrier()
     os._exit(0)  # Tearing down DDP on gloo can hang, and the end of a healthy job is not what is measured.
 
@@ -139,8 +147,8 @@ def train(tool: Bare) -> None:
 def main() -> None:
     nvrx = NvrxSections if FAULT == "declared" else NvrxHeartbeats
     tool = {"bare": Bare, "timeout": ShortTimeout, "meshdog": Meshdog, "nvrx": nvrx}[TOOL]()
-    note(f"pid-{RANK}", os.getpid())
-    with open("gate") as gate:  # Locked until nothing else is starting.
+    write_marker(f"pid-{RANK}", os.getpid())
+    with open("gate") as gate:  # The benchmark holds this lock until no other job is starting.
         fcntl.flock(gate, fcntl.LOCK_SH)
     train(tool)
 

@@ -1,4 +1,4 @@
-"""meshdog beside torchrun, srun and nvidia-resiliency-ext (NVRx), on one trainer and the same faults."""
+"""Compares meshdog with torchrun, srun and nvidia-resiliency-ext (NVRx), on one trainer and the same faults."""
 
 import argparse
 import itertools
@@ -16,13 +16,13 @@ from harness.processes import ending_what_is_started
 from peer_report import FAULTS, PAUSES, Results, tables
 from trial import Trial
 
-_ALONE_S = 4  # A job that lasts longer only waits, and the next may start.
+_ALONE_S = 4  # A job that outlives its fault by this long is only waiting for a timeout, so the next may start.
 
 
 def run_batch(
     bed: Testbed, cells: list[tuple[str, str]], run: int, results: Results, options: argparse.Namespace
 ) -> None:
-    """Whatever imports torch does so before the first job is let go."""
+    """Run each (contender, fault) once. Jobs that import torch start first, so that no import disturbs a timing."""
     early = {cell: Trial(bed, *cell, run, options.cap) for cell in cells if CONTENDERS[cell[0]].imports_torch(bed)}
     waiting: list[Trial] = []
     for cell in cells:
@@ -33,11 +33,11 @@ def run_batch(
                 sys.exit(f"{trial.output()}\nIt did so again. If a timeout is the cause, use a quieter machine.")
         trial.ended_within(0 if trial.fault in PAUSES else _ALONE_S)
         waiting.append(trial)
-        for each in [each for each in waiting if each.ended_within(0)]:
-            waiting.remove(each)
-            record(each, results, options.json)
-    for each in waiting:
-        record(each, results, options.json)
+        for started in [started for started in waiting if started.ended_within(0)]:
+            waiting.remove(started)
+            record(started, results, options.json)
+    for started in waiting:
+        record(started, results, options.json)
 
 
 def record(trial: Trial, results: Results, path: Path) -> None:
@@ -56,8 +56,8 @@ def measure(bed: Testbed, options: argparse.Namespace) -> Results:
             results.labels[name] = CONTENDERS[name].label
             results.versions |= CONTENDERS[name].prepare(bed)
     # The longest waits begin first, and the pause that takes a core comes last.
-    batches = [[each for each in names if each in options.faults] for names in (reversed(FAULTS), PAUSES)]
-    if options.cold:  # Cold jobs share no memory.
+    batches = [[name for name in names if name in options.faults] for names in (reversed(FAULTS), PAUSES)]
+    if options.cold:  # Cold jobs share no memory, so run fewer at once.
         batches = [[fault] for batch in batches for fault in batch]
     for faults, run in itertools.product(batches, range(options.runs)):
         cells = [(contender, fault) for fault in faults for contender in results.labels]
@@ -66,18 +66,18 @@ def measure(bed: Testbed, options: argparse.Namespace) -> Results:
 
 
 def _was_cut_off(results: Results, cell: tuple[str, str]) -> bool:
-    return {each.seconds for each in results.cell(*cell)} == {None}
+    return {outcome.seconds for outcome in results.cell(*cell)} == {None}
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--faults", nargs="+", choices=[*FAULTS, *PAUSES], default=[*FAULTS, *PAUSES])
-    parser.add_argument("--runs", type=int, default=3, help="of each cell; one that is cut off runs once")
+    parser.add_argument("--runs", type=int, default=3, help="runs of each case; one that is cut off runs once")
     parser.add_argument("--cap", type=float, default=45, help="seconds after which a broken job is cut off")
     parser.add_argument("--cold", action="store_true", help="start every process afresh, which takes far longer")
     parser.add_argument("--nvrx-python", default=sys.executable, help="an interpreter that has torch and NVRx")
-    parser.add_argument("--json", type=Path, default=Path("peers.json"), help="where results go as they come")
+    parser.add_argument("--json", type=Path, default=Path("peers.json"), help="the results file, updated as it runs")
     parser.add_argument("--report", action="store_true", help="measure nothing, and read the results from --json")
     parser.add_argument("--plot", metavar="FILE")
     parser.add_argument("--logs", type=Path, metavar="FOLDER", help="keep each job's output here")

@@ -78,7 +78,7 @@ def differences(run: Run, outcome: Outcome, control: Outcome) -> Iterator[str]:
 def compare(folder: Path, node: Daemon, python: str, suite: str, timeout_s: float) -> bool:
     """Print how the suite did, and return whether meshdog changed nothing."""
     began, ways = time.monotonic(), (Way.DISABLED, Way.DAEMON, Way.RUN)
-    # Observing keeps a failing suite's own exit status, and a wrong verdict still shows.
+    # In observe mode, a failing suite keeps its own exit status, and a wrong verdict is still recorded.
     env = {"PYTHONPATH": ROOT, "MESHDOG_MODE": "observe"}
     with ending_what_is_started():
         runs = [Run(folder / suite, way, node, command_for(python, suite), env) for way in ways]

@@ -1,4 +1,4 @@
-"""The mesh from 2 to 2,048 simulated nodes of 8 ranks: traffic, verdicts, roll calls and false losses."""
+"""Simulates 2 to 2,048 nodes of 8 ranks, and measures traffic, verdicts, roll calls and nodes wrongly declared lost."""
 
 import argparse
 import gc
@@ -35,7 +35,7 @@ PANELS = (
 
 
 def measure(nodes: int) -> dict[str, float]:
-    gc.set_threshold(100_000, 50, 1000)  # Or most of the time goes into walking millions of live objects.
+    gc.set_threshold(100_000, 50, 1000)  # Otherwise most of the time goes into scanning millions of live objects.
     row: dict[str, float] = {"nodes": nodes}
     with simulation(nodes, nodes) as world:
         cluster = Cluster(world)

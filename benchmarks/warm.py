@@ -1,7 +1,7 @@
-"""`python -m LAUNCHER ...`, with torch imported once and not in each of a job's six processes.
+"""Runs `python -m LAUNCHER ...` with torch imported once, instead of in each of a job's six processes.
 
 `warm.py LAUNCHER ARGUMENTS...` runs one launcher. With no argument, it forks one for each line of JSON on stdin.
-The launcher's code is unchanged, and its ranks are its own children, which end as any interpreter does.
+The launcher's code is unchanged, and its ranks are its own children, which exit as any interpreter does.
 """
 
 import gc
@@ -18,14 +18,14 @@ import torch._dynamo  # noqa: F401  DDP imports it.
 RANKS_PER_LAUNCHER = 2
 
 
-def adopt(env: dict[str, str]) -> None:
+def replace_environment(env: dict[str, str]) -> None:
     os.environ.clear()
     os.environ.update(env)
     tempfile.tempdir = None
 
 
 def serve() -> list[str]:
-    """Returns only in a new launcher, with its arguments."""
+    """Fork a launcher for each request on stdin. Only the child returns, with the launcher's arguments."""
     print("ready", flush=True)
     for line in sys.stdin:
         request = json.loads(line)
@@ -35,32 +35,33 @@ def serve() -> list[str]:
             os.dup2(os.open(request["log"], os.O_WRONLY | os.O_APPEND | os.O_CREAT), 1)
             os.dup2(1, 2)
             os.chdir(request["cwd"])
-            adopt(request["env"])
+            replace_environment(request["env"])
             return request["arguments"]
         print(pid, flush=True)
     sys.exit()
 
 
-def become_rank(orders: int) -> None:
-    gc.collect()  # Copies the shared pages now, or the collection at exit would, while it is timed.
-    with open(orders) as file:
-        order = json.loads(file.readline())
-    if order["new_session"]:
+def become_rank(pipe: int) -> None:
+    """Wait for a rank's arguments and environment on the pipe, and then run that rank."""
+    gc.collect()  # Copy the shared pages now. Otherwise the collection at exit would, and the exit is timed.
+    with open(pipe) as file:
+        request = json.loads(file.readline())
+    if request["new_session"]:
         os.setsid()
-    adopt(order["env"])
-    sys.argv = order["argv"]
+    replace_environment(request["env"])
+    sys.argv = request["argv"]
     runpy.run_path(sys.argv[0], run_name="__main__")
     sys.exit()
 
 
 def fork_spares() -> list[tuple[int, int]]:
-    """Before the launcher has threads, sockets or signal handlers that they would inherit."""
+    """Fork the future ranks, before the launcher has threads, sockets or handlers. Return their pids and pipes."""
     spares: list[tuple[int, int]] = []
     for _ in range(RANKS_PER_LAUNCHER):
         reader, writer = os.pipe()
         if (pid := os.fork()) == 0:
-            for each in (writer, *(earlier for _, earlier in spares)):
-                os.close(each)
+            for descriptor in (writer, *(earlier for _, earlier in spares)):
+                os.close(descriptor)
             become_rank(reader)
         os.close(reader)
         spares.append((pid, writer))
@@ -68,6 +69,7 @@ def fork_spares() -> list[tuple[int, int]]:
 
 
 def hand_ranks_to(spares: list[tuple[int, int]]) -> None:
+    """Patch subprocess.Popen so that the launcher gets a spare process whenever it starts a rank."""
     execute = subprocess.Popen._execute_child
 
     def execute_or_hand_over(popen: subprocess.Popen, *arguments: object) -> None:
@@ -75,11 +77,11 @@ def hand_ranks_to(spares: list[tuple[int, int]]) -> None:
         if list(call["args"][:2]) != [sys.executable, "-u"]:
             execute(popen, *arguments)
             return
-        popen.pid, orders = spares.pop(0)
+        popen.pid, pipe = spares.pop(0)
         popen._child_created = True
-        order = {"argv": call["args"][2:], "env": call["env"], "new_session": call["start_new_session"]}
-        with open(orders, "w") as file:
-            print(json.dumps(order), file=file)
+        request = {"argv": call["args"][2:], "env": call["env"], "new_session": call["start_new_session"]}
+        with open(pipe, "w") as file:
+            print(json.dumps(request), file=file)
 
     subprocess.Popen._execute_child = execute_or_hand_over
 

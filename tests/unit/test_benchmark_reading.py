@@ -1,4 +1,4 @@
-"""How the comparison with other tools reads their output, and sums up its runs."""
+"""How the benchmark against other tools parses their output and summarises its runs."""
 
 import runpy
 from pathlib import Path

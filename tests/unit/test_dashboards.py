@@ -28,7 +28,7 @@ def as_typescript(dashboard):
     """Return the dashboard and its panels as typed literals, because TypeScript finds unknown fields only in those."""
     panels = dashboard["panels"]
     parts = [("Dashboard", dashboard | {"panels": []}), *((f"Panels['{panel['type']}']", panel) for panel in panels)]
-    lines = (f"export const part{n}: schema.{kind} = {json.dumps(part)};" for n, (kind, part) in enumerate(parts))
+    lines = (f"export const part{n}: schema.{name} = {json.dumps(part)};" for n, (name, part) in enumerate(parts))
     return "import type * as schema from './schema';\n" + "\n".join(lines)
 
 

@@ -1,4 +1,4 @@
-"""Build Grafana's JSON for the few kinds of panel that the dashboards use."""
+"""Build Grafana's JSON for the few types of panel that the dashboards use."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -40,9 +40,9 @@ class Column:
     unit: str = "none"
 
 
-def _panel(kind: str, title: str, description: str, size: tuple[int, int], targets: list[Json], **rest: Any) -> Json:
+def _panel(type_: str, title: str, description: str, size: tuple[int, int], targets: list[Json], **rest: Any) -> Json:
     return {
-        "type": kind,
+        "type": type_,
         "title": title,
         "description": description,
         "gridPos": {"w": size[0], "h": size[1]},
