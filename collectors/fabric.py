@@ -22,16 +22,16 @@ _COUNTERS = {
         "roce_adp_retrans",
     ),
 }
-_MAX_LINKS, _MAX_ADDRESSES, _MAX_INTERFACE_ADDRESSES = 64, 32, 128
+_MAX_PORTS, _MAX_ADDRESSES, _MAX_INTERFACE_ADDRESSES = 64, 32, 128
 
 
-def read_links(root: str) -> list[IbPort]:
+def read_ports(root: str) -> list[IbPort]:
     try:
         devices = sorted(os.listdir(root))
     except FileNotFoundError:
         raise Absent(f"there is no {root}") from None
     ports = [(device, port) for device in devices for port in _listing(f"{root}/{device}/ports")]
-    return [_read_port(f"{device}:{port}", f"{root}/{device}/ports/{port}") for device, port in ports[:_MAX_LINKS]]
+    return [_read_port(f"{device}:{port}", f"{root}/{device}/ports/{port}") for device, port in ports[:_MAX_PORTS]]
 
 
 def _listing(folder: str) -> list[str]:

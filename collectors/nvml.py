@@ -36,7 +36,7 @@ class _Line(msgspec.Struct):
     error: str = ""
 
 
-class Nvml:
+class NvmlProcess:
     def __init__(self, on_gpu: Callable[[Gpu], None], on_xid: Callable[[XidEvent], None]) -> None:
         self._on_gpu, self._on_xid = on_gpu, on_xid
         self._child: asyncio.subprocess.Process | None = None
@@ -144,20 +144,20 @@ class Nvml:
         if not asked_to_leave:
             raise OSError(f"the process that calls NVML ended with status {status}")
 
-    def retire(self) -> None:
+    def ask_to_exit(self) -> None:
         """Ask the child to leave. The next is started only once it has, so hung ones never pile up."""
         if self._child is not None and self._child.stdin is not None:
             self._child.stdin.close()
 
     def release(self) -> None:
         """Ask the child to leave, and forget its GPUs, which may be reset or gone by the next `read`."""
-        self.retire()
+        self.ask_to_exit()
         self._releasing = True
         self._gpus.clear()
         self._asked_at.clear()
 
     async def close(self, timeout_s: float) -> None:
-        self.retire()
+        self.ask_to_exit()
         if self._listening is not None:
             await asyncio.wait([self._listening], timeout=timeout_s)
 

@@ -195,8 +195,8 @@ def test_a_storm_of_xids_is_bounded_and_does_not_push_out_the_grave_one():
 )
 def test_only_a_change_for_the_worse_in_a_link_is_a_concern(later, words):
     health, unused = IbPortHealth(fault_log := FaultLog()), IbPort("unused", "down")
-    health.read([IbPort("a", "active", rate_gbps=400, counters={"symbol_error": 5, "port_xmit_wait": 0}), unused], 1)
-    health.read([*later, unused], 2)
+    health.update([IbPort("a", "active", rate_gbps=400, counters={"symbol_error": 5, "port_xmit_wait": 0}), unused], 1)
+    health.update([*later, unused], 2)
     assert [words in each.text for each in fault_log.faults(2)] == ([True] if words else [])
 
 

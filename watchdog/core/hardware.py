@@ -54,6 +54,11 @@ class Gpu(Fact, frozen=True):
     def is_stale(self) -> bool:
         return any(reading.state == "stale" for reading in self.readings.values())
 
+    @property
+    def is_hidden(self) -> bool:
+        """Whether a device cgroup hides the GPU from this daemon, so that NVML counts it but can read nothing."""
+        return not self.uuid and all(reading.state == "unsupported" for reading in self.readings.values())
+
     def value(self, name: str) -> float | None:
         reading = self.readings.get(name)
         return reading.value if reading is not None and reading.state == "value" else None

@@ -45,16 +45,18 @@ async def examine(settings: Settings, socket_path: str | None) -> list[Check]:
         *_permissions(hardware),
         *_gpus(hardware),
         *_infiniband(hardware),
+        _collectors(hardware),
     ]
 
 
 async def _read_hardware(settings: Settings) -> Hardware:
     monitor = HardwareMonitor(settings)
-    running, states = asyncio.ensure_future(monitor.run()), monitor.collectors.states
+    running = asyncio.ensure_future(monitor.run())
 
     def has_read() -> bool:
-        answered = all(gpu.readings for gpu in monitor.gpus(clock()))
-        return len(states) >= 4 and answered and all(each.state != "starting" for each in states.values())
+        report = monitor.report(clock())
+        finished = [collector for collector in report.collectors if collector.state != "starting"]
+        return len(finished) == len(monitor.node_collectors) and all(gpu.readings for gpu in report.gpus)
 
     await until(has_read, 2 * settings.collect_timeout)
     found = monitor.report(clock())
@@ -109,6 +111,13 @@ def _exits() -> Check:
         return Check("exits", "ok", "this kernel tells of a death at once, with its status")
     text = "this kernel forgets a reaped rank's status, so a death by signal may be acted on only after `deadlock`"
     return Check("exits", "note", text, "Linux 6.15 keeps the status.")
+
+
+def _collectors(hardware: Hardware) -> Check:
+    """List every node collector's state. One that fails is only a note, because jobs are still watched without it."""
+    text = ", ".join(f"{collector.name} {collector.state}" for collector in hardware.collectors)
+    errors = [f"{collector.name}: {collector.detail}" for collector in hardware.collectors if collector.is_failing]
+    return Check("collectors", "note" if errors else "ok", "; ".join([text, *errors]))
 
 
 def _permissions(hardware: Hardware) -> Iterator[Check]:

@@ -36,7 +36,7 @@ class FaultLog:
     def __init__(self) -> None:
         self.entries: dict[Hashable, FaultEntry] = {}
 
-    def happened(self, key: Hashable, fault: Fault, after: float, now: float, open_s: float) -> None:
+    def record_event(self, key: Hashable, fault: Fault, after: float, now: float, open_s: float) -> None:
         """An event. One that recurs while it is open stays the same entry."""
         entry = self.entries.get(key)
         if entry is not None and now < entry.open_until:
@@ -49,14 +49,14 @@ class FaultLog:
         if len(self.entries) > MAX_CONCERNS:
             del self.entries[min(self.entries, key=lambda each: self._worth(self.entries[each], now))]
 
-    def holds(self, key: Hashable, fault: Fault | None, after: float, now: float) -> None:
+    def record_condition(self, key: Hashable, fault: Fault | None, after: float, now: float) -> None:
         """A state, which is open until it is given as None."""
         entry = self.entries.get(key)
         if entry is not None and now < entry.open_until:
             entry.fault, entry.held_at = fault or entry.fault, now
             entry.open_until = entry.open_until if fault else now
         elif fault is not None:
-            self.happened(key, fault, after, now, float("inf"))
+            self.record_event(key, fault, after, now, float("inf"))
 
     def faults(self, now: float) -> list[Fault]:
         """The gravest first."""

@@ -78,7 +78,7 @@ class GpuHealth:
             old, new = before.value(name) if before else None, gpu.value(name)
             if old is not None and new is not None and new - old >= _LEAST_RISE.get(name, 1):
                 fault = Fault("gpu", severity, f"{gpu.title} {text}", advice, gpu.uuid)
-                self._fault_log.happened((gpu.index, name), fault, slow_after, now, _EVENT_OPEN_S)
+                self._fault_log.record_event((gpu.index, name), fault, slow_after, now, _EVENT_OPEN_S)
 
     def _state(self, gpu: Gpu, name: str, state: State, after: float, now: float) -> None:
         fault = None
@@ -88,7 +88,7 @@ class GpuHealth:
             lost = name == "lost"
             mig = self._mig.get(gpu.uuid, False) and not lost
             fault = Fault("gpu", severity, f"{gpu.title} {text}", advice, gpu.uuid, fatal=lost, mig=mig)
-        self._fault_log.holds((gpu.index, name), fault, after, now)
+        self._fault_log.record_condition((gpu.index, name), fault, after, now)
 
     def _states(self, gpu: Gpu, now: float) -> Iterator[tuple[str, State]]:
         errors = {reading.error for reading in gpu.readings.values()}
@@ -134,4 +134,4 @@ class GpuHealth:
         fault = Fault("gpu", severity, text, meaning.advice, uuid, tuple(dict.fromkeys(pids)), fatal=fatal, mig=mig)
         if same is not None and (not event.text or severity is Severity.NOTE or same.severity is Severity.NODE):
             fault = same
-        self._fault_log.happened(key, fault, event.after, now, _EVENT_OPEN_S)
+        self._fault_log.record_event(key, fault, event.after, now, _EVENT_OPEN_S)

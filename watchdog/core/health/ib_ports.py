@@ -18,16 +18,16 @@ class IbPortHealth:
         self._counters: dict[tuple[str, str], int] = {}
         self._read_at = 0.0
 
-    def read(self, links: Sequence[IbPort], now: float) -> None:
+    def update(self, links: Sequence[IbPort], now: float) -> None:
         after, self._read_at = self._read_at, now
         for name in self._best_rates.keys() - {link.name for link in links}:
-            self._fault_log.holds((name, "state"), _fault_of(name, "has vanished"), after, now)
+            self._fault_log.record_condition((name, "state"), _fault_of(name, "has vanished"), after, now)
         for link in links:
             if link.state:
-                self._fault_log.holds((link.name, "state"), self._state(link), after, now)
+                self._fault_log.record_condition((link.name, "state"), self._state(link), after, now)
             if rises := self._rises(link):
                 fault = _fault_of(link.name, f"has new errors: {', '.join(rises)}")
-                self._fault_log.happened((link.name, "errors"), fault, after, now, _ERRORS_OPEN_S)
+                self._fault_log.record_event((link.name, "errors"), fault, after, now, _ERRORS_OPEN_S)
 
     def _state(self, link: IbPort) -> Fault | None:
         if link.state != "active":

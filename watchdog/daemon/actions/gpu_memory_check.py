@@ -17,11 +17,11 @@ _MAX_HOLDERS = 4
 
 async def still_held(ranks: list[Rank], monitor: HardwareMonitor) -> list[str]:
     uuids = {uuid for rank in ranks for uuid in rank.gpus.uuids}
-    indices = sorted(gpu.index for gpu in monitor.latest.values() if gpu.uuid in uuids)
+    indices = sorted(gpu.index for gpu in monitor.state.gpus.values() if gpu.uuid in uuids)
     deadline, lines = time.monotonic() + _RELEASE_S, []
     while indices:
         answered = await _read_afresh(indices, monitor, deadline)
-        gpus = [monitor.latest[index] for index in indices]
+        gpus = [monitor.state.gpus[index] for index in indices]
         lines = [line for gpu in gpus if (line := _held(gpu, ranks, monitor, gpu.index in answered))]
         if not lines or time.monotonic() + 1 >= deadline:
             break
@@ -33,8 +33,8 @@ async def _read_afresh(indices: list[int], monitor: HardwareMonitor, deadline: f
     asked_at = time.monotonic()
     monitor.collectors.hasten()
     wait_s = max(deadline - asked_at, monitor.fresh_s)
-    await until(lambda: all(monitor.read_at[index] >= asked_at for index in indices), wait_s)
-    return [index for index in indices if monitor.read_at[index] >= asked_at]
+    await until(lambda: all(monitor.state.gpu_read_at[index] >= asked_at for index in indices), wait_s)
+    return [index for index in indices if monitor.state.gpu_read_at[index] >= asked_at]
 
 
 def _held(gpu: Gpu, ranks: list[Rank], monitor: HardwareMonitor, answered: bool) -> str | None:

@@ -32,7 +32,7 @@ async def query(ranks: list[Rank], world_size: int, host: Host) -> RasReport:
     except (Absent, OSError, ValueError) as error:
         report = RasReport(failure=str(error))
     took_s = time.monotonic() - began
-    host.hardware.collectors.note(CollectorState("nccl_ras", "failed" if report.failure else "ok", took_s))
+    host.hardware.collectors.record(CollectorState("nccl_ras", "failed" if report.failure else "ok", took_s))
     return report
 
 

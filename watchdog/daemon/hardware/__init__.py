@@ -1,1 +1,1 @@
-"""Runs the node's collectors, and keeps their latest samples."""
+"""The node collectors, their runner, and their latest samples. Start at `node_collector.py` to add one."""

@@ -1,24 +1,30 @@
-"""Running collectors side by side, each under a deadline, and keeping how each last went."""
+"""Runs node collectors side by side, each with a timeout and retries, and keeps the state of every collector."""
 
 import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 
 from watchdog.core.fmt import printable
 from watchdog.core.hardware import Absent, CollectorState
+from watchdog.daemon.hardware.node_collector import NodeCollector
 
 log = logging.getLogger(__name__)
-_RETRY_S = {"absent": 300, "failed": 60}
+_RETRY_ABSENT_S = 300  # A missing driver or permission seldom appears, and trying NVML starts a process.
+_MAX_RETRY_FAILED_S = 60  # The wait doubles with each failure, but a recovery should be noticed within a minute.
 
 
 class CollectorRunner:
-    def __init__(self) -> None:
+    """Runs node collectors, and records how each collector's last run went."""
+
+    def __init__(self, timeout_s: float) -> None:
         self.states: dict[str, CollectorState] = {}
+        self._timeout_s = timeout_s
         self._wake: dict[str, asyncio.Event] = {}
 
-    def note(self, state: CollectorState) -> None:
+    def record(self, state: CollectorState) -> None:
+        """Store a collector's state, and log it if the collector has stopped or started working."""
         before, self.states[state.name] = self.states.get(state.name), state
         if state.detail and (before is None or before.state != state.state):
             level = logging.INFO if state.state == "absent" else logging.WARNING
@@ -28,54 +34,51 @@ class CollectorRunner:
 
     @contextlib.contextmanager
     def timed(self, name: str) -> Iterator[None]:
-        """For those that read memory or /proc on the loop itself."""
+        """Record the block as one run of a per-rank collector. Those read memory or /proc on the event loop itself."""
         began = time.monotonic()
         try:
             yield
         except Exception as error:
-            self.note(CollectorState(name, "failed", time.monotonic() - began, printable(repr(error), 200)))
+            self.record(CollectorState(name, "failed", time.monotonic() - began, printable(repr(error), 200)))
             raise
-        self.note(CollectorState(name, "ok", time.monotonic() - began))
+        self.record(CollectorState(name, "ok", time.monotonic() - began))
 
     def hasten(self) -> None:
+        """Run every working node collector now, without waiting for its interval."""
         for name, wake in self._wake.items():
             if self.states[name].state == "ok":
                 wake.set()
 
     def wake(self, name: str) -> None:
-        """Run a collector now, whatever its state, unless it is off."""
+        """Run a node collector now, whatever its state, unless it is off."""
         if name in self._wake:
             self._wake[name].set()
 
-    async def run(
-        self,
-        name: str,
-        collect: Callable[[], Awaitable[None]],
-        interval_s: float,
-        timeout_s: float,
-        has_nothing_new: Callable[[], bool] = lambda: False,
-    ) -> None:
-        """For ever. A call that hangs is waited for, so that no second one joins it."""
-        wake, failures = self._wake.setdefault(name, asyncio.Event()), 0
-        self.note(CollectorState(name, "starting"))
+    async def run(self, collector: NodeCollector) -> None:
+        """Run a collector at its interval until cancelled, or return at once if it is not enabled."""
+        self.record(CollectorState(collector.name, "starting" if collector.enabled else "off"))
+        if not collector.enabled:
+            return
+        wake, failures = self._wake.setdefault(collector.name, asyncio.Event()), 0
         while True:
             wake.clear()
-            state = self.states[name]
-            if state.state != "ok" or not has_nothing_new():
-                state = await self._once(name, collect, timeout_s)
-            self.note(state)
+            state = self.states[collector.name]
+            if state.state != "ok" or not collector.has_nothing_new():
+                state = await self._run_once(collector)
+            self.record(state)
             failures = min(failures + 1, 16) if state.state == "failed" else 0
-            pause_s = min(interval_s * 2**failures, _RETRY_S["failed"]) if failures else interval_s
-            pause_s = _RETRY_S["absent"] if state.state == "absent" else pause_s
-            timer = asyncio.get_running_loop().call_later(pause_s, wake.set)
+            wait_s = min(collector.interval_s * 2**failures, _MAX_RETRY_FAILED_S) if failures else collector.interval_s
+            wait_s = _RETRY_ABSENT_S if state.state == "absent" else wait_s
+            timer = asyncio.get_running_loop().call_later(wait_s, wake.set)
             await wake.wait()
             timer.cancel()
 
-    async def _once(self, name: str, collect: Callable[[], Awaitable[None]], timeout_s: float) -> CollectorState:
-        began, call = time.monotonic(), asyncio.ensure_future(collect())
+    async def _run_once(self, collector: NodeCollector) -> CollectorState:
+        """Call `collect` once. After the timeout, report `hung` but keep waiting, so that hung calls cannot pile up."""
+        name, began, call = collector.name, time.monotonic(), asyncio.ensure_future(collector.collect())
         try:
-            while not (await asyncio.wait([call], timeout=timeout_s))[0]:
-                self.note(CollectorState(name, "hung", time.monotonic() - began, "it has not answered in time"))
+            while not (await asyncio.wait([call], timeout=self._timeout_s))[0]:
+                self.record(CollectorState(name, "hung", time.monotonic() - began, "it has not answered in time"))
             call.result()
         except Absent as absence:
             return CollectorState(name, "absent", time.monotonic() - began, printable(str(absence), 200))

@@ -38,12 +38,12 @@ class RankGpus:
 
     def refresh(self, identity: Identity) -> None:
         monitor = self._monitor
-        if not monitor.latest or self._seen == (seen := (identity, *monitor.read_at.values())):
+        if not monitor.state.gpus or self._seen == (seen := (identity, *monitor.state.gpu_read_at.values())):
             return
-        self._seen, gpus = seen, list(monitor.latest.values())
+        self._seen, gpus = seen, list(monitor.state.gpus.values())
         sight = placement.visible(gpus, identity.gpu_minors, identity.variables)
         for gpu in gpus:
-            if gpu.processes is not None and monitor.read_at[gpu.index] >= self._started_at:
+            if gpu.processes is not None and monitor.state.gpu_read_at[gpu.index] >= self._started_at:
                 # In a container the driver's pids may be the host's, and match ours by chance.
                 believed = monitor.sees_host_pids or gpu in sight.gpus
                 own = [each.memory_bytes or 0 for each in gpu.processes if believed and each.pid == self._process.pid]
@@ -95,7 +95,9 @@ class RankGpus:
 
     def _highest(self, reading: str, now: float) -> float | None:
         monitor, used = self._monitor, self.used
-        fresh = (gpu for gpu in monitor.latest.values() if now - monitor.read_at[gpu.index] < monitor.fresh_s)
+        fresh = (
+            gpu for gpu in monitor.state.gpus.values() if now - monitor.state.gpu_read_at[gpu.index] < monitor.fresh_s
+        )
         values = (gpu.value(reading) for gpu in fresh if gpu.uuid in used)
         return max((value for value in values if value is not None), default=None)
 
@@ -105,4 +107,6 @@ class RankGpus:
         monitor = self._monitor
         pid = self._process.pid if monitor.sees_host_pids else None
         tenant = GpuUser(self.uuids, self.sure, pid, now - self._started_at, beat_age_s, self.uses_fabric, self.stray)
-        return placement.gpu_use(tenant, monitor.fault_log.faults(now), monitor.health.throttled(self.uuids[0], now))
+        return placement.gpu_use(
+            tenant, monitor.fault_log.faults(now), monitor.state.gpu_health.throttled(self.uuids[0], now)
+        )
