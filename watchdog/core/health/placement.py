@@ -12,21 +12,21 @@ _BEAT_READ_LATE_S = 0.5  # Beats are polled, so the last one before a fault may 
 
 
 @dataclass(frozen=True)
-class Visible:
+class VisibleGpus:
     gpus: tuple[Gpu, ...]  # In CUDA's order.
     exact: bool  # False where CUDA's order had to be guessed.
 
 
-def visible(gpus: Sequence[Gpu], minors: Collection[int], variables: Mapping[str, str]) -> Visible:
+def visible(gpus: Sequence[Gpu], minors: Collection[int], variables: Mapping[str, str]) -> VisibleGpus:
     """CUDA numbers only the devices that a process may open, so indices are relative to its cgroup or container."""
     chosen = variables.get("CUDA_VISIBLE_DEVICES")
     if not minors and chosen is None:
-        return Visible((), True)
+        return VisibleGpus((), True)
     allowed = sorted((gpu for gpu in gpus if gpu.uuid and (not minors or gpu.minor in minors)), key=lambda g: g.pci)
     alike = len({gpu.name for gpu in allowed}) <= 1 or variables.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
     ordered = alike and len(allowed) == len(minors)
     if chosen is None:
-        return Visible(tuple(allowed), ordered)
+        return VisibleGpus(tuple(allowed), ordered)
     found, exact = [], True
     for word in (each.strip() for each in chosen.split(",")):
         if word.isascii() and word.isdigit():
@@ -36,7 +36,7 @@ def visible(gpus: Sequence[Gpu], minors: Collection[int], variables: Mapping[str
         if len(matches) != 1:  # CUDA ignores everything from the first entry that names no device.
             break
         found += matches
-    return Visible(tuple(found), exact)
+    return VisibleGpus(tuple(found), exact)
 
 
 def _is_called(gpu: Gpu, word: str) -> bool:
@@ -44,7 +44,7 @@ def _is_called(gpu: Gpu, word: str) -> bool:
     return gpu.uuid.startswith(parent) or any(instance.startswith(word) for instance in gpu.instances)
 
 
-def presumed(sight: Visible, local_rank: int | None, local_size: int) -> tuple[Gpu | None, bool]:
+def presumed(sight: VisibleGpus, local_rank: int | None, local_size: int) -> tuple[Gpu | None, bool]:
     """The GPU that convention gives a rank, and whether its job would have to leave one idle not to use it."""
     if len(sight.gpus) == 1:
         return sight.gpus[0], sight.exact

@@ -1,6 +1,8 @@
-"""`gpu_warning` and `link_warning`. The node that sees the cause raises them, without waiting for a roll call."""
+"""Raises and resolves the warnings `gpu_warning` and `link_warning`.
 
-import math
+The node that sees a fault raises them itself, without a roll call. `core/health/affected_jobs.py` decides for whom.
+"""
+
 import os
 import secrets
 from collections.abc import Collection
@@ -8,6 +10,7 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from watchdog.core.hardware import Fault, Severity
+from watchdog.core.health.affected_jobs import LocalRank, affects_job, is_covered_by_verdict, is_critical
 from watchdog.core.health.fault_log import FaultEntry
 from watchdog.core.report import evidence
 from watchdog.core.states import Action
@@ -23,29 +26,37 @@ KINDS = {"gpu": Kind.GPU_WARNING, "link": Kind.LINK_WARNING}
 
 
 class HardwareWarnings:
+    """The open warnings about this node's hardware faults."""
+
     def __init__(self, host: Host, recorder: Recorder) -> None:
         self._host, self._recorder = host, recorder
+        # Each fault's warnings by job. The key None is the node. The value None means that no warning is needed.
         self._open: dict[FaultEntry, dict[JobController | None, Incident | None]] = {}
 
     def tend(self, jobs: Collection[JobController], now: float) -> None:
-        """One incident for each job that a concern touches, or one for the node if it touches none."""
+        """Raise one warning for each job that an open fault affects, or one for the node if it affects none.
+
+        Resolve a warning once its fault has closed or its job has gone. Replace one that has become critical.
+        """
         entries = self._host.hardware.fault_log.entries.values()
-        holding = [each for each in entries if now < each.open_until and each.fault.severity is not Severity.NOTE]
-        for entry in self._open.keys() - set(holding):
+        active = [entry for entry in entries if now < entry.open_until and entry.fault.severity is not Severity.NOTE]
+        for entry in self._open.keys() - set(active):
             self._resolve(*self._open.pop(entry).values())
-        for entry in holding:
+        for entry in active:
             raised = self._open.setdefault(entry, {})
             for job in [*jobs, None]:
                 if (earlier := raised.get(job)) and _has_become_critical(earlier, entry.fault, job):
                     self._resolve(raised.pop(job))
-            for job in jobs:
-                if job not in raised and (ranks := _touched(job, entry)):
-                    raised[job] = None if _is_its_verdict(job, entry) else self._raise(entry.fault, job, ranks, now)
+            for job in (job for job in jobs if job not in raised):
+                ranks = [rank for rank in job.ranks_of(job.current) if rank.alive]
+                if affects_job(entry, _facts(ranks)):
+                    is_reported = _has_verdict_for(job, entry.fault)
+                    raised[job] = None if is_reported else self._raise(entry.fault, job, ranks, now)
             if not raised:
                 raised[None] = self._raise(entry.fault, None, [], now)
             for ended in [job for job in raised if job is not None and job not in jobs]:
                 self._resolve(raised.pop(ended))
-                raised.setdefault(None, None)
+                raised.setdefault(None, None)  # The fault has been reported, so the node needs no warning now.
 
     def resolve_all(self) -> None:
         while self._open:
@@ -56,43 +67,32 @@ class HardwareWarnings:
             self._recorder.resolve(incident)
 
     def _raise(self, fault: Fault, job: JobController | None, ranks: list[Rank], now: float) -> Incident:
+        """Record a warning for the job, or else for the node, and print it on the standard error of `ranks`."""
         node, incident_id = self._host.node, secrets.token_hex(5)
-        users = [rank.report(now) for rank in ranks if rank.gpus.uuids[:1] == (fault.gpu,)]
-        finding = Finding(KINDS[fault.part], f"on {node}, {fault.text}", blame(*users), advice=fault.advice)
-        finding = replace(finding, infrastructure=_is_critical(fault, ranks))
+        on_that_gpu = [rank.report(now) for rank in ranks if rank.gpus.uuids[:1] == (fault.gpu,)]
+        finding = Finding(KINDS[fault.part], f"on {node}, {fault.text}", blame(*on_that_gpu), advice=fault.advice)
+        finding = replace(finding, infrastructure=is_critical(fault, _facts(ranks)))
         if job is None:
             incident = incident_of(incident_id, finding, Action.WARNED, node, os.geteuid())
         else:
             incident = job.new_incident(incident_id, finding, Action.WARNED, job.current)
             opening = f"warning for job {incident.job} ({incident.kind})"
             spawn(stderr_writer.tell(ranks, stderr_writer.compose(opening, finding, incident_id)))
-        state = evidence.of_hardware({node: self._host.hardware.report(now)}, users)
-        self._recorder.record(incident := replace(incident, evidence=state))
+        hardware = evidence.of_hardware({node: self._host.hardware.report(now)}, on_that_gpu)
+        self._recorder.record(incident := replace(incident, evidence=hardware))
         return incident
 
 
-def _is_critical(fault: Fault, ranks: list[Rank]) -> bool:
-    if fault.severity is Severity.PROCESS:
-        return any(rank.process.pid in fault.pids for rank in ranks)
-    return fault.severity in (Severity.NODE, Severity.FABRIC)
-
-
 def _has_become_critical(warning: Incident, fault: Fault, job: JobController | None) -> bool:
-    """NVML may tell of an Xid first, without the text or the pid that the kernel log then adds."""
+    """NVML may report an Xid first. The kernel log then adds its text and its pid, which can make it critical."""
     ranks = job.ranks_of(job.current) if job is not None else []
-    return warning.severity != "critical" and _is_critical(fault, ranks)
+    return warning.severity != "critical" and is_critical(fault, _facts(ranks))
 
 
-def _touched(job: JobController, entry: FaultEntry) -> list[Rank]:
-    """Its ranks here, if the concern arose while they ran, or is an earlier one that lasts and is about their GPU."""
-    ranks = [rank for rank in job.ranks_of(job.current) if rank.alive]
-    arose = any(rank.assignment.started_at <= entry.seen_at for rank in ranks)
-    lasts = math.isinf(entry.open_until) or entry.fault.severity is Severity.NODE
-    theirs = not entry.fault.gpu or any(entry.fault.gpu in rank.gpus.uuids for rank in ranks)
-    return ranks if arose or (lasts and theirs) else []
+def _has_verdict_for(job: JobController, fault: Fault) -> bool:
+    kind = job.current.verdict.finding.kind if job.current.verdict is not None else None
+    return is_covered_by_verdict(fault, kind, _facts(job.ranks_of(job.current)))
 
 
-def _is_its_verdict(job: JobController, entry: FaultEntry) -> bool:
-    verdict, ranks = job.current.verdict, job.ranks_of(job.current)
-    uses_it = any(entry.fault.gpu in ("", *rank.gpus.uuids) for rank in ranks)
-    return verdict is not None and verdict.finding.kind is Kind.GPU_FAULT and entry.fault.part == "gpu" and uses_it
+def _facts(ranks: list[Rank]) -> list[LocalRank]:
+    return [LocalRank(rank.process.pid, rank.assignment.started_at, rank.gpus.uuids) for rank in ranks]

@@ -1,0 +1,41 @@
+"""Decides which jobs are warned of a hardware fault, and whether the warning is critical."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from watchdog.core.hardware import Fault, Severity
+from watchdog.core.health.fault_log import FaultEntry
+from watchdog.core.verdicts import Kind
+
+
+class LocalRank(NamedTuple):
+    """What these decisions need to know of one rank of a job on this node."""
+
+    pid: int
+    started_at: float
+    uuids: tuple[str, ...]  # Its GPUs.
+
+
+def affects_job(entry: FaultEntry, live_ranks: Sequence[LocalRank]) -> bool:
+    """Return whether the fault was seen while the job ran here, or is older but lasts and may be on the job's GPUs."""
+    seen_during_job = any(rank.started_at <= entry.seen_at for rank in live_ranks)
+    lasts = math.isinf(entry.open_until) or entry.fault.severity is Severity.NODE
+    return seen_during_job or (lasts and _may_be_on_their_gpus(entry.fault, live_ranks))
+
+
+def is_critical(fault: Fault, ranks: Collection[LocalRank]) -> bool:
+    """Return whether the warning for a job with these ranks is critical. A warning for the node has no ranks."""
+    if fault.severity is Severity.PROCESS:
+        return any(rank.pid in fault.pids for rank in ranks)
+    return fault.severity in (Severity.NODE, Severity.FABRIC)
+
+
+def is_covered_by_verdict(fault: Fault, verdict: Kind | None, ranks: Collection[LocalRank]) -> bool:
+    """Return whether the job's verdict already reports this fault, so that a warning would only repeat it."""
+    return verdict is Kind.GPU_FAULT and fault.part == "gpu" and _may_be_on_their_gpus(fault, ranks)
+
+
+def _may_be_on_their_gpus(fault: Fault, ranks: Collection[LocalRank]) -> bool:
+    """A fault that names no GPU, such as a link's or an NVSwitch's, may affect any rank."""
+    return any(fault.gpu in ("", *rank.uuids) for rank in ranks)
