@@ -1,7 +1,17 @@
-"""One source of facts a file. Each returns frozen samples.
+"""Code that reads /proc, sysfs, NVML and other sources of facts, one source in each module.
 
-Installing meshdog must not hide a user's own `collectors`, as this package would hide a folder with no `__init__.py`,
-or anything later on the path. So it gives way to any other. meshdog's programs call `use_own_collectors` instead.
+Not everything here only reads. These functions act on another process:
+- `processes.Process.send_signal` sends a signal, through `pidfds.send_signal`. It is how the daemon kills a rank.
+- `stacks.dump_by_signal` sends a condemned process its stack dump signal and SIGCONT.
+- `stacks.spy` kills the py-spy process that it started, if that takes too long.
+- `heartbeats.mark_condemned` writes to a rank's shared memory.
+- `ras.fetch` queries NCCL inside a rank, which can crash the rank.
+
+The classes that read the node's sources at an interval are in `watchdog/daemon/hardware`.
+
+A user may have a `collectors` of their own. This package would hide one that is a folder with no `__init__.py`, or
+that comes later on the path, so on import it replaces itself with any other that it finds. meshdog's own programs call
+`use_own_collectors` to get this one.
 """
 
 import os
@@ -10,7 +20,7 @@ from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
 
 
-def _give_way() -> None:
+def _replace_with_users_package() -> None:
     others = [entry for entry in sys.path if not os.path.isfile(f"{entry or '.'}/collectors/nvml_reader.py")]
     spec = PathFinder.find_spec(__name__, others)
     finders: list[object] = list(sys.meta_path)
@@ -23,4 +33,4 @@ def _give_way() -> None:
             spec.loader.exec_module(module)
 
 
-_give_way()
+_replace_with_users_package()

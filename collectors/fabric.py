@@ -1,4 +1,4 @@
-"""InfiniBand and RoCE ports from sysfs, and the node's addresses. A read may wait on the card's firmware."""
+"""Reads InfiniBand and RoCE ports from sysfs, and the node's addresses. A read may wait on an adapter's firmware."""
 
 import ipaddress
 import os
@@ -42,7 +42,7 @@ def _listing(folder: str) -> list[str]:
 
 
 def _read_port(name: str, folder: str) -> IbPort:
-    texts = {each: read_text(f"{folder}/{kind}/{each}").strip() for kind, names in _COUNTERS.items() for each in names}
+    texts = {key: read_text(f"{folder}/{kind}/{key}").strip() for kind, keys in _COUNTERS.items() for key in keys}
     rate = read_text(f"{folder}/rate").partition(" ")[0]
     return IbPort(
         name,
@@ -50,7 +50,7 @@ def _read_port(name: str, folder: str) -> IbPort:
         physical_state=_state(f"{folder}/phys_state"),
         layer=read_text(f"{folder}/link_layer").strip(),
         rate_gbps=float(rate) if rate.replace(".", "", 1).isdecimal() else None,
-        counters={each: int(text) % 2**63 for each, text in texts.items() if text.isdecimal()},
+        counters={key: int(text) % 2**63 for key, text in texts.items() if text.isdecimal()},
     )
 
 
@@ -59,16 +59,16 @@ def _state(path: str) -> str:
 
 
 def read_interfaces() -> list[InterfaceAddress]:
-    """Return every address in the order in which NCCL meets them: IPv4 first, and then by interface."""
+    """Return every address in the order in which NCCL considers them: IPv4 first, and then by interface."""
     down = {interface for interface, stats in psutil.net_if_stats().items() if not stats.isup}
     indices = {name: index for index, name in socket.if_nameindex()}
     found = [
-        InterfaceAddress(interface, each.address.partition("%")[0], _prefix(each.netmask), interface not in down)
+        InterfaceAddress(interface, entry.address.partition("%")[0], _prefix(entry.netmask), interface not in down)
         for interface, addresses in psutil.net_if_addrs().items()
-        for each in addresses
-        if each.family in (socket.AF_INET, socket.AF_INET6)
+        for entry in addresses
+        if entry.family in (socket.AF_INET, socket.AF_INET6)
     ]
-    found.sort(key=lambda each: (":" in each.address, indices.get(each.interface.partition(":")[0], 0)))
+    found.sort(key=lambda entry: (":" in entry.address, indices.get(entry.interface.partition(":")[0], 0)))
     return found[:_MAX_INTERFACE_ADDRESSES]
 
 
@@ -77,6 +77,6 @@ def _prefix(netmask: str | None) -> int | None:
 
 
 def read_addresses() -> list[tuple[str, str]]:
-    """Return those of the interfaces that are up, with link-local ones last."""
-    found = [(each.interface, each.address) for each in read_interfaces() if each.up]
+    """Return the name and address of each interface that is up, with link-local addresses last."""
+    found = [(entry.interface, entry.address) for entry in read_interfaces() if entry.up]
     return sorted(found, key=lambda pair: pair[1].startswith("fe80"))[:_MAX_ADDRESSES]

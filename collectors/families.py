@@ -1,4 +1,4 @@
-"""The descendants of a rank. They are recorded while it lives, since orphans get a new parent."""
+"""Tracks the descendants of a rank. They are recorded while the rank lives, because orphans get a new parent."""
 
 import os
 from collections import defaultdict
@@ -9,11 +9,11 @@ import psutil
 from collectors.processes import Process, Stat, list_folder, read_stat, read_text
 
 _HAS_CHILDREN_FILES = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
-_GLANCES_PER_REFRESH = 10
+_QUICK_SCANS_PER_REFRESH = 10
 
 
 class ProcessTable:
-    """The host's processes. Each is read once, when first seen, so a refresh costs one listing of /proc."""
+    """A cache of the host's processes. Each is read only when first seen, so a refresh costs one listing of /proc."""
 
     def __init__(self) -> None:
         self._stats: dict[int, Stat] = {}
@@ -21,6 +21,7 @@ class ProcessTable:
         self._fresh = False
 
     def expire(self) -> None:
+        """Make the next use list /proc again."""
         self._fresh = False
 
     def stats(self) -> Iterable[Stat]:
@@ -41,58 +42,63 @@ class ProcessTable:
         return [int(pid) for thread in threads for pid in read_text(f"/proc/{parent}/task/{thread}/children").split()]
 
     def children(self, parent: Process, known: Container[int] = ()) -> list[Process]:
-        # Read afresh: the table may hold an earlier process with that pid.
+        # Read each child again, because the table may hold an earlier process with that pid.
         stats = (read_stat(pid) for pid in self.child_pids(parent.pid) if pid not in known)
         return [Process(s.pid, s.started) for s in stats if s and s.parent == parent.pid and parent.stat()]
 
 
 class ProcessTree:
-    def __init__(self, head: Process, table: ProcessTable, strangers: Container[Process]) -> None:
-        """`strangers` are ranks in their own right: under Lightning, rank 0 is the parent of the rest."""
+    """One process, the `head`, and its descendants, including those that have been orphaned."""
+
+    def __init__(self, head: Process, table: ProcessTable, other_ranks: Container[Process]) -> None:
+        """`other_ranks` and their descendants are left out: under Lightning, rank 0 is the parent of the rest."""
         self.head = head
         self.descendants: set[Process] = set()
-        self._table, self._strangers = table, strangers
-        self._glimpsed: list[int] | None = None
-        self._glances = 0
+        self._table, self._other_ranks = table, other_ranks
+        self._last_children: list[int] | None = None
+        self._quick_scans = 0
 
     def glance(self) -> None:
-        """A cheap `refresh`: the main thread's children are seen at once, and others within ten glances."""
-        glimpsed = self._table.child_pids(self.head.pid, of_all_threads=False)
-        self._glances += 1
-        if glimpsed != self._glimpsed or self._glances >= _GLANCES_PER_REFRESH:
+        """Call `refresh` if the main thread's children have changed, and otherwise only on every tenth call."""
+        children = self._table.child_pids(self.head.pid, of_all_threads=False)
+        self._quick_scans += 1
+        if children != self._last_children or self._quick_scans >= _QUICK_SCANS_PER_REFRESH:
             self.refresh()
-        self._glimpsed = glimpsed
+        self._last_children = children
 
     def refresh(self) -> None:
-        self._glances = 0
-        found = {each for each in self.descendants if self._still_belongs(each)}
-        queue, known = [self.head, *found], {each.pid for each in found}
+        """Scan the whole tree: drop the descendants that have exited, and add new ones."""
+        self._quick_scans = 0
+        found = {process for process in self.descendants if self._still_belongs(process)}
+        queue, known = [self.head, *found], {process.pid for process in found}
         while queue:
             for child in self._table.children(queue.pop(), known):
-                if child not in found and child not in self._strangers:
+                if child not in found and child not in self._other_ranks:
                     found.add(child)
                     queue.append(child)
         self.descendants = found
 
     def _still_belongs(self, process: Process) -> bool:
-        if process in self._strangers or (stat := process.stat()) is None:
+        """Return whether a known descendant still exists, and neither is nor descends from another rank in the tree."""
+        if process in self._other_ranks or (stat := process.stat()) is None:
             return False
         if stat.parent == self.head.pid:
             return True
-        line = process.ancestors()
-        return not any(each in self._strangers for each in line[: line.index(self.head) if self.head in line else 0])
+        ancestors = process.ancestors()
+        between = ancestors[: ancestors.index(self.head)] if self.head in ancestors else []
+        return not any(ancestor in self._other_ranks for ancestor in between)
 
     def adopt_orphans(self, is_forked_from_head: Callable[[Process], object]) -> None:
-        """Find children that lost their parent before a refresh saw them."""
-        successor = read_stat(self.head.pid)
-        pid_is_ours = successor is None or successor.started == self.head.started
+        """Add the descendants that lost their parent before a scan saw them, by their session or by the given test."""
+        current = read_stat(self.head.pid)
+        pid_is_ours = current is None or current.started == self.head.started
         for stat in self._table.stats():
             process = Process(stat.pid, stat.started)
-            if stat.started < self.head.started or process == self.head or process in self._strangers:
+            if stat.started < self.head.started or process == self.head or process in self._other_ranks:
                 continue
             in_its_session = pid_is_ours and stat.session == self.head.pid
             if (in_its_session or is_forked_from_head(process)) and not any(
-                each in self._strangers and each != self.head for each in process.ancestors()
+                ancestor in self._other_ranks and ancestor != self.head for ancestor in process.ancestors()
             ):
                 self.descendants.add(process)
         self.refresh()

@@ -1,10 +1,10 @@
-"""Whether a process's cgroup is frozen, as by `scontrol suspend` or `docker pause`."""
+"""Reads whether a process's cgroup is frozen, as by `scontrol suspend` or `docker pause`."""
 
 from collectors.processes import read_text
 
 
 def is_frozen(pid: int, proc: str = "/proc", cgroups: str = "/sys/fs/cgroup") -> bool:
-    """A cgroup that is still freezing counts, and so does one below a frozen cgroup."""
+    """Return whether the process's cgroup is frozen, is still freezing, or is below a frozen cgroup."""
     for line in read_text(f"{proc}/{pid}/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if ".." in group.split("/"):  # Outside our cgroup namespace.

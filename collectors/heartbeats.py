@@ -1,4 +1,7 @@
-"""A rank's shared memory. It is read with `pread`, so nothing that a rank does to it can fault the daemon."""
+"""Reads a rank's shared memory, and writes the flag in it that marks the rank as condemned.
+
+The daemon uses `pread` and never maps the memory, so nothing that a rank does to it can crash the daemon.
+"""
 
 import contextlib
 import fcntl
@@ -10,11 +13,11 @@ from watchdog.common import shm_layout
 from watchdog.core.samples import Heartbeat, Phase
 
 _CELLS = struct.Struct(f"{shm_layout.CELLS}q")
-_GET_SEALS = 1034  # conda's Python lacks the name.
+_GET_SEALS = 1034  # fcntl.F_GET_SEALS, which conda's Python lacks.
 
 
 def is_memory_file(fd: int) -> bool:
-    """Unlike a file on a disk or a FUSE mount, such a file never blocks its reader."""
+    """Return whether `fd` is a readable in-memory file. Unlike one on a disk or FUSE, it never blocks its reader."""
     try:
         fcntl.fcntl(fd, _GET_SEALS)
         os.pread(fd, 1, 0)
@@ -25,7 +28,7 @@ def is_memory_file(fd: int) -> bool:
 
 def open_memory_file(pid: int, number: int) -> int:
     """Open a hook's memory file through /proc. Raises OSError if that descriptor is anything else."""
-    path = os.open(f"/proc/{pid}/fd/{number}", os.O_PATH)  # Opening a device or a pipe could have effects.
+    path = os.open(f"/proc/{pid}/fd/{number}", os.O_PATH)  # Really opening a device or a pipe has side effects.
     try:
         if not os.readlink(link := f"/proc/self/fd/{path}").startswith("/memfd:meshdog"):
             raise FileNotFoundError(f"descriptor {number} of pid {pid} is no longer the hook's")
@@ -91,5 +94,6 @@ def _phase(cells: tuple[int, ...], name: bytes) -> Phase | None:
 
 
 def mark_condemned(fd: int) -> None:
+    """Set the flag from which the rank's hook learns that its job has a verdict and is being ended."""
     with contextlib.suppress(OSError):
         os.pwrite(fd, struct.pack("q", 1), shm_layout.CONDEMNED * 8)

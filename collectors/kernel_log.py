@@ -1,4 +1,4 @@
-"""Xids and SXids from the kernel log, from the moment at which it is opened."""
+"""Reads Xids and SXids from the kernel log, skipping whatever was logged before it was opened."""
 
 import errno
 import os
@@ -16,7 +16,7 @@ _XID = re.compile(
     r"(?:pid=(?P<pid>\d{1,9})?[^,]*, )?(?:name=[^,]*, )?(?P<text>.*)",
     re.I,
 )
-# The longer form has three lines. They are one record, in which the kernel spells a line break as \x0a.
+# This message also has a form of three lines. They are one record, in which the kernel writes a line break as \x0a.
 _FALLEN = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?(?:PCI:)?{_PCI}.{{0,120}}?fallen off the bus", re.I)
 _FALLEN_XID = 79
 _READ_BYTES = 16384  # /dev/kmsg refuses a read that is shorter than its next record.
@@ -24,8 +24,9 @@ _READS_PER_POLL = 4096
 
 
 def parse(line: str, after: float) -> XidEvent | None:
+    """Return the Xid in one record of /dev/kmsg, or None. `after` is when the log last had nothing to read."""
     record = _RECORD.match(line)
-    if record is None or int(record["priority"]) >= 8:  # Any other facility was written by a process.
+    if record is None or int(record["priority"]) >= 8:  # Only facility 0 is the kernel. Others can be forged.
         return None
     if found := _XID.match(record["message"]):
         pid = int(found["pid"]) if found["pid"] else None
@@ -40,6 +41,8 @@ def _pci(found: re.Match[str]) -> str:
 
 
 class KernelLog:
+    """An open kernel log: /dev/kmsg, or a file in its format."""
+
     def __init__(self, path: str) -> None:
         self._path = path
         self._fd: int | None = None
@@ -48,7 +51,10 @@ class KernelLog:
         self._drained_at = 0.0
 
     def is_drained(self) -> bool:
-        """Never blocks. Only a device can say so: a file always seems to have more, and may be on a hung mount."""
+        """Return whether the log surely has nothing new, without blocking.
+
+        This is always False for a regular file, which always polls as readable and may be on a hung mount.
+        """
         began, poller = time.monotonic(), select.poll()
         if self._fd is None or not self._is_device:
             return False
@@ -58,7 +64,11 @@ class KernelLog:
         return drained
 
     def read(self) -> list[XidEvent]:
-        """Events are dated by when the log was last empty: its own clock drifts from every clock that we can read."""
+        """Return the new Xids.
+
+        Each is dated by when the log last had nothing to read, because the log's own timestamps drift from every clock
+        that the daemon can read.
+        """
         began = time.monotonic()
         if self._fd is None:
             self._fd, self._drained_at = self._open(), began
@@ -68,7 +78,7 @@ class KernelLog:
                 data = os.read(self._fd, _READ_BYTES)
             except BlockingIOError:
                 data = b""
-            except BrokenPipeError:  # Records were overwritten before we came to them.
+            except BrokenPipeError:  # Records were overwritten before they were read.
                 continue
             if not data:
                 self._drained_at = began

@@ -1,4 +1,4 @@
-"""How many processes of a cgroup the kernel has killed for want of memory."""
+"""Reads how many processes of a cgroup the kernel's out-of-memory killer has killed."""
 
 import os
 
@@ -6,6 +6,7 @@ from collectors.processes import read_text
 
 
 def counter_path(pid: int, proc: str = "/proc", cgroups: str = "/sys/fs/cgroup") -> str | None:
+    """Return the file that counts out-of-memory kills in the process's cgroup (v1 or v2), or None if there is none."""
     for line in read_text(f"{proc}/{pid}/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if "memory" in controllers.split(","):

@@ -1,4 +1,4 @@
-"""NCCL's settings in its configuration files, as one process finds them. A read may wait on a hung mount."""
+"""Reads NCCL's configuration files as one process sees them. A read may wait on a hung mount."""
 
 import contextlib
 import os
@@ -12,19 +12,22 @@ _MAX_BYTES, _MAX_SETTINGS, _MAX_LENGTH = 1 << 16, 64, 1024
 def read(pid: int, uid: int, user_file: str = "") -> dict[str, str]:
     """Return the settings of `user_file` or else ~/.nccl.conf, and of the system's file. The first value counts."""
     if not user_file:
-        with contextlib.suppress(KeyError):  # NCCL goes by the user database, and not by HOME.
+        with contextlib.suppress(KeyError):  # NCCL uses the user database, not HOME.
             user_file = f"{pwd.getpwuid(uid).pw_dir}/.nccl.conf"
     found: dict[str, str] = {}
     for path in filter(None, (user_file, _SYSTEM_FILE)):
-        for line in _text(f"/proc/{pid}/{'root' if path.startswith('/') else 'cwd'}/{path}", uid).split("\n"):
+        for line in _read_as_user(f"/proc/{pid}/{'root' if path.startswith('/') else 'cwd'}/{path}", uid).split("\n"):
             name, equals, value = line.partition("=")  # NCCL strips neither spaces nor quotes.
             if equals and name.startswith("NCCL_") and name.isidentifier() and len(found) < _MAX_SETTINGS:
                 found.setdefault(name[:_MAX_LENGTH], value[:_MAX_LENGTH])
     return found
 
 
-def _text(path: str, uid: int) -> str:
-    """The user chooses the path, so it is opened only once it is known to be a plain file that they may read."""
+def _read_as_user(path: str, uid: int) -> str:
+    """Return the file's text, or "" unless it is a regular file that `uid` may read.
+
+    The user chooses the path and the daemon may be root, so the file is checked before it is really opened.
+    """
     try:
         fd = os.open(path, os.O_PATH | os.O_CLOEXEC)
     except (OSError, ValueError):

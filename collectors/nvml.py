@@ -1,4 +1,7 @@
-"""GPUs and their Xids from NVML, through one child process. A child that hangs is waited for, and never killed."""
+"""Reads GPUs and their Xids through a child process that calls NVML (see `nvml_reader.py`).
+
+A child that hangs is waited for and never killed, because killing such a process has been reported to freeze a GPU.
+"""
 
 import asyncio
 import contextlib
@@ -21,14 +24,16 @@ _ABSENCES = {
 _FAILURES = {
     "LibRmVersionMismatch": "the library and the kernel driver differ in version; reboot, or reload the driver"
 }
-# With our own path, since the working directory may hold another `collectors`.
+# The child gets the daemon's `sys.path`, because its working directory may hold a user's `collectors`.
 _START = (
     "import sys; sys.path[:] = sys.argv[1:]; from watchdog.own_collectors import use_own_collectors;"
     " use_own_collectors(); from collectors.nvml_reader import main; main()"
 )
 
 
-class _Line(msgspec.Struct):
+class _Message(msgspec.Struct):
+    """One line of JSON from the child: a GPU read at `at`, an Xid, the number of GPUs, or why NVML did not start."""
+
     gpu: Gpu | None = None
     at: float = 0
     xid: XidEvent | None = None
@@ -37,19 +42,21 @@ class _Line(msgspec.Struct):
 
 
 class NvmlProcess:
+    """The daemon's side of the child process. It passes each GPU and Xid to the callbacks as they arrive."""
+
     def __init__(self, on_gpu: Callable[[Gpu], None], on_xid: Callable[[XidEvent], None]) -> None:
         self._on_gpu, self._on_xid = on_gpu, on_xid
         self._child: asyncio.subprocess.Process | None = None
-        self._listening: asyncio.Task[None] | None = None
+        self._receiver: asyncio.Task[None] | None = None
         self._gpus: dict[int, tuple[Gpu, float]] = {}
-        self._asked_at: dict[int, float] = {}  # Of the oldest question that a GPU has yet to answer.
+        self._asked_at: dict[int, float] = {}  # For each GPU, when its oldest unanswered request was made.
         self._count: int | None = None
         self._error = ""
         self._releasing = False
-        self._heard = asyncio.Event()
+        self._received = asyncio.Event()
 
     def gpus(self, now: float, stale_s: float) -> list[Gpu]:
-        """The latest of each. A GPU whose answer is `stale_s` overdue has only stale readings."""
+        """Return each GPU's latest answer. If its next answer is `stale_s` overdue, its readings are marked stale."""
         return [
             replace(gpu, age_s=now - at, readings=_stale(gpu) if self._is_late(index, now, stale_s) else gpu.readings)
             for index, (gpu, at) in sorted(self._gpus.items())
@@ -60,33 +67,37 @@ class NvmlProcess:
 
     @property
     def is_released(self) -> bool:
-        """Whether the child has left after `release`, and so has closed the GPUs."""
+        """Whether the child has exited after `release`, and so has closed the GPUs."""
         return self._releasing and not self._has_child
 
     @property
     def _has_child(self) -> bool:
-        return self._listening is not None and not self._listening.done()
+        return self._receiver is not None and not self._receiver.done()
 
     def overdue_s(self, now: float) -> float:
+        """Return the age of the oldest unanswered request, or 0 if there is none."""
         return now - min(self._asked_at.values(), default=now)
 
-    async def read(self, patience_s: float) -> None:
-        """Returns when every GPU has answered, or after `patience_s`. Raises Absent, or OSError with the reason."""
+    async def read(self, wait_s: float) -> None:
+        """Request a reading of every GPU, starting the child if needed, and wait up to `wait_s` for the answers.
+
+        Raise `Absent` if the node has no usable NVML, or OSError if the child has failed.
+        """
         now = time.monotonic()
         for index in range(max(len(self._gpus), 1)):
             self._asked_at.setdefault(index, now)
-        if self._listening is None or self.is_released:
+        if self._receiver is None or self.is_released:
             await self._start()
-        self._ask()
+        self._send_request()
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._answered(), patience_s)
-        if self._listening is not None and self._listening.done():
-            self._fail()
+            await asyncio.wait_for(self._wait_for_answers(), wait_s)
+        if self._receiver is not None and self._receiver.done():
+            self._raise_for_exit()
 
-    async def _answered(self) -> None:
+    async def _wait_for_answers(self) -> None:
         while self._asked_at and self._has_child:
-            self._heard.clear()
-            await self._heard.wait()
+            self._received.clear()
+            await self._received.wait()
 
     async def _start(self) -> None:
         self._count, self._error, self._releasing = None, "", False
@@ -95,62 +106,63 @@ class NvmlProcess:
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C must not strike it inside the driver.
+            start_new_session=True,  # Ctrl-C must not interrupt the child inside the driver.
         )
-        self._listening = asyncio.ensure_future(self._listen(child))
-        self._listening.add_done_callback(lambda _: self._heard.set())
+        self._receiver = asyncio.ensure_future(self._receive(child))
+        self._receiver.add_done_callback(lambda _: self._received.set())
 
-    def _ask(self) -> None:
+    def _send_request(self) -> None:
         stdin = self._child and self._child.stdin
         if stdin and self._count and not stdin.is_closing() and not stdin.transport.get_write_buffer_size():
             stdin.write(b"\n")
 
-    async def _listen(self, child: asyncio.subprocess.Process) -> None:
+    async def _receive(self, child: asyncio.subprocess.Process) -> None:
         assert child.stdout is not None
         while not child.stdout.at_eof():
             with contextlib.suppress(ValueError, msgspec.DecodeError):  # The library may print lines of its own.
-                line = msgspec.json.decode(await child.stdout.readline(), type=_Line)
+                message = msgspec.json.decode(await child.stdout.readline(), type=_Message)
                 if not self._releasing:
-                    self._hear(line)
-            self._heard.set()
+                    self._handle(message)
+            self._received.set()
         await child.wait()
 
-    def _hear(self, line: _Line) -> None:
-        self._error = line.error or self._error
-        if line.count is not None:
-            self._count, now = line.count, time.monotonic()
-            self._asked_at = {index: self._asked_at.get(index, now) for index in range(line.count)}
-            self._gpus = {index: self._gpus.get(index, (Gpu(index), now)) for index in range(line.count)}
-            self._ask()
-        if line.xid is not None:
-            self._on_xid(line.xid)
-        if (gpu := line.gpu) is not None:
-            if not gpu.uuid:  # A GPU that is lost can no longer say who it is.
+    def _handle(self, message: _Message) -> None:
+        self._error = message.error or self._error
+        if message.count is not None:
+            self._count, now = message.count, time.monotonic()
+            self._asked_at = {index: self._asked_at.get(index, now) for index in range(message.count)}
+            self._gpus = {index: self._gpus.get(index, (Gpu(index), now)) for index in range(message.count)}
+            self._send_request()
+        if message.xid is not None:
+            self._on_xid(message.xid)
+        if (gpu := message.gpu) is not None:
+            if not gpu.uuid:  # A lost GPU no longer reports its identity, so keep the earlier one.
                 gpu = replace(self._gpus[gpu.index][0], readings=gpu.readings, processes=None)
-            self._gpus[gpu.index] = (gpu, line.at)
+            self._gpus[gpu.index] = (gpu, message.at)
             self._asked_at.pop(gpu.index, None)
-            self._on_gpu(replace(gpu, age_s=time.monotonic() - line.at))
+            self._on_gpu(replace(gpu, age_s=time.monotonic() - message.at))
 
-    def _fail(self) -> None:
+    def _raise_for_exit(self) -> None:
+        """Forget the child, which has exited, and raise the reason unless it exited cleanly on request."""
         assert self._child is not None
-        status, self._listening = self._child.returncode, None
-        asked_to_leave = self._child.stdin is not None and self._child.stdin.is_closing() and status == 0
+        status, self._receiver = self._child.returncode, None
+        asked_to_exit = self._child.stdin is not None and self._child.stdin.is_closing() and status == 0
         if not self._gpus:
             self._asked_at.clear()
         if self._error in _ABSENCES:
             raise Absent(_ABSENCES[self._error])
         if self._error:
             raise OSError(_FAILURES.get(self._error, f"NVML could not start: {self._error}"))
-        if not asked_to_leave:
+        if not asked_to_exit:
             raise OSError(f"the process that calls NVML ended with status {status}")
 
     def ask_to_exit(self) -> None:
-        """Ask the child to leave. The next is started only once it has, so hung ones never pile up."""
+        """Close the child's input. The next child starts only after this one exits, so hung ones never pile up."""
         if self._child is not None and self._child.stdin is not None:
             self._child.stdin.close()
 
     def release(self) -> None:
-        """Ask the child to leave, and forget its GPUs, which may be reset or gone by the next `read`."""
+        """Ask the child to exit, and forget its GPUs, which may be reset or gone by the next `read`."""
         self.ask_to_exit()
         self._releasing = True
         self._gpus.clear()
@@ -158,12 +170,10 @@ class NvmlProcess:
 
     async def close(self, timeout_s: float) -> None:
         self.ask_to_exit()
-        if self._listening is not None:
-            await asyncio.wait([self._listening], timeout=timeout_s)
+        if self._receiver is not None:
+            await asyncio.wait([self._receiver], timeout=timeout_s)
 
 
 def _stale(gpu: Gpu) -> dict[str, Reading]:
     readings = gpu.readings or {"utilization_ratio": Reading("stale")}
-    return {
-        name: each if each.state == "unsupported" else Reading("stale", each.value) for name, each in readings.items()
-    }
+    return {name: old if old.state == "unsupported" else Reading("stale", old.value) for name, old in readings.items()}

@@ -1,7 +1,7 @@
-"""The child process that calls NVML, since any call can hang or crash.
+"""The child process that calls NVML. It is separate from the daemon because any call can hang or crash.
 
-Each line on its standard input asks for a reading of every GPU. It answers in lines of JSON, and leaves when the
-input ends. Each GPU has a thread, so that one which hangs need not silence the rest.
+Each line on its standard input requests a reading of every GPU. It answers in lines of JSON, and exits when the input
+ends. Each GPU has its own thread, so that the others can still be read while one hangs.
 """
 
 import contextlib
@@ -21,38 +21,37 @@ from watchdog.core.hardware import SLOW_EVERY
 _UNSUPPORTED = ("NotSupported", "FunctionNotFound", "ArgumentVersionMismatch", "InvalidArgument", "NoPermission")
 _XID_EVENTS = 0x8
 _EVENT_WAIT_MS = 1000
-_RECOVERY_ACTION = 230
-# NVLink 5's counters of bad, dropped and discarded packets, of lost integrity, and of recoveries.
+_RECOVERY_ACTION = 230  # The id of an NVML field.
+# The ids of NVLink 5's counters of bad, dropped and discarded packets, of integrity errors, and of recoveries.
 _NVLINK5_ERRORS = (*range(206, 213), 215)
 _FIELD_TYPES = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
-_FABRIC_DONE, _FABRIC_UNWELL = 3, (2, 3)
+_FABRIC_DONE, _FABRIC_UNHEALTHY = 3, (2, 3)
 _writing = threading.Lock()
 
 Json = dict[str, Any]
 Values = tuple[float, ...]
-Calls = dict[
-    tuple[str, ...], Callable[[Any], tuple[float | None, ...]]
-]  # By the names of the readings that each gives.
+# Maps the names of some readings to the function that takes a GPU's handle and returns their values.
+Calls = dict[tuple[str, ...], Callable[[Any], tuple[float | None, ...]]]
 
 
-def _say(**message: object) -> None:
+def _send(**message: object) -> None:
     with _writing, contextlib.suppress(BrokenPipeError):
         print(json.dumps(message), flush=True)
 
 
-def _name(error: Exception) -> str:
+def _error_name(error: Exception) -> str:
     return type(error).__name__.removeprefix("NVMLError_")
 
 
 def _first(*calls: Callable[[], Any]) -> Any:
-    """Newer calls first, and those that older drivers or bindings have after them."""
+    """Return the result of the first call that the driver and the binding support. List the newest call first."""
     for call in calls[:-1]:
         try:
             return call()
         except AttributeError:
             continue
         except nvml.NVMLError as error:
-            if _name(error) not in _UNSUPPORTED:
+            if _error_name(error) not in _UNSUPPORTED:
                 raise
     return calls[-1]()
 
@@ -79,21 +78,19 @@ def _memory(handle: Any) -> Values:
 
 
 def _temperature(handle: Any) -> Values:
-    return (
-        _first(lambda: nvml.nvmlDeviceGetTemperatureV(handle, 0), lambda: nvml.nvmlDeviceGetTemperature(handle, 0)),
-    )
+    value = _first(lambda: nvml.nvmlDeviceGetTemperatureV(handle, 0), lambda: nvml.nvmlDeviceGetTemperature(handle, 0))
+    return (value,)
 
 
 def _throttle(handle: Any) -> Values:
-    return (
-        _first(
-            lambda: nvml.nvmlDeviceGetCurrentClocksEventReasons(handle),
-            lambda: nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle),
-        ),
+    reasons = _first(
+        lambda: nvml.nvmlDeviceGetCurrentClocksEventReasons(handle),
+        lambda: nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle),
     )
+    return (reasons,)
 
 
-def _rows(handle: Any) -> Values:
+def _remapped_rows(handle: Any) -> Values:
     found: Values = _first(
         lambda: nvml.nvmlDeviceGetRemappedRows(handle),
         lambda: (None, None, nvml.nvmlDeviceGetRetiredPagesPendingStatus(handle), None),
@@ -107,7 +104,7 @@ def _active_links(handle: Any) -> list[int]:
         try:
             states[link] = nvml.nvmlDeviceGetNvLinkState(handle, link)
         except nvml.NVMLError as error:
-            if _name(error) not in _UNSUPPORTED:
+            if _error_name(error) not in _UNSUPPORTED:
                 raise
     if not states:
         raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
@@ -115,6 +112,7 @@ def _active_links(handle: Any) -> list[int]:
 
 
 def _nvlinks(handle: Any) -> tuple[float, float | None]:
+    """Return the number of active NVLinks, and the sum of their error counters."""
     if not (links := _active_links(handle)):
         return 0, 0
     # Each generation has only one of the two sets of counters.
@@ -125,12 +123,12 @@ def _nvlinks(handle: Any) -> tuple[float, float | None]:
 
 
 def _fields(handle: Any, wanted: list[tuple[int, int]]) -> Values:
-    """Return the values of the supported fields, each given by its id and its link. Raises if none is supported."""
+    """Return the values of the supported fields, each given by its id and its link. Raise if none is supported."""
     values = []
     for field in nvml.nvmlDeviceGetFieldValues(handle, wanted):
         if not field.nvmlReturn:
             values.append(getattr(field.value, _FIELD_TYPES[field.valueType]))
-        elif _name(error := nvml.NVMLError(field.nvmlReturn)) not in _UNSUPPORTED:
+        elif _error_name(error := nvml.NVMLError(field.nvmlReturn)) not in _UNSUPPORTED:
             raise error
     if not values:
         raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
@@ -145,8 +143,8 @@ def _fabric(handle: Any) -> Values:
     info = _first(lambda: ask(nvml.c_nvmlGpuFabricInfo_v3_t()), lambda: ask(nvml.c_nvmlGpuFabricInfo_v2_t()))
     if not info.state:
         raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
-    unwell = info.status != 0 or getattr(info, "healthSummary", 0) in _FABRIC_UNWELL
-    return info.state, info.state == _FABRIC_DONE and unwell
+    unhealthy = info.status != 0 or getattr(info, "healthSummary", 0) in _FABRIC_UNHEALTHY
+    return info.state, info.state == _FABRIC_DONE and unhealthy
 
 
 _QUICK: Calls = {
@@ -159,7 +157,7 @@ _SLOW: Calls = {
     ("temperature_celsius",): _temperature,
     ("ecc_corrected",): lambda handle: (nvml.nvmlDeviceGetTotalEccErrors(handle, 0, 0),),
     ("ecc_uncorrected",): lambda handle: (nvml.nvmlDeviceGetTotalEccErrors(handle, 1, 0),),
-    ("remapped_corrected", "remapped_uncorrected", "remap_pending", "remap_failed"): _rows,
+    ("remapped_corrected", "remapped_uncorrected", "remap_pending", "remap_failed"): _remapped_rows,
     ("nvlinks_active", "nvlink_errors"): _nvlinks,
     ("pcie_replays",): lambda handle: (nvml.nvmlDeviceGetPcieReplayCounter(handle),),
     ("fabric_state", "fabric_unhealthy"): _fabric,
@@ -169,8 +167,8 @@ _SLOW: Calls = {
 
 
 def _failure(error: Exception) -> Json:
-    unsupported = _name(error) in _UNSUPPORTED or isinstance(error, AttributeError)  # Or the binding is too old.
-    return {"state": "unsupported" if unsupported else "failed", "error": _name(error)}
+    unsupported = _error_name(error) in _UNSUPPORTED or isinstance(error, AttributeError)  # Or the binding is too old.
+    return {"state": "unsupported" if unsupported else "failed", "error": _error_name(error)}
 
 
 def _readings(handle: Any, calls: Calls) -> Json:
@@ -191,7 +189,7 @@ def _processes(handle: Any) -> list[Json] | None:
             lambda: nvml.nvmlDeviceGetComputeRunningProcesses_v2(handle),
         )
     )
-    return None if found is None else [{"pid": each.pid, "memory_bytes": each.usedGpuMemory} for each in found[:256]]
+    return None if found is None else [{"pid": info.pid, "memory_bytes": info.usedGpuMemory} for info in found[:256]]
 
 
 def _instances(handle: Any) -> list[str]:
@@ -203,12 +201,14 @@ def _instances(handle: Any) -> list[str]:
 
 
 class Device:
+    """One GPU. Its thread runs `serve`, which reads the GPU and sends the result whenever `asked` is set."""
+
     def __init__(self, index: int) -> None:
         self.asked = threading.Event()
         self.in_call = threading.Lock()
         self._handle: Any = None
         self._gpu: Json = {"index": index, "readings": {}}
-        self._slow_in = 0
+        self._slow_in = 0  # Collections until the slow readings are taken again.
 
     def serve(self) -> None:
         while self.asked.wait():
@@ -220,7 +220,7 @@ class Device:
                     self._read()
             except nvml.NVMLError as error:
                 self._gpu["readings"] = {name: _failure(error) for names in _QUICK | _SLOW for name in names}
-            _say(gpu=self._gpu, at=began)
+            _send(gpu=self._gpu, at=began)
 
     def _open(self) -> Any:
         handle = nvml.nvmlDeviceGetHandleByIndex(self._gpu["index"])
@@ -235,9 +235,12 @@ class Device:
         return handle
 
     def _read(self) -> None:
-        """Take the slow readings in their turn, and when a quick one begins or ceases to fail. They are many calls."""
+        """Take the quick readings. The slow ones need many calls, so take them only once in `SLOW_EVERY` times.
+
+        Take them at once if a quick reading starts or stops failing.
+        """
         readings, quick = self._gpu["readings"], _readings(self._handle, _QUICK)
-        changed = any(each.get("error") != readings.get(name, {}).get("error") for name, each in quick.items())
+        changed = any(new.get("error") != readings.get(name, {}).get("error") for name, new in quick.items())
         slow = changed or self._slow_in == 0
         self._slow_in = SLOW_EVERY - 1 if slow else self._slow_in - 1
         readings |= quick
@@ -249,6 +252,7 @@ class Device:
 
 
 def _watch_events(handle: Any, pci: str) -> None:
+    """Send each of the GPU's Xids, dated by when the last wait that found none began."""
     quiet_at = time.monotonic()
     try:
         if not nvml.nvmlDeviceGetSupportedEventTypes(handle) & _XID_EVENTS:
@@ -261,10 +265,10 @@ def _watch_events(handle: Any, pci: str) -> None:
         began = time.monotonic()
         try:
             event = nvml.nvmlEventSetWait_v2(events, _EVENT_WAIT_MS)
-            _say(xid={"code": event.eventData, "pci": pci, "after": quiet_at})
-            time.sleep(0.01)  # A storm of Xids must not take a core.
+            _send(xid={"code": event.eventData, "pci": pci, "after": quiet_at})
+            time.sleep(0.01)  # A flood of Xids must not use a whole CPU core.
         except nvml.NVMLError as error:
-            if _name(error) == "Timeout":
+            if _error_name(error) == "Timeout":
                 quiet_at = began
             else:
                 time.sleep(_EVENT_WAIT_MS / 1000)
@@ -275,12 +279,12 @@ def _start() -> list[Device]:
         nvml.nvmlInit()
         found = [Device(index) for index in range(nvml.nvmlDeviceGetCount())]
     except Exception as error:
-        _say(error=_name(error))
+        _send(error=_error_name(error))
         os._exit(0)
     if not found:
-        _say(error="NoGpus")
+        _send(error="NoGpus")
         os._exit(0)
-    _say(count=len(found))
+    _send(count=len(found))
     for device in found:
         threading.Thread(target=device.serve, daemon=True).start()
     return found
@@ -291,6 +295,6 @@ def main() -> None:
     for _ in sys.stdin:
         for device in devices:
             device.asked.set()
-    for device in devices:  # To exit in the middle of a call would be no gentler than a kill.
+    for device in devices:  # Exiting in the middle of a call would be as risky as being killed in it.
         device.in_call.acquire()
     os._exit(0)

@@ -1,6 +1,8 @@
-"""Process identity, liveness, state, usage and exit status, all from the kernel.
+"""Reads a process's identity, state, usage and exit status from the kernel, and sends signals to it.
 
-A read that fails, as for want of descriptors or memory, raises OSError. It never looks like a process that has gone.
+`Process.send_signal` is how the daemon signals and kills a job's processes.
+
+A read that fails, for example for lack of descriptors or memory, raises OSError. It is never mistaken for an exit.
 """
 
 import contextlib
@@ -16,12 +18,12 @@ from typing import NamedTuple
 from collectors import pidfds
 from watchdog.core.samples import ProcessState, Usage
 
-_TICK_S = 1 / os.sysconf("SC_CLK_TCK")
+_TICK_S = 1 / os.sysconf("SC_CLK_TCK")  # The unit of times in /proc.
 _PIDFD_GET_INFO = 0xC040FF0B
 _PIDFD_INFO_EXIT = 8
 _STATES = {"R": "running", "D": "disk-sleep", "T": "stopped", "t": "traced", "Z": "zombie", "X": "zombie"}
 _FREEZER_CHANNELS = ("do_freezer_trap", "__refrigerator")
-# The file, the process or the feature is not there, or is not ours to read. Asking again would not help.
+# These errors mean that a file, process or feature does not exist or may not be read, so a retry would not help.
 _ABSENT = {
     *(errno.ENOENT, errno.ESRCH, errno.ENOTDIR, errno.EISDIR, errno.ENODEV, errno.ENXIO, errno.ENODATA),
     *(errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENOTTY, errno.EACCES, errno.EPERM),
@@ -29,6 +31,8 @@ _ABSENT = {
 
 
 class Stat(NamedTuple):
+    """The fields of /proc/PID/stat that meshdog uses."""
+
     pid: int
     command: str
     state: str
@@ -37,18 +41,20 @@ class Stat(NamedTuple):
     major_faults: int
     cpu_s: float
     threads: int
-    started: int
+    started: int  # In clock ticks since boot.
     wait_status: int
 
 
 class ThreadStates(NamedTuple):
-    waits_for_io: bool  # One is in uninterruptible sleep, as in fsync or one huge write, which no counter shows.
-    runnable: set[int]  # Their ids, without the hook's thread.
+    """A summary of the scheduler states of some processes' threads."""
+
+    waits_for_io: bool  # A thread is in uninterruptible sleep, as in fsync or one huge write. No counter shows that.
+    runnable: set[int]  # The ids of the runnable threads, without the hook's.
     hook_is_runnable: bool
 
 
 class if_present:
-    """Suppresses the errors that say that something is absent, and lets those of a failed call through."""
+    """A context manager that suppresses the errors in `_ABSENT`, and lets all others through."""
 
     def __enter__(self) -> None:
         pass
@@ -64,7 +70,7 @@ def list_folder(path: str) -> list[str]:
 
 
 def open_files(pid: int) -> Iterator[tuple[str, str]]:
-    """Each descriptor's link in /proc, and what it points to."""
+    """Yield each descriptor's link in /proc, and the link's target."""
     for fd in list_folder(f"/proc/{pid}/fd"):
         with if_present():
             link = f"/proc/{pid}/fd/{fd}"
@@ -72,7 +78,7 @@ def open_files(pid: int) -> Iterator[tuple[str, str]]:
 
 
 def read_text(path: str) -> str:
-    """Return a file's text, or "" if it is absent. A file object would cost more than the read."""
+    """Return a file's text, or "" if it is absent. This avoids `open()`, which would cost more than the read."""
     with if_present():
         fd = os.open(path, os.O_RDONLY)
         try:
@@ -86,7 +92,7 @@ def read_text(path: str) -> str:
 
 
 def read_stat(pid: int) -> Stat | None:
-    # One read gives what psutil takes several calls for, and the exit status, which it lacks.
+    # psutil would need several calls for this, and does not give the exit status.
     head, _, tail = read_text(f"/proc/{pid}/stat").rpartition(") ")
     fields = tail.split()
     if len(fields) < 20:
@@ -98,7 +104,7 @@ def read_stat(pid: int) -> Stat | None:
         parent=int(fields[1]),
         session=int(fields[3]),
         major_faults=int(fields[9]) + int(fields[10]),
-        cpu_s=sum(map(int, fields[11:15])) * _TICK_S,  # With the children that it has reaped.
+        cpu_s=sum(map(int, fields[11:15])) * _TICK_S,  # Includes the children that it has reaped.
         threads=int(fields[17]),
         started=int(fields[19]),
         wait_status=int(fields[49]) if len(fields) > 49 else 0,
@@ -106,7 +112,7 @@ def read_stat(pid: int) -> Stat | None:
 
 
 class Process(NamedTuple):
-    """A pid with its start time, which tells it from a later process with that pid."""
+    """A pid and its start time, which distinguishes the process from a later one with the same pid."""
 
     pid: int
     started: int
@@ -116,10 +122,12 @@ class Process(NamedTuple):
         return stat if stat is not None and stat.started == self.started else None
 
     def is_alive(self) -> bool:
+        """Return whether the process still runs. It does if its main thread is a zombie but other threads remain."""
         stat = self.stat()
         return stat is not None and (stat.state not in "ZX" or stat.threads > 1)
 
     def least_age_s(self) -> float:
+        """Return a lower bound of the process's age. Its start time is known only to one clock tick."""
         return time.clock_gettime(time.CLOCK_BOOTTIME) - (self.started + 1) * _TICK_S
 
     def is_hidden(self) -> bool:
@@ -135,7 +143,7 @@ class Process(NamedTuple):
         return True
 
     def open(self) -> int | None:
-        """A pidfd, where the kernel has them and the process is still the same."""
+        """Return a new pidfd, or None if the kernel has no pidfds or the process is gone."""
         with if_present(), contextlib.ExitStack() as unless_returned:
             unless_returned.callback(os.close, pidfd := pidfds.open_pidfd(self.pid))
             if self.stat() is not None:
@@ -144,6 +152,10 @@ class Process(NamedTuple):
         return None
 
     def send(self, number: int) -> None:
+        """Send a signal to this process, after checking that its pid has not been reused.
+
+        Do nothing if it is gone or may not be signalled. Only a pidfd rules out a reuse between check and signal.
+        """
         pidfd = self.open()
         try:
             with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -167,14 +179,14 @@ class Process(NamedTuple):
         return next((line.split()[1:] for line in lines if line.startswith(f"{name}:")), [])
 
     def belongs_to(self, uid: int) -> bool:
-        """Whether that user could signal it."""
+        """Return whether that user would be allowed to signal the process."""
         return uid == 0 or str(uid) in self.status_field("Uid")[:3]
 
     def holds(self, fd: int, file: os.stat_result) -> bool | None:
-        """Whether its descriptor `fd` is this file. None where we may not look."""
+        """Return whether the process's descriptor `fd` is this memory file, or None if that may not be read."""
         with if_present():
             try:
-                # stat on a file of the program's own could fail with it, or wait for a hung mount.
+                # Check the link first: stat on one of the program's own files could fail, or wait for a hung mount.
                 link = f"/proc/{self.pid}/fd/{fd}"
                 return os.readlink(link).startswith("/memfd:") and os.path.samestat(os.stat(link), file)
             except PermissionError:
@@ -182,7 +194,7 @@ class Process(NamedTuple):
         return False
 
     def open_devices(self, major: int) -> set[int]:
-        """The minor numbers of those that it has open."""
+        """Return the minor numbers of the NVIDIA device files that the process has open."""
         minors = set()
         for link, target in open_files(self.pid):
             if target.startswith("/dev/nvidia"):  # stat on another file could wait for a hung mount.
@@ -202,7 +214,10 @@ class Process(NamedTuple):
         return read_text(f"/proc/{self.pid}/cmdline").split("\0")
 
     def exit_status(self, pidfd: int | None) -> int | None:
-        """Negative for a signal. /proc knows until the parent reaps it; from then on only a new kernel."""
+        """Return the exit status, negative for a signal, or None if the process runs or its status is lost.
+
+        /proc has the status until the parent reaps the process. After that only a pidfd has it, from Linux 6.15.
+        """
         if (stat := self.stat()) is not None:
             return os.waitstatus_to_exitcode(stat.wait_status) if stat.state in "ZX" else None
         mask, wait_status = _pidfd_info(pidfd) if pidfd is not None else (0, 0)
@@ -210,7 +225,7 @@ class Process(NamedTuple):
 
 
 def _pidfd_info(pidfd: int) -> tuple[int, int]:
-    """Return which facts the kernel gave, none if it lacks the call, and the wait status."""
+    """Return the mask of fields that the kernel filled in (0 if it lacks the call), and the wait status."""
     with if_present():
         fcntl.ioctl(pidfd, _PIDFD_GET_INFO, info := bytearray(struct.pack("Q", _PIDFD_INFO_EXIT).ljust(64, b"\0")))
         mask, wait_status = struct.unpack("Q52xi", info)
@@ -250,6 +265,7 @@ def read_thread_states(processes: Iterable[Process]) -> ThreadStates:
 
 
 def read_usage(processes: Iterable[Process]) -> Usage:
+    """Return the total CPU time, I/O and page faults of those processes that still exist."""
     cpu_s = file_bytes = disk_bytes = major_faults = 0.0
     for process in processes:
         if (stat := process.stat()) is None:

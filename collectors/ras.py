@@ -1,4 +1,4 @@
-"""A client for NCCL's RAS port. A query can crash the process that answers, so it is only for the condemned."""
+"""A client for RAS, NCCL's diagnostic service. A query can crash a rank, so only condemned jobs are queried."""
 
 import asyncio
 import contextlib
@@ -11,16 +11,19 @@ from collectors.processes import Process, read_text
 from collectors.traffic import socket_inodes
 from watchdog.core.hardware import Absent, RasReport
 
-_HANDSHAKE_S, _HANDSHAKES = 0.5, 4
+_HANDSHAKE_S, _HANDSHAKES = 0.5, 4  # A running rank answers at once and a frozen one never, so retry soon.
 _REPORT_S = 8.0  # NCCL itself gives up on silent ranks after 6 s.
-FETCH_S = _HANDSHAKES * _HANDSHAKE_S + _REPORT_S
+FETCH_S = _HANDSHAKES * _HANDSHAKE_S + _REPORT_S  # The longest that `fetch` waits for answers.
 _MAX_REPORT_BYTES = 16 << 20
 _MAX_JSON_RANKS = 512  # JSON takes about 550 bytes for each rank of each communicator.
 _LISTENING = "0A"
 
 
 def own_listener(port: int, ranks: Iterable[Process]) -> tuple[str, int]:
-    """A user's jobs share the port, and any rank may answer. Raises Absent unless all that listen are these."""
+    """Return the address at which these ranks listen for RAS queries.
+
+    Raise `Absent` if none listens, or if any other process does too: a user's jobs share the port, and any may answer.
+    """
     ours = {inode for rank in ranks for inode in socket_inodes(rank.pid)}
     rows = [line.split() for name in ("tcp", "tcp6") for line in read_text(f"/proc/net/{name}").splitlines()[1:]]
     listeners = {int(row[9]): row[1][:-5] for row in rows if row[3] == _LISTENING and int(row[1][-4:], 16) == port}
@@ -35,8 +38,8 @@ def own_listener(port: int, ranks: Iterable[Process]) -> tuple[str, int]:
 
 
 async def fetch(address: tuple[str, int], world_size: int) -> bytes:
-    """Asks for one report, once. Raises OSError."""
-    reader, writer = await _greet(address)
+    """Request one report and return it unparsed. Raise OSError if none arrives."""
+    reader, writer = await _connect(address)
     with contextlib.closing(writer):
         try:
             return await asyncio.wait_for(_read_report(reader, writer, world_size), _REPORT_S)
@@ -45,7 +48,7 @@ async def fetch(address: tuple[str, int], world_size: int) -> bytes:
 
 
 async def _read_report(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, world_size: int) -> bytes:
-    """A large job is asked for the brief text, which lists only the ranks that stand out."""
+    """Request the report as JSON or, for a large job, as brief text that lists only the ranks that differ."""
     in_full = world_size <= _MAX_JSON_RANKS
     # Before NCCL 2.28.7 the format is an unknown command, and the report comes as text.
     for command in (b"TIMEOUT 1\n", b"SET FORMAT json\n") if in_full else (b"TIMEOUT 1\n",):
@@ -58,8 +61,8 @@ async def _read_report(reader: asyncio.StreamReader, writer: asyncio.StreamWrite
     return bytes(report)
 
 
-async def _greet(address: tuple[str, int]) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-    """A connection may land on a frozen rank, and the next on another."""
+async def _connect(address: tuple[str, int]) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    """Connect and complete the handshake. Retry, because one connection may reach a frozen rank and the next not."""
     for _ in range(_HANDSHAKES):
         reader, writer = await asyncio.open_connection(*address, flags=socket.AI_NUMERICHOST)
         with contextlib.ExitStack() as stack, contextlib.suppress(asyncio.TimeoutError):
@@ -68,7 +71,7 @@ async def _greet(address: tuple[str, int]) -> tuple[asyncio.StreamReader, asynci
             if (await asyncio.wait_for(reader.readline(), _HANDSHAKE_S)).startswith(b"SERVER PROTOCOL"):
                 stack.pop_all()
                 return reader, writer
-    raise OSError("no rank answered the greeting")
+    raise OSError("no rank answered the handshake")
 
 
 def parse(report: bytes) -> RasReport:

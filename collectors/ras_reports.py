@@ -1,4 +1,4 @@
-"""NCCL's RAS reports, in JSON and as text, reduced to their problems."""
+"""Parses NCCL's RAS reports, in JSON or as text, and keeps only their problems."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from watchdog.core.hardware import RasProblem, RasReport
 
 _MAX_PROBLEMS, _MAX_PROCESSES = 32, 16
 _ERRORS = {1: "CUDA", 2: "system", 3: "internal", 4: "argument", 5: "usage", 6: "remote", 8: "timeout"}
-_FINE = (0, 7)
+_FINE = (0, 7)  # ncclSuccess and ncclInProgress.
 _MISSING_COMMA = re.compile(r'("nvml_dev": -?\d+)(?=\s+")')  # NCCL 2.28.7 and 2.28.9 leave it out for a missing rank.
 _HEADER = re.compile(r"(?:#\d+-\d+ \((?P<hash>\w+)\) )?(?P<kind>INCOMPLETE|DEAD|ERROR|MISMATCH|TIMEOUT)")
 _PROCESS = re.compile(r"[Pp]rocess (\d{1,9}) on node (\S{1,64})")
@@ -21,7 +21,7 @@ Json = dict[str, Any]
 
 def from_json(text: str) -> RasReport:
     report = json.loads(_MISSING_COMMA.sub(r"\1,", text))
-    problems = [problem for each in report["communicators"] for problem in _problems(each)]
+    problems = [problem for communicator in report["communicators"] for problem in _problems(communicator)]
     if timeouts := int(report.get("ras", {}).get("timeouts_count", 0)):
         problems.append(RasProblem("timeout", f"{timeouts} timeout(s) while the report was gathered"))
     return RasReport(str(report["nccl_version"])[:40], len(report["communicators"]), tuple(problems[:_MAX_PROBLEMS]))
@@ -32,7 +32,7 @@ def _problems(communicator: Json) -> Iterator[RasProblem]:
     ranks, missing = communicator["ranks"], communicator.get("missing_ranks", ())
     if dead := [rank for rank in missing if rank["status"]["considered_dead"]]:
         yield RasProblem("dead", f"{len(dead)} rank(s) are considered dead", name, _processes(dead))
-    if silent := [each for each in missing if each["status"]["unresponsive"] and not each["status"]["considered_dead"]]:
+    if silent := [rank for rank in missing if rank["status"]["unresponsive"] and not rank["status"]["considered_dead"]]:
         yield RasProblem("incomplete", f"{len(silent)} rank(s) did not answer", name, _processes(silent))
     for field, when in (("init_state", "at initialisation"), ("async_error", "since")):
         if failed := [rank for rank in ranks if rank["status"][field] not in _FINE]:
@@ -53,13 +53,14 @@ def _state(status: Json) -> str:
 
 
 def _mismatch(name: str, what: str, values: list[tuple[str, Json]]) -> Iterator[RasProblem]:
-    alike: dict[str, list[Json]] = defaultdict(list)
+    """Yield a problem if the ranks' values differ. It names the ranks that do not have the most common value."""
+    by_value: dict[str, list[Json]] = defaultdict(list)
     for value, rank in values:
-        alike[value].append(rank)
-    if len(alike) > 1:
-        ordered = sorted(alike, key=lambda value: -len(alike[value]))
-        counts = ", ".join(f"{len(alike[value])} at {value[:20]}" for value in ordered[:4])
-        odd = [rank for value in ordered[1:] for rank in alike[value]]
+        by_value[value].append(rank)
+    if len(by_value) > 1:
+        ordered = sorted(by_value, key=lambda value: -len(by_value[value]))
+        counts = ", ".join(f"{len(by_value[value])} at {value[:20]}" for value in ordered[:4])
+        odd = [rank for value in ordered[1:] for rank in by_value[value]]
         yield RasProblem("mismatch", f"ranks differ in their {what}: {counts}", name, _processes(odd))
 
 
@@ -86,6 +87,8 @@ def from_text(text: str) -> RasReport:
 
 def _text_problem(header: re.Match[str], lines: list[str]) -> RasProblem:
     processes = [(found[2], int(found[1])) for line in lines if (found := _PROCESS.search(line))]
-    said = [line.partition(" -- GPU")[0] for line in lines if not line.startswith("Process ")]
+    details = [line.partition(" -- GPU")[0] for line in lines if not line.startswith("Process ")]
     kind: Any = header["kind"].lower()
-    return RasProblem(kind, "; ".join(said[:6])[:400], (header["hash"] or "")[:16], tuple(processes[:_MAX_PROCESSES]))
+    return RasProblem(
+        kind, "; ".join(details[:6])[:400], (header["hash"] or "")[:16], tuple(processes[:_MAX_PROCESSES])
+    )

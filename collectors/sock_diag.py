@@ -1,4 +1,4 @@
-"""The kernel's list of TCP sockets, read through a netlink sock_diag socket."""
+"""Reads the kernel's list of TCP sockets through a netlink sock_diag socket."""
 
 import socket
 import struct
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 PROTOCOL = 4
 _BY_FAMILY, _DUMP_REQUEST, _KERNEL = 20, 0x301, (0, 0)
 _INET_DIAG_INFO = 2
-_MESSAGE_BYTES = 72  # Its attributes follow.
+_MESSAGE_BYTES = 72  # The size of `struct inet_diag_msg`, after which come the attributes.
 _MAX_DUMP_READS = 4096
 
 
@@ -15,10 +15,10 @@ def open_link() -> socket.socket:
     return socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, PROTOCOL)
 
 
-def tcp_sockets(link: socket.socket, states: int) -> Iterator[bytes]:
+def tcp_sockets(diag: socket.socket, states: int) -> Iterator[bytes]:
     """Yield the kernel's message on each IPv4 or IPv6 socket. `states` has a bit for each TCP state that is wanted."""
     for family in (socket.AF_INET, socket.AF_INET6):
-        yield from _dump(link, family, states)
+        yield from _dump(diag, family, states)
 
 
 def tcp_info(message: bytes) -> bytes:
@@ -32,13 +32,13 @@ def tcp_info(message: bytes) -> bytes:
     return b""
 
 
-def _dump(link: socket.socket, family: int, states: int) -> Iterator[bytes]:
-    """The kernel answers within the call, so nothing here waits."""
+def _dump(diag: socket.socket, family: int, states: int) -> Iterator[bytes]:
+    """Yield the messages for one address family. The kernel answers within each call, so this never blocks."""
     request = struct.pack("BBBxI48x", family, socket.IPPROTO_TCP, 1 << _INET_DIAG_INFO - 1, states)
     header = struct.pack("IHH8x", 16 + len(request), _BY_FAMILY, _DUMP_REQUEST)
-    link.sendto(header + request, socket.MSG_DONTWAIT, _KERNEL)
+    diag.sendto(header + request, socket.MSG_DONTWAIT, _KERNEL)
     for _ in range(_MAX_DUMP_READS):
-        data, offset = link.recv(65536, socket.MSG_DONTWAIT), 0
+        data, offset = diag.recv(65536, socket.MSG_DONTWAIT), 0
         while offset < len(data):
             length, kind = struct.unpack_from("IH", data, offset)
             if kind != _BY_FAMILY or length < 16:

@@ -1,4 +1,7 @@
-"""Stacks of processes whose hook cannot answer: frozen ranks, and loader workers."""
+"""Takes stacks of processes whose hook cannot answer, such as frozen ranks and data loader workers.
+
+`dump_by_signal` sends signals to the process. `spy` does not.
+"""
 
 import asyncio
 import contextlib
@@ -14,15 +17,16 @@ from watchdog.core.samples import Stack
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _MAX_FRAMES = 64
-_DUMP_POLLS, _DUMP_POLL_S = 30, 0.005
+_DUMP_POLLS, _DUMP_POLL_S = 30, 0.005  # The kill waits for the dump, so give up on a process that does not write it.
 
 
 def spy_program() -> str | None:
+    """Return the path of py-spy, or None if it is not installed."""
     return shutil.which("py-spy", path=os.pathsep.join((os.path.dirname(sys.executable), os.environ.get("PATH", ""))))
 
 
 async def spy(process: Process, timeout_s: float) -> Stack:
-    """By py-spy, if it is installed. It only reads memory, so it is safe on a healthy job."""
+    """Return the main thread's stack from py-spy, or () on failure. It only reads memory, so a healthy job is safe."""
     with contextlib.suppress(OSError, RuntimeError, ValueError, LookupError, TypeError, asyncio.TimeoutError):
         if (program := spy_program()) is None or not process.is_alive():
             return ()
@@ -44,7 +48,11 @@ async def spy(process: Process, timeout_s: float) -> Stack:
 
 
 async def dump_by_signal(process: Process, number: int, dump_fd: int) -> Stack:
-    """By the hook's `faulthandler` signal. It cuts native sleeps short, so it is only for the condemned."""
+    """Send the hook's `faulthandler` signal and SIGCONT, and return the main thread's stack from the dump.
+
+    The signal interrupts sleeps in native code, so use this only on a condemned process. Nothing is sent unless the
+    process has a handler for that signal.
+    """
     caught = process.status_field("SigCgt")
     if not signal.SIGRTMIN <= number <= signal.SIGRTMAX or not caught or not int(caught[0], 16) >> number - 1 & 1:
         return ()

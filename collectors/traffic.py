@@ -1,4 +1,4 @@
-"""A process tree's TCP connections, from TCP's own counters: downloads do not show in /proc/PID/io."""
+"""Reads a process tree's TCP connections and their byte counts, because downloads do not show in /proc/PID/io."""
 
 import errno
 import os
@@ -12,13 +12,15 @@ from collectors.processes import Process, if_present, open_files, read_text
 from watchdog.core.samples import TcpConnection
 
 _CONNECTING, _LISTENING = 2, 10
-_STATES = sum(1 << state for state in (1, _CONNECTING, 4, 5, 8, _LISTENING))  # With the established and the closing.
+_STATES = sum(1 << state for state in (1, _CONNECTING, 4, 5, 8, _LISTENING))  # 1 is established; 4, 5, 8 are closing.
 _DIAG_MESSAGE = struct.Struct("xB2x2s2s60xI")  # The state, both ports and the inode.
-_TCP_INFO = struct.Struct("44xI4xI64xQQ")  # Milliseconds since data was sent and received, and bytes each way.
+_TCP_INFO = struct.Struct("44xI4xI64xQQ")  # Milliseconds since data was sent and received, and bytes tcp way.
 _UNSUPPORTED = (errno.EPROTONOSUPPORT, errno.EAFNOSUPPORT, errno.EPERM, errno.EACCES)
 
 
 class _Socket(NamedTuple):
+    """One TCP socket, as sock_diag reports it."""
+
     state: int
     local_port: int
     remote_port: int
@@ -29,47 +31,48 @@ class _Socket(NamedTuple):
 
     @property
     def spoke_last(self) -> bool:
+        """Whether the socket may be waiting for a reply: it is connecting, or has sent since it last received."""
         has_sent = self.bytes_acked > 1  # The handshake counts as one.
         return self.state == _CONNECTING or (has_sent and (not self.bytes_received or self.sent_ms <= self.received_ms))
 
 
 class SocketTable:
-    """The TCP sockets of one network namespace, read at most once until `expire`."""
+    """The TCP sockets of one network namespace. They are read when first needed, and cached until `expire`."""
 
-    def __init__(self, link: socket.socket | None = None) -> None:
-        """`link` is a sock_diag socket of another namespace than the daemon's."""
-        self._link = link
+    def __init__(self, diag: socket.socket | None = None) -> None:
+        """`diag` is a sock_diag socket of another network namespace. Without it, the daemon's own is read."""
+        self._diag = diag
         self._sockets: dict[int, _Socket] | None = None
 
     @classmethod
     def through(cls, fd: int) -> "SocketTable | None":
         """Take over a descriptor that a rank has sent. Return None unless it is a sock_diag socket."""
         try:
-            link = socket.socket(fileno=fd)
+            diag = socket.socket(fileno=fd)
         except OSError:
             os.close(fd)
             return None
-        if (link.family, link.proto) == (socket.AF_NETLINK, sock_diag.PROTOCOL):
-            return cls(link)
-        link.close()
+        if (diag.family, diag.proto) == (socket.AF_NETLINK, sock_diag.PROTOCOL):
+            return cls(diag)
+        diag.close()
         return None
 
     def expire(self) -> None:
         self._sockets = None
 
     def close(self) -> None:
-        if self._link is not None:
-            self._link.close()
+        if self._diag is not None:
+            self._diag.close()
 
     def sockets(self) -> dict[int, _Socket]:
-        """Return them by inode. Raises OSError if they cannot be read just now."""
+        """Return the sockets by inode. Raise OSError if they cannot be read just now."""
         if self._sockets is None:
             try:
-                if self._link is not None:
-                    self._sockets = _read(self._link)
+                if self._diag is not None:
+                    self._sockets = _read(self._diag)
                 else:
-                    with sock_diag.open_link() as link:
-                        self._sockets = _read(link)
+                    with sock_diag.open_link() as diag:
+                        self._sockets = _read(diag)
             except OSError as error:
                 if error.errno not in _UNSUPPORTED:
                     raise
@@ -77,9 +80,9 @@ class SocketTable:
         return self._sockets
 
 
-def _read(link: socket.socket) -> dict[int, _Socket]:
+def _read(diag: socket.socket) -> dict[int, _Socket]:
     try:
-        return dict(map(_parse, sock_diag.tcp_sockets(link, _STATES)))
+        return dict(map(_parse, sock_diag.tcp_sockets(diag, _STATES)))
     except struct.error:
         raise OSError(errno.EIO, "sock_diag's answer cannot be read") from None
 
@@ -92,7 +95,7 @@ def _parse(message: bytes) -> tuple[int, _Socket]:
 
 
 class Traffic:
-    """One tree's connections, and a running total of their bytes, which keeps what closed ones carried."""
+    """One process tree's TCP connections, and a running total of their bytes that includes closed connections."""
 
     def __init__(self, table: SocketTable) -> None:
         self._shared = table
@@ -101,36 +104,36 @@ class Traffic:
         self._total = 0
 
     def use(self, table: SocketTable | None) -> None:
-        """Read this table of the tree's own namespace from now on, and close the last."""
+        """Read from now on this table of the tree's own network namespace, and close the previous one."""
         if self._own is not None:
             self._own.close()
         self._own = table
 
     def read(self, head: Process, tree: Iterable[Process], store_port: int | None) -> tuple[int, list[TcpConnection]]:
-        """Return the total, and the connections that the tree has opened. The rendezvous store's are left out."""
+        """Return the total bytes, and the tree's outgoing connections except those to the rendezvous store."""
         if self._own is not None:
             self._own.expire()
         elif not shares_our_network(head):
-            return _interface_bytes(head.pid), []  # An older hook. Too much traffic is safer than too little.
+            return _interface_bytes(head.pid), []  # An older hook sends no socket. Overcounting is the safe side.
         sockets = (self._own or self._shared).sockets()
         held = {inode: link for process in tree if process != head for inode, link in _sockets_of(process.pid)}
         held |= (of_head := dict(_sockets_of(head.pid)))
-        # Every other rank polls the store, and nothing that goes over it is work.
+        # Every other rank polls the rendezvous store, so its traffic does not show that this rank works.
         ours = {
             inode: sockets[inode] for inode in held.keys() & sockets.keys() if sockets[inode].local_port != store_port
         }
-        carried = {inode: each.bytes_acked + each.bytes_received for inode, each in ours.items()}
-        listening = {each.local_port for each in ours.values() if each.state == _LISTENING}
+        carried = {inode: tcp.bytes_acked + tcp.bytes_received for inode, tcp in ours.items()}
+        listening = {tcp.local_port for tcp in ours.values() if tcp.state == _LISTENING}
         connections = [
             TcpConnection(
-                remote_port=each.remote_port,
-                silent_s=min(each.sent_ms, each.received_ms) / 1000,
-                spoke_last=each.spoke_last,
+                remote_port=tcp.remote_port,
+                silent_s=min(tcp.sent_ms, tcp.received_ms) / 1000,
+                spoke_last=tcp.spoke_last,
                 of_child=inode not in of_head,
-                close_on_exec=each.spoke_last and _closes_on_exec(held[inode]),
+                close_on_exec=tcp.spoke_last and _closes_on_exec(held[inode]),
             )
-            for inode, each in ours.items()
-            if each.local_port not in listening and each.remote_port != store_port
+            for inode, tcp in ours.items()
+            if tcp.local_port not in listening and tcp.remote_port != store_port
         ]
         self._total += sum(max(0, count - self._carried.get(inode, 0)) for inode, count in carried.items())
         self._carried = carried
@@ -147,7 +150,7 @@ def shares_our_network(process: Process) -> bool:
 
 
 def network_namespace(pid: int) -> int:
-    """Return its inode, or 0 if that may not be read."""
+    """Return the inode of the process's network namespace, or 0 if that may not be read."""
     with if_present():
         return os.stat(f"/proc/{pid}/ns/net").st_ino
     return 0

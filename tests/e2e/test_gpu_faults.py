@@ -6,7 +6,7 @@ import pytest
 from harness.hardware import GIB, details, take_gpus
 from harness.jobs import SHORT, Job
 
-PATIENT = SHORT | {"stall": 60}
+LONG_STALL = SHORT | {"stall": 60}
 TRAIN = "train_until_told()"
 FAILS_IN_CUDA = """
     def fail():
@@ -16,11 +16,11 @@ FAILS_IN_CUDA = """
 LOST = 15
 
 
-def test_a_gpu_that_falls_off_the_bus_ends_the_job_and_names_node_gpu_xid_and_remedy(on_gpus, machines, gloo):
-    job, control = on_gpus(TRAIN, timeouts=PATIENT), gloo(TRAIN, nodes=[None, None])
-    for each in (job, control):
-        each.touch("strike")
-        each.read("fault")
+def test_a_gpu_that_falls_off_the_bus_ends_the_job_and_names_node_gpu_xid_and_fix(on_gpus, machines, gloo):
+    job, control = on_gpus(TRAIN, timeouts=LONG_STALL), gloo(TRAIN, nodes=[None, None])
+    for started in (job, control):
+        started.touch("strike")
+        started.read("fault")
     machines[1].xid(1, 79, "pid='<unknown>', name=<unknown>, GPU has fallen off the bus.")
     job.wait(lambda: job.nodes[1].verdicts(job), "the verdict")
     machines[1].gpu(1, fail=LOST)
@@ -35,29 +35,29 @@ def test_a_gpu_that_falls_off_the_bus_ends_the_job_and_names_node_gpu_xid_and_re
 
 @pytest.mark.parametrize(("files", "words"), [({"fail": LOST}, "is lost"), ({"xid": 95}, "Xid 95")])
 def test_nvml_alone_is_enough_to_see_the_fault(on_gpus, machines, files, words):
-    job = on_gpus(TRAIN, timeouts=PATIENT)
+    job = on_gpus(TRAIN, timeouts=LONG_STALL)
     job.advance(50)  # NVML dates an event only to the second.
     machines[0].gpu(1, **files)
     assert words in job.assert_ended("gpu_fault", [1])
 
 
-def test_a_grave_xid_pages_at_once_and_ends_only_the_job_that_then_stands_still(on_gpus, machines):
-    spared, struck = on_gpus(TRAIN, size=2, timeouts=PATIENT), on_gpus(TRAIN, size=2, first=1, timeouts=PATIENT)
-    struck.advance(5)
-    struck.touch("strike")
-    struck.read("fault")
+def test_a_severe_xid_pages_at_once_and_ends_only_the_job_that_then_stands_still(on_gpus, machines):
+    healthy, faulty = on_gpus(TRAIN, size=2, timeouts=LONG_STALL), on_gpus(TRAIN, size=2, first=1, timeouts=LONG_STALL)
+    faulty.advance(5)
+    faulty.touch("strike")
+    faulty.read("fault")
     machines[0].gpu(0, xid=154)
     assert machines[0].warning("Xid 154")["severity"] == "warning"  # NVML gives the code without the action.
     machines[0].xid(0, 154, "GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)")
     assert machines[0].warning("asks for a reset")["severity"] == "critical"
     machines[1].xid(1, 119)
     assert machines[1].warning("Xid 119")["severity"] == "critical"
-    assert machines[1].daemon.verdicts(struck) == []
-    report = struck.assert_ended("gpu_fault", [1])
+    assert machines[1].daemon.verdicts(faulty) == []
+    report = faulty.assert_ended("gpu_fault", [1])
     assert "Xid 119" in report
     assert "nothing has completed for 1" in report
-    spared.touch("finish")
-    spared.assert_left_alone()
+    healthy.touch("finish")
+    healthy.assert_left_alone()
 
 
 def test_with_nvml_hanging_too_the_job_is_ended_as_a_hang_of_that_rank(on_gpus, machines):
@@ -70,7 +70,7 @@ def test_with_nvml_hanging_too_the_job_is_ended_as_a_hang_of_that_rank(on_gpus, 
 
 
 def test_the_kernel_log_still_names_the_xid_while_nvml_hangs(on_gpus, machines):
-    job = on_gpus(TRAIN, timeouts=PATIENT)
+    job = on_gpus(TRAIN, timeouts=LONG_STALL)
     machines[1].nvml(hang="")
     machines[1].warning("does not answer")
     machines[1].log("NVRM: GPU 0000:1b:00.0: GPU has fallen off the bus.")
@@ -107,36 +107,38 @@ def test_nvml_that_hangs_while_training_goes_on_is_one_warning_that_resolves(on_
 
 
 def test_a_fault_ends_only_the_job_on_that_gpu_and_warns_the_other(on_gpus, machines):
-    spared, struck = on_gpus(TRAIN), on_gpus(TRAIN, first=2, size=2)
+    healthy, faulty = on_gpus(TRAIN), on_gpus(TRAIN, first=2, size=2)
     machines[1].xid(2, 79)
     machines[1].gpu(2, fail=LOST)
     machines[1].xid(1, 154, "GPU recovery action changed from 0x0 (None) to 0x2 (Node Reboot Required)")
-    struck.assert_ended("gpu_fault", [1])
-    assert machines[1].warning("Xid 79")["job"] == spared.name
-    assert "on node1, GPU 2" in str(spared.nodes[0].status(spared)["warnings"])
-    spared.advance(60)
-    spared.touch("finish")
-    spared.assert_left_alone()
-    assert f"warning for job {spared.name} (gpu_warning)" in spared.log(1)
+    faulty.assert_ended("gpu_fault", [1])
+    assert machines[1].warning("Xid 79")["job"] == healthy.name
+    assert "on node1, GPU 2" in str(healthy.nodes[0].status(healthy)["warnings"])
+    healthy.advance(60)
+    healthy.touch("finish")
+    healthy.assert_left_alone()
+    assert f"warning for job {healthy.name} (gpu_warning)" in healthy.log(1)
 
 
 def test_a_memory_error_of_one_process_pages_for_that_processs_job_and_explains_its_crash(on_gpus, machines):
-    spared, struck = on_gpus(TRAIN, size=2), on_gpus(FAILS_IN_CUDA, size=2, first=1)
-    machines[1].gpu(1, processes=f"{spared.pid(1)} {GIB} {struck.pid(1)} {GIB}")
-    spared.wait(lambda: len(details(spared)[1]["gpus"]) == 2, "the shared GPU", interval=0.05)
+    healthy, faulty = on_gpus(TRAIN, size=2), on_gpus(FAILS_IN_CUDA, size=2, first=1)
+    machines[1].gpu(1, processes=f"{healthy.pid(1)} {GIB} {faulty.pid(1)} {GIB}")
+    healthy.wait(lambda: len(details(healthy)[1]["gpus"]) == 2, "the shared GPU", interval=0.05)
     machines[1].gpu(1, xid=94)
     machines[1].warning("Xid 94")
-    machines[1].xid(1, 94, f"pid={struck.pid(1)}, name=python, Contained: SM")
-    paged = struck.wait(lambda: [each for each in machines[1].warnings() if each["severity"] == "critical"], "a page")
-    assert [each["job"] for each in paged] == [struck.name]
-    struck.advance(5)
-    struck.touch("strike")
-    struck.assert_ended("gpu_fault", [1])
-    spared.touch("finish")
-    spared.assert_left_alone()
+    machines[1].xid(1, 94, f"pid={faulty.pid(1)}, name=python, Contained: SM")
+    paged = faulty.wait(
+        lambda: [alert for alert in machines[1].warnings() if alert["severity"] == "critical"], "a page"
+    )
+    assert [alert["job"] for alert in paged] == [faulty.name]
+    faulty.advance(5)
+    faulty.touch("strike")
+    faulty.assert_ended("gpu_fault", [1])
+    healthy.touch("finish")
+    healthy.assert_left_alone()
 
 
-def test_xids_from_before_the_daemon_or_before_the_job_condemn_nothing(machine, gloo):
+def test_xids_from_before_the_daemon_or_before_the_job_end_no_job(machine, gloo):
     machine.xid(0, 79)
     machine.start().ready()
     machine.xid(1, 95)
@@ -144,7 +146,7 @@ def test_xids_from_before_the_daemon_or_before_the_job_condemn_nothing(machine, 
     job = gloo(TRAIN, nodes=[machine.daemon], size=2)
     for rank in range(2):
         machine.gpu(rank, processes=f"{job.pid(rank)} {GIB}")
-    job.wait(lambda: job.nodes[0].warnings(job, "gpu_warning"), "the job to be told of its GPU's past")
+    job.wait(lambda: job.nodes[0].warnings(job, "gpu_warning"), "the warning about its GPU's earlier fault")
     job.advance(30)
     job.touch("finish")
     job.assert_left_alone()
@@ -157,7 +159,7 @@ def test_a_rank_that_sleeps_on_a_busy_gpu_is_working(on_gpus, machines, utilizat
     machines[1].gpu(1, utilization=utilization)
     machines[1].gpu(0, processes=f"{job.pid(2)} {GIB} {job.pid(3)} {GIB // 4}")  # With a stray context.
     for machine, index in ((machines[0], 0), (machines[0], 1), (machines[1], 0)):
-        machine.gpu(index, utilization=100)  # NCCL's waiters spin, which excuses nobody.
+        machine.gpu(index, utilization=100)  # NCCL's waiters spin, which does not count as work.
     job.touch("strike")
     if utilization:
         job.assert_left_alone()
@@ -174,13 +176,13 @@ def test_a_stragglers_throttled_gpu_is_given_as_the_cause(on_gpus, machines):
     assert job.nodes[0].evidence(warning)["hardware"][0]["gpus"]
 
 
-def test_memory_that_is_still_held_after_the_kill_is_reported_with_its_holder(on_gpus, machines):
+def test_memory_that_is_still_held_after_the_kill_is_reported_with_its_process(on_gpus, machines):
     job, bystander = on_gpus(TRAIN), subprocess.Popen(["sleep", "60"])
     machines[1].gpu(0, memory=f"{30 * GIB} {80 * GIB}")
     machines[1].gpu(1, processes=f"{job.pid(3)} {GIB} {bystander.pid} {2 * GIB}")
     job.touch("strike")
     job.assert_ended("hang", [3])
-    unowned, held = job.wait(lambda: job.nodes[1].verdicts(job)[0]["aftermath"], "the aftermath", interval=0.1)
+    unowned, held = job.wait(lambda: job.nodes[1].verdicts(job)[0]["aftermath"], "the kill notes", interval=0.1)
     assert "GPU 0" in unowned
     assert "30.0 GiB in use, by no process" in unowned
     assert f"2.0 GiB by pid {bystander.pid} (sleep, not of this job" in held

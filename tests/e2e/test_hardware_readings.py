@@ -15,12 +15,12 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("unshare")
 
 
 def readings(machine, index=0):
-    """Empty until that GPU has been read. Each is read by itself, so they appear in any order."""
+    """Return the GPU's readings, or {} before the first. GPUs are read separately, so they appear in any order."""
     return next((gpu["readings"] for gpu in machine.status()["gpus"] if gpu["uuid"] == machine.uuid(index)), {})
 
 
 def values(machine):
-    return {name: each.get("value", each["state"]) for name, each in readings(machine).items()}
+    return {name: reading.get("value", reading["state"]) for name, reading in readings(machine).items()}
 
 
 def test_every_reading_comes_through_the_real_binding(machine):
@@ -111,7 +111,7 @@ def test_without_a_usable_driver_jobs_are_watched_as_ever(machine, plain, code, 
         ({"pcie_replays": 5000}, "PCIe"),
     ],
 )
-def test_a_gpu_that_sickens_with_no_job_on_it_earns_the_node_a_warning(machine, files, words):
+def test_a_gpu_fault_with_no_job_on_it_raises_a_warning_for_the_node(machine, files, words):
     machine.start().ready()
     wait_for(lambda: readings(machine, 1), "a reading")
     machine.gpu(1, **files)
@@ -122,7 +122,7 @@ def test_a_gpu_that_sickens_with_no_job_on_it_earns_the_node_a_warning(machine, 
     assert words in machine.daemon.run("status").stdout
 
 
-def test_a_gpu_that_hangs_goes_stale_alone_in_one_child_that_leaves_once_its_call_returns(machine):
+def test_a_gpu_that_hangs_goes_stale_alone_in_one_child_that_exits_once_its_call_returns(machine):
     machine.start().ready()
     wait_for(lambda: readings(machine), "a reading")
     [child] = psutil.Process(machine.daemon.process.pid).children()
@@ -195,7 +195,7 @@ def test_a_rank_on_a_mig_device_is_placed_on_its_parent(machine, plain):
 
 
 def in_container(minors, *namespaces):
-    """A private /dev that has only these GPUs."""
+    """Return a Python command that runs with a private /dev, which has only these GPUs."""
     nodes = "; ".join(f"mknod -m 666 /dev/nvidia{minor} c 195 {minor}" for minor in minors)
     script = f'mount -t tmpfs none /dev; mknod -m 666 /dev/null c 1 3; {nodes}; exec "$@"'
     return ["unshare", "--mount", *namespaces, "sh", "-ec", script, "-", sys.executable]
@@ -227,7 +227,7 @@ def test_a_daemon_in_a_container_does_not_take_the_hosts_pid_for_its_ranks(machi
     job = Job(folder, [machine.daemon], "", size=1, python=python)
     job.watched()
     machine.gpu(0, processes=f"{details(job)[0]['pid']} {GIB}")
-    wait_for(lambda: machine.status()["gpus"][0].get("processes"), "the like pid")
+    wait_for(lambda: machine.status()["gpus"][0].get("processes"), "the matching pid")
     machine.xid(0, 79)
     machine.warning("Xid 79")
     assert details(job)[0]["gpus"] == [machine.uuid(1)]

@@ -5,7 +5,7 @@ from harness.jobs import Job
 from harness.namespaces import MESH, Cable, needs_namespaces
 
 
-def test_a_link_that_drops_or_has_errors_earns_warnings_and_the_job_is_left_alone(on_gpus, machines):
+def test_a_link_that_drops_or_has_errors_raises_warnings_and_the_job_is_left_alone(on_gpus, machines):
     job, machine = on_gpus("train_until_told()"), machines[1]
     machine.port("mlx5_0", state="1: DOWN")
     assert machine.warning("link mlx5_0:1 went down", "link_warning")["job"] == job.name

@@ -24,11 +24,11 @@ def project(request, folder):
     return folder / "project"
 
 
-@pytest.mark.parametrize("place", ["sys.path.insert(0, {!r})", "sys.path.append({!r})"], ids=["first", "last"])
-def test_it_imports_wherever_it_is_on_the_path_and_holds_nothing_of_ours(project, place):
+@pytest.mark.parametrize("add_to_path", ["sys.path.insert(0, {!r})", "sys.path.append({!r})"], ids=["first", "last"])
+def test_it_imports_wherever_it_is_on_the_path_and_holds_nothing_of_ours(project, add_to_path):
     script = f"""if True:
         import pkgutil, sys, watchdog
-        {place.format(str(project))}
+        {add_to_path.format(str(project))}
         import collectors
         from collectors import memory
         modules = pkgutil.iter_modules(getattr(collectors, "__path__", []))
@@ -43,7 +43,7 @@ def test_the_daemon_its_gpu_reader_the_doctor_and_both_sidecars_use_ours(project
     node = Daemon(folder, "daemon", env={"PYTHONPATH": path}).ready()
 
     def nvml_state():
-        return next(each["state"] for each in node.ask("status")["collectors"] if each["name"] == "nvml")
+        return next(entry["state"] for entry in node.ask("status")["collectors"] if entry["name"] == "nvml")
 
     wait_for(lambda: nvml_state() in ("ok", "absent"), nvml_state)
     script = (

@@ -1,4 +1,4 @@
-"""A pretended node's hardware: GPUs behind a stand-in NVML, a kernel log, and an InfiniBand tree."""
+"""A fake node's hardware: GPUs behind a stand-in NVML, a kernel log, and an InfiniBand tree."""
 
 import importlib.metadata
 import os
@@ -36,7 +36,7 @@ HEALTHY = {
 def build_library(folder):
     if not shutil.which("gcc"):
         pytest.skip("needs gcc, to compile the stand-in for NVML")
-    header = next(each for each in importlib.metadata.files("nvidia-nvml-dev") if each.name == "nvml.h").locate()
+    header = next(file for file in importlib.metadata.files("nvidia-nvml-dev") if file.name == "nvml.h").locate()
     source = Path(__file__).with_name("nvml_stand_in.c")
     flags = ["-shared", "-fPIC", "-Werror", "-Wno-deprecated-declarations", f"-I{header.parent}"]
     subprocess.run(["gcc", *flags, source, "-o", folder / "libnvidia-ml.so.1"], check=True)
@@ -44,7 +44,7 @@ def build_library(folder):
 
 
 def write(path, value):
-    """Whole or not at all, since the daemon reads at any time. None removes it."""
+    """Write a file atomically, because the daemon may read it at any time. None removes the file."""
     if value is None:
         path.unlink(missing_ok=True)
         return
@@ -54,6 +54,8 @@ def write(path, value):
 
 
 class Machine:
+    """One node's fake hardware, as files that a test changes, and the daemon that reads them."""
+
     def __init__(self, folder, name, library, gpus=3):
         self.name, self.folder = name, folder / f"{name}-hardware"
         self.nvml(count=gpus)
@@ -102,7 +104,7 @@ class Machine:
         return self.daemon.ask("status")
 
     def collector(self, name):
-        return next((each for each in self.status()["collectors"] if each["name"] == name), {})
+        return next((entry for entry in self.status()["collectors"] if entry["name"] == name), {})
 
     def ready(self, nvml="ok"):
         self.daemon.ready()
@@ -111,12 +113,14 @@ class Machine:
         return self
 
     def warnings(self, kind="gpu_warning"):
-        return [each for each in self.daemon.ask("incidents") if each["kind"] == kind]
+        return [incident for incident in self.daemon.ask("incidents") if incident["kind"] == kind]
 
     def warning(self, words, kind="gpu_warning", resolved=False):
+        """Wait for a warning that contains `words`, and return it."""
+
         def find():
-            found = (each for each in self.warnings(kind) if words in each["summary"])
-            return next((each for each in found if bool(each["resolved"]) == resolved), None)
+            found = (incident for incident in self.warnings(kind) if words in incident["summary"])
+            return next((incident for incident in found if bool(incident["resolved"]) == resolved), None)
 
         return wait_for(find, lambda: f"a warning with {words!r} among {self.warnings(kind)}", timeout=20)
 
@@ -128,16 +132,16 @@ def start_machines(folder, library, **options):
 
 
 def details(job, asked=0):
-    """Every rank's entry in one node's status."""
+    """Return every rank's entry in one node's status."""
     nodes = job.nodes[asked].status(job).get("node_details", [])
     return {rank["rank"]: rank for node in nodes for rank in node["ranks"]}
 
 
 def take_gpus(job, machines, first=0):
-    """Each node's ranks get a context on its GPUs in turn, from `first`."""
+    """List each node's ranks on its GPUs in turn, from index `first`, and wait until the daemons have seen that."""
     job.watched()
-    each_node = job.size // len(machines)
+    per_node = job.size // len(machines)
     for rank in range(job.size):
-        machines[rank // each_node].gpu(first + rank % each_node, processes=f"{job.pid(rank)} {GIB}")
-    job.wait(lambda: sum(each["gpus_sure"] for each in details(job).values()) == job.size, "the GPUs", interval=0.05)
+        machines[rank // per_node].gpu(first + rank % per_node, processes=f"{job.pid(rank)} {GIB}")
+    job.wait(lambda: sum(rank["gpus_sure"] for rank in details(job).values()) == job.size, "the GPUs", interval=0.05)
     return job

@@ -1,3 +1,5 @@
+"""Reading cgroups, processes, process trees and the kernel log, against real processes and files."""
+
 import os
 import signal
 import subprocess
@@ -39,30 +41,30 @@ def test_a_later_process_with_the_same_pid_is_not_signalled(folder):
     assert child.wait() == -signal.SIGTERM
 
 
-def test_a_family_keeps_its_orphans_and_leaves_out_other_ranks(folder):
+def test_a_process_tree_keeps_its_orphans_and_leaves_out_other_ranks(folder):
     code = "import subprocess as s; print(*(s.Popen(['sleep', '60']).pid for _ in 'ab'), flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as head:
         worker, other_rank = (processes.find(int(pid)) for pid in head.stdout.readline().split())
-        family = ProcessTree(processes.find(head.pid), ProcessTable(), {other_rank})
-        family.refresh()
+        tree = ProcessTree(processes.find(head.pid), ProcessTable(), {other_rank})
+        tree.refresh()
         head.kill()
     wait_for(lambda: worker.stat().parent != head.pid, "the worker to be orphaned")
-    family.refresh()
-    assert family.descendants == {worker}
+    tree.refresh()
+    assert tree.descendants == {worker}
 
 
-def test_a_glance_finds_a_new_child_at_once_and_its_children_within_ten(folder):
+def test_a_quick_scan_finds_a_new_child_at_once_and_its_children_within_ten(folder):
     script = "read a; (read b <&3; sleep 60 & echo; wait) 3<&4 & echo; wait"
     with subprocess.Popen(["sh", "-c", f"exec 4<&0; {script}"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as head:
-        family = ProcessTree(processes.find(head.pid), table := ProcessTable(), ())
-        family.glance()
-        for count, glances in ((1, 1), (2, 10)):
+        tree = ProcessTree(processes.find(head.pid), table := ProcessTable(), ())
+        tree.glance()
+        for count, scans in ((1, 1), (2, 10)):
             os.write(head.stdin.fileno(), b"\n")
             head.stdout.readline()
-            for _ in range(glances):
+            for _ in range(scans):
                 table.expire()
-                family.glance()
-            assert len(family.descendants) == count
+                tree.glance()
+            assert len(tree.descendants) == count
         head.kill()
 
 
@@ -78,4 +80,4 @@ def test_only_a_device_with_nothing_to_read_counts_as_drained(tmp_path, monkeypa
     log.is_drained()
     os.write(writer, b"4,1,1,-;NVRM: Xid (PCI:0000:1a:00): 79, fallen\n")
     wait_for(lambda: not log.is_drained(), "the record")
-    assert [(each.code, each.after >= before) for each in log.read()] == [(79, True)]
+    assert [(event.code, event.after >= before) for event in log.read()] == [(79, True)]

@@ -1,4 +1,4 @@
-"""Xids, GPU placement, links, NCCL's words, and what the judge makes of them, as tables."""
+"""Xids, GPU placement, links, NCCL's errors, and what the judge makes of them, as tables."""
 
 import os
 import time
@@ -12,7 +12,7 @@ from collectors import kernel_log, ras
 from watchdog.core import nccl_errors
 from watchdog.core.hardware import Fault, Gpu, GpuUse, Hardware, IbPort, Reading, Severity
 from watchdog.core.health import placement, xids
-from watchdog.core.health.fault_log import MAX_CONCERNS, FaultLog
+from watchdog.core.health.fault_log import MAX_FAULTS, FaultLog
 from watchdog.core.health.gpus import GpuHealth
 from watchdog.core.health.ib_ports import IbPortHealth
 from watchdog.core.judge import judge
@@ -121,8 +121,8 @@ ALL = (0, 1, 2, 3)
     ],
 )
 def test_visible_devices_are_counted_within_those_that_the_rank_may_open(minors, chosen, indices):
-    sight = placement.visible(GPUS, minors, {} if chosen is None else {"CUDA_VISIBLE_DEVICES": chosen})
-    assert ([gpu.index for gpu in sight.gpus], sight.exact) == (indices, True)
+    seen = placement.visible(GPUS, minors, {} if chosen is None else {"CUDA_VISIBLE_DEVICES": chosen})
+    assert ([gpu.index for gpu in seen.gpus], seen.exact) == (indices, True)
 
 
 def test_an_index_among_unlike_gpus_is_a_guess_unless_they_are_in_bus_order():
@@ -132,9 +132,9 @@ def test_an_index_among_unlike_gpus_is_a_guess_unless_they_are_in_bus_order():
 
 
 def test_a_local_rank_surely_has_its_gpu_only_if_the_job_has_a_rank_for_each():
-    sight = placement.visible(GPUS, ALL, {})
-    assert [placement.presumed(sight, 1, size) for size in (2, 4)] == [(GPUS[1], False), (GPUS[1], True)]
-    assert placement.presumed(sight, None, 4) == (None, False)
+    seen = placement.visible(GPUS, ALL, {})
+    assert [placement.presumed(seen, 1, size) for size in (2, 4)] == [(GPUS[1], False), (GPUS[1], True)]
+    assert placement.presumed(seen, None, 4) == (None, False)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_a_local_rank_surely_has_its_gpu_only_if_the_job_has_a_rank_for_each():
         ({"severity": Severity.SILENCE, "age_s": 90}, {}, ""),
     ],
 )
-def test_how_a_concern_bears_on_a_rank(fault, rank, expected):
+def test_how_a_fault_affects_a_rank(fault, rank, expected):
     fault = {"part": "gpu", "severity": Severity.NODE, "text": "", "gpu": "mine"} | fault
     rank = {"uuids": ("mine",), "sure": True, "pid": 7, "age_s": 100, "beat_age_s": 1, "uses_fabric": False} | rank
     assert placement.impact(Fault(**fault), placement.GpuUser(**rank)) == expected
@@ -170,15 +170,15 @@ def test_a_gpu_that_is_lost_at_its_first_reading_may_have_been_so_for_ever():
     health.read(Gpu(0, "a", readings=lost), 1000)
     health.read(Gpu(1, "b"), 1000)
     health.read(Gpu(1, "b", readings=lost), 1002)
-    assert {each.gpu: each.oldest_s > 5 for each in fault_log.faults(1002)} == {"a": True, "b": False}
+    assert {fault.gpu: fault.oldest_s > 5 for fault in fault_log.faults(1002)} == {"a": True, "b": False}
 
 
-def test_a_storm_of_xids_is_bounded_and_does_not_push_out_the_grave_one():
+def test_a_storm_of_xids_is_bounded_and_does_not_push_out_the_severe_one():
     health = GpuHealth(fault_log := FaultLog())
     health.hear(event(XID + "79, gone"), [Gpu(0, "a", pci="0000:1b:00")], 0)
     for code in range(1000, 2000):
         health.hear(event(f"{XID}{code}, noise"), [], 1)
-    assert len(fault_log.entries) == MAX_CONCERNS
+    assert len(fault_log.entries) == MAX_FAULTS
     assert "Xid 79" in fault_log.faults(2)[0].text
 
 
@@ -193,11 +193,11 @@ def test_a_storm_of_xids_is_bounded_and_does_not_push_out_the_grave_one():
         ([], "vanished"),
     ],
 )
-def test_only_a_change_for_the_worse_in_a_link_is_a_concern(later, words):
+def test_only_a_change_for_the_worse_in_a_link_is_a_fault(later, words):
     health, unused = IbPortHealth(fault_log := FaultLog()), IbPort("unused", "down")
     health.update([IbPort("a", "active", rate_gbps=400, counters={"symbol_error": 5, "port_xmit_wait": 0}), unused], 1)
     health.update([*later, unused], 2)
-    assert [words in each.text for each in fault_log.faults(2)] == ([True] if words else [])
+    assert [words in fault.text for fault in fault_log.faults(2)] == ([True] if words else [])
 
 
 WAITS = {"snapshot": Snapshot(groups=(Group("0", (), (Collective(9, "all_reduce", pending=True),)),))}
@@ -211,7 +211,7 @@ def on(impact, *uuids):
 
 def verdict(quiet_s, *ranks, **fields):
     common = {"node": "n", "beats": 5, "quiet_s": quiet_s, "beat_age_s": quiet_s}
-    view = View(len(ranks), {n: RankReport(n, **common | each) for n, each in enumerate(ranks)}, **fields)
+    view = View(len(ranks), {n: RankReport(n, **common | rank) for n, rank in enumerate(ranks)}, **fields)
     return judge(view).verdict
 
 
@@ -235,15 +235,15 @@ def verdict(quiet_s, *ranks, **fields):
 )
 def test_what_a_gpus_state_does_to_the_verdict(quiet_s, ranks, expected):
     found = verdict(quiet_s, *ranks)
-    assert (found and (found.kind.value, *(each.rank for each in found.culprits))) == expected
+    assert (found and (found.kind.value, *(culprit.rank for culprit in found.culprits))) == expected
 
 
-def test_a_pause_holds_even_a_gpu_fault():
+def test_a_paused_job_is_not_ended_even_by_a_gpu_fault():
     assert verdict(0, on("fatal"), paused_s=10) is None
 
 
 @pytest.mark.parametrize(("age_s", "named"), [(125, True), (900, False)])
-def test_a_link_is_named_only_if_its_trouble_coincides_with_the_stall(age_s, named):
+def test_a_link_is_named_only_if_its_fault_coincides_with_the_stall(age_s, named):
     hardware = {"n": Hardware((Fault("link", Severity.WARNING, "link x went down", age_s=age_s),))}
     assert ("link x" in verdict(121, WAITS, WAITS, hardware=hardware).headline) == named
     assert "link x" not in str(verdict(121, WAITS, SLEEPS, hardware=hardware))
@@ -284,7 +284,7 @@ def test_both_of_ras_formats_give_the_problems_and_their_processes():
     text, json = ras.parse(ras_server.TEXT.encode()), ras.parse(ras_server.JSON.encode())
     assert (text.communicators, json.communicators) == (2, 1)
     for report in (text, json):
-        found = {each.kind: (each.communicator, each.processes) for each in report.problems}
+        found = {problem.kind: (problem.communicator, problem.processes) for problem in report.problems}
         assert found["incomplete"] == ("005be1c0ffee0042", missing)
         assert found["mismatch"] == ("005be1c0ffee0042", behind)
         assert "timeout" in found

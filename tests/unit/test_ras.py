@@ -9,7 +9,7 @@ from collectors import ras
 
 
 def query(world_size=4, frozen=0, report_after_s=0):
-    """Return the report and the commands heard. The first `frozen` connections land on ranks that never answer."""
+    """Return the report and the commands received. The first `frozen` connections land on ranks that never answer."""
     commands, connections = [], []
 
     async def answer(reader, writer):
@@ -40,10 +40,10 @@ def query(world_size=4, frozen=0, report_after_s=0):
 def test_a_large_job_is_asked_for_the_brief_text(world_size, last):
     report, commands = query(world_size)
     assert commands == ["CLIENT PROTOCOL 2", "TIMEOUT 1", *last]
-    assert "incomplete" in [each.kind for each in report.problems]
+    assert "incomplete" in [problem.kind for problem in report.problems]
 
 
-def test_greetings_that_go_unanswered_take_nothing_from_the_time_for_the_report(monkeypatch):
+def test_unanswered_handshakes_do_not_shorten_the_time_for_the_report(monkeypatch):
     monkeypatch.setattr(ras, "_REPORT_S", 1)
     assert query(frozen=2, report_after_s=0.2)[0].problems
 
@@ -54,4 +54,4 @@ def test_the_comma_that_nccl_2_28_leaves_out_of_a_missing_rank_is_put_in():
     broken = ranks + heading + missing.replace('"nvml_dev": 3,', '"nvml_dev": 3')
     assert broken != valid
     assert ras.parse(broken.encode()) == ras.parse(valid.encode())
-    assert (("10.0.0.12", 977),) in [each.processes for each in ras.parse(broken.encode()).problems]
+    assert (("10.0.0.12", 977),) in [problem.processes for problem in ras.parse(broken.encode()).problems]

@@ -1,4 +1,4 @@
-"""The facts about GPUs, links and NCCL that collectors deliver, and that nodes exchange."""
+"""The facts about GPUs, links (InfiniBand and RoCE ports) and NCCL that collectors read and nodes exchange."""
 
 from collections.abc import Iterable
 from enum import Enum
@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
-SLOW_EVERY = 5  # Most of a GPU's readings are taken only this many collections apart.
+SLOW_EVERY = 5  # Most of a GPU's readings are taken only once in this many collections.
 PORT_ERRORS = (
     "link_downed",
     "link_error_recovery",
@@ -17,33 +17,41 @@ PORT_ERRORS = (
     "local_link_integrity_errors",
     "excessive_buffer_overrun_errors",
 )
-Impact = Literal["", "silent", "suspect", "fatal"]  # Of a concern on a rank, the lightest first.
+# How a fault affects a rank, the mildest first: not at all; its GPU does not answer NVML; the fault may have harmed
+# the rank; the rank's work is surely lost.
+Impact = Literal["", "silent", "suspect", "fatal"]
 
 
 class Fact(Struct, frozen=True, omit_defaults=True):
-    pass
+    """The base of this module's structs. They are frozen, and fields that have their default are not encoded."""
 
 
 class Reading(Fact, frozen=True):
+    """One measurement of a GPU, such as its temperature, or the reason why there is none."""
+
     state: Literal["value", "unsupported", "failed", "stale"]
-    value: float | None = None  # A stale reading keeps the last one.
+    value: float | None = None  # A stale reading keeps its last value.
     error: str = ""
 
 
 class GpuProcess(Fact, frozen=True):
-    pid: int  # As the driver gives it: in the host's pid namespace, or perhaps in the asker's.
+    """A process that NVML lists on a GPU."""
+
+    pid: int  # As the driver gives it: in the host's pid namespace, or perhaps in the daemon's.
     memory_bytes: int | None = None
 
 
 class Gpu(Fact, frozen=True):
-    index: int  # NVML's, which need not be CUDA's.
+    """One GPU, with its latest readings by name."""
+
+    index: int  # NVML's index, which may differ from CUDA's.
     uuid: str = ""  # Empty for a GPU that could not be opened.
     name: str = ""
     pci: str = ""  # Domain, bus and device, as the kernel log spells them.
-    minor: int | None = None
+    minor: int | None = None  # The N of /dev/nvidiaN.
     instances: tuple[str, ...] = ()  # The UUIDs of its MIG devices.
     readings: dict[str, Reading] = {}
-    processes: tuple[GpuProcess, ...] | None = None  # None where they could not be listed.
+    processes: tuple[GpuProcess, ...] | None = None  # None if they could not be listed.
     age_s: float = 0
 
     @property
@@ -65,15 +73,19 @@ class Gpu(Fact, frozen=True):
 
 
 class XidEvent(Fact, frozen=True):
+    """One Xid, which is an error report from the NVIDIA driver."""
+
     code: int
     pci: str
-    after: float  # On this node's monotonic clock: when its source was last seen to be without it.
+    after: float  # When its source was last read without it, on this node's monotonic clock. It happened later.
     text: str = ""
     pid: int | None = None
-    switch: bool = False  # An SXid.
+    switch: bool = False  # Whether it is an SXid, which comes from an NVSwitch.
 
 
 class IbPort(Fact, frozen=True):
+    """One InfiniBand or RoCE port, as sysfs shows it. JSON and messages call it a link."""
+
     name: str  # The device and the port, as NCCL_IB_HCA spells them.
     state: str = ""
     physical_state: str = ""
@@ -84,60 +96,71 @@ class IbPort(Fact, frozen=True):
 
 
 class InterfaceAddress(NamedTuple):
+    """One IP address of a network interface."""
+
     interface: str
     address: str
-    prefix: int | None = None  # The length of its subnet's, where that is known.
+    prefix: int | None = None  # The length of the subnet's prefix, if known.
     up: bool = True  # The interface has a carrier.
 
 
 class Severity(str, Enum):
+    """How serious a hardware fault is, the mildest first. An alert's severity is a different scale.
+
+    PROCESS, FABRIC and NODE faults are called severe.
+    """
+
     NOTE = "note"  # Kept as evidence only.
     WARNING = "warning"
     SILENCE = "silence"  # NVML does not answer.
-    DOUBT = "doubt"  # It may or may not have harmed running work.
-    PROCESS = "process"  # It struck one process.
-    FABRIC = "fabric"  # It struck the NVSwitches, through which the node's GPUs reach each other.
+    DOUBT = "doubt"  # The fault may or may not have harmed running work.
+    PROCESS = "process"  # The fault affects one process.
+    FABRIC = "fabric"  # The fault affects the NVSwitches, through which the node's GPUs reach each other.
     NODE = "node"  # The GPU must be reset or repaired. Running work may or may not survive.
 
 
 class Fault(Fact, frozen=True):
-    """Something that is, or lately was, wrong with a node's hardware."""
+    """Something that is wrong with a node's hardware, or that was wrong recently if it is not `open`."""
 
     part: Literal["gpu", "link"]
     severity: Severity
     text: str
     advice: str = ""
-    gpu: str = ""  # The UUID, where it is about one known GPU.
+    gpu: str = ""  # The GPU's UUID, if the fault is on one known GPU.
     pids: tuple[int, ...] = ()
     open: bool = True
-    age_s: float = 0  # Since it last began or recurred.
-    oldest_s: float = 0  # The longest ago that it can have done so.
-    first_age_s: float = 0  # Since it began, however often it has recurred.
+    age_s: float = 0  # Since it was seen to begin, or last seen to recur.
+    oldest_s: float = 0  # The upper bound of that age, because it may have happened well before it was seen.
+    first_age_s: float = 0  # Since it was first seen, or last got worse. A recurrence does not reset this.
     fatal: bool = False  # All work on the GPU is surely lost.
-    mig: bool = False  # The GPU is split by MIG, so it may have struck only one instance.
+    mig: bool = False  # The GPU is split by MIG, so the fault may affect only one instance.
 
     @property
     def warns(self) -> bool:
+        """Whether the fault is open, and serious enough for a warning."""
         return self.open and self.severity is not Severity.NOTE
 
 
 def is_healthy(gpu: Gpu, faults: Iterable[Fault]) -> bool:
-    return bool(gpu.uuid) and not any(each.warns and each.gpu == gpu.uuid for each in faults)
+    """Return whether the GPU could be opened and has no fault that `warns`."""
+    return bool(gpu.uuid) and not any(fault.warns and fault.gpu == gpu.uuid for fault in faults)
 
 
 class GpuUse(Fact, frozen=True):
-    """A rank's GPUs, the main one first, and what ails them."""
+    """A rank's GPUs, the main one first, and the fault that affects the rank most."""
 
     uuids: tuple[str, ...] = ()
-    sure: bool = True
-    throttled: tuple[str, ...] = ()
+    sure: bool = True  # False if the rank is only presumed to use them.
+    throttled: tuple[str, ...] = ()  # Why the main GPU has recently been slowed.
     fault: Fault | None = field(name="concern", default=None)
     impact: Impact = field(name="bearing", default="")
-    # The concern is a grave one that surely struck this rank, which has not beaten since. The bearing is "suspect".
+    # The fault is a severe one that surely hit this rank, and the rank has not beaten since. `impact` is "suspect".
     severe: bool = field(name="grave", default=False)
 
 
 class CollectorState(Fact, frozen=True):
+    """How a collector's last run went. docs/collectors.md defines the states."""
+
     name: str
     state: Literal["starting", "ok", "absent", "off", "failed", "hung"]
     duration_s: float = 0
@@ -149,6 +172,8 @@ class CollectorState(Fact, frozen=True):
 
 
 class Hardware(Fact, frozen=True):
+    """One node's hardware report: its faults, its latest samples, and its collectors' states."""
+
     faults: tuple[Fault, ...] = field(name="concerns", default=())
     gpus: tuple[Gpu, ...] = ()
     links: tuple[IbPort, ...] = ()
@@ -157,6 +182,8 @@ class Hardware(Fact, frozen=True):
 
 
 class RasProblem(Fact, frozen=True):
+    """One problem in a report from RAS, NCCL's own diagnostic service."""
+
     kind: Literal["incomplete", "dead", "error", "mismatch", "timeout"]
     text: str
     communicator: str = ""
@@ -164,6 +191,8 @@ class RasProblem(Fact, frozen=True):
 
 
 class RasReport(Fact, frozen=True):
+    """A report from NCCL's RAS, reduced to its problems."""
+
     version: str = ""
     communicators: int = 0
     problems: tuple[RasProblem, ...] = ()
@@ -171,4 +200,4 @@ class RasReport(Fact, frozen=True):
 
 
 class Absent(Exception):
-    """This node has no such source, or we may not read it. That is no fault."""
+    """Raised by a collector if the node has no such source, or the daemon may not read it. That is not a failure."""

@@ -1,4 +1,4 @@
-"""The checks of one node."""
+"""The checks that `meshdog doctor` makes on one node."""
 
 import asyncio
 import contextlib
@@ -22,12 +22,14 @@ from watchdog.daemon.base.tasks import clock, until
 from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.hardware.monitor import HardwareMonitor
 
-_ANSWER_S = 5
+_ANSWER_S = 5  # A running daemon answers far sooner, and a person is waiting.
 _LEAST_SHM_BYTES = _LEAST_LOCKED_BYTES = 1 << 30
+_INFINIBAND_CLASSES = ("0x0207", "0x0c06")  # The PCI classes of InfiniBand adapters.
 _DISTRIBUTIONS = {"torch": "torch", "nvidia-nccl-cu12": "NCCL", "nvidia-nccl-cu13": "NCCL", "meshdog": "meshdog"}
 
 
 def versions() -> dict[str, str]:
+    """Return the versions of Python, torch, NCCL, meshdog and the NVIDIA driver, for those that are installed."""
     found = {"Python": ".".join(map(str, sys.version_info[:2]))}
     for distribution, name in _DISTRIBUTIONS.items():
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -37,6 +39,7 @@ def versions() -> dict[str, str]:
 
 
 async def examine(settings: Settings, socket_path: str | None) -> list[Check]:
+    """Run every check of this node."""
     hardware = await _read_hardware(settings)
     return [
         _daemon(socket_path),
@@ -50,6 +53,7 @@ async def examine(settings: Settings, socket_path: str | None) -> list[Check]:
 
 
 async def _read_hardware(settings: Settings) -> Hardware:
+    """Run the node collectors until each has finished once, and return their report."""
     monitor = HardwareMonitor(settings)
     running = asyncio.ensure_future(monitor.run())
 
@@ -76,7 +80,7 @@ def _daemon(socket_path: str | None) -> Check:
     except (OSError, ValueError, LookupError):
         return Check("daemon", "problem", "it does not answer", "See whether it is stopped, and read its log.")
     if status["troubles"]:
-        return Check("daemon", "problem", status["troubles"][0], "`meshdog status` shows all of its troubles.")
+        return Check("daemon", "problem", status["troubles"][0], "`meshdog status` shows all of its setup problems.")
     return Check("daemon", "ok", f"one of uid {owner} answers")
 
 
@@ -95,7 +99,7 @@ def _key(settings: Settings) -> Check:
 
 
 def _exits() -> Check:
-    """Tried on a real child, since a container's filter may hide what the kernel has."""
+    """Check how soon an exit is seen, and whether its status is. Use a real child, since seccomp may block pidfds."""
     child = subprocess.Popen(
         [sys.executable, "-S", "-c", "input(); raise SystemExit(7)"], stdin=subprocess.PIPE, stderr=subprocess.DEVNULL
     )
@@ -103,12 +107,12 @@ def _exits() -> Check:
     pidfd = process.open() if process is not None else None
     child.communicate(b"\n")
     if process is None or pidfd is None:
-        text = "this kernel gives no pidfd, so a death is seen up to 0.1 s late, and often without its signal"
+        text = "this kernel gives no pidfd, so a rank's exit is seen up to 0.1 s late, and often without its signal"
         return Check("exits", "note", text, "Linux 5.3 has pidfds, and 6.15 keeps the status.")
     known = process.exit_status(pidfd) == child.returncode
     os.close(pidfd)
     if known:
-        return Check("exits", "ok", "this kernel tells of a death at once, with its status")
+        return Check("exits", "ok", "this kernel reports a process's exit at once, with its status")
     text = "this kernel forgets a reaped rank's status, so a death by signal may be acted on only after `deadlock`"
     return Check("exits", "note", text, "Linux 6.15 keeps the status.")
 
@@ -121,7 +125,7 @@ def _collectors(hardware: Hardware) -> Check:
 
 
 def _permissions(hardware: Hardware) -> Iterator[Check]:
-    log = next((each for each in hardware.collectors if each.name == "kernel_log"), None)
+    log = next((collector for collector in hardware.collectors if collector.name == "kernel_log"), None)
     if log is not None and log.detail:
         fix = "Xids then come from NVML alone, without their text. A node service that runs as root reads both."
         yield Check("permissions", "note", log.detail, fix)
@@ -137,18 +141,17 @@ def _permissions(hardware: Hardware) -> Iterator[Check]:
 
 
 def _gpus(hardware: Hardware) -> Iterator[Check]:
-    nvml = next((each for each in hardware.collectors if each.name == "nvml"), None)
+    nvml = next((collector for collector in hardware.collectors if collector.name == "nvml"), None)
     if nvml is not None and nvml.state in ("failed", "hung", "starting"):
         fix = "See whether nvidia-smi works. If it does not, reboot the node."
         yield Check("gpus", "problem", f"NVML has {'failed' if nvml.state == 'failed' else 'hung'}: {nvml.detail}", fix)
     elif not hardware.gpus:
         hidden = bool(gpu_devices.permitted_minors()) and nvml is not None and nvml.state != "off"
         fix = "In a container, pass them in with their libraries: --gpus all in Docker, or --nv in Apptainer."
-        yield Check(
-            "gpus", "problem" if hidden else "note", f"none is seen: {nvml and (nvml.detail or nvml.state)}", fix
-        )
-    faults = [each for each in hardware.faults if each.part == "gpu" and each.severity is not Severity.NOTE]
-    yield from (Check("gpus", "problem", each.text, each.advice) for each in faults)
+        reason = nvml and (nvml.detail or nvml.state)
+        yield Check("gpus", "problem" if hidden else "note", f"none is seen: {reason}", fix)
+    faults = [fault for fault in hardware.faults if fault.part == "gpu" and fault.severity is not Severity.NOTE]
+    yield from (Check("gpus", "problem", fault.text, fault.advice) for fault in faults)
     if hardware.gpus and not faults:
         yield Check("gpus", "ok", f"{len(hardware.gpus)} answer, and none reports a fault")
     with contextlib.suppress(OSError):
@@ -160,7 +163,7 @@ def _gpus(hardware: Hardware) -> Iterator[Check]:
 def _infiniband(hardware: Hardware) -> Iterator[Check]:
     active = [link.name for link in hardware.links if link.state == "active"]
     fix = "Pass /dev/infiniband into the container; on a host, load the module ib_uverbs. NCCL falls back on TCP."
-    if active and not any(os.access(each, os.R_OK | os.W_OK) for each in glob.glob("/dev/infiniband/uverbs*")):
+    if active and not any(os.access(path, os.R_OK | os.W_OK) for path in glob.glob("/dev/infiniband/uverbs*")):
         yield Check("infiniband", "problem", f"{active[0]} is up, but there is no usable /dev/infiniband/uverbs*", fix)
     elif active and 0 <= (limit := resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]) < _LEAST_LOCKED_BYTES:
         fix = "Lift it: ulimit -l unlimited, or --ulimit memlock=-1 in Docker."
@@ -170,5 +173,5 @@ def _infiniband(hardware: Hardware) -> Iterator[Check]:
     elif hardware.links:
         fix = "Check the cables and the subnet manager, if this node should use them."
         yield Check("infiniband", "note", f"all {len(hardware.links)} ports are down", fix)
-    elif any(read_text(each).startswith(("0x0207", "0x0c06")) for each in glob.glob("/sys/bus/pci/devices/*/class")):
-        yield Check("infiniband", "problem", "the machine has an InfiniBand card, but no device for it is seen", fix)
+    elif any(read_text(path).startswith(_INFINIBAND_CLASSES) for path in glob.glob("/sys/bus/pci/devices/*/class")):
+        yield Check("infiniband", "problem", "the machine has an InfiniBand adapter, but no device for it is seen", fix)

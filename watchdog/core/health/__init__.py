@@ -1,1 +1,1 @@
-"""What the samples of GPUs, kernel log and links mean."""
+"""Finds hardware faults in the collectors' samples, and decides which ranks and jobs they affect."""

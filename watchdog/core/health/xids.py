@@ -1,4 +1,4 @@
-"""The one table of Xid and SXid codes: what each means, how grave it is, and what to do."""
+"""The table of Xid and SXid codes: what each means, how serious it is, and what to do."""
 
 import re
 from typing import NamedTuple
@@ -21,14 +21,16 @@ _SMOOTHING = "Running work can go on. Check the GPU's cooling, and tell its supp
 
 
 class Meaning(NamedTuple):
+    """What an Xid means. `text` follows a sentence that names the GPU, which it calls "it"."""
+
     severity: Severity
     text: str
     advice: str = ""
 
 
 OFF_THE_BUS = 79
-FATAL = (OFF_THE_BUS, 95)  # No running work survives these. The others may need a reset, yet leave a job training.
-_NVLINK_ERRORS = (74, *range(144, 151))  # Their text says whether they were fatal.
+FATAL = (OFF_THE_BUS, 95)  # No running work survives these. The others may need a reset, but a job can keep training.
+_NVLINK_ERRORS = (74, *range(144, 151))  # The kernel log's text says whether they were fatal.
 _ROWS: tuple[tuple[tuple[int, ...], Severity, str, str], ...] = (
     ((13,), Severity.WARNING, "a kernel raised an exception", _DEBUG),
     ((31,), Severity.WARNING, "a kernel made a bad memory access", _DEBUG),
@@ -72,11 +74,12 @@ _NONFATAL, _FATAL = re.compile(r"\bnon-?fatal\b", re.I), re.compile(r"\bfatal\b"
 
 
 def classify(event: XidEvent) -> Meaning:
+    """Return what an Xid or SXid means. For some codes that depends on its text in the kernel log."""
     if event.switch:
-        return _of_a_switch(event)
+        return _classify_sxid(event)
     meaning = _TABLE.get(event.code, _UNKNOWN)
     if event.code == 154:
-        return _recovery(meaning, event.text.lower().rpartition(" to ")[2])
+        return _classify_recovery(meaning, event.text.lower().rpartition(" to ")[2])
     if event.code in _NVLINK_ERRORS and _NONFATAL.search(event.text):
         return Meaning(Severity.WARNING, "it had an NVLink error that was not fatal", WATCH)
     if event.code in _NVLINK_ERRORS and _FATAL.search(event.text):
@@ -84,7 +87,7 @@ def classify(event: XidEvent) -> Meaning:
     return meaning
 
 
-def _of_a_switch(event: XidEvent) -> Meaning:
+def _classify_sxid(event: XidEvent) -> Meaning:
     if event.code in _ALWAYS_FATAL_SXIDS:
         return Meaning(Severity.FABRIC, "it had an error that is fatal to the whole fabric", LINKS)
     if _NONFATAL.search(event.text):
@@ -94,7 +97,8 @@ def _of_a_switch(event: XidEvent) -> Meaning:
     return Meaning(Severity.NOTE, "more on an earlier error")
 
 
-def _recovery(unspecified: Meaning, action: str) -> Meaning:
+def _classify_recovery(unspecified: Meaning, action: str) -> Meaning:
+    """Return what Xid 154 means, given the recovery action that its text asks for."""
     if "none" in action:
         return Meaning(Severity.NOTE, "it no longer needs a recovery action")
     if "drain" in action:

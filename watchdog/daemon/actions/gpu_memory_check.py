@@ -1,4 +1,4 @@
-"""After a kill: which of the job's GPUs still have memory in use, and whose it is."""
+"""Checks after a kill which of the job's GPUs still have memory in use, and which processes hold it."""
 
 import asyncio
 import time
@@ -10,26 +10,28 @@ from watchdog.daemon.base.tasks import until
 from watchdog.daemon.hardware.monitor import HardwareMonitor
 from watchdog.daemon.ranks.rank import Rank
 
-_RELEASE_S = 5.0  # The driver frees a large context some time after its process has gone.
+_RELEASE_S = 5.0  # The driver frees a large CUDA context only some time after its process has exited.
 _UNOWNED_BYTES = 1 << 30  # An idle GPU shows some hundreds of MiB on older drivers.
-_MAX_HOLDERS = 4
+_MAX_LISTED = 4
 
 
 async def still_held(ranks: list[Rank], monitor: HardwareMonitor) -> list[str]:
+    """Wait a short time for the ranks' GPUs to be freed. Return a kill note for each GPU that is not."""
     uuids = {uuid for rank in ranks for uuid in rank.gpus.uuids}
     indices = sorted(gpu.index for gpu in monitor.state.gpus.values() if gpu.uuid in uuids)
     deadline, lines = time.monotonic() + _RELEASE_S, []
     while indices:
-        answered = await _read_afresh(indices, monitor, deadline)
+        answered = await _read_again(indices, monitor, deadline)
         gpus = [monitor.state.gpus[index] for index in indices]
-        lines = [line for gpu in gpus if (line := _held(gpu, ranks, monitor, gpu.index in answered))]
+        lines = [line for gpu in gpus if (line := _describe_gpu(gpu, ranks, monitor, gpu.index in answered))]
         if not lines or time.monotonic() + 1 >= deadline:
             break
         await asyncio.sleep(0.5)
     return lines
 
 
-async def _read_afresh(indices: list[int], monitor: HardwareMonitor, deadline: float) -> list[int]:
+async def _read_again(indices: list[int], monitor: HardwareMonitor, deadline: float) -> list[int]:
+    """Have NVML read now, and return the indices of the GPUs that answer in time."""
     asked_at = time.monotonic()
     monitor.collectors.hasten()
     wait_s = max(deadline - asked_at, monitor.fresh_s)
@@ -37,27 +39,28 @@ async def _read_afresh(indices: list[int], monitor: HardwareMonitor, deadline: f
     return [index for index in indices if monitor.state.gpu_read_at[index] >= asked_at]
 
 
-def _held(gpu: Gpu, ranks: list[Rank], monitor: HardwareMonitor, answered: bool) -> str | None:
+def _describe_gpu(gpu: Gpu, ranks: list[Rank], monitor: HardwareMonitor, answered: bool) -> str | None:
+    """Return the kill note for a GPU, or None if its memory is free."""
     used = gpu.value("memory_used_bytes")
     if not answered or (used is None and gpu.processes is None):
         return f"{gpu.title} cannot be asked whether its memory was freed"
     if gpu.processes:
-        largest = sorted(gpu.processes, key=lambda each: -(each.memory_bytes or 0))
-        holders = [_holder(each, ranks, monitor) for each in largest[:_MAX_HOLDERS]]
-        more = [f"{len(largest) - _MAX_HOLDERS} more"] * (len(largest) > _MAX_HOLDERS)
-        return f"{gpu.title} still has memory held: {'; '.join(holders + more)}"
+        largest = sorted(gpu.processes, key=lambda process: -(process.memory_bytes or 0))
+        listed = "; ".join(_describe_process(process, ranks, monitor) for process in largest[:_MAX_LISTED])
+        more = f"; {len(largest) - _MAX_LISTED} more" if len(largest) > _MAX_LISTED else ""
+        return f"{gpu.title} still has memory held: {listed}{more}"
     if used is not None and used > _UNOWNED_BYTES:
         return f"{gpu.title} still has {fmt.size(used)} in use, by no process that NVML shows; it may need a reset"
     return None
 
 
-def _holder(holder: GpuProcess, ranks: list[Rank], monitor: HardwareMonitor) -> str:
-    amount = "some" if holder.memory_bytes is None else fmt.size(holder.memory_bytes)
+def _describe_process(listed: GpuProcess, ranks: list[Rank], monitor: HardwareMonitor) -> str:
+    amount = "some" if listed.memory_bytes is None else fmt.size(listed.memory_bytes)
     if not monitor.sees_host_pids:
-        return f"{amount} by the driver's pid {holder.pid}"
-    process = processes.find(holder.pid)
+        return f"{amount} by the driver's pid {listed.pid}"
+    process = processes.find(listed.pid)
     if process is None or (state := process.state()) is None:
-        return f"{amount} by pid {holder.pid}, which has gone"
+        return f"{amount} by pid {listed.pid}, which has gone"
     ours = any(process == rank.process or process in rank.tree.descendants for rank in ranks)
     whose = "of this job" if ours else f"not of this job, uid {(process.status_field('Uid') or ['?'])[0]}"
-    return f"{amount} by pid {holder.pid} ({fmt.printable(state.command)}, {whose})"
+    return f"{amount} by pid {listed.pid} ({fmt.printable(state.command)}, {whose})"

@@ -16,8 +16,9 @@ from watchdog.daemon.hardware.node_collector import HardwareState, MetricSample,
 
 _KERNEL_LOG_INTERVAL_S = 0.5  # A fatal Xid should end its job at once, and polling an empty log costs little.
 _START_TIMEOUTS = 3  # NVML may take this many timeouts to start: without persistence mode it wakes each GPU in turn.
-_RESTART_AFTER_S = 600  # Only a new process sees a GPU that has been reset, but starting one wakes every GPU.
-# The help text of each reading that is exported. A counter's reading has its name without `_total`.
+# Replace the child after this long of errors or hangs, because only a new process sees a GPU that has been reset.
+_RESTART_AFTER_S = 600
+# Each exported reading's help text. The key is the reading's name, plus `_total` if it is a counter.
 _READING_METRICS = {
     "utilization_ratio": "Share of the time in which a kernel ran on the GPU.",
     "memory_utilization_ratio": "Share of the time in which the GPU's memory was read or written.",
