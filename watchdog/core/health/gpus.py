@@ -19,6 +19,8 @@ THROTTLES = {
 _THROTTLED_S = 60  # A GPU counts as throttled for this long, because throttling comes and goes between readings.
 _EVENT_OPEN_S = 600  # An event has no end of its own. Repeats within this time make one warning.
 _SAME_EVENT_S = 5  # NVML and the kernel log are read separately, so one Xid arrives twice, a little apart.
+_FABRIC_ADVICE = "Check nvidia-fabricmanager and its log on that node."
+_IMEX_ADVICE = "Check the nvidia-imex service on its NVLink domain."
 # The fault to record if an error counter rises between two readings.
 _RISES = {
     "ecc_uncorrected": (Severity.DOUBT, "has new memory errors that ECC could not correct", xids.RESET),
@@ -32,14 +34,13 @@ _RECOVERIES = {
     2: (Severity.DOUBT, "needs its node rebooted", xids.REBOOT),
     3: (Severity.WARNING, "needs its peer-to-peer traffic drained", xids.RESET_WHEN_FREE),
     4: (Severity.WARNING, "needs draining and a reset", xids.RESET_WHEN_FREE),
-    5: (Severity.WARNING, "needs its IMEX domain recovered", "Check the nvidia-imex service on its NVLink domain."),
+    5: (Severity.WARNING, "needs its IMEX domain recovered", _IMEX_ADVICE),
     6: (Severity.DOUBT, "needs a bus reset", xids.REBOOT),
     7: (Severity.DOUBT, "needs its system rebooted", xids.REBOOT),
 }
-_FABRIC_ADVICE = "Check nvidia-fabricmanager and its log on that node."
 SILENT_ADVICE = "Look for Xids in that node's kernel log. If nvidia-smi hangs too, reboot the node."
 
-_Condition = tuple[Severity, str, str] | None  # Its severity, text and advice, or None if the GPU does not have it.
+_Condition = tuple[Severity, str, str] | None  # A fault's severity, text and advice, or None for no fault.
 
 
 def throttle_reasons(gpu: Gpu) -> tuple[str, ...]:
@@ -90,7 +91,7 @@ class GpuHealth:
         fault = None
         if condition is not None:
             severity, text, advice = condition
-            severity = severity if gpu.uuid else Severity.WARNING  # Without a UUID, no rank is known to use the GPU.
+            severity = severity if gpu.uuid else Severity.WARNING  # With no UUID, no rank is known to use it.
             lost = name == "lost"
             mig = self._mig.get(gpu.uuid, False) and not lost
             fault = Fault("gpu", severity, f"{gpu.title} {text}", advice, gpu.uuid, fatal=lost, mig=mig)
@@ -131,12 +132,13 @@ class GpuHealth:
         text = f"{subject} reported {'SXid' if event.switch else 'Xid'} {event.code}: {meaning.text}"
         pids = (*(same.pids if same else ()), *filter(None, [event.pid]))[-16:]
         severity = meaning.severity
-        if not event.switch and gpu is None and severity in (Severity.DOUBT, Severity.PROCESS, Severity.NODE):
-            severity = Severity.WARNING  # Without a UUID, no rank is known to use the GPU.
+        is_unknown_gpu = gpu is None and not event.switch
+        if is_unknown_gpu and severity in (Severity.DOUBT, Severity.PROCESS, Severity.NODE):
+            severity = Severity.WARNING  # With no UUID, no rank is known to use the GPU.
         uuid = gpu.uuid if gpu else ""
         mig = self._mig.get(uuid, False) and event.code != xids.OFF_THE_BUS
         fatal = gpu is not None and event.code in xids.FATAL and not mig
         fault = Fault("gpu", severity, text, meaning.advice, uuid, tuple(dict.fromkeys(pids)), fatal=fatal, mig=mig)
-        if same is not None and (not event.text or severity is Severity.NOTE or same.severity is Severity.NODE):
+        if same and (not event.text or severity is Severity.NOTE or same.severity is Severity.NODE):
             fault = same  # The earlier report has more detail, or is more serious.
         self._fault_log.record_event(key, fault, event.after, now, _EVENT_OPEN_S)

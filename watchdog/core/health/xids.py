@@ -15,6 +15,7 @@ RESET_WHEN_FREE = f"Running work can go on. Reset the GPU (nvidia-smi --gpu-rese
 WATCH = "If it recurs, run the maker's diagnostics on that node."
 LINKS = f"Take the node out of use, reset its GPUs and NVSwitches, and have its NVLinks checked. {_RELEASE}"
 _RESTART = "Restart the job; the node can stay in use. If it recurs on this GPU, have it checked."
+_RESTART_VM = "Restart the virtual machine that has the GPU."
 _DEBUG = "This is usually the program's own fault: run it with CUDA_LAUNCH_BLOCKING=1, or under compute-sanitizer."
 _POWER = "Take the node out of use, and have the GPU's power cables checked."
 _SMOOTHING = "Running work can go on. Check the GPU's cooling, and tell its supplier if this lasts."
@@ -31,12 +32,13 @@ class Meaning(NamedTuple):
 OFF_THE_BUS = 79
 FATAL = (OFF_THE_BUS, 95)  # No running work survives these. The others may need a reset, but a job can keep training.
 _NVLINK_ERRORS = (74, *range(144, 151))  # The kernel log's text says whether they were fatal.
+_COPY_ENGINE_ERRORS = (39, 40, 41, 70, 71, 72, 75, 76, 77, 85, *range(126, 136))
 _ROWS: tuple[tuple[tuple[int, ...], Severity, str, str], ...] = (
     ((13,), Severity.WARNING, "a kernel raised an exception", _DEBUG),
     ((31,), Severity.WARNING, "a kernel made a bad memory access", _DEBUG),
     ((11, 25, 32, 69, 80), Severity.WARNING, "it was sent damaged or illegal commands", _DEBUG),
     ((8,), Severity.PROCESS, "its work stopped advancing", _RESTART),
-    ((39, 40, 41, 70, 71, 72, 75, 76, 77, 85, *range(126, 136)), Severity.PROCESS, "a copy engine failed", _RESTART),
+    (_COPY_ENGINE_ERRORS, Severity.PROCESS, "a copy engine failed", _RESTART),
     ((60, 68, 82, 83, 84, 86, 88, 89, *range(96, 106), 139), Severity.PROCESS, "a media engine failed", _RESTART),
     ((94,), Severity.PROCESS, "a memory error struck one process", _RESTART),
     ((43,), Severity.NOTE, "a process's work was halted", ""),
@@ -50,7 +52,7 @@ _ROWS: tuple[tuple[tuple[int, ...], Severity, str, str], ...] = (
     ((46, 109, 158), Severity.NODE, "it stalled, and timed out", RESET),
     ((62, 169), Severity.NODE, "an internal controller halted", RESET),
     ((167,), Severity.NODE, "its PCIe link had a fatal timeout", REBOOT),
-    ((151,), Severity.NODE, "it could not renew its encryption keys", "Restart the virtual machine that has the GPU."),
+    ((151,), Severity.NODE, "it could not renew its encryption keys", _RESTART_VM),
     ((159,), Severity.DOUBT, "its link to the CPU had an error", _RESTART),
     ((166, 170), Severity.DOUBT, "an encrypted NVLink had an error", LINKS),
     ((168,), Severity.WARNING, "it has less memory, after errors in a protected region", WATCH),
