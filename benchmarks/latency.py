@@ -70,7 +70,7 @@ def direct_kill(folder: Path) -> float:
         job.read("fault")
         began = time.monotonic()
         for rank in filter(None, ranks):
-            rank.send(signal.SIGKILL)
+            rank.send_signal(signal.SIGKILL)
         wait_until_gone(job, ranks)
         return time.monotonic() - began
 

@@ -58,7 +58,7 @@ class ProcessTree:
         self._last_children: list[int] | None = None
         self._quick_scans = 0
 
-    def glance(self) -> None:
+    def quick_scan(self) -> None:
         """Call `refresh` if the main thread's children have changed, and otherwise only on every tenth call."""
         children = self._table.child_pids(self.head.pid, of_all_threads=False)
         self._quick_scans += 1

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import msgspec
 from msgspec.structs import replace
 
-from watchdog.core.hardware import Absent, Gpu, Reading, XidEvent
+from watchdog.core.hardware import Absent, Gpu, GpuReading, XidEvent
 
 _ABSENCES = {
     "LibraryNotFound": "there is no libnvidia-ml.so.1",
@@ -174,6 +174,8 @@ class NvmlProcess:
             await asyncio.wait([self._receiver], timeout=timeout_s)
 
 
-def _stale(gpu: Gpu) -> dict[str, Reading]:
-    readings = gpu.readings or {"utilization_ratio": Reading("stale")}
-    return {name: old if old.state == "unsupported" else Reading("stale", old.value) for name, old in readings.items()}
+def _stale(gpu: Gpu) -> dict[str, GpuReading]:
+    readings = gpu.readings or {"utilization_ratio": GpuReading("stale")}
+    return {
+        name: old if old.state == "unsupported" else GpuReading("stale", old.value) for name, old in readings.items()
+    }

@@ -151,7 +151,7 @@ class Process(NamedTuple):
                 return pidfd
         return None
 
-    def send(self, number: int) -> None:
+    def send_signal(self, number: int) -> None:
         """Send a signal to this process, after checking that its pid has not been reused.
 
         Do nothing if it is gone or may not be signalled. Only a pidfd rules out a reuse between check and signal.
@@ -182,7 +182,7 @@ class Process(NamedTuple):
         """Return whether that user would be allowed to signal the process."""
         return uid == 0 or str(uid) in self.status_field("Uid")[:3]
 
-    def holds(self, fd: int, file: os.stat_result) -> bool | None:
+    def has_memory_file(self, fd: int, file: os.stat_result) -> bool | None:
         """Return whether the process's descriptor `fd` is this memory file, or None if that may not be read."""
         with if_present():
             try:

@@ -11,7 +11,7 @@ _MESSAGE_BYTES = 72  # The size of `struct inet_diag_msg`, after which come the 
 _MAX_DUMP_READS = 4096
 
 
-def open_link() -> socket.socket:
+def open_socket() -> socket.socket:
     return socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, PROTOCOL)
 
 

@@ -57,8 +57,8 @@ async def dump_by_signal(process: Process, number: int, dump_fd: int) -> Stack:
     if not signal.SIGRTMIN <= number <= signal.SIGRTMAX or not caught or not int(caught[0], 16) >> number - 1 & 1:
         return ()
     start = size = os.fstat(dump_fd).st_size
-    process.send(number)
-    process.send(signal.SIGCONT)
+    process.send_signal(number)
+    process.send_signal(signal.SIGCONT)
     for _ in range(_DUMP_POLLS):
         await asyncio.sleep(_DUMP_POLL_S)
         before, size = size, os.fstat(dump_fd).st_size

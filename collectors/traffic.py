@@ -30,7 +30,7 @@ class _Socket(NamedTuple):
     bytes_received: int
 
     @property
-    def spoke_last(self) -> bool:
+    def sent_last(self) -> bool:
         """Whether the socket may be waiting for a reply: it is connecting, or has sent since it last received."""
         has_sent = self.bytes_acked > 1  # The handshake counts as one.
         return self.state == _CONNECTING or (has_sent and (not self.bytes_received or self.sent_ms <= self.received_ms))
@@ -45,7 +45,7 @@ class SocketTable:
         self._sockets: dict[int, _Socket] | None = None
 
     @classmethod
-    def through(cls, fd: int) -> "SocketTable | None":
+    def from_descriptor(cls, fd: int) -> "SocketTable | None":
         """Take over a descriptor that a rank has sent. Return None unless it is a sock_diag socket."""
         try:
             diag = socket.socket(fileno=fd)
@@ -71,7 +71,7 @@ class SocketTable:
                 if self._diag is not None:
                     self._sockets = _read(self._diag)
                 else:
-                    with sock_diag.open_link() as diag:
+                    with sock_diag.open_socket() as diag:
                         self._sockets = _read(diag)
             except OSError as error:
                 if error.errno not in _UNSUPPORTED:
@@ -103,7 +103,7 @@ class Traffic:
         self._carried: dict[int, int] = {}
         self._total = 0
 
-    def use(self, table: SocketTable | None) -> None:
+    def use_table(self, table: SocketTable | None) -> None:
         """Read from now on this table of the tree's own network namespace, and close the previous one."""
         if self._own is not None:
             self._own.close()
@@ -128,9 +128,9 @@ class Traffic:
             TcpConnection(
                 remote_port=tcp.remote_port,
                 silent_s=min(tcp.sent_ms, tcp.received_ms) / 1000,
-                spoke_last=tcp.spoke_last,
+                sent_last=tcp.sent_last,
                 of_child=inode not in of_head,
-                close_on_exec=tcp.spoke_last and _closes_on_exec(held[inode]),
+                close_on_exec=tcp.sent_last and _closes_on_exec(held[inode]),
             )
             for inode, tcp in ours.items()
             if tcp.local_port not in listening and tcp.remote_port != store_port

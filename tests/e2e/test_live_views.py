@@ -193,7 +193,7 @@ def test_the_page_asks_one_thing_at_a_time_rests_while_hidden_and_refuses_markup
     with serving(large_view(4, None), folder) as served:
 
         async def add_problem():
-            served.problems.note("key", "the key file is <b>gone</b>")
+            served.problems.report("key", "the key file is <b>gone</b>")
 
         served.wait(add_problem())
         browser.open(served.http)

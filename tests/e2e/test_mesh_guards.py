@@ -65,7 +65,7 @@ def test_spoilt_and_replayed_packets_are_dropped_and_counted_also_after_a_restar
         job.wait(lambda: node.status(job).get("step"), "the next run")
         assert_dropped(wire.seal(kill, keys), "stale")
         job.advance(5)
-        assert node.status(job)["id"] != greeting.attempt.nonce
+        assert node.status(job)["id"] != greeting.attempt.random_id
         job.touch("finish")
         assert job.statuses()[1:] == [0]
 

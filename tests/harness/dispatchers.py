@@ -62,7 +62,7 @@ class Node:
         self.dispatcher = Dispatcher(str(folder / name), self.mesh, lambda: list(self.history.values()))
 
     async def start(self, config):
-        await self.mesh.start(self.dispatcher.turns.serve)
+        await self.mesh.start(self.dispatcher.election.serve)
         self.configure(config)
         return self
 
@@ -76,7 +76,7 @@ class Node:
         if position is None:
             position = self._nodes.index(self) if others else 0
         self.history[incident.id] = incident = replace(incident, node=self.name)
-        self.dispatcher.tell(incident, lambda: SenderOrder(position, others))
+        self.dispatcher.dispatch(incident, lambda: SenderOrder(position, others))
 
     def count(self, outcome):
         return sum(count for (_, name), count in self.dispatcher.outbox.outcomes.items() if name == outcome)

@@ -32,14 +32,14 @@ class Network:
             self.nodes[name].seeds = [("host", 0)]
         assignment = Assignment(rank, self.now - age)
         assert self.nodes[name].state.assign(assignment, self.now)
-        self.nodes[name].greet(self.now)
+        self.nodes[name].contact_peers_soon(self.now)
         return assignment
 
     def start_all(self):
         return [self.start(rank, rank) for rank in range(self.size)]
 
     def end(self, name, assignment):
-        self.nodes[name].state.attempts.exited(assignment, self.now)
+        self.nodes[name].state.attempts.record_exit(assignment, self.now)
 
     def issue(self, name, finding):
         self.nodes[name].issue(finding, self.nodes[name].state.attempts.current, self.now)

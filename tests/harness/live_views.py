@@ -18,7 +18,7 @@ import pytest
 
 from harness.daemons import MESHDOG
 from harness.processes import clean_env, wait_for
-from watchdog.core.hardware import Fault, Gpu, GpuUse, Hardware, IbPort, Reading, Severity
+from watchdog.core.hardware import Fault, FaultSeverity, Gpu, GpuReading, GpuUse, Hardware, IbPort
 from watchdog.core.samples import Collective, Counters, Group, RankReport, Snapshot
 from watchdog.core.verdicts import AttemptId
 from watchdog.core.view import Absence, View
@@ -150,7 +150,7 @@ def large_view(size=16384, hung=9137, silent=(), unwatched=(), hot=None):
     """Return a job on nodes of eight ranks and GPUs. Unless `hung` is None, the others have waited 47 s for it."""
     values = dict.fromkeys(_COUNTERS.split(), 0) | {"memory_used_bytes": 71 * 2**30, "memory_total_bytes": 80 * 2**30}
     busy, idle = (
-        {name: Reading("value", value) for name, value in (values | load).items()}
+        {name: GpuReading("value", value) for name, value in (values | load).items()}
         for load in (
             {"utilization_ratio": 1, "temperature_celsius": 58, "power_watts": 142},
             {"utilization_ratio": 0, "temperature_celsius": 36, "power_watts": 71},
@@ -180,7 +180,7 @@ def large_view(size=16384, hung=9137, silent=(), unwatched=(), hot=None):
     faults = {}
     if hot is not None:
         text = f"GPU {hot % 8} is slowed by heat"
-        faults[node_of(hot)] = (Fault("gpu", Severity.WARNING, text, gpu=f"GPU-{hot:036}"),)
+        faults[node_of(hot)] = (Fault("gpu", FaultSeverity.WARNING, text, gpu=f"GPU-{hot:036}"),)
     hardware = {node: Hardware(faults.get(node, ()), tuple(node_gpus), links) for node, node_gpus in gpus.items()}
     absences = (Absence(node_of(silent[0]), tuple(silent)),) if silent else ()
     return View(size, ranks, absences=absences, hardware=hardware)

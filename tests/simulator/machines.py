@@ -67,7 +67,7 @@ class Rank:
     def alive(self):
         return self.exit is None
 
-    tells_its_exit = alive
+    has_pidfd = alive
 
     @property
     def hook(self):
@@ -95,7 +95,7 @@ class Rank:
             )
             self.has_beaten |= self.timers.read_heartbeat(heartbeat, now)
             if process.working:
-                self.timers.use(Usage(cpu_s=now), self.limits, now)
+                self.timers.record_usage(Usage(cpu_s=now), self.limits, now)
 
     def catch_up(self):
         process = self.process
@@ -128,7 +128,7 @@ class Rank:
             abort=self.abort,
             exit=self.exit,
             alive=self.alive,
-            carried=self.assignment.origin is not None,
+            from_earlier_attempt=self.assignment.origin is not None,
         )
 
     def request_snapshot(self, collectives):

@@ -69,16 +69,16 @@ class MeshTransport:
     def __init__(self, daemon, network):
         self._daemon, self._network, self._address = daemon, network, daemon.machine.address
         self._free_at = 0.0
-        self.contacts = Reachability()
+        self.reachability = Reachability()
         self.is_short = False  # Of descriptors and buffers, so that it can send and receive nothing.
         self.queued = 0
 
     def works(self):
         if self.is_short:
-            self.contacts.failed_here_at = self._daemon.loop.time()
+            self.reachability.failed_here_at = self._daemon.loop.time()
         return not self.is_short
 
-    def is_here(self, host):
+    def is_own_address(self, host):
         return False
 
     def _queue_s(self, cost_s):
@@ -108,7 +108,7 @@ class MeshTransport:
                 machine.daemon.mesh.queued = machine.daemon.mesh.queued + 1 if queued else 0
             if not queued or machine.daemon.mesh.queued <= BACKLOG:
                 is_connected = True
-                loop.call_soon(lambda: self.contacts.answered(address, loop.time(), queued))
+                loop.call_soon(lambda: self.reachability.record_answer(address, loop.time(), queued))
 
         def settle(packet, result=None):
             if not answer.done():
@@ -146,5 +146,5 @@ class MeshTransport:
         with contextlib.suppress(asyncio.TimeoutError):
             return await asyncio.wait_for(answer, timeout_s)
         if not is_connected:
-            self.contacts.gave_up(address, began, loop.time())
+            self.reachability.record_timeout(address, began, loop.time())
         return None

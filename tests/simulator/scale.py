@@ -8,7 +8,7 @@ from simulator.training import JobSpec, Launch
 from watchdog.core.judge import judge
 from watchdog.core.limits import Limits
 from watchdog.core.mesh.failure_detector import FailureDetector
-from watchdog.core.mesh.roll_call_plan import survey_interval_s
+from watchdog.core.mesh.roll_call_plan import routine_interval_s
 from watchdog.core.mesh.wire import MemberState, Purpose
 from watchdog.daemon.job import roll_call
 
@@ -62,7 +62,7 @@ class Cluster:
         self.network.bytes.clear()
         self.call_roll(urgent=False)
         survey = self.network.bytes[self.world.machines[-1].address, True]
-        return gossip + survey / survey_interval_s(self.spec.limits, len(self.world.machines))
+        return gossip + survey / routine_interval_s(self.spec.limits, len(self.world.machines))
 
     def call_roll(self, urgent=True):
         """Its simulated seconds, the share of ranks that it reached, and the real seconds of judging its view."""

@@ -52,7 +52,7 @@ class Story:
             for machine in self.machines
             if self.spec in machine.daemon.jobs
         }
-        return any(each not in members.by_id or each in members.doubted_at for each in ids - {job.state.member_id})
+        return any(each not in members.by_id or each in members.not_alive_since for each in ids - {job.state.member_id})
 
     def settle(self):
         self.train(1)
@@ -341,7 +341,7 @@ def run(seed):
     network = {"loss": rng.choice([0, 0, 0.05, 0.3]), "duplication": rng.choice([0, 0.2])}
     network |= {"delay_s": (0.0002, rng.choice([0.002, 0.03])), "straggling": rng.choice([0, 0, 0.05])}
     # A daemon ticks slowly only beside longer timeouts than these, so every other seed makes it do so anyway.
-    tempo = mock.patch("watchdog.daemon.control.tick_interval._PATIENT_S", 0 if seed % 2 else math.inf)
+    tempo = mock.patch("watchdog.daemon.control.tick_interval._SHORT_TIMEOUT_S", 0 if seed % 2 else math.inf)
     with tempo, simulation(seed, nodes + 1, **network) as world:
         world.tell(f"{nodes} nodes, {network}")
         try:

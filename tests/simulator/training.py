@@ -73,7 +73,7 @@ class Process:
     def state(self):
         return ProcessState(4000 + self.slot, "stopped" if self.stopped else "sleeping", "futex_wait", "python")
 
-    def send(self, number):
+    def send_signal(self, number):
         if self.status is None:
             self.launch.world.signalled(self)
             if number == signal.SIGKILL or (number == signal.SIGTERM and not self.ignores_sigterm):

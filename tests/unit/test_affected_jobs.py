@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from watchdog.core.hardware import Fault, Severity
+from watchdog.core.hardware import Fault, FaultSeverity
 from watchdog.core.health.affected_jobs import LocalRank, affects_job, is_covered_by_verdict, is_critical
 from watchdog.core.health.fault_log import FaultLog
 from watchdog.core.verdicts import Kind
@@ -30,7 +30,7 @@ EVENT, CONDITION = 600, math.inf  # How long the fault stays open.
 )
 def test_which_jobs_a_fault_affects(seen_at, open_s, severity, gpu, ranks, expected):
     log = FaultLog()
-    log.record_event("key", Fault("gpu", Severity(severity), "", gpu=gpu), seen_at - 1, seen_at, open_s)
+    log.record_event("key", Fault("gpu", FaultSeverity(severity), "", gpu=gpu), seen_at - 1, seen_at, open_s)
     assert affects_job(log.entries["key"], ranks) == expected
 
 
@@ -48,7 +48,7 @@ def test_which_jobs_a_fault_affects(seen_at, open_s, severity, gpu, ranks, expec
     ],
 )
 def test_when_a_warning_is_critical(severity, pids, ranks, expected):
-    assert is_critical(Fault("gpu", Severity(severity), "", pids=pids), ranks) == expected
+    assert is_critical(Fault("gpu", FaultSeverity(severity), "", pids=pids), ranks) == expected
 
 
 @pytest.mark.parametrize(
@@ -63,4 +63,4 @@ def test_when_a_warning_is_critical(severity, pids, ranks, expected):
     ],
 )
 def test_when_a_verdict_replaces_the_warning(verdict, part, gpu, expected):
-    assert is_covered_by_verdict(Fault(part, Severity.NODE, "", gpu=gpu), verdict, RANKS) == expected
+    assert is_covered_by_verdict(Fault(part, FaultSeverity.NODE, "", gpu=gpu), verdict, RANKS) == expected

@@ -97,7 +97,7 @@ async def test_a_node_that_the_sender_does_not_know_gets_its_done_message_before
     await wait(lambda: receiver.requests["json"])
     nodes.append(newcomer := await Node(tmp_path, "newcomer", nodes).start(receiver.hook("json")))
     newcomer.dispatch(incident())
-    leases, outbox = newcomer.dispatcher.turns.leases, newcomer.dispatcher.outbox
+    leases, outbox = newcomer.dispatcher.election.leases, newcomer.dispatcher.outbox
     await wait(lambda: any(leases.is_with_peer(delivery.lease) for delivery in outbox.waiting))
     receiver.answer("json", 200)
     await sender.dispatcher.deliver_all(30)

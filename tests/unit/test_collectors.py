@@ -36,8 +36,8 @@ def test_a_zombie_gives_its_status_and_a_reaped_process_without_a_pidfd_does_not
 def test_a_later_process_with_the_same_pid_is_not_signalled(folder):
     child = subprocess.Popen(["sleep", "60"])
     process = processes.find(child.pid)
-    process._replace(started=process.started - 1).send(signal.SIGKILL)
-    process.send(signal.SIGTERM)
+    process._replace(started=process.started - 1).send_signal(signal.SIGKILL)
+    process.send_signal(signal.SIGTERM)
     assert child.wait() == -signal.SIGTERM
 
 
@@ -57,13 +57,13 @@ def test_a_quick_scan_finds_a_new_child_at_once_and_its_children_within_ten(fold
     script = "read a; (read b <&3; sleep 60 & echo; wait) 3<&4 & echo; wait"
     with subprocess.Popen(["sh", "-c", f"exec 4<&0; {script}"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as head:
         tree = ProcessTree(processes.find(head.pid), table := ProcessTable(), ())
-        tree.glance()
+        tree.quick_scan()
         for count, scans in ((1, 1), (2, 10)):
             os.write(head.stdin.fileno(), b"\n")
             head.stdout.readline()
             for _ in range(scans):
                 table.expire()
-                tree.glance()
+                tree.quick_scan()
             assert len(tree.descendants) == count
         head.kill()
 

@@ -111,7 +111,7 @@ def test_a_stream_message_counts_only_under_its_own_challenge_and_within_the_lim
 def test_a_hooks_line_is_unreadable_or_survives_being_sent_on(line):
     try:
         decoded = unix_messages.decode(line)
-    except unix_messages.Unreadable:
+    except unix_messages.InvalidMessage:
         return
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(decoded), type=unix_messages.AnyMessage) == decoded
 
@@ -119,5 +119,5 @@ def test_a_hooks_line_is_unreadable_or_survives_being_sent_on(line):
 @pytest.mark.parametrize("number", [2**64, -(2**64), 10**30])
 def test_a_number_that_the_mesh_could_not_carry_is_unreadable(number):
     assert unix_messages.decode(json.dumps(LINES[1]).encode()).error.stack == (("f", 1, "g"),)
-    with pytest.raises(unix_messages.Unreadable):
+    with pytest.raises(unix_messages.InvalidMessage):
         unix_messages.decode(json.dumps(LINES[1]).replace(" 1,", f" {number},").encode())

@@ -29,7 +29,7 @@ def test_a_directive_reaches_every_node_and_one_that_joins_later_and_so_does_its
     for rank in range(5):
         network.start(rank, rank)
     network.run(5)
-    network.nodes[2].give("save", 600, network.now, "step 40")
+    network.nodes[2].start_directive("save", 600, network.now, "step 40")
     network.nodes[2].outbox.clear()  # The datagrams that announce it are lost.
     ends_at = network.now + 600
     network.run(5)
@@ -38,7 +38,7 @@ def test_a_directive_reaches_every_node_and_one_that_joins_later_and_so_does_its
     network.run(5)
     assert everywhere(network) == [{"save": "step 40"}] * 6
     assert all(abs(node.state.directives.ends_at("save") - ends_at) < 0.2 for node in network.nodes.values())
-    network.nodes[4].give("save", 0, network.now)
+    network.nodes[4].start_directive("save", 0, network.now)
     network.run(5)
     assert everywhere(network) == [{}] * 6
 
@@ -56,7 +56,7 @@ def test_a_directive_reaches_every_node_and_one_that_joins_later_and_so_does_its
 def test_of_two_concurrent_directives_all_nodes_keep_the_same(first, second, kept):
     network = formed(4)
     for name, (seconds, payload) in enumerate((first, second)):
-        network.nodes[name].give("save", seconds, network.now, payload)
+        network.nodes[name].start_directive("save", seconds, network.now, payload)
     network.run(3)
     assert everywhere(network) == [{"save": kept}] * 4
 
@@ -90,7 +90,7 @@ def test_a_directive_that_peers_could_not_decode_is_not_started(table, kind, pay
 
 def test_a_pause_is_sent_and_read_in_its_released_field():
     network = formed(2)
-    network.nodes[0].give(PAUSE, 60, network.now)
+    network.nodes[0].start_directive(PAUSE, 60, network.now)
     _, message = network.nodes[0].outbox[-1]
     assert message.directives == ()
     fields = msgspec.msgpack.decode(msgspec.msgpack.encode(message))
@@ -106,9 +106,9 @@ def test_the_most_directives_and_the_largest_verdict_fit_one_datagram(letter, al
     node.state.members.update_me(
         node=letter * 64, ranks=tuple((n, n) for n in range(130_000, 130_000 + wire.MAX_SPANS))
     )
-    node.give(PAUSE, 60, network.now)
+    node.start_directive(PAUSE, 60, network.now)
     for number in range(wire.MAX_DIRECTIVES):
-        node.give(f"{number}{letter * 15}", 60, network.now, letter * 32)
+        node.start_directive(f"{number}{letter * 15}", 60, network.now, letter * 32)
     culprits = tuple(Culprit(rank, "n" * 64) for rank in range(5000))
     network.issue(0, Finding(Kind.STARTUP, "h" * 400, culprits, detail="é" * 900, notes=("x" * 900,) * 9))
     received = wire.unseal(wire.seal(node.outbox[-1][1], KEYS), wire.Gossip, KEYS)  # This refuses an oversized one.

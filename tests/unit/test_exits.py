@@ -2,7 +2,7 @@
 
 import pytest
 
-from watchdog.core.processes.exit_status import coming_exit, exit_of
+from watchdog.core.processes.exit_status import exit_of, imminent_exit
 from watchdog.core.samples import Exit, Heartbeat
 
 
@@ -33,4 +33,4 @@ COMING = {
 
 @pytest.mark.parametrize(("heartbeat", "has_raised", "expected"), COMING.values(), ids=COMING)
 def test_a_live_process_has_an_exit_only_once_nothing_can_change_it(heartbeat, has_raised, expected):
-    assert coming_exit(heartbeat, has_raised) == expected
+    assert imminent_exit(heartbeat, has_raised) == expected

@@ -22,7 +22,7 @@ STEPS = {
     "reading the ranks": (Job, "report"),
     "gathering the evidence": (evidence, "gather"),
     "marking the ranks": (machines.Rank, "mark_condemned"),
-    "telling stderr": (stderr_writer, "tell"),
+    "telling stderr": (stderr_writer, "write"),
     "telling the hook": (machines.Rank, "send"),
     "reading the hook's answer": (machines.Rank, "owes_reason"),
 }
@@ -56,7 +56,7 @@ def test_a_step_that_fails_cancels_neither_the_kill_nor_the_record(owner, name, 
 
 
 def test_a_bug_in_a_step_is_reported_and_cancels_nothing():
-    with crashed_job(stderr_writer, "tell", KeyError("bug")) as (cluster, _):
+    with crashed_job(stderr_writer, "write", KeyError("bug")) as (cluster, _):
         cluster.seconds_until(lambda: not cluster.launch.living(), 1)
         for daemon in cluster.world.daemons:
             assert isinstance(daemon.loop.errors.pop()["exception"], KeyError)

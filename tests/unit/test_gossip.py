@@ -86,7 +86,7 @@ def test_replaying_a_whole_condemned_run_to_restarted_daemons_does_nothing():
     network = Network(2)
     network.start_all()
     network.run(2)
-    network.nodes[0].give(PAUSE, 1000, network.now)
+    network.nodes[0].start_directive(PAUSE, 1000, network.now)
     network.issue(0, crash(0))
     network.run(2)
     recording, network.nodes = list(network.sent), {}
@@ -181,8 +181,8 @@ def test_a_huge_verdict_is_shortened_to_one_datagram():
 def test_of_two_pauses_given_on_either_side_of_a_partition_the_longer_holds():
     network = formed(2)
     network.cut = {0}
-    network.nodes[0].give(PAUSE, 10, network.now)
-    network.nodes[1].give(PAUSE, 3600, network.now)
+    network.nodes[0].start_directive(PAUSE, 10, network.now)
+    network.nodes[1].start_directive(PAUSE, 3600, network.now)
     network.run(1)
     network.cut = set()
     network.run(2)

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from collectors import kernel_log
-from watchdog.core.hardware import Gpu, GpuUse, Hardware, Reading
+from watchdog.core.hardware import Gpu, GpuReading, GpuUse, Hardware
 from watchdog.core.health import placement
 from watchdog.core.health.fault_log import FaultLog
 from watchdog.core.health.gpus import GpuHealth
@@ -35,13 +35,13 @@ SEVERE = [
 
 def faults_after(fault, ages, mig=False):
     health = GpuHealth(fault_log := FaultLog())
-    gpu = Gpu(0, "a", pci="0000:1b:00", readings={"mig_enabled": Reading("value", mig)})
-    health.read(gpu, NOW - max(ages) - 1)
+    gpu = Gpu(0, "a", pci="0000:1b:00", readings={"mig_enabled": GpuReading("value", mig)})
+    health.update(gpu, NOW - max(ages) - 1)
     for at in (NOW - age_s for age_s in ages):
         if event := kernel_log.parse(f"4,1,2,-;{fault}", at - 0.5):
-            health.hear(event, [gpu], at)
+            health.record_xid(event, [gpu], at)
         else:
-            health.read(replace(gpu, readings={"mig_enabled": Reading("failed", error=fault)}), at)
+            health.update(replace(gpu, readings={"mig_enabled": GpuReading("failed", error=fault)}), at)
     return fault_log.faults(NOW)
 
 
@@ -73,7 +73,7 @@ def test_a_severe_fault_ends_only_a_job_that_then_stops_or_fails_in_cuda(fault):
 
 
 def with_memory_busy(ratio):
-    return {"n": Hardware(gpus=(Gpu(1, "b", readings={"memory_utilization_ratio": Reading("value", ratio)}),))}
+    return {"n": Hardware(gpus=(Gpu(1, "b", readings={"memory_utilization_ratio": GpuReading("value", ratio)}),))}
 
 
 NOT_ENDED = {

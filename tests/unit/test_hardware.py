@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from collectors import kernel_log, ras
 from watchdog.core import nccl_errors
-from watchdog.core.hardware import Fault, Gpu, GpuUse, Hardware, IbPort, Reading, Severity
+from watchdog.core.hardware import Fault, FaultSeverity, Gpu, GpuReading, GpuUse, Hardware, IbPort
 from watchdog.core.health import placement, xids
 from watchdog.core.health.fault_log import MAX_FAULTS, FaultLog
 from watchdog.core.health.gpus import GpuHealth
@@ -146,38 +146,38 @@ def test_a_local_rank_surely_has_its_gpu_only_if_the_job_has_a_rank_for_each():
         ({"oldest_s": 101}, {}, ""),
         ({"age_s": 50, "oldest_s": 51}, {}, ""),
         ({"fatal": True}, {"sure": False}, "suspect"),
-        ({"severity": Severity.WARNING}, {}, ""),
-        ({"severity": Severity.DOUBT}, {}, "suspect"),
-        ({"severity": Severity.PROCESS}, {}, "suspect"),
-        ({"severity": Severity.PROCESS, "pids": (7,)}, {}, "suspect"),
-        ({"severity": Severity.PROCESS, "pids": (8,)}, {}, ""),
-        ({"severity": Severity.PROCESS, "pids": (7,)}, {"pid": None}, "suspect"),
-        ({"severity": Severity.FABRIC, "gpu": ""}, {}, ""),
-        ({"severity": Severity.FABRIC, "gpu": ""}, {"uses_fabric": True}, "suspect"),
-        ({"severity": Severity.SILENCE}, {}, "silent"),
-        ({"severity": Severity.SILENCE, "age_s": 90}, {}, ""),
+        ({"severity": FaultSeverity.WARNING}, {}, ""),
+        ({"severity": FaultSeverity.DOUBT}, {}, "suspect"),
+        ({"severity": FaultSeverity.PROCESS}, {}, "suspect"),
+        ({"severity": FaultSeverity.PROCESS, "pids": (7,)}, {}, "suspect"),
+        ({"severity": FaultSeverity.PROCESS, "pids": (8,)}, {}, ""),
+        ({"severity": FaultSeverity.PROCESS, "pids": (7,)}, {"pid": None}, "suspect"),
+        ({"severity": FaultSeverity.FABRIC, "gpu": ""}, {}, ""),
+        ({"severity": FaultSeverity.FABRIC, "gpu": ""}, {"uses_fabric": True}, "suspect"),
+        ({"severity": FaultSeverity.SILENCE}, {}, "silent"),
+        ({"severity": FaultSeverity.SILENCE, "age_s": 90}, {}, ""),
     ],
 )
 def test_how_a_fault_affects_a_rank(fault, rank, expected):
-    fault = {"part": "gpu", "severity": Severity.NODE, "text": "", "gpu": "mine"} | fault
+    fault = {"part": "gpu", "severity": FaultSeverity.NODE, "text": "", "gpu": "mine"} | fault
     rank = {"uuids": ("mine",), "sure": True, "pid": 7, "age_s": 100, "beat_age_s": 1, "uses_fabric": False} | rank
     assert placement.impact(Fault(**fault), placement.GpuUser(**rank)) == expected
 
 
 def test_a_gpu_that_is_lost_at_its_first_reading_may_have_been_so_for_ever():
-    fault_log, lost = FaultLog(), {"utilization_ratio": Reading("failed", error="GpuIsLost")}
+    fault_log, lost = FaultLog(), {"utilization_ratio": GpuReading("failed", error="GpuIsLost")}
     health = GpuHealth(fault_log)
-    health.read(Gpu(0, "a", readings=lost), 1000)
-    health.read(Gpu(1, "b"), 1000)
-    health.read(Gpu(1, "b", readings=lost), 1002)
+    health.update(Gpu(0, "a", readings=lost), 1000)
+    health.update(Gpu(1, "b"), 1000)
+    health.update(Gpu(1, "b", readings=lost), 1002)
     assert {fault.gpu: fault.oldest_s > 5 for fault in fault_log.faults(1002)} == {"a": True, "b": False}
 
 
 def test_a_storm_of_xids_is_bounded_and_does_not_push_out_the_severe_one():
     health = GpuHealth(fault_log := FaultLog())
-    health.hear(event(XID + "79, gone"), [Gpu(0, "a", pci="0000:1b:00")], 0)
+    health.record_xid(event(XID + "79, gone"), [Gpu(0, "a", pci="0000:1b:00")], 0)
     for code in range(1000, 2000):
-        health.hear(event(f"{XID}{code}, noise"), [], 1)
+        health.record_xid(event(f"{XID}{code}, noise"), [], 1)
     assert len(fault_log.entries) == MAX_FAULTS
     assert "Xid 79" in fault_log.faults(2)[0].text
 
@@ -206,7 +206,7 @@ CUDA_ERROR = {"error": Error("RuntimeError", "CUDA error: unspecified launch fai
 
 
 def on(impact, *uuids):
-    return {"gpu": GpuUse(uuids or ("a",), fault=Fault("gpu", Severity.NODE, "it broke", gpu="a"), impact=impact)}
+    return {"gpu": GpuUse(uuids or ("a",), fault=Fault("gpu", FaultSeverity.NODE, "it broke", gpu="a"), impact=impact)}
 
 
 def verdict(quiet_s, *ranks, **fields):
@@ -244,7 +244,7 @@ def test_a_paused_job_is_not_ended_even_by_a_gpu_fault():
 
 @pytest.mark.parametrize(("age_s", "named"), [(125, True), (900, False)])
 def test_a_link_is_named_only_if_its_fault_coincides_with_the_stall(age_s, named):
-    hardware = {"n": Hardware((Fault("link", Severity.WARNING, "link x went down", age_s=age_s),))}
+    hardware = {"n": Hardware((Fault("link", FaultSeverity.WARNING, "link x went down", age_s=age_s),))}
     assert ("link x" in verdict(121, WAITS, WAITS, hardware=hardware).headline) == named
     assert "link x" not in str(verdict(121, WAITS, SLEEPS, hardware=hardware))
 

@@ -8,9 +8,9 @@ import pytest
 from click.testing import CliRunner
 
 from watchdog.cli.main import main
+from watchdog.core.incident import Incident
 from watchdog.core.verdicts import Culprit
 from watchdog.daemon.incidents import incident_files
-from watchdog.daemon.incidents.incident_files import Incident
 
 HOUR = 3600
 STORED = [

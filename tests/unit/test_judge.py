@@ -93,7 +93,7 @@ def silent(silent_s, activity=Activity.MOVING, phase=None, number=1, lost=True):
 
 def alone(quiet_s, *absences, **fields):
     """Rank 0 waits, and the nodes of the others are silent."""
-    return view(quiet_s, waits(**fields), *[None] * len(absences), absences=absences, heard=frozenset("n"))
+    return view(quiet_s, waits(**fields), *[None] * len(absences), absences=absences, answered=frozenset("n"))
 
 
 def with_timeout(timeout_s, **fields):
@@ -352,7 +352,7 @@ CASES = {
     "a rank that was ended long after a node fell silent": (alone(3, silent(99), **dead(-15)), ALIVE, []),
     "a silent node, and two slow steps since": (alone(31, silent(45), step_s=10, earlier_beat_age_s=41), ALIVE, []),
     "the only rank that beats is unwatched": (
-        view(9999, rank(**STARTING, mute=True), None, has_advanced=True),
+        view(9999, rank(**STARTING, no_progress_signal=True), None, has_advanced=True),
         ALIVE,
         [],
     ),
@@ -364,7 +364,7 @@ CASES = {
         [],
     ),
     "one tears down while another has begun the next run": (
-        view(299, rank(done=True, carried=True), rank(**STARTING)),
+        view(299, rank(done=True, from_earlier_attempt=True), rank(**STARTING)),
         ALIVE,
         [],
     ),

@@ -45,7 +45,7 @@ def verdicts(world, launch):
 def pause(process):
     daemon = process.machine.daemon
     job = daemon.jobs[process.launch.spec]
-    job.gossip.give(PAUSE, 3600, daemon.loop.time())
+    job.gossip.start_directive(PAUSE, 3600, daemon.loop.time())
     job.gossip.outbox.clear()  # The datagrams that tell of it are lost.
 
 

@@ -12,10 +12,10 @@ from watchdog.core.startup.launcher_table import CheckInReply, Launcher
 from watchdog.core.verdicts import Cause, Culprit, Finding, Kind
 
 ONE_NODE = Launch("job", "label")
-TASKS = Launch("job", "label", least=2, most=2)
-TORCHRUN = Launch("job", "label", least=2, most=2, ranks=(2, 3), is_torchrun=True)
-ELASTIC = Launch("job", "label", least=1, most=2, is_torchrun=True)
-EMBEDDED = Launch("job", "label", least=2, most=2, is_torchrun=True, is_embedded=True)
+TASKS = Launch("job", "label", min_launchers=2, max_launchers=2)
+TORCHRUN = Launch("job", "label", min_launchers=2, max_launchers=2, ranks=(2, 3), is_torchrun=True)
+ELASTIC = Launch("job", "label", min_launchers=1, max_launchers=2, is_torchrun=True)
+EMBEDDED = Launch("job", "label", min_launchers=2, max_launchers=2, is_torchrun=True, is_embedded=True)
 ME = Launcher("me", "n1", 21000)
 OUTCOME = Outcome(Finding(Kind.STARTUP, "a node never came"), "incident", "the reason")
 

@@ -13,7 +13,7 @@ from watchdog.core.startup.launcher_table import Launcher, LauncherTable
 from watchdog.core.startup.nccl_network import NodeFacts
 from watchdog.core.startup.rank_conflicts import RankClaim, RankConflicts
 from watchdog.core.verdicts import Finding, Kind
-from watchdog.hook.identity import Identity
+from watchdog.hook.identity import IdentityResolver
 from watchdog.sidecar.launch_spec import PORTS, candidate_ports, read_launch
 
 SRUN = (
@@ -29,13 +29,13 @@ def variables(text):
 @pytest.fixture
 def identity(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
-    return Identity({})
+    return IdentityResolver({})
 
 
 def test_an_identity_follows_every_later_change(monkeypatch):
     for name in ("RANK", "MESHDOG_MODE"):
         monkeypatch.delenv(name, raising=False)
-    identity = Identity({"is_worker": True})
+    identity = IdentityResolver({"is_worker": True})
     assert identity.resolve()["settings"]["MESHDOG_MODE"] == "observe"
     identity.is_worker = False
     assert "MESHDOG_MODE" not in identity.resolve()["settings"]
@@ -58,9 +58,9 @@ def test_variables_that_a_trainer_sets_for_a_moment_do_not_stay_in_its_identity(
         return original(env)
 
     os.environ.update(variables(f"RANK=3 WORLD_SIZE=8 {MASTER}"))
-    lasting, original = dict(os.environ), launcher_env.place
+    lasting, original = dict(os.environ), launcher_env.rank_and_size
     with monkeypatch.context() as meanwhile:
-        meanwhile.setattr(launcher_env, "place", read_while_the_trainer_changes_them)
+        meanwhile.setattr(launcher_env, "rank_and_size", read_while_the_trainer_changes_them)
         identity.resolve()
     os.environ.clear()
     os.environ.update(lasting)
@@ -156,7 +156,7 @@ def test_slurms_host_lists(hostlist, hosts):
 )
 def test_a_sidecar_knows_its_first_host_and_its_index_before_any_rank(command, text, expected):
     launch = read_launch(command.split(), variables(text))
-    assert (next(iter(launch.hosts), None), launch.least, launch.most, launch.index) == expected
+    assert (next(iter(launch.hosts), None), launch.min_launchers, launch.max_launchers, launch.index) == expected
 
 
 def test_srun_and_torchrun_that_both_start_a_process_for_each_gpu_get_a_warning():
@@ -193,9 +193,9 @@ def test_a_launcher_that_the_job_does_not_need_may_fail(index):
 
 def test_the_claims_of_an_earlier_attempt_are_no_conflict():
     claims = RankConflicts()
-    claims.note(RankClaim("a", "n0", 2, (1,), 5), 10)
-    claims.note(RankClaim("b", "n1", 4, (1,), 1), 20)
-    claims.note(RankClaim("c", "n2", 2, (1,), 0.5), 21)
+    claims.record(RankClaim("a", "n0", 2, (1,), 5), 10)
+    claims.record(RankClaim("b", "n1", 4, (1,), 1), 20)
+    claims.record(RankClaim("c", "n2", 2, (1,), 0.5), 21)
     assert not claims.conflicts
 
 

@@ -12,7 +12,7 @@ TIMED_OUT = Finding(Kind.STARTUP, "it never started", cause=Cause.TIMEOUT)
 
 
 def old(rank, beats):
-    return RankReport(rank=rank, node="old", carried=True, beats=beats, quiet_s=1000)
+    return RankReport(rank=rank, node="old", from_earlier_attempt=True, beats=beats, quiet_s=1000)
 
 
 def view(old_beats, new_beats):

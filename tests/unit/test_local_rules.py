@@ -2,7 +2,7 @@
 
 import pytest
 
-from watchdog.core.hardware import Fault, GpuUse, Severity
+from watchdog.core.hardware import Fault, FaultSeverity, GpuUse
 from watchdog.core.judge import final_ruling
 from watchdog.core.rules import local
 from watchdog.core.samples import Abort, Error, Exit, RankReport
@@ -14,7 +14,7 @@ RAISED = RankReport(1, error=Error("ValueError"))
 VICTIM = RankReport(0, error=Error("RuntimeError", origin="connection"))
 ABORTED = RankReport(2, abort=Abort("NaN"))
 KILLED = RankReport(3, exit=Exit(-9), alive=False)
-LOST_GPU = RankReport(1, gpu=GpuUse(("a",), fault=Fault("gpu", Severity.NODE, "it is lost"), impact="fatal"))
+LOST_GPU = RankReport(1, gpu=GpuUse(("a",), fault=Fault("gpu", FaultSeverity.NODE, "it is lost"), impact="fatal"))
 HANG = Finding(Kind.HANG, "it hung", (Culprit(1, "a"),))
 
 

@@ -36,7 +36,7 @@ def verdict(quiet_s, *checks, status=MOVING, silent_s=None, **fields):
     ranks = {0: RankReport(0, "n0", beats=5, step=5, snapshot=snapshot, **ages, **fields)}
     word = LastStatus("id", silent_s or quiet_s + 0.2, status)
     absences = tuple(Absence(f"n{n}", (n,), True, 0, word, NodeCheck(**check)) for n, check in enumerate(checks, 1))
-    finding = judge(View(1 + len(checks), ranks, heard=frozenset({"n0"}), absences=absences)).verdict
+    finding = judge(View(1 + len(checks), ranks, answered=frozenset({"n0"}), absences=absences)).verdict
     return finding and (finding.kind.value, [culprit.rank for culprit in finding.culprits])
 
 
@@ -89,7 +89,7 @@ def test_a_failure_here_as_the_daemon_falls_silent_names_its_node_at_once(failur
 def test_silence_counts_only_after_many_fair_waits_and_with_no_failure_here():
     def give_up(began, now, times=8):
         for _ in range(times):
-            contacts.gave_up(THERE, began, now)
+            contacts.record_timeout(THERE, began, now)
         assert contacts.check("id", THERE, 20).unanswered_s == math.inf
 
     contacts = Reachability()
@@ -97,10 +97,10 @@ def test_silence_counts_only_after_many_fair_waits_and_with_no_failure_here():
     contacts.failed_here_at = 11.5
     give_up(11, 12)
     give_up(12, 13, times=7)
-    contacts.answered(THERE, 13.1)
+    contacts.record_answer(THERE, 13.1)
     give_up(13, 14)
     give_up(15, 16, times=7)
-    contacts.unreachable(THERE, 18, 18)
+    contacts.record_no_answer(THERE, 18, 18)
     check = contacts.check("id", THERE, 20)
     assert (check.unanswered_s, check.unreachable_s) == (2, 4)
 

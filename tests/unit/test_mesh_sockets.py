@@ -6,7 +6,7 @@ import math
 import resource
 import socket
 
-from harness.desks import on_a_loop
+from harness.dispatchers import on_a_loop
 from harness.processes import free_port
 
 from watchdog.core.mesh.wire import Echo
@@ -53,7 +53,7 @@ async def test_a_mesh_without_descriptors_logs_it_once_and_then_serves_again(cap
 
 def reachability_of(mesh, address):
     """Return whether the other kernel answered, whether it only queued the call, and whether calls go unanswered."""
-    check = mesh.contacts.check("you", address, clock())
+    check = mesh.reachability.check("you", address, clock())
     return math.isfinite(check.answered_s), check.queued, math.isfinite(check.unanswered_s)
 
 
@@ -82,4 +82,4 @@ async def test_a_call_without_a_descriptor_records_nothing_about_the_other_node(
         with no_descriptors():
             assert await mesh.call(mesh.address, ECHO, bool, 10) is None
         assert reachability_of(mesh, mesh.address) == (False, False, False)
-        assert mesh.contacts.failed_here_at >= began
+        assert mesh.reachability.failed_here_at >= began

@@ -27,7 +27,7 @@ from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.incidents.store import Store
 from watchdog.daemon.metrics.jobs import OwnerNames
 from watchdog.daemon.net.mesh_transport import MeshTransport
-from watchdog.daemon.net.unix_messages import Command
+from watchdog.daemon.net.unix_messages import CliRequest
 from watchdog.daemon.ranks import stderr_writer
 from watchdog.daemon.ranks.hook_session import HookSession
 from watchdog.sidecar.launch_spec import Launch
@@ -61,7 +61,7 @@ async def test_the_future_raises_an_os_error():
 async def test_a_notice_leaks_no_descriptor(tmp_path, caplog):
     with open(tmp_path / "stderr", "ab") as file, no_threads():
         before = len(os.listdir("/proc/self/fd"))
-        await stderr_writer.tell([SimpleNamespace(uid=0, hook=SimpleNamespace(stderr_fd=file.fileno()))], "verdict\n")
+        await stderr_writer.write([SimpleNamespace(uid=0, hook=SimpleNamespace(stderr_fd=file.fileno()))], "verdict\n")
         await wait(lambda: caplog.text)
         assert len(os.listdir("/proc/self/fd")) <= before
 
@@ -107,7 +107,7 @@ async def test_explain_says_why_it_failed_and_works_later(tmp_path):
     store, stored = Store(str(tmp_path)), incident()
     store.put(stored)
     await store.flush(30)
-    commands, command = Commands(None, None, store, SetupProblems()), Command("explain", stored.id)
+    commands, command = Commands(None, None, store, SetupProblems()), CliRequest("explain", stored.id)
     with no_threads():
         assert "no thread can be started" in (await commands.run(command, 0))["error"]
     assert (await commands.run(command, 0))["result"]["id"] == stored.id
@@ -141,7 +141,7 @@ async def test_the_alerts_of_an_earlier_daemon_are_taken_over_later(tmp_path, re
 @on_a_loop
 async def test_a_sidecar_finds_the_others_later():
     mesh, me = MeshTransport(("127.0.0.1", free_port()), [b"k" * 16], True, SetupProblems()), Launcher("id", "node0", 1)
-    client = CheckInClient(Launch("job", "label", most=2), [("localhost", mesh.address[1])], mesh, lambda: me)
+    client = CheckInClient(Launch("job", "label", max_launchers=2), [("localhost", mesh.address[1])], mesh, lambda: me)
     await mesh.start(client.serve)
     with contextlib.closing(mesh):
         with no_threads():

@@ -21,5 +21,5 @@ CASES = {
 def test_a_kill_is_the_ranks_own_unless_its_hook_ticks_afterwards(readings, kills_at_exit, expected):
     counted = OomKills(3)
     for kills, ticks in readings:
-        counted.note(kills, ticks)
+        counted.record(kills, ticks)
     assert counted.explains_death(kills_at_exit) == expected

@@ -171,6 +171,6 @@ def test_the_oldest_status_with_no_node_details_is_shown_with_the_suspect_from_i
         "ranks": [{"ranks": "0-1", "state": "waiting"}, {"ranks": "2", "state": "in a debugger"}],
     }
     warning = incident_of("0123456789", Finding(Kind.STALL, "no progress", (Culprit(2, "a"),)), Action.WARNED, "a", 0)
-    text = text_of(from_status({"node": "a", "jobs": [job]}, [replace(warning, job="old").shown()]))
+    text = text_of(from_status({"node": "a", "jobs": [job]}, [replace(warning, job="old").to_dict()]))
     for part in ("SUSPECT  rank 2", "1 □ waiting", "2 X stopped", "3 ? unseen", "12.0s of no limit"):
         assert part in text

@@ -27,7 +27,7 @@ from watchdog.core.samples import Activity, Heartbeat, NodeStatus, Phase, Usage
 def test_steady_use_is_work_only_above_the_rate_of_polling_and_logging(field, rate, is_work, stall):
     timers, longest_idle = RankTimers(0), 0
     for tenth in range(stall * 30):
-        timers.use(Usage(**{field: rate * tenth / 10}), Limits(stall=stall), tenth / 10)
+        timers.record_usage(Usage(**{field: rate * tenth / 10}), Limits(stall=stall), tenth / 10)
         longest_idle = max(longest_idle, tenth / 10 - max(timers.work.worked_at, 0))
     assert (longest_idle < stall) == is_work
 
@@ -35,7 +35,7 @@ def test_steady_use_is_work_only_above_the_rate_of_polling_and_logging(field, ra
 def test_a_monitor_threads_short_bursts_do_not_hide_a_hang():
     timers = RankTimers(0)
     for second in range(300):
-        timers.use(Usage(cpu_s=second // 10 * 0.3), Limits(), second)
+        timers.record_usage(Usage(cpu_s=second // 10 * 0.3), Limits(), second)
     assert timers.work.worked_at < 0
 
 
@@ -43,7 +43,7 @@ def test_the_first_beats_after_a_shared_pause_do_not_count_the_pause_against_a_l
     timers = RankTimers(0)
     timers.read_heartbeat(Heartbeat(beats=1), 0)
     for now in (0.1, 1000, 1001, 1002):
-        timers.others_beat(now)
+        timers.record_others_beat(now)
     assert timers.behind_s == pytest.approx(2)
     timers.read_heartbeat(Heartbeat(beats=2), 1003)
     assert timers.behind_s == 0
@@ -51,10 +51,10 @@ def test_the_first_beats_after_a_shared_pause_do_not_count_the_pause_against_a_l
 
 def test_neither_a_freeze_of_the_daemon_nor_a_suspension_counts_against_a_rank():
     timers = RankTimers(0)
-    timers.skip(100, now=103)
+    timers.skip_freeze(100, now=103)
     assert timers.progress_at == 100
-    timers.hold(True, 104)
-    timers.hold(False, 500)
+    timers.set_stopped(True, 104)
+    timers.set_stopped(False, 500)
     assert timers.progress_at == 500
 
 
@@ -78,8 +78,8 @@ def stepped(step_s):
 )
 def test_a_node_is_moving_only_within_a_usual_step_and_idle_only_when_sure(step_s, quiet_s, cpu_s, activity):
     timers = stepped(step_s)
-    timers.use(Usage(), Limits(), 0)
-    timers.use(Usage(cpu_s=cpu_s), Limits(), quiet_s)
+    timers.record_usage(Usage(), Limits(), 0)
+    timers.record_usage(Usage(cpu_s=cpu_s), Limits(), quiet_s)
     assert summarise_ranks([timers], Limits(), quiet_s) == NodeStatus(activity)
 
 
@@ -96,29 +96,29 @@ def test_a_hook_is_silent_only_once_a_reading_has_shown_it_to_be():
     timers = RankTimers(0)
     timers.read_heartbeat(Heartbeat(ticks=1), 100)
     timers.read_heartbeat(Heartbeat(ticks=1), 100.4)
-    assert timers.ticking()
+    assert timers.hook_is_ticking()
     timers.read_heartbeat(Heartbeat(ticks=1), 100.6)
-    assert not timers.ticking()
+    assert not timers.hook_is_ticking()
 
 
 def test_a_failed_reading_counts_as_work():
     timers = RankTimers(0)
-    timers.note_unknown(100)
+    timers.record_unknown_usage(100)
     assert timers.report(0, 101).idle_s == 1
 
 
 def test_the_end_of_a_parents_last_child_gives_it_full_budgets():
     timers = RankTimers(0)
-    timers.note_parent(True, 1)
-    timers.note_parent(False, 900)
-    timers.note_parent(False, 901)
+    timers.set_parent(True, 1)
+    timers.set_parent(False, 900)
+    timers.set_parent(False, 901)
     assert timers.report(0, 902).quiet_s == 2
 
 
 def test_waiting_for_the_disk_is_a_wait_outside_the_job_and_no_work():
     timers = RankTimers(0)
     for now in range(200):
-        timers.use(Usage(kernel_io_s=now), Limits(), now)
+        timers.record_usage(Usage(kernel_io_s=now), Limits(), now)
     report = timers.report(0, 200)
     assert (report.idle_s, report.outside_age_s < 10) == (200, True)
 
@@ -137,7 +137,7 @@ def test_a_restarted_daemon_counts_only_the_time_that_it_is_sure_of(heartbeat, c
     earlier.read_heartbeat(Heartbeat(beats=5), 0)
     earlier.read_heartbeat(Heartbeat(beats=5, ticks=1000), 100)
     for now in range(101):
-        earlier.use(Usage(cpu_s=cpu_share * now), Limits(), now)
+        earlier.record_usage(Usage(cpu_s=cpu_share * now), Limits(), now)
     later.read_heartbeat(heartbeat, 110)
     later.restore(earlier.save(100), Limits(), 110)
     report = later.report(0, 110)
@@ -148,8 +148,8 @@ def test_a_restarted_daemon_counts_only_the_time_that_it_is_sure_of(heartbeat, c
 def test_a_restarted_daemon_keeps_a_stopped_ranks_timers_only_while_it_stays_stopped(ticks, quiet_s):
     earlier, later = RankTimers(0), RankTimers(110)
     earlier.read_heartbeat(Heartbeat(beats=5, ticks=7), 0)
-    earlier.hold(True, 1)
-    earlier.use(Usage(), Limits(), 100)
+    earlier.set_stopped(True, 1)
+    earlier.record_usage(Usage(), Limits(), 100)
     later.read_heartbeat(Heartbeat(beats=5, ticks=ticks), 110)
     later.restore(earlier.save(100), Limits(), 110)
     assert later.report(0, 110).quiet_s == quiet_s

@@ -5,9 +5,9 @@ import time
 
 from msgspec.structs import replace
 
+from watchdog.core.incident import Incident
 from watchdog.daemon.base.tasks import until
 from watchdog.daemon.incidents import recorder
-from watchdog.daemon.incidents.incident_files import Incident
 from watchdog.daemon.incidents.store import Store
 
 HANG = Incident(format=1, id="b" * 10, job="j", kind="hang", action="killed", summary="s", time=time.time())

@@ -3,7 +3,7 @@
 import asyncio
 from unittest import mock
 
-from harness.desks import on_a_loop, wait
+from harness.dispatchers import on_a_loop, wait
 
 from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.base.sd_notify import SystemdNotifier
@@ -26,7 +26,7 @@ async def test_a_good_reload_clears_the_old_problem_although_it_is_renewed_while
     assert problems.current == ["not reloaded, so the old settings stay: a typo"]
     reloading = asyncio.create_task(reloader.reload(lambda: settings))
     await asyncio.sleep(0)  # It now waits for the thread that reads.
-    reloader.remind()
+    reloader.renew_problem()
     await reloading
     assert problems.current == []
 
@@ -42,7 +42,7 @@ async def test_new_peers_are_adopted_although_this_nodes_addresses_cannot_be_rea
         keep_diagnosing=mock.AsyncMock(),
         keep_comparing=mock.AsyncMock(),
     ):
-        discovery.introduce(job, ())
+        discovery.start(job, ())
         with mock.patch("psutil.net_if_addrs", side_effect=OSError):
             discovery.configure(Settings(peers=(("127.0.0.1", 2),)))
             await wait(lambda: ("127.0.0.1", 2) in job.gossip.seeds)

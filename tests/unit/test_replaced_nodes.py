@@ -11,7 +11,7 @@ def train(network, assignments, seconds=2, activity=Activity.MOVING):
     for name, assignment in assignments.items():
         network.nodes[name].state.status = NodeStatus(activity)
         for _ in range(2):
-            network.nodes[name].state.attempts.beaten(assignment, network.now)
+            network.nodes[name].state.attempts.record_step(assignment, network.now)
     network.run(seconds)
 
 
@@ -20,7 +20,7 @@ def fail(network, name, assignment):
     node = network.nodes[name]
     about = assignment.origin or node.state.attempts.current
     if assignment.origin:
-        node.state.attempts.send_back(assignment)
+        node.state.attempts.remove_from_current(assignment)
     network.end(name, assignment)
     node.issue(crash(assignment.rank), about, network.now)
     before = len(network.sent)

@@ -48,7 +48,7 @@ def prefer_the_child(process, rivals, has_live_ancestor):
     [
         (job_controller, "summarise_ranks", lambda *_: NodeStatus(Activity.MOVING), "safety"),
         (Agreement, "_predecessors", lambda *_: [], "safety"),
-        (JudgeLoop, "consider", lambda *_: None, "liveness"),
+        (JudgeLoop, "start_if_due", lambda *_: None, "liveness"),
         (machines, "exit_of", lambda status, heartbeat: Exit(status or heartbeat.exit_status or 0), "safety"),
         (kill_plan, "is_launcher", lambda command: "torchrun" in command, "safety"),
         (kill_plan, "to_kill", lambda targets: [], "liveness"),
@@ -137,7 +137,9 @@ def test_a_node_that_vanishes_during_a_survey_is_still_named_when_connections_to
         cluster.form()
         cluster.launch.broken = True
         lost, _, caller = world.machines
-        lost.daemon.jobs[cluster.spec].gossip.give(PAUSE, 0, lost.daemon.loop.time())  # Its last word is fresh.
+        lost.daemon.jobs[cluster.spec].gossip.start_directive(
+            PAUSE, 0, lost.daemon.loop.time()
+        )  # Its last word is fresh.
         cluster.wait(0.01)
         lost.kill_daemon()
         cluster.call_roll(urgent=False)

@@ -35,7 +35,7 @@ class Cluster:
             for job in daemon.jobs.values():
                 job.update_settings()
             before = stall_time.node.total.gpu_s
-            stall_time.tend(daemon.jobs.values(), daemon.loop.time())
+            stall_time.update(daemon.jobs.values(), daemon.loop.time())
             assert stall_time.node.total.gpu_s >= before
         self._world.timeline.after(0.1, self._tick)
 
@@ -107,7 +107,7 @@ def test_an_operators_pause_stops_the_count(start):
     cluster.block_last_rank(15, hung=True)
     for daemon in cluster.stall_times:
         for job in daemon.jobs.values():
-            job.gossip.give(PAUSE, 60, daemon.loop.time())
+            job.gossip.start_directive(PAUSE, 60, daemon.loop.time())
     cluster.block_last_rank(20, hung=True)
     assert cluster.gpu_s == each_node(2 * 15)
 

@@ -15,7 +15,7 @@ from watchdog.daemon.base.tasks import until
 from watchdog.daemon.incidents import incident_files
 from watchdog.daemon.incidents.incident_files import FORMAT
 from watchdog.daemon.incidents.store import Store
-from watchdog.daemon.net.unix_messages import Command
+from watchdog.daemon.net.unix_messages import CliRequest
 
 
 def incident(number, action="killed", **fields):
@@ -61,7 +61,7 @@ def test_incidents_of_format_1_open_whole():
     paths = sorted((Path(__file__).parents[1] / "data/format-1/incidents").iterdir())
     assert paths
     for path in paths:
-        shown = json.loads(json.dumps(incident_files.read_one(str(path.parent), path.stem).shown(evidence=True)))
+        shown = json.loads(json.dumps(incident_files.read_one(str(path.parent), path.stem).to_dict(evidence=True)))
         stored = json.loads(path.read_text())
         assert (stored.pop("evidence") or {}).items() <= (shown["evidence"] or {}).items()
         assert stored.items() <= shown.items()
@@ -132,7 +132,7 @@ def test_an_old_file_that_cannot_be_removed_for_lack_of_a_thread_is_no_internal_
 
 def test_a_fault_in_the_daemon_is_logged_and_not_shown_as_the_users(tmp_path, monkeypatch, caplog):
     async def ask(name):
-        return await Commands(None, None, Store(str(tmp_path)), None).run(Command(name), 0)
+        return await Commands(None, None, Store(str(tmp_path)), None).run(CliRequest(name), 0)
 
     assert asyncio.run(ask("explain")) == {"error": "no incidents yet"}
     assert not caplog.text

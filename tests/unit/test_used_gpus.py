@@ -2,7 +2,7 @@
 
 import pytest
 
-from watchdog.core.hardware import Gpu, GpuProcess, Reading
+from watchdog.core.hardware import Gpu, GpuProcess, GpuReading
 from watchdog.core.health.placement import VisibleGpus
 from watchdog.core.health.used_gpus import UsedGpus
 
@@ -13,7 +13,7 @@ IN_CONTAINER = {"sees_host_pids": False}
 
 
 def gpu(index, memory_by_pid):
-    readings = {} if memory_by_pid == FAILED else {"memory_used_bytes": Reading("value", GIB)}
+    readings = {} if memory_by_pid == FAILED else {"memory_used_bytes": GpuReading("value", GIB)}
     listed = isinstance(memory_by_pid, dict)
     processes = tuple(GpuProcess(*process) for process in memory_by_pid.items()) if listed else None
     return Gpu(index, "ab"[index], minor=index, readings=readings, processes=processes)

@@ -15,7 +15,7 @@ def warnings(rank_at, seconds=60, longest_gap_s=0, limits=None):
     for now in range(1, seconds + 1):
         common = {"beats": now * 10, "step": now * 10, "ticks": now * 10}
         view = View(4, {n: RankReport(n, **common | rank_at(n, now)) for n in range(4)}, limits or Limits())
-        rules.note(view, now)
+        rules.record_roll_call(view, now)
         for warning in rules.warnings(view, judge(view), longest_gap_s, now):
             found.add((warning.kind.value, *(culprit.rank for culprit in warning.culprits)))
     return found
@@ -55,14 +55,14 @@ def test_collective_counts_that_disagree_with_steps_raise_a_warning(extra, expec
 def test_skew_is_not_timed_while_the_whole_job_pauses():
     rules = WarningRules()
     ranks = {n: RankReport(n, beats=1000, step=1000 * n) for n in range(2)}
-    assert max(rules.note(View(2, ranks, Limits(max_step_skew=5)), now) for now in range(600)) == 0
+    assert max(rules.record_roll_call(View(2, ranks, Limits(max_step_skew=5)), now) for now in range(600)) == 0
 
 
 def test_a_node_that_takes_over_the_roll_call_keeps_the_warnings_that_it_cannot_yet_judge():
     view = View(3, {n: RankReport(n, beats=10, step=10) for n in range(2)})
     already_open = [Finding(kind, "raised by another") for kind in (Kind.UNWATCHED, Kind.STRAGGLER, Kind.STEP_SKEW)]
     rules = WarningRules()
-    rules.note(view, 0)
+    rules.record_roll_call(view, 0)
     found = rules.warnings(view, judge(view), 0, 0, already_open)
     assert [finding.kind for finding in found] == [finding.kind for finding in already_open]
 

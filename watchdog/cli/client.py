@@ -20,9 +20,9 @@ class Failure(click.ClickException):
     """An error for the user. click prints it on stderr, and exits with status 1."""
 
     def show(self, file: object = None) -> None:
-        from watchdog.common.stderr import say
+        from watchdog.common.stderr import print_notice
 
-        say(self.message)
+        print_notice(self.message)
 
 
 def parse_seconds(flag: str, text: str) -> float:
@@ -167,10 +167,10 @@ def _read_stored(state_dirs: list[str], name: str, target: str | None) -> Any:
         by_id = {item.id: (item, folder) for folder in reversed(folders) for item in incident_files.read_all(folder)}
         stored = sorted((incident for incident, _ in by_id.values()), key=lambda incident: incident.time)
         if name == "incidents":
-            return [incident.shown() for incident in stored]
+            return [incident.to_dict() for incident in stored]
         found = incident_files.find(stored, target)
     except OSError as error:
         raise Failure(f"--state-dir: cannot read {error.filename}: {error.strerror}; use the daemon's folder") from None
     except RequestError as error:
         raise Failure(str(error)) from None
-    return (incident_files.read_one(by_id[found.id][1], found.id) or found).shown(evidence=True)
+    return (incident_files.read_one(by_id[found.id][1], found.id) or found).to_dict(evidence=True)

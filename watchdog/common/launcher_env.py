@@ -26,18 +26,18 @@ _LOCAL_RANK_VARIABLES = (
 )
 
 
-def whole(text: str | None) -> int | None:
+def parse_count(text: str | None) -> int | None:
     """Return the text as a non-negative integer of up to seven digits, or None if it is not one."""
     text = (text or "").strip()
     return int(text) if text.isdecimal() and len(text) < 8 else None
 
 
-def task(env: Env) -> tuple[str, str] | None:
+def task_index_and_count(env: Env) -> tuple[str, str] | None:
     """Return this process's index among the tasks of mpirun or srun, and the number of tasks."""
     return next(((env[rank], env[size]) for rank, size in _RANK_VARIABLES[2:] if rank in env and size in env), None)
 
 
-def place(env: Env) -> tuple[str, str] | None:
+def rank_and_size(env: Env) -> tuple[str, str] | None:
     """Return this process's rank and world size, as text that has not been validated."""
     if "RANK" not in env and "LOCAL_RANK" in env and "NODE_RANK" in env and "WORLD_SIZE" in env:
         # Lightning sets these. After its first node, the rank depends on the devices per node, which no variable gives.
@@ -47,20 +47,20 @@ def place(env: Env) -> tuple[str, str] | None:
 
 def _task_of_size(env: Env) -> tuple[str, str] | None:
     """Return the task index and count of mpirun or srun, if it runs one task for each rank."""
-    found = task(env)
+    found = task_index_and_count(env)
     return found if found is not None and found[1] == env["WORLD_SIZE"] else None
 
 
 def local_rank_and_size(env: Env) -> tuple[int | None, int]:
     """Return this process's rank within its node, if known, and the number of ranks on the node."""
     rank, size = next((pair for pair in _LOCAL_RANK_VARIABLES if pair[0] in env), ("", ""))
-    return whole(env.get(rank)), whole(env.get(size)) or whole(env.get("LOCAL_SIZE")) or 1
+    return parse_count(env.get(rank)), parse_count(env.get(size)) or parse_count(env.get("LOCAL_SIZE")) or 1
 
 
 def restarts_left(env: Env) -> bool:
     """Return whether torchrun will restart the ranks if they fail."""
-    allowed = whole(env.get("TORCHELASTIC_MAX_RESTARTS")) or 0
-    return allowed > (whole(env.get("TORCHELASTIC_RESTART_COUNT")) or 0)
+    allowed = parse_count(env.get("TORCHELASTIC_MAX_RESTARTS")) or 0
+    return allowed > (parse_count(env.get("TORCHELASTIC_RESTART_COUNT")) or 0)
 
 
 def rendezvous(env: Env) -> tuple[str, str]:

@@ -10,7 +10,7 @@ _PATH = "/proc/self/fd/2"
 _printed: set[str] = set()
 
 
-def say(text: str) -> None:
+def print_notice(text: str) -> None:
     """Print one line that starts with `meshdog:`, with unprintable characters escaped."""
     line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text[:2000])
     write(f"meshdog: {line}\n")
@@ -23,11 +23,11 @@ def write(lines: str) -> None:
             posix.write(2, lines.encode())
 
 
-def say_once(text: str) -> None:
+def print_notice_once(text: str) -> None:
     """Print a notice unless it has been printed before. At most 100 different ones are printed."""
     if text not in _printed and len(_printed) < 100:
         _printed.add(text)
-        say(text)
+        print_notice(text)
 
 
 def flush_streams() -> None:

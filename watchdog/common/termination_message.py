@@ -25,7 +25,7 @@ def write(text: str, recoverable: bool = False) -> None:
                 open(os.path.join(os.path.dirname(path), "recoverable_error"), "w").close()
             if not os.path.exists(path):  # Keep an error file that the trainer wrote.
                 _write_error_file(path, text)
-    leave_for_kubernetes(text)
+    write_for_kubernetes(text)
 
 
 def restore() -> None:
@@ -44,7 +44,7 @@ def _write_error_file(path: str, text: str) -> None:
     _written[path] = text
 
 
-def leave_for_kubernetes(text: str) -> None:
+def write_for_kubernetes(text: str) -> None:
     if path := _termination_log():  # The file is a mount point, so it cannot be replaced by a rename.
         with contextlib.suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
             file.write(text.encode(errors="replace")[:_TERMINATION_BYTES].decode(errors="ignore").encode())

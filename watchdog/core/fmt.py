@@ -61,7 +61,7 @@ def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
-def some(names: Sequence[str], limit: int) -> str:
+def names(names: Sequence[str], limit: int) -> str:
     """Return the first `limit` names, as in "a, b and 3 more"."""
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
@@ -96,7 +96,7 @@ def at_step(rank: RankReport) -> str:
     return f"after {rank.beats} beats" if rank.step is None else f"at step {rank.step}"
 
 
-def place(stack: Stack, frames: int = 3) -> str:
+def stack(stack: Stack, frames: int = 3) -> str:
     """Return a stack on one line: the innermost frame, then the innermost frames of the user's own code."""
     own = [frame for frame in stack[1:] if not any(folder in frame[0] for folder in _LIBRARY_FOLDERS)]
     chosen = [*stack[:1], *(own or stack[1:])][:frames]
@@ -116,7 +116,7 @@ def exception(error: Error) -> str:
     return f"{printable(opening, 120)} Last error: {printable(reason[1], 300)}"
 
 
-def ending(exit: Exit) -> str:
+def exit_text(exit: Exit) -> str:
     """Return how a process ended, as in "exited with status 1" or "was killed by SIGKILL"."""
     if exit.status is None:
         return "exited" if exit.orderly else "vanished (a signal, or an exit in native code)"

@@ -26,7 +26,7 @@ class Fact(Struct, frozen=True, omit_defaults=True):
     """The base of this module's structs. They are frozen, and fields that have their default are not encoded."""
 
 
-class Reading(Fact, frozen=True):
+class GpuReading(Fact, frozen=True):
     """One measurement of a GPU, such as its temperature, or the reason why there is none."""
 
     state: Literal["value", "unsupported", "failed", "stale"]
@@ -50,7 +50,7 @@ class Gpu(Fact, frozen=True):
     pci: str = ""  # Domain, bus and device, as the kernel log spells them.
     minor: int | None = None  # The N of /dev/nvidiaN.
     instances: tuple[str, ...] = ()  # The UUIDs of its MIG devices.
-    readings: dict[str, Reading] = {}
+    readings: dict[str, GpuReading] = {}
     processes: tuple[GpuProcess, ...] | None = None  # None if they could not be listed.
     age_s: float = 0
 
@@ -104,7 +104,7 @@ class InterfaceAddress(NamedTuple):
     up: bool = True  # The interface has a carrier.
 
 
-class Severity(str, Enum):
+class FaultSeverity(str, Enum):
     """How serious a hardware fault is, the mildest first. An alert's severity is a different scale.
 
     PROCESS, FABRIC and NODE faults are called severe.
@@ -123,7 +123,7 @@ class Fault(Fact, frozen=True):
     """Something that is wrong with a node's hardware, or that was wrong recently if it is not `open`."""
 
     part: Literal["gpu", "link"]
-    severity: Severity
+    severity: FaultSeverity
     text: str
     advice: str = ""
     gpu: str = ""  # The GPU's UUID, if the fault is on one known GPU.
@@ -138,7 +138,7 @@ class Fault(Fact, frozen=True):
     @property
     def warns(self) -> bool:
         """Whether the fault is open, and serious enough for a warning."""
-        return self.open and self.severity is not Severity.NOTE
+        return self.open and self.severity is not FaultSeverity.NOTE
 
 
 def is_healthy(gpu: Gpu, faults: Iterable[Fault]) -> bool:

@@ -46,7 +46,7 @@ class Incident(Struct, frozen=True, kw_only=True):
     def blamed_nodes(self) -> tuple[str, ...]:
         return blamed_nodes(self.kind, self.node, (culprit.node for culprit in self.culprits))
 
-    def shown(self, private: bool = True, evidence: bool = False) -> dict[str, Any]:
+    def to_dict(self, private: bool = True, evidence: bool = False) -> dict[str, Any]:
         """Return the JSON fields. `private` includes stacks and exception text, which are for the owner and root."""
         fields: dict[str, Any] = to_builtins(self)
         if not (private and evidence):

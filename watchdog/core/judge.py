@@ -94,7 +94,7 @@ def _judge_held(view: View, graph: Graph) -> Decision | None:
     ranks, bad_exits = view.ranks.values(), deaths.bad_exits(view)
     if all(rank.stopped for rank in view.live) and not bad_exits:
         return Decision(JobStatus.HELD, "timers are held: every rank is stopped")
-    if view.advanced and view.unwatched and all(rank.mute and not rank.finished for rank in ranks):
+    if view.advanced and view.unwatched and all(rank.no_progress_signal and not rank.finished for rank in ranks):
         return Decision(JobStatus.HELD, "timers are held: no rank that beats is watched")
     if all(rank.may_idle and not rank.pool_idle_s for rank in view.live) and not (graph.waiting or bad_exits):
         reason = "it has started the ranks of another job" if view.live[0].is_parent else "it waits for its next task"
@@ -116,5 +116,5 @@ def _mark_done_if_training_is_over(view: View) -> View:
 def _has_stopped_training(rank: RankReport) -> bool:
     if rank.done or rank.groups_destroyed:
         return True
-    has_left = not deaths.is_bad(rank.exit) if rank.exit is not None else rank.shutting_down
+    has_left = not deaths.is_bad_exit(rank.exit) if rank.exit is not None else rank.shutting_down
     return has_left and rank.error is None

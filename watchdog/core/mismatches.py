@@ -77,7 +77,7 @@ def describe(numbers: Collection[int], collective: Collective) -> str:
         text += f" on {elements} elements"
         text += f" of {fmt.printable(collective.dtype, 40)}" if collective.dtype else ""
     if collective.site:
-        return f"{text} in {fmt.place(collective.site)}"
+        return f"{text} in {fmt.stack(collective.site)}"
     return f"{text} in the backward pass" if collective.in_backward else text
 
 

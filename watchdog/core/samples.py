@@ -73,7 +73,7 @@ class Heartbeat(Sample, frozen=True):
     completed: int = 0  # Collectives completed, summed likewise.
     pending: bool = False  # A collective has been issued and has not completed.
     automatic: bool = False  # The script has never called `beat()`, so the hook infers beats.
-    owes_reason: bool = False  # The hook has not yet written a verdict's reason for the launcher.
+    reason_unwritten: bool = False  # The hook has not yet written a verdict's reason for the launcher.
     still_s: float | None = None  # Since the training thread last ran Python. None without process groups.
     spinning_groups: int = 0  # NCCL groups with work pending while the training thread sleeps. NCCL spins for them.
     python_cpu_s: float = 0  # CPU time of Python's threads, except the hook's. Updated only with `spinning_groups`.
@@ -81,7 +81,7 @@ class Heartbeat(Sample, frozen=True):
     beats_are_collectives: bool = False  # No optimizer step has been seen, so collectives count as beats.
     replays: int = 0  # Replays of CUDA graphs that contain no optimizer step.
     unattended: bool = False  # Its debugger has neither a terminal nor a client.
-    asking: bool = False  # `debugger` is set only because the script is reading from a terminal.
+    reads_terminal: bool = False  # `debugger` is set only because the script is reading from a terminal.
     groups_destroyed: bool = False  # Since its last beat, it destroyed its default group with no exception in flight.
     between_tasks: bool = False  # It is a pool's worker with nothing to train.
     may_have_a_task: bool = False  # `between_tasks` is a guess: it was not seen waiting for the pool's next task.
@@ -108,7 +108,7 @@ class TcpConnection(Sample, frozen=True):
 
     remote_port: int
     silent_s: float  # Since data last went either way.
-    spoke_last: bool = False  # This end sent the last data, or is still connecting.
+    sent_last: bool = False  # This end sent the last data, or is still connecting.
     of_child: bool = False  # A descendant opened it, such as a loader worker.
     close_on_exec: bool = False
 
@@ -241,7 +241,7 @@ class RankReport(Sample, frozen=True):
     synced_age_s: float = field(name="stride_age_s", default=0)
     earlier_beat_age_s: float = math.inf  # Since the beat before its last.
     # It has never beaten, and its collectives are not visible.
-    mute: bool = field(name="mute", default=False)
+    no_progress_signal: bool = field(name="mute", default=False)
     step_s: float = 0  # The median time of its recent steps, or 0 if that is not known yet.
     work_age_s: float = math.inf  # Since it last did sustained work.
     activity_age_s: float = math.inf  # Since it last did even a short burst of work, or waited for kernel I/O.
@@ -263,7 +263,7 @@ class RankReport(Sample, frozen=True):
     exit: Exit | None = None  # Set once it has exited, or its hook has recorded the status that it is exiting with.
     alive: bool = True  # Its process has not exited.
     # The process comes from an earlier attempt or another launch, and has not trained in this one.
-    carried: bool = field(name="carried", default=False)
+    from_earlier_attempt: bool = field(name="carried", default=False)
     automatic: bool = False  # Its beats are inferred, from optimizer steps or collectives.
     counters: Counters | None = None  # Its counts of collectives, if they are visible.
     gpu: GpuUse | None = None  # Its GPUs, and any fault on them.

@@ -17,7 +17,7 @@ STAND_INS = {
     ("Finding", "kind"): "abort",  # It ends the job, but sends no critical alert and does not override `observe`.
     ("RollCall", "purpose"): "status",
     ("Check", "level"): "note",
-    ("Reading", "state"): "unsupported",
+    ("GpuReading", "state"): "unsupported",
     ("Fault", "part"): "gpu",
     ("Fault", "severity"): "warning",
     ("CollectorState", "state"): "absent",

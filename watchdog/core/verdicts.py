@@ -147,7 +147,7 @@ class AttemptId(Struct, frozen=True, array_like=True):
     """Identifies one attempt of a job on every node."""
 
     number: Annotated[int, Meta(ge=0, lt=2**62)]  # Rises with each restart of the job.
-    nonce: Annotated[str, Meta(max_length=32)]  # Random, so no later run repeats it. It is also the incident's id.
+    random_id: Annotated[str, Meta(max_length=32)]  # Random, so no later run repeats it. It is also the incident's id.
 
 
 class Verdict(Struct, frozen=True, omit_defaults=True):
@@ -158,23 +158,23 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
     finding: Finding  # The reason.
     observe: bool = False  # Report it, but kill nothing.
     # The issuer will ask NCCL for a report, which needs live ranks, so the kill waits for the issuer's evidence.
-    stay: bool = field(name="stay", default=False)
+    waits_for_evidence: bool = field(name="stay", default=False)
 
     @property
     def precedence(self) -> tuple[int, bool, int, str, str]:
         """The sort key of competing verdicts. The lowest wins, so every node settles on the same one."""
         first = self.finding.culprits[0].rank if self.finding.culprits else 2**31
-        return self.finding.cause, self.finding.restart, first, self.attempt.nonce, self.issuer
+        return self.finding.cause, self.finding.restart, first, self.attempt.random_id, self.issuer
 
     @property
     def tag(self) -> str:
         """A short id of this verdict, by which peers check that they hold the same one."""
-        cause, restart, first, nonce, issuer = self.precedence
-        return f"{nonce}-{issuer[:6]}{cause:d}-{restart:d}{first:x}"
+        cause, restart, first, random_id, issuer = self.precedence
+        return f"{random_id}-{issuer[:6]}{cause:d}-{restart:d}{first:x}"
 
     @staticmethod
-    def nonce_in(tag: str) -> str:
-        """Return the attempt's nonce from a verdict's `tag`."""
+    def random_id_in(tag: str) -> str:
+        """Return the attempt's random id from a verdict's `tag`."""
         return tag.partition("-")[0]
 
 

@@ -46,14 +46,14 @@ class Absence:
     node: str
     ranks: tuple[int, ...]
     declared_lost: bool = False  # The failure detector has declared it lost.
-    doubted_s: float = 0  # Since the failure detector first suspected it.
+    suspected_s: float = 0  # Since the failure detector first suspected it.
     last_status: LastStatus | None = None
     check: NodeCheck = field(default_factory=NodeCheck)
 
     @property
     def silent_s(self) -> float:
         """The time since its last status was received, or else since it was first suspected."""
-        return self.last_status.age_s if self.last_status else self.doubted_s
+        return self.last_status.age_s if self.last_status else self.suspected_s
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class View:
     limits: Limits = field(default_factory=Limits)  # The job's timeouts.
     paused_s: float = 0  # What is left of a `meshdog pause`.
     skewed_s: float = 0  # How long steps have been further apart than `max_step_skew`.
-    heard: frozenset[str] = frozenset()  # The nodes whose daemon answered the roll call.
+    answered: frozenset[str] = frozenset()  # The nodes whose daemon answered the roll call.
     absences: tuple[Absence, ...] = ()  # The nodes whose daemon did not.
     has_advanced: bool = False  # Gossip says that a rank has beaten. That rank may be unwatched by now.
     hardware: dict[str, Hardware] = field(default_factory=dict)  # GPUs, links and their faults, by node.
@@ -108,5 +108,5 @@ def by_rank(reports: Iterable[NodeReport]) -> dict[int, RankReport]:
     progress last.
     """
     ranks = [rank for report in reports for rank in report.ranks]
-    ranks.sort(key=lambda rank: (rank.rank, rank.alive, not rank.carried, -rank.quiet_s))
+    ranks.sort(key=lambda rank: (rank.rank, rank.alive, not rank.from_earlier_attempt, -rank.quiet_s))
     return {rank.rank: rank for rank in ranks}

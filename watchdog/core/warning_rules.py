@@ -35,7 +35,7 @@ class WarningRules:
         self._straggler: Finding | None = None
         self._advanced_at: float | None = None  # When a roll call first showed a beat.
 
-    def note(self, view: View, now: float) -> float:
+    def record_roll_call(self, view: View, now: float) -> float:
         """Record a roll call. Return how long steps have stayed further apart than `max_step_skew`."""
         beats = [r.beats - self._previous[r.rank].beats for r in view.live if r.rank in self._previous]
         ends = laggards.step_extremes(view)

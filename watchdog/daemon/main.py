@@ -17,7 +17,7 @@ from watchdog.daemon.api.commands import Commands
 from watchdog.daemon.base.sd_notify import SystemdNotifier
 from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import spawn, until
-from watchdog.daemon.config.keys import follow_keys, keys_of
+from watchdog.daemon.config.keys import load_keys, watch_key_file
 from watchdog.daemon.config.reload import Reloader
 from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.control import routing
@@ -32,7 +32,7 @@ from watchdog.daemon.incidents.store import Store
 from watchdog.daemon.job import startup_checks
 from watchdog.daemon.metrics.stall_time import StallTime
 from watchdog.daemon.net.mesh_transport import MeshTransport
-from watchdog.daemon.net.unix_messages import AnyMessage, Command, Hello
+from watchdog.daemon.net.unix_messages import AnyMessage, CliRequest, Hello
 from watchdog.daemon.net.unix_server import Connection, UnixServer
 
 log = logging.getLogger(__name__)
@@ -46,17 +46,17 @@ class Daemon:
 
     def __init__(self, settings: Settings, local: UnixServer, notifier: SystemdNotifier | None = None) -> None:
         self._settings, self._notifier = settings, notifier or SystemdNotifier({})
-        self.alerts_patience_s = 0.0  # For sending alerts at shutdown. A service sends them at its next start.
+        self.alerts_wait_s = 0.0  # For sending alerts at shutdown. A service sends them at its next start.
         self.name, self.limits, self.is_ready = settings.node, settings.limits, False
         self.handlers: dict[type[Request], Callable[[Request], Awaitable[object]]] = {}  # For requests about no job.
         self._problems = SetupProblems()
-        self.mesh = MeshTransport(settings.bind, keys_of(settings), settings.keyed, self._problems, settings.ports)
+        self.mesh = MeshTransport(settings.bind, load_keys(settings), settings.keyed, self._problems, settings.ports)
         self.store = Store(settings.state_dir)
         self._discovery = Discovery(settings, self.mesh, self._problems)
         self._hardware = HardwareMonitor(settings)
         self.alerts = Dispatcher(settings.state_dir, self.mesh, self.store.all)
-        self.handlers[LeaseRequest] = self.alerts.turns.serve
-        self.recorder = Recorder(self.store, self.alerts.tell)
+        self.handlers[LeaseRequest] = self.alerts.election.serve
+        self.recorder = Recorder(self.store, self.alerts.dispatch)
         self.registry = Registry(settings, self.mesh, self.recorder, self._discovery, self._hardware, self._problems)
         self._hardware_warnings = HardwareWarnings(self.registry.host, self.recorder)
         self.reloader = Reloader(settings, self._configure, self._problems, self._notifier)
@@ -77,7 +77,7 @@ class Daemon:
             await self.mesh.start(self._answer)
             if settings.key_file is not None:
                 adopt = partial(setattr, self.mesh, "keys")
-                stack.callback(spawn(follow_keys(settings.key_file, self.mesh.keys, adopt, self._problems)).cancel)
+                stack.callback(spawn(watch_key_file(settings.key_file, self.mesh.keys, adopt, self._problems)).cancel)
             stack.callback(self.mesh.close)
             stack.push_async_callback(self._hardware.close)
             stack.callback(spawn(self._hardware.run()).cancel)
@@ -93,9 +93,9 @@ class Daemon:
             )
             self._ticker: asyncio.Handle = asyncio.get_running_loop().call_soon(self._tick)
             self.is_ready = True
-            self._notifier.tell("READY=1")
+            self._notifier.send("READY=1")
             await stop.wait()
-            self._notifier.tell("STOPPING=1")
+            self._notifier.send("STOPPING=1")
             await until(lambda: not any(job.is_ending for job in jobs), _FINISH_S)
             self._ticker.cancel()
             if self.rank_saver is not None:
@@ -105,8 +105,8 @@ class Daemon:
             self._hardware_warnings.resolve_all()
             self.mesh.on_gossip = lambda message, address: None  # Nobody would act on a verdict now.
             await self.store.flush(2)
-            if self.alerts_patience_s:
-                await self.alerts.deliver_all(self.alerts_patience_s)
+            if self.alerts_wait_s:
+                await self.alerts.deliver_all(self.alerts_wait_s)
 
     async def _serve_http(self, address: Address, stack: contextlib.AsyncExitStack) -> Address:
         """Start the HTTP server. Its imports are half of the start-up time, and most sidecars never need them."""
@@ -131,13 +131,13 @@ class Daemon:
         try:
             self.registry.tick()
             self._discovery.forget_all_but(jobs)
-            self._hardware_warnings.tend(jobs, time.monotonic())
-            self._stall_time.tend(jobs, now := time.monotonic())
+            self._hardware_warnings.update(jobs, time.monotonic())
+            self._stall_time.update(jobs, now := time.monotonic())
             self._ticked_at, rest_s = now, next_tick_s(jobs, now)
-            self._notifier.ticked(len(jobs), now)
-            self.reloader.remind()
+            self._notifier.on_tick(len(jobs), now)
+            self.reloader.renew_problem()
             for name, text in self.alerts.outbox.problems.items():
-                self._problems.note(("alerts", name), text)
+                self._problems.report(("alerts", name), text)
         except Exception:
             self.registry.internal_errors += 1
             log.exception("internal error")
@@ -149,7 +149,7 @@ class Daemon:
 
     def _on_other_key(self, packet: bytes, address: Address) -> None:
         for job in self.registry.jobs.values():
-            startup_checks.notice_other_key(job, packet, address)
+            startup_checks.handle_other_key(job, packet, address)
 
     def _is_healthy(self) -> bool:
         """Return whether the loop is ticking, and no job's ticks keep failing."""
@@ -159,13 +159,13 @@ class Daemon:
     def _on_first_line(self, connection: Connection, line: AnyMessage) -> None:
         if isinstance(line, Hello):
             self.registry.register(connection, line)
-        elif isinstance(line, Command):
-            connection.on_line = lambda line: None
+        elif isinstance(line, CliRequest):
+            connection.on_message = lambda line: None
             spawn(self._answer_command(connection, line))
         else:
             connection.close()
 
-    async def _answer_command(self, connection: Connection, command: Command) -> None:
+    async def _answer_command(self, connection: Connection, command: CliRequest) -> None:
         try:
             await connection.answer(await self._commands.run(command, connection.uid))
         finally:
@@ -192,7 +192,7 @@ async def serve(settings: Settings, reread: Callable[[], Settings] | None = None
         reload = partial(node.reloader.reload, reread or (lambda: settings))
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: spawn(reload()))
         spare_dir = f"{settings.socket}.state"  # The socket's folder is writable, and seldom on the same disk.
-        node.store.take_back(spare_dir)
+        node.store.restore_from(spare_dir)
         await node.run(stop)
         if node.store.unsaved and await node.store.save_elsewhere(spare_dir):
             log.warning("%d incident(s) wait in %s for the next start", node.store.unsaved, spare_dir)

@@ -16,7 +16,7 @@ from collectors import processes, stacks
 from collectors.processes import read_text
 from watchdog.common import gpu_devices, sockets
 from watchdog.core import fmt
-from watchdog.core.hardware import Hardware, Severity
+from watchdog.core.hardware import FaultSeverity, Hardware
 from watchdog.core.startup.nccl_network import Check
 from watchdog.daemon.base.tasks import clock, until
 from watchdog.daemon.config.settings import Settings
@@ -150,7 +150,7 @@ def _gpus(hardware: Hardware) -> Iterator[Check]:
         fix = "In a container, pass them in with their libraries: --gpus all in Docker, or --nv in Apptainer."
         reason = nvml and (nvml.detail or nvml.state)
         yield Check("gpus", "problem" if hidden else "note", f"none is seen: {reason}", fix)
-    faults = [fault for fault in hardware.faults if fault.part == "gpu" and fault.severity is not Severity.NOTE]
+    faults = [fault for fault in hardware.faults if fault.part == "gpu" and fault.severity is not FaultSeverity.NOTE]
     yield from (Check("gpus", "problem", fault.text, fault.advice) for fault in faults)
     if hardware.gpus and not faults:
         yield Check("gpus", "ok", f"{len(hardware.gpus)} answer, and none reports a fault")

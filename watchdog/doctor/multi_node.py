@@ -17,7 +17,7 @@ from watchdog.core.startup.nccl_network import Check, NodeFacts
 from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import clock, spawn, until
-from watchdog.daemon.config.keys import keys_of
+from watchdog.daemon.config.keys import load_keys
 from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.main import allow_many_files
 from watchdog.daemon.net import connectivity
@@ -36,9 +36,9 @@ def examine(flags: Mapping[str, Any], nodes: int | None, wait_s: float) -> dict[
     """Check this node and any others of the launch, and return the report that `meshdog doctor --json` prints."""
     allow_many_files()
     launch = read_launch((), os.environ)
-    count = nodes or launch.most
-    index = launch.index if count == launch.most else None
-    launch = replace(launch, label=f"doctor {launch.label}", least=count, most=count, index=index)
+    count = nodes or launch.max_launchers
+    index = launch.index if count == launch.max_launchers else None
+    launch = replace(launch, label=f"doctor {launch.label}", min_launchers=count, max_launchers=count, index=index)
     found = asyncio.run(_examine(flags, launch, wait_s))
     is_ok = all(check.level != "problem" for check in found)
     return {"ok": is_ok, "nodes": count, "checks": msgspec.to_builtins(found)}
@@ -50,9 +50,9 @@ async def _examine(flags: Mapping[str, Any], launch: Launch, wait_s: float) -> l
         settings = sidecar_settings(flags, False, lambda text: found.append(Check("settings", "problem", text)))
         found += await checks.examine(settings, flags["socket"])
         found = [replace(check, node=settings.node) for check in found]
-        keyed = settings.keyed and launch.most > 1
+        keyed = settings.keyed and launch.max_launchers > 1
         mesh = MeshTransport(
-            settings.bind if keyed else None, keys_of(settings), keyed, SetupProblems(), settings.ports
+            settings.bind if keyed else None, load_keys(settings), keyed, SetupProblems(), settings.ports
         )
     except (ConfigError, OSError) as error:
         return [*found, Check("settings", "problem", str(error))]
@@ -74,11 +74,11 @@ class _NodeDoctor:
         variables = {name: os.environ[name] for name in gpu_devices.variable_names(os.environ)}
         versions = checks.versions()
         conf = await connectivity.read_conf(os.getpid(), os.getuid(), variables, versions)
-        return await connectivity.describe(self._mesh, self._me.id, self._me.node, variables, versions, conf)
+        return await connectivity.describe_node(self._mesh, self._me.id, self._me.node, variables, versions, conf)
 
     async def _serve(self, request: Request) -> object:
         if isinstance(request, TryTargets):
-            return await connectivity.unreachable(self._mesh, self._me.id, request.targets)
+            return await connectivity.unreachable_targets(self._mesh, self._me.id, request.targets)
         if isinstance(request, Echo):
             return request.to == self._me.id
         return await (self._facts() if isinstance(request, DescribeNode) else self._checkin.serve(request))
@@ -89,8 +89,8 @@ class _NodeDoctor:
         return replace(reply, checks=self._result)
 
     async def run(self, wait_s: float) -> list[Check]:
-        if self._launch.most == 1:
-            return [*self._me.checks, *await connectivity.inspect(self._mesh, await self._facts(), {})]
+        if self._launch.max_launchers == 1:
+            return [*self._me.checks, *await connectivity.check_network(self._mesh, await self._facts(), {})]
         await self._mesh.start(self._serve)
         checkin, deadline = self._checkin, clock() + wait_s
         coordinating = spawn(self._coordinate(wait_s))
@@ -107,17 +107,17 @@ class _NodeDoctor:
 
     def _missing_nodes(self) -> Check:
         fix = "Run it on every node with the same key, give --peer the first node, and open TCP ports 21000-21511."
-        return Check("nodes", "problem", self._checkin.format_missing(self._launch.least), fix)
+        return Check("nodes", "problem", self._checkin.format_missing(self._launch.min_launchers), fix)
 
     async def _coordinate(self, wait_s: float) -> None:
         """Wait for the other nodes, check the network and set the result. Do nothing if no node checks in here."""
         arrived = self._checkin.table.launchers
-        complete = await until(lambda: len(arrived) >= self._launch.least, wait_s)
+        complete = await until(lambda: len(arrived) >= self._launch.min_launchers, wait_s)
         if not arrived:
             return
         launchers = list(arrived.values())
         others = {other.id: self._checkin.addresses[other.id] for other in launchers if other.id != self._me.id}
-        network = await connectivity.inspect(self._mesh, await self._facts(), others)
+        network = await connectivity.check_network(self._mesh, await self._facts(), others)
         met = Check("nodes", "ok", f"all {len(arrived)} met, with one key") if complete else self._missing_nodes()
         found = [met, *network, *(check for launcher in launchers for check in launcher.checks)]
         self._result = tuple(sorted(found, key=lambda check: check.level == "ok")[:_MAX_CHECKS])

@@ -165,14 +165,14 @@ def abort(reason: object = "", restart: bool = True) -> NoReturn:
     """
     try:
         from watchdog.common import termination_message
-        from watchdog.common.stderr import flush_streams, say
+        from watchdog.common.stderr import flush_streams, print_notice
 
         flush_streams()
-        say(f"this rank aborts the job: {reason}")
+        print_notice(f"this rank aborts the job: {reason}")
         _start()
         if _client is not None:
             _client.report_abort(str(reason), bool(restart))
-        if _client is None or _client.cells[shm_layout.VERDICT_UNHEARD]:
+        if _client is None or _client.cells[shm_layout.REASON_UNWRITTEN]:
             termination_message.write(f"meshdog: a rank aborted the job: {reason}", recoverable=bool(restart))
     finally:
         # Not SystemExit: it can be caught, and ends only the thread that raises it.

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from watchdog.common import shm_layout, sockets, termination_message
-from watchdog.common.stderr import flush_streams, handle_for_daemon, say_once
+from watchdog.common.stderr import flush_streams, handle_for_daemon, print_notice_once
 from watchdog.hook.connection import DaemonConnection
 from watchdog.hook.exit_handlers import ExitHandlers
 from watchdog.hook.exit_status import ExitStatus, kernel_discards_status
-from watchdog.hook.identity import Identity
+from watchdog.hook.identity import IdentityResolver
 from watchdog.hook.introspection import stacks
 from watchdog.hook.isolation import background_thread
 from watchdog.hook.isolation.unpatched import thread, time
@@ -30,7 +30,7 @@ def start_client(given: dict[str, Any], daemon: bool, force_slow_beat: Callable[
     if disable in ("1", "true", "yes", "on"):
         return None
     if disable not in ("", "0", "false", "no", "off"):
-        say_once(f"MESHDOG_DISABLE: {disable!r} is neither 1 nor 0. Using 0.")
+        print_notice_once(f"MESHDOG_DISABLE: {disable!r} is neither 1 nor 0. Using 0.")
     worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
     if worker_info is not None and worker_info() is not None:
         return None
@@ -57,10 +57,10 @@ class HookClient:
         """Start the hook. If this raises, the process has not registered with any daemon."""
         self.cells = memory.cells
         self.cells[shm_layout.STEP] = shm_layout.NO_STEP
-        self.cells[shm_layout.VERDICT_UNHEARD] = 1
+        self.cells[shm_layout.REASON_UNWRITTEN] = 1
         self.called_init = False
         self.on_tick: Callable[[], None] = lambda: None
-        self.identity = Identity(given)
+        self.identity = IdentityResolver(given)
         self.phases = Phases(memory.bytes, self.cells)
         self.sampler = TrainerSampler(self.cells, self.identity, self._report_thread_error)
         self._memory, self._force_slow_beat = memory, force_slow_beat
@@ -145,7 +145,7 @@ class HookClient:
     def _warn_if_no_daemon(self) -> None:
         if not self._skip_absence_warning:
             self._skip_absence_warning = True
-            say_once(sockets.absence_notice())
+            print_notice_once(sockets.absence_notice())
 
     def _connect(self) -> bool:
         """Connect to a daemon and register this rank. Return whether that worked."""
@@ -246,7 +246,7 @@ class HookClient:
             self.cells[shm_layout.HOOK_BUSY] = 1
             self._send({"type": "snapshot", "snapshot": self.sampler.snapshot(message["collectives"])})
         elif message["type"] == "notice":
-            say_once(message["text"])
+            print_notice_once(message["text"])
         elif message["type"] == "note_exit_status":
             self._status.wrap_os_exit()
         elif message["type"] == "open_socket_table":
@@ -262,8 +262,8 @@ class HookClient:
             if self.sampler.exiting:
                 # Our exit handler has already run, before this rank was condemned.
                 self._status.at_exit(self._exit_handlers.has_failed)
-        if self.cells[shm_layout.VERDICT_UNHEARD] and text:
+        if self.cells[shm_layout.REASON_UNWRITTEN] and text:
             termination_message.write(text, recoverable)
-            self.cells[shm_layout.VERDICT_UNHEARD] = 0
+            self.cells[shm_layout.REASON_UNWRITTEN] = 0
         if self._no_verdict.locked():
             self._no_verdict.release()

@@ -8,14 +8,14 @@ import sys
 from typing import Any
 
 from watchdog.common import gpu_devices, launcher_env
-from watchdog.common.stderr import say_once
+from watchdog.common.stderr import print_notice_once
 from watchdog.hook.collectives.groups import distributed
 
 MAX_WORLD_SIZE = 2**20
 _NOT_FOR_THE_DAEMON = ("MESHDOG_JOB", "MESHDOG_SOCKET", "MESHDOG_DISABLE", "MESHDOG_KEY")
 
 
-class Identity:
+class IdentityResolver:
     """Builds the identity that the hook sends to the daemon. It is resolved repeatedly: launchers set variables late.
 
     The rank and world size come from the first of: the arguments of `init()`, torch, `hint`, the launcher's variables.
@@ -109,14 +109,14 @@ class Identity:
             self._store = (store.host, str(store.port)) if hasattr(store, "host") else ("", store.path)
 
     def _rank_and_size(self, env: launcher_env.Env) -> tuple[int, int] | None:
-        found: tuple[Any, Any] = self._from_torch or self.hint or launcher_env.place(env) or (None, None)
+        found: tuple[Any, Any] = self._from_torch or self.hint or launcher_env.rank_and_size(env) or (None, None)
         rank, size = self._given.get("rank", found[0]), self._given.get("world_size", found[1])
         if rank is None and size is None:
             return None
         with contextlib.suppress(TypeError, ValueError, OverflowError):
             if 0 <= int(rank) < int(size) <= MAX_WORLD_SIZE:
                 return int(rank), int(size)
-        say_once(
+        print_notice_once(
             f"rank {rank!r} of world size {size!r} is not valid, so this process is watched alone;"
             " set RANK and WORLD_SIZE to whole numbers with 0 <= RANK < WORLD_SIZE"
         )

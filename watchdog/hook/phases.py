@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from watchdog.common import shm_layout
 from watchdog.common.durations import parse_duration
-from watchdog.common.stderr import say_once
+from watchdog.common.stderr import print_notice_once
 from watchdog.hook.isolation.unpatched import thread
 
 
@@ -69,6 +69,6 @@ def _budget_ms(phase: Any) -> int:
         if seconds == 0:
             raise ValueError("0 leaves no time at all; write a longer one, or off")
     except ValueError as error:
-        say_once(f"timeout of phase {phase.name!r}: {error}. Using the `busy` timeout.")
+        print_notice_once(f"timeout of phase {phase.name!r}: {error}. Using the `busy` timeout.")
         return shm_layout.DEFAULT_BUDGET
     return shm_layout.ENDLESS_BUDGET if seconds > 1e12 else math.ceil(seconds * 1000)

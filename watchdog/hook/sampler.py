@@ -9,7 +9,7 @@ from watchdog.common import shm_layout
 from watchdog.hook.collectives import groups
 from watchdog.hook.collectives.groups import distributed
 from watchdog.hook.collectives.tracker import CollectiveTracker
-from watchdog.hook.identity import Identity
+from watchdog.hook.identity import IdentityResolver
 from watchdog.hook.introspection import call_kinds, frames, pools, stacks
 from watchdog.hook.introspection.frames import Frame
 from watchdog.hook.introspection.prompts import prompt_of
@@ -27,7 +27,9 @@ _MAX_THREADS, _TICKS_PER_SEARCH = 64, 3  # These limit the cost of searching oth
 class TrainerSampler:
     """Reads the training thread's stack and the rank's collectives. It runs mostly on the hook's thread."""
 
-    def __init__(self, cells: memoryview, identity: Identity, on_thread_error: Callable[[BaseException], None]) -> None:
+    def __init__(
+        self, cells: memoryview, identity: IdentityResolver, on_thread_error: Callable[[BaseException], None]
+    ) -> None:
         self.exiting = False
         self.lock = thread.RLock()  # Held while the hook is inside torch, or refers to one of the program's objects.
         self.thread = TrainingThread(on_thread_error)

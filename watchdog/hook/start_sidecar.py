@@ -11,7 +11,7 @@ import sys
 import time
 
 from watchdog.common import sockets
-from watchdog.common.stderr import say_once
+from watchdog.common.stderr import print_notice_once
 
 _READY_S = 30  # Generous, because a new Python starts slowly on a busy node. After it, training goes on unwatched.
 _RETRY_S = 1.0  # How soon a sidecar that died while starting is replaced. A live one holds the lock.
@@ -35,7 +35,7 @@ def ensure_sidecar() -> None:
         path = f"{sockets.private_folder()}/run-{hashlib.sha256(scope.encode()).hexdigest()[:12]}.sock"
         _wait_or_start(path)
     except OSError as error:
-        say_once(f"could not start this node's sidecar: {error}. Training goes on.")
+        print_notice_once(f"could not start this node's sidecar: {error}. Training goes on.")
     else:
         os.environ["MESHDOG_SOCKET"] = path
 

@@ -95,7 +95,7 @@ def plan_key(root: Path, source: str | None) -> PlannedFile:
     if keys is not None and keys != installed:
         raise ConfigError(
             f"{path} holds another key than the one given, and a key is never overwritten. Remove it if it is"
-            " the wrong one; to change the key under running jobs, see docs/operations.md"
+            " the wrong one; to change the key under running jobs, see docs/fleet.md"
         )
     return PlannedFile(path, None)
 

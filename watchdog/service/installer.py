@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from watchdog.common.stderr import say
+from watchdog.common.stderr import print_notice
 from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.config.parsers import MESH_PORT
 from watchdog.daemon.config.settings import SYSTEM_CONFIG
@@ -76,7 +76,7 @@ def _check_program(program: str) -> None:
         raise ConfigError(f"the service has a /tmp and a /var/tmp of its own, and cannot see {program}; {_ADVICE}")
     for part in (path, *path.parents):
         if (found := part.stat()).st_uid != 0 or found.st_mode & stat.S_IWOTH:
-            say(f"another user can change {part}, and so run code as root; to prevent that, {_ADVICE} as root")
+            print_notice(f"another user can change {part}, and so run code as root; to prevent that, {_ADVICE} as root")
             return
 
 
@@ -96,7 +96,7 @@ def _activate(options: InstallOptions) -> str:
         systemctl.systemctl("restart", "meshdog.service")
     except ConfigError:
         for line in systemctl.last_log_lines(since=began):
-            say(line.removeprefix("meshdog: "))
+            print_notice(line.removeprefix("meshdog: "))
         raise ConfigError(
             "the service is installed but did not start; `journalctl -u meshdog` says why."
             " systemd keeps trying until you fix that, or run `systemctl stop meshdog`"

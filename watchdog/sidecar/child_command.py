@@ -8,7 +8,7 @@ from functools import partial
 from collectors.families import ProcessTable, ProcessTree
 from collectors.processes import Process, find, read_usage
 from watchdog.core.progress.meters import WorkMeter
-from watchdog.daemon.actions.kill import once_readable
+from watchdog.daemon.actions.kill import retry_on_os_error
 from watchdog.daemon.base.tasks import clock, until
 from watchdog.sidecar.launch_spec import is_multi_node_torchrun
 
@@ -74,12 +74,12 @@ class ChildCommand:
 
         Signalling only one would not do: a shell forwards no signal, and runs its next line when its child exits.
         """
-        for process in sorted(await once_readable(self._living), key=lambda process: process.started):
-            await once_readable(partial(process.send, signal.SIGTERM))
-            await once_readable(partial(process.send, signal.SIGCONT))
+        for process in sorted(await retry_on_os_error(self._living), key=lambda process: process.started):
+            await retry_on_os_error(partial(process.send_signal, signal.SIGTERM))
+            await retry_on_os_error(partial(process.send_signal, signal.SIGCONT))
         if not await until(self._all_exited, grace_s):
             deadline = clock() + _VERIFY_S
-            while await once_readable(self._kill) and clock() < deadline:
+            while await retry_on_os_error(self._kill) and clock() < deadline:
                 await asyncio.sleep(_KILL_AGAIN_S)
 
     def _all_exited(self) -> bool:
@@ -91,5 +91,5 @@ class ChildCommand:
         """Send SIGKILL to every live process, and return whether there was one."""
         living = self._living()
         for process in living:
-            process.send(signal.SIGKILL)
+            process.send_signal(signal.SIGKILL)
         return bool(living)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from watchdog.common import launcher_env
-from watchdog.common.launcher_env import whole
+from watchdog.common.launcher_env import parse_count
 from watchdog.core.processes.command_lines import is_torchrun, torchrun_arguments
 from watchdog.core.startup.launch import Launch
 
@@ -29,50 +29,50 @@ def candidate_ports(env: Mapping[str, str], rendezvous: int | None = None) -> tu
     seed = repr((os.geteuid(), env.get("MESHDOG_JOB"), env.get("SLURM_JOB_ID")))
     ports, rng = list(PORTS), random.Random(seed)
     chosen = sorted(ports, key=lambda _: rng.random())[:_PORTS_PER_JOB]  # Only random() is stable across Pythons.
-    return tuple(port for port in chosen if port not in (rendezvous, whole(env.get("MASTER_PORT"))))
+    return tuple(port for port in chosen if port not in (rendezvous, parse_count(env.get("MASTER_PORT"))))
 
 
 def read_launch(command: Sequence[str], env: Mapping[str, str]) -> Launch:
     """Describe the launch from torchrun's options if there are any, and otherwise from the scheduler's variables."""
     name = env.get("MESHDOG_JOB") or env.get("SLURM_JOB_NAME") or os.path.basename(command[0] if command else "")
     scope = [env.get(variable) for variable in ("MESHDOG_JOB", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")]
-    index, count = map(whole, launcher_env.task(env) or ("0", "1"))
+    index, count = map(parse_count, launcher_env.task_index_and_count(env) or ("0", "1"))
     hosts = tuple(launcher_env.hosts(env))
     if (options := _torchrun_options(command, env)) is None:
         hosts = (*filter(None, [env.get("MASTER_ADDR")]), *hosts)
         return Launch(name, _label(*scope, launcher_env.run_id(env)), hosts, count or 1, count or 1, index)
     low, _, high = options.get("nnodes", "1").partition(":")
-    least, most = whole(low) or 1, whole(high or low) or 1
+    min_launchers, max_launchers = parse_count(low) or 1, parse_count(high or low) or 1
     static = options.get("rdzv_backend", "static") == "static"
     endpoint = (
         options.get("rdzv_endpoint") or f"[{options.get('master_addr', '127.0.0.1')}]:{options.get('master_port', '')}"
     )
     host, port = _split_endpoint(endpoint)
-    index = whole(options.get("node_rank", "0")) if static else None
-    nproc = whole(options.get("nproc_per_node", "1"))
+    index = parse_count(options.get("node_rank", "0")) if static else None
+    nproc = parse_count(options.get("nproc_per_node", "1"))
     warning = (
-        f"{count} tasks each start a torchrun that expects {most} nodes, so ranks will be duplicated;"
+        f"{count} tasks each start a torchrun that expects {max_launchers} nodes, so ranks will be duplicated;"
         " start one task on each node (srun --ntasks-per-node=1), or leave torchrun out"
     )
     return Launch(
         name,
         _label(*scope, port, options.get("rdzv_id")),
-        (host, *hosts) if most > 1 else (),
-        least,
-        most,
+        (host, *hosts) if max_launchers > 1 else (),
+        min_launchers,
+        max_launchers,
         index,
         tuple(range(index * nproc, (index + 1) * nproc)) if index is not None and nproc and nproc <= 64 else (),
         is_torchrun=True,
         is_embedded=torchrun_arguments(command) is None,
-        port=whole(port),
-        is_local=most == 1,
-        warning=warning if 1 < most < (count or 1) else "",
+        port=parse_count(port),
+        is_local=max_launchers == 1,
+        warning=warning if 1 < max_launchers < (count or 1) else "",
     )
 
 
 def is_multi_node_torchrun(arguments: Sequence[str]) -> bool:
     """Return whether a process is itself a multi-node torchrun, unlike a wrapper such as `docker run ... torchrun`."""
-    return is_torchrun(arguments) and read_launch(arguments, os.environ).most > 1
+    return is_torchrun(arguments) and read_launch(arguments, os.environ).max_launchers > 1
 
 
 def _label(*parts: object) -> str:

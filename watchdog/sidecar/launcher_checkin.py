@@ -18,7 +18,7 @@ from watchdog.core.startup.launch import Launch
 from watchdog.core.startup.launcher_table import CheckInReply, Launcher, LauncherTable
 from watchdog.daemon.base.tasks import may_fail
 from watchdog.daemon.net.hosts import resolve
-from watchdog.daemon.net.mesh_transport import MeshTransport, caller
+from watchdog.daemon.net.mesh_transport import MeshTransport, caller_host
 
 _TIMEOUT_S = 1.5  # Short, because a host that never answers delays the search of the hosts after it.
 _FIRST_PORTS = 8  # How many ports of each host are tried at first. Each failed search doubles the number.
@@ -32,11 +32,11 @@ class CheckInClient:
     def __init__(
         self, launch: Launch, peers: Sequence[Address], mesh: MeshTransport, me: Callable[[], Launcher]
     ) -> None:
-        self.table = LauncherTable(launch.least, launch.most, secrets.token_hex(5))
+        self.table = LauncherTable(launch.min_launchers, launch.max_launchers, secrets.token_hex(5))
         self.addresses: dict[str, Address] = {}  # Of the launchers that have checked in here, by id.
         self.reply: CheckInReply | None = None  # The latest reply.
         self._other_key: Address | None = None  # Of a daemon that refused our key.
-        self.interval_s = max(0.25, launch.most * _S_PER_LAUNCHER)
+        self.interval_s = max(0.25, launch.max_launchers * _S_PER_LAUNCHER)
         # The doctor replaces this, to add its results to the coordinator's replies.
         self.edit_reply: Callable[[Launcher, CheckInReply], CheckInReply] = lambda launcher, reply: reply
         self._label, self._mesh, self._me = launch.label, mesh, me
@@ -48,7 +48,7 @@ class CheckInClient:
         """Reply to a check-in, unless it belongs to another launch."""
         if not isinstance(request, CheckIn) or request.launch != self._label:
             return None
-        self.addresses[request.launcher.id] = (caller.get(), request.launcher.port)
+        self.addresses[request.launcher.id] = (caller_host.get(), request.launcher.port)
         return self._reply_to(request.launcher)
 
     def _reply_to(self, launcher: Launcher) -> CheckInReply:
@@ -79,7 +79,7 @@ class CheckInClient:
         for host, given_port in self._hosts:
             found = []
             with may_fail("look up the job's other nodes"):
-                found = [address for address in await resolve(host, 0) if self._mesh.reaches(address)]
+                found = [address for address in await resolve(host, 0) if self._mesh.can_reach(address)]
             ports = (given_port,) if given_port else self._mesh.ports[: self._port_count]
             addresses = [(address, port) for port in ports for address in found[:2]]
             for batch in (addresses[:1], addresses[1:]):  # The first is usually the right one.
@@ -104,7 +104,7 @@ class CheckInClient:
     def has_met_another_key(self) -> bool:
         return bool(self._other_key or self._mesh.dropped["key"])
 
-    def format_missing(self, least: int) -> str:
+    def format_missing(self, min_launchers: int) -> str:
         """Return a phrase that says which launchers have not checked in, according to the latest reply."""
         reply = self.reply
         if reply is None:
@@ -114,5 +114,7 @@ class CheckInClient:
         which = f" (number {ranges(reply.missing, limit=8)})" if reply.missing else ""
         key = "; a node with another key has tried to connect" if self._mesh.dropped["key"] else ""
         if not (nodes := ", ".join(reply.nodes)):
-            return f"only {reply.present} of {least} came, and the first node expects no more{key}"
-        return f"{least - reply.present} of {least} never came{which}; those that did are on {nodes}{key}"
+            return f"only {reply.present} of {min_launchers} came, and the first node expects no more{key}"
+        return (
+            f"{min_launchers - reply.present} of {min_launchers} never came{which}; those that did are on {nodes}{key}"
+        )

@@ -55,7 +55,7 @@ class LauncherMonitor:
         """Return the verdict that applies to the command now, if any."""
         if self._ending is not None:
             ending = self._ending[1]
-            return Outcome(ending.finding, ending.verdict.attempt.nonce, ending.reason)
+            return Outcome(ending.finding, ending.verdict.attempt.random_id, ending.reason)
         return self._state.own_outcome
 
     async def run(self) -> None:
@@ -141,7 +141,9 @@ class LauncherMonitor:
         if timeout_s is not None:
             if self._command.idle_s(timeout_s, now) < timeout_s:
                 return False
-            stderr.say(f"ending the command: it has started no new rank, and been idle for {fmt.duration(timeout_s)}")
+            stderr.print_notice(
+                f"ending the command: it has started no new rank, and been idle for {fmt.duration(timeout_s)}"
+            )
         return True
 
     def _check_for_failed_launcher(self, now: float) -> tuple[Finding, str] | None:
@@ -152,7 +154,7 @@ class LauncherMonitor:
                 return reply.finding, reply.incident
             self._other_failure = reply.finding.headline
         if self._other_failure and self._command.idle_s(stall_s, now) >= stall_s:
-            stderr.say_once(f"{self._other_failure}. {_NOT_ENDED}")
+            stderr.print_notice_once(f"{self._other_failure}. {_NOT_ENDED}")
         return None
 
     def _check_for_missing_launchers(self, now: float) -> tuple[Finding, str] | None:
@@ -161,11 +163,11 @@ class LauncherMonitor:
         # Once a rank has registered there is a job, and the judge times its start-up.
         if self._state.all_checked_in or self._jobs or self._command.idle_s(startup_s, now) < startup_s:
             return None
-        finding = launcher_policy.missing_launchers(self._launch, checkin.format_missing(self._launch.least))
+        finding = launcher_policy.missing_launchers(self._launch, checkin.format_missing(self._launch.min_launchers))
         has_workers = self._command.torchruns(now).values()
         if launcher_policy.is_at_rendezvous(self._launch, has_workers, checkin.has_met_another_key):
             return finding, checkin.reply.incident if checkin.reply else self._id
-        stderr.say_once(f"{finding.headline}. {_NOT_ENDED}")
+        stderr.print_notice_once(f"{finding.headline}. {_NOT_ENDED}")
         return None
 
     def _record(self, finding: Finding, incident_id: str) -> None:
@@ -180,7 +182,9 @@ class LauncherMonitor:
         node.recorder.record(
             replace(incident, job=name, scheduler_job=scheduler_job), senders=self._checkin.sender_order
         )
-        reason = stderr_writer.compose(f"{'would end' if observed else 'ending'} job {name}", finding, incident_id)
+        reason = stderr_writer.format_finding(
+            f"{'would end' if observed else 'ending'} job {name}", finding, incident_id
+        )
         stderr.write(reason)
         if not observed:
             self._history = replace(self._history, own_outcome=Outcome(finding, incident_id, reason))
@@ -208,10 +212,10 @@ class LauncherMonitor:
     async def _keep_checking_in(self) -> None:
         """Check in, less and less often, up to the first check-in after training has begun."""
         pause_s = self._checkin.interval_s
-        while self._launch.most > 1:
+        while self._launch.max_launchers > 1:
             is_last = self._state.has_trained
             reply = await self._checkin.report()
-            if reply is not None and reply.present >= self._launch.least:
+            if reply is not None and reply.present >= self._launch.min_launchers:
                 self._history = replace(self._history, all_checked_in=True)
             if is_last:
                 return
@@ -223,7 +227,7 @@ class LauncherMonitor:
 
         If this sidecar is the coordinator, it then stays until it has sent the failure to every other launcher.
         """
-        if self._launch.most == 1 or self._state.has_trained:
+        if self._launch.max_launchers == 1 or self._state.has_trained:
             return
         checkin, deadline = self._checkin, clock() + shutdown.linger_s(self._node)
         while await checkin.report() is None and clock() < deadline and self._describe().state == "failed":

@@ -18,8 +18,8 @@ from typing import Any
 from collectors import processes
 from collectors.families import ProcessTable
 from watchdog.common import shm_layout, sockets, termination_message
-from watchdog.common.stderr import say
-from watchdog.daemon.actions.kill import once_readable
+from watchdog.common.stderr import print_notice
+from watchdog.daemon.actions.kill import retry_on_os_error
 from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.base.tasks import clock, spawn, until
 from watchdog.daemon.config.paths import incident_folder
@@ -53,7 +53,7 @@ def _serve(main: Coroutine[Any, Any, None]) -> None:
     try:
         asyncio.run(main)
     except (ConfigError, OSError) as error:
-        say(str(error))
+        print_notice(str(error))
 
 
 def _remove_stale_sockets() -> None:
@@ -72,7 +72,7 @@ async def _running(settings: Settings) -> AsyncIterator[Daemon]:
     _remove_stale_sockets()
     with contextlib.closing(UnixServer(settings.socket)) as local:
         node, stop = Daemon(settings, local), asyncio.Event()
-        node.alerts_patience_s = _ALERTS_S
+        node.alerts_wait_s = _ALERTS_S
         running = asyncio.ensure_future(node.run(stop))
         try:
             await until(lambda: node.is_ready or running.done(), float("inf"))
@@ -83,7 +83,7 @@ async def _running(settings: Settings) -> AsyncIterator[Daemon]:
             stop.set()
             await asyncio.wait([running])
             if node.store.unsaved and await node.store.save_elsewhere(spare_dir := spare_state_dir(settings)):
-                say(f"the evidence is in {incident_folder(spare_dir)}, which a reboot may empty")
+                print_notice(f"the evidence is in {incident_folder(spare_dir)}, which a reboot may empty")
 
 
 def serve_run(channel_fd: int) -> None:
@@ -103,8 +103,8 @@ async def _watch_command(channel: socket.socket) -> None:
     request = json.loads(await reader.readline())
     launch = read_launch(request["command"], os.environ)
     if launch.warning:
-        say(launch.warning)
-    settings = sidecar_settings(request["flags"], launch.is_local, say, launch.port)
+        print_notice(launch.warning)
+    settings = sidecar_settings(request["flags"], launch.is_local, print_notice, launch.port)
     path = settings.socket or f"{sockets.private_folder()}/run-{os.urandom(6).hex()}.sock"
     settings = dataclasses.replace(settings, socket=path)
     async with _running(settings) as node:
@@ -120,7 +120,7 @@ async def _watch_command(channel: socket.socket) -> None:
         await monitor.run()
         if (outcome := monitor.outcome) is not None:
             send(outcome=shm_layout.EXIT_RETRY if outcome.finding.restart else shm_layout.EXIT_FINAL)
-            termination_message.leave_for_kubernetes(outcome.reason)
+            termination_message.write_for_kubernetes(outcome.reason)
     following.cancel()
     _print_incident_paths(node, settings)
     with contextlib.suppress(OSError):
@@ -134,15 +134,15 @@ async def _follow_supervisor(reader: asyncio.StreamReader, command: ChildCommand
             message = json.loads(line)
             if "signalled" in message:
                 command.signalled = True
-                node.registry.note_cancelled()
-                node.alerts.is_abandoned = command.status is not None and message["signalled"] == signal.SIGINT
+                node.registry.mark_cancelled()
+                node.alerts.is_wait_cancelled = command.status is not None and message["signalled"] == signal.SIGINT
                 for rank in shutdown.live_ranks(node) if command.status is not None else ():
                     # The launcher has exited, so nothing else would forward the signal to these ranks.
-                    spawn(once_readable(partial(rank.process.send, message["signalled"])))
+                    spawn(retry_on_os_error(partial(rank.process.send_signal, message["signalled"])))
             if "status" in message:
                 command.set_status(message["status"])
     # The supervisor was killed. The command keeps running, but its exit status can no longer be read.
-    while command.process is not None and await once_readable(command.process.is_alive):
+    while command.process is not None and await retry_on_os_error(command.process.is_alive):
         await asyncio.sleep(TICK_S)
     command.set_status(0)
 
@@ -158,9 +158,9 @@ async def _send_keepalives(command: ChildCommand, send: Callable[..., None]) -> 
 def _print_incident_paths(node: Daemon, settings: Settings) -> None:
     for incident in (stored for stored in node.store.all() if stored.id in node.store.added and not stored.is_warning):
         if node.store.unsaved:
-            say(f"the evidence could not be saved in {settings.state_dir}")
+            print_notice(f"the evidence could not be saved in {settings.state_dir}")
             return
-        say(f"the evidence is in {incident_folder(settings.state_dir)}/{incident.id}.json")
+        print_notice(f"the evidence is in {incident_folder(settings.state_dir)}/{incident.id}.json")
 
 
 def serve_ranks(path: str) -> None:
@@ -170,7 +170,7 @@ def serve_ranks(path: str) -> None:
 
 async def _cancel_on_signal(node: Daemon, signalled: asyncio.Event) -> None:
     await signalled.wait()
-    node.registry.note_cancelled()
+    node.registry.mark_cancelled()
 
 
 async def _wait_for_rank(node: Daemon, signalled: asyncio.Event, timeout_s: float) -> bool:
@@ -181,7 +181,7 @@ async def _wait_for_rank(node: Daemon, signalled: asyncio.Event, timeout_s: floa
 
 
 async def _watch_ranks(path: str) -> None:
-    settings = dataclasses.replace(sidecar_settings({}, False, say), socket=path)
+    settings = dataclasses.replace(sidecar_settings({}, False, print_notice), socket=path)
     signalled = asyncio.Event()
     for number in ENDING_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)

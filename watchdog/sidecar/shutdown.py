@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from watchdog.core.mesh.wire import MemberState
 from watchdog.core.processes.shutdown_policy import ExitedJob, is_sidecar_needed
-from watchdog.core.rules.deaths import is_bad
+from watchdog.core.rules.deaths import is_bad_exit
 from watchdog.daemon.base.tasks import until
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.job import handoff
@@ -33,7 +33,7 @@ def _is_needed(job: JobController) -> bool:
         all_done=all(rank.timers.heartbeat.done for rank in ranks),
         has_verdict=job.current.verdict is not None,
         has_error=any(rank.hook.error for rank in ranks),
-        has_bad_exit=any(rank.exit is not None and is_bad(rank.exit) for rank in ranks),
+        has_bad_exit=any(rank.exit is not None and is_bad_exit(rank.exit) for rank in ranks),
         never_met_peers=len(members) == 1 and job.state.incomplete and not job.state.trained,
         has_lost_peer=any(member.running and member.state is MemberState.LOST for member in members),
         others_alive=job.state.others_alive,
@@ -46,7 +46,7 @@ async def drain(node: Daemon, stop_waiting: Callable[[], object]) -> None:
     jobs = node.registry.jobs.values()
 
     async def hand_off_all() -> None:
-        await asyncio.gather(*(handoff.bequeath(job) for job in list(jobs)))
+        await asyncio.gather(*(handoff.send(job) for job in list(jobs)))
 
     await hand_off_all()  # Also before the wait, because a container may be stopped during it.
     await until(lambda: stop_waiting() or not any(map(_is_needed, jobs)), linger_s(node))

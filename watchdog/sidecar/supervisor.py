@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from watchdog.common import sockets
-from watchdog.common.stderr import say
+from watchdog.common.stderr import print_notice
 from watchdog.hook.collectives import recorder_settings
 from watchdog.hook.start_sidecar import import_path
 from watchdog.sidecar import inheritance
@@ -85,7 +85,7 @@ class Supervisor:
                 self._process = inheritance.start_command(self._command, env, blocked, ignored)
                 self._pid = self._process.pid
             except OSError as error:
-                say(f"cannot run {self._command[0]}: {error.strerror}; give the command after --")
+                print_notice(f"cannot run {self._command[0]}: {error.strerror}; give the command after --")
                 self._status = 127 if error.errno == errno.ENOENT else 126
             inheritance.release_descriptors()
             self._send(command=self._pid or 0)
@@ -108,7 +108,7 @@ class Supervisor:
             self._sidecar.send(flags=self._flags, command=[word[:300] for word in self._command[:100]])
             ready = self._sidecar.receive(_READY_S)
         if ready is None:
-            say("the sidecar did not start, so the command runs without it")
+            print_notice("the sidecar did not start, so the command runs without it")
             self._kill_sidecar()
             return env
         env |= {"MESHDOG_SOCKET": ready["socket"], sockets.UNDER_RUN: str(os.getpid())}
@@ -131,7 +131,7 @@ class Supervisor:
             self._missed.discard(number)
             self._interrupted |= number == signal.SIGINT
         if self._reap():
-            say("the sidecar has ended, so the command runs on without it")
+            print_notice("the sidecar has ended, so the command runs on without it")
             self._sidecar = None
 
     def _reap(self) -> bool:

@@ -121,7 +121,7 @@ def _job(job: Json, width: int, grid_rows: int, unicode: bool) -> Iterator[Row]:
     if marked := set(fmt.numbers_in(job["marked"])):
         nodes = [node for node, ranges in job["placement"] if not marked.isdisjoint(fmt.numbers_in(ranges))]
         title = job["marked_as"].upper() + ("S" if len(marked) > 1 else "")
-        where = f" on {fmt.some(nodes, 2)}" if nodes else ""
+        where = f" on {fmt.names(nodes, 2)}" if nodes else ""
         yield Priority.TITLE, ["  ", (f" {title} ", _GLYPHS[_MARKED][2]), (f" {fmt.ranks(marked)}{where}", "bold")]
     for index, text in enumerate(_wrap(job["summary"], width - 2, 3)):
         yield Priority.DETAIL if index else Priority.FACT, [f"  {text}"]

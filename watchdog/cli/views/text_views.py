@@ -72,7 +72,7 @@ def show_status(status: Json) -> None:
         for text in hardware_views.node_lines(job.get("node_details", [])):
             line(f"    {text}")
         if silent := job.get("silent_nodes"):
-            line(f"    silent (not answering): {fmt.some(silent, _MAX_ROWS)}")
+            line(f"    silent (not answering): {fmt.names(silent, _MAX_ROWS)}")
     for fault in status.get("concerns", ()) if not status["jobs"] else ():
         line(badge(f"{fault['part']}_warning"), f": {hardware_views.fault_text(fault)}")
     for collector in hardware_views.failing_collectors(status):
@@ -165,7 +165,7 @@ def show_checks(report: Json) -> None:
         nodes_of.setdefault((check["level"], check["topic"], check["text"], check["mend"]), []).append(check["node"])
     for (level, topic, text, fix), nodes in sorted(nodes_of.items(), key=lambda item: _LEVELS.index(item[0][0])):
         names = list(dict.fromkeys(filter(None, nodes)))
-        where = f" [{fmt.some(names, 3)}]" if names and report["nodes"] > 1 else ""
+        where = f" [{fmt.names(names, 3)}]" if names and report["nodes"] > 1 else ""
         line(badge(level), f"{'':{8 - len(level)}}{topic}{where}: {text}")
         if fix:
             line(f"        {fix}")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from watchdog.core.hardware import Fault, Severity
+from watchdog.core.hardware import Fault, FaultSeverity
 from watchdog.core.health.fault_log import FaultEntry
 from watchdog.core.verdicts import Kind
 
@@ -20,15 +20,15 @@ class LocalRank(NamedTuple):
 def affects_job(entry: FaultEntry, live_ranks: Sequence[LocalRank]) -> bool:
     """Return whether the fault was seen while the job ran here, or is older but lasts and may be on the job's GPUs."""
     seen_during_job = any(rank.started_at <= entry.seen_at for rank in live_ranks)
-    lasts = math.isinf(entry.open_until) or entry.fault.severity is Severity.NODE
+    lasts = math.isinf(entry.open_until) or entry.fault.severity is FaultSeverity.NODE
     return seen_during_job or (lasts and _may_be_on_their_gpus(entry.fault, live_ranks))
 
 
 def is_critical(fault: Fault, ranks: Collection[LocalRank]) -> bool:
     """Return whether the warning for a job with these ranks is critical. A warning for the node has no ranks."""
-    if fault.severity is Severity.PROCESS:
+    if fault.severity is FaultSeverity.PROCESS:
         return any(rank.pid in fault.pids for rank in ranks)
-    return fault.severity in (Severity.NODE, Severity.FABRIC)
+    return fault.severity in (FaultSeverity.NODE, FaultSeverity.FABRIC)
 
 
 def is_covered_by_verdict(fault: Fault, verdict: Kind | None, ranks: Collection[LocalRank]) -> bool:

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from watchdog.core.hardware import SLOW_EVERY, Fault, Gpu, Severity, XidEvent
+from watchdog.core.hardware import SLOW_EVERY, Fault, FaultSeverity, Gpu, XidEvent
 from watchdog.core.health import xids
 from watchdog.core.health.fault_log import FaultLog
 
@@ -23,24 +23,24 @@ _FABRIC_ADVICE = "Check nvidia-fabricmanager and its log on that node."
 _IMEX_ADVICE = "Check the nvidia-imex service on its NVLink domain."
 # The fault to record if an error counter rises between two readings.
 _RISES = {
-    "ecc_uncorrected": (Severity.DOUBT, "has new memory errors that ECC could not correct", xids.RESET),
-    "nvlink_errors": (Severity.WARNING, "has new NVLink errors", xids.WATCH),
-    "pcie_replays": (Severity.WARNING, "has had to repeat many PCIe packets", xids.WATCH),
+    "ecc_uncorrected": (FaultSeverity.DOUBT, "has new memory errors that ECC could not correct", xids.RESET),
+    "nvlink_errors": (FaultSeverity.WARNING, "has new NVLink errors", xids.WATCH),
+    "pcie_replays": (FaultSeverity.WARNING, "has had to repeat many PCIe packets", xids.WATCH),
 }
 _LEAST_RISE = {"pcie_replays": 100, "nvlink_errors": 10}  # A healthy link has a few.
 # The fault to record for each of NVML's recovery actions.
 _RECOVERIES = {
-    1: (Severity.DOUBT, "needs a reset", xids.RESET),
-    2: (Severity.DOUBT, "needs its node rebooted", xids.REBOOT),
-    3: (Severity.WARNING, "needs its peer-to-peer traffic drained", xids.RESET_WHEN_FREE),
-    4: (Severity.WARNING, "needs draining and a reset", xids.RESET_WHEN_FREE),
-    5: (Severity.WARNING, "needs its IMEX domain recovered", _IMEX_ADVICE),
-    6: (Severity.DOUBT, "needs a bus reset", xids.REBOOT),
-    7: (Severity.DOUBT, "needs its system rebooted", xids.REBOOT),
+    1: (FaultSeverity.DOUBT, "needs a reset", xids.RESET),
+    2: (FaultSeverity.DOUBT, "needs its node rebooted", xids.REBOOT),
+    3: (FaultSeverity.WARNING, "needs its peer-to-peer traffic drained", xids.RESET_WHEN_FREE),
+    4: (FaultSeverity.WARNING, "needs draining and a reset", xids.RESET_WHEN_FREE),
+    5: (FaultSeverity.WARNING, "needs its IMEX domain recovered", _IMEX_ADVICE),
+    6: (FaultSeverity.DOUBT, "needs a bus reset", xids.REBOOT),
+    7: (FaultSeverity.DOUBT, "needs its system rebooted", xids.REBOOT),
 }
 SILENT_ADVICE = "Look for Xids in that node's kernel log. If nvidia-smi hangs too, reboot the node."
 
-_Condition = tuple[Severity, str, str] | None  # A fault's severity, text and advice, or None for no fault.
+_Condition = tuple[FaultSeverity, str, str] | None  # A fault's severity, text and advice, or None for no fault.
 
 
 def throttle_reasons(gpu: Gpu) -> tuple[str, ...]:
@@ -64,11 +64,11 @@ class GpuHealth:
         since = now - _THROTTLED_S
         return tuple(name for name in THROTTLES.values() if self._throttled_at.get((uuid, name), -math.inf) > since)
 
-    def read(self, gpu: Gpu, now: float) -> None:
+    def update(self, gpu: Gpu, now: float) -> None:
         """Record the faults that a GPU's new readings show, and close those that have ended."""
         # A fault in the first reading may be of any age. Dated -inf, it cannot end a job.
         before, after = self._previous.get(gpu.index, (None, -math.inf))
-        silence = (Severity.SILENCE, "does not answer NVML", SILENT_ADVICE) if gpu.is_stale else None
+        silence = (FaultSeverity.SILENCE, "does not answer NVML", SILENT_ADVICE) if gpu.is_stale else None
         self._record_condition(gpu, "silent", silence, after, now)
         if gpu.is_stale:
             return
@@ -91,7 +91,7 @@ class GpuHealth:
         fault = None
         if condition is not None:
             severity, text, advice = condition
-            severity = severity if gpu.uuid else Severity.WARNING  # With no UUID, no rank is known to use it.
+            severity = severity if gpu.uuid else FaultSeverity.WARNING  # With no UUID, no rank is known to use it.
             lost = name == "lost"
             mig = self._mig.get(gpu.uuid, False) and not lost
             fault = Fault("gpu", severity, f"{gpu.title} {text}", advice, gpu.uuid, fatal=lost, mig=mig)
@@ -100,28 +100,28 @@ class GpuHealth:
     def _conditions(self, gpu: Gpu, now: float) -> Iterator[tuple[str, _Condition]]:
         """Yield the name of each lasting fault that a GPU can have, with its description if this GPU has it now."""
         errors = {reading.error for reading in gpu.readings.values()}
-        lost = (Severity.NODE, "is lost: it has fallen off the bus", xids.REBOOT)
+        lost = (FaultSeverity.NODE, "is lost: it has fallen off the bus", xids.REBOOT)
         yield "lost", lost if "GpuIsLost" in errors else None
-        unusable = (Severity.NODE, "cannot work until it is reset", xids.RESET)
+        unusable = (FaultSeverity.NODE, "cannot work until it is reset", xids.RESET)
         yield "reset", unusable if "ResetRequired" in errors else None
-        broken = (Severity.WARNING, "gives NVML an unknown error", SILENT_ADVICE)
+        broken = (FaultSeverity.WARNING, "gives NVML an unknown error", SILENT_ADVICE)
         yield "unknown", broken if "Unknown" in errors and gpu.value("memory_used_bytes") is None else None
         yield "recovery", _RECOVERIES.get(int(gpu.value("recovery_action") or 0))
-        pending = (Severity.WARNING, "has memory that waits to be remapped", xids.RESET_WHEN_FREE)
+        pending = (FaultSeverity.WARNING, "has memory that waits to be remapped", xids.RESET_WHEN_FREE)
         yield "remap", pending if gpu.value("remap_pending") else None
-        failed = (Severity.WARNING, "has failed to remap a memory row", "Have the GPU replaced.")
+        failed = (FaultSeverity.WARNING, "has failed to remap a memory row", "Have the GPU replaced.")
         yield "remap_failed", failed if gpu.value("remap_failed") else None
-        unhealthy = (Severity.WARNING, "has not joined its NVLink fabric in good health", _FABRIC_ADVICE)
+        unhealthy = (FaultSeverity.WARNING, "has not joined its NVLink fabric in good health", _FABRIC_ADVICE)
         yield "fabric", unhealthy if gpu.value("fabric_unhealthy") else None
         slowed = [name for name in self.throttled(gpu.uuid, now) if name != POWER_CAP]
         cooling = "Check its cooling and its power supply."
-        yield "throttle", (Severity.WARNING, f"is throttled: {', '.join(slowed)}", cooling) if slowed else None
+        yield "throttle", (FaultSeverity.WARNING, f"is throttled: {', '.join(slowed)}", cooling) if slowed else None
         if (active := gpu.value("nvlinks_active")) is not None:
             most = self._most_nvlinks[gpu.uuid] = max(active, self._most_nvlinks.get(gpu.uuid, 0))
-            down = (Severity.DOUBT, f"has only {active:.0f} of its {most:.0f} NVLinks up", xids.LINKS)
+            down = (FaultSeverity.DOUBT, f"has only {active:.0f} of its {most:.0f} NVLinks up", xids.LINKS)
             yield "nvlinks", down if active < most else None
 
-    def hear(self, event: XidEvent, gpus: Sequence[Gpu], now: float) -> None:
+    def record_xid(self, event: XidEvent, gpus: Sequence[Gpu], now: float) -> None:
         """Record an Xid. NVML and the kernel log may both report it, and only the log has its text and its pid."""
         meaning = xids.classify(event)
         key = (event.pci, event.switch, event.code)
@@ -133,12 +133,12 @@ class GpuHealth:
         pids = (*(same.pids if same else ()), *filter(None, [event.pid]))[-16:]
         severity = meaning.severity
         is_unknown_gpu = gpu is None and not event.switch
-        if is_unknown_gpu and severity in (Severity.DOUBT, Severity.PROCESS, Severity.NODE):
-            severity = Severity.WARNING  # With no UUID, no rank is known to use the GPU.
+        if is_unknown_gpu and severity in (FaultSeverity.DOUBT, FaultSeverity.PROCESS, FaultSeverity.NODE):
+            severity = FaultSeverity.WARNING  # With no UUID, no rank is known to use the GPU.
         uuid = gpu.uuid if gpu else ""
         mig = self._mig.get(uuid, False) and event.code != xids.OFF_THE_BUS
         fatal = gpu is not None and event.code in xids.FATAL and not mig
         fault = Fault("gpu", severity, text, meaning.advice, uuid, tuple(dict.fromkeys(pids)), fatal=fatal, mig=mig)
-        if same and (not event.text or severity is Severity.NOTE or same.severity is Severity.NODE):
+        if same and (not event.text or severity is FaultSeverity.NOTE or same.severity is FaultSeverity.NODE):
             fault = same  # The earlier report has more detail, or is more serious.
         self._fault_log.record_event(key, fault, event.after, now, _EVENT_OPEN_S)

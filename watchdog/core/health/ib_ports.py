@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from watchdog.core.hardware import PORT_ERRORS, Fault, IbPort, Severity
+from watchdog.core.hardware import PORT_ERRORS, Fault, FaultSeverity, IbPort
 from watchdog.core.health.fault_log import FaultLog
 
 # These counters raise a warning. Congestion counters are left out because they rise in healthy jobs, and counters of
@@ -52,4 +52,4 @@ class IbPortHealth:
 
 
 def _fault_of(name: str, text: str) -> Fault:
-    return Fault("link", Severity.WARNING, f"link {name} {text}", _ADVICE)
+    return Fault("link", FaultSeverity.WARNING, f"link {name} {text}", _ADVICE)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
-from watchdog.core.hardware import Fault, Gpu, GpuUse, Impact, Severity
+from watchdog.core.hardware import Fault, FaultSeverity, Gpu, GpuUse, Impact
 
 _IMPACTS: tuple[Impact, ...] = get_args(Impact)
 _SLACK_S = 10  # CUDA is asynchronous, so a rank keeps beating for a short time after its GPU has failed.
@@ -77,13 +77,13 @@ def impact(fault: Fault, rank: GpuUser) -> Impact:
     severity = fault.severity
     if fault.part != "gpu" or not rank.uuids or fault.gpu not in ("", *rank.uuids):
         return ""
-    if severity is Severity.SILENCE:
+    if severity is FaultSeverity.SILENCE:
         return "silent" if fault.open and fault.age_s <= rank.beat_age_s + _SLACK_S else ""
-    if severity in (Severity.NOTE, Severity.WARNING) or fault.oldest_s > rank.age_s:
+    if severity in (FaultSeverity.NOTE, FaultSeverity.WARNING) or fault.oldest_s > rank.age_s:
         return ""
     if not fault.gpu and not rank.uses_fabric:
         return ""
-    if severity is Severity.PROCESS and fault.pids and rank.pid is not None and rank.pid not in fault.pids:
+    if severity is FaultSeverity.PROCESS and fault.pids and rank.pid is not None and rank.pid not in fault.pids:
         return ""
     if fault.age_s > rank.beat_age_s + _SLACK_S:
         return ""  # The rank has kept training since the fault.
@@ -92,10 +92,10 @@ def impact(fault: Fault, rank: GpuUser) -> Impact:
 
 def _surely_hit(fault: Fault, rank: GpuUser) -> bool:
     """Return whether the fault is a severe one that certainly hit this rank."""
-    if fault.severity is Severity.PROCESS:
+    if fault.severity is FaultSeverity.PROCESS:
         return rank.pid in fault.pids
     is_its_gpu = rank.sure and fault.gpu not in rank.stray and not fault.mig
-    return is_its_gpu and fault.severity in (Severity.NODE, Severity.FABRIC)
+    return is_its_gpu and fault.severity in (FaultSeverity.NODE, FaultSeverity.FABRIC)
 
 
 def gpu_use(rank: GpuUser, faults: Iterable[Fault], throttled: tuple[str, ...] = ()) -> GpuUse:

@@ -124,7 +124,7 @@ class Agreement:
         return [other for other in sharing if other.present and other.running and other.node != member.node]
 
     def _is_foreign(self, message: Gossip) -> bool:
-        return self._attempts.named(message.attempt.nonce) is None
+        return self._attempts.find(message.attempt.random_id) is None
 
     def _is_older(self, message: Gossip, now: float) -> bool:
         """Return whether the sender's oldest process started before all of ours, or it has none left."""
@@ -187,12 +187,12 @@ class Agreement:
             # `closed_s` is about the sender's current attempt, and the verdict may be about an earlier one.
             is_senders_attempt = verdict.attempt.number == message.attempt.number
             condemned = attempts.condemn(verdict, now, closed_after if is_senders_attempt else None)
-            if is_senders_attempt and (attempt := attempts.named(verdict.attempt.nonce)):
-                attempts.add_random_id(attempt, message.attempt.nonce)  # The issuer may have used another one.
+            if is_senders_attempt and (attempt := attempts.find(verdict.attempt.random_id)):
+                attempts.add_random_id(attempt, message.attempt.random_id)  # The issuer may have used another one.
         # Invariant 3. A woken node's new attempt could otherwise reach only part of a job that is training.
         if not moving or attempts.current.verdict or (message.sender.running and not message.origin):
             attempts.merge(message.attempt, message.closed, closed_after)
-        attempts.current.advanced |= message.advanced and message.attempt.nonce in attempts.current.random_ids
+        attempts.current.advanced |= message.advanced and message.attempt.random_id in attempts.current.random_ids
         return condemned
 
     def must_ask(self, message: Gossip, now: float) -> bool:
@@ -222,7 +222,7 @@ class Agreement:
 
     def _missing_verdict(self, message: Gossip, now: float) -> Verdict | None:
         """Return a verdict other than the sender's: our latest if it is recent, or one on an attempt that it knows."""
-        their_ids = (message.attempt.nonce, message.origin, Verdict.nonce_in(message.verdict_tag))
+        their_ids = (message.attempt.random_id, message.origin, Verdict.random_id_in(message.verdict_tag))
         latest = self.last_condemned
         for attempt in reversed(self._attempts.history):
             if attempt.verdict is None or attempt.verdict.tag == message.verdict_tag:

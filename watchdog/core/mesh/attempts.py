@@ -93,7 +93,7 @@ class Attempts:
     def current(self) -> LocalAttempt:
         return self.history[-1]
 
-    def named(self, random_id: str) -> LocalAttempt | None:
+    def find(self, random_id: str) -> LocalAttempt | None:
         """Return the attempt that has or had this random id."""
         return next((attempt for attempt in reversed(self.history) if random_id in attempt.random_ids), None)
 
@@ -106,7 +106,7 @@ class Attempts:
             assignment.origin = assignment.origin or (self.current if assignment.steps else None)
             assignment.condemned, assignment.steps = False, 0
         attempt_id = AttemptId(number, random_id or self._new_random_id())
-        self.history = [*self.history[1 - _MAX_ATTEMPTS :], LocalAttempt(attempt_id, {attempt_id.nonce}, carried)]
+        self.history = [*self.history[1 - _MAX_ATTEMPTS :], LocalAttempt(attempt_id, {attempt_id.random_id}, carried)]
         return self.current
 
     def assign(self, assignment: Assignment, now: float, held_elsewhere: bool = False) -> LocalAttempt | None:
@@ -140,7 +140,7 @@ class Attempts:
             current.closed_at = None  # The other processes here may have exited before this slow starter registered.
         return current
 
-    def beaten(self, assignment: Assignment, now: float) -> None:
+    def record_step(self, assignment: Assignment, now: float) -> None:
         """Record a step. The second in the current attempt takes the process out of all earlier attempts."""
         assignment.steps, assignment.not_seen_to_step = assignment.steps + 1, False
         assignment.stepped_at = assignment.stepped_at or self._earliest(now)
@@ -156,12 +156,12 @@ class Attempts:
         They also stay in the current attempt, and rejoin it fully if they step twice.
         """
         attempt_id = AttemptId(max(1, self.current.id.number - 1), self._new_random_id())
-        origin = LocalAttempt(attempt_id, {attempt_id.nonce}, {process.rank: process for process in assignments})
+        origin = LocalAttempt(attempt_id, {attempt_id.random_id}, {process.rank: process for process in assignments})
         self.history = [*self.history[1 - _MAX_ATTEMPTS : -1], origin, self.current]
         for assignment in assignments:
             assignment.origin, assignment.not_seen_to_step, assignment.steps = origin, False, 0
 
-    def send_back(self, assignment: Assignment) -> None:
+    def remove_from_current(self, assignment: Assignment) -> None:
         """Take a carried process out of the current attempt, because it has failed or ended in an earlier one."""
         if self.current.assignments.get(assignment.rank) is assignment:
             del self.current.assignments[assignment.rank]
@@ -172,7 +172,7 @@ class Attempts:
             if attempt.assignments.get(assignment.rank) is assignment:
                 del attempt.assignments[assignment.rank]
 
-    def stood_still(self, since: float, now: float) -> None:
+    def record_stall(self, since: float, now: float) -> None:
         """Record that this daemon did not run between `since` and `now`."""
         self._last_stall = (since, now + _BACKLOG_S)
 
@@ -185,7 +185,7 @@ class Attempts:
         """Return the earliest time of an event that is noticed now. Just after a stall, that is the stall's start."""
         return self._last_stall[0] if now < self._last_stall[1] else now
 
-    def exited(self, assignment: Assignment, now: float) -> None:
+    def record_exit(self, assignment: Assignment, now: float) -> None:
         """Record that a process has exited, and close the current attempt if none of its processes here is left."""
         assignment.alive = False
         if self.current.closed_at is None and self.current.assignments and not self.current.living():
@@ -194,28 +194,28 @@ class Attempts:
     def merge(self, theirs: AttemptId, closed: bool, closed_after: float | None) -> None:
         """Reconcile the current attempt with a peer's. If that has closed, it was not before `closed_after`."""
         current = self.current
-        if self.named(theirs.nonce) or theirs.number < current.id.number:
+        if self.find(theirs.random_id) or theirs.number < current.id.number:
             return  # We know that attempt already, or the peer is behind and will adopt ours.
         if closed and not current.began_before(closed_after):  # Our processes may be a relaunch, so do not join it.
             if closed_after is not None and current.closed_at is None and current.living():
                 self.open(theirs.number + 1)  # Take a higher number, so that the peer adopts our attempt.
         elif theirs.number > current.id.number:  # The peer saw a relaunch first, or this daemon is new to the job.
-            self.open(theirs.number, theirs.nonce)
+            self.open(theirs.number, theirs.random_id)
         elif current.closed_at is None:  # Two nodes of one launch have each drawn a random id.
-            self.add_random_id(current, theirs.nonce)
+            self.add_random_id(current, theirs.random_id)
 
     def add_random_id(self, attempt: LocalAttempt, random_id: str) -> None:
         """Record another random id of an attempt, and use the lowest from now on."""
         if len(attempt.random_ids) < _MAX_RANDOM_IDS:
             attempt.random_ids.add(random_id)
-        attempt.id = AttemptId(attempt.id.number, min(attempt.id.nonce, random_id))
+        attempt.id = AttemptId(attempt.id.number, min(attempt.id.random_id, random_id))
 
     def condemn(self, verdict: Verdict, now: float, issued_after: float | None = None) -> LocalAttempt | None:
         """Apply a verdict. Return its attempt, or None if the verdict does not apply or that attempt's is as good.
 
         `issued_after` is the earliest time at which the verdict can have been issued, if that is known.
         """
-        attempt = self.named(verdict.attempt.nonce)
+        attempt = self.find(verdict.attempt.random_id)
         if attempt is None:  # For example, a rank crashed before its node and this one had met.
             number = verdict.attempt.number
             if number < self.current.id.number or not self.current.began_before(issued_after):
@@ -225,7 +225,7 @@ class Attempts:
                 has_restarted = any(process.not_seen_to_step for process in self.current.assignments.values())
                 return self._renumber(verdict) if has_restarted else None
             attempt = self.current if number == self.current.id.number else self.open(number)
-            self.add_random_id(attempt, verdict.attempt.nonce)
+            self.add_random_id(attempt, verdict.attempt.random_id)
         if attempt.verdict is not None and attempt.verdict.precedence <= verdict.precedence:
             return None
         if attempt.verdict is None:
@@ -236,7 +236,7 @@ class Attempts:
                     assignment.condemned = True
                 # Otherwise it is about to be killed, and its death must not end the current attempt.
                 if attempt is not self.current and assignment.condemned:
-                    self.send_back(assignment)
+                    self.remove_from_current(assignment)
         attempt.verdict = verdict
         return attempt
 
@@ -248,7 +248,7 @@ class Attempts:
         attempt = self.current
         assert attempt.verdict is not None
         attempt.id = theirs.attempt
-        attempt.random_ids.add(theirs.attempt.nonce)
+        attempt.random_ids.add(theirs.attempt.random_id)
         ours = replace(attempt.verdict, attempt=theirs.attempt)
         attempt.verdict = min(ours, theirs, key=lambda verdict: verdict.precedence)
         return attempt

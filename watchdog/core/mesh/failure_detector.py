@@ -58,7 +58,7 @@ class FailureDetector:
         self._probe_at = self._received_at = now
 
     @property
-    def is_uneasy(self) -> bool:
+    def is_retrying(self) -> bool:
         """Return whether some member has missed a ping and is being pinged again."""
         return any(probe.tries > 1 for probe in self._probes.values())
 
@@ -134,7 +134,7 @@ class FailureDetector:
 
     def sample(self, count: int) -> list[str]:
         """Return the ids of up to `count` random members whose state is alive."""
-        by_id, not_alive = self._members.by_id, self._members.doubted_at
+        by_id, not_alive = self._members.by_id, self._members.not_alive_since
         pool = self._probe_list if len(self._probe_list) > 16 * count else list(by_id)  # Avoid copying a large table.
         drawn = self._rng.sample(pool, min(len(pool), count + min(len(not_alive), 8 * count)))
         return [member_id for member_id in drawn if member_id in by_id and member_id not in not_alive][:count]

@@ -46,7 +46,7 @@ class JobGossip:
         self.seeds: list[Address] = []  # Where to send join requests, the likeliest first.
         self.outbox: list[tuple[Address, Gossip]] = []
         # A peer whose member table differs. The caller fetches its entries over TCP and passes them to `finish_sync`.
-        self.compare_with: Member | None = None
+        self.sync_with: Member | None = None
         self.node_lost_s = Limits().node_lost
         self._agreement = Agreement(state.attempts, state.members, self.peers)
         self._indirect_probes = IndirectProbes()
@@ -60,12 +60,12 @@ class JobGossip:
         has_leftovers = any(assignment.origin for assignment in self._attempts.current.living())
         return has_leftovers and bool(self._agreement.duplicates_of(self._members.me))
 
-    def name_for(self, member_id: str, attempt: LocalAttempt) -> str:
+    def random_id_for(self, member_id: str, attempt: LocalAttempt) -> str:
         """Return one of the attempt's random ids that this member is likely to know."""
         peer = self.peers.get(member_id)
-        return peer.attempt_random_id if peer and peer.attempt_random_id in attempt.random_ids else attempt.id.nonce
+        return peer.attempt_random_id if peer and peer.attempt_random_id in attempt.random_ids else attempt.id.random_id
 
-    def greet(self, now: float) -> None:
+    def contact_peers_soon(self, now: float) -> None:
         """Send join requests and a probe at the next tick, because this node's ranks or seeds have changed."""
         self._join_at = self._joining_since = now
         self.detector.probe_soon(now)
@@ -115,13 +115,13 @@ class JobGossip:
             may_flood = finding.cause < Cause.INFERRED and len(self._members.by_id) > _FIRST_FANOUT
             self._spread(attempt, self.detector.sample(_FIRST_FANOUT) if may_flood else self._members.by_id, now)
 
-    def give(self, kind: str, seconds: float, now: float, payload: str = "") -> None:
+    def start_directive(self, kind: str, seconds: float, now: float, payload: str = "") -> None:
         """Start a directive, and send it to every peer at once. Zero seconds ends the one of that kind."""
         self.state.directives.start(kind, seconds, now, payload)
         for member_id in self._members.by_id:
             self._send(member_id, now)
 
-    def note_cancelled(self, cancelled: bool, now: float) -> None:
+    def set_cancelled(self, cancelled: bool, now: float) -> None:
         """Set whether this node was recently signalled to end the job, and send any change to the peers."""
         if cancelled != self._members.me.cancelled:
             self._members.update_me(cancelled=cancelled)
@@ -136,7 +136,7 @@ class JobGossip:
         for member_id in self.state.rng.sample(member_ids, min(len(member_ids), _FIRST_FANOUT)) * 3:
             self._send(member_id, now)
 
-    def compared(self, source: Member, members: Iterable[Member], now: float) -> None:
+    def finish_sync(self, source: Member, members: Iterable[Member], now: float) -> None:
         """Merge the entries that were fetched from a peer's table, and set the earliest time for the next sync."""
         new = sum(self._members.merge(member.via(source.address), now, broadcast=False) for member in members)
         shortest_s, longest_s = _SYNC_INTERVAL_S
@@ -200,7 +200,7 @@ class JobGossip:
         self._serve_indirect_probes(message, now)
         tables_differ = message.echo is not None and not members.compare_digest(message.digest)
         if tables_differ and now >= self._sync_at and sender_id in members.by_id:
-            self._sync_at, self.compare_with = math.inf, members.by_id[sender_id]  # One sync at a time.
+            self._sync_at, self.sync_with = math.inf, members.by_id[sender_id]  # One sync at a time.
         if refuted := members.me.incarnation != incarnation:
             self.detector.raise_awareness()
         return refuted
@@ -231,7 +231,7 @@ class JobGossip:
         must_ask = self._agreement.must_ask(message, now)
         verdict = self._agreement.verdict_to_send(message, now)
         request = message if message.wants_answer else None
-        if request or must_ask or verdict or refuted or sender_id in self._members.doubted_at:
+        if request or must_ask or verdict or refuted or sender_id in self._members.not_alive_since:
             self._send(sender_id, now, wants_answer=must_ask, request=request, verdict=verdict)
 
     def _spread(self, attempt: LocalAttempt, member_ids: Iterable[str], now: float) -> None:
@@ -259,7 +259,7 @@ class JobGossip:
         if member_id not in by_id:
             return
         # These entries go before the other broadcasts. A suspected member gets its own, so that it can refute at once.
-        ids = [member_id] if member_id in self._members.doubted_at else []
+        ids = [member_id] if member_id in self._members.not_alive_since else []
         ids += [other_id for other_id in (probe_target, indirect_ack) if other_id in by_id]
         if request is not None:
             ids += [other.id for other in self._agreement.duplicates_to_send(request, now)[:2] if other.id in by_id]
@@ -299,7 +299,7 @@ class JobGossip:
             status=self.state.status,
             closed=current.closed_at is not None,
             verdict_tag=condemned.verdict.tag if condemned and condemned.verdict else "",
-            origin=next((assignment.origin.id.nonce for assignment in living if assignment.origin), ""),
+            origin=next((assignment.origin.id.random_id for assignment in living if assignment.origin), ""),
             pause=(pause.serial, pause.left_s) if pause else (0, 0),
             directives=tuple(directives.values()),
             **fields,  # type: ignore[arg-type]

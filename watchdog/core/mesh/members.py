@@ -44,7 +44,7 @@ class Members:
     def __init__(self, me: Member) -> None:
         self.me = me
         self.by_id: dict[str, Member] = {}  # Every member but this node.
-        self.doubted_at: dict[str, float] = {}  # For each member that is suspect, lost or left, oldest first.
+        self.not_alive_since: dict[str, float] = {}  # For each member that is suspect, lost or left, oldest first.
         self.refused = 0  # How often a new member was ignored because the table was full.
         self.buckets, self.digest = [0] * BUCKETS, 0  # Checksums of ids and incarnations: by bucket, and in total.
         self.rank_count = self.nodes_with_ranks = self.running = 0
@@ -71,7 +71,7 @@ class Members:
     def present(self) -> list[Member]:
         return [member for member in self.by_id.values() if member.present]
 
-    def line(self) -> SenderOrder:
+    def sender_order(self) -> SenderOrder:
         """Return the order for sending alerts. Suspect and lost members come last, in case they are back."""
         members = sorted(self.by_id.values(), key=lambda member: (member.state, member.id))
         ahead = sum(member.state is MemberState.ALIVE and member.id < self.me.id for member in members)
@@ -117,9 +117,9 @@ class Members:
         self.by_id[member.id] = member
         self._add_to_totals(member, 1)
         if member.state is MemberState.ALIVE:
-            self.doubted_at.pop(member.id, None)
+            self.not_alive_since.pop(member.id, None)
         else:
-            self.doubted_at.setdefault(member.id, now)
+            self.not_alive_since.setdefault(member.id, now)
         if member.observe and member.ranks:
             self._observer_ids.add(member.id)
         else:
@@ -130,7 +130,7 @@ class Members:
 
     def absent_ids(self) -> Iterator[str]:
         """Yield the ids of the members that are lost or have left, oldest first."""
-        return (member_id for member_id in self.doubted_at if not self.by_id[member_id].present)
+        return (member_id for member_id in self.not_alive_since if not self.by_id[member_id].present)
 
     def _make_room(self) -> bool:
         """Return whether another member fits. If the table is full, forget an absent one."""
@@ -143,13 +143,13 @@ class Members:
 
     def forget_replaced(self, before: float) -> None:
         """Forget members that fell silent before this time. Keep one whose ranks no other has, for reports."""
-        old = (self.by_id[member_id] for member_id in self.absent_ids() if self.doubted_at[member_id] < before)
+        old = (self.by_id[member_id] for member_id in self.absent_ids() if self.not_alive_since[member_id] < before)
         for member in list(itertools.islice(old, _MAX_BROADCASTS)):  # Only a few, because each costs a scan.
             if not member.ranks or self._is_replaced(member):
                 self._forget(member.id)
 
     def _forget(self, member_id: str) -> None:
-        del self.by_id[member_id], self.doubted_at[member_id]
+        del self.by_id[member_id], self.not_alive_since[member_id]
         self._observer_ids.discard(member_id)
         self._broadcasts.pop(member_id, None)
 
@@ -177,7 +177,7 @@ class Members:
         """Return whether a peer's table matches ours. After several matches, stop broadcasting alive members."""
         self._digest_matches = self._digest_matches + 1 if theirs == self.digest else 0
         if self._digest_matches >= _MATCHES_TO_STOP and self._broadcasts:
-            self._broadcasts = {key: left for key, left in self._broadcasts.items() if key in self.doubted_at}
+            self._broadcasts = {key: left for key, left in self._broadcasts.items() if key in self.not_alive_since}
         return bool(self._digest_matches)
 
     def queue_broadcast(self, member_id: str) -> None:

@@ -17,7 +17,7 @@ class PeerRecord:
 
     seq: int = 0  # The highest so far.
     seen: int = 0  # Bit n is set once the message `seq - n` has arrived.
-    heard_at: float = -math.inf  # When its latest message arrived.
+    received_at: float = -math.inf  # When its latest message arrived.
     ran_at: float | None = None  # When it last reported live ranks.
     status: NodeStatus | None = None
     attempt_random_id: str = ""  # The one that it uses for its current attempt.
@@ -48,8 +48,8 @@ class PeerHistory:
             peer.seen |= 1 << behind
             return False
         peer.seen = (peer.seen << -behind | 1) & ((1 << _WINDOW) - 1) if -behind < _WINDOW else 1
-        peer.seq, peer.heard_at, peer.status = message.seq, now, message.status
-        peer.attempt_random_id, peer.pids = message.attempt.nonce, message.pids or peer.pids
+        peer.seq, peer.received_at, peer.status = message.seq, now, message.status
+        peer.attempt_random_id, peer.pids = message.attempt.random_id, message.pids or peer.pids
         if message.sender.running:
             peer.ran_at = now
         return True
@@ -65,4 +65,6 @@ class PeerHistory:
     def last_statuses(self, member_ids: tuple[str, ...], now: float) -> tuple[LastStatus, ...]:
         """Return the last node status that each of these members sent to this node, if it sent any."""
         peers = ((member_id, self._records.get(member_id)) for member_id in member_ids)
-        return tuple(LastStatus(key, now - peer.heard_at, peer.status) for key, peer in peers if peer and peer.status)
+        return tuple(
+            LastStatus(key, now - peer.received_at, peer.status) for key, peer in peers if peer and peer.status
+        )

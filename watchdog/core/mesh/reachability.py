@@ -40,12 +40,12 @@ class Reachability:
             del self._contacts[next(iter(self._contacts))]
         return contact
 
-    def answered(self, address: Address, now: float, queued: bool = False) -> None:
+    def record_answer(self, address: Address, now: float, queued: bool = False) -> None:
         """Record that a connection was accepted or refused. It is `queued` until a daemon responds on it."""
         contact = self._contact(address)
         contact.answered_at, contact.queued, contact.first_unanswered_at, contact.unanswered = now, queued, None, 0
 
-    def unreachable(self, address: Address, began: float, now: float) -> None:
+    def record_no_answer(self, address: Address, began: float, now: float) -> None:
         """Record that a connection got no answer, unless this daemon may be at fault or another got one meanwhile."""
         contact = self._contact(address)
         if max(self.failed_here_at, contact.answered_at) < began:
@@ -55,10 +55,10 @@ class Reachability:
             if contact.first_unanswered_at is None:
                 contact.first_unanswered_at = now
 
-    def gave_up(self, address: Address, began: float, now: float) -> None:
+    def record_timeout(self, address: Address, began: float, now: float) -> None:
         """Record that this node stopped waiting for a connection."""
         if now - began >= _MIN_WAIT_S:
-            self.unreachable(address, began, now)
+            self.record_no_answer(address, began, now)
 
     def check(self, member_id: str, address: Address, now: float) -> NodeCheck:
         """Return what the connections so far show about the node at this address."""

@@ -35,7 +35,7 @@ class Situation:
     incomplete: bool = False  # Some ranks are on no node that this one is in contact with.
 
 
-def survey_interval_s(limits: Limits, nodes: int) -> float:
+def routine_interval_s(limits: Limits, nodes: int) -> float:
     """Return the time between the roll calls of a job that is making progress."""
     base_s = min(max(min(limits.stall, limits.uneven) / 4, 0.5), _SLOWEST_S)
     return base_s * max(1, (nodes - 1) * _ROUTINE_FACTOR_PER_NODE)
@@ -63,7 +63,7 @@ class RollCallSchedule:
             rest_s = interval_s if self._has_seen_a_call else 0  # A restarted daemon may find an overdue hang.
             due_at = max(self._called_at + rest_s, now - here.quiet_s + threshold_s)
         else:
-            interval_s = survey_interval_s(here.limits, here.nodes)
+            interval_s = routine_interval_s(here.limits, here.nodes)
             # Ranks have gone missing or come back, so call soon, to open or resolve the warning.
             if self._incomplete_at_calls != (here.incomplete, here.incomplete):
                 interval_s = min(interval_s, slowest_s)
@@ -74,16 +74,16 @@ class RollCallSchedule:
         # Each turn is shared by twice as many nodes as the last, so few turns pass even if many nodes are lost.
         return now >= due_at + self._turn_s * (1 + math.log2(1 + here.position))
 
-    def began(self, now: float) -> None:
+    def record_own_call(self, now: float) -> None:
         """Record that this node has begun a roll call, which makes it the caller."""
         self._is_caller, self._called_at, self._deadline_at = True, now, math.inf
         self._record_call()
 
-    def concluded(self, left_s: float, now: float) -> None:
+    def call_again_within(self, left_s: float, now: float) -> None:
         """Make the next roll call due in `left_s` at the latest, when the first running timeout expires."""
         self._deadline_at = now + max(left_s, _FASTEST_S)
 
-    def answered(self, caller_id: str, now: float) -> None:
+    def record_peer_call(self, caller_id: str, now: float) -> None:
         """Record a peer's roll call. If two nodes are calling, the one with the lower id carries on."""
         if not self._is_caller or caller_id < self._member_id:
             self._is_caller, self._called_at = False, now
@@ -105,7 +105,7 @@ def assemble(world_size: int, reports: Sequence[NodeReport], fallback: Limits, p
         ranks={number: rank for number, rank in by_rank(reports).items() if 0 <= number < world_size},
         limits=longest_limits([report.limits for report in reports if report.ranks] or [fallback]),
         paused_s=max([paused_s, *(report.paused_s for report in reports)]),
-        heard=frozenset(report.node for report in reports),
+        answered=frozenset(report.node for report in reports),
         hardware={report.node: report.hardware for report in reports if report.ranks},
         has_workers=any(report.has_workers for report in reports),
     )
@@ -128,7 +128,7 @@ def absences(
     for member in (members.by_id[member_id] for member_id in silent_ids if member_id in members.by_id):
         ranks = tuple(number for number in ranks_in(member.ranks) if number in view.unwatched)
         if ranks and member.state is not MemberState.LEFT:
-            doubted_s = now - members.doubted_at.get(member.id, now)
+            doubted_s = now - members.not_alive_since.get(member.id, now)
             is_lost, check = member.state is MemberState.LOST, reachability.merged(checks_by_id[member.id])
             found.append(Absence(member.node, ranks, is_lost, doubted_s, latest.get(member.id), check))
     return tuple(found)

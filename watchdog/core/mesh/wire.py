@@ -18,7 +18,7 @@ from watchdog.core import unknown_values
 from watchdog.core.limits import MAX_WORLD_SIZE
 from watchdog.core.samples import NodeStatus, RankReport
 from watchdog.core.startup.launcher_table import Launcher
-from watchdog.core.startup.nccl_network import Target
+from watchdog.core.startup.nccl_network import ConnectionTarget
 from watchdog.core.startup.rank_conflicts import RankClaim
 from watchdog.core.verdicts import AttemptId, Finding, Verdict
 
@@ -152,7 +152,7 @@ class Request(Message, frozen=True):
 
     to: str  # The receiver's member id, or empty if the request identifies the job in another way.
     sender: str  # The sender's member id.
-    nonce: str = field(name="nonce")  # Empty if the request is not about one attempt.
+    attempt_random_id: str = field(name="nonce")  # Empty if the request is not about one attempt.
 
 
 class Purpose(str, Enum):
@@ -231,7 +231,7 @@ class DescribeNode(Request, frozen=True, tag="Describe"):
 class TryTargets(Request, frozen=True, tag="Reach"):
     """Sent by a node that checks the network. The answer lists the targets that the receiver cannot reach."""
 
-    targets: Annotated[tuple[Target, ...], Meta(max_length=1024)]
+    targets: Annotated[tuple[ConnectionTarget, ...], Meta(max_length=1024)]
 
 
 class Echo(Request, frozen=True, tag="Echo"):

@@ -19,7 +19,7 @@ def exit_of(kernel_status: int | None, heartbeat: Heartbeat, waited_s: float = 0
     )
 
 
-def coming_exit(heartbeat: Heartbeat, has_raised: bool) -> Exit | None:
+def imminent_exit(heartbeat: Heartbeat, has_raised: bool) -> Exit | None:
     """Return how a live process is about to exit, if an uncaught exception or Ctrl-C has ended its script.
 
     No other status is trusted before the exit, because an older hook also reports a `sys.exit` that was caught.

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from watchdog.core import fmt
 from watchdog.core.limits import Limits, variable
-from watchdog.core.rules.deaths import ASKED_TO_LEAVE
+from watchdog.core.rules.deaths import CANCEL_STATUSES
 from watchdog.core.samples import Exit, RankReport
 from watchdog.core.startup.launch import Launch
 from watchdog.core.startup.launcher_table import CheckInReply, Launcher
@@ -45,7 +45,7 @@ class LauncherState(Struct, frozen=True):
     @property
     def is_starting(self) -> bool:
         """Return whether the command may still be ended because another launcher has failed or is missing."""
-        return not (self.has_trained or self.has_own_verdict or self.signalled or self.launch.most == 1)
+        return not (self.has_trained or self.has_own_verdict or self.signalled or self.launch.max_launchers == 1)
 
     @property
     def needs_other_launchers(self) -> bool:
@@ -125,7 +125,7 @@ def check_in(state: LauncherState, me: Launcher, outcome: Outcome | None) -> Lau
     if state.has_failed:
         culprits = tuple(Culprit(rank, state.node) for rank in state.launch.ranks)
         headline, advice = f"{_format_exit(state)} before training began", "Look at the end of that launcher's output."
-        finding = Finding(Kind.CRASH, headline, culprits, advice=advice, cancelled=state.status in ASKED_TO_LEAVE)
+        finding = Finding(Kind.CRASH, headline, culprits, advice=advice, cancelled=state.status in CANCEL_STATUSES)
         return replace(me, state="failed", finding=finding, incident=me.id)
     return replace(me, state="waiting" if state.status is None else "gone")
 
@@ -140,8 +140,10 @@ def failure_to_record(state: LauncherState, me: Launcher, reply: CheckInReply | 
         return None
     if reply is not None and reply.finding is not None:
         return reply.finding, reply.incident
-    return (me.finding, me.incident) if me.finding and state.launch.least == state.launch.most else None
+    return (
+        (me.finding, me.incident) if me.finding and state.launch.min_launchers == state.launch.max_launchers else None
+    )
 
 
 def _format_exit(state: LauncherState) -> str:
-    return f"the launcher on {state.node} {fmt.ending(Exit(state.status or None))}"
+    return f"the launcher on {state.node} {fmt.exit_text(Exit(state.status or None))}"

@@ -15,7 +15,7 @@ class OomKills:
         self._survived = self._kills = kills
         self._ticks_at_kill = 0
 
-    def note(self, kills: int, ticks: int) -> None:
+    def record(self, kills: int, ticks: int) -> None:
         """Record one reading of the cgroup's count of kills and the hook's count of ticks."""
         if kills != self._kills:
             self._kills, self._ticks_at_kill = kills, ticks

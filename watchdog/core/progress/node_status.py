@@ -30,18 +30,18 @@ def summarise_ranks(living: Sequence[RankTimers], limits: Limits, now: float, ad
 def _is_moving(timers: RankTimers, limits: Limits, now: float) -> bool:
     """Return whether the rank is still training, and made progress within about its usual gap."""
     heartbeat = timers.heartbeat
-    usual_s = max(_MOVING_S, min(1.5 * timers.gap_s, limits.node_lost / 2))
+    usual_s = max(_MOVING_S, min(1.5 * timers.usual_gap_s, limits.node_lost / 2))
     is_over = heartbeat.done or heartbeat.shutting_down or heartbeat.groups_destroyed or heartbeat.between_tasks
     return not is_over and now - timers.moved_at <= usual_s
 
 
 def _is_idle(timers: RankTimers, limits: Limits, now: float) -> bool:
     """Return whether the rank has made no progress for a while, has not worked since, and has no reason to be idle."""
-    waits = timers.heartbeat.waiting and timers.ticking()
+    waits = timers.heartbeat.waiting and timers.hook_is_ticking()
     # A waiter may spin, so only its traffic counts as work.
     meters = (timers.traffic,) if waits else (timers.work, timers.activity)
     worked_at = max(-math.inf if waits else timers.outside_at, *(meter.worked_at for meter in meters))
     heartbeat = timers.heartbeat
-    may_idle = timers.held or timers.is_parent or heartbeat.debugger or heartbeat.between_tasks
+    may_idle = timers.stopped or timers.is_parent or heartbeat.debugger or heartbeat.between_tasks
     long_enough = now - timers.progress_at >= min(_SURELY_IDLE_S, limits.stall / 2)
     return long_enough and worked_at <= timers.progress_at and not (may_idle or heartbeat.groups_destroyed)

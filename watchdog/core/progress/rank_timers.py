@@ -41,7 +41,7 @@ class RankTimers:
     def __init__(self, now: float) -> None:
         self.heartbeat = Heartbeat()
         self.progress_at = self.beat_at = self.ticked_at = self.synced_at = self._counted_at = self._read_at = now
-        self.step_s = self.gap_s = 0.0  # Medians over recent steps: the length, and the longest gap.
+        self.step_s = self.usual_gap_s = 0.0  # Medians over recent steps: the length, and the longest gap.
         self._moves = deque([now], _MOVES_PER_SYNC)  # The times of its latest progress.
         self._steps: deque[float] = deque(maxlen=_STEPS_KEPT)
         self._gaps: deque[float] = deque(maxlen=_STEPS_KEPT)  # The longest gap in each recent step.
@@ -52,7 +52,7 @@ class RankTimers:
         self.is_parent = False
         self._usage: tuple[Usage, float] | None = None
         self.longest_gap_s = 0.0  # The longest time without progress that it has come back from.
-        self.held = False  # The process is stopped, frozen or traced.
+        self.stopped = False  # The process is stopped, frozen or traced.
         self._others_beat_at: float | None = None  # When another rank last beat while this one lagged.
         self._lag_s = self._longest_pause_s = 0.0
 
@@ -80,7 +80,7 @@ class RankTimers:
         return len(self._moves) == _MOVES_PER_SYNC
 
     @property
-    def mute(self) -> bool:
+    def no_progress_signal(self) -> bool:
         """Whether it has never beaten, and its collectives are not visible."""
         return not (self.heartbeat.beats or self.heartbeat.collective_changes)
 
@@ -90,7 +90,7 @@ class RankTimers:
         quiet_s, heartbeat = max(self.ticked_at - self.progress_at, 0), self.heartbeat
         return quiet_s if heartbeat.waiting else min(quiet_s, heartbeat.still_s or 0)
 
-    def ticking(self) -> bool:
+    def hook_is_ticking(self) -> bool:
         """Return whether the hook's thread was running at the last reading. Time since that reading proves nothing."""
         return self._read_at - self.ticked_at < _SILENT_TICK_S
 
@@ -123,21 +123,21 @@ class RankTimers:
         self._step_gap_s = 0
         if len(self._steps) > 1:  # The first step may include compiling, so do not rely on it alone.
             middle = (len(self._steps) - 1) // 2
-            self.step_s, self.gap_s = sorted(self._steps)[middle], sorted(self._gaps)[middle]
+            self.step_s, self.usual_gap_s = sorted(self._steps)[middle], sorted(self._gaps)[middle]
 
-    def hold(self, stopped: bool, now: float) -> None:
+    def set_stopped(self, stopped: bool, now: float) -> None:
         """Record whether the process is stopped. Being continued counts as progress, so its timeouts start again."""
-        if self.held and not stopped:
+        if self.stopped and not stopped:
             self.resume(now)
-        self.held = stopped
+        self.stopped = stopped
 
-    def note_parent(self, is_parent: bool, now: float) -> None:
+    def set_parent(self, is_parent: bool, now: float) -> None:
         """Record whether the rank has started ranks of another job. A change counts as progress."""
         if is_parent != self.is_parent:
             self.is_parent = is_parent
             self.resume(now)
 
-    def note_unknown(self, now: float) -> None:
+    def record_unknown_usage(self, now: float) -> None:
         """Record that the rank's usage could not be read. That counts as work: a short timeout needs evidence."""
         for meter in (self.work, self.activity, self.traffic):
             meter.worked_at = now
@@ -154,7 +154,7 @@ class RankTimers:
         self.progress_at, self._usage = now, None
         self._clear_lag()
 
-    def use(self, usage: Usage, limits: Limits, now: float) -> None:
+    def record_usage(self, usage: Usage, limits: Limits, now: float) -> None:
         """Update the work meters from a new sample of the rank's usage."""
         if self._usage is not None:
             before, then = self._usage
@@ -168,10 +168,10 @@ class RankTimers:
                 self._clear_lag()
         self._usage = (usage, now)
 
-    def others_beat(self, now: float) -> None:
+    def record_others_beat(self, now: float) -> None:
         """Record that another rank has beaten, and this one has not."""
         heartbeat = self.heartbeat
-        if self.mute and not (heartbeat.phase or heartbeat.done or heartbeat.shutting_down):
+        if self.no_progress_signal and not (heartbeat.phase or heartbeat.done or heartbeat.shutting_down):
             self.resume(now)  # It shows no progress of its own, so use that of the others.
             return
         if self._others_beat_at is not None:
@@ -179,7 +179,7 @@ class RankTimers:
             self._longest_pause_s = max(self._longest_pause_s, now - self._others_beat_at)
         self._others_beat_at = now
 
-    def skip(self, frozen_s: float, now: float) -> None:
+    def skip_freeze(self, frozen_s: float, now: float) -> None:
         """Move the timers forward by the time that the daemon itself was frozen, so that it counts against no rank."""
         if frozen_s > _LONG_FREEZE_S:  # The other nodes may have been suspended too, and wake later.
             self.synced_at = now
@@ -199,7 +199,7 @@ class RankTimers:
         if self._usage is None:
             return None
         heartbeat, ages = self.heartbeat, (self.progress_at, self.beat_at, self.work.worked_at, self.outside_at)
-        return SavedTimers(now, _counts(heartbeat), heartbeat.ticks, *ages, self._usage[0], self.held)
+        return SavedTimers(now, _counts(heartbeat), heartbeat.ticks, *ages, self._usage[0], self.stopped)
 
     def restore(self, saved: SavedTimers, limits: Limits, now: float) -> None:
         """Continue from the timers that an earlier daemon saved, unless the rank has made progress since.
@@ -211,7 +211,7 @@ class RankTimers:
             return
         if saved.held and saved.ticks != self.heartbeat.ticks:
             return  # It was stopped, and has been continued.
-        self.held, downtime_s = saved.held, now - saved.saved_at
+        self.stopped, downtime_s = saved.held, now - saved.saved_at
         skipped_s = max(0, downtime_s - (self.heartbeat.ticks - saved.ticks) * _SLOWEST_TICK_S)
         self.progress_at, self.beat_at = saved.progress_at + skipped_s, saved.beat_at + skipped_s
         self._usage = (saved.usage, saved.saved_at)
@@ -240,7 +240,7 @@ class RankTimers:
             beat_age_s=now - self.beat_at,
             synced_age_s=now - self.synced_at,
             earlier_beat_age_s=now - self.beat_at + self._steps[-1] if self._steps else math.inf,
-            mute=self.mute,
+            no_progress_signal=self.no_progress_signal,
             step_s=self.step_s,
             work_age_s=now - self.work.worked_at,
             activity_age_s=now - self.activity.worked_at,

@@ -31,4 +31,4 @@ def awaits_a_reply(
         return False
     oldest_s = quiet_s + max(_PREFETCHED_STEPS * step_s, _LEAST_WINDOW_S)
     silent = (conn for conn in connections if recent_s <= conn.silent_s <= oldest_s and is_to_a_service(conn))
-    return any(conn.spoke_last or conn.of_child for conn in silent)
+    return any(conn.sent_last or conn.of_child for conn in silent)

@@ -112,7 +112,7 @@ def describe_status(rank: RankReport, status: RankStatus) -> str:
     if rank.abort is not None or rank.error is not None:
         return "aborted" if rank.abort is not None else "raised"
     if rank.exit is not None:
-        return fmt.ending(rank.exit)
+        return fmt.exit_text(rank.exit)
     if status is RankStatus.STOPPED and not rank.stopped:
         return "in a debugger"
     return f"in phase {rank.phase.name}" if status is RankStatus.PHASE and rank.phase else status.value

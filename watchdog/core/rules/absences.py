@@ -52,12 +52,12 @@ def silent_since_the_stop(view: View) -> list[Absence]:
     since_s = synced_s + _SLACK_S + min(2 * step_s, view.limits.node_lost / 2)
     # However slow the steps are, two beats after a node fell silent show that the job continued without it.
     since_s = min(since_s, *(rank.earlier_beat_age_s + _SLACK_S for rank in view.ranks.values()))
-    silent = [absence for absence in _silent(view) if absence.doubted_s <= since_s]
+    silent = [absence for absence in _silent(view) if absence.suspected_s <= since_s]
     statuses = [last.status for absence in silent if (last := absence.last_status) and last.age_s <= since_s]
     moving = [status.activity is Activity.MOVING for status in statuses]
     # If few nodes are left, they may have missed the last status of any one of the many silent nodes. So in that case,
     # all the statuses must agree.
-    was_moving = any(moving) and (all(moving) or len(view.heard) > len(silent))
+    was_moving = any(moving) and (all(moving) or len(view.answered) > len(silent))
     return silent if was_moving and not any(status.phase for status in statuses) else []
 
 
@@ -104,7 +104,7 @@ def judge_node_lost(view: View, graph: Graph) -> Decision | None:
 def node_lost(view: View, lost: list[Absence], notes: tuple[str, ...], cause: Cause) -> Finding:
     """Return the `node_lost` finding that blames every rank of these nodes."""
     names = sorted({absence.node for absence in lost})
-    nodes = f"{'nodes' if len(names) > 1 else 'node'} {fmt.some(names, 3)}"
+    nodes = f"{'nodes' if len(names) > 1 else 'node'} {fmt.names(names, 3)}"
     culprits = {number: Culprit(number, absence.node) for absence in lost for number in absence.ranks}
     latest = view.last_to_beat(view.ranks.values())
     advice = "Check power, kernel log and network there. After a network split, each side names the other."

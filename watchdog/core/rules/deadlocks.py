@@ -199,7 +199,7 @@ def _cycle(view: View, graph: Graph) -> tuple[frozenset[int], Finding] | None:
     members = view.among(involved)
     notes = [
         f"the cycle: {fmt.ranks(blocked[index])} in {wait.name} for {fmt.ranks(wait.missing & involved)},"
-        f" in {fmt.place(wait.issued[min(blocked[index])].site)}"
+        f" in {fmt.stack(wait.issued[min(blocked[index])].site)}"
         for index, wait in enumerate(waits)
         if index in cycle
     ]

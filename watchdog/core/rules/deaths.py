@@ -18,7 +18,7 @@ from watchdog.core.view import View
 from watchdog.core.wait_graph import Graph, quiet_s
 
 _SIGABRT, _SIGKILL = 6, 9
-ASKED_TO_LEAVE = (-15, 143, -2, 130, -1, 129)  # SIGTERM, SIGINT and SIGHUP, directly or through a shell.
+CANCEL_STATUSES = (-15, 143, -2, 130, -1, 129)  # SIGTERM, SIGINT and SIGHUP, directly or through a shell.
 _BRIEF_WAIT_S = 2  # A shorter wait is ordinary training, so it cannot explain a SIGABRT.
 _TIMED_OUT_SHARE = 0.75  # torch times a collective from its issue, which may be well before the rank's last progress.
 
@@ -34,7 +34,7 @@ def first_cause(ranks: list[RankReport]) -> Finding | None:
     return min(findings, key=lambda finding: (finding.cause, finding.culprits[0].rank), default=None)
 
 
-def needs_the_others(rank: RankReport) -> bool:
+def needs_roll_call(rank: RankReport) -> bool:
     """Return whether this rank's failure can be judged only after a roll call.
 
     Another rank's failure may have caused it, or all ranks may have finished training.
@@ -42,7 +42,7 @@ def needs_the_others(rank: RankReport) -> bool:
     return is_victim(rank) or (rank.groups_destroyed and rank.abort is None and _own_failure(rank) is not None)
 
 
-def own_or_inflicted(rank: RankReport) -> Finding | None:
+def failure_without_roll_call(rank: RankReport) -> Finding | None:
     """Return the finding for a rank's failure, even if it is a communication error.
 
     Use it if no roll call is possible.
@@ -73,10 +73,10 @@ def _own_failure(rank: RankReport) -> Finding | None:
 
 
 def _is_hard(exit: Exit) -> bool:
-    return not exit.orderly and exit.status not in (None, 0, *ASKED_TO_LEAVE)
+    return not exit.orderly and exit.status not in (None, 0, *CANCEL_STATUSES)
 
 
-def is_bad(exit: Exit) -> bool:
+def is_bad_exit(exit: Exit) -> bool:
     """Return whether the exit was not clean.
 
     The hook records every exit through Python. So a rank with no status and no shutdown is taken to have been killed.
@@ -102,7 +102,7 @@ def _raised(rank: RankReport, cause: Cause) -> Finding:
         f"{fmt.who(rank)} crashed {fmt.at_step(rank)}",
         blame(rank),
         detail=fmt.exception(error),
-        notes=(f"raised in {fmt.place(error.stack)}",) if error.stack else (),
+        notes=(f"raised in {fmt.stack(error.stack)}",) if error.stack else (),
         advice="Its whole traceback is in that rank's own output, and in the details.",
         cause=cause,
     )
@@ -126,9 +126,9 @@ def _died(rank: RankReport, exit: Exit, cause: Cause) -> Finding:
         advice = "Look at the end of that rank's own output: torch aborts a process after an error in CUDA or NCCL."
     else:
         advice = "Look at the end of that rank's own output."
-    headline = f"{fmt.who(rank)} {fmt.ending(exit)} {fmt.at_step(rank)}"
+    headline = f"{fmt.who(rank)} {fmt.exit_text(exit)} {fmt.at_step(rank)}"
     return Finding(
-        Kind.CRASH, headline, blame(rank), advice=advice, cause=cause, cancelled=exit.status in ASKED_TO_LEAVE
+        Kind.CRASH, headline, blame(rank), advice=advice, cause=cause, cancelled=exit.status in CANCEL_STATUSES
     )
 
 
@@ -164,18 +164,18 @@ def left_early(ranks: list[RankReport], notes: tuple[str, ...], advice: str, cau
         fix = "Its whole traceback is in that rank's own output."
     return Finding(
         kind,
-        f"{fmt.who(first)} {fmt.ending(first.exit)} {fmt.at_step(first)}{others}, {when}",
+        f"{fmt.who(first)} {fmt.exit_text(first.exit)} {fmt.at_step(first)}{others}, {when}",
         blame(*ranks),
         notes=(*(unfinished_exception(first) if first.thread_error else ()), *notes),
         advice=f"{fix} {advice}".strip(),
         cause=cause,
-        cancelled=first.exit.status in ASKED_TO_LEAVE,
+        cancelled=first.exit.status in CANCEL_STATUSES,
     )
 
 
 def bad_exits(view: View) -> list[RankReport]:
     """Return the ranks whose exit was not clean and that had not called `done()`, except victims."""
-    return [rank for rank in exited(view) if rank.exit is not None and is_bad(rank.exit) and not rank.done]
+    return [rank for rank in exited(view) if rank.exit is not None and is_bad_exit(rank.exit) and not rank.done]
 
 
 def judge_victims(view: View, graph: Graph) -> Decision | None:
@@ -257,7 +257,7 @@ def _failed_nodes(view: View, failures: list[tuple[RankReport, nccl_errors.Expla
     (first, found), nodes = failures[0], sorted({rank.node for rank, _ in failures})
     assert first.error is not None
     culprits = blame(*(rank for rank in view.ranks.values() if rank.node in nodes))
-    where = f"{fmt.some(nodes, 3)} ({fmt.ranks(culprit.rank for culprit in culprits)})"
+    where = f"{fmt.names(nodes, 3)} ({fmt.ranks(culprit.rank for culprit in culprits)})"
     headline = f"NCCL failed on {where} {fmt.at_step(first)}, for a reason of that node's own"
     finding = Finding(Kind.CRASH, headline, culprits, detail=fmt.exception(first.error), cause=Cause.EXCEPTION)
     return _with_nccl_notes(finding, found)

@@ -26,7 +26,7 @@ def judge_debugger(view: View) -> Decision | None:
         Kind.HANG,
         f"{fmt.who(first)} hung {fmt.at_step(first)}, in a debugger that has neither a terminal nor a client",
         blame(*debugged),
-        notes=(f"rank {first.rank} stopped in {fmt.place(first.stack)}",) if first.stack else (),
+        notes=(f"rank {first.rank} stopped in {fmt.stack(first.stack)}",) if first.stack else (),
         advice=f"Remove the breakpoint, or set PYTHONBREAKPOINT=0. To wait longer, raise {variable('busy')}.",
     )
     return Decision(JobStatus.HELD, f"{summary}, with neither a terminal nor a client", finding, budget)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from watchdog.core import fmt
-from watchdog.core.hardware import Fault, Severity
+from watchdog.core.hardware import Fault, FaultSeverity
 from watchdog.core.samples import RankReport
 from watchdog.core.states import JobStatus
 from watchdog.core.verdicts import Budget, Cause, Decision, Finding, Kind, Trait, blame
@@ -186,7 +186,7 @@ def _coinciding_faults(
         (f"on {node}, {fault.text}, {fmt.duration(fault.age_s)} ago", fault)
         for node in sorted(nodes)
         for fault in (view.hardware[node].faults if node in view.hardware else ())
-        if fault.part == part and fault.gpu in ours and fault.severity is not Severity.NOTE
-        if fault.age_s <= since_s + _COINCIDES_S or (fault.open and fault.severity is not Severity.WARNING)
+        if fault.part == part and fault.gpu in ours and fault.severity is not FaultSeverity.NOTE
+        if fault.age_s <= since_s + _COINCIDES_S or (fault.open and fault.severity is not FaultSeverity.WARNING)
     ]
     return found[:_MAX_NOTES]

@@ -15,8 +15,8 @@ def instead_of(finding: Finding, view: View) -> Finding | None:
     It applies if leftovers are alive and no new process has beaten yet. The new processes are not ended, because they
     may only be waiting for the leftovers to be replaced too.
     """
-    newcomers = [rank for rank in view.ranks.values() if not rank.carried]
-    leftovers = [rank for rank in view.live if rank.carried]
+    newcomers = [rank for rank in view.ranks.values() if not rank.from_earlier_attempt]
+    leftovers = [rank for rank in view.live if rank.from_earlier_attempt]
     if finding.cause < Cause.TIMEOUT or not leftovers or any(rank.beats for rank in newcomers):
         return None
     if not newcomers:
@@ -31,8 +31,8 @@ def replaced_here(here: tuple[RankReport, ...], view: View) -> Finding | None:
 
     One of the two processes must have beaten. Until then, either could be the job's real rank.
     """
-    leftovers = [rank for rank in here if rank.carried and rank.alive]
-    replaced = [rank for rank in leftovers if not view.ranks.get(rank.rank, rank).carried]
+    leftovers = [rank for rank in here if rank.from_earlier_attempt and rank.alive]
+    replaced = [rank for rank in leftovers if not view.ranks.get(rank.rank, rank).from_earlier_attempt]
     certain = [rank for rank in replaced if rank.beats or view.ranks[rank.rank].beats]
     idle = [rank for rank in certain if rank.quiet_s >= view.limits.stall]
     if not idle or view.paused_s > 0:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
-from watchdog.core.rules.deaths import first_cause, is_victim, needs_the_others
+from watchdog.core.rules.deaths import first_cause, is_victim, needs_roll_call
 from watchdog.core.rules.hardware import gpu_fault
 from watchdog.core.samples import RankReport
 from watchdog.core.verdicts import Cause, Finding, Kind, Trait
@@ -14,7 +14,7 @@ def failure_verdict(failed: list[RankReport], is_paused: bool) -> Finding | None
     """Return the verdict for these failed ranks, or None if it needs a roll call. Only `abort()` ends a paused job."""
     if is_paused and not any(rank.abort for rank in failed):
         return None
-    return first_cause([rank for rank in failed if is_victim(rank) or not needs_the_others(rank)])
+    return first_cause([rank for rank in failed if is_victim(rank) or not needs_roll_call(rank)])
 
 
 def better_cause(verdict: Finding, ranks: list[RankReport]) -> Finding | None:

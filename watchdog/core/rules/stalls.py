@@ -88,7 +88,7 @@ def _budgets(view: View, graph: Graph, roots: list[RankReport]) -> list[Budget]:
     budgets += [busy for rank in working if rank.is_parent]
     budgets += [Budget("busy", limits.busy, min(r.idle_s, r.pool_idle_s)) for r in working if r.pool_idle_s]
     # A rank that has finished an earlier run is still tearing down, even if a new attempt has started.
-    leaving = (rank for rank in view.live if rank.carried and rank.finished)
+    leaving = (rank for rank in view.live if rank.from_earlier_attempt and rank.finished)
     budgets += [Budget("teardown", limits.teardown, rank.idle_s) for rank in leaving if rank.quiet_s < busy_s]
     # An unwatched rank may be working, so it gets `busy`. Before the first beat, assume that it has not started.
     if_unknown = busy if view.advanced else unless_idle(gap_s)
@@ -302,7 +302,7 @@ def _headline(
 
 def _missing_ranks(view: View, advice: str) -> Finding:
     """Return the `startup` finding that blames the ranks that no daemon has reported."""
-    answered = ", ".join(sorted(view.heard)[:8])
+    answered = ", ".join(sorted(view.answered)[:8])
     return Finding(
         Kind.STARTUP,
         f"{fmt.ranks(view.unwatched)} of {view.world_size} never started",

@@ -74,7 +74,7 @@ def describe_rank(rank: RankReport, working: bool = False) -> list[str]:
         doing = "waits for a reply or for I/O"
     else:
         doing = "is working" if working else "is idle"
-    lines = [f"rank {rank.rank} {doing}" + (f" in {fmt.place(rank.stack)}" if rank.stack else "")]
+    lines = [f"rank {rank.rank} {doing}" + (f" in {fmt.stack(rank.stack)}" if rank.stack else "")]
     lines += unfinished_exception(rank)
     if rank.workers:
         lines.append(f"its child processes: {_describe_workers(rank)}")
@@ -84,19 +84,19 @@ def describe_rank(rank: RankReport, working: bool = False) -> list[str]:
 def unfinished_exception(rank: RankReport) -> list[str]:
     """Return a note on an exception that ended the rank's training thread, or that the rank is still handling."""
     if rank.thread_error is not None:
-        where = fmt.place(rank.thread_error.stack, frames=1)
+        where = fmt.stack(rank.thread_error.stack, frames=1)
         return [
             f"the training thread of rank {rank.rank} died of {fmt.exception(rank.thread_error)}, raised in {where}"
         ]
     if rank.in_flight is None:
         return []
-    where = fmt.place(rank.in_flight.stack, frames=1)
+    where = fmt.stack(rank.in_flight.stack, frames=1)
     return [f"rank {rank.rank} is still handling {fmt.exception(rank.in_flight)}, raised in {where}"]
 
 
 def _describe_workers(rank: RankReport) -> str:
     # List the most unusual worker first, because idle loader workers all wait in the same place.
-    places = [fmt.place(worker.stack, frames=2) or worker.wait_channel for worker in rank.workers]
+    places = [fmt.stack(worker.stack, frames=2) or worker.wait_channel for worker in rank.workers]
     ordered = sorted(zip(rank.workers, places, strict=True), key=lambda pair: places.count(pair[1]))
     shown = [f"pid {worker.pid} {worker.state} in {place or 'the kernel'}" for worker, place in ordered[:3]]
     return "; ".join(shown) + (f"; and {len(ordered) - 3} more" if len(ordered) > 3 else "")

@@ -9,8 +9,8 @@ class Launch(Struct, frozen=True):
     name: str
     label: str  # The same on every node of this launch.
     hosts: tuple[str, ...] = ()  # A sidecar on the first of these that answers coordinates the launcher check-in.
-    least: int = 1  # How many launchers the job needs. Each launcher has its own sidecar.
-    most: int = 1  # Larger than `least` for an elastic job.
+    min_launchers: int = 1  # How many launchers the job needs. Each launcher has its own sidecar.
+    max_launchers: int = 1  # Larger than `min_launchers` for an elastic job.
     index: int | None = None  # This launcher's node rank or task number, if it has one.
     ranks: tuple[int, ...] = ()  # The ranks that this node will run, if the command line shows them.
     is_torchrun: bool = False

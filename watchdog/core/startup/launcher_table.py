@@ -50,11 +50,11 @@ class CheckInReply(Struct, frozen=True, omit_defaults=True):
 class LauncherTable:
     """The launchers that have checked in, and the first failure that leaves the job with too few."""
 
-    def __init__(self, least: int, most: int, incident: str) -> None:
+    def __init__(self, min_launchers: int, max_launchers: int, incident: str) -> None:
         self._incident = incident  # The id under which every node records the verdict if launchers stay missing.
         self.launchers: dict[_Key, Launcher] = {}
         self.failure: Launcher | None = None
-        self._least, self._most = least, most
+        self._min_launchers, self._max_launchers = min_launchers, max_launchers
         self._failed: set[_Key] = set()
         self._running_ids: dict[_Key, set[str]] = {}
         self._not_notified: set[_Key] = set()  # Launchers that have not checked in since the failure.
@@ -64,7 +64,7 @@ class LauncherTable:
     @property
     def all_notified(self) -> bool:
         """Return whether every launcher has been sent the failure, or training has begun and none needs it."""
-        return self._training or (len(self.launchers) >= self._least and not self._not_notified)
+        return self._training or (len(self.launchers) >= self._min_launchers and not self._not_notified)
 
     def check_in(self, launcher: Launcher) -> CheckInReply:
         """Record a check-in, and return the reply to it."""
@@ -97,14 +97,14 @@ class LauncherTable:
             self._failed.discard(key)
             return False
         self._failed.add(key)
-        return max(self._most, len(self.launchers)) - len(self._failed) < self._least
+        return max(self._max_launchers, len(self.launchers)) - len(self._failed) < self._min_launchers
 
     def _reply_to(self, launcher: Launcher) -> CheckInReply:
         if self.failure is not None and not self._training and launcher.id not in self._replacement_ids:
             return CheckInReply(len(self.launchers), finding=self.failure.finding, incident=self.failure.incident)
-        if len(self.launchers) >= self._least:
+        if len(self.launchers) >= self._min_launchers:
             return CheckInReply(len(self.launchers), incident=self._incident)  # The sender may expect more launchers.
-        indexes = range(self._least) if launcher.index is not None else ()
+        indexes = range(self._min_launchers) if launcher.index is not None else ()
         missing = [index for index in indexes if ("", index) not in self.launchers]
         nodes = sorted({other.node for other in itertools.islice(self.launchers.values(), 8)})
         return CheckInReply(len(self.launchers), tuple(nodes), tuple(missing[:64]), incident=self._incident)

@@ -55,7 +55,7 @@ class NodeFacts(Struct, frozen=True, omit_defaults=True):
         return self.interfaces or [InterfaceAddress(*pair) for pair in self.addresses]
 
 
-class Target(Struct, frozen=True, array_like=True):
+class ConnectionTarget(Struct, frozen=True, array_like=True):
     """A daemon's address on one interface, which other nodes try to connect to."""
 
     member: str
@@ -83,24 +83,24 @@ def machines(nodes: Iterable[NodeFacts]) -> list[NodeFacts]:
     return sorted({facts.machine: facts for facts in ordered}.values(), key=lambda facts: facts.node)
 
 
-def targets(facts: NodeFacts) -> list[Target]:
+def targets(facts: NodeFacts) -> list[ConnectionTarget]:
     """Return the node's addresses to try: NCCL's choice first, then those that NCCL could use instead."""
     chosen = choice(facts)
     first = [(chosen.interface, chosen.address)] if chosen is not None and chosen.up else []
     others = sorted(_usable(facts).items(), key=lambda pair: pair[0].startswith(("docker", "virbr")))
     ordered = dict.fromkeys([*first, *others])
     outward = [(name, address) for name, address in ordered if not address.startswith(("127.", "fe80"))][:_MAX_TRIED]
-    return [Target(facts.member, *pair, facts.port) for pair in outward] if facts.port is not None else []
+    return [ConnectionTarget(facts.member, *pair, facts.port) for pair in outward] if facts.port is not None else []
 
 
-def connectivity(nodes: Sequence[NodeFacts], failed: Mapping[str, Collection[Target]]) -> list[Check]:
+def connectivity(nodes: Sequence[NodeFacts], failed: Mapping[str, Collection[ConnectionTarget]]) -> list[Check]:
     """Check NCCL's choice on each node, and whether the nodes connect over it.
 
     `failed` maps the id of each member that tried to connect to the targets that it could not reach.
     """
     choices = {facts.member: choice(facts) for facts in nodes}
 
-    def is_chosen(target: Target) -> bool:
+    def is_chosen(target: ConnectionTarget) -> bool:
         chosen = choices[target.member]
         return chosen is not None and (target.interface, target.address) == (chosen.interface, chosen.address)
 
@@ -163,7 +163,7 @@ def _doubt(facts: NodeFacts) -> Check | None:
     return Check("network", "note", text, fix, facts.node)
 
 
-def _suggest_fix(nodes: Sequence[NodeFacts], failed: Mapping[str, Collection[Target]]) -> str:
+def _suggest_fix(nodes: Sequence[NodeFacts], failed: Mapping[str, Collection[ConnectionTarget]]) -> str:
     """Return advice on which interface to use, given the connections that failed."""
     if any(facts.comm_id_address for facts in nodes):
         return "NCCL takes the interface in the subnet of NCCL_COMM_ID: give it an address that all share, or unset it."
@@ -210,4 +210,4 @@ def _format_difference(values: Mapping[str, str]) -> str:
 
 
 def _some(names: Sequence[str]) -> str:
-    return fmt.some(names, 4)
+    return fmt.names(names, 4)

@@ -32,7 +32,7 @@ class RankConflicts:
         self._sizes: dict[int, tuple[RankClaim, float]] = {}
         self._ranks: dict[tuple[int, int], tuple[RankClaim, float]] = {}  # By world size and rank.
 
-    def note(self, claim: RankClaim, now: float) -> None:
+    def record(self, claim: RankClaim, now: float) -> None:
         """Record a claim and its conflicts. Claims from before its processes started are ignored, to allow restarts."""
         since = now - claim.age_s
         for size, (other, at) in self._sizes.items():

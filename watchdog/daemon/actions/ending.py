@@ -10,6 +10,7 @@ import math
 from msgspec.structs import replace
 
 from watchdog.core.hardware import RasReport
+from watchdog.core.incident import Incident
 from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.mesh.wire import FetchEvidence, Message, Purpose
 from watchdog.core.report import evidence
@@ -20,9 +21,8 @@ from watchdog.core.states import Action
 from watchdog.core.verdicts import SETTLE_S, Finding, Kind, Trait, Verdict
 from watchdog.core.view import NodeReport, View
 from watchdog.daemon.actions import gpu_memory_check, nccl_report, stack_dump
-from watchdog.daemon.actions.kill import end_launchers, end_ranks, once_readable
+from watchdog.daemon.actions.kill import end_launchers, end_ranks, retry_on_os_error
 from watchdog.daemon.base.tasks import clock, log_failure, may_fail, spawn, until
-from watchdog.daemon.incidents.incident_files import Incident
 from watchdog.daemon.job import roll_call
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks import stderr_writer
@@ -83,7 +83,9 @@ class Ending:
 
     @property
     def reason(self) -> str:
-        return stderr_writer.compose(f"ending job {self._job.name}", self.finding, self.verdict.attempt.nonce)
+        return stderr_writer.format_finding(
+            f"ending job {self._job.name}", self.finding, self.verdict.attempt.random_id
+        )
 
     @property
     def busy(self) -> bool:
@@ -98,7 +100,7 @@ class Ending:
     async def _run(self) -> None:
         ranks = self._job.ranks_of(self.attempt)
         with may_fail("take the evidence"):
-            self._job.host.hardware.collectors.hasten()
+            self._job.host.hardware.collectors.wake_working()
             await self._take_evidence(ranks)
         if self.before_kill is None:
             ranks = self._job.ranks_of(self.attempt)
@@ -161,7 +163,7 @@ class Ending:
 
     def _issuer_is_done(self) -> bool:
         """Return whether the verdict's issuer no longer needs the ranks alive for evidence, or cannot be reached."""
-        return not self.verdict.stay or self._settling is None or self._settling.done()
+        return not self.verdict.waits_for_evidence or self._settling is None or self._settling.done()
 
     async def _kill(self, ranks: list[Rank]) -> None:
         """Run the staged kill, from its start again each time that it fails."""
@@ -206,8 +208,8 @@ class Ending:
     async def _print_reason(self, ranks: list[Rank], opening: str) -> None:
         name = self._job.name + (" (it is only observed)" if self.observed else "")
         with may_fail("write the reason to a job's stderr"):
-            text = stderr_writer.compose(f"{opening} {name}", self.finding, self.verdict.attempt.nonce)
-            await stderr_writer.tell(ranks, text)
+            text = stderr_writer.format_finding(f"{opening} {name}", self.finding, self.verdict.attempt.random_id)
+            await stderr_writer.write(ranks, text)
 
     def revise(self) -> None:
         """Act on a verdict that is new, or that has replaced a worse one."""
@@ -227,7 +229,7 @@ class Ending:
             with may_fail("gather the other nodes' evidence"):
                 is_ours = verdict.issuer == self._job.state.member_id
                 self.bundle = await (self._compile(verdict) if is_ours else self._fetch(verdict))
-            if verdict.stay and self.bundle is not None and self.bundle.tag == verdict.tag:
+            if verdict.waits_for_evidence and self.bundle is not None and self.bundle.tag == verdict.tag:
                 self._refined[verdict.tag] = self.bundle.finding
             self._record()
             await self._print_better_reason()
@@ -252,7 +254,7 @@ class Ending:
             others = await roll_call.call_others(self._job, self.attempt, Purpose.EVIDENCE)
             view = roll_call.view_of(self._job, [*others.values(), *filter(None, [self.before_kill])])
             finding = with_hardware(finding, view)
-        elif verdict.stay:
+        elif verdict.waits_for_evidence:
             if stack_dump.is_wanted(finding, view):
                 with may_fail("take a job's stacks"):
                     stacked = await stack_dump.with_stacks(self._job, self.attempt, view)
@@ -280,11 +282,11 @@ class Ending:
         job = self._job
         members, bundle = job.state.members.by_id, None
         await until(lambda: verdict.issuer in members, 1)
-        for _ in range(_FETCH_TRIES + verdict.stay * math.ceil(_STAY_S / SETTLE_S)):
+        for _ in range(_FETCH_TRIES + verdict.waits_for_evidence * math.ceil(_STAY_S / SETTLE_S)):
             await asyncio.sleep(job.state.rng.uniform(0, len(members) * _FETCH_S_PER_NODE))
             if (issuer := members.get(verdict.issuer)) is None or bundle is not None or verdict is not self.verdict:
                 break
-            request = FetchEvidence(issuer.id, job.state.member_id, verdict.attempt.nonce)
+            request = FetchEvidence(issuer.id, job.state.member_id, verdict.attempt.random_id)
             bundle = await self._job.mesh.call(issuer.address, request, EvidenceBundle, 2 * SETTLE_S)
         return bundle
 
@@ -300,7 +302,7 @@ class Ending:
 
     async def _keep_recording(self) -> None:
         with may_fail(_RECORDING):
-            await once_readable(self._store_incident)
+            await retry_on_os_error(self._store_incident)
 
     def _store_incident(self) -> None:
         verdict, before, bundle = self.verdict, self._incident, self.bundle
@@ -308,7 +310,7 @@ class Ending:
             seen_here = self._view or roll_call.view_of(self._job, [self.before_kill] if self.before_kill else [])
             bundle = EvidenceBundle(verdict.tag, self.finding, _evidence(seen_here, self.finding))
         action = Action.OBSERVED if self.observed else Action.KILLED
-        incident = self._job.new_incident(verdict.attempt.nonce, bundle.finding, action, self.attempt)
+        incident = self._job.new_incident(verdict.attempt.random_id, bundle.finding, action, self.attempt)
         incident = replace(incident, evidence=bundle.evidence, kill_notes=tuple(self._kill_notes))
         if before is not None:
             aliases = tuple(sorted({*before.aliases, before.id} - {incident.id}))

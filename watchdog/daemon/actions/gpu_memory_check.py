@@ -33,7 +33,7 @@ async def still_held(ranks: list[Rank], monitor: HardwareMonitor) -> list[str]:
 async def _read_again(indices: list[int], monitor: HardwareMonitor, deadline: float) -> list[int]:
     """Have NVML read now, and return the indices of the GPUs that answer in time."""
     asked_at = time.monotonic()
-    monitor.collectors.hasten()
+    monitor.collectors.wake_working()
     wait_s = max(deadline - asked_at, monitor.fresh_s)
     await until(lambda: all(monitor.state.gpu_read_at[index] >= asked_at for index in indices), wait_s)
     return [index for index in indices if monitor.state.gpu_read_at[index] >= asked_at]

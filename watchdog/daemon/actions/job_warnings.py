@@ -2,12 +2,12 @@
 
 from msgspec.structs import replace
 
+from watchdog.core.incident import Incident
 from watchdog.core.mesh.wire import AnnounceWarnings, Member, OpenWarning
 from watchdog.core.report import evidence
 from watchdog.core.states import Action
 from watchdog.core.verdicts import Finding
 from watchdog.daemon.base.tasks import may_fail, spawn
-from watchdog.daemon.incidents.incident_files import Incident
 from watchdog.daemon.job import roll_call
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks import stderr_writer
@@ -45,7 +45,7 @@ class JobWarnings:
 
             def request(member: Member) -> AnnounceWarnings:
                 return AnnounceWarnings(
-                    member.id, gossip.state.member_id, gossip.name_for(member.id, attempt), warnings
+                    member.id, gossip.state.member_id, gossip.random_id_for(member.id, attempt), warnings
                 )
 
             spawn(roll_call.ask_all(self._job, request, bool, _ANNOUNCE_TIMEOUT_S))
@@ -54,7 +54,7 @@ class JobWarnings:
         """Make these the open warnings: record and print the new ones, and resolve all that are not among them."""
         job = self._job
         for resolved in self._open.keys() - {warning.id for warning in warnings}:
-            job.recorder.resolve(self._open.pop(resolved)[1], job.state.members.line)
+            job.recorder.resolve(self._open.pop(resolved)[1], job.state.members.sender_order)
         for warning in warnings:
             if warning.id not in self._open:
                 incident = job.new_incident(warning.id, warning.finding, Action.WARNED, job.current)
@@ -64,5 +64,5 @@ class JobWarnings:
                 self._open[warning.id] = (warning, incident)
                 job.record(incident)
                 opening = f"warning for job {job.name} ({incident.kind})"
-                text = stderr_writer.compose(opening, warning.finding, warning.id)
-                spawn(stderr_writer.tell(job.ranks_of(job.current), text))
+                text = stderr_writer.format_finding(opening, warning.finding, warning.id)
+                spawn(stderr_writer.write(job.ranks_of(job.current), text))

@@ -36,17 +36,17 @@ async def end_ranks(ranks: list[Rank], host: Host, restart: Callable[[], bool]) 
         if (phase := rank.timers.heartbeat.phase) is not None
     ]
     if not restart():
-        await once_readable(lambda: _signal_launchers(ranks))
-    await once_readable(lambda: _scan_descendants(ranks, host))
+        await retry_on_os_error(lambda: _signal_launchers(ranks))
+    await retry_on_os_error(lambda: _scan_descendants(ranks, host))
     termination = _Termination(ranks, host)
     grace_s = max(rank.limits.grace for rank in ranks)
-    if not await once_readable(termination.advance) and not await until(termination.try_to_advance, grace_s):
+    if not await retry_on_os_error(termination.advance) and not await until(termination.try_to_advance, grace_s):
         deadline = None
-        while await once_readable(lambda: _kill(ranks, host)) and clock() < (
+        while await retry_on_os_error(lambda: _kill(ranks, host)) and clock() < (
             deadline := deadline or clock() + _VERIFY_S
         ):
             await asyncio.sleep(0.02)
-    survivors = await once_readable(lambda: [left.state() for left in kill_plan.to_kill(map(_target, ranks))])
+    survivors = await retry_on_os_error(lambda: [left.state() for left in kill_plan.to_kill(map(_target, ranks))])
     return kill_notes + [
         f"pid {state.pid} ({fmt.printable(state.command)}) outlived SIGKILL, {state.state}"
         f" in {state.wait_channel or 'the kernel'}"
@@ -55,7 +55,7 @@ async def end_ranks(ranks: list[Rank], host: Host, restart: Callable[[], bool]) 
     ]
 
 
-async def once_readable(call: Callable[[], T]) -> T:
+async def retry_on_os_error(call: Callable[[], T]) -> T:
     """Return the result of `call`, repeating it for as long as it raises OSError."""
     while True:
         with contextlib.suppress(OSError):
@@ -64,12 +64,12 @@ async def once_readable(call: Callable[[], T]) -> T:
 
 
 def end_launchers(ranks: list[Rank]) -> None:
-    spawn(once_readable(lambda: _signal_launchers(ranks)))
+    spawn(retry_on_os_error(lambda: _signal_launchers(ranks)))
 
 
 def _signal_launchers(ranks: list[Rank]) -> None:
     for launcher in {found for rank in ranks if (found := launcher_of(rank))}:
-        launcher.send(signal.SIGTERM)
+        launcher.send_signal(signal.SIGTERM)
 
 
 def launcher_of(rank: Rank) -> Process | None:
@@ -107,7 +107,7 @@ def _kill(ranks: list[Rank], host: Host) -> bool:
     _scan_descendants(ranks, host, orphans=True)
     left = kill_plan.to_kill([_target(rank) for rank in ranks])
     for process in left:
-        process.send(signal.SIGKILL)
+        process.send_signal(signal.SIGKILL)
     return bool(left)
 
 
@@ -128,9 +128,9 @@ class _Termination:
         targets = [_target(rank, with_descendants=not rank.alive) for rank in self._ranks]
         for process in kill_plan.to_terminate(targets, clock() - self._began):
             if process not in self._signalled:
-                process.send(signal.SIGTERM)  # Before SIGCONT, so that a stopped rank takes no further step.
+                process.send_signal(signal.SIGTERM)  # Before SIGCONT, so that a stopped rank takes no further step.
                 self._signalled.add(process)
-                process.send(signal.SIGCONT)
+                process.send_signal(signal.SIGCONT)
         return all(target.has_exited and not target.descendants for target in targets)
 
     def try_to_advance(self) -> bool:

@@ -28,7 +28,7 @@ def is_wanted(finding: Finding, view: View | None) -> bool:
 async def with_stacks(job: Job, attempt: LocalAttempt, view: View) -> View:
     """Return the view with those stacks added. The rest of the new reports is dropped: a rank may have woken."""
     here, others = await asyncio.gather(
-        roll_call.answer_roll(job, attempt, Purpose.STACKS_BY_SIGNAL),
+        roll_call.local_report(job, attempt, Purpose.STACKS_BY_SIGNAL),
         roll_call.call_others(job, attempt, Purpose.STACKS_BY_SIGNAL),
     )
     later = roll_call.view_of(job, [here, *others.values()]).ranks

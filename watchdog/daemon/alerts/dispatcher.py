@@ -20,7 +20,7 @@ from watchdog.daemon.alerts.outbox import Delivery, Outbox
 from watchdog.daemon.alerts.sender_election import SenderElection
 from watchdog.daemon.alerts.spool import Notification, Spool, SpoolFile
 from watchdog.daemon.base.tasks import clock, in_thread, in_thread_when_possible, spawn, until
-from watchdog.daemon.config.alert_targets import AlertTarget, Command, Webhook
+from watchdog.daemon.config.alert_targets import AlertTarget, CommandTarget, Webhook
 from watchdog.daemon.net.mesh_transport import MeshTransport
 
 log = logging.getLogger(__name__)
@@ -46,9 +46,9 @@ class Dispatcher:
     """The daemon's entry point for alerts. `history` returns the stored incidents, to detect restart loops."""
 
     def __init__(self, state_dir: str, mesh: MeshTransport, history: Callable[[], list[Incident]]) -> None:
-        self.turns = SenderElection(mesh, self._is_still_open)
-        self.outbox = Outbox(self.turns, self._save_soon, self._queue_refresh)
-        self.is_abandoned = False  # Set on Ctrl-C, to end the waits in `deliver_all`.
+        self.election = SenderElection(mesh, self._is_still_open)
+        self.outbox = Outbox(self.election, self._save_soon, self._queue_refresh)
+        self.is_wait_cancelled = False  # Set on Ctrl-C, to end the waits in `deliver_all`.
         self._history, self._spool = history, Spool(state_dir)
         self._tracked: dict[str, _Tracked] = {}
         self._saving: asyncio.Task[None] | None = None
@@ -62,7 +62,7 @@ class Dispatcher:
             self._inheriting = True
             self._saving = spawn(self._inherit())
 
-    def tell(self, incident: Incident, senders: Callable[[], SenderOrder] = SenderOrder) -> None:
+    def dispatch(self, incident: Incident, senders: Callable[[], SenderOrder] = SenderOrder) -> None:
         """Schedule the alerts for a new, revised or resolved incident. This does not block."""
         known_ids = [name for name in (incident.id, *incident.aliases) if name in self._tracked]
         if known_ids:
@@ -109,7 +109,7 @@ class Dispatcher:
         order, history = tracked.senders(), self._history()
         for target in targets:
             notification = Notification(alert, (target.id,), target.entry, order, incident.aliases)
-            if isinstance(target, Command):
+            if isinstance(target, CommandTarget):
                 if target.where == "once":
                     yield notification
                 elif target.where == "everywhere" or incident.node in incident.blamed_nodes:
@@ -130,7 +130,7 @@ class Dispatcher:
         A critical warning has none: it also ends when its job or its daemon does, and that repairs no GPU.
         """
         for fired in tracked.queued.values() if tracked.incident.severity == "warning" else ():
-            if not isinstance(self.outbox.target_of(fired), Command):
+            if not isinstance(self.outbox.target_of(fired), CommandTarget):
                 yield replace(fired, alert=replace(fired.alert, status="resolved", resolved=tracked.incident.resolved))
 
     def _resolve(self, tracked: _Tracked) -> None:
@@ -159,11 +159,11 @@ class Dispatcher:
         """Queue the notifications that earlier daemons left in the spool."""
         try:
             for file in await in_thread_when_possible(self._spool.take_over):
-                self.turns.leases.mark_done(file.done)
+                self.election.leases.mark_done(file.done)
                 for stored in file.notifications:
                     if stored.alert.status == "resolved" and stored.alert.resolved is None:
                         stored = replace(stored, alert=replace(stored.alert, resolved=time.time()))
-                    if not self.turns.leases.is_done(stored.keys):
+                    if not self.election.leases.is_done(stored.keys):
                         self.outbox.add(stored, inherited=True)
                 self._is_saved = False
         finally:
@@ -185,7 +185,7 @@ class Dispatcher:
             is_new_verdict = not tracked.settled and not tracked.incident.is_warning
             unsent += self._notifications(tracked) if is_new_verdict else self._resolutions(tracked)
         short = (replace(item, order=replace(item.order, others=item.order.others[:_SAVED_PEERS])) for item in unsent)
-        return SpoolFile(notifications=tuple(short), done=tuple(self.turns.leases.done)[-_SAVED_DONE_KEYS:])
+        return SpoolFile(notifications=tuple(short), done=tuple(self.election.leases.done)[-_SAVED_DONE_KEYS:])
 
     async def _save(self) -> None:
         """Write the spool file until it is up to date."""
@@ -219,17 +219,17 @@ class Dispatcher:
             return is_settled and not (self._inheriting or any(self._awaited()))
 
         def awaits_a_command() -> bool:
-            return any(isinstance(target, Command) for _, target in self._awaited())
+            return any(isinstance(target, CommandTarget) for _, target in self._awaited())
 
-        if not await until(lambda: self.is_abandoned or is_finished(), min(_QUIET_WAIT_S, timeout_s)):
+        if not await until(lambda: self.is_wait_cancelled or is_finished(), min(_QUIET_WAIT_S, timeout_s)):
             log.error("waiting to deliver an alert; Ctrl-C leaves it for the next run")
-            await until(lambda: self.is_abandoned or is_finished(), timeout_s - _QUIET_WAIT_S)
-        timeouts_s = (target.timeout for target in self.outbox.targets if isinstance(target, Command))
-        await until(lambda: self.is_abandoned or not awaits_a_command(), max(timeouts_s, default=0))
+            await until(lambda: self.is_wait_cancelled or is_finished(), timeout_s - _QUIET_WAIT_S)
+        timeouts_s = (target.timeout for target in self.outbox.targets if isinstance(target, CommandTarget))
+        await until(lambda: self.is_wait_cancelled or not awaits_a_command(), max(timeouts_s, default=0))
         for delivery, target in self._awaited():
-            if self.turns.leases.is_with_peer(delivery.lease):
+            if self.election.leases.is_with_peer(delivery.lease):
                 self.outbox.withdraw(delivery)
-            elif not delivery.inherited and not self.turns.leases.is_done(delivery.lease.keys):
+            elif not delivery.inherited and not self.election.leases.is_done(delivery.lease.keys):
                 why = self.outbox.problems.get(target.name, f"{target.name} has not answered")
                 log.error("%s. The alert waits in %s for the next run here.", why, self._spool.folder)
                 delivery.inherited = True  # So that a second call does not wait for it again.

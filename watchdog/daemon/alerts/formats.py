@@ -36,7 +36,7 @@ def _lines(alert: Alert) -> list[str]:
     facts = {
         "User": alert.user if alert.job else "",
         "Scheduler job": alert.scheduler_job,
-        "Node": fmt.some(alert.culprit_nodes, 8),
+        "Node": fmt.names(alert.culprit_nodes, 8),
     }
     lines = [_sentence(alert), ", ".join(f"{name}: {value}" for name, value in facts.items() if value)]
     if alert.status == "firing":
@@ -110,7 +110,7 @@ def _alertmanager(alert: Alert, webhook: Webhook, now: float) -> object:
         "job_name": alert.job,
         "user": alert.user if alert.job else "",
         "scheduler_job": alert.scheduler_job,
-        "node": fmt.some(alert.culprit_nodes, 8) if alert.is_warning or alert.severity == "critical" else "",
+        "node": fmt.names(alert.culprit_nodes, 8) if alert.is_warning or alert.severity == "critical" else "",
     }
     annotations = {
         "summary": _sentence(alert),

@@ -20,7 +20,7 @@ from watchdog.daemon.alerts.sender_election import SenderElection
 from watchdog.daemon.alerts.spool import Notification
 from watchdog.daemon.alerts.transport import Reply
 from watchdog.daemon.base.tasks import clock, in_thread, spawn
-from watchdog.daemon.config.alert_targets import AlertTarget, Command
+from watchdog.daemon.config.alert_targets import AlertTarget, CommandTarget
 
 log = logging.getLogger(__name__)
 MAX_WAITING = 1000
@@ -180,7 +180,7 @@ class Outbox:
         if self._leases.is_done(lease.keys):
             return "by_peer", ""
         age_s = time.time() - max(alert.resolved or alert.time, delivery.notification.not_before)
-        if age_s > (_COMMAND_KEPT_S if isinstance(target, Command) else _KEPT_S):
+        if age_s > (_COMMAND_KEPT_S if isinstance(target, CommandTarget) else _KEPT_S):
             return "dropped", "the alert has waited too long"
         if target is None:  # A reload may bring the target back.
             lease.is_held, delivery.due = False, clock() + _NO_TARGET_S
@@ -238,7 +238,7 @@ async def _send_in_thread(delivery: Delivery, target: AlertTarget) -> Reply:
     with contextlib.suppress(asyncio.TimeoutError, OSError):
         name = alert.user or await asyncio.wait_for(in_thread(partial(user_name, alert.uid)), _USER_NAME_S)
         alert = replace(alert, user=name)
-    is_command = isinstance(target, Command)
+    is_command = isinstance(target, CommandTarget)
     sending = in_thread(partial(transport.send, replace(alert, user=alert.user or str(alert.uid)), target))
     try:  # The socket's timeouts cover neither a DNS look-up nor an answer that arrives byte by byte.
         return await asyncio.wait_for(sending, getattr(target, "timeout", 0) + 2 * transport.TIMEOUT_S)

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from watchdog.core.mesh.sender_lease import DONE, STILL_OPEN, Lease, LeaseTable
 from watchdog.core.mesh.wire import Address, LeaseRequest, Request
 from watchdog.daemon.base.tasks import clock
-from watchdog.daemon.net.mesh_transport import MeshTransport, caller
+from watchdog.daemon.net.mesh_transport import MeshTransport, caller_host
 
 _ANSWER_S = 2.0  # Shorter than a lease, because a request waits this long if any peer is lost.
 _ASKED_FIRST, _MAX_OPEN_CALLS = 8, 256
@@ -27,7 +27,7 @@ class SenderElection:
     async def serve(self, request: Request) -> str:
         """Answer a peer's `LeaseRequest`."""
         assert isinstance(request, LeaseRequest)
-        answer = self.leases.answer(request, caller.get(), self._is_still_open(request.keys), clock())
+        answer = self.leases.answer(request, caller_host.get(), self._is_still_open(request.keys), clock())
         if answer == DONE:
             for lease in self.leases.matching(request.keys):
                 self.wake(lease)

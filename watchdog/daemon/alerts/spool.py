@@ -15,7 +15,7 @@ from msgspec import Struct, field
 
 from watchdog.core.mesh.members import SenderOrder
 from watchdog.daemon.alerts.alert import Alert
-from watchdog.daemon.base.files import read_stored, write_whole
+from watchdog.daemon.base.files import read_stored, write_stored
 
 log = logging.getLogger(__name__)
 FORMAT = 1
@@ -91,7 +91,7 @@ class Spool:
         if self._own not in self._locks:
             os.makedirs(self.folder, 0o700, exist_ok=True)
             self._lock(self._own)
-        write_whole(f"{self._own}.json", msgspec.json.encode(contents) + b"\n")
+        write_stored(f"{self._own}.json", msgspec.json.encode(contents) + b"\n")
         for stem in self._locks.keys() - {self._own}:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(f"{stem}.json")

@@ -22,9 +22,9 @@ from watchdog.core import fmt
 from watchdog.core.samples import Exit
 from watchdog.daemon.alerts.alert import Alert
 from watchdog.daemon.alerts.formats import render
-from watchdog.daemon.config.alert_targets import AlertTarget, Command, Webhook
+from watchdog.daemon.config.alert_targets import AlertTarget, CommandTarget, Webhook
 from watchdog.daemon.net.hosts import is_loopback
-from watchdog.daemon.net.mesh_transport import SHORTAGES
+from watchdog.daemon.net.mesh_transport import SHORTAGE_ERRNOS
 
 TIMEOUT_S = 15  # For an answer. Standard Webhooks recommends 15 to 30 s.
 _CONNECT_S = 4  # Short, because a firewall may block this node and not the next one in the sender election.
@@ -50,8 +50,8 @@ class Reply:
 
 def send(alert: Alert, target: AlertTarget) -> Reply:
     """Post the alert or run the command. Raises OSError if the daemon lacks the resources to begin."""
-    assert isinstance(target, Command | Webhook)
-    return _run(alert, target) if isinstance(target, Command) else _post(alert, target)
+    assert isinstance(target, CommandTarget | Webhook)
+    return _run(alert, target) if isinstance(target, CommandTarget) else _post(alert, target)
 
 
 def _url_and_credentials(webhook: Webhook) -> tuple[str, dict[str, str]]:
@@ -160,7 +160,7 @@ def _retry_after_s(header: str, body: str) -> float:
     return min(max(filter(math.isfinite, delays_s)), _LONGEST_RETRY_AFTER_S)
 
 
-def _run(alert: Alert, command: Command) -> Reply:
+def _run(alert: Alert, command: CommandTarget) -> Reply:
     """Run a command. Once it has started it is never retried, because it may have done half its work."""
     env = {name: value for name, value in os.environ.items() if name not in _SECRET_VARIABLES}
     # Not a pipe, because a child that the command leaves running would keep a pipe open.
@@ -170,7 +170,7 @@ def _run(alert: Alert, command: Command) -> Reply:
                 command.run, stdin=subprocess.PIPE, stdout=output, stderr=output, env=env, start_new_session=True
             )
         except OSError as error:
-            if error.errno in (*SHORTAGES, errno.EAGAIN):
+            if error.errno in (*SHORTAGE_ERRNOS, errno.EAGAIN):
                 raise
             return Reply("refused", f"cannot run it: {error.strerror}; correct `run`, or the program's mode")
         try:
@@ -193,7 +193,7 @@ def _wait_for_exit(process: "subprocess.Popen[bytes]", stdin: bytes, timeout_s: 
         return f"it was killed after {fmt.duration(timeout_s)}; raise its `timeout` if it needs longer"
     finally:
         _running.discard(process)
-    return f"it {fmt.ending(Exit(process.returncode))}" if process.returncode else ""
+    return f"it {fmt.exit_text(Exit(process.returncode))}" if process.returncode else ""
 
 
 def _kill(process: "subprocess.Popen[bytes]") -> None:

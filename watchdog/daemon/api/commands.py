@@ -26,7 +26,7 @@ from watchdog.daemon.control.shown_jobs import shown_jobs
 from watchdog.daemon.incidents import incident_files
 from watchdog.daemon.incidents.store import Store
 from watchdog.daemon.job import roll_call
-from watchdog.daemon.net.unix_messages import Command
+from watchdog.daemon.net.unix_messages import CliRequest
 from watchdog.daemon.ranks.rank import Host
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class Commands:
         self._overviews: WeakKeyDictionary[JobController, OverviewCache] = WeakKeyDictionary()
         self._user_locks: dict[tuple[int, bool], asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def run(self, command: Command, uid: int) -> dict[str, Any]:
+    async def run(self, command: CliRequest, uid: int) -> dict[str, Any]:
         """Run a command, and return the reply: {"result": ...} or {"error": ...}."""
         try:
             return {"result": await self._run_throttled(command, uid)}
@@ -57,7 +57,7 @@ class Commands:
             log.exception("internal error in the command %r", command.name)
             return {"error": "the daemon failed with an internal error; its log has the details"}
 
-    async def _run_throttled(self, command: Command, uid: int) -> object:
+    async def _run_throttled(self, command: CliRequest, uid: int) -> object:
         """Run one user's commands one at a time, with a rest after each, so that a flood delays only that user.
 
         `overview` has its own lock, so that a `kill` never waits behind a live view. `status` limits itself.
@@ -70,7 +70,7 @@ class Commands:
             await asyncio.sleep(min((time.thread_time() - began) * REST_PER_WORK, 1))
         return result
 
-    async def _dispatch(self, command: Command, uid: int) -> object:
+    async def _dispatch(self, command: CliRequest, uid: int) -> object:
         if command.name == "overview":
             return await self.overview(uid)
         if command.name == "incidents":
@@ -78,7 +78,7 @@ class Commands:
         if command.name == "explain":
             readable = [incident for incident in self._store.all() if uid in (0, incident.uid) or not incident.job]
             found = incident_files.find(readable, command.target)
-            return (await self._store.whole(found)).shown(evidence=True)
+            return (await self._store.with_evidence(found)).to_dict(evidence=True)
         if command.name == "stacks":
             return {"jobs": [await _stacks(job) for job in self._find_jobs(command.target, uid)]}
         if command.name == "release-gpus":
@@ -155,7 +155,7 @@ class Commands:
         return await self._overviews.setdefault(job, OverviewCache()).node(job, name)
 
     def incidents(self, uid: int) -> list[dict[str, Any]]:
-        return [incident.shown(private=uid in (0, incident.uid)) for incident in self._store.all()]
+        return [incident.to_dict(private=uid in (0, incident.uid)) for incident in self._store.all()]
 
 
 async def _read_jobs(

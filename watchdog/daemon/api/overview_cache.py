@@ -11,6 +11,7 @@ from typing import Any
 
 from watchdog.core import fmt
 from watchdog.core.hardware import Hardware
+from watchdog.core.incident import Incident
 from watchdog.core.mesh.wire import Purpose
 from watchdog.core.report import evidence, overview
 from watchdog.core.states import JobStatus, RankStatus
@@ -20,7 +21,6 @@ from watchdog.daemon.api.status import common_fields, id_of, rank_details
 from watchdog.daemon.base.errors import RequestError
 from watchdog.daemon.base.tasks import spawn
 from watchdog.daemon.control.job_controller import JobController
-from watchdog.daemon.incidents.incident_files import Incident
 from watchdog.daemon.job import roll_call
 
 log = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ from watchdog.core.states import JobStatus, RankStatus
 from watchdog.core.verdicts import Finding, Kind
 from watchdog.core.view import View
 from watchdog.daemon.base.tasks import REST_PER_WORK, spawn
-from watchdog.daemon.control.hardware_warnings import KINDS
+from watchdog.daemon.control.hardware_warnings import WARNING_KINDS
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.job import roll_call
 
@@ -58,7 +58,7 @@ class StatusPoller:
 
 def id_of(job: JobController) -> str:
     """Return the id that users see for a job, which is the id of its current attempt."""
-    return job.current.id.nonce
+    return job.current.id.random_id
 
 
 def _round(seconds: float) -> float | None:
@@ -122,7 +122,7 @@ async def job_status(job: JobController, view: View) -> dict[str, Any]:
 
 def _hardware_warnings(view: View) -> list[dict[str, str]]:
     return [
-        {"kind": KINDS[fault.part].value, "summary": f"on {node}, {fault.text}"}
+        {"kind": WARNING_KINDS[fault.part].value, "summary": f"on {node}, {fault.text}"}
         for node, hardware in sorted(view.hardware.items())
         for fault in hardware.faults
         if fault.warns

@@ -48,7 +48,7 @@ def write_atomically(path: str, data: bytes, *, replace: bool, mode: int | None 
             os.unlink(draft)
 
 
-def write_whole(path: str, data: bytes, sync: bool = True) -> None:
+def write_stored(path: str, data: bytes, sync: bool = True) -> None:
     """Write or replace a file of the daemon's state, and make its folder if needed. `sync` flushes both to disk."""
     os.makedirs(folder := os.path.dirname(path), 0o700, exist_ok=True)
     write_atomically(path, data, replace=True, sync=sync)

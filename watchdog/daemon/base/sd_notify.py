@@ -20,16 +20,16 @@ class SystemdNotifier:
         self._ping_every_s = int(period_us) / 1e6 / _PINGS_PER_PERIOD if is_watched else math.inf
         self._pinged_at, self._jobs = 0.0, -1
 
-    def tell(self, state: str) -> None:
+    def send(self, state: str) -> None:
         if self._address:
             with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
                 channel.sendto(state.encode(), socket.MSG_DONTWAIT, self._address)
 
-    def ticked(self, jobs: int, now: float) -> None:
+    def on_tick(self, jobs: int, now: float) -> None:
         """Ping the watchdog if a ping is due, and update the status line if the number of jobs has changed."""
         if now - self._pinged_at >= self._ping_every_s:
             self._pinged_at = now
-            self.tell("WATCHDOG=1")
+            self.send("WATCHDOG=1")
         if jobs != self._jobs:
             self._jobs = jobs
-            self.tell(f"STATUS=Watching {jobs} job{'' if jobs == 1 else 's'}")
+            self.send(f"STATUS=Watching {jobs} job{'' if jobs == 1 else 's'}")

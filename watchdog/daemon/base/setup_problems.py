@@ -24,7 +24,7 @@ class SetupProblems:
         self._open = {subject: entry for subject, entry in self._open.items() if now - entry[1] < _SHOWN_FOR_S}
         return [text for text, _ in self._open.values()]
 
-    def note(self, subject: Hashable, text: str) -> None:
+    def report(self, subject: Hashable, text: str) -> None:
         """Open or renew the problem with this subject. It expires unless this is called again while it lasts."""
         text = printable(text, 400)
         if subject not in self._open or clock() - self._open[subject][1] >= _SHOWN_FOR_S:

@@ -52,7 +52,7 @@ class Webhook(AlertTarget):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Command(AlertTarget):
+class CommandTarget(AlertTarget):
     """A program that is run for each alert."""
 
     run: Annotated[tuple[str, ...], parsers.parse_argv] = field(repr=False)
@@ -65,7 +65,7 @@ class Command(AlertTarget):
 
 
 # The settings of each table's entries.
-TABLES = {"webhooks": parsers_of(Webhook), "commands": parsers_of(Command)}
+TABLES = {"webhooks": parsers_of(Webhook), "commands": parsers_of(CommandTarget)}
 
 
 def parse_targets(
@@ -130,10 +130,10 @@ def _build_webhook(values: dict[str, Any]) -> Webhook:
     return Webhook(**values)
 
 
-def _build_command(values: dict[str, Any]) -> Command:
+def _build_command(values: dict[str, Any]) -> CommandTarget:
     if "run" not in values:
         raise ValueError('run is missing; write run = ["/path/to/program"]')
-    return Command(**values)
+    return CommandTarget(**values)
 
 
 def _digest(*parts: str) -> str:

@@ -55,7 +55,7 @@ def read_keys(path: str) -> list[bytes]:
     return keys
 
 
-async def follow_keys(
+async def watch_key_file(
     path: str, keys: list[bytes], adopt: Callable[[list[bytes]], None], problems: SetupProblems
 ) -> None:
     """Call `adopt` whenever the keys in the file change. While the file is missing or invalid, keep the old keys."""
@@ -66,7 +66,7 @@ async def follow_keys(
         try:
             found = await in_thread(partial(_parse_keys, path))
         except (ConfigError, OSError) as error:
-            problems.note("key_file", f"{error}. The keys read before stay in use")
+            problems.report("key_file", f"{error}. The keys read before stay in use")
             continue
         problems.clear("key_file")
         if found != keys:
@@ -82,7 +82,7 @@ def private_folder() -> str:
         raise ConfigError(f"{error}; remove it, or give --socket and --key-file") from None
 
 
-def keys_of(settings: Settings) -> list[bytes]:
+def load_keys(settings: Settings) -> list[bytes]:
     """Return the keys from `key_file`, or else from MESHDOG_KEY, or else this user's loopback key."""
     if settings.key_file:
         return read_keys(settings.key_file)

@@ -27,7 +27,7 @@ class Reloader:
 
     async def reload(self, read: Callable[[], Settings]) -> None:
         async with self._lock:
-            self._notifier.tell("RELOADING=1")
+            self._notifier.send("RELOADING=1")
             try:
                 self._adopt(await asyncio.wait_for(in_thread(read), _READ_TIMEOUT_S))
             except (ConfigError, asyncio.TimeoutError) as error:
@@ -35,9 +35,9 @@ class Reloader:
             except NoThread as error:
                 self._fail(f"{error.strerror}; reload again")
             finally:
-                self._notifier.tell("READY=1")
+                self._notifier.send("READY=1")
             self._problems.clear("reload")  # Not earlier: a tick during the read would report the old problem again.
-            self.remind()
+            self.renew_problem()
 
     def _fail(self, why: str) -> None:
         self._problem, self.succeeded = f"not reloaded, so the old settings stay: {why}", False
@@ -50,7 +50,7 @@ class Reloader:
         self.succeeded = True
         log.info("reloaded the settings: mode %s", new.mode)
 
-    def remind(self) -> None:
+    def renew_problem(self) -> None:
         """Report the last reload's problem again, if it had one, so that `status` keeps showing it."""
         if self._problem:
-            self._problems.note("reload", self._problem)
+            self._problems.report("reload", self._problem)

@@ -10,7 +10,7 @@ from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.control.peer_diagnosis import keep_diagnosing
 from watchdog.daemon.job.startup_checks import keep_comparing
-from watchdog.daemon.net.hosts import host_name, is_loopback, own_names, resolve
+from watchdog.daemon.net.hosts import comparable_name, is_loopback, own_names, resolve
 from watchdog.daemon.net.mesh_transport import MeshTransport
 
 _LOOK_UP_INTERVAL_S = 10  # A Kubernetes service gains addresses as pods start. A name with none is tried every second.
@@ -23,7 +23,7 @@ class Discovery:
         self._settings, self._mesh, self._problems = settings, mesh, problems
         self._searches: dict[JobController, tuple[asyncio.Task[None], tuple[str, ...]]] = {}
 
-    def introduce(self, job: JobController, hosts: Iterable[str]) -> None:
+    def start(self, job: JobController, hosts: Iterable[str]) -> None:
         """Start searching for a new job's peers. `hosts` are those that its launcher lists."""
         key = job.key
         if key.world_size > 1:
@@ -44,7 +44,7 @@ class Discovery:
     def _add_host_names(self, job: JobController, addresses: list[str]) -> None:
         """Record the names by which other nodes may refer to this job's rendezvous host."""
         if host := job.key.host:
-            names = [host_name(name, job.key.network) for name in (host, *addresses[:3])]
+            names = [comparable_name(name, job.key.network) for name in (host, *addresses[:3])]
             job.gossip.hosts = tuple(dict.fromkeys((*names, *job.gossip.hosts)))[:6]
             job.host_names.update(names)
             if host == "localhost" or (not is_loopback(host) and any(map(is_loopback, addresses))):
@@ -67,16 +67,16 @@ class Discovery:
             if target == master:
                 self._add_host_names(job, addresses)
             tried = (target[1],) if target[1] else ports
-            reachable = [(host, port) for host in addresses if self._mesh.reaches(host) for port in tried]
+            reachable = [(host, port) for host in addresses if self._mesh.can_reach(host) for port in tried]
             if reachable or not job.state.incomplete:
                 self._problems.clear(target[0])
             else:
                 why = "is out of reach from --bind; give a key and bind wider" if addresses else "has no address"
-                self._problems.note(target[0], f"mesh: {target[0]!r} {why}")
+                self._problems.report(target[0], f"mesh: {target[0]!r} {why}")
             if reachable and reachable != found.get(target):
                 found[target] = reachable
                 job.gossip.seeds = seeds()
-                job.gossip.greet(clock())
+                job.gossip.contact_peers_soon(clock())
                 job.tick()
             return addresses
 

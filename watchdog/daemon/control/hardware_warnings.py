@@ -9,20 +9,21 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from watchdog.core.hardware import Fault, Severity
+from watchdog.core.hardware import Fault, FaultSeverity
 from watchdog.core.health.affected_jobs import LocalRank, affects_job, is_covered_by_verdict, is_critical
 from watchdog.core.health.fault_log import FaultEntry
+from watchdog.core.incident import Incident
 from watchdog.core.report import evidence
 from watchdog.core.states import Action
 from watchdog.core.verdicts import Finding, Kind, blame
 from watchdog.daemon.base.tasks import spawn
 from watchdog.daemon.control.job_controller import JobController
-from watchdog.daemon.incidents.incident_files import Incident, incident_of
+from watchdog.daemon.incidents.incident_files import incident_of
 from watchdog.daemon.incidents.recorder import Recorder
 from watchdog.daemon.ranks import stderr_writer
 from watchdog.daemon.ranks.rank import Host, Rank
 
-KINDS = {"gpu": Kind.GPU_WARNING, "link": Kind.LINK_WARNING}
+WARNING_KINDS = {"gpu": Kind.GPU_WARNING, "link": Kind.LINK_WARNING}
 
 
 class HardwareWarnings:
@@ -33,13 +34,15 @@ class HardwareWarnings:
         # Each fault's warnings by job. The key None is the node. The value None means that no warning is needed.
         self._open: dict[FaultEntry, dict[JobController | None, Incident | None]] = {}
 
-    def tend(self, jobs: Collection[JobController], now: float) -> None:
+    def update(self, jobs: Collection[JobController], now: float) -> None:
         """Raise one warning for each job that an open fault affects, or one for the node if it affects none.
 
         Resolve a warning once its fault has closed or its job has gone. Replace one that has become critical.
         """
         entries = self._host.hardware.fault_log.entries.values()
-        active = [entry for entry in entries if now < entry.open_until and entry.fault.severity is not Severity.NOTE]
+        active = [
+            entry for entry in entries if now < entry.open_until and entry.fault.severity is not FaultSeverity.NOTE
+        ]
         for entry in self._open.keys() - set(active):
             self._resolve(*self._open.pop(entry).values())
         for entry in active:
@@ -70,14 +73,16 @@ class HardwareWarnings:
         """Record a warning for the job, or else for the node, and print it on the standard error of `ranks`."""
         node, incident_id = self._host.node, secrets.token_hex(5)
         on_that_gpu = [rank.report(now) for rank in ranks if rank.gpus.uuids[:1] == (fault.gpu,)]
-        finding = Finding(KINDS[fault.part], f"on {node}, {fault.text}", blame(*on_that_gpu), advice=fault.advice)
+        finding = Finding(
+            WARNING_KINDS[fault.part], f"on {node}, {fault.text}", blame(*on_that_gpu), advice=fault.advice
+        )
         finding = replace(finding, infrastructure=is_critical(fault, _facts(ranks)))
         if job is None:
             incident = incident_of(incident_id, finding, Action.WARNED, node, os.geteuid())
         else:
             incident = job.new_incident(incident_id, finding, Action.WARNED, job.current)
             opening = f"warning for job {incident.job} ({incident.kind})"
-            spawn(stderr_writer.tell(ranks, stderr_writer.compose(opening, finding, incident_id)))
+            spawn(stderr_writer.write(ranks, stderr_writer.format_finding(opening, finding, incident_id)))
         hardware = evidence.of_hardware({node: self._host.hardware.report(now)}, on_that_gpu)
         self._recorder.record(incident := replace(incident, evidence=hardware))
         return incident

@@ -11,7 +11,7 @@ from watchdog.core.mesh.wire import (
 )
 from watchdog.core.progress.node_status import summarise_ranks
 from watchdog.core.rules import local
-from watchdog.core.rules.deaths import needs_the_others, own_or_inflicted
+from watchdog.core.rules.deaths import failure_without_roll_call, needs_roll_call
 from watchdog.core.startup.rank_conflicts import RankConflicts
 from watchdog.core.verdicts import SETTLE_S, Finding, Kind
 from watchdog.core.view import View
@@ -64,7 +64,7 @@ class JobController(Job):
             self._end_pause()
         self.ranks[rank.assignment] = rank
         self.update_settings()
-        self.gossip.greet(clock())
+        self.gossip.contact_peers_soon(clock())
         if attempt in self.endings:
             self.endings[attempt].add(rank)
         return True
@@ -72,7 +72,7 @@ class JobController(Job):
     def _end_pause(self) -> None:
         """End the pause, if there is one. A pause must not carry over to the job's next run."""
         if clock() < self.state.paused_until:
-            self.gossip.give(PAUSE, 0, clock())
+            self.gossip.start_directive(PAUSE, 0, clock())
 
     def withdraw(self, rank: Rank) -> None:
         """Remove a process that has turned out not to be a rank of this job."""
@@ -106,7 +106,7 @@ class JobController(Job):
             self._check_gpus(now)
         self.react()
         if self.current.verdict is None and now - self._alive_at <= SETTLE_S:
-            self.judge_loop.consider(now)
+            self.judge_loop.start_if_due(now)
 
     def update(self) -> float:
         """Sample the ranks, react to any exit that this finds, and return the time of the sample."""
@@ -128,9 +128,9 @@ class JobController(Job):
         state.beats += any(rank.hook.has_beaten for rank in ranks)
         for rank in ranks:
             if rank.hook.has_beaten and rank.timers.has_stepped:
-                state.attempts.beaten(rank.assignment, now)
+                state.attempts.record_step(rank.assignment, now)
             elif state.beats != self._beats_seen and not rank.hook.has_beaten:
-                rank.timers.others_beat(now)
+                rank.timers.record_others_beat(now)
             rank.hook.has_beaten = False
         self._beats_seen = state.beats
         state.trained = any(rank.timers.heartbeat.beats for rank in self.ranks_of(self.current))
@@ -144,11 +144,11 @@ class JobController(Job):
 
     def _recover_from_freeze(self, ranks: list[Rank], lost_s: float, now: float) -> None:
         """Make up for `lost_s` in which the daemon did not run, so that this time counts against no rank."""
-        self.state.attempts.stood_still(now - lost_s, now)
+        self.state.attempts.record_stall(now - lost_s, now)
         if lost_s > _FROZEN_S + self.slack_s:
             self.judge_loop.own_freezes += 1
             for rank in ranks:
-                rank.timers.skip(lost_s, now)
+                rank.timers.skip_freeze(lost_s, now)
         self.catch_up()
 
     def catch_up(self) -> None:
@@ -165,15 +165,15 @@ class JobController(Job):
             self.gossip.receive(message, address, clock())
         finally:
             self.react()
-        if (source := self.gossip.compare_with) is not None:
-            self.gossip.compare_with = None
+        if (source := self.gossip.sync_with) is not None:
+            self.gossip.sync_with = None
             spawn(self._fetch_members(source))
 
     async def _fetch_members(self, source: Member) -> None:
         """Fetch the entries in which a peer's member table differs from ours."""
         request = FetchMembers(source.id, self.state.member_id, "", tuple(self.state.members.buckets))
         members = await self.mesh.call(source.address, request, tuple[Member, ...], _FETCH_MEMBERS_S)
-        self.gossip.compared(source, members or (), clock())
+        self.gossip.finish_sync(source, members or (), clock())
 
     def react(self, view: View | None = None) -> None:
         """Act on failed ranks and new verdicts. `view` is the roll call behind a verdict that was just issued here."""
@@ -205,11 +205,11 @@ class JobController(Job):
         for rank in failed:
             if (origin := rank.assignment.origin) is not None:
                 rank.assignment.origin = None
-                attempts.send_back(rank.assignment)
-                if not rank.disturbed and not paused and (finding := own_or_inflicted(rank.report(now))):
+                attempts.remove_from_current(rank.assignment)
+                if not rank.disturbed and not paused and (finding := failure_without_roll_call(rank.report(now))):
                     self.gossip.issue(finding, origin, now)
             if rank.assignment.alive and not rank.alive:
-                attempts.exited(rank.assignment, now)
+                attempts.record_exit(rank.assignment, now)
         current = attempts.current
         if current.verdict is None:
             ours = [
@@ -220,7 +220,7 @@ class JobController(Job):
             if (cause := local.failure_verdict(ours, paused)) is not None:
                 self.gossip.issue(cause, current, now)
             else:
-                self.judge_loop.add_victims({report.rank for report in ours if needs_the_others(report)}, now)
+                self.judge_loop.add_victims({report.rank for report in ours if needs_roll_call(report)}, now)
 
     def _check_gpus(self, now: float) -> None:
         """Issue a verdict for a GPU fault, against the current attempt or one whose verdict has not settled."""

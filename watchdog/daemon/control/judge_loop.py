@@ -61,11 +61,11 @@ class JudgeLoop:
     def answered(self, call: RollCall, now: float) -> None:
         """Record that a peer is running the roll calls, so that this node need not."""
         if not self._job.gossip.is_replaced:  # Otherwise the peer judges our ranks' replacements, and not them.
-            self._schedule.answered(call.sender, now)
+            self._schedule.record_peer_call(call.sender, now)
         if call.urgent:
             self._urgent_at = math.inf
 
-    def consider(self, now: float) -> None:
+    def start_if_due(self, now: float) -> None:
         """Start a roll call if one is due."""
         job = self._job
         ranks = job.ranks_of(job.current)
@@ -76,7 +76,7 @@ class JudgeLoop:
             job.limits,
             quiet_s=max((age_s for age_s, alive in quiet if alive or age_s < 2 * job.limits.deadlock), default=0),
             shortest_s=job.shortest_s(),
-            usual_s=min(rank.timers.gap_s for rank in ranks),
+            usual_s=min(rank.timers.usual_gap_s for rank in ranks),
             nodes=job.state.members.nodes_with_ranks,
             position=job.state.members.position,
             incomplete=job.state.incomplete,
@@ -84,7 +84,7 @@ class JudgeLoop:
         urgent = now >= self._urgent_at
         if urgent or (self._schedule.is_due(here, now) and now >= self._rest_until):
             self._urgent_at = math.inf
-            self._schedule.began(now)
+            self._schedule.record_own_call(now)
             self._task = spawn(self._run(urgent))
 
     async def _run(self, urgent: bool) -> None:
@@ -115,7 +115,7 @@ class JudgeLoop:
             result = await roll_call.call_roll(job, Purpose.JUDGE, urgent, self._sample, earlier=result)
             judged = self._judge(result, attempt, freezes)
         if judged is not None:
-            self._act(*judged, result.alarms, diagnosis)
+            self._act(*judged, result.warning_ids, diagnosis)
 
     def _judge(
         self, result: roll_call.RollCallResult, attempt: LocalAttempt, freezes: int
@@ -128,14 +128,14 @@ class JudgeLoop:
         if attempt is not self._job.current or attempt.verdict is not None:
             return None
         if freezes != self.own_freezes:
-            self._schedule.concluded(0, now)
+            self._schedule.call_again_within(0, now)
             return None
-        view = dataclasses.replace(result.view, skewed_s=self._warning_rules.note(result.view, now))
+        view = dataclasses.replace(result.view, skewed_s=self._warning_rules.record_roll_call(result.view, now))
         decision = judge(view)
         if result.failed_here and not (decision.verdict and decision.budget is None):
-            self._schedule.concluded(_SHORTAGE_S, now)  # No timeout may rest on ranks that we failed to ask.
+            self._schedule.call_again_within(_SHORTAGE_S, now)  # No timeout may rest on ranks that we failed to ask.
             return None
-        self._schedule.concluded(decision.left_s, now)
+        self._schedule.call_again_within(decision.left_s, now)
         self._rest_until = clock() + (clock() - now) * REST_PER_WORK
         return view, decision
 

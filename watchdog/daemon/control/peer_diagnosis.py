@@ -8,7 +8,7 @@ from watchdog.core.mesh.wire import Address, FindJob, Refused
 from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import clock
 from watchdog.daemon.control.job_controller import JobController
-from watchdog.daemon.net.mesh_transport import COMPLAINTS, SHORTAGES, MeshTransport
+from watchdog.daemon.net.mesh_transport import REFUSAL_REASONS, SHORTAGE_ERRNOS, MeshTransport
 
 _FIRST_CHECK_S = 2  # Nodes that start together have met by then.
 _INTERVAL_S = 5  # Well within the time for which a setup problem stays shown.
@@ -23,7 +23,7 @@ async def keep_diagnosing(job: JobController, mesh: MeshTransport, problems: Set
     probed_before: list[Address] = []
     while True:
         if job.state.members.refused:
-            problems.note("members", f"mesh: job {job.name} has over {MAX_MEMBERS} nodes; the rest are unwatched")
+            problems.report("members", f"mesh: job {job.name} has over {MAX_MEMBERS} nodes; the rest are unwatched")
         unheard = _unheard_addresses(job)
         for address in set(probed_before) - set(unheard):
             problems.clear(address)
@@ -33,7 +33,7 @@ async def keep_diagnosing(job: JobController, mesh: MeshTransport, problems: Set
             if text is None or address not in _unheard_addresses(job):
                 problems.clear(address)
             else:
-                problems.note(address, f"mesh: {address_text(address)} {text}")
+                problems.report(address, f"mesh: {address_text(address)} {text}")
         await asyncio.sleep(_INTERVAL_S if unheard else 1)
 
 
@@ -42,7 +42,7 @@ def _unheard_addresses(job: JobController) -> list[Address]:
     gossip, members = job.gossip, job.state.members
     if job.current.verdict is not None or not members.me.running:
         return []
-    unanswering = [members.by_id[member_id] for member_id in job.unanswering if member_id in members.by_id]
+    unanswering = [members.by_id[member_id] for member_id in job.missed_last_call if member_id in members.by_id]
     found = [member.address for member in unanswering if member.present]
     if job.state.incomplete:
         heard = {member.address for member in members.present()}
@@ -59,9 +59,9 @@ async def _diagnose(job: JobController, mesh: MeshTransport, address: Address) -
         request = FindJob("", job.state.member_id, "", gossip.job, gossip.hosts)
         member_id = await asyncio.wait_for(mesh.exchange(address, request, str), _TIMEOUT_S)
     except Refused as refusal:
-        return f"is refused: {COMPLAINTS.get(str(refusal), 'it is not a meshdog daemon; correct the address')}"
+        return f"is refused: {REFUSAL_REASONS.get(str(refusal), 'it is not a meshdog daemon; correct the address')}"
     except (OSError, EOFError, asyncio.TimeoutError) as error:
-        if isinstance(error, OSError) and error.errno in SHORTAGES:
+        if isinstance(error, OSError) and error.errno in SHORTAGE_ERRNOS:
             return f"cannot be asked, since this daemon is short of resources: {error.strerror}"
         if _gossips(job, address):
             return f"gossips, but its TCP port {port} is blocked; open it for TCP as well as UDP"
@@ -80,4 +80,4 @@ async def _diagnose(job: JobController, mesh: MeshTransport, address: Address) -
 def _gossips(job: JobController, address: Address) -> bool:
     """Return whether a gossip message has just come from this address."""
     records = (job.gossip.peers.get(member.id) for member in job.state.members.present() if member.address == address)
-    return any(record is not None and clock() - record.heard_at < _TIMEOUT_S / 2 for record in records)
+    return any(record is not None and clock() - record.received_at < _TIMEOUT_S / 2 for record in records)

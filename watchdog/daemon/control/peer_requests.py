@@ -27,7 +27,7 @@ async def answer(job: JobController, request: Request) -> object:
         return job.state.members.differing_from(request.buckets)
     if isinstance(request, (DescribeNode, TryTargets, Echo)):
         return await startup_checks.answer(job, request)
-    attempt = job.state.attempts.named(request.nonce)
+    attempt = job.state.attempts.find(request.attempt_random_id)
     if attempt is None:
         return None
     now = job.update()
@@ -35,7 +35,7 @@ async def answer(job: JobController, request: Request) -> object:
         job.warnings.adopt(request.warnings)
         return True
     if isinstance(request, Handoff):
-        handoff.inherit(job, attempt, request.ranks)
+        handoff.store(job, attempt, request.ranks)
         return True
     if isinstance(request, FetchEvidence) and (ending := job.endings.get(attempt)):
         return await ending.settled_evidence()
@@ -52,10 +52,10 @@ async def _answer_roll_call(job: JobController, attempt: LocalAttempt, call: Rol
         await until(lambda: ending.before_kill, 1)
         if call.purpose is not Purpose.STACKS_BY_SIGNAL:
             return ending.before_kill  # A later report would show our own kills as crashes.
-    report = await roll_call.answer_roll(job, attempt, call.purpose, call.urgent)
+    report = await roll_call.local_report(job, attempt, call.purpose, call.urgent)
     return replace(
         report,
-        ranks=(*handoff.inherited(job, attempt), *report.ranks),
+        ranks=(*handoff.stored(job, attempt), *report.ranks),
         last_statuses=job.gossip.peers.last_statuses(call.missing, clock()),
         warning_ids=job.warnings.ids,
         paused_s=max(0, job.state.paused_until - clock()),

@@ -27,7 +27,7 @@ from watchdog.daemon.hardware.monitor import HardwareMonitor
 from watchdog.daemon.incidents.recorder import Recorder
 from watchdog.daemon.job.job_key import JobKey, job_key, job_name
 from watchdog.daemon.net.mesh_transport import MeshTransport
-from watchdog.daemon.net.unix_messages import Hello, Identity
+from watchdog.daemon.net.unix_messages import Hello, RankIdentity
 from watchdog.daemon.net.unix_server import Connection
 from watchdog.daemon.ranks.events import RankEvents
 from watchdog.daemon.ranks.rank import Host, Rank
@@ -44,7 +44,7 @@ class Registration:
     """One registered process, and the rank that it claims or has been assigned."""
 
     rank: Rank
-    identity: Identity | None = None  # The one from which `claim` was worked out.
+    identity: RankIdentity | None = None  # The one from which `claim` was worked out.
     claim: tuple[JobKey, int] | None = None  # The job and the rank number that it claims.
     job: JobController | None = None  # Set while it is assigned that rank.
     had_beaten: bool = False  # Whether it had when `claim` was worked out.
@@ -86,7 +86,7 @@ class Registry:
         try:
             if problem := _refusal(connection, hello) or self._too_many_ranks(connection):
                 connection.send(type="notice", text=f"this rank is not watched: {problem}")
-                connection.on_line = lambda line: None
+                connection.on_message = lambda line: None
             elif len(fds) != 3 or not all(heartbeats.is_memory_file(fd) for fd in fds[:2]):
                 connection.send(type="notice", text=_NO_MEMORY)
                 connection.close()  # The hook tries again.
@@ -127,7 +127,7 @@ class Registry:
         return entry.job
 
     def _report_failed_read(self, error: OSError) -> None:
-        self._problems.note("ranks", f"cannot read a rank's process: {error.strerror}; {_FAILED_READ}")
+        self._problems.report("ranks", f"cannot read a rank's process: {error.strerror}; {_FAILED_READ}")
 
     def _too_many_ranks(self, connection: Connection) -> str | None:
         ranks = (entry.rank for entry in self._entries.values())
@@ -148,7 +148,7 @@ class Registry:
         if entry.job is not None:
             self._tick_job(entry.job)
 
-    def note_cancelled(self) -> None:
+    def mark_cancelled(self) -> None:
         """Record that the sidecar has been signalled to end, so that verdicts from now on page nobody."""
         self._cancelled_until = time.monotonic() + _CANCELLED_FOR_S
         self.tick()
@@ -171,7 +171,7 @@ class Registry:
         self._find_parents(now)
         self._pools.tick(self.jobs.values(), now)
         for key, job in list(self.jobs.items()):
-            job.gossip.note_cancelled(now < self._cancelled_until, now)
+            job.gossip.set_cancelled(now < self._cancelled_until, now)
             self._tick_job(job)
             if over := job.is_over(now):
                 del self.jobs[key]
@@ -189,7 +189,7 @@ class Registry:
             if job not in self.failing_since:
                 log.exception("internal error in job %s", job.name)
             self.failing_since.setdefault(job, time.monotonic())
-            self._problems.note(job, f"job {job.name} is not judged: an internal error repeats; see the log")
+            self._problems.report(job, f"job {job.name} is not judged: an internal error repeats; see the log")
         else:
             if self.failing_since.pop(job, None) is not None:
                 self._problems.clear(job)
@@ -202,7 +202,7 @@ class Registry:
         awaited = ((child.rank.ancestors, child.job) for child in children if _is_awaited(child, now))
         found = rank_assignment.parents(jobs, awaited)
         for process in jobs:
-            self._entries[process].rank.timers.note_parent(process in found, now)
+            self._entries[process].rank.timers.set_parent(process in found, now)
 
     def _tick_entry(self, entry: Registration, now: float) -> None:
         if entry.job is None:
@@ -311,7 +311,7 @@ class Registry:
         gossip = JobGossip(key.label, state, time.monotonic())
         job = JobController(key, name, gossip, self.host, self._mesh, self._recorder)
         job.limits, job.scheduler_job = rank.limits, printable(identity.scheduler_job or identity.scheduler, 200)
-        self._discovery.introduce(job, identity.peers)
+        self._discovery.start(job, identity.peers)
         self.jobs[key] = job
         log.info("watching job %s of uid %d, with world size %d", name, key.uid, key.world_size)
         return job
@@ -358,7 +358,10 @@ def _sender(connection: Connection, hello: Hello, memory_fd: int) -> Process:
         if Process(connection.pid, 0).is_hidden():
             raise PermissionError(errno.EACCES, f"/proc hides pid {connection.pid}")
         return Process(connection.pid, -1)  # It has exited already. A start time of -1 matches no live process.
-    holds = process.belongs_to(connection.uid) and process.holds(hello.memory_fd, os.fstat(memory_fd)) is not False
+    holds = (
+        process.belongs_to(connection.uid)
+        and process.has_memory_file(hello.memory_fd, os.fstat(memory_fd)) is not False
+    )
     # A process that is exiting has neither descriptors nor arguments, and is accepted.
     if not holds and any(process.arguments()):
         raise ProcessLookupError("it has closed the hook's files or become another program, or its pid is reused")

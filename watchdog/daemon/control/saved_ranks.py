@@ -17,7 +17,7 @@ from msgspec import Struct
 from collectors import heartbeats
 from collectors.processes import Process
 from watchdog.core.progress.rank_timers import SavedTimers
-from watchdog.daemon.base.files import write_whole
+from watchdog.daemon.base.files import write_stored
 from watchdog.daemon.base.tasks import in_thread
 from watchdog.daemon.control.registry import Registry
 from watchdog.daemon.net.hosts import machine
@@ -109,7 +109,7 @@ class RankSaver:
         if ranks != self._written:
             with contextlib.suppress(OSError):  # The next save tries again.
                 data = msgspec.msgpack.encode(SavedRanks(FORMAT, machine(), ranks))
-                await in_thread(lambda: write_whole(self._path, data, sync=False) if ranks else self._remove())
+                await in_thread(lambda: write_stored(self._path, data, sync=False) if ranks else self._remove())
                 self._written = ranks
 
     def _remove(self) -> None:

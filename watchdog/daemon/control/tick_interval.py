@@ -8,20 +8,25 @@ from watchdog.daemon.ranks.rank import Rank
 
 TICK_S = 0.1  # The hook updates its shared memory at this rate, so a faster tick would learn nothing more.
 _CALM_TICK_S = PROBE_INTERVAL_S  # The slowest tick that still sends the failure detector's probes on time.
-_PATIENT_S = 5  # With a timeout shorter than this, a slow tick would noticeably delay the verdict.
+_SHORT_TIMEOUT_S = 5  # With a timeout shorter than this, a slow tick would noticeably delay the verdict.
 _MOVED_WITHIN_S = 1.5 * _CALM_TICK_S  # A rank that makes progress has done so since the last slow tick.
 
 
 def _is_calm(job: JobController, now: float) -> bool:
     """Return whether every rank here makes progress, every node answers, and no timeout is short."""
     gossip = job.gossip
-    if job.current.verdict or job.state.incomplete or gossip.detector.is_uneasy or job.shortest_s() < _PATIENT_S:
+    if (
+        job.current.verdict
+        or job.state.incomplete
+        or gossip.detector.is_retrying
+        or job.shortest_s() < _SHORT_TIMEOUT_S
+    ):
         return False
     return bool(job.ranks) and all(_trains(rank, now) for rank in job.ranks.values())
 
 
 def _trains(rank: Rank, now: float) -> bool:
-    settled = rank.tells_its_exit and rank.timers.step_s > 0 and rank.assignment.origin is None
+    settled = rank.has_pidfd and rank.timers.step_s > 0 and rank.assignment.origin is None
     return settled and now - rank.timers.moved_at < _MOVED_WITHIN_S
 
 

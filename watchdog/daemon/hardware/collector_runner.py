@@ -43,7 +43,7 @@ class CollectorRunner:
             raise
         self.record(CollectorState(name, "ok", time.monotonic() - began))
 
-    def hasten(self) -> None:
+    def wake_working(self) -> None:
         """Run every working node collector now, without waiting for its interval."""
         for name, wake in self._wake.items():
             if self.states[name].state == "ok":

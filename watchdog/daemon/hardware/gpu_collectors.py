@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from collectors.kernel_log import KernelLog
 from collectors.nvml import NvmlProcess
-from watchdog.core.hardware import Absent, Fault, Gpu, Hardware, Severity, is_healthy
+from watchdog.core.hardware import Absent, Fault, FaultSeverity, Gpu, Hardware, is_healthy
 from watchdog.core.health.gpus import SILENT_ADVICE, THROTTLES, throttle_reasons
 from watchdog.daemon.base.tasks import in_thread
 from watchdog.daemon.config.settings import Settings
@@ -84,15 +84,15 @@ class NvmlCollector(NodeCollector):
         gpus = self._gpus(now)
         for gpu in gpus:
             if gpu.is_stale:
-                self.state.gpu_health.read(gpu, now)
+                self.state.gpu_health.update(gpu, now)
         hangs = not gpus and self.process.overdue_s(now) >= self._timeout_s * _START_TIMEOUTS
-        fault = Fault("gpu", Severity.SILENCE, "NVML hangs as it starts", SILENT_ADVICE) if hangs else None
+        fault = Fault("gpu", FaultSeverity.SILENCE, "NVML hangs as it starts", SILENT_ADVICE) if hangs else None
         self.state.fault_log.record_condition("nvml", fault, -math.inf, now)
 
     def _record_gpu(self, gpu: Gpu) -> None:
         now = time.monotonic()
         self.state.gpus[gpu.index], self.state.gpu_read_at[gpu.index] = gpu, now - gpu.age_s
-        self.state.gpu_health.read(gpu, now)
+        self.state.gpu_health.update(gpu, now)
 
     def _gpus(self, now: float) -> tuple[Gpu, ...]:
         """Return the GPUs with their current ages, except those that a device cgroup hides from this daemon."""

@@ -30,7 +30,7 @@ class HardwareState:
         self.gpu_read_at: dict[int, float] = {}
 
     def record_xid(self, event: XidEvent) -> None:
-        self.gpu_health.hear(event, list(self.gpus.values()), time.monotonic())
+        self.gpu_health.record_xid(event, list(self.gpus.values()), time.monotonic())
 
 
 class NodeCollector(ABC):

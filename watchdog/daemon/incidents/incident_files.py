@@ -9,11 +9,11 @@ import time
 
 import msgspec
 
-from watchdog.core.incident import Incident as Incident
+from watchdog.core.incident import Incident
 from watchdog.core.states import Action
 from watchdog.core.verdicts import Finding
 from watchdog.daemon.base.errors import RequestError
-from watchdog.daemon.base.files import read_stored, write_whole
+from watchdog.daemon.base.files import read_stored, write_stored
 
 log = logging.getLogger(__name__)
 FORMAT = 1
@@ -83,7 +83,7 @@ def read_all(folder: str) -> list[Incident]:
 
 
 def write(folder: str, incident: Incident) -> None:
-    write_whole(_path(folder, incident.id), msgspec.json.encode(incident) + b"\n")
+    write_stored(_path(folder, incident.id), msgspec.json.encode(incident) + b"\n")
 
 
 def remove(folder: str, incident_id: str) -> None:

@@ -71,7 +71,7 @@ class Store:
         """Return the incidents without their evidence, oldest first."""
         return sorted(self._index.values(), key=lambda incident: incident.time)
 
-    async def whole(self, incident: Incident) -> Incident:
+    async def with_evidence(self, incident: Incident) -> Incident:
         """Return the incident with its evidence, which may have to be read from disk."""
         unsaved = self._unsaved.get(incident.id)
         return unsaved or await in_thread(partial(incident_files.read_one, self._folder, incident.id)) or incident
@@ -166,7 +166,7 @@ class Store:
             return False
         return True
 
-    def take_back(self, spare_dir: str) -> None:
+    def restore_from(self, spare_dir: str) -> None:
         """Add the incidents that an earlier run left there with `save_elsewhere`."""
         folder = incident_folder(spare_dir)
         with contextlib.suppress(OSError):

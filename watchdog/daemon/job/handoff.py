@@ -20,28 +20,28 @@ _MAX_RANKS = 2048  # So that the request stays under the mesh's size limit.
 _AGE_FIELDS = [name for name in RankReport.__struct_fields__ if name.endswith("age_s") or name == "quiet_s"]
 
 
-def inherit(job: Job, attempt: LocalAttempt, ranks: Iterable[RankReport]) -> None:
+def store(job: Job, attempt: LocalAttempt, ranks: Iterable[RankReport]) -> None:
     """Store the reports that a peer has handed off."""
     now = clock()
     kept = job.handoffs.setdefault(attempt, {})
     kept.update({rank.rank: (rank, now) for rank in ranks if not rank.alive and 0 <= rank.rank < job.key.world_size})
 
 
-def inherited(job: Job, attempt: LocalAttempt) -> tuple[RankReport, ...]:
+def stored(job: Job, attempt: LocalAttempt) -> tuple[RankReport, ...]:
     """Return the reports that peers have handed off, with their ages brought up to date."""
     now, kept = clock(), job.handoffs.get(attempt, {}).values()
     return tuple(replace(rank, **{age: getattr(rank, age) + now - at for age in _AGE_FIELDS}) for rank, at in kept)
 
 
-async def bequeath(job: Job) -> None:
+async def send(job: Job) -> None:
     """Send the reports of exited ranks to a few peers that still have live ranks, unless there is a verdict."""
     gossip, attempt, our_id = job.gossip, job.current, job.state.member_id
     dead = [replace(rank, gpu=None, counters=None) for rank in job.report(attempt, brief=True).ranks if not rank.alive]
-    ranks = (*dead, *inherited(job, attempt))[:_MAX_RANKS]
+    ranks = (*dead, *stored(job, attempt))[:_MAX_RANKS]
     peers = sorted((member for member in job.state.members.present() if member.running), key=lambda member: member.id)
     if ranks and attempt.verdict is None:
         calls = []
         for peer in peers[:_RECIPIENTS]:
-            request = Handoff(peer.id, our_id, gossip.name_for(peer.id, attempt), ranks)
+            request = Handoff(peer.id, our_id, gossip.random_id_for(peer.id, attempt), ranks)
             calls.append(job.mesh.call(peer.address, request, bool, _TIMEOUT_S))
         await asyncio.gather(*calls)

@@ -4,6 +4,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from msgspec.structs import replace
 
+from watchdog.core.incident import Incident
 from watchdog.core.limits import Limits, longest_limits
 from watchdog.core.mesh.attempts import Assignment, LocalAttempt
 from watchdog.core.mesh.directives import PAUSE
@@ -15,7 +16,7 @@ from watchdog.core.states import Action
 from watchdog.core.verdicts import Finding
 from watchdog.core.view import NodeReport
 from watchdog.daemon.base.tasks import clock, may_fail
-from watchdog.daemon.incidents.incident_files import Incident, incident_of
+from watchdog.daemon.incidents.incident_files import incident_of
 from watchdog.daemon.incidents.recorder import Recorder
 from watchdog.daemon.job.job_key import JobKey
 from watchdog.daemon.net.mesh_transport import MeshTransport
@@ -34,7 +35,7 @@ class Job:
         self.host, self.mesh, self.recorder = host, mesh, recorder
         self.limits = Limits()
         self.ranks: dict[Assignment, Rank] = {}
-        self.unanswering: dict[str, None] = {}  # The ids of the members that missed this node's last roll call.
+        self.missed_last_call: dict[str, None] = {}  # The ids of the members that missed this node's last roll call.
         # The reports that peers have handed off, by attempt and rank, each with the time at which it arrived.
         self.handoffs: WeakKeyDictionary[LocalAttempt, dict[int, tuple[RankReport, float]]] = WeakKeyDictionary()
         self.claims = RankConflicts()  # Duplicate ranks and differing world sizes, found while the job starts.
@@ -76,7 +77,7 @@ class Job:
         """Send the messages that gossip has queued."""
         outbox, self.gossip.outbox = self.gossip.outbox, []
         for address, message in outbox:
-            self.mesh.send(address, self._with_pids(message) if self.mesh.is_here(address[0]) else message)
+            self.mesh.send(address, self._with_pids(message) if self.mesh.is_own_address(address[0]) else message)
 
     def _with_pids(self, message: Gossip) -> Gossip:
         """Add the pids of the ranks, so that a daemon on this machine can check them if this one falls silent."""
@@ -86,7 +87,7 @@ class Job:
 
     def pause(self, seconds: float) -> None:
         """Hold the job's timers on every node. Zero seconds ends a pause."""
-        self.gossip.give(PAUSE, seconds, clock())
+        self.gossip.start_directive(PAUSE, seconds, clock())
         self.send_gossip()
 
     def new_incident(self, incident_id: str, finding: Finding, action: Action, attempt: LocalAttempt) -> Incident:
@@ -97,4 +98,4 @@ class Job:
 
     def record(self, incident: Incident, earlier: Incident | None = None) -> None:
         """Record an incident. Every node of the job records it, so the nodes elect one of them to send its alerts."""
-        self.recorder.record(incident, earlier, self.state.members.line)
+        self.recorder.record(incident, earlier, self.state.members.sender_order)

@@ -9,7 +9,7 @@ from collectors.processes import Process
 from collectors.traffic import network_namespace
 from watchdog.core.fmt import printable
 from watchdog.daemon.net.hosts import THIS_MACHINE, is_loopback, is_numeric, machine
-from watchdog.daemon.net.unix_messages import Identity
+from watchdog.daemon.net.unix_messages import RankIdentity
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class JobKey:
     label_without_size: str = ""  # For finding ranks of one launch that disagree on the world size.
     network: int = 0  # The ranks' network namespace, if `host` is its loopback and the daemon's is another.
 
-    def short(self, hosts: Iterable[str]) -> str:
+    def short_id(self, hosts: Iterable[str]) -> str:
         """Return a short id that is the same on all nodes, once gossip has spread their names for the host."""
         host = min(hosts, key=_host_order, default=self.host)
         return hashlib.sha256(f"{self.label}{host}".encode()).hexdigest()[:8]
@@ -34,7 +34,7 @@ def _host_order(name: str) -> tuple[bool, bool, bool, str]:
     return name.startswith("localhost@"), "@" in name, is_numeric(name), name
 
 
-def job_key(identity: Identity, process: Process, uid: int) -> JobKey:
+def job_key(identity: RankIdentity, process: Process, uid: int) -> JobKey:
     """Return the key of the job that a process belongs to."""
     if identity.world_size == 1:
         scope = f"{machine()} {process}"  # A job of one rank never includes another process.
@@ -53,7 +53,7 @@ def job_key(identity: Identity, process: Process, uid: int) -> JobKey:
     return JobKey(uid, label, host, identity.world_size, "" if scope else label_without_size, 0 if is_ours else network)
 
 
-def job_name(identity: Identity, process: Process) -> str:
+def job_name(identity: RankIdentity, process: Process) -> str:
     """Return the name under which the job is shown to people."""
     rendezvous = f"{identity.host}:{identity.port}" if identity.host and identity.world_size > 1 else ""
     name = identity.name or identity.nickname or rendezvous or identity.scheduler or f"pid-{process.pid}"

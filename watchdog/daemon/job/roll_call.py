@@ -41,13 +41,13 @@ class RollCallResult:
 
     view: View
     newly_silent: bool  # A node has only just stopped answering, so the judge would not yet count it as gone.
-    alarms: set[tuple[str, ...]]  # The ids of each other node's open warnings.
+    warning_ids: set[tuple[str, ...]]  # The ids of each other node's open warnings.
     answers: dict[str, NodeReport] = dataclasses.field(default_factory=dict)  # By member id.
     is_stale: bool = False  # The answers are old, because the call waited for a node that never answered.
     failed_here: bool = False  # Ranks are unwatched, perhaps only because this daemon ran out of descriptors or memory.
 
 
-async def answer_roll(job: Job, attempt: LocalAttempt, purpose: Purpose, urgent: bool = False) -> NodeReport:
+async def local_report(job: Job, attempt: LocalAttempt, purpose: Purpose, urgent: bool = False) -> NodeReport:
     """Return this node's report for a roll call, with as much detail as the purpose needs."""
     ranks = job.ranks_of(attempt)
     now = clock()
@@ -118,7 +118,9 @@ async def ask_all(
             peer, began = waiting.popleft(), clock()
             if (answer := await job.mesh.call(peer.address, request(peer), kind, min(timeout_s, left_s))) is not None:
                 answers[peer.id] = answer
-            elif clock() - began >= timeout_s / 2 and peer.id not in members.doubted_at:  # A timeout, not a refusal.
+            elif (
+                clock() - began >= timeout_s / 2 and peer.id not in members.not_alive_since
+            ):  # A timeout, not a refusal.
                 waiting.append(peer)
 
     await asyncio.gather(*(work() for _ in range(min(len(waiting), _MAX_OPEN_CALLS))))
@@ -132,12 +134,12 @@ async def call_others(
     gossip, members = job.gossip, job.state.members
     timeout_s = _SNAPSHOT_S.get(purpose, 0) + _STACKS_S.get(purpose, 0) + _NETWORK_S.get(purpose, 0.6)
     # Ask about the members that fell silent most recently, and keep room for those that only missed a roll call.
-    not_alive = [member_id for member_id in reversed(members.doubted_at) if members.by_id[member_id].ranks]
-    only_missed = [member_id for member_id in job.unanswering if member_id not in members.doubted_at]
+    not_alive = [member_id for member_id in reversed(members.not_alive_since) if members.by_id[member_id].ranks]
+    only_missed = [member_id for member_id in job.missed_last_call if member_id not in members.not_alive_since]
     missing = tuple(dict.fromkeys(not_alive[: _MAX_MISSING // 2] + only_missed + not_alive))[:_MAX_MISSING]
 
     def request(peer: Member) -> RollCall:
-        return RollCall(peer.id, job.state.member_id, gossip.name_for(peer.id, attempt), purpose, urgent, missing)
+        return RollCall(peer.id, job.state.member_id, gossip.random_id_for(peer.id, attempt), purpose, urgent, missing)
 
     retry_for_s = _RETRY_FOR_S if purpose is Purpose.JUDGE and only is None else 0
     return await ask_all(job, request, NodeReport, timeout_s, retry_for_s, only)
@@ -156,7 +158,7 @@ async def call_roll(
     """
     attempt, gossip, began = job.current, job.gossip, clock()
     here, others, _ = await asyncio.gather(
-        answer_roll(job, attempt, purpose, urgent),
+        local_report(job, attempt, purpose, urgent),
         call_others(job, attempt, purpose, urgent, earlier.answers if earlier else None),
         silent_nodes.probe_kernels(job) if purpose is Purpose.JUDGE and earlier is None else asyncio.sleep(0),
     )
@@ -165,20 +167,22 @@ async def call_roll(
         sample()
         here = job.report(attempt)  # Again, since a rank here may have made progress while a slow node answered.
     now, members = clock(), job.state.members
-    here = replace(here, ranks=(*handoff.inherited(job, attempt), *here.ranks))
+    here = replace(here, ranks=(*handoff.stored(job, attempt), *here.ranks))
     view = view_of(job, [here, *others.values()])
     missed_ids = [member.id for member in members.by_id.values() if member.ranks and member.id not in others]
     # One missed call is not enough to count as silent, and the peers were not yet asked for that node's last status.
-    silent = tuple(missed for missed in missed_ids if missed in job.unanswering or missed in members.doubted_at)
+    silent = tuple(
+        missed for missed in missed_ids if missed in job.missed_last_call or missed in members.not_alive_since
+    )
     if purpose is Purpose.JUDGE and earlier is None:
-        job.unanswering = dict.fromkeys(missed_ids)
+        job.missed_last_call = dict.fromkeys(missed_ids)
         for member_id in missed_ids:
             gossip.detector.probe(member_id, now)
     statuses, checks = [*gossip.peers.last_statuses(silent, now)], [*silent_nodes.check(job, silent)]
     for report in others.values():
         statuses += report.last_statuses
         checks += report.checks
-    failed_here = bool(view.unwatched) and job.mesh.contacts.failed_here_at >= began
+    failed_here = bool(view.unwatched) and job.mesh.reachability.failed_here_at >= began
     absences = () if failed_here else roll_call_plan.absences(view, members, silent, statuses, checks, now)
     view = dataclasses.replace(view, absences=absences, has_advanced=attempt.advanced)
     newly_silent = len(silent) < len(missed_ids) or any(

@@ -27,9 +27,9 @@ async def probe_kernels(job: Job) -> None:
 
     Until a node has answered, make many connections, so that packet loss cannot make it seem to be down.
     """
-    since, now, targets = job.state.members.doubted_at, clock(), []
+    since, now, targets = job.state.members.not_alive_since, clock(), []
     for peer in _to_check(job, reversed(since))[:_MAX_NODES_PROBED]:
-        has_answered = job.mesh.contacts.check(peer.id, peer.address, now).answered_s < now - since[peer.id]
+        has_answered = job.mesh.reachability.check(peer.id, peer.address, now).answered_s < now - since[peer.id]
         targets += [peer] * (_LATER_TRIES if has_answered else _FIRST_TRIES)
     calls = (job.mesh.call(peer.address, Echo(peer.id, job.state.member_id, ""), bool, _TIMEOUT_S) for peer in targets)
     await asyncio.gather(*calls)
@@ -38,7 +38,7 @@ async def probe_kernels(job: Job) -> None:
 def check(job: Job, member_ids: Iterable[str]) -> tuple[NodeCheck, ...]:
     """Return what this node knows of each of these members, without sending anything."""
     peers, now = _to_check(job, member_ids), clock()
-    checks = [job.mesh.contacts.check(peer.id, peer.address, now) for peer in peers]
+    checks = [job.mesh.reachability.check(peer.id, peer.address, now) for peer in peers]
     try:
         connections = peer_ranks.connections(rank for rank in job.ranks_of(job.current) if rank.alive) if peers else []
     except OSError as error:

@@ -53,7 +53,7 @@ def compare(job: Job, theirs: Collection[RankClaim]) -> list[str]:
     if not _is_starting(job):
         return []
     for claim in (*_own_claims(job, now), *theirs):
-        job.claims.note(claim, now)
+        job.claims.record(claim, now)
     for conflict in job.claims.conflicts:
         _warn(job, f"{conflict}. {rank_conflicts.FIX}")
     return list(job.claims.conflicts)
@@ -77,7 +77,7 @@ async def keep_comparing(job: Job) -> None:
             compare(job, ())
 
 
-def notice_other_key(job: Job, packet: bytes, address: Address) -> None:
+def handle_other_key(job: Job, packet: bytes, address: Address) -> None:
     """Warn if a packet that is signed with another key is for this job, and reply so that its sender can warn too.
 
     Packets are signed but not encrypted, so the job's label can be read without the key.
@@ -102,7 +102,7 @@ async def _facts(job: Job) -> NodeFacts:
     variables, versions = (rank.hook.identity.variables, rank.hook.identity.versions) if rank else ({}, {})
     own_network = rank is not None and shares_our_network(rank.process)
     conf = await connectivity.read_conf(rank.process.pid, rank.uid, variables, versions) if rank else None
-    return await connectivity.describe(
+    return await connectivity.describe_node(
         job.mesh, job.state.member_id, job.host.node, variables, versions, conf, own_network
     )
 
@@ -110,7 +110,7 @@ async def _facts(job: Job) -> NodeFacts:
 async def answer(job: Job, request: DescribeNode | TryTargets | Echo) -> object:
     """Answer one of the requests that a peer's network check sends."""
     if isinstance(request, TryTargets):
-        return await connectivity.unreachable(job.mesh, job.state.member_id, request.targets)
+        return await connectivity.unreachable_targets(job.mesh, job.state.member_id, request.targets)
     return await _facts(job) if isinstance(request, DescribeNode) else True
 
 
@@ -120,7 +120,7 @@ async def explained(job: Job, finding: Finding) -> Finding:
     if job.other_keys:
         notes.append(f"a daemon with this job but another key was heard from {next(iter(job.other_keys))[0]}")
     others = {member.id: member.address for member in job.state.members.present() if member.running}
-    for check in await connectivity.inspect(job.mesh, await _facts(job), others):
+    for check in await connectivity.check_network(job.mesh, await _facts(job), others):
         if check.level == "problem" and len(notes) < 6:
             notes.append(f"on {check.node}, {check.text}" if check.node else check.text)
             fixes.append(check.fix)

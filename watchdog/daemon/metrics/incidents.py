@@ -58,7 +58,7 @@ class IncidentMetrics(Collector):
         """Return the `job_key` label. It is looked up at once, because the job may be gone by the next scrape."""
         wanted = (incident.job, incident.uid)
         jobs = [job for key, job in self._registry.jobs.items() if (job.name, key.uid) == wanted]
-        own = [job for job in jobs if incident.id in job.warnings.ids or job.state.attempts.named(incident.id)]
+        own = [job for job in jobs if incident.id in job.warnings.ids or job.state.attempts.find(incident.id)]
         return key_of((own or jobs)[0]) if jobs else ""
 
     def collect(self) -> Iterator[Metric]:
@@ -91,4 +91,4 @@ class IncidentMetrics(Collector):
 def _culprit_label(incident: Incident, nodes: list[str]) -> str:
     if not incident.culprits:
         return "none"
-    return fmt.ranks(culprit.rank for culprit in incident.culprits) + (f" on {fmt.some(nodes, 3)}" if nodes else "")
+    return fmt.ranks(culprit.rank for culprit in incident.culprits) + (f" on {fmt.names(nodes, 3)}" if nodes else "")

@@ -60,7 +60,7 @@ Series = tuple[str, tuple[str, ...], float]  # A family's name, the labels after
 
 def key_of(job: JobController) -> str:
     """Return the job's `job_key` label, which is the same on all its nodes."""
-    return job.key.short(job.gossip.hosts)
+    return job.key.short_id(job.gossip.hosts)
 
 
 class JobMetrics(Collector):
@@ -117,7 +117,7 @@ def _job_series(job: JobController, account: JobAccount, now: float) -> Iterator
     members = job.state.members
     ranks, warnings = job.ranks_of(job.current), {warning.finding.kind for warning in job.warnings.active}
     state, states = _job_state(job, warnings, now), Counter(rank_state(rank, now) for rank in ranks)
-    peer_states = Counter(peer.state for peer in map(members.by_id.__getitem__, members.doubted_at) if peer.ranks)
+    peer_states = Counter(peer.state for peer in map(members.by_id.__getitem__, members.not_alive_since) if peer.ranks)
     yield from (("job_state", (option.value,), option is state) for option in JOB_STATES)
     yield from (("job_local_ranks", (option,), states[option]) for option in RANK_STATES)
     yield from (("job_warning", (kind.value,), kind in warnings) for kind in kinds_with(Trait.JOB_WARNING))
@@ -170,7 +170,9 @@ def rank_state(rank: Rank, now: float) -> str:
     """Return the rank's `state` label. It is made from the timers, because `Rank.report` would read /proc."""
     timers = rank.timers
     report = replace(timers.report(0, now), error=rank.hook.error, abort=rank.hook.abort, exit=rank.exit)
-    status = rank_status(report, report.waiting and timers.ticking(), timers.held and report.quiet_s >= MOVING_S)
+    status = rank_status(
+        report, report.waiting and timers.hook_is_ticking(), timers.stopped and report.quiet_s >= MOVING_S
+    )
     if status is RankStatus.DONE and not rank.alive:
         return "exited"
     return {RankStatus.DEAD: "failed", RankStatus.STOPPED: "held"}.get(status, status.value)

@@ -24,7 +24,7 @@ class StallTime:
         self.node = NodeAccount()
         self.jobs: dict[JobController, JobAccount] = {}
 
-    def tend(self, jobs: Collection[JobController], now: float) -> None:
+    def update(self, jobs: Collection[JobController], now: float) -> None:
         """Update all accounts, and drop those of jobs that are gone. Call this on every tick."""
         self.jobs = {job: self.jobs.get(job) or JobAccount() for job in jobs}
         for job, job_account in self.jobs.items():
@@ -36,7 +36,7 @@ class StallTime:
         job_account.ranks = {rank: known.get(rank) or RankAccount(rank.timers.progress_at, now) for rank in ranks}
         endings = {rank: ending for attempt, ending in job.endings.items() for rank in job.ranks_of(attempt)}
         budgets = (warning.finding.budget for warning in job.warnings.active)
-        gaps_s = stalled_gaps_s(budgets, job.limits, (rank.timers.gap_s for rank in ranks if rank.timers.step_s))
+        gaps_s = stalled_gaps_s(budgets, job.limits, (rank.timers.usual_gap_s for rank in ranks if rank.timers.step_s))
         for rank, account in job_account.ranks.items():
             ending = endings.get(rank)
             verdict = VerdictSeen(ending.verdict.finding.kind, ending.began, ending.observed) if ending else None

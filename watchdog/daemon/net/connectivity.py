@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from collectors import fabric, nccl_conf
 from watchdog.core.mesh.wire import Address, DescribeNode, Echo, TryTargets
 from watchdog.core.startup import nccl_interface, nccl_network
-from watchdog.core.startup.nccl_network import Check, NodeFacts, Target
+from watchdog.core.startup.nccl_network import Check, ConnectionTarget, NodeFacts
 from watchdog.daemon.base.tasks import in_thread
 from watchdog.daemon.net.hosts import machine
 from watchdog.daemon.net.mesh_transport import REACH_TIMEOUT_S, MeshTransport
@@ -20,7 +20,7 @@ _MAX_OPEN_CALLS = 256
 _LOOKUP_S = 1.0  # Short, because a home folder or a name server may hang, and a peer waits for the answer.
 
 
-async def describe(
+async def describe_node(
     mesh: MeshTransport,
     member: str,
     node: str,
@@ -61,7 +61,9 @@ async def _resolve(host: str) -> str:
     return str(found[0][4][0])
 
 
-async def unreachable(mesh: MeshTransport, me: str, targets: Sequence[Target]) -> tuple[Target, ...]:
+async def unreachable_targets(
+    mesh: MeshTransport, me: str, targets: Sequence[ConnectionTarget]
+) -> tuple[ConnectionTarget, ...]:
     """Return the targets that this node cannot connect to.
 
     The expected member must answer. Any answer is not enough, because a bridge such as docker0 may have the same
@@ -69,19 +71,19 @@ async def unreachable(mesh: MeshTransport, me: str, targets: Sequence[Target]) -
     """
     open_calls = asyncio.Semaphore(_MAX_OPEN_CALLS)
 
-    async def fails(target: Target) -> bool:
+    async def fails(target: ConnectionTarget) -> bool:
         async with open_calls:
             for _ in range(_TRIES):
                 if await mesh.call((target.address, target.port), Echo(target.member, me, ""), bool, _CONNECT_S):
                     return False
         return True
 
-    tried = [target for target in targets if mesh.reaches(target.address)]
+    tried = [target for target in targets if mesh.can_reach(target.address)]
     results = await asyncio.gather(*map(fails, tried))
     return tuple(target for target, failed in zip(tried, results, strict=True) if failed)
 
 
-async def inspect(mesh: MeshTransport, here: NodeFacts, others: Mapping[str, Address]) -> list[Check]:
+async def check_network(mesh: MeshTransport, here: NodeFacts, others: Mapping[str, Address]) -> list[Check]:
     """Have each machine connect to the others, compare their NCCL settings, and return the results."""
     open_calls = asyncio.Semaphore(_MAX_OPEN_CALLS)
 
@@ -93,13 +95,13 @@ async def inspect(mesh: MeshTransport, here: NodeFacts, others: Mapping[str, Add
     machines = nccl_network.machines(nodes)
     targets = [nccl_network.targets(facts) for facts in machines]
 
-    async def failures(index: int) -> tuple[Target, ...] | None:
+    async def failures(index: int) -> tuple[ConnectionTarget, ...] | None:
         peers = (targets[index + 1 :] + targets[:index])[:_MAX_PEERS]
         member, to_try = machines[index].member, tuple(target for peer in peers for target in peer)
         if member == here.member:
-            return await unreachable(mesh, member, to_try)
+            return await unreachable_targets(mesh, member, to_try)
         return await mesh.call(
-            others[member], TryTargets(member, here.member, "", to_try), tuple[Target, ...], REACH_TIMEOUT_S
+            others[member], TryTargets(member, here.member, "", to_try), tuple[ConnectionTarget, ...], REACH_TIMEOUT_S
         )
 
     answers = await asyncio.gather(*map(failures, range(len(machines))))

@@ -43,7 +43,7 @@ def is_loopback(host: str) -> bool:
     return address.is_loopback if (address := _parsed(host)) else host == "localhost"
 
 
-def host_name(host: str, network: int = 0) -> str:
+def comparable_name(host: str, network: int = 0) -> str:
     """Return a short spelling of a host that can be compared between nodes. Loopback gets the machine's id added."""
     host = "localhost" if host in THIS_MACHINE else host
     name = f"{host}@{machine(network)}" if is_loopback(host) else host
@@ -55,7 +55,7 @@ def own_names(node: str, bind_host: str, network: int = 0) -> set[str]:
     addresses = [entry.address.partition("%")[0] for interface in psutil.net_if_addrs().values() for entry in interface]
     hostname = socket.gethostname().lower()
     names = (*addresses, bind_host, node.lower(), hostname, hostname.partition(".")[0])
-    return {host_name(name, network) for name in names}
+    return {comparable_name(name, network) for name in names}
 
 
 async def resolve(host: str, uid: int) -> list[str]:

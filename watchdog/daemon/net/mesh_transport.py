@@ -30,13 +30,13 @@ _REPORT_INTERVAL_S = 20  # Shorter than the 30 s after which a setup problem exp
 _CHALLENGE_BYTES = 16
 _SERVE_TIMEOUT_S = 5  # To read a request, and again to answer it, so that a stalled client frees its connection.
 REACH_TIMEOUT_S = 12  # For TryTargets, whose answer waits for test connections to other nodes to time out.
-caller: ContextVar[str] = ContextVar("caller")  # The host whose request is being answered.
-COMPLAINTS = {
+caller_host: ContextVar[str] = ContextVar("caller")  # The host whose request is being answered.
+REFUSAL_REASONS = {
     "key": "it is signed with another key; give every node the same key file",
     "version": "it is from another major version of meshdog; upgrade that node or this one",
 }
 # Errors that mean that this node lacks a resource, and so say nothing about the other node.
-SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.ENOSPC, errno.EIO)
+SHORTAGE_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.ENOSPC, errno.EIO)
 _UNREACHABLE = (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN, errno.ETIMEDOUT)
 _ACCEPTING = "accept a connection from the mesh"
 _FAILURES = (OSError, EOFError, Refused, asyncio.TimeoutError)
@@ -54,7 +54,7 @@ class MeshTransport:
         self.on_gossip: Callable[[Gossip, Address], None] = lambda message, address: None
         self.dropped: Counter[str] = Counter()  # Dropped messages, by reason.
         self.keys = keys
-        self.contacts = Reachability()
+        self.reachability = Reachability()
         self._problems = problems
         self._unauthenticated: dict[asyncio.StreamWriter, None] = {}  # Connections, oldest first.
         self._serving = 0
@@ -124,13 +124,13 @@ class MeshTransport:
         loop.remove_reader(listener)
         loop.call_later(_PAUSE_S, resume)
 
-    def reaches(self, host: str) -> bool:
+    def can_reach(self, host: str) -> bool:
         """Return whether the bound socket can send to this host. False for a name: its look-up would block the loop."""
         if not is_numeric(host) or (is_loopback(self.address[0]) and not is_loopback(host)):
             return False
         return self.address[0] == "::" or (":" in host) == (self._family == socket.AF_INET6)
 
-    def is_here(self, host: str) -> bool:
+    def is_own_address(self, host: str) -> bool:
         """Return whether this is known to be one of this machine's own addresses."""
         try:
             return is_numeric(host) and (is_loopback(host) or _is_own_address(host))
@@ -139,13 +139,13 @@ class MeshTransport:
 
     def _record_local_error(self, action: str, error: OSError) -> None:
         """Record and log an error if the cause is on this node, so that no peer is blamed for it."""
-        if error.errno in SHORTAGES:
-            self.contacts.failed_here_at = clock()
+        if error.errno in SHORTAGE_ERRNOS:
+            self.reachability.failed_here_at = clock()
             log_failure(action, error)
 
     def send(self, address: Address, message: Gossip) -> None:
         host, port = address
-        if self.reaches(host):
+        if self.can_reach(host):
             mapped = f"::ffff:{host}" if self._family == socket.AF_INET6 and ":" not in host else host
             try:
                 self._udp.sendto(wire.seal(message, self.keys), (mapped, port))
@@ -178,15 +178,15 @@ class MeshTransport:
         """Count a dropped message. If it has another key or version, report a setup problem too."""
         self.dropped[reason] += 1
         # A sidecar (which has `ports`) reports none, because it is normal for other users' sidecars to try its port.
-        if reason in COMPLAINTS and not self.ports and clock() >= self._next_report_at.get(reason, 0):
+        if reason in REFUSAL_REASONS and not self.ports and clock() >= self._next_report_at.get(reason, 0):
             # Name one host at a time, so that traffic from many foreign hosts cannot crowd out other problems.
             self._next_report_at[reason] = clock() + _REPORT_INTERVAL_S
-            self._problems.note(reason, f"mesh: dropped a message from {host}: {COMPLAINTS[reason]}")
+            self._problems.report(reason, f"mesh: dropped a message from {host}: {REFUSAL_REASONS[reason]}")
 
     async def call(self, address: Address, request: Request, kind: type[T], timeout_s: float) -> T | None:
         """Send a request and return the answer, or None if the call fails or times out.
 
-        The answer itself may be None too. `contacts` records whether the other node's kernel responded.
+        The answer itself may be None too. `reachability` records whether the other node's kernel responded.
         """
         with contextlib.suppress(*_FAILURES):
             return await asyncio.wait_for(self.exchange(address, request, kind), timeout_s)
@@ -194,14 +194,14 @@ class MeshTransport:
 
     async def exchange(self, address: Address, request: Request, kind: type[T]) -> T | None:
         """Send a request and return the answer. Unlike `call`, this has no timeout and raises its errors."""
-        if not self.reaches(address[0]):
+        if not self.can_reach(address[0]):
             raise OSError("out of reach from the bound address")
         try:
             reader, writer = await self._connect(address)
             with contextlib.closing(writer):
                 # Each side signs the other's random challenge, so neither request nor answer can be replayed.
                 ours, theirs = os.urandom(_CHALLENGE_BYTES), await reader.readexactly(_CHALLENGE_BYTES)
-                self.contacts.answered(address, clock())
+                self.reachability.record_answer(address, clock())
                 writer.write(ours + _framed(wire.seal(request, self.keys, b"ask" + theirs)))
                 packet = await _read_frame(reader, MAX_ANSWER_BYTES)
                 return wire.unseal(packet, kind | None, self.keys, b"answer" + ours)  # type: ignore[arg-type]
@@ -215,15 +215,15 @@ class MeshTransport:
         try:
             streams = await asyncio.open_connection(*address, flags=socket.AI_NUMERICHOST)
         except asyncio.CancelledError:
-            self.contacts.gave_up(address, began, clock())
+            self.reachability.record_timeout(address, began, clock())
             raise
         except OSError as error:
             if error.errno in (errno.ECONNREFUSED, errno.ECONNRESET):
-                self.contacts.answered(address, clock())
+                self.reachability.record_answer(address, clock())
             elif error.errno in _UNREACHABLE:
-                self.contacts.unreachable(address, began, clock())
+                self.reachability.record_no_answer(address, began, clock())
             raise
-        self.contacts.answered(address, clock(), queued=True)
+        self.reachability.record_answer(address, clock(), queued=True)
         return streams
 
     def _accept(self) -> None:
@@ -255,7 +255,7 @@ class MeshTransport:
             return request, theirs
 
         async def answer(request: Request, theirs: bytes) -> None:
-            caller.set(host)
+            caller_host.set(host)
             writer.write(_framed(wire.seal(await self._on_request(request), self.keys, b"answer" + theirs)))
             await writer.drain()
 

@@ -10,7 +10,7 @@ from watchdog.core.samples import Error, Snapshot
 Short = Annotated[str, Meta(max_length=1200)]
 
 
-class Identity(Struct, frozen=True):
+class RankIdentity(Struct, frozen=True):
     """Which job a process belongs to and which rank it is, as its hook reports them."""
 
     name: Short = ""  # The job name that the user gave.
@@ -42,7 +42,7 @@ class Hello(UnixMessage, frozen=True, tag="hello"):
     """A hook's first message. It comes with three descriptors: the shared memory, the stack dump file and stderr."""
 
     protocol: int
-    identity: Identity
+    identity: RankIdentity
     memory_fd: Annotated[int, Meta(ge=0, lt=2**31)]  # This and `dump_fd` are the numbers in the hook's process.
     dump_signal: int = 0  # The signal that makes the process dump its stacks, or 0 for none.
     dump_fd: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
@@ -51,7 +51,7 @@ class Hello(UnixMessage, frozen=True, tag="hello"):
 class IdentityChanged(UnixMessage, frozen=True, tag="identity"):
     """The rank's new identity, for example after it has joined a process group."""
 
-    identity: Identity
+    identity: RankIdentity
 
 
 class SnapshotTaken(UnixMessage, frozen=True, tag="snapshot"):
@@ -79,7 +79,7 @@ class Aborted(UnixMessage, frozen=True, tag="abort"):
     restart: bool
 
 
-class Command(UnixMessage, frozen=True, tag="command"):
+class CliRequest(UnixMessage, frozen=True, tag="command"):
     """A request from the CLI, such as `status` or `pause`. It gets one answer, and then the connection closes."""
 
     name: Short
@@ -88,11 +88,11 @@ class Command(UnixMessage, frozen=True, tag="command"):
     reason: Short = ""
 
 
-AnyMessage = Hello | IdentityChanged | SnapshotTaken | SocketTableOpened | Crashed | Aborted | Command
+AnyMessage = Hello | IdentityChanged | SnapshotTaken | SocketTableOpened | Crashed | Aborted | CliRequest
 _DECODER = msgspec.json.Decoder(AnyMessage)
 
 
-class Unreadable(Exception):
+class InvalidMessage(Exception):
     """A client sent something invalid, or too much. The text says what, and is both logged and sent back."""
 
 
@@ -100,5 +100,5 @@ def decode(data: bytes) -> AnyMessage:
     try:
         decoded: AnyMessage = _DECODER.decode(data)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise Unreadable(f"it sent a message that this daemon cannot read: {error}") from None
+        raise InvalidMessage(f"it sent a message that this daemon cannot read: {error}") from None
     return decoded

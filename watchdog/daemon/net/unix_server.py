@@ -19,7 +19,7 @@ from watchdog.core.fmt import printable
 from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.base.token_bucket import TokenBucket
 from watchdog.daemon.config.keys import private_folder
-from watchdog.daemon.net.unix_messages import AnyMessage, Unreadable, decode
+from watchdog.daemon.net.unix_messages import AnyMessage, InvalidMessage, decode
 
 log = logging.getLogger(__name__)
 _MAX_BYTES = 4 << 20  # Of one message.
@@ -38,7 +38,7 @@ class Connection:
 
     def __init__(self, peer: socket.socket, server: "UnixServer") -> None:
         self.pid, self.uid = sockets.peer_credentials(peer)
-        self.on_line: Callable[[AnyMessage], None] = lambda message: server.on_first_message(self, message)
+        self.on_message: Callable[[AnyMessage], None] = lambda message: server.on_first_message(self, message)
         self.closed = False
         self._socket, self._server = peer, server
         self._fds: list[int] = []
@@ -78,7 +78,7 @@ class Connection:
         self._fds += fds
         try:
             self._receive(data)
-        except Unreadable as problem:
+        except InvalidMessage as problem:
             self.drop(str(problem))
         if not data:
             self.close()
@@ -89,18 +89,18 @@ class Connection:
         self._buffer += data
         self._server.unread[self.uid] += len(data)
         if len(self._fds) > _MAX_FDS:
-            raise Unreadable("it sent too many descriptors")
+            raise InvalidMessage("it sent too many descriptors")
         if not self._byte_tokens.spend(len(data)):
-            raise Unreadable("it sent too much too fast")
+            raise InvalidMessage("it sent too much too fast")
         while b"\n" in data and not self.closed and (end := self._buffer.find(b"\n")) >= 0:
             encoded, self._buffer[: end + 1] = bytes(self._buffer[:end]), b""
             self._server.unread[self.uid] -= end + 1
             if not self._message_tokens.spend():
-                raise Unreadable("it sent too many messages too fast")
+                raise InvalidMessage("it sent too many messages too fast")
             self._deadline.cancel()
-            self.on_line(decode(encoded))
+            self.on_message(decode(encoded))
         if len(self._buffer) > _MAX_BYTES or (self._buffer and self._server.unread[self.uid] > _MAX_UNREAD_BYTES):
-            raise Unreadable(f"it sent a message over {_MAX_BYTES >> 20} MiB, or its user too many unfinished ones")
+            raise InvalidMessage(f"it sent a message over {_MAX_BYTES >> 20} MiB, or its user too many unfinished ones")
 
     def drop(self, why: str) -> None:
         """Drop this client, and give the reason both to it and to the log."""

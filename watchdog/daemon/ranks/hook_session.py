@@ -83,11 +83,11 @@ class HookSession:
     @property
     def has_open_request(self) -> bool:
         """Return whether a snapshot has been requested from a hook that still runs, and has not arrived."""
-        return bool(self._open_requests) and self._timers.ticking()
+        return bool(self._open_requests) and self._timers.hook_is_ticking()
 
     def attach(self, connection: Connection) -> None:
         self._connection, self._open_requests = connection, 0
-        connection.on_line = self._receive
+        connection.on_message = self._receive
         for request in self._first_requests:
             self.send(type=request)
 
@@ -112,7 +112,7 @@ class HookSession:
         self.update_timers(now)
         if isinstance(message, SocketTableOpened):
             for fd in self._connection.take_fds() if self._connection is not None else ():
-                self._traffic.use(SocketTable.through(fd))
+                self._traffic.use_table(SocketTable.from_descriptor(fd))
         elif isinstance(message, SnapshotTaken):
             if message.thread_error is not None:
                 self._thread_error = (message.thread_error, self._timers.heartbeat.beats)
@@ -155,14 +155,14 @@ class HookSession:
             self._timers.resume(now)  # The rank may have made progress.
             return
         self.has_beaten |= self._timers.read_heartbeat(heartbeat, now)
-        if heartbeat.debugger and not heartbeat.asking:
+        if heartbeat.debugger and not heartbeat.reads_terminal:
             self.warn_once(_IN_A_DEBUGGER + (_UNATTENDED if heartbeat.unattended else ""))
 
     def owes_reason(self) -> bool:
         """Return whether the hook runs, and has yet to write the verdict to its launcher's error file."""
         with contextlib.suppress(OSError):
-            return self._timers.ticking() and self.read_heartbeat().owes_reason
-        return self._timers.ticking()
+            return self._timers.hook_is_ticking() and self.read_heartbeat().reason_unwritten
+        return self._timers.hook_is_ticking()
 
     def mark_condemned(self) -> None:
         heartbeats.mark_condemned(self._memory_fd)
@@ -173,7 +173,7 @@ class HookSession:
 
     def shares_memory(self, process: Process) -> bool | None:
         """Return whether a process has the hook's memory open, as the rank and its forks do. None if unknown."""
-        return process.holds(self.hello.memory_fd, self._memory_file)
+        return process.has_memory_file(self.hello.memory_fd, self._memory_file)
 
     async def dump_stack(self, process: Process) -> Stack:
         """Signal the rank or one of its forks to write its stack, and return that."""

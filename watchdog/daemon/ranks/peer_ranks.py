@@ -63,7 +63,7 @@ def connections(ranks: Iterable[Rank]) -> list[RankConnection]:
 
 
 def _tcp_sockets() -> Iterator[bytes]:
-    with sock_diag.open_link() as link:
+    with sock_diag.open_socket() as link:
         yield from sock_diag.tcp_sockets(link, 1 << _ESTABLISHED | 1 << _CLOSE_WAIT)
 
 

@@ -14,7 +14,7 @@ from collectors.processes import Process
 from collectors.traffic import SocketTable, Traffic
 from watchdog.core.limits import Limits
 from watchdog.core.mesh.attempts import Assignment
-from watchdog.core.processes.exit_status import coming_exit, exit_of
+from watchdog.core.processes.exit_status import exit_of, imminent_exit
 from watchdog.core.processes.oom import OomKills
 from watchdog.core.progress.rank_timers import RankTimers
 from watchdog.core.samples import Exit, Heartbeat, RankReport, Stack
@@ -91,7 +91,7 @@ class Rank:
         return self.observe or (self.may_be_needed and self.pool_idle_since is None)
 
     @property
-    def tells_its_exit(self) -> bool:
+    def has_pidfd(self) -> bool:
         """Return whether it is alive and has a pidfd, so that its exit needs no polling."""
         return self._exit_watch.is_listening
 
@@ -108,7 +108,7 @@ class Rank:
                 return
             status, last = self._exit_watch.status(), self.hook.read_heartbeat()
         except OSError:  # The next sample checks again.
-            self.timers.note_unknown(time.monotonic())
+            self.timers.record_unknown_usage(time.monotonic())
             return
         self._record_exit(status, last)
 
@@ -120,7 +120,7 @@ class Rank:
             oom_kill = bool(status) and self._oom_kills.explains_death(memory.oom_kills(self._oom_path))
         self.exit = exit_of(status, last, self.timers.waited_s, oom_kill)
         self._exit_watch.close()
-        self._traffic.use(None)
+        self._traffic.use_table(None)
         self.hook.finish(now)
         self.timers.restart(now)
         if self.exit.status == 0:
@@ -138,7 +138,7 @@ class Rank:
             if self.alive:
                 self._read(now)
         except OSError:
-            self.timers.note_unknown(now)
+            self.timers.record_unknown_usage(now)
 
     def _read(self, now: float) -> None:
         collectors, identity = self._host.hardware.collectors, self.hook.identity
@@ -149,8 +149,8 @@ class Rank:
                 self.hook.update_timers(now)
             with collectors.timed("processes"):
                 self._scanned_at = now
-                self.tree.glance()
-                self._oom_kills.note(memory.oom_kills(self._oom_path), self.timers.heartbeat.ticks)
+                self.tree.quick_scan()
+                self._oom_kills.record(memory.oom_kills(self._oom_path), self.timers.heartbeat.ticks)
         self.gpus.refresh(identity)
         if now - self.timers.progress_at < _QUIET_S:
             self._usage.state = None
@@ -168,7 +168,7 @@ class Rank:
             return await self.hook.dump_stack(process)
 
         with contextlib.suppress(OSError):
-            await self._stacks.take(self.alive and not self.timers.ticking(), by_its_signal, timeout_s)
+            await self._stacks.take(self.alive and not self.timers.hook_is_ticking(), by_its_signal, timeout_s)
 
     def with_stacks(self, report: RankReport) -> RankReport:
         with contextlib.suppress(OSError):
@@ -181,10 +181,10 @@ class Rank:
             try:
                 self._usage.read_state(now)
             except OSError:
-                self.timers.note_unknown(now)
+                self.timers.record_unknown_usage(now)
         hook, heartbeat = self.hook, self.timers.heartbeat
         state = self._usage.state if self.alive else None
-        responsive = self.alive and self.timers.ticking()
+        responsive = self.alive and self.timers.hook_is_ticking()
         snapshot = hook.snapshot if responsive or hook.error is not None else None
         failing = hook.error is not None or (snapshot is not None and snapshot.in_flight is not None)
         return replace(
@@ -197,11 +197,11 @@ class Rank:
             snapshot=snapshot,
             error=hook.error,
             abort=hook.abort,
-            exit=self.exit or coming_exit(heartbeat, hook.error is not None),
+            exit=self.exit or imminent_exit(heartbeat, hook.error is not None),
             thread_error=hook.thread_error,
             pool_idle_s=now - (self.pool_idle_since or now) if heartbeat.may_have_a_task else 0,
             alive=self.alive,
-            carried=self.assignment.origin is not None,
+            from_earlier_attempt=self.assignment.origin is not None,
             gpu=self.gpus.report(now - self.timers.beat_at, now),
             gpu_spins=self.gpus.spins(now),
             variables=tuple(hook.identity.variables.items()) if failing else (),
@@ -214,5 +214,5 @@ class Rank:
 
     def close(self) -> None:
         self._exit_watch.close()
-        self._traffic.use(None)
+        self._traffic.use_table(None)
         self.hook.close()

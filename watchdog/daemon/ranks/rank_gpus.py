@@ -8,7 +8,7 @@ from watchdog.core.hardware import GpuUse
 from watchdog.core.health import placement
 from watchdog.core.health.used_gpus import UsedGpus
 from watchdog.daemon.hardware.monitor import HardwareMonitor
-from watchdog.daemon.net.unix_messages import Identity
+from watchdog.daemon.net.unix_messages import RankIdentity
 
 _FULLY_BUSY = 0.95
 
@@ -23,7 +23,7 @@ class RankGpus(UsedGpus):
         self._last_inputs: tuple[object, ...] = ()
         self._busy_s, self._memory_s, self._busy_at = 0.0, 0.0, math.inf
 
-    def refresh(self, identity: Identity) -> None:
+    def refresh(self, identity: RankIdentity) -> None:
         """Decide again which GPUs the rank uses, if a GPU has been read or the identity has changed since last time."""
         state = self._state
         if not state.gpus or self._last_inputs == (inputs := (identity, *state.gpu_read_at.values())):

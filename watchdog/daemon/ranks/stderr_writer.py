@@ -17,14 +17,14 @@ _WRITING = "write to a job's stderr"
 _backlogs: dict[tuple[int, str], bytes] = {}  # By uid and file, for each stderr with a write under way.
 
 
-def compose(opening: str, finding: Finding, incident: str) -> str:
+def format_finding(opening: str, finding: Finding, incident: str) -> str:
     """Return the lines that announce a finding, with any control characters in users' text escaped."""
     lines = [*finding.notes, finding.advice, f"Details: meshdog explain {incident}"]
     body = "".join(f"  {printable(line)}\n" for line in lines if line)
     return f"meshdog: {printable(f'{opening}: {finding.summary}').rstrip('.')}.\n{body}"
 
 
-async def tell(ranks: Iterable[Rank], text: str) -> None:
+async def write(ranks: Iterable[Rank], text: str) -> None:
     """Write the text once to each distinct stderr of these ranks, after any earlier text that is still waiting."""
     targets: dict[tuple[int, str], int] = {}
     for rank in ranks:

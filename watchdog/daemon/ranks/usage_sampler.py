@@ -36,7 +36,7 @@ class UsageSampler:
         because a rate needs two.
         """
         interval_s = min(max(min(limits.stall, limits.deadlock) / 8, 0.09), 0.5)
-        usual_s = min(1.5 * self._timers.gap_s, min(limits.shortest_s, 5) / 4 - interval_s - 0.1)
+        usual_s = min(1.5 * self._timers.usual_gap_s, min(limits.shortest_s, 5) / 4 - interval_s - 0.1)
         return now - self._timers.progress_at >= usual_s and now - self._tried_at >= interval_s
 
     def read_state(self, now: float) -> None:
@@ -45,10 +45,10 @@ class UsageSampler:
         if (state := head.state()) is None:
             if head.is_hidden():
                 raise PermissionError(f"/proc hides pid {head.pid}")
-        elif not self._timers.ticking() and state.state != "zombie" and freezer.is_frozen(head.pid):
+        elif not self._timers.hook_is_ticking() and state.state != "zombie" and freezer.is_frozen(head.pid):
             state = replace(state, state="frozen")
         self.state = state
-        self._timers.hold(state is not None and state.state in ("stopped", "frozen", "traced"), now)
+        self._timers.set_stopped(state is not None and state.state in ("stopped", "frozen", "traced"), now)
 
     def measure(self, limits: Limits, store_port: int | None, now: float) -> None:
         """Take one sample, less the hook's own CPU time and NCCL's spinning. `store_port` is that of torch's store."""
@@ -62,12 +62,12 @@ class UsageSampler:
         self._tree.refresh()
         usage = read_usage(tree := [head, *self._tree.descendants])
         # Reading every thread is slow, so it waits until the rank has long been quiet.
-        threads = read_thread_states(tree) if quiet_s > limits.stall / 8 and not timers.held else _THREADS_UNREAD
+        threads = read_thread_states(tree) if quiet_s > limits.stall / 8 and not timers.stopped else _THREADS_UNREAD
         carried, connections = self._traffic.read(head, tree, store_port)
         self._count_states(threads, now)
         if awaits_a_reply(connections, quiet_s, timers.step_s, limits.stall, heartbeat.asleep_s):
             timers.outside_at = now
-        if heartbeat.spinning_groups and timers.ticking():
+        if heartbeat.spinning_groups and timers.hook_is_ticking():
             self._spin.add(read_usage([head]).cpu_s - heartbeat.hook_cpu_s, heartbeat, now)
         else:
             self._spin.add(0, None, now)
@@ -81,7 +81,7 @@ class UsageSampler:
             kernel_io_s=self._kernel_io_s,
             runnable_s=self._runnable.total_s,
         )
-        timers.use(usage, limits, now)
+        timers.record_usage(usage, limits, now)
 
     def _count_states(self, threads: ThreadStates, now: float) -> None:
         """Add the time since the last measurement to the totals of I/O wait and of runnable time."""

@@ -4,7 +4,7 @@ import contextlib
 import math
 from typing import Any
 
-from watchdog.common.stderr import say_once
+from watchdog.common.stderr import print_notice_once
 from watchdog.hook.collectives import flight_recorder, groups
 from watchdog.hook.collectives.groups import GLOO, LEGACY_NCCL, distributed, is_on_gpu
 from watchdog.hook.collectives.recorder_entries import Entry, GroupStatus, Ring
@@ -157,4 +157,4 @@ def _warn_unreadable(reason: str) -> None:
     """Warn that the collectives cannot be read. Only rank 0 prints, so that the job's log has it once."""
     with contextlib.suppress(Exception):
         if distributed().get_rank() == 0:
-            say_once(f"this job's collectives cannot be read, so a hang is explained less well: {reason}.")
+            print_notice_once(f"this job's collectives cannot be read, so a hang is explained less well: {reason}.")
