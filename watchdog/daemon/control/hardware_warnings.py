@@ -51,8 +51,7 @@ class HardwareWarnings:
                 if (earlier := raised.get(job)) and _has_become_critical(earlier, entry.fault, job):
                     self._resolve(raised.pop(job))
             for job in (job for job in jobs if job not in raised):
-                ranks = [rank for rank in job.ranks_of(job.current) if rank.alive]
-                if affects_job(entry, _facts(ranks)):
+                if affects_job(entry, _facts(ranks := _live_ranks(job))):
                     is_reported = _has_verdict_for(job, entry.fault)
                     raised[job] = None if is_reported else self._raise(entry.fault, job, ranks, now)
             if not raised:
@@ -88,9 +87,13 @@ class HardwareWarnings:
         return incident
 
 
+def _live_ranks(job: JobController) -> list[Rank]:
+    return [rank for rank in job.ranks_of(job.current) if rank.alive]
+
+
 def _has_become_critical(warning: Incident, fault: Fault, job: JobController | None) -> bool:
     """NVML may report an Xid first. The kernel log then adds its text and its pid, which can make it critical."""
-    ranks = job.ranks_of(job.current) if job is not None else []
+    ranks = _live_ranks(job) if job is not None else []
     return warning.severity != "critical" and is_critical(fault, _facts(ranks))
 
 
