@@ -59,7 +59,7 @@ class Rank:
         self.assignment = Assignment(process.slot, now - (daemon.timeline.now - process.started_at))
         self.timers = RankTimers(now)
         self.exit = self.error = self.abort = None
-        self.has_beaten = self.disturbed = self.is_seated = self.was_helper = False
+        self.has_beaten = self.was_signalled = self.is_seated = self.was_helper = False
         self.tree, self.ancestors = ProcessTree(process), process.ancestors
         self._answered_at, self._has_stacks = now, False
 
@@ -144,7 +144,7 @@ class Rank:
     async def take_stacks(self, by_signal, timeout_s):
         if by_signal and self.alive and (self.process.stopped or self.process.children):
             self.daemon.signal_for_stacks(self)
-            self.disturbed = self._has_stacks = True
+            self.was_signalled = self._has_stacks = True
         await asyncio.sleep(_HOOK_ANSWERS_S)
 
     def with_stacks(self, report):
@@ -157,7 +157,7 @@ class Rank:
         return replace(report, process=replace(report.process, stack=stack), workers=workers)
 
     def mark_condemned(self):
-        self.disturbed = True
+        self.was_signalled = True
         self.daemon.note_condemned(self)
 
     def send(self, **message):
@@ -202,7 +202,7 @@ class Daemon:
                 if job.is_over(self.loop.time()):
                     del self.jobs[spec]
                     job.leave()
-                job.release()
+                job.drop_exited()
             self.loop.call_later(next_tick_s(self.jobs.values(), self.loop.time()), self._tick)
 
     def notice(self, process):

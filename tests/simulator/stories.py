@@ -233,7 +233,7 @@ class Story:
         hurried = not self.heal and self.rng.random() < 0.5
         if hurried:
             self.relaunch()
-        self.check_verdicts(launch, (kind, culprits) if calm else None, disturbed=bool(undo))
+        self.check_verdicts(launch, (kind, culprits) if calm else None, was_signalled=bool(undo))
         if self.heal:
             self.heal()
         if not hurried:
@@ -249,12 +249,12 @@ class Story:
             "safety: wrong launchers ended"
         )
 
-    def check_verdicts(self, launch, expected, disturbed):
+    def check_verdicts(self, launch, expected, was_signalled):
         self.wait(0.5)
         for side in filter(None, (self.side, [machine for machine in launch.machines if machine not in self.side])):
             ended = [process for process in launch.processes if process.ended_by and process.machine in side]
             history = [attempt for daemon, attempt in (process.ended_by for process in ended) if daemon.running]
-            if disturbed and not any(machine.address in self.spec.seeds and not machine.frozen for machine in side):
+            if was_signalled and not any(machine.address in self.spec.seeds and not machine.frozen for machine in side):
                 continue  # Restarted daemons have no way to find each other.
             agreed = self.wait(15, lambda history=history: len({each.verdict.tag for each in history}) <= 1)
             assert agreed, "liveness: one side has two verdicts"

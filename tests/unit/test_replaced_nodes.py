@@ -171,7 +171,7 @@ def test_a_restarted_daemon_takes_no_verdict_from_the_node_that_its_node_replace
     del network.nodes[1]
     network.cut = {0}
     rank = network.start(1, 1, age=20)
-    rank.not_seen_to_step = True
+    rank.found_training = True
     network.nodes[1].seeds = [("host", "old")]
     network.run(2)
     assert not rank.condemned

@@ -26,7 +26,7 @@ def check_settings(settings: Settings) -> None:
     # A running daemon may be what holds the ports, so in that case check only the addresses.
     if running := sockets.connect(settings.socket) or sockets.find_daemon():
         running.close()
-    MeshTransport(settings.bind, [], settings.keyed, SetupProblems(), [0] if running else []).release()
+    MeshTransport(settings.bind, [], settings.keyed, SetupProblems(), [0] if running else []).close_unstarted()
     if settings.http is not None:
         check_http((settings.http[0], 0) if running else settings.http)
 

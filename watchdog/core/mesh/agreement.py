@@ -68,7 +68,7 @@ class Agreement:
         if not self._is_foreign(message) or message.attempt.number > current.id.number:
             return  # We know its attempt, or it has counted the relaunch itself and `merge` will follow it.
         # Processes that began under an earlier daemon are left to `detect_leftovers`.
-        ours = [assignment for assignment in current.living() if not assignment.not_seen_to_step]
+        ours = [assignment for assignment in current.living() if not assignment.found_training]
         may_be_new_launch = message.sender.running and not message.closed and not message.origin
         # The other nodes of the same relaunch join the attempt that was opened for the first.
         if ours and may_be_new_launch and current is not self._opened_for_relaunch and current.closed_at is None:
@@ -82,7 +82,7 @@ class Agreement:
     def detect_leftovers(self, message: Gossip, now: float) -> None:
         """Isolate the processes that a restarted daemon found, if they seem to be left over from an earlier launch."""
         current = self._attempts.current
-        found = [assignment for assignment in current.living() if assignment.not_seen_to_step]
+        found = [assignment for assignment in current.living() if assignment.found_training]
         if not found or current.verdict or not message.sender.running:
             return
         sender_is_younger = now - message.age_s > max(assignment.started_at for assignment in found)
@@ -141,7 +141,7 @@ class Agreement:
         if message.trained:  # A sender with an origin has already left its old attempt, perhaps for ours.
             return bool(living) and is_older and not message.origin and bool(self.duplicates_of(sender))
         # It froze before its first step, and our launch has trained with its ranks on another node.
-        we_trained = current.advanced or any(assignment.not_seen_to_step for assignment in living)
+        we_trained = current.advanced or any(assignment.found_training for assignment in living)
         sharing = self._members.sharing_ranks_with(sender) if is_older and we_trained else ()
         return any(other.node != sender.node for other in sharing)
 
@@ -160,7 +160,7 @@ class Agreement:
         # Each counts as having run until our ranks first stepped, or else registered. A process that existed by then
         # is a duplicate in our own launch, and not a replacement.
         floor = max((process.stepped_at or process.registered_at for process in ours), default=-math.inf) + 1e-3
-        if ours and all(process.not_seen_to_step for process in ours):
+        if ours and all(process.found_training for process in ours):
             floor = math.inf  # This daemon has restarted too, so it cannot know when a predecessor stopped.
         our_ranks = spans(rank for attempt in self._attempts.history[-2:] for rank in attempt.assignments)
         found = [(floor, False)] if overlap(our_ranks, message.sender.ranks) else []

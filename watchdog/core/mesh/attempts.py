@@ -55,7 +55,7 @@ class Assignment:
     steps: int = 0  # How often this daemon has seen it step since it entered the current attempt or was isolated.
     registered_at: float = -math.inf  # When it was assigned, or its start if it registered with an earlier daemon.
     stepped_at: float | None = None  # When this daemon first saw it step.
-    not_seen_to_step: bool = False  # It had beaten before this daemon found it, and has not stepped since.
+    found_training: bool = False  # It had beaten before this daemon found it, and has not stepped since.
     origin: "LocalAttempt | None" = None  # The earlier attempt that its failure ends, if it is probably left over.
 
 
@@ -125,24 +125,24 @@ class Attempts:
         if previous is not None or started_after_close or is_on_spare_node:
             current = self.open(current.id.number + 1)
         current.assignments[assignment.rank] = assignment
-        assignment.registered_at = assignment.started_at if assignment.not_seen_to_step else self._earliest(now)
+        assignment.registered_at = assignment.started_at if assignment.found_training else self._earliest(now)
         assignment.condemned = current.verdict is not None
         # A replaced node's ranks register one by one. Give a late one the origin of those that it was launched with.
         launched_with = (
             other
             for other in current.living()
-            if assignment.not_seen_to_step or assignment.started_at < other.registered_at
+            if assignment.found_training or assignment.started_at < other.registered_at
         )
         if origin := next((other.origin for other in launched_with if other.origin), None):
             origin.assignments[assignment.rank] = assignment
-            assignment.origin, assignment.not_seen_to_step = origin, False
+            assignment.origin, assignment.found_training = origin, False
         if current.verdict is None:
             current.closed_at = None  # The other processes here may have exited before this slow starter registered.
         return current
 
     def record_step(self, assignment: Assignment, now: float) -> None:
         """Record a step. The second in the current attempt takes the process out of all earlier attempts."""
-        assignment.steps, assignment.not_seen_to_step = assignment.steps + 1, False
+        assignment.steps, assignment.found_training = assignment.steps + 1, False
         assignment.stepped_at = assignment.stepped_at or self._earliest(now)
         if assignment.steps == _STEPS_TO_JOIN and self.current.assignments.get(assignment.rank) is assignment:
             assignment.origin, self.current.advanced = None, True
@@ -159,7 +159,7 @@ class Attempts:
         origin = LocalAttempt(attempt_id, {attempt_id.random_id}, {process.rank: process for process in assignments})
         self.history = [*self.history[1 - _MAX_ATTEMPTS : -1], origin, self.current]
         for assignment in assignments:
-            assignment.origin, assignment.not_seen_to_step, assignment.steps = origin, False, 0
+            assignment.origin, assignment.found_training, assignment.steps = origin, False, 0
 
     def remove_from_current(self, assignment: Assignment) -> None:
         """Take a carried process out of the current attempt, because it has failed or ended in an earlier one."""
@@ -172,7 +172,7 @@ class Attempts:
             if attempt.assignments.get(assignment.rank) is assignment:
                 del attempt.assignments[assignment.rank]
 
-    def record_stall(self, since: float, now: float) -> None:
+    def record_freeze(self, since: float, now: float) -> None:
         """Record that this daemon did not run between `since` and `now`."""
         self._last_stall = (since, now + _BACKLOG_S)
 
@@ -222,7 +222,7 @@ class Attempts:
                 return None  # Our processes may be the relaunch that followed this verdict.
             if number > self.current.id.number and self.current.verdict is not None:
                 # Our attempt is over and theirs is a later one, unless a restart made this daemon lose count.
-                has_restarted = any(process.not_seen_to_step for process in self.current.assignments.values())
+                has_restarted = any(process.found_training for process in self.current.assignments.values())
                 return self._renumber(verdict) if has_restarted else None
             attempt = self.current if number == self.current.id.number else self.open(number)
             self.add_random_id(attempt, verdict.attempt.random_id)

@@ -83,7 +83,7 @@ class FailureDetector:
     def raise_awareness(self) -> None:
         self.awareness = min(self.awareness + 1, _MAX_AWARENESS)
 
-    def record_stall(self) -> None:
+    def record_freeze(self) -> None:
         """Drop the open probes, because this daemon was not running and may have missed their acks."""
         self._probes.clear()
         self.raise_awareness()

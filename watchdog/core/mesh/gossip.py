@@ -74,7 +74,7 @@ class JobGossip:
         """Queue the pings and join requests that are due."""
         if now - self._ticked_at > _OWN_STALL_S:
             self._drop_until = now + _BACKLOG_S
-            self.detector.record_stall()
+            self.detector.record_freeze()
         self._ticked_at = now
         self._update_own_entry()
         for ping in self.detector.tick(self.node_lost_s, now):
@@ -108,9 +108,9 @@ class JobGossip:
         """Send a message that asks for nothing, and only shows that this node has the job."""
         self.outbox.append((address, fit(self._message("", now))))
 
-    def issue(self, finding: Finding, about: LocalAttempt, now: float, stay: bool = False) -> None:
+    def issue(self, finding: Finding, about: LocalAttempt, now: float, waits_for_evidence: bool = False) -> None:
         """Issue a verdict against an attempt and send it to the peers, unless the attempt has a better one."""
-        if attempt := self._attempts.condemn(self.state.verdict_for(finding, about, stay), now):
+        if attempt := self._attempts.condemn(self.state.verdict_for(finding, about, waits_for_evidence), now):
             # One node issues the verdict of a roll call, but every node may report a crash at the same time.
             may_flood = finding.cause < Cause.INFERRED and len(self._members.by_id) > _FIRST_FANOUT
             self._spread(attempt, self.detector.sample(_FIRST_FANOUT) if may_flood else self._members.by_id, now)

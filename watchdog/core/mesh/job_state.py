@@ -57,8 +57,10 @@ class JobState:
         sharing = self.members.sharing_ranks_with(replace(me, ranks=spans([assignment.rank])))
         return self.attempts.assign(assignment, now, any(member.node != me.node for member in sharing))
 
-    def verdict_for(self, finding: Finding, attempt: LocalAttempt, stay: bool) -> Verdict:
+    def verdict_for(self, finding: Finding, attempt: LocalAttempt, waits_for_evidence: bool) -> Verdict:
         """Return the verdict that this node would issue. `meshdog kill` ends a job even in observe mode."""
         if self.members.were_cancelled(finding):
             finding = replace(finding, cancelled=True)
-        return Verdict(attempt.id, self.member_id, finding, self.observe and finding.kind is not Kind.MANUAL, stay)
+        return Verdict(
+            attempt.id, self.member_id, finding, self.observe and finding.kind is not Kind.MANUAL, waits_for_evidence
+        )

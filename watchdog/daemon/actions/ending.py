@@ -40,7 +40,7 @@ _RETRY_S = 0.5  # After a kill that failed, so that a shortage has time to pass.
 _KILL_AGAIN_S = 5.0  # After a rank has outlived SIGKILL. It is stuck in the kernel, so haste gains nothing.
 _RECORDING = "record an incident"
 # The longest that the kill waits for the issuer's evidence, with a second to spare.
-_STAY_S = nccl_report.QUERY_S + _FLUSH_S + 1
+_EVIDENCE_WAIT_S = nccl_report.QUERY_S + _FLUSH_S + 1
 
 
 class EvidenceBundle(Message, frozen=True):
@@ -123,8 +123,10 @@ class Ending:
         await until(lambda: not any(rank.alive and rank.hook.has_open_request for rank in ranks), _SNAPSHOT_S)
         ranks[:] = self._job.ranks_of(self.attempt)
         self.before_kill = self._job.report(self.attempt)
-        undisturbed = [report for report, rank in zip(self.before_kill.ranks, ranks, strict=True) if not rank.disturbed]
-        if cause := local.better_cause(self.verdict.finding, undisturbed):
+        unsignalled = [
+            report for report, rank in zip(self.before_kill.ranks, ranks, strict=True) if not rank.was_signalled
+        ]
+        if cause := local.better_cause(self.verdict.finding, unsignalled):
             self._job.gossip.issue(cause, self.attempt, clock())
             self._job.send_gossip()
 
@@ -146,7 +148,7 @@ class Ending:
             if not self.observed:
                 await until(lambda: not any(rank.alive and rank.hook.owes_reason() for rank in ranks), _REASON_S)
         if ranks and not self.observed:
-            await until(self._issuer_is_done, self.began + _STAY_S - clock())
+            await until(self._issuer_is_done, self.began + _EVIDENCE_WAIT_S - clock())
             await self._kill(ranks)
             self._tasks += [spawn(self._check_memory(ranks)), spawn(self._kill_survivors(ranks))]
 
@@ -282,7 +284,7 @@ class Ending:
         job = self._job
         members, bundle = job.state.members.by_id, None
         await until(lambda: verdict.issuer in members, 1)
-        for _ in range(_FETCH_TRIES + verdict.waits_for_evidence * math.ceil(_STAY_S / SETTLE_S)):
+        for _ in range(_FETCH_TRIES + verdict.waits_for_evidence * math.ceil(_EVIDENCE_WAIT_S / SETTLE_S)):
             await asyncio.sleep(job.state.rng.uniform(0, len(members) * _FETCH_S_PER_NODE))
             if (issuer := members.get(verdict.issuer)) is None or bundle is not None or verdict is not self.verdict:
                 break

@@ -53,7 +53,7 @@ class JobController(Job):
     def assign(self, rank: Rank) -> bool:
         """Add a process to the job as its rank. Return False if another live process here has that rank."""
         now = self.update()  # The process that had this rank may have exited, unnoticed so far.
-        rank.assignment.not_seen_to_step = rank.timers.heartbeat.beats > _BEATS_AT_FIRST_SIGHT
+        rank.assignment.found_training = rank.timers.heartbeat.beats > _BEATS_AT_FIRST_SIGHT
         before = self.current
         attempt = self.state.assign(rank.assignment, now)
         if attempt is None:
@@ -144,7 +144,7 @@ class JobController(Job):
 
     def _recover_from_freeze(self, ranks: list[Rank], lost_s: float, now: float) -> None:
         """Make up for `lost_s` in which the daemon did not run, so that this time counts against no rank."""
-        self.state.attempts.record_stall(now - lost_s, now)
+        self.state.attempts.record_freeze(now - lost_s, now)
         if lost_s > _FROZEN_S + self.slack_s:
             self.judge_loop.own_freezes += 1
             for rank in ranks:
@@ -206,7 +206,7 @@ class JobController(Job):
             if (origin := rank.assignment.origin) is not None:
                 rank.assignment.origin = None
                 attempts.remove_from_current(rank.assignment)
-                if not rank.disturbed and not paused and (finding := failure_without_roll_call(rank.report(now))):
+                if not rank.was_signalled and not paused and (finding := failure_without_roll_call(rank.report(now))):
                     self.gossip.issue(finding, origin, now)
             if rank.assignment.alive and not rank.alive:
                 attempts.record_exit(rank.assignment, now)
@@ -215,7 +215,7 @@ class JobController(Job):
             ours = [
                 rank.report(now)
                 for rank in failed
-                if current.assignments.get(rank.assignment.rank) is rank.assignment and not rank.disturbed
+                if current.assignments.get(rank.assignment.rank) is rank.assignment and not rank.was_signalled
             ]
             if (cause := local.failure_verdict(ours, paused)) is not None:
                 self.gossip.issue(cause, current, now)
@@ -253,13 +253,13 @@ class JobController(Job):
     def condemn(self, finding: Finding, attempt: LocalAttempt, view: View | None = None) -> None:
         """Issue a verdict against an attempt, send it to the peers, and start ending the attempt here."""
         wants_stacks = attempt is self.current and stack_dump.is_wanted(finding, view)
-        stay = wants_stacks or nccl_report.is_wanted(finding, view, self.ranks_of(attempt))
-        self.gossip.issue(finding, attempt, clock(), stay)
+        waits_for_evidence = wants_stacks or nccl_report.is_wanted(finding, view, self.ranks_of(attempt))
+        self.gossip.issue(finding, attempt, clock(), waits_for_evidence)
         if finding.kind is Kind.MANUAL:
             self._end_pause()
         self.react(view)
 
-    def release(self) -> list[Rank]:
+    def drop_exited(self) -> list[Rank]:
         """Drop the exited ranks of earlier attempts, and return them for the caller to close."""
         needed = {self.current, *(attempt for attempt, ending in self.endings.items() if ending.busy)}
         for attempt in self.endings.keys() - needed - set(self.state.attempts.history):

@@ -177,7 +177,7 @@ class Registry:
                 del self.jobs[key]
                 self.failing_since.pop(job, None)
                 job.leave()
-            for rank in list(job.ranks.values()) if over else job.release():
+            for rank in list(job.ranks.values()) if over else job.drop_exited():
                 if (released := self._entries.get(rank.process)) is not None and released.rank is rank:
                     self._forget(released)
 

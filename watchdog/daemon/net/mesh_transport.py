@@ -99,7 +99,7 @@ class MeshTransport:
         asyncio.get_running_loop().add_reader(self._tcp, self._accept)
         asyncio.get_running_loop().add_reader(self._udp, self._read_datagrams)
 
-    def release(self) -> None:
+    def close_unstarted(self) -> None:
         """Close the sockets of a transport that was never started."""
         self._tcp.close()
         self._udp.close()

@@ -61,7 +61,7 @@ class Rank:
         self.timers = RankTimers(now)
         self.tree = ProcessTree(process, host.processes, host.rank_processes)
         self.exit: Exit | None = None
-        self.disturbed = False  # The daemon has signalled it, so a failure from now on causes no verdict.
+        self.was_signalled = False  # The daemon has signalled it, so a failure from now on causes no verdict.
         self.ancestors = process.ancestors()
         self._traffic = Traffic(host.sockets)
         self.hook = HookSession(process, hello, fds, self.timers, self._traffic, on_event)
@@ -164,7 +164,7 @@ class Rank:
         async def by_its_signal(process: Process) -> Stack:
             if not (by_signal and process.belongs_to(self.uid) and self.hook.shares_memory(process)):
                 return ()
-            self.disturbed = True
+            self.was_signalled = True
             return await self.hook.dump_stack(process)
 
         with contextlib.suppress(OSError):
@@ -209,7 +209,7 @@ class Rank:
 
     def mark_condemned(self) -> None:
         """Record, here and in the shared memory, that the daemon is about to kill it."""
-        self.disturbed = True
+        self.was_signalled = True
         self.hook.mark_condemned()
 
     def close(self) -> None:
