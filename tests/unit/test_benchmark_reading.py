@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from watchdog.core.verdicts import Finding, Kind
-from watchdog.daemon.ranks.stderr_writer import compose
+from watchdog.daemon.ranks.stderr_writer import format_finding
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 blamed_ranks = runpy.run_path(str(BENCHMARKS / "blame.py"))["blamed_ranks"]
@@ -37,8 +37,11 @@ SRUN = "srun: error: n1: task 3: Killed\nsrun: error: n0: task 0: Exited with ex
         (NVRX_MONITORS, {2}),
         (NVRX_MONITORS + NVRX_LAUNCHER, {2, 3}),
         (SRUN, {3}),
-        (compose("ending job demo", Finding(Kind.HANG, "rank 3 (node1, pid 7) hung"), "id"), {3}),
-        (compose("ending job demo", Finding(Kind.HANG, "no progress; rank 3 (node1) is a suspect"), "id"), set()),
+        (format_finding("ending job demo", Finding(Kind.HANG, "rank 3 (node1, pid 7) hung"), "id"), {3}),
+        (
+            format_finding("ending job demo", Finding(Kind.HANG, "no progress; rank 3 (node1) is a suspect"), "id"),
+            set(),
+        ),
         ("[rank3]: RuntimeError: Connection closed by peer", set()),
     ],
     ids=["torchrun", "a victim first", "two statements", "srun", "meshdog", "only a suspect", "a mere mention"],

@@ -87,7 +87,7 @@ def test_when_an_observed_job_has_recovered(kind, culprits, beating, expected):
 
 
 TRAINING = RankReport(0, beats=5)
-LEFTOVER = RankReport(1, carried=True, beats=5, quiet_s=1000)
+LEFTOVER = RankReport(1, from_earlier_attempt=True, beats=5, quiet_s=1000)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from watchdog.daemon.metrics.incidents import MAX_SHOWN, SHOWN_S, IncidentMetric
 
 
 def key(host, *hosts):
-    return JobKey(0, "label", host, 16).short(hosts)
+    return JobKey(0, "label", host, 16).short_id(hosts)
 
 
 def test_nodes_that_spell_the_rendezvous_differently_agree_on_a_key_and_other_rendezvous_get_another():
