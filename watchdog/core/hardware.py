@@ -77,7 +77,7 @@ class XidEvent(Fact, frozen=True):
 
     code: int
     pci: str
-    after: float  # When its source was last read without it, on this node's monotonic clock. It happened later.
+    after: float  # The Xid came after this time: the last read of its source that lacked it, on the monotonic clock.
     text: str = ""
     pid: int | None = None
     switch: bool = False  # Whether it is an SXid, which comes from an NVSwitch.
@@ -130,7 +130,7 @@ class Fault(Fact, frozen=True):
     pids: tuple[int, ...] = ()
     open: bool = True
     age_s: float = 0  # Since it was seen to begin, or last seen to recur.
-    oldest_s: float = 0  # The upper bound of that age, because it may have happened well before it was seen.
+    oldest_s: float = 0  # An upper bound on `age_s`, because the fault may have happened well before it was seen.
     first_age_s: float = 0  # Since it was first seen, or last got worse. A recurrence does not reset this.
     fatal: bool = False  # All work on the GPU is surely lost.
     mig: bool = False  # The GPU is split by MIG, so the fault may affect only one instance.
@@ -150,11 +150,11 @@ class GpuUse(Fact, frozen=True):
     """A rank's GPUs, the main one first, and the fault that affects the rank most."""
 
     uuids: tuple[str, ...] = ()
-    sure: bool = True  # False if the rank is only presumed to use them.
+    sure: bool = True  # False if the rank is only presumed to use these GPUs.
     throttled: tuple[str, ...] = ()  # Why the main GPU has recently been slowed.
     fault: Fault | None = field(name="concern", default=None)
     impact: Impact = field(name="bearing", default="")
-    # The fault is a severe one that surely hit this rank, and the rank has not beaten since. `impact` is "suspect".
+    # A severe fault surely hit this rank, and the rank has not beaten since. If so, `impact` is "suspect".
     severe: bool = field(name="grave", default=False)
 
 

@@ -13,11 +13,11 @@ _STALLS_PER_EXTERNAL = 5  # The default `external` timeout, as a multiple of `st
 class Limits(Struct, frozen=True):
     """One job's timeouts, in seconds, and its limit on step skew. Infinity means `off`."""
 
-    deadlock: float = 5  # For a wait that can never end, as for a rank that has exited or issued another collective.
+    deadlock: float = 5  # For a wait that can never end, such as on a rank that exited or issued another collective.
     node_lost: float = 30  # For a job that has made no progress since a node stopped answering.
     stall: float = 120  # For a job that makes no progress while the ranks that it waits for are idle.
     uneven: float = 300  # For a rank that is idle while the others keep running, and for too much step skew.
-    # For a job that makes no progress, but whose ranks work or are unwatched. Also a phase's default.
+    # For a job that makes no progress, but whose ranks work or are unwatched. Also for a phase that sets no timeout.
     busy: float = 1800
     startup: float = 1800  # Like `stall`, before the job's first beat.
     teardown: float = 300  # Like `stall`, after training has finished.

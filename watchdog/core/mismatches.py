@@ -48,7 +48,7 @@ def _size(collective: Collective, has_types: bool) -> Hashable:
         return collective.elements if name in ("all_reduce", "broadcast") else None
     if name in _REDUCTIONS:
         return collective.elements, collective.dtype
-    # The others only copy bytes. A gather's inputs may differ, so long as every rank expects the same total.
+    # Other operations only copy bytes. A gather's inputs may differ, so long as every rank expects the same total.
     if name in _GATHERS:
         return collective.output_elements * _BYTES[collective.dtype]
     return _own_elements(collective) * _BYTES[collective.dtype] if name in ("broadcast", "gather", "scatter") else None
@@ -96,7 +96,7 @@ def advice(issued: Mapping[int, Collective], members: Collection[RankReport]) ->
     if any("transformers/generation/" in file for stack in stacks for file, _, _ in stack):
         return "Ranks finish generating at different times; pass synced_gpus=True to generate()."
     if any(rank.in_flight for rank in members):
-        return "A rank that handles an exception must not go on to other collectives than its peers'."
+        return "A rank that handles an exception must still issue the same collectives as its peers."
     in_ddp = [call for call in calls if is_in_ddp(call)]
     if in_ddp and any("barrier" in call.operation for call in calls):
         return f"A rank has left the training loop before the others. {_JOIN}"

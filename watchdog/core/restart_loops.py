@@ -9,7 +9,7 @@ _SENT_AT_ONCE = 2  # This many verdicts are alerted without delay, because a sin
 
 
 def loop_of(verdict: Incident, history: Iterable[Incident], window_s: float) -> list[Incident]:
-    """Return the loop that ends with `verdict`, oldest first: like failures of its job, at most `window_s` apart."""
+    """Return `verdict` and the job's similar verdicts before it, oldest first, with no gap over `window_s`."""
     alike = (earlier for earlier in _verdicts_before(verdict, history) if _failure(earlier) == _failure(verdict))
     return [*_chain(alike, verdict.time, window_s), verdict]
 
@@ -23,7 +23,7 @@ def delay_s(loop: list[Incident], window_s: float) -> float:
 
 
 def is_stall_in_loop(warning: Incident, history: Iterable[Incident], window_s: float) -> bool:
-    """Return whether this is a `stall` warning of a job in a loop. In a loop of hangs, one precedes every verdict."""
+    """Return whether this is a `stall` warning of a job in a restart loop, where every hang causes one."""
     if warning.kind != "stall":
         return False
     return len(_chain(_verdicts_before(warning, history), warning.time, window_s)) >= _SENT_AT_ONCE

@@ -32,7 +32,7 @@ class Phase(Sample, frozen=True):
 class Activity(IntEnum):
     """What the ranks of one node are doing."""
 
-    BUSY = 0  # Neither of the other two, or not known.
+    BUSY = 0  # Neither MOVING nor IDLE, or not known.
     MOVING = 1  # A rank made progress within about its usual gap.
     IDLE = 2  # No rank has made progress or worked for some time.
 
@@ -57,20 +57,20 @@ class Heartbeat(Sample, frozen=True):
 
     beats: int = 0  # How many times the rank has beaten.
     step: int | None = None  # The step number of its last beat, if it gave one.
-    ticks: int = 0  # Rises each time that the hook's thread runs: not in a stopped process, nor while the GIL is held.
+    ticks: int = 0  # Rises each time the hook's thread runs. It cannot if the process is stopped or the GIL is held.
     waiting_ticks: int = 0  # Ticks at which the rank was in a `torch.distributed` call or had a collective pending.
     hook_cpu_s: float = 0  # CPU time used by the hook's thread, which is not the rank's work.
     hook_busy: bool = False  # The hook is using CPU time that `hook_cpu_s` does not include yet.
     collective_changes: int = 0  # Rises when a collective is issued or completes.
-    waiting: bool = False  # It is in a `torch.distributed` call, or runs no Python while a collective is pending.
-    debugger: bool = False  # It is in a debugger, at a prompt, or reading from a terminal.
+    waiting: bool = False  # The rank is in a `torch.distributed` call, or runs no Python with a collective pending.
+    debugger: bool = False  # The rank is in a debugger, at a prompt, or reading from a terminal.
     phase_changes: int = 0  # Rises when it enters or leaves a phase.
     phase: Phase | None = None  # The phase that it is in.
-    done: bool = False  # It has called `done()`, and has not beaten since.
-    shutting_down: bool = False  # Its interpreter has begun to shut down.
+    done: bool = False  # The rank has called `done()`, and has not beaten since.
+    shutting_down: bool = False  # The rank's interpreter has begun to shut down.
     exit_status: int | None = None  # The status that it is exiting with, if the hook knows it.
     enqueued: int = 0  # Collectives issued, summed over its process groups.
-    completed: int = 0  # Collectives completed, summed likewise.
+    completed: int = 0  # Collectives completed, summed over its process groups.
     pending: bool = False  # A collective has been issued and has not completed.
     automatic: bool = False  # The script has never called `beat()`, so the hook infers beats.
     reason_unwritten: bool = False  # The hook has not yet written a verdict's reason for the launcher.
@@ -80,11 +80,11 @@ class Heartbeat(Sample, frozen=True):
     timeout_s: float | None = None  # The shortest collective timeout of its process groups.
     beats_are_collectives: bool = False  # No optimizer step has been seen, so collectives count as beats.
     replays: int = 0  # Replays of CUDA graphs that contain no optimizer step.
-    unattended: bool = False  # Its debugger has neither a terminal nor a client.
+    unattended: bool = False  # The rank's debugger has neither a terminal nor a client.
     reads_terminal: bool = False  # `debugger` is set only because the script is reading from a terminal.
     groups_destroyed: bool = False  # Since its last beat, it destroyed its default group with no exception in flight.
-    between_tasks: bool = False  # It is a pool's worker with nothing to train.
-    may_have_a_task: bool = False  # `between_tasks` is a guess: it was not seen waiting for the pool's next task.
+    between_tasks: bool = False  # The rank is a pool's worker with nothing to train.
+    may_have_a_task: bool = False  # `between_tasks` is a guess: the rank was not seen waiting for its next task.
     socket_ticks: int = 0  # Rises while the training thread waits on a socket.
     asleep_s: float = 0  # How long the training thread has been in one call of `sleep`.
 
@@ -129,7 +129,7 @@ class Error(Sample, frozen=True):
     type: str
     message: str = ""
     stack: Stack = ()
-    origin: Literal["own", "connection", "collective"] = "own"  # The last two may be caused by another rank.
+    origin: Literal["own", "connection", "collective"] = "own"  # Another rank may be the cause, unless it is "own".
 
 
 class Collective(Sample, frozen=True):
@@ -139,7 +139,7 @@ class Collective(Sample, frozen=True):
     operation: str
     elements: Int64 = 0
     pending: bool = False
-    blocking: bool = False  # The rank is still inside the call that issued it.
+    blocking: bool = False  # The rank is still inside the call that issued this collective.
     site: Stack = ()  # The stack of the call that issued it.
     output_elements: Int64 = 0
     dtype: str = ""
@@ -168,7 +168,7 @@ class Group(Sample, frozen=True):
     # NCCL's count of issued collectives, which it keeps even if the Flight Recorder is off.
     issued: Int64 | None = None
     finished: Int64 = 0  # The highest sequence number that is known to have finished.
-    creating: bool = False  # The rank is still inside the call that creates it.
+    creating: bool = False  # The rank is still inside the call that creates this group.
     timeout_s: float = 0  # The timeout that the script gave this group, or 0.
 
 
@@ -178,7 +178,7 @@ class Call:
     COMMUNICATION: Final = "communication"  # A `torch.distributed` call.
     WAIT: Final = "wait"  # The script's own `wait()` on a handle, or a loop that only polls one.
     SYNCHRONIZE: Final = "synchronize"  # A call that waits for the GPU, such as `.item()`.
-    BACKWARD: Final = "backward"  # It sleeps while autograd's threads run the backward pass.
+    BACKWARD: Final = "backward"  # The training thread sleeps while autograd's threads run the backward pass.
     OTHER: Final = ""
     WAITING: Final = (COMMUNICATION, WAIT, SYNCHRONIZE)
 
@@ -187,7 +187,7 @@ class Snapshot(Sample, frozen=True):
     """The hook's reply when the daemon asks what the training thread is doing."""
 
     stack: Stack = ()
-    communicating: bool = False  # It is inside a `torch.distributed` call.
+    communicating: bool = False  # The training thread is inside a `torch.distributed` call.
     groups: tuple[Group, ...] | None = None  # None if the hook did not report them.
     in_flight: Error | None = None  # An exception that it is still handling.
     marks: tuple[tuple[Int64, Int64, Int64], ...] = ()  # For recent beats: beat count, step, and collectives issued.
@@ -240,7 +240,7 @@ class RankReport(Sample, frozen=True):
     # Since its last synced progress: a beat, or more progress than it could have made without its peers.
     synced_age_s: float = field(name="stride_age_s", default=0)
     earlier_beat_age_s: float = math.inf  # Since the beat before its last.
-    # It has never beaten, and its collectives are not visible.
+    # The rank has never beaten, and its collectives are not visible.
     no_progress_signal: bool = field(name="mute", default=False)
     step_s: float = 0  # The median time of its recent steps, or 0 if that is not known yet.
     work_age_s: float = math.inf  # Since it last did sustained work.
@@ -249,39 +249,39 @@ class RankReport(Sample, frozen=True):
     behind_s: float = 0  # How long other ranks have kept beating while this one made no progress.
     ticks: int = 0  # How many times its hook's thread has run.
     waiting_ticks: int = 0  # Ticks at which it was in a `torch.distributed` call or had a collective pending.
-    responsive: bool = True  # Its hook's thread runs, so the rank is not stopped, and no native call holds the GIL.
-    waiting: bool = False  # It is in a `torch.distributed` call, or runs no Python while a collective is pending.
-    debugger: bool = False  # It is in a debugger, at a prompt, or reading from a terminal.
+    responsive: bool = True  # The hook's thread runs, so the rank is not stopped, and no native call holds the GIL.
+    waiting: bool = False  # The rank is in a `torch.distributed` call, or runs no Python with a collective pending.
+    debugger: bool = False  # The rank is in a debugger, at a prompt, or reading from a terminal.
     phase: Phase | None = None  # The phase that it is in.
-    done: bool = False  # It has called `done()`, and has not beaten since.
-    shutting_down: bool = False  # Its interpreter has begun to shut down.
+    done: bool = False  # The rank has called `done()`, and has not beaten since.
+    shutting_down: bool = False  # The rank's interpreter has begun to shut down.
     process: ProcessState | None = None  # The kernel's state of its process.
     workers: tuple[ProcessState, ...] = ()  # The states of its child processes, such as loader workers.
     snapshot: Snapshot | None = None  # Its stack and process groups, from its hook.
     error: Error | None = None  # The uncaught exception that it crashed with.
     abort: Abort | None = None  # Set if it has called `abort()`.
     exit: Exit | None = None  # Set once it has exited, or its hook has recorded the status that it is exiting with.
-    alive: bool = True  # Its process has not exited.
+    alive: bool = True  # The rank's process has not exited.
     # The process comes from an earlier attempt or another launch, and has not trained in this one.
     from_earlier_attempt: bool = field(name="carried", default=False)
-    automatic: bool = False  # Its beats are inferred, from optimizer steps or collectives.
+    automatic: bool = False  # The rank's beats are inferred, from optimizer steps or collectives.
     counters: Counters | None = None  # Its counts of collectives, if they are visible.
     gpu: GpuUse | None = None  # Its GPUs, and any fault on them.
     variables: tuple[tuple[str, str], ...] = ()  # Its CUDA and NCCL environment variables. Sent only with an exception.
     still_s: float | None = None  # Since its training thread last ran Python. None if its hook does not report it.
-    gpu_spins: bool = False  # Its GPU is fully busy but accesses no memory, as in a collective that waits.
-    beats_are_collectives: bool = False  # No training step has been seen, so it may be a server.
+    gpu_spins: bool = False  # The rank's GPU is fully busy but accesses no memory, as in a collective that waits.
+    beats_are_collectives: bool = False  # No training step has been seen, so the rank may be a server.
     outside_age_s: float = math.inf  # Since it last waited for a reply from outside the job, or for I/O in the kernel.
-    unattended: bool = False  # Its debugger has neither a terminal nor a client.
+    unattended: bool = False  # The rank's debugger has neither a terminal nor a client.
     groups_destroyed: bool = False  # Since its last beat, it destroyed its default group with no exception in flight.
-    between_tasks: bool = False  # It is a pool's worker with nothing to train.
+    between_tasks: bool = False  # The rank is a pool's worker with nothing to train.
     pool_idle_s: float = 0  # How long the rest of its pool has been idle. 0 unless `between_tasks` is only a guess.
-    is_parent: bool = False  # It has started a process that is a live rank of another job.
+    is_parent: bool = False  # The rank has started a process that is a live rank of another job.
     thread_error: Error | None = None  # The exception that ended the thread that last beat.
 
     @property
     def idle_s(self) -> float:
-        """The time since it last made progress or worked."""
+        """The time since the rank last made progress or worked."""
         return min(self.quiet_s, self.work_age_s)
 
     @property
@@ -290,12 +290,12 @@ class RankReport(Sample, frozen=True):
 
     @property
     def may_idle(self) -> bool:
-        """Whether it may be idle on purpose, as a pool's worker or as the parent of another job's ranks."""
+        """Whether the rank may be idle on purpose, as a pool's worker or as the parent of another job's ranks."""
         return self.between_tasks or self.is_parent
 
     @property
     def has_waited_outside(self) -> bool:
-        """Whether it has waited for a reply or for kernel I/O since its last progress."""
+        """Whether the rank has waited for a reply or for kernel I/O since its last progress."""
         return self.outside_age_s < self.quiet_s
 
     @property

@@ -37,7 +37,7 @@ class JobStatus(_Named):
 
 
 class RankStatus(_Named):
-    """What a rank is doing. The worst comes first."""
+    """What a rank is doing. The statuses are listed from worst to best."""
 
     DEAD = "dead"  # It has raised, aborted or exited with an error.
     SILENT = "silent"  # Its node has stopped answering.

@@ -23,10 +23,10 @@ class Trait(Flag):
     RETRY = auto()  # The hook marks the failure as worth a retry, for a launcher that asks.
     DUMP_STACKS = auto()  # The stacks of workers and frozen ranks are taken before the kill.
     ASK_NCCL = auto()  # NCCL's own report is taken before the kill, if `nccl_ras` is on.
-    HARDWARE_NOTES = auto()  # GPU and link faults from the same time may explain it, so they are added.
-    NOT_CANCELLED = auto()  # It is not marked as cancelled, even if the scheduler had asked the job to end.
-    CRITICAL = auto()  # Its alerts have the severity `critical`.
-    NOT_THE_NODE = auto()  # It does not count against the culprit's node in `meshdog incidents --blamed`.
+    HARDWARE_NOTES = auto()  # GPU and link faults from the same time are added to the finding, as possible causes.
+    NOT_CANCELLED = auto()  # The verdict is never marked as cancelled, even if the scheduler had asked the job to end.
+    CRITICAL = auto()  # The incident's alerts have the severity `critical`.
+    NOT_THE_NODE = auto()  # `meshdog incidents --blamed` does not count the incident against the culprit's node.
 
 
 _STANDSTILL = Trait.STALL_TIME | Trait.MAY_RECOVER | Trait.DUMP_STACKS
@@ -156,7 +156,7 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
     attempt: AttemptId  # The attempt to end.
     issuer: str  # The member id of the daemon that issued it.
     finding: Finding  # The reason.
-    observe: bool = False  # Report it, but kill nothing.
+    observe: bool = False  # Report the verdict, but kill nothing.
     # The issuer will ask NCCL for a report, which needs live ranks, so the kill waits for the issuer's evidence.
     waits_for_evidence: bool = field(name="stay", default=False)
 

@@ -17,12 +17,12 @@ class NodeCheck(Sample, frozen=True):
 
     member: str = ""  # The member id of the silent daemon.
     answered_s: float = math.inf  # Since its kernel last accepted or refused a connection.
-    queued: bool = False  # The kernel accepted that connection, but no daemon picked it up.
+    queued: bool = False  # The kernel accepted the last answered connection, but no daemon picked it up.
     unanswered_s: float = math.inf  # Since a connection to it last got no answer.
     unreachable_s: float = 0  # For how long every connection to it has gone unanswered.
     ranks_run: bool | None = None  # Whether any of its ranks' pids exists. Only a daemon on that machine knows.
     connected: bool = False  # A rank on another node has an open connection to its address.
-    closed_s: float = math.inf  # Since it last closed such a connection.
+    closed_s: float = math.inf  # Since the node last closed a connection with a rank on another node.
 
 
 class NodeReport(Sample, frozen=True):
@@ -35,7 +35,7 @@ class NodeReport(Sample, frozen=True):
     warning_ids: tuple[str, ...] = msgspec.field(name="alarms", default=())  # The ids of its open warnings.
     hardware: Hardware = Hardware()
     paused_s: float = 0  # What is left of a `meshdog pause`, which may not have reached the caller by gossip yet.
-    has_workers: bool = False  # A rank has child processes.
+    has_workers: bool = False  # A rank on this node has child processes.
     checks: tuple[NodeCheck, ...] = ()  # One for each member that does not answer the caller.
 
 
@@ -45,7 +45,7 @@ class Absence:
 
     node: str
     ranks: tuple[int, ...]
-    declared_lost: bool = False  # The failure detector has declared it lost.
+    declared_lost: bool = False  # The failure detector has declared the node lost.
     suspected_s: float = 0  # Since the failure detector first suspected it.
     last_status: LastStatus | None = None
     check: NodeCheck = field(default_factory=NodeCheck)
@@ -66,7 +66,7 @@ class View:
     paused_s: float = 0  # What is left of a `meshdog pause`.
     skewed_s: float = 0  # How long steps have been further apart than `max_step_skew`.
     answered: frozenset[str] = frozenset()  # The nodes whose daemon answered the roll call.
-    absences: tuple[Absence, ...] = ()  # The nodes whose daemon did not.
+    absences: tuple[Absence, ...] = ()  # The nodes whose daemon did not answer the roll call.
     has_advanced: bool = False  # Gossip says that a rank has beaten. That rank may be unwatched by now.
     hardware: dict[str, Hardware] = field(default_factory=dict)  # GPUs, links and their faults, by node.
     has_workers: bool = False  # Some rank has child processes.

@@ -124,7 +124,7 @@ def _has_worked_recently(view: View, rank: RankReport) -> bool:
 
 
 def _is_blocked(view: View, rank: RankReport) -> bool:
-    """Return whether the rank's training thread could be waiting. It could if the hook does not report `still_s`."""
+    """Return whether the rank's training thread could be waiting. Assume so if the hook reports no `still_s`."""
     if rank.still_s is None or rank.error is not None:
         return True
     if rank.still_s < _recent_s(view, rank):
@@ -135,12 +135,12 @@ def _is_blocked(view: View, rank: RankReport) -> bool:
 
 
 def _seems_to_wait(rank: RankReport) -> bool:
-    """Return whether the rank is in a call that waits for other ranks, judged without a pending operation."""
+    """Return whether the rank seems to wait for other ranks, although it has no visible pending operation."""
     if not rank.responsive or rank.stopped:
         return False
     if rank.snapshot is None or rank.snapshot.groups is None:
         return rank.waiting
-    if rank.call == Call.SYNCHRONIZE:  # It may be behind a collective in a CUDA graph, which is not recorded.
+    if rank.call == Call.SYNCHRONIZE:  # It may wait for a collective in a CUDA graph, which is not recorded.
         return uses_nccl(rank) and rank.gpu_spins
     return rank.snapshot.communicating or (rank.call == Call.WAIT and bool(rank.snapshot.groups))
 

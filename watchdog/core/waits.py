@@ -21,12 +21,12 @@ class Wait:
     name: str  # For messages, such as "all_reduce #10".
     group: Group
     waiters: frozenset[int]
-    missing: frozenset[int] = _NOBODY  # Members that have not issued it yet.
+    missing: frozenset[int] = _NOBODY  # Members that have not issued the operation yet.
     # Members that did not report this group. They may be stopped, unwatched or holding the GIL.
     unknown: frozenset[int] = _NOBODY
     gone: frozenset[int] = _NOBODY  # Members that have exited.
     finished: frozenset[int] = _NOBODY  # Members that have finished this collective.
-    issued: dict[int, Collective] = field(default_factory=dict)  # What each member issued here, finished or not.
+    issued: dict[int, Collective] = field(default_factory=dict)  # Each member's call of it, finished or not.
     confirmed: bool = True  # False if no reading shows that the operation is still pending.
 
     @property

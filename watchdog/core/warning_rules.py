@@ -17,10 +17,10 @@ _STALL_FLOOR_S = 10  # Shorter gaps are common in healthy jobs, so they get no e
 _DEBUGGER_FLOOR_S = 1  # A debugger that nobody can reach is probably a forgotten breakpoint, so warn almost at once.
 _UNWATCHED_AFTER_S = 10  # After the first beat, the other nodes' daemons get this long to join.
 _WINDOW_TICKS = (60, 600)  # The fewest hook ticks from which to name a straggler, and the most in one window.
-_STRAGGLER_MARGIN = 0.08  # The others must wait for this much more of the time than a straggler does.
-_STRAGGLER_SIGMAS = 3  # The difference must also be this many times the sampling noise.
+_STRAGGLER_MARGIN = 0.08  # The share of time that the other ranks spend waiting must exceed a straggler's by this.
+_STRAGGLER_SIGMAS = 3  # The difference in the share of time spent waiting must be this many times the sampling noise.
 _SKEW_FLOOR = 10  # Steps must be further apart than this for a `step_skew` warning.
-_SKEW_ROLL_CALLS = 3  # A `step_skew` warning needs this many such roll calls in a row.
+_SKEW_ROLL_CALLS = 3  # A `step_skew` warning needs steps to be apart in this many roll calls in a row.
 
 
 class WarningRules:
@@ -152,7 +152,7 @@ def _stall_warning(decision: Decision, longest_gap_s: float) -> Finding | None:
     if budget is None or finding is None:
         return None
     threshold_s = budget.limit_s / 2
-    if decision.state is JobStatus.HELD:  # Only a debugger that nobody can reach holds a job and has a budget.
+    if decision.state is JobStatus.HELD:  # A held job has a budget only if nobody can reach its debugger.
         threshold_s = min(threshold_s, _DEBUGGER_FLOOR_S)
     elif budget.name in ("stall", "external", "busy", "uneven"):
         threshold_s = min(threshold_s, max(_STALL_FLOOR_S, 5 * longest_gap_s))

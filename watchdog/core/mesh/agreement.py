@@ -76,7 +76,8 @@ class Agreement:
             # One of ours started while a predecessor still ran, and all of the sender's started after that.
             if min(assignment.started_at for assignment in ours) < last_alive_at < now - message.age_s:
                 self._opened_for_relaunch = self._attempts.open(current.id.number + 1)
-                for process in ours:  # Those that are so old belong to the old launch, even if they never stepped.
+                # A process that started while a predecessor ran belongs to the old launch, even if it never stepped.
+                for process in ours:
                     process.origin = process.origin or (current if process.started_at < last_alive_at else None)
 
     def detect_leftovers(self, message: Gossip, now: float) -> None:
@@ -114,7 +115,7 @@ class Agreement:
         """Return the sender's duplicates if it may have been replaced, since it needs them to find that out."""
         if request.trained:
             may_be_replaced = self._is_foreign(request)
-        else:  # It may have frozen before its first step. If it is younger, it is only an extra process.
+        else:  # The sender may have frozen before its first step. If it is younger than us, it is an extra process.
             may_be_replaced = self._attempts.current.advanced and self._is_older(request, now)
         return self.duplicates_of(request.sender) if may_be_replaced else []
 
@@ -140,7 +141,7 @@ class Agreement:
         living, is_older = current.living(), self._is_older(message, now)
         if message.trained:  # A sender with an origin has already left its old attempt, perhaps for ours.
             return bool(living) and is_older and not message.origin and bool(self.duplicates_of(sender))
-        # It froze before its first step, and our launch has trained with its ranks on another node.
+        # The sender froze before its first step, and our launch has trained with its ranks on another node.
         we_trained = current.advanced or any(assignment.found_training for assignment in living)
         sharing = self._members.sharing_ranks_with(sender) if is_older and we_trained else ()
         return any(other.node != sender.node for other in sharing)
@@ -157,8 +158,8 @@ class Agreement:
     def _predecessors(self, message: Gossip) -> list[tuple[float, bool]]:
         """Return, for each predecessor, when it last counts as having run and whether it was on the sender's node."""
         ours = self._attempts.current.assignments.values()
-        # Each counts as having run until our ranks first stepped, or else registered. A process that existed by then
-        # is a duplicate in our own launch, and not a replacement.
+        # A predecessor counts as having run at least until our ranks first stepped, or else registered. A process that
+        # existed by then is a duplicate in our own launch, and not a replacement.
         floor = max((process.stepped_at or process.registered_at for process in ours), default=-math.inf) + 1e-3
         if ours and all(process.found_training for process in ours):
             floor = math.inf  # This daemon has restarted too, so it cannot know when a predecessor stopped.
@@ -207,9 +208,10 @@ class Agreement:
         )
 
     def verdict_to_send(self, message: Gossip, now: float) -> Verdict | None:
-        """Return a verdict that the sender lacks: in reply to every request, but to only one answer.
+        """Return a verdict that the sender lacks, if its message is a request or an answer.
 
-        A node to which the verdict does not apply goes on lacking it, so the two would otherwise reply for ever.
+        In reply to an answer, never repeat the verdict that the sender was last sent. A node to which a verdict does
+        not apply goes on lacking it, so the two nodes would otherwise reply to each other for ever.
         """
         peer = self._peers.get(message.sender.id)
         if peer is None or not (message.wants_answer or message.echo is not None):
@@ -221,7 +223,7 @@ class Agreement:
         return verdict
 
     def _missing_verdict(self, message: Gossip, now: float) -> Verdict | None:
-        """Return a verdict other than the sender's: our latest if it is recent, or one on an attempt that it knows."""
+        """Return a verdict that the sender lacks: our latest if recent, or one on an attempt that the sender knows."""
         their_ids = (message.attempt.random_id, message.origin, Verdict.random_id_in(message.verdict_tag))
         latest = self.last_condemned
         for attempt in reversed(self._attempts.history):

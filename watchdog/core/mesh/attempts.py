@@ -23,7 +23,7 @@ Invariants:
 6. The number of the current attempt never decreases.
 
 Limits:
-- The test in 4 is for the node as a whole: if one process passes it, the verdict condemns all of the local attempt.
+- Invariant 4 is tested for the node as a whole: if one process passes, the verdict condemns all of the local attempt.
 - A carried process that was never seen to step gets no origin here. Unless `agreement` gives it one, its failure ends
   the new attempt.
 - Only the last `_MAX_ATTEMPTS` attempts are remembered, and none survives a restart of the daemon.
@@ -39,9 +39,9 @@ from watchdog.core.verdicts import AttemptId, Verdict
 
 _MAX_ATTEMPTS = 8
 _MAX_RANDOM_IDS = 8192  # For one attempt. Every node of the job may have drawn one.
-_BACKLOG_S = 0.05  # Time for a daemon that was stalled to handle the events that queued up meanwhile.
-_FROZEN_S = 1.0  # A longer stall counts as a frozen node. A busy machine is enough to cause a shorter one.
-_STEPS_TO_JOIN = 2  # The first may only be the end of a step that began in the earlier attempt.
+_BACKLOG_S = 0.05  # Time for a daemon that was frozen to handle the events that queued up meanwhile.
+_FROZEN_S = 1.0  # A longer freeze of the daemon counts as one of the node. A busy machine can cause a shorter one.
+_STEPS_TO_JOIN = 2  # A carried process's first step may have begun in the earlier attempt, so it needs a second.
 
 
 @dataclass(eq=False)
@@ -86,7 +86,7 @@ class Attempts:
     def __init__(self, new_random_id: Callable[[], str]) -> None:
         self._new_random_id = new_random_id
         self.history: list[LocalAttempt] = []
-        self._last_stall = (0.0, -math.inf)  # When this daemon last stopped running, and when it had caught up.
+        self._last_freeze = (0.0, -math.inf)  # When this daemon last stopped running, and when it had caught up.
         self.open(1)
 
     @property
@@ -102,7 +102,7 @@ class Attempts:
         living = self.current.living() if self.history else []
         carried = {process.rank: process for process in living if self.current.observed or not process.condemned}
         for assignment in carried.values():
-            # One that never stepped may be an early starter of the new launch, so it gets no origin.
+            # A process that never stepped may be an early starter of the new launch, so it gets no origin.
             assignment.origin = assignment.origin or (self.current if assignment.steps else None)
             assignment.condemned, assignment.steps = False, 0
         attempt_id = AttemptId(number, random_id or self._new_random_id())
@@ -174,16 +174,16 @@ class Attempts:
 
     def record_freeze(self, since: float, now: float) -> None:
         """Record that this daemon did not run between `since` and `now`."""
-        self._last_stall = (since, now + _BACKLOG_S)
+        self._last_freeze = (since, now + _BACKLOG_S)
 
     def was_frozen_at(self, moment: float) -> bool:
-        """Return whether `moment` lies in this daemon's latest stall, and that stall was a long one."""
-        since, until = self._last_stall
+        """Return whether `moment` lies in this daemon's latest freeze, and that freeze lasted over `_FROZEN_S`."""
+        since, until = self._last_freeze
         return since < moment < until and until - since > _FROZEN_S
 
     def _earliest(self, now: float) -> float:
-        """Return the earliest time of an event that is noticed now. Just after a stall, that is the stall's start."""
-        return self._last_stall[0] if now < self._last_stall[1] else now
+        """Return the earliest time of an event that is noticed now. Just after a freeze, that is the freeze's start."""
+        return self._last_freeze[0] if now < self._last_freeze[1] else now
 
     def record_exit(self, assignment: Assignment, now: float) -> None:
         """Record that a process has exited, and close the current attempt if none of its processes here is left."""
@@ -192,7 +192,7 @@ class Attempts:
             self.current.closed_at = self._earliest(now)
 
     def merge(self, theirs: AttemptId, closed: bool, closed_after: float | None) -> None:
-        """Reconcile the current attempt with a peer's. If that has closed, it was not before `closed_after`."""
+        """Reconcile the current attempt with a peer's. If theirs is `closed`, it closed after `closed_after`."""
         current = self.current
         if self.find(theirs.random_id) or theirs.number < current.id.number:
             return  # We know that attempt already, or the peer is behind and will adopt ours.
@@ -211,7 +211,7 @@ class Attempts:
         attempt.id = AttemptId(attempt.id.number, min(attempt.id.random_id, random_id))
 
     def condemn(self, verdict: Verdict, now: float, issued_after: float | None = None) -> LocalAttempt | None:
-        """Apply a verdict. Return its attempt, or None if the verdict does not apply or that attempt's is as good.
+        """Apply a verdict and return its attempt. Return None if it does not apply, or is no better than the last.
 
         `issued_after` is the earliest time at which the verdict can have been issued, if that is known.
         """
@@ -234,7 +234,7 @@ class Attempts:
                 # A late verdict in observe mode kills nothing, so a carried process stays in the current attempt.
                 if attempt is self.current or not verdict.observe:
                     assignment.condemned = True
-                # Otherwise it is about to be killed, and its death must not end the current attempt.
+                # A carried process that is condemned is about to be killed, which must not end the current attempt.
                 if attempt is not self.current and assignment.condemned:
                     self.remove_from_current(assignment)
         attempt.verdict = verdict

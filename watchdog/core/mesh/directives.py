@@ -12,7 +12,7 @@ import msgspec
 from watchdog.core.mesh.wire import MAX_DIRECTIVES, Directive
 
 PAUSE = "pause"  # Hold every timer of the job. It has no payload.
-_SERIAL_STEP = 1 << 22  # More than the seconds of the longest directive, so that a serial can hold both.
+_SERIAL_STEP = 1 << 22  # A serial is a counter times this, plus the directive's length in seconds, which is less.
 
 
 class Directives:
@@ -44,7 +44,7 @@ class Directives:
         return self._latest[kind][1] if kind in self._latest else -math.inf
 
     def to_send(self, now: float) -> dict[str, Directive]:
-        """Return every directive by kind, with the time that it has left. One that has ended has none."""
+        """Return every directive by kind, with the time that it has left, which is 0 if it has ended."""
         return {
             kind: Directive(kind, directive.serial, max(0.0, ends_at - now), directive.payload)
             for kind, (directive, ends_at) in self._latest.items()

@@ -24,13 +24,13 @@ from watchdog.core.samples import Activity
 from watchdog.core.verdicts import Cause, Finding, Verdict
 
 _FORWARD_FANOUT = 6  # A node forwards a new verdict to this many members.
-_FIRST_FANOUT = 64  # The limit for what every node may send at once, such as a crash that all ranks share.
+_FIRST_FANOUT = 64  # The most members to notify of an event that all nodes may report at once, such as a crash.
 _BROADCASTS_PER_MESSAGE = 6
-_JOINS_PER_ROUND = 4  # To the first seeds, which are the likeliest, and as many again to random others.
+_JOINS_PER_ROUND = 4  # Join requests go to this many of the likeliest seeds, and to as many random other seeds.
 _MAX_HOST_NAMES = 6
 _FORGET_AFTER_S = 600  # Long enough for a member that was replaced to wake up and still be recognised.
-_OWN_STALL_S = 1.0  # Ticks come several times a second, so a longer gap means that this daemon was not running.
-_BACKLOG_S = 0.05  # Time to read and drop the packets that queued up during such a gap.
+_OWN_FREEZE_S = 1.0  # Ticks come several times a second, so a longer gap means that this daemon was not running.
+_BACKLOG_S = 0.05  # Time to read and drop the packets that queued up while this daemon was frozen.
 _SYNC_INTERVAL_S = (0.5, 60.0)  # The shortest, while a job forms; and the longest, while syncs bring little.
 
 
@@ -72,7 +72,7 @@ class JobGossip:
 
     def tick(self, now: float) -> None:
         """Queue the pings and join requests that are due."""
-        if now - self._ticked_at > _OWN_STALL_S:
+        if now - self._ticked_at > _OWN_FREEZE_S:
             self._drop_until = now + _BACKLOG_S
             self.detector.record_freeze()
         self._ticked_at = now
@@ -147,8 +147,8 @@ class JobGossip:
     def receive(self, message: Gossip, address: Address, now: float) -> None:
         """Handle a peer's message. Raise `Refused` if it is a replay, or may be one."""
         sender_id = message.sender.id
-        # Drop our own packets, and those that queued up while this daemon was stalled: they would seem to be fresh.
-        if sender_id == self.state.member_id or now - self._ticked_at > _OWN_STALL_S or now < self._drop_until:
+        # Drop our own packets, and those that queued up while this daemon was frozen: they would seem to be fresh.
+        if sender_id == self.state.member_id or now - self._ticked_at > _OWN_FREEZE_S or now < self._drop_until:
             return
         if message.to != self.state.member_id:
             self._challenge(message, address, now)
@@ -206,7 +206,7 @@ class JobGossip:
         return refuted
 
     def _serve_indirect_probes(self, message: Gossip, now: float) -> None:
-        """Send an indirect ack to those that wait for the sender, and ping the member that the sender asks about."""
+        """Send an indirect ack to the members that asked us to ping the sender, and ping its `probe_target`."""
         sender_id, target = message.sender.id, message.probe_target
         for requester in self._indirect_probes.pop_requesters(sender_id, now):
             self._send(requester, now, indirect_ack=sender_id)

@@ -97,7 +97,7 @@ class Members:
     def merge(self, member: Member, now: float, broadcast: bool = True) -> bool:
         """Store an entry if it is newer than ours, and return whether it was. Refute one that suspects this node.
 
-        The higher incarnation is newer. Within one incarnation, the worse state is.
+        The higher incarnation is newer. Within one incarnation, the worse state is newer.
         """
         if member.id == self.me.id:
             accused = member.incarnation >= self.me.incarnation and member.state > self.me.state
@@ -142,7 +142,7 @@ class Members:
         return True
 
     def forget_replaced(self, before: float) -> None:
-        """Forget members that fell silent before this time. Keep one whose ranks no other has, for reports."""
+        """Forget absent members that fell silent before this time, except those with ranks and no replacement."""
         old = (self.by_id[member_id] for member_id in self.absent_ids() if self.not_alive_since[member_id] < before)
         for member in list(itertools.islice(old, _MAX_BROADCASTS)):  # Only a few, because each costs a scan.
             if not member.ranks or self._is_replaced(member):

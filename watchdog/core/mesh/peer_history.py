@@ -20,13 +20,13 @@ class PeerRecord:
     received_at: float = -math.inf  # When its latest message arrived.
     ran_at: float | None = None  # When it last reported live ranks.
     status: NodeStatus | None = None
-    attempt_random_id: str = ""  # The one that it uses for its current attempt.
+    attempt_random_id: str = ""  # The random id that the peer uses for its current attempt.
     pids: Pids | None = None
     sent_verdict_tag: str = ""  # The tag of the last verdict that we sent it in a reply.
 
 
 class PeerHistory:
-    """A `PeerRecord` for each peer of one job, by member id. When full, it drops the longest silent peer."""
+    """A `PeerRecord` for each peer of one job, by member id. When full, it drops the peer silent for longest."""
 
     def __init__(self) -> None:
         self._records: dict[str, PeerRecord] = {}

@@ -21,9 +21,9 @@ class _Contact:
 
     answered_at: float = -math.inf
     queued: bool = False  # The kernel accepted the last answered connection, but no daemon has read from it.
-    first_unanswered_at: float | None = None  # Of those since the last answer.
-    unanswered_at: float = -math.inf  # The latest, counted only from the `_MIN_UNANSWERED`th in a row.
-    unanswered: int = 0  # How many in a row.
+    first_unanswered_at: float | None = None  # When a connection first went unanswered since the last answer.
+    unanswered_at: float = -math.inf  # When a connection last went unanswered, after `_MIN_UNANSWERED` in a row.
+    unanswered: int = 0  # How many connections in a row have gone unanswered.
 
 
 class Reachability:

@@ -13,7 +13,7 @@ from watchdog.core.samples import LastStatus
 from watchdog.core.view import Absence, NodeCheck, NodeReport, View, by_rank
 
 _SLOWEST_S = 5.0  # The longest interval in a small job, which bounds how late a warning can be.
-_FASTEST_S = 0.1  # The shortest, so that a timeout that is about to expire causes no burst of calls.
+_FASTEST_S = 0.1  # The shortest interval, so that a timeout that is about to expire causes no burst of calls.
 _ROUTINE_FACTOR_PER_NODE = (
     0.3  # Stretches the routine interval, so that the caller's traffic does not grow with the job.
 )

@@ -63,9 +63,9 @@ class Member(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     id: Name  # Random for each job on each run of a daemon.
     incarnation: Count  # Only the member itself raises it: to change this entry, or to refute a suspicion.
     node: Name
-    ranks: Spans = ()  # Those of its current attempt, alive or not.
-    running: bool = False  # At least one of them is alive.
-    observe: bool = False  # It asks for observe mode.
+    ranks: Spans = ()  # The member's ranks in its current attempt, alive or not.
+    running: bool = False  # At least one of the member's ranks is alive.
+    observe: bool = False  # The member asks for observe mode.
     address: tuple[Name, Annotated[int, Meta(ge=0, lt=2**16)]] = ("", 0)  # Set by the receiver of its packet.
     state: MemberState = MemberState.ALIVE
     accuser: Name = ""  # The id of the member that declared it suspect or lost.
@@ -73,7 +73,7 @@ class Member(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
 
     @property
     def present(self) -> bool:
-        """Return whether it is alive or only suspect. A member that is lost or has left is called absent."""
+        """Return whether the member is alive or only suspect. One that is lost or has left is called absent."""
         return self.state <= MemberState.SUSPECT
 
     def via(self, sender: Address) -> "Member":
@@ -124,14 +124,14 @@ class Gossip(Message, frozen=True, array_like=True):
     verdict_tag: Name = ""  # The tag of the sender's latest verdict, so that the receiver can see if it lacks one.
     pause: tuple[Count, Annotated[float, Meta(ge=0)]] = (0, 0)  # The pause directive's serial and `left_s`.
     closed: bool = False  # The attempt has a verdict, or all its processes on the sender's node have exited.
-    closed_s: float | None = None  # In an answer: only a process older than this belongs to that closed attempt.
+    closed_s: float | None = None  # In an answer: only a process older than this belongs to the closed `attempt`.
     origin: Name = ""  # If the sender's processes are left over from an earlier attempt, that attempt's random id.
     verdict: Verdict | None = None  # A verdict that is new, or that the receiver lacks.
     probe_target: Name = ""  # In an indirect ping: the id of the member that the receiver is asked to ping.
     indirect_ack: Name = ""  # The result of an indirect ping: the id of the member that has just answered.
     hosts: tuple[Name, ...] = ()  # Names of the rendezvous host. With `job`, they identify the job if `to` does not.
     is_challenge: bool = False  # This replies to a message that lacked the sender's member id.
-    former_id: Name = ""  # In a challenge: the id that that message was for, which is no longer at this address.
+    former_id: Name = ""  # In a challenge: the `to` of the message that caused it. That id has left this address.
     pids: Pids | None = None  # The sender's live ranks. Sent only to a daemon on the same machine.
     directives: Annotated[tuple[Directive, ...], Meta(max_length=MAX_DIRECTIVES)] = ()  # All but the pause.
 
@@ -241,12 +241,12 @@ class Echo(Request, frozen=True, tag="Echo"):
 class LeaseRequest(Request, frozen=True, tag="AlertClaim"):
     """Sent by a node that wants to be the one to send an alert, or that has sent it.
 
-    The answer is "go", "wait", "done" or "open": see `sender_election`.
+    The answer is "go", "wait", "done" or "open": see `sender_lease`.
     """
 
     keys: Annotated[tuple[Annotated[str, Meta(max_length=128)], ...], Meta(min_length=1, max_length=64)]
     position: int = 0  # The sender's position in the `SenderOrder`. If two nodes ask at once, the lower wins.
-    port: Annotated[int, Meta(ge=0, lt=2**16)] = 0  # The sender's mesh port, for the message that the alert is sent.
+    port: Annotated[int, Meta(ge=0, lt=2**16)] = 0  # The sender's mesh port, to which a later `done` request goes.
     done: bool = False  # The alert has been sent.
 
 

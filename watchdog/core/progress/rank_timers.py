@@ -11,6 +11,7 @@ from watchdog.core.samples import Counters, Heartbeat, RankReport, Sample, Usage
 _WORK_FIELDS = tuple(field for field in Usage.__struct_fields__ if field != "kernel_io_s")
 _SILENT_TICK_S = 0.5  # The hook ticks every 0.1 s, so this is five missed ticks.
 # Without its peers a rank can still make progress three times: finish a collective, leave a phase and enter the next.
+# So progress for a fourth time shows that its peers have made progress too.
 _MOVES_PER_SYNC = 4
 _STEPS_KEPT = 5  # How many steps the medians are taken over.
 _LONG_FREEZE_S = 2  # If the daemon was frozen for longer, the whole job may have been suspended.
@@ -51,18 +52,18 @@ class RankTimers:
         self.outside_at = -math.inf  # When it last waited for something outside the job.
         self.is_parent = False
         self._usage: tuple[Usage, float] | None = None
-        self.longest_gap_s = 0.0  # The longest time without progress that it has come back from.
+        self.longest_gap_s = 0.0  # The longest gap in progress that has ended, since the rank's first beat.
         self.stopped = False  # The process is stopped, frozen or traced.
         self._others_beat_at: float | None = None  # When another rank last beat while this one lagged.
-        self._lag_s = self._longest_pause_s = 0.0
+        self._lag_s = self._others_gap_s = 0.0
 
     @property
     def behind_s(self) -> float:
         """How long other ranks have kept beating while this one made no progress.
 
-        The longest pause between their beats is left out, because the whole job may have shared that pause.
+        The longest gap between their beats is left out, because the whole job may have shared that gap.
         """
-        return self._lag_s - self._longest_pause_s
+        return self._lag_s - self._others_gap_s
 
     @property
     def moved_at(self) -> float:
@@ -71,22 +72,22 @@ class RankTimers:
 
     @property
     def has_stepped(self) -> bool:
-        """Whether it has beaten between two readings. The first reading alone may show beats from long ago."""
+        """Whether the rank has beaten between two readings. The first reading alone may show beats from long ago."""
         return bool(self._steps)
 
     @property
     def has_synced(self) -> bool:
-        """Whether it has been seen to make progress `_MOVES_PER_SYNC` times, counting its start."""
+        """Whether the rank has been seen to make progress `_MOVES_PER_SYNC` times, counting its start as one."""
         return len(self._moves) == _MOVES_PER_SYNC
 
     @property
     def no_progress_signal(self) -> bool:
-        """Whether it has never beaten, and its collectives are not visible."""
+        """Whether the rank has never beaten, and its collectives are not visible."""
         return not (self.heartbeat.beats or self.heartbeat.collective_changes)
 
     @property
     def waited_s(self) -> float:
-        """How long it had been blocked without progress at its hook's last tick. Its death may come seconds later."""
+        """How long the rank had been blocked without progress at its hook's last tick. It may die seconds later."""
         quiet_s, heartbeat = max(self.ticked_at - self.progress_at, 0), self.heartbeat
         return quiet_s if heartbeat.waiting else min(quiet_s, heartbeat.still_s or 0)
 
@@ -176,7 +177,7 @@ class RankTimers:
             return
         if self._others_beat_at is not None:
             self._lag_s += now - self._others_beat_at
-            self._longest_pause_s = max(self._longest_pause_s, now - self._others_beat_at)
+            self._others_gap_s = max(self._others_gap_s, now - self._others_beat_at)
         self._others_beat_at = now
 
     def skip_freeze(self, frozen_s: float, now: float) -> None:
@@ -278,7 +279,7 @@ class RankTimers:
         return Counters(heartbeat.enqueued, heartbeat.completed, heartbeat.pending, *ages)
 
     def _clear_lag(self) -> None:
-        self._others_beat_at, self._lag_s, self._longest_pause_s = None, 0.0, 0.0
+        self._others_beat_at, self._lag_s, self._others_gap_s = None, 0.0, 0.0
 
 
 def _counts(heartbeat: Heartbeat) -> tuple[int, ...]:

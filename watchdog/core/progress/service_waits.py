@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from watchdog.core.samples import TcpConnection
 
 _LOWEST_EPHEMERAL_PORT = 32768  # Linux's default.
-# A loader fetches ahead, so its last request may be this many steps, or at least this long, before the rank stopped.
+# A loader fetches ahead, so its last request may precede the rank's last progress by the longer of these two times.
 _PREFETCHED_STEPS, _LEAST_WINDOW_S = 100, 5
 
 

@@ -10,7 +10,7 @@ from watchdog.core.verdicts import Kind, Trait
 
 _IDLE_BUDGETS = ("stall", "uneven")  # While one of these runs, the rank that the others wait for is idle.
 _SHORTEST_STALL_S = 10  # No shorter gap gets a `stall` warning, unless the timeout is under twice this.
-_USUAL_GAP_FACTOR = 2  # A gap up to this many times as long as in a usual step is no stall.
+_USUAL_GAP_FACTOR = 2  # A stall must last at least this many times as long as the gap in a usual step.
 
 
 @dataclass

@@ -19,10 +19,10 @@ _MAX_NODES = 8
 
 
 class RanksWithStack(Sample, frozen=True):
-    """Ranks that have the same stack and state. Here and below, `ranks` is a list such as "0-2,7"."""
+    """Ranks that have the same stack and state. As in the other `Ranks...` classes, `ranks` is text like "0-2,7"."""
 
     ranks: str
-    count: int  # Of processes.
+    count: int  # How many processes have this stack.
     state: str
     stack: Stack
     pids: tuple[int, ...]

@@ -102,7 +102,7 @@ def worst_nodes(
     statuses: Mapping[int, RankStatus],
     marked: Collection[int],
 ) -> list[Json]:
-    """Summarise a few nodes: those with a marked rank, then those with a problem, then those with the lowest ranks."""
+    """Summarise a few nodes: those with a marked rank first, then by worst status or problem, then by rank number."""
     # Waiting is no sign of a fault, so it ties with the healthy statuses after it.
     order = {status: min(index, _WORST_FIRST.index(RankStatus.WAITING)) for index, status in enumerate(_WORST_FIRST)}
 

@@ -11,13 +11,13 @@ from watchdog.core.view import Absence, View
 from watchdog.core.wait_graph import Graph
 
 SILENT_S = 0.7  # A live node that is being probed answers more often than this.
-_SLACK_S = 0.75  # A node's last status precedes its loss, and the other ranks still finish their work after it.
+_SLACK_S = 0.75  # Allows for the time from a node's last status to its loss, and from that until other ranks stop.
 _HELD_BACK_S = 0.2  # `node_lost` stops this short of running out until the failure detector declares a node lost.
-_EXIT_S = 5.0  # A killed rank frees its memory before its connections close.
+_EXIT_S = 5.0  # Time for a killed rank to free its memory, which it does before its connections close.
 
 
 def lost_s(absence: Absence) -> float | None:
-    """Return an upper bound on how long the node or its ranks have been lost, or None if only its daemon may be.
+    """Return an upper bound on how long the node or its ranks have been lost. None means that they may be up.
 
     A silent daemon proves nothing by itself. The node's kernel must be silent too, or its ranks known to be gone.
     """
@@ -121,8 +121,9 @@ def node_lost(view: View, lost: list[Absence], notes: tuple[str, ...], cause: Ca
 def budgets_for_unwatched(view: View, graph: Graph, idle: Budget, busy: Budget) -> list[Budget]:
     """Return the budgets for the unwatched ranks that the job waits for, and for phases on silent nodes.
 
-    If a node's last status shows a phase or idle ranks, that budget keeps running. An unwatched rank also gets `busy`,
-    unless that status is known to be still true: if only the daemon is lost, its ranks may be doing anything by now.
+    A node gets its phase's budget if its last status shows a phase, or `idle` if it shows idle ranks. An unwatched rank
+    also gets `busy`, unless that status is known to be still true: if only the daemon is lost, its ranks may be doing
+    anything by now.
     """
     unaccounted = set(graph.roots & view.unwatched)
     active_s = (rank.traffic_age_s if rank.rank in graph.waiting else rank.work_age_s for rank in view.live)

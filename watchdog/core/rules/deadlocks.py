@@ -20,7 +20,7 @@ _MAX_NOTES = 4
 def judge_deadlock(view: View, graph: Graph) -> Decision | None:
     """Detect ranks whose reports prove that their wait cannot end. That is a `desync` after `deadlock`.
 
-    `find_deadlock` lists the proofs. With no culprit, it can take up to twice as long while other ranks make progress.
+    `find_deadlock` lists the proofs. With no culprit, the timeout is up to twice as long while others make progress.
     """
     if (found := find_deadlock(view, graph)) is None:
         return None
@@ -125,7 +125,7 @@ def _can_never_join(rank: RankReport, group: Group, waiters_created: int, graph:
 
 
 def _blocks_on_creators(rank: RankReport, creation: Wait, graph: Graph) -> bool:
-    """Return whether the rank is blocked in a collective that lacks ranks which wait for it to create a group."""
+    """Return whether the rank blocks in a collective that waits for ranks which are waiting for it in `creation`."""
     held_in = (wait for wait in graph.waits if rank.rank in wait.waiters and rank.rank in wait.issued)
     return creation.group.creating and any(
         wait.issued[rank.rank].blocking and wait.missing & creation.waiters for wait in held_in

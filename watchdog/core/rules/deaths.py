@@ -181,8 +181,8 @@ def bad_exits(view: View) -> list[RankReport]:
 def judge_victims(view: View, graph: Graph) -> Decision | None:
     """Detect a rank that failed on a broken connection or a collective's timeout, and blame whatever caused that.
 
-    The job is ended at once, unless a rank has exited and others may be saving. If they are, the timed rules apply. If
-    it is too soon to tell, the timeout is `deadlock`.
+    The job is ended at once, unless a rank has exited and others may be saving. In that case the timed rules apply. If
+    it is too soon to tell whether any rank is saving, the timeout is `deadlock`.
     """
     victims = [rank for rank in view.ranks.values() if is_victim(rank)]
     if not victims or (exited(view) and savers.after_a_failure(view, graph)):
@@ -234,13 +234,13 @@ def _explain_victims(view: View, graph: Graph, victims: list[RankReport]) -> Fin
             f"{fmt.who(awaited)} hung {fmt.at_step(awaited)}, until a rank that waited for it gave up",
             blame(awaited),
             notes=(*describe_rank(awaited, working=awaited.activity_age_s < awaited.quiet_s), note),
-            advice="If this pause is expected, raise timeout= of init_process_group() and new_group().",
+            advice="If this wait is expected, raise timeout= of init_process_group() and new_group().",
         )
         return replace(hang, notes=(*hang.notes, *explained[0][1].notes)) if explained else hang
     suspects = tuple(sorted(graph.roots - {rank.rank for rank in victims}))
     finding = _unexplained(first, suspects, (note,))
-    if any(wait.missing for wait in graph.waits):  # Some ranks never issued it, which no network fault explains.
-        finding = replace(finding, advice="Compare where the ranks were: some had not come to the failed collective.")
+    if any(wait.missing for wait in graph.waits):  # No network fault explains a collective that was never issued.
+        finding = replace(finding, advice="Compare where the ranks were: some had not reached the failed collective.")
     return _with_nccl_notes(finding, explained[0][1] if explained else None)
 
 
@@ -252,7 +252,7 @@ def _has_timed_out(exit: Exit) -> bool:
 def _failed_nodes(view: View, failures: list[tuple[RankReport, nccl_errors.Explanation]]) -> Finding:
     """Return the `crash` for NCCL errors that affect whole nodes.
 
-    It blames all their ranks, not just those that raised.
+    It blames all the ranks on those nodes, not just those that raised.
     """
     (first, found), nodes = failures[0], sorted({rank.node for rank, _ in failures})
     assert first.error is not None

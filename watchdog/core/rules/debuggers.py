@@ -17,7 +17,7 @@ def judge_debugger(view: View) -> Decision | None:
     debugged = [rank for rank in view.live if rank.debugger]
     if not debugged:
         return None
-    summary = f"timers are held: a debugger or a prompt has {fmt.ranks(rank.rank for rank in debugged)}"
+    summary = f"timers are held: a debugger or a prompt is open on {fmt.ranks(rank.rank for rank in debugged)}"
     if not all(rank.unattended for rank in debugged):
         return Decision(JobStatus.HELD, summary)
     first, quiet_s = debugged[0], min(rank.quiet_s for rank in debugged)

@@ -18,15 +18,16 @@ _FATAL_SIGNALS = (-6, -7, -11)  # The signals that native code dies of: SIGABRT,
 _COINCIDES_S = 30  # A fault is mentioned if it came up to this long before the job stopped, as it may act late.
 _REPORT_DELAY_S = 2  # A fault may be reported this long after the death that it caused.
 _MAX_NOTES = 3
-_STANDSTILL_S, _STANDSTILL_STEPS = 10, 3  # A job may survive a severe fault, so it must stop for both.
+# A job may survive a severe fault, so it must first make no progress for this many seconds and this many step times.
+_STANDSTILL_S, _STANDSTILL_STEPS = 10, 3
 _RUNS_AHEAD_S = 2  # CUDA is asynchronous, so a rank may still issue collectives just after its GPU has stopped.
-_COMPUTING_RATIO = 0.05  # Of the time in which a GPU's memory is used. A kernel that only waits hardly uses it.
+_COMPUTING_RATIO = 0.05  # A GPU that uses its memory for this share of the time is computing, and not just waiting.
 
 
 def gpu_fault(ranks: Iterable[RankReport]) -> Finding | None:
     """Return a `gpu_fault` that ends the job at once, with no timeout.
 
-    It needs a fault that is surely fatal, or a doubtful fault on a rank that then failed with a GPU error or a signal.
+    It needs a fault that is surely fatal, or a possible one on a rank that then failed with a GPU error or a signal.
     """
     affected = [
         rank
@@ -42,14 +43,14 @@ def gpu_fault(ranks: Iterable[RankReport]) -> Finding | None:
 def judge_gpu_standstill(view: View, graph: Graph) -> Decision | None:
     """Detect a job that has made no progress since a severe GPU fault. That is a `gpu_fault`.
 
-    Nothing else may explain the pause: no rank is unwatched or in a phase, and no GPU is computing. Work restarts the
+    Nothing else may explain the gap: no rank is unwatched or in a phase, and no GPU is computing. Work restarts the
     timer. The timeout is the longest of `deadlock`, `_STANDSTILL_S` and `_STANDSTILL_STEPS` steps.
     """
     affected = [rank for rank in view.live if _is_severe(rank) and not rank.finished]
     if not affected or view.unwatched or any(rank.phase for rank in view.live):
         return None
     step_s = max(rank.step_s for rank in view.live)
-    if not step_s or _has_a_computing_gpu(view):  # Until a step has been timed, any pause may be just a step.
+    if not step_s or _has_a_computing_gpu(view):  # Until a step has been timed, any gap may be just a step.
         return None
     limit_s = max(_STANDSTILL_S, _STANDSTILL_STEPS * step_s, view.limits.deadlock)
     affected = [rank for rank in affected if _may_hold_up_the_job(rank, graph, limit_s)]
@@ -80,11 +81,11 @@ def _may_hold_up_the_job(rank: RankReport, graph: Graph, limit_s: float) -> bool
     """Return whether the fault of this rank's GPU can be why the job stands still."""
     fault_age_s = _fault_of(rank).first_age_s
     if rank.quiet_s < fault_age_s - _RUNS_AHEAD_S or rank.earlier_beat_age_s < fault_age_s:
-        return False  # It has made progress since.
+        return False  # The rank has made progress since the fault.
     if not graph.roots:
         return True  # Every rank waits for the GPUs.
-    had_paused_before = rank.quiet_s > fault_age_s + limit_s
-    return rank.rank in graph.roots and not had_paused_before
+    was_quiet_before_fault = rank.quiet_s > fault_age_s + limit_s
+    return rank.rank in graph.roots and not was_quiet_before_fault
 
 
 def _exited_before_fault(rank: RankReport) -> bool:
@@ -106,7 +107,7 @@ def _fault_of(rank: RankReport) -> Fault:
 
 def _fault_finding(affected: list[RankReport], cause: Cause, notes: tuple[str, ...] = ()) -> Finding:
     """Return the `gpu_fault` finding for these ranks."""
-    # Blame the ranks whose main GPU it is, because others often hold a stray context on their node's first GPU.
+    # Blame the ranks whose main GPU has the fault. Other ranks often hold a stray context on their node's first GPU.
     owners = [rank for rank in affected if rank.gpu and _fault_of(rank).gpu in ("", rank.gpu.uuids[0])] or affected
     first = min(owners, key=lambda rank: rank.rank)
     fault = _fault_of(first)
@@ -157,7 +158,7 @@ def _with_impact(ranks: list[RankReport], impact: str) -> list[RankReport]:
 
 
 def _with_silent_gpus(finding: Finding, silent: list[RankReport]) -> Finding:
-    """Return the finding with advice on GPUs that do not answer NVML. If it has no culprit, point to their ranks."""
+    """Return the finding with advice on GPUs that do not answer NVML. With no culprit, suspect their ranks."""
     first = silent[0]
     finding = replace(finding, advice=f"{_fault_of(first).advice} {finding.advice}", infrastructure=True)
     if finding.culprits:
@@ -180,7 +181,7 @@ def _gpu_notes(view: View, ranks: list[RankReport]) -> list[str]:
 def _coinciding_faults(
     view: View, nodes: Iterable[str], part: str, since_s: float, uuids: Iterable[str] = ()
 ) -> list[tuple[str, Fault]]:
-    """Return the faults from about `since_s` ago or later, and older severe ones that are open, each with its note."""
+    """Return (note, fault) for faults from about `since_s` ago or later, and for older open ones above WARNING."""
     ours = {"", *uuids}
     found = [
         (f"on {node}, {fault.text}, {fmt.duration(fault.age_s)} ago", fault)

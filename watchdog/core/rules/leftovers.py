@@ -37,7 +37,7 @@ def replaced_here(here: tuple[RankReport, ...], view: View) -> Finding | None:
     idle = [rank for rank in certain if rank.quiet_s >= view.limits.stall]
     if not idle or view.paused_s > 0:
         return None
-    headline = f"{fmt.who(idle[0])} is left over from an earlier attempt, and another process has its place"
+    headline = f"{fmt.who(idle[0])} is left over from an earlier attempt, and another process has its rank number"
     return Finding(Kind.HANG, headline, blame(*idle), advice=_advice(idle))
 
 

@@ -18,7 +18,7 @@ def failure_verdict(failed: list[RankReport], is_paused: bool) -> Finding | None
 
 
 def better_cause(verdict: Finding, ranks: list[RankReport]) -> Finding | None:
-    """Return a failure among these ranks that should replace a verdict based on its victims or on a timeout."""
+    """Return these ranks' own failure, if any, to replace a verdict that rests on victims' errors or a timeout."""
     return first_cause(ranks) if verdict.cause >= Cause.INFERRED else None
 
 

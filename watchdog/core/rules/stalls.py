@@ -204,7 +204,7 @@ def _unproved_desync(view: View, graph: Graph) -> Finding | None:
 
 
 def _shared_wait(graph: Graph) -> Wait | None:
-    """Return the collective that all its members have issued, if it is the only one that can hold the job up."""
+    """Return a collective that all its members have issued, if all have started it or it is the job's only wait."""
     full = [wait for wait in graph.waits if wait.issued and not wait.awaited]
     running = [wait for wait in full if all(call.started for call in wait.issued.values())]
     if running:

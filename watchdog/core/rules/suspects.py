@@ -1,4 +1,4 @@
-"""Helpers that the rules share: to pick a culprit, to describe what it was doing, and to choose a phase's budget."""
+"""Functions that the rules share, to pick a culprit, describe what it was doing, and choose a phase's budget."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -34,7 +34,7 @@ def only_one_elsewhere(ranks: list[RankReport]) -> list[RankReport]:
     """
     if len(ranks) < 3:
         return []
-    # Among the other ranks, the shortest stack ends in that call. Only the odd rank's stack can be shorter still.
+    # Among the other ranks, the shortest stack ends in the shared call. Only the odd rank's stack can be shorter still.
     for shortest in sorted(filter(None, (rank.stack for rank in ranks)), key=len)[:2]:
         if len(outside := [rank for rank in ranks if not _is_in_same_call(rank.stack, shortest)]) == 1:
             return outside
