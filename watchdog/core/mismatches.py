@@ -16,14 +16,10 @@ _REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter", "allreduce_coalesced", 
 _GATHERS = ("all_gather", "all_gather_into_tensor_coalesced")
 # The size of one element, by torch's name for its type.
 _BYTES = {
-    name: size
-    for size, names in {
-        1: "Bool Byte Char Float8_e4m3fn Float8_e5m2",
-        2: "BFloat16 Half Short",
-        4: "Float Int",
-        8: "ComplexFloat Double Long",
-    }.items()
-    for name in names.split()
+    **dict.fromkeys(("Bool", "Byte", "Char", "Float8_e4m3fn", "Float8_e5m2"), 1),
+    **dict.fromkeys(("BFloat16", "Half", "Short"), 2),
+    **dict.fromkeys(("Float", "Int"), 4),
+    **dict.fromkeys(("ComplexFloat", "Double", "Long"), 8),
 }
 _SAME_ORDER = "Every member of a group must issue the same collectives in the same order."
 _JOIN = "If ranks may run out of batches at different times, train inside DDP's join()."

@@ -160,9 +160,8 @@ def explain(rank: RankReport, hardware: Mapping[str, Hardware]) -> Explanation |
 
 def _failed_connect(rank: RankReport, found: re.Match[str], hardware: Mapping[str, Hardware]) -> Explanation:
     """Explain a failed TCP connection, with the rank's network settings and its node's addresses."""
-    target = (
-        f"port {found['port']} of {_with_owners(found['host'], rank, hardware)}" if found["host"] else "another rank"
-    )
+    host, port = found["host"], found["port"]
+    target = f"port {port} of {_with_owners(host, rank, hardware)}" if host else "another rank"
     notes = [f"NCCL on rank {rank.rank} ({rank.node}) could not connect to {target}: {fmt.printable(found['why'])}"]
     notes.append(f"its settings: {_settings(rank, _SOCKET_SETTINGS)}")
     if own := hardware.get(rank.node, Hardware()).addresses:

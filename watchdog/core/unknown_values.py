@@ -23,6 +23,7 @@ STAND_INS = {
     ("CollectorState", "state"): "absent",
     ("RasProblem", "kind"): "error",
 }
+_type_info = lru_cache(maxsize=64)(inspect.type_info)
 
 
 def decode(codec: ModuleType, data: bytes, kind: type[T]) -> T:
@@ -32,11 +33,6 @@ def decode(codec: ModuleType, data: bytes, kind: type[T]) -> T:
     except msgspec.ValidationError:
         decoded = codec.decode(codec.encode(_replace(codec.decode(data), _type_info(kind))), type=kind)  # type: ignore[arg-type]
     return decoded
-
-
-@lru_cache(maxsize=64)
-def _type_info(kind: Any) -> inspect.Type:
-    return inspect.type_info(kind)
 
 
 def _replace(value: Any, kind: inspect.Type) -> Any:

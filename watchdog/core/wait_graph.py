@@ -68,9 +68,8 @@ class Graph:
         for rank in view.among(self.blind):
             by_call[rank.stack[0][2] if rank.stack else "a collective"].add(rank.rank)
         places += [(frozenset(numbers), call) for call, numbers in sorted(by_call.items())[:_MAX_DESCRIBED]]
-        return "; ".join(
-            f"{_have(numbers)} waited {fmt.duration(quiet_s(view, numbers))} in {name}" for numbers, name in places
-        )
+        parts = (f"{_have(ranks)} waited {fmt.duration(quiet_s(view, ranks))} in {name}" for ranks, name in places)
+        return "; ".join(parts)
 
 
 def quiet_s(view: View, numbers: frozenset[int]) -> float:
@@ -83,9 +82,8 @@ def build_graph(view: View) -> Graph:
     blocked = {rank.rank for rank in view.ranks.values() if _is_blocked(view, rank)}
     waits = find_waits(view, blocked)
     seen = frozenset().union(*(wait.waiters for wait in waits))
-    blind = frozenset(
-        rank.rank for rank in view.live if rank.rank in blocked and rank.rank not in seen and _seems_to_wait(rank)
-    )
+    unexplained = blocked - seen
+    blind = frozenset(rank.rank for rank in view.live if rank.rank in unexplained and _seems_to_wait(rank))
     waiting = seen | blind | _waiting_with_the_gil(view, waits)
     confirmed = frozenset().union(*(wait.waiters for wait in waits if wait.confirmed))
     probable = frozenset(rank.rank for rank in view.among(waiting) if not _surely_waits(rank, rank.rank in confirmed))
@@ -129,9 +127,8 @@ def _is_blocked(view: View, rank: RankReport) -> bool:
         return True
     if rank.still_s < _recent_s(view, rank):
         return False
-    return (
-        rank.call != Call.OTHER or uses_nccl(rank) or not _has_worked_recently(view, rank)
-    )  # gloo's waiters do not spin.
+    # gloo's waiters do not spin, so on gloo a rank that works outside a known call is not waiting.
+    return rank.call != Call.OTHER or uses_nccl(rank) or not _has_worked_recently(view, rank)
 
 
 def _seems_to_wait(rank: RankReport) -> bool:

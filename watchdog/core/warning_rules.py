@@ -131,12 +131,9 @@ class WarningRules:
         floor = min(_SKEW_FLOOR, view.limits.max_step_skew)
         if ends is None or len(self._spreads) < _SKEW_ROLL_CALLS or min(self._spreads) <= floor:
             return None
-        return Finding(
-            Kind.STEP_SKEW,
-            f"steps are drifting apart: {laggards.describe_skew(*ends)}",
-            blame(*laggards.outliers(view, floor)),
-            advice="To end such a job, set MESHDOG_MAX_STEP_SKEW.",
-        )
+        headline = f"steps are drifting apart: {laggards.describe_skew(*ends)}"
+        advice = "To end such a job, set MESHDOG_MAX_STEP_SKEW."
+        return Finding(Kind.STEP_SKEW, headline, blame(*laggards.outliers(view, floor)), advice=advice)
 
 
 def _throttling(rank: RankReport, view: View) -> str:

@@ -61,6 +61,5 @@ class JobState:
         """Return the verdict that this node would issue. `meshdog kill` ends a job even in observe mode."""
         if self.members.were_cancelled(finding):
             finding = replace(finding, cancelled=True)
-        return Verdict(
-            attempt.id, self.member_id, finding, self.observe and finding.kind is not Kind.MANUAL, waits_for_evidence
-        )
+        observe = self.observe and finding.kind is not Kind.MANUAL
+        return Verdict(attempt.id, self.member_id, finding, observe, waits_for_evidence)

@@ -3,7 +3,7 @@
 import itertools
 import math
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -21,10 +21,6 @@ _DIGEST_MODULUS = 2**32
 def overlap(ours: Spans, theirs: Spans) -> bool:
     """Return whether two sets of ranks have a rank in common."""
     return any(low <= top and bottom <= high for low, high in ours for bottom, top in theirs)
-
-
-def ranks_in(spans: Spans) -> Iterable[int]:
-    return itertools.chain.from_iterable(range(low, high + 1) for low, high in spans)
 
 
 class SenderOrder(Struct, frozen=True, omit_defaults=True):

@@ -64,7 +64,5 @@ class PeerHistory:
 
     def last_statuses(self, member_ids: tuple[str, ...], now: float) -> tuple[LastStatus, ...]:
         """Return the last node status that each of these members sent to this node, if it sent any."""
-        peers = ((member_id, self._records.get(member_id)) for member_id in member_ids)
-        return tuple(
-            LastStatus(key, now - peer.received_at, peer.status) for key, peer in peers if peer and peer.status
-        )
+        peers = ((key, self._records[key]) for key in member_ids if key in self._records)
+        return tuple(LastStatus(key, now - peer.received_at, peer.status) for key, peer in peers if peer.status)

@@ -7,16 +7,14 @@ from dataclasses import dataclass
 
 from watchdog.core.limits import Limits, longest_limits
 from watchdog.core.mesh import reachability
-from watchdog.core.mesh.members import Members, ranks_in
+from watchdog.core.mesh.members import Members
 from watchdog.core.mesh.wire import MemberState
 from watchdog.core.samples import LastStatus
 from watchdog.core.view import Absence, NodeCheck, NodeReport, View, by_rank
 
 _SLOWEST_S = 5.0  # The longest interval in a small job, which bounds how late a warning can be.
 _FASTEST_S = 0.1  # The shortest interval, so that a timeout that is about to expire causes no burst of calls.
-_ROUTINE_FACTOR_PER_NODE = (
-    0.3  # Stretches the routine interval, so that the caller's traffic does not grow with the job.
-)
+_ROUTINE_FACTOR_PER_NODE = 0.3  # Stretches the routine interval, so that the caller's traffic is flat in the job size.
 _QUIET_S_PER_NODE = 0.015  # Stretches the longest interval in a large job that has stalled, where a call costs more.
 _TURN_S_PER_NODE = 0.001  # Time for a call to reach the next node in the order, before that node calls too.
 _STAND_DOWN_TURNS = 16
@@ -126,7 +124,7 @@ def absences(
         checks_by_id[check.member].append(check)
     found = []
     for member in (members.by_id[member_id] for member_id in silent_ids if member_id in members.by_id):
-        ranks = tuple(number for number in ranks_in(member.ranks) if number in view.unwatched)
+        ranks = tuple(rank for low, high in member.ranks for rank in range(low, high + 1) if rank in view.unwatched)
         if ranks and member.state is not MemberState.LEFT:
             doubted_s = now - members.not_alive_since.get(member.id, now)
             is_lost, check = member.state is MemberState.LOST, reachability.merged(checks_by_id[member.id])

@@ -250,19 +250,9 @@ class LeaseRequest(Request, frozen=True, tag="AlertClaim"):
     done: bool = False  # The alert has been sent.
 
 
-_JobRequest = (
-    RollCall
-    | FetchEvidence
-    | AnnounceWarnings
-    | FetchMembers
-    | FindJob
-    | Handoff
-    | CompareRanks
-    | DescribeNode
-    | TryTargets
-    | Echo
-)
-AnyRequest = _JobRequest | CheckIn | LeaseRequest
+_JobRequest = RollCall | FetchEvidence | AnnounceWarnings | FetchMembers | Handoff
+_DiagnosticRequest = FindJob | CompareRanks | DescribeNode | TryTargets | Echo
+AnyRequest = _JobRequest | _DiagnosticRequest | CheckIn | LeaseRequest
 
 
 def seal(message: object, keys: Sequence[bytes], context: bytes = b"") -> bytes:

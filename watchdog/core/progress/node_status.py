@@ -22,9 +22,8 @@ def summarise_ranks(living: Sequence[RankTimers], limits: Limits, now: float, ad
         return NodeStatus(phase=replace(longest, name=longest.name[:_PHASE_NAME_LENGTH]))
     if any(_is_moving(rank, limits, now) for rank in living if rank.has_stepped or (advanced and rank.has_synced)):
         return NodeStatus(Activity.MOVING)
-    return NodeStatus(
-        Activity.IDLE if living and all(_is_idle(rank, limits, now) for rank in living) else Activity.BUSY
-    )
+    is_idle = living and all(_is_idle(rank, limits, now) for rank in living)
+    return NodeStatus(Activity.IDLE if is_idle else Activity.BUSY)
 
 
 def _is_moving(timers: RankTimers, limits: Limits, now: float) -> bool:

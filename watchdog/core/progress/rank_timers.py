@@ -105,7 +105,7 @@ class RankTimers:
             self.outside_at = now
         if heartbeat.collective_changes != before.collective_changes:
             self._counted_at = now
-        if heartbeat.beats != before.beats or _progress(heartbeat) != _progress(before):
+        if _progress(heartbeat) != _progress(before):
             if before.beats:
                 self.longest_gap_s = max(self.longest_gap_s, now - self.progress_at)
                 self._step_gap_s = max(self._step_gap_s, now - self.progress_at)
@@ -200,7 +200,7 @@ class RankTimers:
         if self._usage is None:
             return None
         heartbeat, ages = self.heartbeat, (self.progress_at, self.beat_at, self.work.worked_at, self.outside_at)
-        return SavedTimers(now, _counts(heartbeat), heartbeat.ticks, *ages, self._usage[0], self.stopped)
+        return SavedTimers(now, _progress(heartbeat), heartbeat.ticks, *ages, self._usage[0], self.stopped)
 
     def restore(self, saved: SavedTimers, limits: Limits, now: float) -> None:
         """Continue from the timers that an earlier daemon saved, unless the rank has made progress since.
@@ -208,7 +208,7 @@ class RankTimers:
         The time between the two daemons counts only as far as the hook ticked through it, because the job may have been
         suspended.
         """
-        if saved.progress != _counts(self.heartbeat) or not saved.progress_at <= saved.saved_at <= now:
+        if saved.progress != _progress(self.heartbeat) or not saved.progress_at <= saved.saved_at <= now:
             return
         if saved.held and saved.ticks != self.heartbeat.ticks:
             return  # It was stopped, and has been continued.
@@ -282,20 +282,7 @@ class RankTimers:
         self._others_beat_at, self._lag_s, self._others_gap_s = None, 0.0, 0.0
 
 
-def _counts(heartbeat: Heartbeat) -> tuple[int, ...]:
-    """Return all the values whose change counts as progress."""
-    return heartbeat.beats, *map(int, _progress(heartbeat))
-
-
-def _progress(heartbeat: Heartbeat) -> tuple[int, ...]:
-    """Return the values other than `beats` whose change counts as progress."""
-    return (
-        heartbeat.collective_changes,
-        heartbeat.replays,
-        heartbeat.phase_changes,
-        heartbeat.done,
-        heartbeat.shutting_down,
-        heartbeat.debugger,
-        heartbeat.groups_destroyed,
-        heartbeat.between_tasks,
-    )
+def _progress(reading: Heartbeat) -> tuple[int, ...]:
+    """Return all the values whose change counts as progress, as integers for `SavedTimers`."""
+    flags = reading.done, reading.shutting_down, reading.debugger, reading.groups_destroyed, reading.between_tasks
+    return reading.beats, reading.collective_changes, reading.replays, reading.phase_changes, *map(int, flags)

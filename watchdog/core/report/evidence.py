@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from watchdog.core import fmt
 from watchdog.core.hardware import CollectorState, Fault, Gpu, Hardware, IbPort, RasReport
-from watchdog.core.samples import Error, Group, ProcessState, RankReport, Sample, Stack
+from watchdog.core.samples import Error, Group, RankReport, Sample, Stack
 from watchdog.core.states import RankStatus, rank_status
 from watchdog.core.view import View
 from watchdog.core.wait_graph import build_graph
@@ -132,17 +132,8 @@ def gather(view: View, culprits: Iterable[int] = ()) -> Evidence:
     blamed = frozenset(culprits)
     ranks = list(view.ranks.values())
     states = _status_texts(view)
-    stacks = [
-        RanksWithStack(
-            _rank_list(members),
-            len(members),
-            states[members[0].rank],
-            members[0].stack,
-            tuple(rank.pid for rank in members[:_MAX_PIDS]),
-            wait_channel=members[0].process.wait_channel if members[0].process else "",
-        )
-        for members in _split((r for r in ranks if r.alive), lambda r: (r.stack, states[r.rank]), blamed)
-    ]
+    by_stack = _split((rank for rank in ranks if rank.alive), lambda rank: (rank.stack, states[rank.rank]), blamed)
+    stacks = [_shared_stack(members, states[members[0].rank]) for members in by_stack]
     errors = [
         RanksWithError(_rank_list(members), error, members[0].error is not None)
         for members in _split((rank for rank in ranks if _error(rank)), _error, blamed)
@@ -180,25 +171,25 @@ def _split(
     return ordered if len(ordered) <= _MAX_SETS else [*ordered[: _MAX_SETS - 1], ordered[-1]]
 
 
+def _shared_stack(ranks: list[RankReport], state: str) -> RanksWithStack:
+    first, pids = ranks[0], tuple(rank.pid for rank in ranks[:_MAX_PIDS])
+    wait_channel = first.process.wait_channel if first.process else ""
+    return RanksWithStack(_rank_list(ranks), len(ranks), state, first.stack, pids, wait_channel=wait_channel)
+
+
 def _worker_stacks(ranks: list[RankReport], culprits: frozenset[int]) -> list[RanksWithStack]:
     """Return the stacks of the ranks' child processes, with identical ones merged."""
-    sets: dict[Hashable, list[tuple[int, ProcessState]]] = defaultdict(list)
+    sets: dict[tuple[Stack, str, str], list[tuple[int, int]]] = defaultdict(list)  # Each worker's rank and pid.
     for rank in ranks:
         for worker in rank.workers:
-            sets[worker.stack, worker.state, worker.wait_channel].append((rank.rank, worker))
-    ordered = sorted(sets.values(), key=lambda pairs: (culprits.isdisjoint(rank for rank, _ in pairs), len(pairs)))
-    return [
-        RanksWithStack(
-            fmt.ranges(rank for rank, _ in members),
-            len(members),
-            members[0][1].state,
-            members[0][1].stack,
-            tuple(worker.pid for _, worker in members[:_MAX_PIDS]),
-            worker=True,
-            wait_channel=members[0][1].wait_channel,
-        )
-        for members in ordered[:_MAX_SETS]
-    ]
+            sets[worker.stack, worker.state, worker.wait_channel].append((rank.rank, worker.pid))
+    ordered = sorted(sets, key=lambda key: (culprits.isdisjoint(rank for rank, _ in sets[key]), len(sets[key])))
+    found = []
+    for stack, state, channel in ordered[:_MAX_SETS]:
+        numbers, pids = zip(*sets[stack, state, channel], strict=True)
+        owners, shown = fmt.ranges(numbers), pids[:_MAX_PIDS]
+        found.append(RanksWithStack(owners, len(pids), state, stack, shown, worker=True, wait_channel=channel))
+    return found
 
 
 def _collectives(ranks: list[RankReport]) -> tuple[RanksWithCollectives, ...]:

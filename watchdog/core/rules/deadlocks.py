@@ -46,10 +46,7 @@ def _created_differently(view: View, graph: Graph) -> tuple[frozenset[int], Find
     """
     for wait in graph.waits:
         absent = view.among(wait.unknown & graph.waiting)
-        created = _created(view.ranks[min(wait.waiters)])
-        others = [
-            r for r in absent if _can_never_join(r, wait.group, created, graph) or _blocks_on_creators(r, wait, graph)
-        ]
+        others = [r for r in absent if _can_never_join(r, wait, view, graph) or _blocks_on_creators(r, wait, graph)]
         if not others:
             continue
         members = view.among(graph.waiting)
@@ -110,8 +107,9 @@ def _named(rank: RankReport, name: str) -> Group | None:
     return next((Group(name, group.members) for group in groups_of(rank) if group.name == name), None)
 
 
-def _can_never_join(rank: RankReport, group: Group, waiters_created: int, graph: Graph) -> bool:
-    """Return whether the rank has given this group's name to another group."""
+def _can_never_join(rank: RankReport, wait: Wait, view: View, graph: Graph) -> bool:
+    """Return whether the rank has given the name of this wait's group to another group."""
+    group, waiters_created = wait.group, _created(view.ranks[min(wait.waiters)])
     if (own := _named(rank, group.name)) is not None:
         return identity(own) != identity(group)
     number = group.name.partition(":")[0]
@@ -127,9 +125,8 @@ def _can_never_join(rank: RankReport, group: Group, waiters_created: int, graph:
 def _blocks_on_creators(rank: RankReport, creation: Wait, graph: Graph) -> bool:
     """Return whether the rank blocks in a collective that waits for ranks which are waiting for it in `creation`."""
     held_in = (wait for wait in graph.waits if rank.rank in wait.waiters and rank.rank in wait.issued)
-    return creation.group.creating and any(
-        wait.issued[rank.rank].blocking and wait.missing & creation.waiters for wait in held_in
-    )
+    blocked_in = (wait for wait in held_in if wait.issued[rank.rank].blocking)
+    return creation.group.creating and any(wait.missing & creation.waiters for wait in blocked_in)
 
 
 def _members(view: View, group: Group) -> str:
@@ -203,13 +200,10 @@ def _cycle(view: View, graph: Graph) -> tuple[frozenset[int], Finding] | None:
         for index, wait in enumerate(waits)
         if index in cycle
     ]
-    return involved, _desync(
-        minority(members, lambda rank: held_in[rank.rank]),
-        members,
-        "ranks wait for each other in a cycle across process groups",
-        notes[:_MAX_NOTES],
-        "Use process groups in the same order on every rank.",
-    )
+    culprits = minority(members, lambda rank: held_in[rank.rank])
+    problem = "ranks wait for each other in a cycle across process groups"
+    advice = "Use process groups in the same order on every rank."
+    return involved, _desync(culprits, members, problem, notes[:_MAX_NOTES], advice)
 
 
 def _desync(

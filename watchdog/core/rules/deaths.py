@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from watchdog.core import fmt, nccl_errors
 from watchdog.core.rules import absences, deadlocks, savers
 from watchdog.core.rules.hardware import gpu_fault
-from watchdog.core.rules.suspects import describe_rank, how_to_allow, only_one, unfinished_exception, without_spinners
+from watchdog.core.rules.suspects import describe_rank, how_to_allow, unfinished_exception, without_spinners
 from watchdog.core.samples import Exit, RankReport
 from watchdog.core.states import JobStatus
 from watchdog.core.verdicts import Budget, Cause, Decision, Finding, Kind, blame
@@ -52,16 +52,10 @@ def failure_without_roll_call(rank: RankReport) -> Finding | None:
 
 def _own_failure(rank: RankReport) -> Finding | None:
     """Return the finding for the rank's `abort()`, exception or hard exit. Only `abort()` counts after `done()`."""
-    subject, culprits = fmt.who(rank), blame(rank)
-    if rank.abort is not None:
-        return Finding(
-            Kind.ABORT,
-            f"{subject} called abort() {fmt.at_step(rank)}",
-            culprits,
-            detail=fmt.printable(rank.abort.reason, 240),
-            cause=Cause.REQUEST,
-            restart=rank.abort.restart,
-        )
+    if (abort := rank.abort) is not None:
+        headline = f"{fmt.who(rank)} called abort() {fmt.at_step(rank)}"
+        reason = fmt.printable(abort.reason, 240)
+        return Finding(Kind.ABORT, headline, blame(rank), detail=reason, cause=Cause.REQUEST, restart=abort.restart)
     if rank.done or is_victim(rank):
         return None
     if rank.error is not None:
@@ -127,9 +121,8 @@ def _died(rank: RankReport, exit: Exit, cause: Cause) -> Finding:
     else:
         advice = "Look at the end of that rank's own output."
     headline = f"{fmt.who(rank)} {fmt.exit_text(exit)} {fmt.at_step(rank)}"
-    return Finding(
-        Kind.CRASH, headline, blame(rank), advice=advice, cause=cause, cancelled=exit.status in CANCEL_STATUSES
-    )
+    cancelled = exit.status in CANCEL_STATUSES
+    return Finding(Kind.CRASH, headline, blame(rank), advice=advice, cause=cause, cancelled=cancelled)
 
 
 def exited(view: View) -> list[RankReport]:
@@ -227,16 +220,12 @@ def _explain_victims(view: View, graph: Graph, victims: list[RankReport]) -> Fin
         headline = f"{fmt.who(rank)} and a peer passed tensors of different sizes {fmt.at_step(rank)}"
         return _with_nccl_notes(Finding(Kind.DESYNC, headline, notes=(note,), cause=Cause.INFERRED), found)
     roots = without_spinners([rank for rank in view.live if rank.rank in graph.roots], graph)
-    if not graph.roots & view.unwatched and (culprits := only_one(roots, lambda _: True)):
-        awaited = culprits[0]
-        hang = Finding(
-            Kind.HANG,
-            f"{fmt.who(awaited)} hung {fmt.at_step(awaited)}, until a rank that waited for it gave up",
-            blame(awaited),
-            notes=(*describe_rank(awaited, working=awaited.activity_age_s < awaited.quiet_s), note),
-            advice="If this wait is expected, raise timeout= of init_process_group() and new_group().",
-        )
-        return replace(hang, notes=(*hang.notes, *explained[0][1].notes)) if explained else hang
+    if len(roots) == 1 and not graph.roots & view.unwatched:
+        awaited, nccl_notes = roots[0], explained[0][1].notes if explained else ()
+        headline = f"{fmt.who(awaited)} hung {fmt.at_step(awaited)}, until a rank that waited for it gave up"
+        notes = (*describe_rank(awaited, working=awaited.activity_age_s < awaited.quiet_s), note, *nccl_notes)
+        advice = "If this wait is expected, raise timeout= of init_process_group() and new_group()."
+        return Finding(Kind.HANG, headline, blame(awaited), notes=notes, advice=advice)
     suspects = tuple(sorted(graph.roots - {rank.rank for rank in victims}))
     finding = _unexplained(first, suspects, (note,))
     if any(wait.missing for wait in graph.waits):  # No network fault explains a collective that was never issued.
@@ -265,14 +254,9 @@ def _failed_nodes(view: View, failures: list[tuple[RankReport, nccl_errors.Expla
 
 def _unexplained(first: RankReport, suspects: tuple[int, ...], notes: tuple[str, ...]) -> Finding:
     """Return the `crash` finding, with no culprit, for a communication error whose cause was not found."""
-    return Finding(
-        Kind.CRASH,
-        f"{fmt.who(first)} failed in communication {fmt.at_step(first)}, and no rank is seen to be the cause",
-        suspects=suspects,
-        notes=notes,
-        advice="Check the network between the nodes, and any ranks that no daemon watches.",
-        cause=Cause.COMMUNICATION,
-    )
+    headline = f"{fmt.who(first)} failed in communication {fmt.at_step(first)}, and no rank is seen to be the cause"
+    advice = "Check the network between the nodes, and any ranks that no daemon watches."
+    return Finding(Kind.CRASH, headline, suspects=suspects, notes=notes, advice=advice, cause=Cause.COMMUNICATION)
 
 
 def judge_exited(view: View) -> Decision:

@@ -22,11 +22,8 @@ def judge_debugger(view: View) -> Decision | None:
         return Decision(JobStatus.HELD, summary)
     first, quiet_s = debugged[0], min(rank.quiet_s for rank in debugged)
     budget = busy_or_longer_phase(view.live, view.limits.busy, quiet_s)
-    finding = Finding(
-        Kind.HANG,
-        f"{fmt.who(first)} hung {fmt.at_step(first)}, in a debugger that has neither a terminal nor a client",
-        blame(*debugged),
-        notes=(f"rank {first.rank} stopped in {fmt.stack(first.stack)}",) if first.stack else (),
-        advice=f"Remove the breakpoint, or set PYTHONBREAKPOINT=0. To wait longer, raise {variable('busy')}.",
-    )
+    headline = f"{fmt.who(first)} hung {fmt.at_step(first)}, in a debugger that has neither a terminal nor a client"
+    notes = (f"rank {first.rank} stopped in {fmt.stack(first.stack)}",) if first.stack else ()
+    advice = f"Remove the breakpoint, or set PYTHONBREAKPOINT=0. To wait longer, raise {variable('busy')}."
+    finding = Finding(Kind.HANG, headline, blame(*debugged), notes=notes, advice=advice)
     return Decision(JobStatus.HELD, f"{summary}, with neither a terminal nor a client", finding, budget)

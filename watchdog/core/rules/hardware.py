@@ -29,14 +29,7 @@ def gpu_fault(ranks: Iterable[RankReport]) -> Finding | None:
 
     It needs a fault that is surely fatal, or a possible one on a rank that then failed with a GPU error or a signal.
     """
-    affected = [
-        rank
-        for rank in ranks
-        if rank.gpu is not None
-        and not rank.done
-        and (rank.gpu.impact == "fatal" or (rank.gpu.impact == "suspect" and _failed_on_its_gpu(rank)))
-        and not _exited_before_fault(rank)
-    ]
+    affected = [rank for rank in ranks if not rank.done and _has_lost_its_work(rank) and not _exited_before_fault(rank)]
     return _fault_finding(affected, Cause.HARDWARE) if affected else None
 
 
@@ -65,6 +58,11 @@ def judge_gpu_standstill(view: View, graph: Graph) -> Decision | None:
     finding = _fault_finding(affected, Cause.HARDWARE, (f"nothing has completed for {fmt.duration(still_s)} since",))
     summary = f"no progress for {fmt.duration(view.gap_s)}, after a GPU fault on {affected[0].node}"
     return Decision(JobStatus.WAITING, summary, finding, Budget("deadlock", limit_s, still_s))
+
+
+def _has_lost_its_work(rank: RankReport) -> bool:
+    impact = rank.gpu.impact if rank.gpu is not None else ""
+    return impact == "fatal" or (impact == "suspect" and _failed_on_its_gpu(rank))
 
 
 def _is_severe(rank: RankReport) -> bool:
@@ -174,8 +172,7 @@ def _gpu_notes(view: View, ranks: list[RankReport]) -> list[str]:
     """Return notes on the faults of these ranks' GPUs since about their last beats."""
     uuids = {uuid for rank in ranks if rank.gpu for uuid in rank.gpu.uuids}
     since_s = max((rank.beat_age_s for rank in ranks), default=0)
-    found = _coinciding_faults(view, {rank.node for rank in ranks}, "gpu", since_s, uuids)
-    return [note for note, _ in found]
+    return [note for note, _ in _coinciding_faults(view, {rank.node for rank in ranks}, "gpu", since_s, uuids)]
 
 
 def _coinciding_faults(

@@ -40,13 +40,8 @@ def judge_laggard(view: View, graph: Graph) -> Decision | None:
         f"{fmt.who(worst)} stopped beating {fmt.at_step(worst)}, while the rest ran on;"
         f" rank {latest.rank} is {fmt.at_step(latest)}"
     )
-    finding = Finding(
-        Kind.DESYNC if worst.phase is None else Kind.HANG,
-        headline,
-        blame(*culprits),
-        notes=tuple(describe_rank(worst)),
-        advice=how_to_allow(budget),
-    )
+    kind = Kind.DESYNC if worst.phase is None else Kind.HANG
+    finding = Finding(kind, headline, blame(*culprits), notes=tuple(describe_rank(worst)), advice=how_to_allow(budget))
     return Decision(JobStatus.UNEVEN, headline, finding, budget)
 
 
@@ -87,11 +82,7 @@ def judge_skew(view: View, graph: Graph) -> Decision | None:
         return None
     culprits = outliers(view, allowed)
     headline = f"steps have stayed more than {allowed:.0f} apart: {describe_skew(*ends)}"
-    finding = Finding(
-        Kind.DESYNC,
-        headline,
-        blame(*culprits),
-        suspects=() if culprits else tuple(sorted(rank.rank for rank in ends)),
-        advice="If this is expected, raise MESHDOG_MAX_STEP_SKEW or MESHDOG_TIMEOUT_UNEVEN.",
-    )
+    suspects = () if culprits else tuple(sorted(rank.rank for rank in ends))
+    advice = "If this is expected, raise MESHDOG_MAX_STEP_SKEW or MESHDOG_TIMEOUT_UNEVEN."
+    finding = Finding(Kind.DESYNC, headline, blame(*culprits), suspects, advice=advice)
     return Decision(JobStatus.UNEVEN, headline, finding, Budget("uneven", view.limits.uneven, view.skewed_s))

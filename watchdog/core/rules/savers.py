@@ -24,11 +24,8 @@ def after_a_clean_exit(view: View, graph: Graph, waited_s: float) -> list[RankRe
     Such an exit more often comes from uneven batches than from a preemption. So a rank does not count if it has beaten
     since then, or is in a call that waits.
     """
-    return [
-        rank
-        for rank in view.live
-        if _may_be_saving(view, graph, rank) and rank.beat_age_s >= waited_s and not _in_waiting_call(view, graph, rank)
-    ]
+    saving = (rank for rank in view.live if _may_be_saving(view, graph, rank))
+    return [rank for rank in saving if rank.beat_age_s >= waited_s and not _in_waiting_call(view, graph, rank)]
 
 
 def is_too_soon_to_tell(view: View, rank: RankReport) -> bool:

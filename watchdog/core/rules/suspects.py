@@ -83,15 +83,12 @@ def describe_rank(rank: RankReport, working: bool = False) -> list[str]:
 
 def unfinished_exception(rank: RankReport) -> list[str]:
     """Return a note on an exception that ended the rank's training thread, or that the rank is still handling."""
-    if rank.thread_error is not None:
-        where = fmt.stack(rank.thread_error.stack, frames=1)
-        return [
-            f"the training thread of rank {rank.rank} died of {fmt.exception(rank.thread_error)}, raised in {where}"
-        ]
-    if rank.in_flight is None:
+    if (error := rank.thread_error or rank.in_flight) is None:
         return []
-    where = fmt.stack(rank.in_flight.stack, frames=1)
-    return [f"rank {rank.rank} is still handling {fmt.exception(rank.in_flight)}, raised in {where}"]
+    what = f"{fmt.exception(error)}, raised in {fmt.stack(error.stack, frames=1)}"
+    if rank.thread_error is not None:
+        return [f"the training thread of rank {rank.rank} died of {what}"]
+    return [f"rank {rank.rank} is still handling {what}"]
 
 
 def _describe_workers(rank: RankReport) -> str:
