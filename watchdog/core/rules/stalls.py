@@ -4,20 +4,12 @@ from msgspec.structs import replace
 
 from watchdog.core import fmt
 from watchdog.core.rules import absences, deadlocks, deaths
-from watchdog.core.rules.suspects import (
-    describe_rank,
-    how_to_allow,
-    minority,
-    only_one,
-    only_one_elsewhere,
-    phase_budget,
-    without_spinners,
-)
-from watchdog.core.samples import Call, RankReport
+from watchdog.core.rules.suspects import describe_rank, how_to_allow, may_spin, phase_budget, pick_culprit, work_age_s
+from watchdog.core.samples import RankReport
 from watchdog.core.states import JobStatus
 from watchdog.core.verdicts import Budget, Cause, Culprit, Decision, Finding, Kind, blame
 from watchdog.core.view import View
-from watchdog.core.wait_graph import ROOTED, Graph, runs_no_collective, uses_nccl
+from watchdog.core.wait_graph import ROOTED, Graph, runs_no_collective
 from watchdog.core.waits import Wait, groups_of
 
 _TIMING = "TORCH_NCCL_ENABLE_TIMING=1 (from torch 2.15, with TORCH_DIST_USE_NCCL2=0)"
@@ -33,9 +25,8 @@ def judge_stall(view: View, graph: Graph) -> Decision:
         summary = "timers are held: no training step has been seen, and no rank waits for another"
         return Decision(JobStatus.HELD, summary)
     roots = [rank for rank in view.live if rank.rank in graph.roots]
-    unwatched = graph.roots & view.unwatched
     budget = max(_budgets(view, graph, roots), key=lambda budget: budget.left_s)
-    finding = _finding(view, graph, roots, unwatched, budget)
+    finding = _finding(view, graph, roots, budget)
     if not view.advanced:
         summary = f"starting, with {len(view.ranks)} of {view.world_size} ranks"
         return Decision(JobStatus.STARTING, summary, finding, budget)
@@ -82,7 +73,7 @@ def _budgets(view: View, graph: Graph, roots: list[RankReport]) -> list[Budget]:
 
     budgets = [budget for rank in view.live if (budget := phase_budget(rank, limits.busy, gap_s))]
     working = [rank for rank in view.live if graph.counts_work_of(rank.rank) and rank.phase is None]
-    budgets += [unless_idle(_work_age_s(rank)) for rank in working]
+    budgets += [unless_idle(work_age_s(rank)) for rank in working]
     outside = [rank for rank in working if rank.has_waited_outside]
     budgets += [_outside_budget(view, graph, rank, unless_idle(gap_s), busy) for rank in outside]
     budgets += [busy for rank in working if rank.is_parent]
@@ -120,11 +111,6 @@ def _outside_budget(view: View, graph: Graph, rank: RankReport, idle: Budget, bu
     return min(budgets, key=lambda budget: budget.left_s)
 
 
-def _work_age_s(rank: RankReport) -> float:
-    """Return the time since the rank last worked. Waiting for its own GPU is work, even if it uses no CPU time."""
-    return 0 if rank.call == Call.SYNCHRONIZE else rank.work_age_s
-
-
 def _has_invisible_work(view: View, graph: Graph) -> bool:
     """Return whether the ranks may be waiting on slow work that cannot be measured.
 
@@ -137,7 +123,7 @@ def _has_invisible_work(view: View, graph: Graph) -> bool:
     return connecting or creating or all(map(runs_no_collective, waiters))
 
 
-def _finding(view: View, graph: Graph, roots: list[RankReport], unwatched: frozenset[int], budget: Budget) -> Finding:
+def _finding(view: View, graph: Graph, roots: list[RankReport], budget: Budget) -> Finding:
     """Return the finding for when `budget` runs out: its kind, the ranks to blame, the evidence and the advice."""
     waits = tuple(filter(None, [graph.describe(view)]))
     advice = how_to_allow(budget)
@@ -153,12 +139,13 @@ def _finding(view: View, graph: Graph, roots: list[RankReport], unwatched: froze
 
     candidates = roots if finishing else [rank for rank in roots if not rank.finished] or roots
     candidates = [rank for rank in candidates if not rank.may_idle or rank.rank in graph.missing] or candidates
-    if candidates and all(_may_spin(view, rank) for rank in candidates):
+    if candidates and all(may_spin(view, rank) for rank in candidates):
         # These ranks may be in an unrecorded wait, for an idle rank that no visible wait points to.
         placed = graph.waiting | graph.roots
         others = (rank for rank in view.live if rank.rank not in placed and not rank.finished)
         candidates = candidates + [rank for rank in others if rank.work_age_s >= view.limits.stall]
-    culprits, sure = _pick_culprit(view, graph, candidates, budget)
+    culprits, sure = pick_culprit(view, graph, candidates, budget)
+    unwatched = graph.roots & view.unwatched
     if unwatched and not any(rank.stopped for rank in culprits):
         culprits = []
     kind = Kind.TEARDOWN if finishing else Kind.HANG if view.advanced else Kind.STARTUP
@@ -168,7 +155,7 @@ def _finding(view: View, graph: Graph, roots: list[RankReport], unwatched: froze
         if rank.rank in graph.stuck_gpus:
             notes.append(f"the GPU of rank {rank.rank} {graph.stuck_gpus[rank.rank]}")
         else:
-            notes += describe_rank(rank, working=_work_age_s(rank) < min(view.limits.stall, rank.quiet_s / 2))
+            notes += describe_rank(rank, working=work_age_s(rank) < min(view.limits.stall, rank.quiet_s / 2))
     if unwatched:
         silent = ", ".join(sorted(absence.node for absence in view.absences)[:3])
         notes.append(f"no daemon watches {fmt.ranks(unwatched)}" + (f"; silent: {silent}" if silent else ""))
@@ -242,42 +229,6 @@ def _advice_with_no_suspect(view: View, graph: Graph) -> str:
     if graph.blind or any(other.awaited for other in graph.waits):
         return "Check that each send has its receive, and that ranks use their groups in the same order."
     return f"A kernel may never end, or a transfer may be stuck. To learn which, run with {_TIMING}."
-
-
-def _may_spin(view: View, rank: RankReport) -> bool:
-    """Return whether the rank has been busy in one native call for longer than `stall`. On NCCL, that may be a wait."""
-    return uses_nccl(rank) and (rank.still_s or 0) > view.limits.stall > _work_age_s(rank)
-
-
-def _pick_culprit(
-    view: View, graph: Graph, candidates: list[RankReport], budget: Budget
-) -> tuple[list[RankReport], bool]:
-    """Return a list of at most one culprit among the candidates, and whether that result is sure."""
-    if len(candidates) <= 1:
-        return candidates, True
-    if found := only_one(candidates, lambda rank: rank.stopped):
-        return found, True
-    if budget.phase is not None and (found := only_one(candidates, lambda rank: rank.phase)):
-        return found, True
-    if len(others := without_spinners(candidates, graph)) == 1:
-        return others, graph.missing.intersection(rank.rank for rank in candidates) == {others[0].rank}
-    candidates = others
-    if budget.name == "busy" and (found := only_one(candidates, lambda rank: rank.work_age_s < view.limits.stall)):
-        return ([], True) if _may_spin(view, found[0]) else (found, bool(graph.waiting))
-    if budget.name == "external" and (found := only_one(candidates, lambda rank: rank.has_waited_outside)):
-        return found, False
-    if graph.waiting:
-        return [], True
-    # No wait is visible, so guess: pick the one rank that differs from the others.
-    furthest = max(rank.beats for rank in candidates)
-    found = (
-        only_one(candidates, lambda rank: not rank.responsive)
-        or only_one(candidates, lambda rank: rank.in_flight)
-        or only_one(minority(candidates, lambda rank: rank.stack), lambda _: True)
-        or only_one_elsewhere(candidates)
-        or only_one(candidates, lambda rank: 0 < rank.beats < furthest)
-    )
-    return found, not found
 
 
 def _headline(

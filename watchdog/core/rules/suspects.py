@@ -7,7 +7,37 @@ from watchdog.core import fmt
 from watchdog.core.limits import variable
 from watchdog.core.samples import Call, RankReport, Stack
 from watchdog.core.verdicts import Budget
+from watchdog.core.view import View
 from watchdog.core.wait_graph import Graph, uses_nccl
+
+
+def pick_culprit(view: View, graph: Graph, suspects: list[RankReport], budget: Budget) -> tuple[list[RankReport], bool]:
+    """Return a list of at most one culprit among the suspects, and whether that result is sure."""
+    if len(suspects) <= 1:
+        return suspects, True
+    if found := only_one(suspects, lambda rank: rank.stopped):
+        return found, True
+    if budget.phase is not None and (found := only_one(suspects, lambda rank: rank.phase)):
+        return found, True
+    if len(others := without_spinners(suspects, graph)) == 1:
+        return others, graph.missing.intersection(rank.rank for rank in suspects) == {others[0].rank}
+    suspects = others
+    if budget.name == "busy" and (found := only_one(suspects, lambda rank: rank.work_age_s < view.limits.stall)):
+        return ([], True) if may_spin(view, found[0]) else (found, bool(graph.waiting))
+    if budget.name == "external" and (found := only_one(suspects, lambda rank: rank.has_waited_outside)):
+        return found, False
+    if graph.waiting:
+        return [], True
+    # No wait is visible, so guess: pick the one rank that differs from the others.
+    furthest = max(rank.beats for rank in suspects)
+    found = (
+        only_one(suspects, lambda rank: not rank.responsive)
+        or only_one(suspects, lambda rank: rank.in_flight)
+        or only_one(minority(suspects, lambda rank: rank.stack), lambda _: True)
+        or _only_one_elsewhere(suspects)
+        or only_one(suspects, lambda rank: 0 < rank.beats < furthest)
+    )
+    return found, not found
 
 
 def minority(ranks: list[RankReport], key: Callable[[RankReport], Hashable]) -> list[RankReport]:
@@ -27,7 +57,7 @@ def only_one(ranks: list[RankReport], test: Callable[[RankReport], object]) -> l
     return found if len(found) == 1 else []
 
 
-def only_one_elsewhere(ranks: list[RankReport]) -> list[RankReport]:
+def _only_one_elsewhere(ranks: list[RankReport]) -> list[RankReport]:
     """Return the one rank that is outside a function call that all the other ranks are inside, on any line.
 
     Ranks that wait by polling are seen on different lines of their loop, or in the functions that it calls.
@@ -55,13 +85,23 @@ def without_spinners(ranks: list[RankReport], graph: Graph) -> list[RankReport]:
     missing = graph.missing
     one_is_missing = any(rank.rank in missing for rank in ranks)
 
-    def may_spin(rank: RankReport) -> bool:
+    def is_spinner(rank: RankReport) -> bool:
         if rank.responsive:
             return rank.call == Call.SYNCHRONIZE and uses_nccl(rank)
         is_active = rank.activity_age_s < rank.quiet_s / 2 or (rank.counters is not None and rank.counters.pending)
         return one_is_missing and is_active and not rank.stopped
 
-    return [rank for rank in ranks if not may_spin(rank)] or ranks
+    return [rank for rank in ranks if not is_spinner(rank)] or ranks
+
+
+def may_spin(view: View, rank: RankReport) -> bool:
+    """Return whether the rank has been busy in one native call for longer than `stall`. On NCCL, that may be a wait."""
+    return uses_nccl(rank) and (rank.still_s or 0) > view.limits.stall > work_age_s(rank)
+
+
+def work_age_s(rank: RankReport) -> float:
+    """Return the time since the rank last worked. Waiting for its own GPU is work, even if it uses no CPU time."""
+    return 0 if rank.call == Call.SYNCHRONIZE else rank.work_age_s
 
 
 def describe_rank(rank: RankReport, working: bool = False) -> list[str]:
