@@ -249,8 +249,7 @@ class Daemon:
             JobKey(0, spec.label, spec.host, spec.world_size),
             SimpleNamespace(node=self.machine.name, hardware=_NO_GPUS, processes=SimpleNamespace(expire=lambda: None)),
         )
-        job = self.jobs[spec] = JobController(key, spec.label, gossip, host, self.mesh, self._recorder)
-        job.limits = spec.limits
+        job = self.jobs[spec] = JobController(key, spec.label, gossip, host, self.mesh, self._recorder, spec.limits)
         job.host_names.add(spec.host)
         return job
 

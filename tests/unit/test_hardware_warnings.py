@@ -21,6 +21,7 @@ def rank(pid, alive):
 def test_an_xid_that_names_a_rank_that_has_exited_warns_once():
     hardware, recorder, job = HardwareMonitor(Settings()), mock.Mock(), mock.Mock()
     job.ranks_of.return_value = [rank(71, alive=False), rank(72, alive=True)]
+    job.live_ranks = job.ranks_of.return_value[1:]
     job.new_incident = lambda incident_id, finding, action, attempt: incident_of(incident_id, finding, action, "n", 0)
     hardware.fault_log.record_event("xid", Fault("gpu", FaultSeverity.PROCESS, "Xid 94", pids=(71,)), 1, 2, 60)
     warnings = HardwareWarnings(SimpleNamespace(node="n", hardware=hardware), recorder)

@@ -21,7 +21,6 @@ from watchdog.daemon.config.keys import load_keys, watch_key_file
 from watchdog.daemon.config.reload import Reloader
 from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.control import routing
-from watchdog.daemon.control.discovery import Discovery
 from watchdog.daemon.control.hardware_warnings import HardwareWarnings
 from watchdog.daemon.control.registry import Registry
 from watchdog.daemon.control.saved_ranks import RankSaver
@@ -52,12 +51,11 @@ class Daemon:
         self._problems = SetupProblems()
         self.mesh = MeshTransport(settings.bind, load_keys(settings), settings.keyed, self._problems, settings.ports)
         self.store = Store(settings.state_dir)
-        self._discovery = Discovery(settings, self.mesh, self._problems)
         self._hardware = HardwareMonitor(settings)
         self.alerts = Dispatcher(settings.state_dir, self.mesh, self.store.all)
         self.handlers[LeaseRequest] = self.alerts.election.serve
         self.recorder = Recorder(self.store, self.alerts.dispatch)
-        self.registry = Registry(settings, self.mesh, self.recorder, self._discovery, self._hardware, self._problems)
+        self.registry = Registry(settings, self.mesh, self.recorder, self._hardware, self._problems)
         self._hardware_warnings = HardwareWarnings(self.registry.host, self.recorder)
         self.reloader = Reloader(settings, self._configure, self._problems, self._notifier)
         self._stall_time = StallTime()
@@ -87,10 +85,8 @@ class Daemon:
                 self.rank_saver.restore()
                 stack.callback(spawn(self.rank_saver.keep_saving()).cancel)
             self._local.start(self._on_first_line)
-            log.info(
-                "node %s is ready: mode %s, socket %s, mesh %s, http %s",
-                *(settings.node, settings.mode, settings.socket, address_text(self.mesh.address), http),
-            )
+            listening = f"socket {settings.socket}, mesh {address_text(self.mesh.address)}, http {http}"
+            log.info("node %s is ready: mode %s, %s", settings.node, settings.mode, listening)
             self._ticker: asyncio.Handle = asyncio.get_running_loop().call_soon(self._tick)
             self.is_ready = True
             self._notifier.send("READY=1")
@@ -123,14 +119,12 @@ class Daemon:
 
     def _configure(self, settings: Settings) -> None:
         self.registry.configure(settings)
-        self._discovery.configure(settings)
         self.alerts.configure((*settings.webhooks, *settings.commands))
 
     def _tick(self) -> None:
         rest_s, jobs = TICK_S, self.registry.jobs.values()
         try:
             self.registry.tick()
-            self._discovery.forget_all_but(jobs)
             self._hardware_warnings.update(jobs, time.monotonic())
             self._stall_time.update(jobs, now := time.monotonic())
             self._ticked_at, rest_s = now, next_tick_s(jobs, now)
@@ -166,10 +160,8 @@ class Daemon:
             connection.close()
 
     async def _answer_command(self, connection: Connection, command: CliRequest) -> None:
-        try:
+        with contextlib.closing(connection):
             await connection.answer(await self._commands.run(command, connection.uid))
-        finally:
-            connection.close()
 
 
 def allow_many_files() -> None:

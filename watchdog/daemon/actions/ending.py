@@ -83,9 +83,8 @@ class Ending:
 
     @property
     def reason(self) -> str:
-        return stderr_writer.format_finding(
-            f"ending job {self._job.name}", self.finding, self.verdict.attempt.random_id
-        )
+        opening = f"ending job {self._job.name}"
+        return stderr_writer.format_finding(opening, self.finding, self.verdict.attempt.random_id)
 
     @property
     def busy(self) -> bool:
@@ -123,9 +122,8 @@ class Ending:
         await until(lambda: not any(rank.alive and rank.hook.has_open_request for rank in ranks), _SNAPSHOT_S)
         ranks[:] = self._job.ranks_of(self.attempt)
         self.before_kill = self._job.report(self.attempt)
-        unsignalled = [
-            report for report, rank in zip(self.before_kill.ranks, ranks, strict=True) if not rank.was_signalled
-        ]
+        reported = zip(ranks, self.before_kill.ranks, strict=True)
+        unsignalled = [report for rank, report in reported if not rank.was_signalled]
         if cause := local.better_cause(self.verdict.finding, unsignalled):
             self._job.gossip.issue(cause, self.attempt, clock())
             self._job.send_gossip()

@@ -35,20 +35,16 @@ class JobWarnings:
 
         A warning of a kind that is already open stays the same incident.
         """
+        job, attempt = self._job, self._job.current
         by_kind = {warning.finding.kind: warning for warning in self.active}
-        warnings = tuple(
-            by_kind.get(finding.kind) or OpenWarning(self._job.state.new_id(), finding) for finding in findings
-        )
+        warnings = tuple(by_kind.get(finding.kind) or OpenWarning(job.state.new_id(), finding) for finding in findings)
+
+        def request(peer: Member) -> AnnounceWarnings:
+            return AnnounceWarnings(*job.request_header(peer, attempt), warnings)
+
         self.adopt(warnings)
         if elsewhere - {self.ids}:
-            gossip, attempt = self._job.gossip, self._job.current
-
-            def request(member: Member) -> AnnounceWarnings:
-                return AnnounceWarnings(
-                    member.id, gossip.state.member_id, gossip.random_id_for(member.id, attempt), warnings
-                )
-
-            spawn(roll_call.ask_all(self._job, request, bool, _ANNOUNCE_TIMEOUT_S))
+            spawn(roll_call.ask_all(job, request, bool, _ANNOUNCE_TIMEOUT_S))
 
     def adopt(self, warnings: tuple[OpenWarning, ...]) -> None:
         """Make these the open warnings: record and print the new ones, and resolve all that are not among them."""

@@ -41,11 +41,11 @@ async def end_ranks(ranks: list[Rank], host: Host, restart: Callable[[], bool]) 
     termination = _Termination(ranks, host)
     grace_s = max(rank.limits.grace for rank in ranks)
     if not await retry_on_os_error(termination.advance) and not await until(termination.try_to_advance, grace_s):
-        deadline = None
-        while await retry_on_os_error(lambda: _kill(ranks, host)) and clock() < (
-            deadline := deadline or clock() + _VERIFY_S
-        ):
+        found_any = await retry_on_os_error(lambda: _kill(ranks, host))
+        deadline = clock() + _VERIFY_S
+        while found_any and clock() < deadline:
             await asyncio.sleep(0.02)
+            found_any = await retry_on_os_error(lambda: _kill(ranks, host))
     survivors = await retry_on_os_error(lambda: [left.state() for left in kill_plan.to_kill(map(_target, ranks))])
     return kill_notes + [
         f"pid {state.pid} ({fmt.printable(state.command)}) outlived SIGKILL, {state.state}"

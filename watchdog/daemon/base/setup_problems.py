@@ -27,13 +27,11 @@ class SetupProblems:
     def report(self, subject: Hashable, text: str) -> None:
         """Open or renew the problem with this subject. It expires unless this is called again while it lasts."""
         text = printable(text, 400)
-        if subject not in self._open or clock() - self._open[subject][1] >= _SHOWN_FOR_S:
-            if len(self.current) >= _MAX_PROBLEMS:
-                return
-        elif self._open[subject][0] == text:
-            self._open[subject] = (text, clock())
+        is_new = subject not in self._open or clock() - self._open[subject][1] >= _SHOWN_FOR_S
+        if is_new and len(self.current) >= _MAX_PROBLEMS:
             return
-        log.warning("%s", text)
+        if is_new or self._open[subject][0] != text:
+            log.warning("%s", text)
         self._open[subject] = (text, clock())
 
     def clear(self, subject: Hashable) -> None:

@@ -1,7 +1,6 @@
 """Finds a job's other nodes: through its rendezvous host, its launcher's list of hosts, and `--peer`."""
 
 import asyncio
-from collections.abc import Iterable
 
 from watchdog.core.mesh.wire import Address
 from watchdog.daemon.base.setup_problems import SetupProblems
@@ -23,12 +22,10 @@ class Discovery:
         self._settings, self._mesh, self._problems = settings, mesh, problems
         self._searches: dict[JobController, tuple[asyncio.Task[None], tuple[str, ...]]] = {}
 
-    def start(self, job: JobController, hosts: Iterable[str]) -> None:
+    def start(self, job: JobController, hosts: tuple[str, ...]) -> None:
         """Start searching for a new job's peers. `hosts` are those that its launcher lists."""
-        key = job.key
-        if key.world_size > 1:
+        if job.key.world_size > 1:
             self._add_host_names(job, [])
-            hosts = tuple(hosts)
             self._searches[job] = (spawn(self._search(job, hosts)), hosts)
 
     def configure(self, settings: Settings) -> None:
@@ -37,8 +34,8 @@ class Discovery:
             task.cancel()
             self._searches[job] = (spawn(self._search(job, hosts)), hosts)
 
-    def forget_all_but(self, jobs: Iterable[JobController]) -> None:
-        for job in self._searches.keys() - set(jobs):
+    def stop(self, job: JobController) -> None:
+        if job in self._searches:
             self._searches.pop(job)[0].cancel()
 
     def _add_host_names(self, job: JobController, addresses: list[str]) -> None:

@@ -39,10 +39,8 @@ class HardwareWarnings:
 
         Resolve a warning once its fault has closed or its job has gone. Replace one that has become critical.
         """
-        entries = self._host.hardware.fault_log.entries.values()
-        active = [
-            entry for entry in entries if now < entry.open_until and entry.fault.severity is not FaultSeverity.NOTE
-        ]
+        still_open = (entry for entry in self._host.hardware.fault_log.entries.values() if now < entry.open_until)
+        active = [entry for entry in still_open if entry.fault.severity is not FaultSeverity.NOTE]
         for entry in self._open.keys() - set(active):
             self._resolve(*self._open.pop(entry).values())
         for entry in active:
@@ -51,7 +49,7 @@ class HardwareWarnings:
                 if (earlier := raised.get(job)) and _has_become_critical(earlier, entry.fault, job):
                     self._resolve(raised.pop(job))
             for job in (job for job in jobs if job not in raised):
-                if affects_job(entry, _facts(ranks := _live_ranks(job))):
+                if affects_job(entry, _facts(ranks := job.live_ranks)):
                     is_reported = _has_verdict_for(job, entry.fault)
                     raised[job] = None if is_reported else self._raise(entry.fault, job, ranks, now)
             if not raised:
@@ -72,10 +70,9 @@ class HardwareWarnings:
         """Record a warning for the job, or else for the node, and print it on the standard error of `ranks`."""
         node, incident_id = self._host.node, secrets.token_hex(5)
         on_that_gpu = [rank.report(now) for rank in ranks if rank.gpus.uuids[:1] == (fault.gpu,)]
-        finding = Finding(
-            WARNING_KINDS[fault.part], f"on {node}, {fault.text}", blame(*on_that_gpu), advice=fault.advice
-        )
-        finding = replace(finding, infrastructure=is_critical(fault, _facts(ranks)))
+        kind, headline = WARNING_KINDS[fault.part], f"on {node}, {fault.text}"
+        critical = is_critical(fault, _facts(ranks))
+        finding = Finding(kind, headline, blame(*on_that_gpu), advice=fault.advice, infrastructure=critical)
         if job is None:
             incident = incident_of(incident_id, finding, Action.WARNED, node, os.geteuid())
         else:
@@ -87,13 +84,9 @@ class HardwareWarnings:
         return incident
 
 
-def _live_ranks(job: JobController) -> list[Rank]:
-    return [rank for rank in job.ranks_of(job.current) if rank.alive]
-
-
 def _has_become_critical(warning: Incident, fault: Fault, job: JobController | None) -> bool:
     """NVML may report an Xid first. The kernel log then adds its text and its pid, which can make it critical."""
-    ranks = _live_ranks(job) if job is not None else []
+    ranks = job.live_ranks if job is not None else []
     return warning.severity != "critical" and is_critical(fault, _facts(ranks))
 
 

@@ -2,13 +2,7 @@
 
 from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.mesh.directives import PAUSE
-from watchdog.core.mesh.gossip import JobGossip
-from watchdog.core.mesh.wire import (
-    Address,
-    FetchMembers,
-    Gossip,
-    Member,
-)
+from watchdog.core.mesh.wire import Address, FetchMembers, Gossip, Member
 from watchdog.core.progress.node_status import summarise_ranks
 from watchdog.core.rules import local
 from watchdog.core.rules.deaths import failure_without_roll_call, needs_roll_call
@@ -20,11 +14,8 @@ from watchdog.daemon.actions.ending import Ending
 from watchdog.daemon.actions.job_warnings import JobWarnings
 from watchdog.daemon.base.tasks import clock, may_fail, spawn
 from watchdog.daemon.control.judge_loop import JudgeLoop
-from watchdog.daemon.incidents.recorder import Recorder
 from watchdog.daemon.job.job import Job
-from watchdog.daemon.job.job_key import JobKey
-from watchdog.daemon.net.mesh_transport import MeshTransport
-from watchdog.daemon.ranks.rank import Host, Rank
+from watchdog.daemon.ranks.rank import Rank
 
 _LINGER_S = 10  # A job with no live rank anywhere is kept this long, so that peers can still ask about its exits.
 _CONDEMNED_LINGER_S = 120  # Longer after a verdict, which must also reach a rank that is still starting elsewhere.
@@ -37,10 +28,8 @@ _FETCH_MEMBERS_S = 3  # Enough for the member table of thousands of nodes. If it
 class JobController(Job):
     """Drives one job on this node: it samples the ranks, gossips, runs the judge and starts an ending for a verdict."""
 
-    def __init__(
-        self, key: JobKey, name: str, gossip: JobGossip, host: Host, mesh: MeshTransport, recorder: Recorder
-    ) -> None:
-        super().__init__(key, name, gossip, host, mesh, recorder)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.warnings = JobWarnings(self)
         self.judge_loop = JudgeLoop(self, self.warnings, self.update, self.condemn)
         self.endings: dict[LocalAttempt, Ending] = {}
@@ -212,11 +201,8 @@ class JobController(Job):
                 attempts.record_exit(rank.assignment, now)
         current = attempts.current
         if current.verdict is None:
-            ours = [
-                rank.report(now)
-                for rank in failed
-                if current.assignments.get(rank.assignment.rank) is rank.assignment and not rank.was_signalled
-            ]
+            in_current = (rank for rank in failed if current.assignments.get(rank.assignment.rank) is rank.assignment)
+            ours = [rank.report(now) for rank in in_current if not rank.was_signalled]
             if (cause := local.failure_verdict(ours, paused)) is not None:
                 self.gossip.issue(cause, current, now)
             else:
@@ -240,8 +226,8 @@ class JobController(Job):
         """Begin a new attempt if an observed job trains again, so that its next failure is a new incident."""
         ending = self.endings.get(self.current)
         if ending is not None and ending.observed and now - ending.began > SETTLE_S:
-            ranks = (rank for rank in self.ranks_of(self.current) if rank.alive and rank.timers.beat_at > ending.began)
-            if local.has_recovered(ending.verdict.finding, [rank.assignment.rank for rank in ranks]):
+            beating = [rank.assignment.rank for rank in self.live_ranks if rank.timers.beat_at > ending.began]
+            if local.has_recovered(ending.verdict.finding, beating):
                 self.state.attempts.rearm()
 
     def judge_again(self) -> None:

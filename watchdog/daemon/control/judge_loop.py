@@ -18,22 +18,18 @@ from watchdog.daemon.actions.job_warnings import JobWarnings
 from watchdog.daemon.base.tasks import REST_PER_WORK, clock, may_fail, spawn
 from watchdog.daemon.job import roll_call, startup_checks
 from watchdog.daemon.job.job import Job
+from watchdog.daemon.job.roll_call import RollCallResult
 
 _URGENT_TURN_S_PER_NODE = 0.001  # Staggers urgent roll calls: a broken network fails ranks on every node at once.
 _SHORTAGE_S = 1.0  # Between roll calls while the daemon lacks descriptors or memory, so that it does not spin.
 _NO_DIAGNOSIS = Finding(Kind.STARTUP, "")
+Condemn = Callable[[Finding, LocalAttempt, View | None], None]
 
 
 class JudgeLoop:
     """One job's roll calls from this node. At most one runs at a time."""
 
-    def __init__(
-        self,
-        job: Job,
-        warnings: JobWarnings,
-        sample: Callable[[], float],
-        condemn: Callable[[Finding, LocalAttempt, View | None], None],
-    ) -> None:
+    def __init__(self, job: Job, warnings: JobWarnings, sample: Callable[[], float], condemn: Condemn) -> None:
         self.own_freezes = 0
         self._job, self._warnings, self._sample, self._condemn = job, warnings, sample, condemn
         self._schedule = RollCallSchedule(job.state.member_id, clock())
@@ -117,9 +113,7 @@ class JudgeLoop:
         if judged is not None:
             self._act(*judged, result.warning_ids, diagnosis)
 
-    def _judge(
-        self, result: roll_call.RollCallResult, attempt: LocalAttempt, freezes: int
-    ) -> tuple[View, Decision] | None:
+    def _judge(self, result: RollCallResult, attempt: LocalAttempt, freezes: int) -> tuple[View, Decision] | None:
         """Return the view and the judge's decision, or None if the roll call can no longer be trusted.
 
         It cannot if the attempt has changed, or the daemon has frozen. `freezes` is `own_freezes` from before the call.
@@ -139,18 +133,15 @@ class JudgeLoop:
         self._rest_until = clock() + (clock() - now) * REST_PER_WORK
         return view, decision
 
-    def _act(
-        self, view: View, decision: Decision, warnings_elsewhere: set[tuple[str, ...]], diagnosis: Finding
-    ) -> None:
+    def _act(self, view: View, decision: Decision, peer_warning_ids: set[tuple[str, ...]], diagnosis: Finding) -> None:
         """Issue the verdict that is due, or else bring the job's warnings up to date."""
         job = self._job
         ruling = final_ruling(view, decision, job.report(job.current).ranks, diagnosis)
         if ruling is None:
             longest_gap_s = max((rank.timers.longest_gap_s for rank in job.ranks_of(job.current)), default=0)
             already_open = [warning.finding for warning in self._warnings.active]
-            self._warnings.update(
-                self._warning_rules.warnings(view, decision, longest_gap_s, clock(), already_open), warnings_elsewhere
-            )
+            findings = self._warning_rules.warnings(view, decision, longest_gap_s, clock(), already_open)
+            self._warnings.update(findings, peer_warning_ids)
         elif ruling.only_leftovers:
             self._end_leftovers(ruling.finding, view)
         else:

@@ -2,19 +2,9 @@
 
 from msgspec.structs import replace
 
+from watchdog.core.mesh import wire
 from watchdog.core.mesh.attempts import LocalAttempt
-from watchdog.core.mesh.wire import (
-    AnnounceWarnings,
-    DescribeNode,
-    Echo,
-    FetchEvidence,
-    FetchMembers,
-    Handoff,
-    Purpose,
-    Request,
-    RollCall,
-    TryTargets,
-)
+from watchdog.core.mesh.wire import Purpose, Request
 from watchdog.core.view import NodeReport
 from watchdog.daemon.base.tasks import clock, until
 from watchdog.daemon.control.job_controller import JobController
@@ -23,30 +13,30 @@ from watchdog.daemon.job import handoff, roll_call, silent_nodes, startup_checks
 
 async def answer(job: JobController, request: Request) -> object:
     """Return the answer to a request about this job, or None if it is about an attempt that is unknown here."""
-    if isinstance(request, FetchMembers):
+    if isinstance(request, wire.FetchMembers):
         return job.state.members.differing_from(request.buckets)
-    if isinstance(request, (DescribeNode, TryTargets, Echo)):
+    if isinstance(request, (wire.DescribeNode, wire.TryTargets, wire.Echo)):
         return await startup_checks.answer(job, request)
     attempt = job.state.attempts.find(request.attempt_random_id)
     if attempt is None:
         return None
     now = job.update()
-    if isinstance(request, AnnounceWarnings) and attempt is job.current and attempt.verdict is None:
+    if isinstance(request, wire.AnnounceWarnings) and attempt is job.current and attempt.verdict is None:
         job.warnings.adopt(request.warnings)
         return True
-    if isinstance(request, Handoff):
+    if isinstance(request, wire.Handoff):
         handoff.store(job, attempt, request.ranks)
         return True
-    if isinstance(request, FetchEvidence) and (ending := job.endings.get(attempt)):
+    if isinstance(request, wire.FetchEvidence) and (ending := job.endings.get(attempt)):
         return await ending.settled_evidence()
-    if isinstance(request, RollCall):
+    if isinstance(request, wire.RollCall):
         if request.purpose is Purpose.JUDGE and attempt is job.current:
             job.judge_loop.answered(request, now)
         return await _answer_roll_call(job, attempt, request)
     return None
 
 
-async def _answer_roll_call(job: JobController, attempt: LocalAttempt, call: RollCall) -> NodeReport | None:
+async def _answer_roll_call(job: JobController, attempt: LocalAttempt, call: wire.RollCall) -> NodeReport | None:
     ending = job.endings.get(attempt)
     if ending is not None and call.purpose not in (Purpose.STATUS, Purpose.STACKS):
         await until(lambda: ending.before_kill, 1)

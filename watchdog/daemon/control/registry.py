@@ -35,6 +35,7 @@ from watchdog.daemon.ranks.rank import Host, Rank
 log = logging.getLogger(__name__)
 MAX_RANKS_PER_USER = 4096  # Exited ranks count too, until their job is forgotten.
 _NO_MEMORY = "this rank is not watched yet: its shared memory did not arrive; raise the daemon's limit on open files"
+_TOO_LARGE = f"this rank is not watched: its world size is over {MAX_WORLD_SIZE}; correct WORLD_SIZE"
 _FAILED_READ = "no job is ended for that, and a new rank waits to be watched. Check the daemon's limits and /proc"
 _CANCELLED_FOR_S = 600  # A job that still runs this long after the signal was not ended by it.
 
@@ -60,14 +61,13 @@ class Registry:
         settings: Settings,
         mesh: MeshTransport,
         recorder: Recorder,
-        discovery: Discovery,
         hardware: HardwareMonitor,
         problems: SetupProblems,
     ) -> None:
         self.jobs: dict[JobKey, JobController] = {}
-        self._settings, self._mesh, self._recorder, self._discovery = settings, mesh, recorder, discovery
+        self._settings, self._mesh, self._recorder, self._problems = settings, mesh, recorder, problems
         self.host = host = Host(settings.node, hardware, RankEvents(self._handle_event))
-        self._problems = problems
+        self._discovery = Discovery(settings, mesh, problems)
         self.internal_errors = 0
         self.failing_since: dict[JobController, float] = {}  # When each job's ticks began to raise errors.
         self._cancelled_until = -math.inf
@@ -176,6 +176,7 @@ class Registry:
             if over := job.is_over(now):
                 del self.jobs[key]
                 self.failing_since.pop(job, None)
+                self._discovery.stop(job)
                 job.leave()
             for rank in list(job.ranks.values()) if over else job.drop_exited():
                 if (released := self._entries.get(rank.process)) is not None and released.rank is rank:
@@ -245,10 +246,8 @@ class Registry:
                         self._unassign(ancestor)
                         ancestor.was_launcher = True
             else:
-                rank.hook.warn_once(
-                    f"not watched while another process is rank {number} of job {job.name};"
-                    " give each run its own MESHDOG_JOB"
-                )
+                problem = f"not watched while another process is rank {number} of job {job.name}"
+                rank.hook.warn_once(f"{problem}; give each run its own MESHDOG_JOB")
 
     def configure(self, settings: Settings) -> None:
         self._settings = settings
@@ -256,6 +255,7 @@ class Registry:
             self._apply_settings(entry.rank)
         for job in self.jobs.values():
             job.update_settings()
+        self._discovery.configure(settings)
 
     def _apply_settings(self, rank: Rank) -> None:
         rank.limits, rank.observe, warnings = job_settings(self._settings, rank.hook.identity.settings)
@@ -269,20 +269,15 @@ class Registry:
         self._apply_settings(rank)
         ancestors = [ancestor for ancestor in self._registered_ancestors(rank) if ancestor.rank.uid == rank.uid]
         if identity.world_size > MAX_WORLD_SIZE:
-            rank.hook.warn_once(
-                f"this rank is not watched: its world size is over {MAX_WORLD_SIZE}; correct WORLD_SIZE"
-            )
+            rank.hook.warn_once(_TOO_LARGE)
             claim = None
         elif ancestors and rank_assignment.works_for(_candidate(entry), _candidate(ancestors[0])):
             claim = ancestors[0].claim
         else:
             claim = (job_key(identity, rank.process, rank.uid), (identity.rank or 0) % identity.world_size)
         is_alone = claim is not None and claim[0].world_size == 1
-        trainers = (
-            ancestor.rank.process
-            for ancestor in ancestors
-            if ancestor.rank.timers.heartbeat.beats and ancestor.claim != claim
-        )
+        other_ranks = (ancestor.rank for ancestor in ancestors if ancestor.claim != claim)
+        trainers = (other.process for other in other_ranks if other.timers.heartbeat.beats)
         rank.parent = next(trainers, None) if is_alone else None
         entry.identity, entry.had_beaten = identity, bool(rank.timers.heartbeat.beats)
         if claim != entry.claim:
@@ -309,8 +304,8 @@ class Registry:
         state = JobState(key.world_size, self.host.node, random.SystemRandom())
         name, identity = job_name(rank.hook.identity, rank.process), rank.hook.identity
         gossip = JobGossip(key.label, state, time.monotonic())
-        job = JobController(key, name, gossip, self.host, self._mesh, self._recorder)
-        job.limits, job.scheduler_job = rank.limits, printable(identity.scheduler_job or identity.scheduler, 200)
+        scheduler_job = printable(identity.scheduler_job or identity.scheduler, 200)
+        job = JobController(key, name, gossip, self.host, self._mesh, self._recorder, rank.limits, scheduler_job)
         self._discovery.start(job, identity.peers)
         self.jobs[key] = job
         log.info("watching job %s of uid %d, with world size %d", name, key.uid, key.world_size)
@@ -358,11 +353,9 @@ def _sender(connection: Connection, hello: Hello, memory_fd: int) -> Process:
         if Process(connection.pid, 0).is_hidden():
             raise PermissionError(errno.EACCES, f"/proc hides pid {connection.pid}")
         return Process(connection.pid, -1)  # It has exited already. A start time of -1 matches no live process.
-    holds = (
-        process.belongs_to(connection.uid)
-        and process.has_memory_file(hello.memory_fd, os.fstat(memory_fd)) is not False
-    )
+    is_same_user = process.belongs_to(connection.uid)
+    has_hook = is_same_user and process.has_memory_file(hello.memory_fd, os.fstat(memory_fd)) is not False
     # A process that is exiting has neither descriptors nor arguments, and is accepted.
-    if not holds and any(process.arguments()):
+    if not has_hook and any(process.arguments()):
         raise ProcessLookupError("it has closed the hook's files or become another program, or its pid is reused")
     return process

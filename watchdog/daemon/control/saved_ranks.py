@@ -20,6 +20,7 @@ from watchdog.core.progress.rank_timers import SavedTimers
 from watchdog.daemon.base.files import write_stored
 from watchdog.daemon.base.tasks import in_thread
 from watchdog.daemon.control.registry import Registry
+from watchdog.daemon.job.job import Job
 from watchdog.daemon.net.hosts import machine
 from watchdog.daemon.net.unix_messages import Hello
 from watchdog.daemon.ranks.rank import Rank
@@ -99,13 +100,8 @@ class RankSaver:
 
     async def save(self) -> None:
         """Write the file if anything has changed, or remove it if there are no ranks."""
-        now = time.monotonic()
-        ranks = tuple(
-            _saved(rank, job.state.paused_until, now)
-            for job in self._registry.jobs.values()
-            for rank in job.ranks.values()
-            if rank.alive
-        )
+        now, jobs = time.monotonic(), self._registry.jobs.values()
+        ranks = tuple(_saved(rank, job, now) for job in jobs for rank in job.ranks.values() if rank.alive)
         if ranks != self._written:
             with contextlib.suppress(OSError):  # The next save tries again.
                 data = msgspec.msgpack.encode(SavedRanks(FORMAT, machine(), ranks))
@@ -117,12 +113,8 @@ class RankSaver:
             os.unlink(self._path)
 
 
-def _saved(rank: Rank, paused_until: float, now: float) -> SavedRank:
+def _saved(rank: Rank, job: Job, now: float) -> SavedRank:
     is_quiet = now - rank.timers.progress_at > min(rank.limits.stall / 8, _LONGEST_UNSAVED_S)
-    return SavedRank(
-        rank.process,
-        rank.uid,
-        msgspec.structs.replace(rank.hook.hello, identity=rank.hook.identity),
-        paused_until if now < paused_until < math.inf else 0,
-        rank.timers.save(now) if is_quiet else None,
-    )
+    hello = msgspec.structs.replace(rank.hook.hello, identity=rank.hook.identity)
+    paused_until = job.state.paused_until if now < job.state.paused_until < math.inf else 0
+    return SavedRank(rank.process, rank.uid, hello, paused_until, rank.timers.save(now) if is_quiet else None)

@@ -14,13 +14,8 @@ _MOVED_WITHIN_S = 1.5 * _CALM_TICK_S  # A rank that makes progress has done so s
 
 def _is_calm(job: JobController, now: float) -> bool:
     """Return whether every rank here makes progress, every node answers, and no timeout is short."""
-    gossip = job.gossip
-    if (
-        job.current.verdict
-        or job.state.incomplete
-        or gossip.detector.is_retrying
-        or job.shortest_s() < _SHORT_TIMEOUT_S
-    ):
+    misses_a_node = job.state.incomplete or job.gossip.detector.is_retrying
+    if job.current.verdict or misses_a_node or job.shortest_s() < _SHORT_TIMEOUT_S:
         return False
     return bool(job.ranks) and all(_trains(rank, now) for rank in job.ranks.values())
 

@@ -35,13 +35,10 @@ def stored(job: Job, attempt: LocalAttempt) -> tuple[RankReport, ...]:
 
 async def send(job: Job) -> None:
     """Send the reports of exited ranks to a few peers that still have live ranks, unless there is a verdict."""
-    gossip, attempt, our_id = job.gossip, job.current, job.state.member_id
+    attempt = job.current
     dead = [replace(rank, gpu=None, counters=None) for rank in job.report(attempt, brief=True).ranks if not rank.alive]
     ranks = (*dead, *stored(job, attempt))[:_MAX_RANKS]
     peers = sorted((member for member in job.state.members.present() if member.running), key=lambda member: member.id)
     if ranks and attempt.verdict is None:
-        calls = []
-        for peer in peers[:_RECIPIENTS]:
-            request = Handoff(peer.id, our_id, gossip.random_id_for(peer.id, attempt), ranks)
-            calls.append(job.mesh.call(peer.address, request, bool, _TIMEOUT_S))
-        await asyncio.gather(*calls)
+        requests = [(peer.address, Handoff(*job.request_header(peer, attempt), ranks)) for peer in peers[:_RECIPIENTS]]
+        await asyncio.gather(*(job.mesh.call(address, request, bool, _TIMEOUT_S) for address, request in requests))

@@ -1,5 +1,6 @@
 """One job on this node: its state, its ranks, and the means to reach its other nodes."""
 
+from dataclasses import dataclass
 from weakref import WeakKeyDictionary, WeakSet
 
 from msgspec.structs import replace
@@ -9,7 +10,7 @@ from watchdog.core.limits import Limits, longest_limits
 from watchdog.core.mesh.attempts import Assignment, LocalAttempt
 from watchdog.core.mesh.directives import PAUSE
 from watchdog.core.mesh.gossip import JobGossip
-from watchdog.core.mesh.wire import Address, Gossip, fit
+from watchdog.core.mesh.wire import Address, Gossip, Member, fit
 from watchdog.core.samples import RankReport
 from watchdog.core.startup.rank_conflicts import RankConflicts
 from watchdog.core.states import Action
@@ -24,16 +25,21 @@ from watchdog.daemon.ranks import peer_ranks
 from watchdog.daemon.ranks.rank import Host, Rank
 
 
+@dataclass(eq=False, repr=False)
 class Job:
     """One job's state, ranks and connections on this node. `JobController` adds the loop that drives them."""
 
-    def __init__(
-        self, key: JobKey, name: str, gossip: JobGossip, host: Host, mesh: MeshTransport, recorder: Recorder
-    ) -> None:
-        self.key, self.name, self.scheduler_job = key, name, ""
-        self.state, self.gossip = gossip.state, gossip
-        self.host, self.mesh, self.recorder = host, mesh, recorder
-        self.limits = Limits()
+    key: JobKey
+    name: str
+    gossip: JobGossip
+    host: Host
+    mesh: MeshTransport
+    recorder: Recorder
+    limits: Limits
+    scheduler_job: str = ""
+
+    def __post_init__(self) -> None:
+        self.state = self.gossip.state
         self.ranks: dict[Assignment, Rank] = {}
         self.missed_last_call: dict[str, None] = {}  # The ids of the members that missed this node's last roll call.
         # The reports that peers have handed off, by attempt and rank, each with the time at which it arrived.
@@ -48,6 +54,15 @@ class Job:
 
     def ranks_of(self, attempt: LocalAttempt) -> list[Rank]:
         return [self.ranks[assignment] for assignment in attempt.assignments.values() if assignment in self.ranks]
+
+    @property
+    def live_ranks(self) -> list[Rank]:
+        """The current attempt's ranks on this node that have not exited."""
+        return [rank for rank in self.ranks_of(self.current) if rank.alive]
+
+    def request_header(self, peer: Member, attempt: LocalAttempt) -> tuple[str, str, str]:
+        """Return the first fields of a request to a peer about an attempt: the ids of recipient, sender and attempt."""
+        return peer.id, self.state.member_id, self.gossip.random_id_for(peer.id, attempt)
 
     def update_settings(self) -> None:
         """Take the job's timeouts and mode from its ranks on this node."""
@@ -82,7 +97,7 @@ class Job:
     def _with_pids(self, message: Gossip) -> Gossip:
         """Add the pids of the ranks, so that a daemon on this machine can check them if this one falls silent."""
         with may_fail("list the pids of this node's ranks"):
-            return fit(replace(message, pids=peer_ranks.pids_of(r for r in self.ranks_of(self.current) if r.alive)))
+            return fit(replace(message, pids=peer_ranks.pids_of(self.live_ranks)))
         return message
 
     def pause(self, seconds: float) -> None:

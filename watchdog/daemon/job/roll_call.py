@@ -118,10 +118,8 @@ async def ask_all(
             peer, began = waiting.popleft(), clock()
             if (answer := await job.mesh.call(peer.address, request(peer), kind, min(timeout_s, left_s))) is not None:
                 answers[peer.id] = answer
-            elif (
-                clock() - began >= timeout_s / 2 and peer.id not in members.not_alive_since
-            ):  # A timeout, not a refusal.
-                waiting.append(peer)
+            elif clock() - began >= timeout_s / 2 and peer.id not in members.not_alive_since:
+                waiting.append(peer)  # The call failed slowly, so it timed out and was not refused.
 
     await asyncio.gather(*(work() for _ in range(min(len(waiting), _MAX_OPEN_CALLS))))
     return answers
@@ -131,7 +129,7 @@ async def call_others(
     job: Job, attempt: LocalAttempt, purpose: Purpose, urgent: bool = False, only: Container[str] | None = None
 ) -> dict[str, NodeReport]:
     """Return the other nodes' reports on an attempt, by member id."""
-    gossip, members = job.gossip, job.state.members
+    members = job.state.members
     timeout_s = _SNAPSHOT_S.get(purpose, 0) + _STACKS_S.get(purpose, 0) + _NETWORK_S.get(purpose, 0.6)
     # Ask about the members that fell silent most recently, and keep room for those that only missed a roll call.
     not_alive = [member_id for member_id in reversed(members.not_alive_since) if members.by_id[member_id].ranks]
@@ -139,7 +137,7 @@ async def call_others(
     missing = tuple(dict.fromkeys(not_alive[: _MAX_MISSING // 2] + only_missed + not_alive))[:_MAX_MISSING]
 
     def request(peer: Member) -> RollCall:
-        return RollCall(peer.id, job.state.member_id, gossip.random_id_for(peer.id, attempt), purpose, urgent, missing)
+        return RollCall(*job.request_header(peer, attempt), purpose, urgent, missing)
 
     retry_for_s = _RETRY_FOR_S if purpose is Purpose.JUDGE and only is None else 0
     return await ask_all(job, request, NodeReport, timeout_s, retry_for_s, only)
@@ -171,23 +169,20 @@ async def call_roll(
     view = view_of(job, [here, *others.values()])
     missed_ids = [member.id for member in members.by_id.values() if member.ranks and member.id not in others]
     # One missed call is not enough to count as silent, and the peers were not yet asked for that node's last status.
-    silent = tuple(
-        missed for missed in missed_ids if missed in job.missed_last_call or missed in members.not_alive_since
-    )
+    silent = [missed for missed in missed_ids if missed in job.missed_last_call or missed in members.not_alive_since]
     if purpose is Purpose.JUDGE and earlier is None:
         job.missed_last_call = dict.fromkeys(missed_ids)
         for member_id in missed_ids:
             gossip.detector.probe(member_id, now)
-    statuses, checks = [*gossip.peers.last_statuses(silent, now)], [*silent_nodes.check(job, silent)]
+    statuses, checks = [*gossip.peers.last_statuses(tuple(silent), now)], [*silent_nodes.check(job, silent)]
     for report in others.values():
         statuses += report.last_statuses
         checks += report.checks
     failed_here = bool(view.unwatched) and job.mesh.reachability.failed_here_at >= began
     absences = () if failed_here else roll_call_plan.absences(view, members, silent, statuses, checks, now)
     view = dataclasses.replace(view, absences=absences, has_advanced=attempt.advanced)
-    newly_silent = len(silent) < len(missed_ids) or any(
-        absence.last_status and absence.last_status.age_s <= SILENT_S for absence in absences
-    )
+    has_recent_status = any(absence.last_status and absence.last_status.age_s <= SILENT_S for absence in absences)
+    newly_silent = len(silent) < len(missed_ids) or has_recent_status
     open_ids = {report.warning_ids for report in others.values() if report.ranks}
     is_stale = bool(others and view.unwatched) and now - began > _STALE_S
     return RollCallResult(view, newly_silent, open_ids, others, is_stale, failed_here)

@@ -37,19 +37,17 @@ async def probe_kernels(job: Job) -> None:
 
 def check(job: Job, member_ids: Iterable[str]) -> tuple[NodeCheck, ...]:
     """Return what this node knows of each of these members, without sending anything."""
-    peers, now = _to_check(job, member_ids), clock()
-    checks = [job.mesh.reachability.check(peer.id, peer.address, now) for peer in peers]
+    peers, now, checks = _to_check(job, member_ids), clock(), []
     try:
-        connections = peer_ranks.connections(rank for rank in job.ranks_of(job.current) if rank.alive) if peers else []
+        connections = peer_ranks.connections(job.live_ranks) if peers else []
     except OSError as error:
         log_failure("read the ranks' connections", error)
         connections = [peer_ranks.RankConnection(peer.address[0], None) for peer in peers]  # Assume they are open.
-    for index, peer in enumerate(peers):
+    for peer in peers:
         ages = [connection.closed_s for connection in connections if connection.host == peer.address[0]]
         closed_s = min((age_s for age_s in ages if age_s is not None), default=math.inf)
-        checks[index] = replace(
-            checks[index], ranks_run=_any_runs(job, peer), connected=None in ages, closed_s=closed_s
-        )
+        reachability = job.mesh.reachability.check(peer.id, peer.address, now)
+        checks.append(replace(reachability, ranks_run=_any_runs(job, peer), connected=None in ages, closed_s=closed_s))
     return tuple(checks)
 
 

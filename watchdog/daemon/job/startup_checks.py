@@ -30,16 +30,15 @@ def _is_starting(job: Job) -> bool:
 
 def _warn(job: Job, text: str) -> None:
     """Print a warning on the stderr of one live rank."""
-    for rank in [rank for rank in job.ranks_of(job.current) if rank.alive][:1]:
+    for rank in job.live_ranks[:1]:
         rank.hook.warn_once(f"job {job.name}: {text}")
 
 
 def _own_claims(job: Job, now: float) -> tuple[RankClaim, ...]:
     """Return a claim for the ranks on this node, and one under another id for any duplicate processes here."""
-    assigned = [rank for rank in job.ranks_of(job.current) if rank.alive]
     duplicates = [rank for rank in job.duplicates if rank.alive]
     found = []
-    for member_id, ranks in ((job.state.member_id, assigned), (f"{job.state.member_id}+", duplicates)):
+    for member_id, ranks in ((job.state.member_id, job.live_ranks), (f"{job.state.member_id}+", duplicates)):
         if ranks:
             numbers = tuple(sorted({rank.assignment.rank for rank in ranks}))[: rank_conflicts.MAX_RANKS]
             age_s = now - max(rank.assignment.started_at for rank in ranks)
@@ -85,11 +84,9 @@ def handle_other_key(job: Job, packet: bytes, address: Address) -> None:
     if job.gossip.job.encode() not in packet[:_LABEL_WITHIN_BYTES] or not job.state.incomplete:
         return
     if not job.other_keys:
-        _warn(
-            job,
-            f"its daemon at {address[0]} has another key than the one on {job.host.node}, so neither sees the other's"
-            " ranks. Give every node the same MESHDOG_KEY, or the same key file.",
-        )
+        problem = f"its daemon at {address[0]} has another key than the one on {job.host.node}"
+        fix = "Give every node the same MESHDOG_KEY, or the same key file."
+        _warn(job, f"{problem}, so neither sees the other's ranks. {fix}")
     if clock() - job.other_keys.get(address, -math.inf) > _REPLY_INTERVAL_S and len(job.other_keys) < _MAX_OTHER_KEYS:
         job.other_keys[address] = clock()
         job.gossip.announce_to(address, clock())
@@ -98,13 +95,12 @@ def handle_other_key(job: Job, packet: bytes, address: Address) -> None:
 
 async def _facts(job: Job) -> NodeFacts:
     """Return this node's network interfaces, and the NCCL settings and versions of one of its ranks."""
-    rank = next((rank for rank in job.ranks_of(job.current) if rank.alive), None)
+    rank = next(iter(job.live_ranks), None)
     variables, versions = (rank.hook.identity.variables, rank.hook.identity.versions) if rank else ({}, {})
     own_network = rank is not None and shares_our_network(rank.process)
     conf = await connectivity.read_conf(rank.process.pid, rank.uid, variables, versions) if rank else None
-    return await connectivity.describe_node(
-        job.mesh, job.state.member_id, job.host.node, variables, versions, conf, own_network
-    )
+    member_id = job.state.member_id
+    return await connectivity.describe_node(job.mesh, member_id, job.host.node, variables, versions, conf, own_network)
 
 
 async def answer(job: Job, request: DescribeNode | TryTargets | Echo) -> object:

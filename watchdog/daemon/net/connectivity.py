@@ -100,15 +100,13 @@ async def check_network(mesh: MeshTransport, here: NodeFacts, others: Mapping[st
         member, to_try = machines[index].member, tuple(target for peer in peers for target in peer)
         if member == here.member:
             return await unreachable_targets(mesh, member, to_try)
-        return await mesh.call(
-            others[member], TryTargets(member, here.member, "", to_try), tuple[ConnectionTarget, ...], REACH_TIMEOUT_S
-        )
+        request = TryTargets(member, here.member, "", to_try)
+        return await mesh.call(others[member], request, tuple[ConnectionTarget, ...], REACH_TIMEOUT_S)
 
     answers = await asyncio.gather(*map(failures, range(len(machines))))
     failed = {facts.member: answer for facts, answer in zip(machines, answers, strict=True) if answer is not None}
     found = nccl_network.connectivity(machines, failed) if machines else []
     if silent := len(others) + 1 - len(nodes):
-        found.append(
-            Check("network", "problem", f"{here.node} cannot call {silent} node(s) back", "Open meshdog's ports.")
-        )
+        problem = f"{here.node} cannot call {silent} node(s) back"
+        found.append(Check("network", "problem", problem, "Open meshdog's ports."))
     return found + nccl_network.differences(nodes)

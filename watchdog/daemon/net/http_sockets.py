@@ -33,7 +33,6 @@ def http_sockets(address: Address, backlog: int | None) -> list[socket.socket]:
         for listener in opened:
             listener.close()
         reason = getattr(error, "strerror", None) or error
-        raise ConfigError(
-            f"http: cannot listen on {address[0]}:{address[1]}: {reason}; choose another with --http, or off"
-        ) from None
+        fix = "choose another with --http, or off"
+        raise ConfigError(f"http: cannot listen on {address[0]}:{address[1]}: {reason}; {fix}") from None
     return opened

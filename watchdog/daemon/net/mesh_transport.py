@@ -74,9 +74,8 @@ class MeshTransport:
         family, _, _, _, address = min(found, key=lambda info: info[0] != socket.AF_INET)
         self._family: socket.AddressFamily = family
         if not keyed and not is_loopback(str(address[0])):
-            raise ConfigError(
-                f"bind: {host} is beyond loopback, which needs a key; run `meshdog keygen FILE` and give --key-file"
-            )
+            fix = "run `meshdog keygen FILE` and give --key-file"
+            raise ConfigError(f"bind: {host} is beyond loopback, which needs a key; {fix}")
         self._tcp = socket.socket(self._family, socket.SOCK_STREAM)
         self._udp = socket.socket(self._family, socket.SOCK_DGRAM)
         self._tcp.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

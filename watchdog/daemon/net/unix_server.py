@@ -115,11 +115,10 @@ class Connection:
             self._socket.send(msgspec.json.encode(message) + b"\n", socket.MSG_NOSIGNAL)
 
     async def answer(self, answer: object) -> None:
-        """Send the answer to a CLI request, which may be large, and close the connection."""
+        """Send the answer to a CLI request, which may be large."""
         if not self.closed:
             with contextlib.suppress(OSError, asyncio.TimeoutError), self._socket.dup() as copy:
                 await asyncio.wait_for(self._loop.sock_sendall(copy, msgspec.json.encode(answer) + b"\n"), 10)
-        self.close()
 
     def close(self) -> None:
         if not self.closed:
@@ -165,9 +164,8 @@ class UnixServer:
         try:
             fcntl.flock(lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise ConfigError(
-                f"socket: another daemon already listens on {self._path}; stop it, or choose another with --socket"
-            ) from None
+            fix = "stop it, or choose another with --socket"
+            raise ConfigError(f"socket: another daemon already listens on {self._path}; {fix}") from None
         with contextlib.suppress(FileNotFoundError):
             if not stat.S_ISSOCK(os.lstat(self._path).st_mode):
                 raise FileExistsError(errno.EEXIST, "a file that is not a socket is there")

@@ -12,15 +12,8 @@ from collectors.traffic import SocketTable, Traffic, shares_our_network
 from watchdog.core.progress.rank_timers import RankTimers
 from watchdog.core.samples import Abort, Error, Heartbeat, Snapshot, Stack
 from watchdog.daemon.base.tasks import in_thread_when_possible, spawn
-from watchdog.daemon.net.unix_messages import (
-    Aborted,
-    AnyMessage,
-    Crashed,
-    Hello,
-    IdentityChanged,
-    SnapshotTaken,
-    SocketTableOpened,
-)
+from watchdog.daemon.net import unix_messages
+from watchdog.daemon.net.unix_messages import AnyMessage, Hello
 from watchdog.daemon.net.unix_server import Connection
 
 _MAX_NOTICES = 300
@@ -110,10 +103,10 @@ class HookSession:
     def _receive(self, message: AnyMessage) -> None:
         now = time.monotonic()
         self.update_timers(now)
-        if isinstance(message, SocketTableOpened):
+        if isinstance(message, unix_messages.SocketTableOpened):
             for fd in self._connection.take_fds() if self._connection is not None else ():
                 self._traffic.use_table(SocketTable.from_descriptor(fd))
-        elif isinstance(message, SnapshotTaken):
+        elif isinstance(message, unix_messages.SnapshotTaken):
             if message.thread_error is not None:
                 self._thread_error = (message.thread_error, self._timers.heartbeat.beats)
             self._open_requests = max(0, self._open_requests - 1)
@@ -128,12 +121,12 @@ class HookSession:
         """Apply the messages that may affect the job. The caller must then let the job react to them."""
         events, self._events = self._events, []
         for message in events:
-            if isinstance(message, IdentityChanged):
+            if isinstance(message, unix_messages.IdentityChanged):
                 self.identity = message.identity
-            elif isinstance(message, Crashed):
+            elif isinstance(message, unix_messages.Crashed):
                 self.error, self._snapshot = message.error, (message.snapshot, now)
                 self._timers.restart(now)
-            elif isinstance(message, Aborted):
+            elif isinstance(message, unix_messages.Aborted):
                 self.abort = Abort(message.reason, message.restart)
 
     def finish(self, now: float) -> None:

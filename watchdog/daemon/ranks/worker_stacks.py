@@ -34,8 +34,5 @@ class WorkerStacks:
             return replace(state, stack=self._taken.get(process, ()))
 
         workers = [stacked(worker, state) for worker in self._workers() if (state := worker.state())]
-        return replace(
-            report,
-            process=stacked(self._tree.head, report.process) if report.process else None,
-            workers=tuple(worker for worker in workers if worker.state != "zombie"),
-        )
+        head = stacked(self._tree.head, report.process) if report.process else None
+        return replace(report, process=head, workers=tuple(worker for worker in workers if worker.state != "zombie"))
