@@ -23,7 +23,7 @@ def check_settings(settings: Settings) -> None:
         read_keys(settings.key_file)
     _check_socket(settings.socket)
     check_state_dir(settings.state_dir)
-    # A running daemon may be what holds the ports, so in that case check only the addresses.
+    # A running daemon may hold the ports. So if there is one, bind to port 0, which checks only the host.
     if running := sockets.connect(settings.socket) or sockets.find_daemon():
         running.close()
     MeshTransport(settings.bind, [], settings.keyed, SetupProblems(), [0] if running else []).close_unstarted()

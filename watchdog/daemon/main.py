@@ -45,9 +45,11 @@ class Daemon:
 
     def __init__(self, settings: Settings, local: UnixServer, notifier: SystemdNotifier | None = None) -> None:
         self._settings, self._notifier = settings, notifier or SystemdNotifier({})
-        self.alerts_wait_s = 0.0  # For sending alerts at shutdown. A service sends them at its next start.
+        self.alerts_wait_s = 0.0  # How long a shutdown waits for unsent alerts. A service sends them at its next start.
         self.name, self.limits, self.is_ready = settings.node, settings.limits, False
-        self.handlers: dict[type[Request], Callable[[Request], Awaitable[object]]] = {}  # For requests about no job.
+        self.handlers: dict[
+            type[Request], Callable[[Request], Awaitable[object]]
+        ] = {}  # For requests that name no job.
         self._problems = SetupProblems()
         self.mesh = MeshTransport(settings.bind, load_keys(settings), settings.keyed, self._problems, settings.ports)
         self.store = Store(settings.state_dir)
@@ -84,7 +86,7 @@ class Daemon:
             if self.rank_saver is not None:
                 self.rank_saver.restore()
                 stack.callback(spawn(self.rank_saver.keep_saving()).cancel)
-            self._local.start(self._on_first_line)
+            self._local.start(self._on_first_message)
             listening = f"socket {settings.socket}, mesh {address_text(self.mesh.address)}, http {http}"
             log.info("node %s is ready: mode %s, %s", settings.node, settings.mode, listening)
             self._ticker: asyncio.Handle = asyncio.get_running_loop().call_soon(self._tick)
@@ -99,13 +101,13 @@ class Daemon:
             for job in jobs:
                 job.leave()
             self._hardware_warnings.resolve_all()
-            self.mesh.on_gossip = lambda message, address: None  # Nobody would act on a verdict now.
+            self.mesh.on_gossip = lambda message, address: None  # Ticks have stopped, so accept no more verdicts.
             await self.store.flush(2)
             if self.alerts_wait_s:
                 await self.alerts.deliver_all(self.alerts_wait_s)
 
     async def _serve_http(self, address: Address, stack: contextlib.AsyncExitStack) -> Address:
-        """Start the HTTP server. Its imports are half of the start-up time, and most sidecars never need them."""
+        """Start the HTTP server. Import it only now: that is half of the start-up time, and few sidecars need it."""
         from watchdog.daemon.api.http_routes import HttpRoutes
         from watchdog.daemon.metrics.alerts import AlertMetrics
         from watchdog.daemon.metrics.node import ReloadMetrics, build_registry
@@ -150,12 +152,12 @@ class Daemon:
         last_good_at = min([self._ticked_at, *self.registry.failing_since.values()])
         return time.monotonic() - last_good_at < _UNHEALTHY_AFTER_S
 
-    def _on_first_line(self, connection: Connection, line: AnyMessage) -> None:
-        if isinstance(line, Hello):
-            self.registry.register(connection, line)
-        elif isinstance(line, CliRequest):
-            connection.on_message = lambda line: None
-            spawn(self._answer_command(connection, line))
+    def _on_first_message(self, connection: Connection, message: AnyMessage) -> None:
+        if isinstance(message, Hello):
+            self.registry.register(connection, message)
+        elif isinstance(message, CliRequest):
+            connection.on_message = lambda message: None
+            spawn(self._answer_command(connection, message))
         else:
             connection.close()
 
@@ -177,14 +179,14 @@ async def serve(settings: Settings, reread: Callable[[], Settings] | None = None
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    signal.signal(signal.SIGHUP, lambda *_: None)  # One that comes early must not end the daemon.
+    signal.signal(signal.SIGHUP, lambda *_: None)  # A SIGHUP during start-up must not end the daemon.
     with contextlib.closing(UnixServer(settings.socket)) as local:
         node = Daemon(settings, local, SystemdNotifier(os.environ))
         node.rank_saver = RankSaver(settings.socket, node.registry)
         reload = partial(node.reloader.reload, reread or (lambda: settings))
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: spawn(reload()))
-        spare_dir = f"{settings.socket}.state"  # The socket's folder is writable, and seldom on the same disk.
+        spare_dir = f"{settings.socket}.state"  # Writable, and seldom on the same disk as `state_dir`.
         node.store.restore_from(spare_dir)
         await node.run(stop)
         if node.store.unsaved and await node.store.save_elsewhere(spare_dir):
-            log.warning("%d incident(s) wait in %s for the next start", node.store.unsaved, spare_dir)
+            log.warning("%d incident(s) are kept in %s until the next start", node.store.unsaved, spare_dir)

@@ -37,14 +37,14 @@ _FLUSH_S = 1.0  # For the incident to reach the disk. A slow disk delays the kil
 _REASON_S = 0.2  # Two ticks of the hook, in which it writes the reason to its launcher's error file.
 _STACKS_S = 2.0  # The reason on stderr waits this long for stacks, which may name a better culprit.
 _RETRY_S = 0.5  # After a kill that failed, so that a shortage has time to pass.
-_KILL_AGAIN_S = 5.0  # After a rank has outlived SIGKILL. It is stuck in the kernel, so haste gains nothing.
+_KILL_AGAIN_S = 5.0  # After a rank has outlived SIGKILL. It is stuck in the kernel, so retrying sooner would not help.
 _RECORDING = "record an incident"
-# The longest that the kill waits for the issuer's evidence, with a second to spare.
+# The longest that the kill waits for the evidence of the node that issued the verdict, with a second to spare.
 _EVIDENCE_WAIT_S = nccl_report.QUERY_S + _FLUSH_S + 1
 
 
 class EvidenceBundle(Message, frozen=True):
-    """The issuer's full finding and evidence, which do not fit in a datagram. `tag` names the verdict."""
+    """A verdict's full finding and evidence, which do not fit in a datagram. `tag` identifies the verdict."""
 
     tag: str
     finding: Finding
@@ -88,12 +88,12 @@ class Ending:
 
     @property
     def busy(self) -> bool:
-        """Return whether any step is still running. Until none is, the job must be kept."""
+        """Return whether any step is still running. The job must not be forgotten while one is."""
         return any(not task.done() for task in self._tasks)
 
     @property
     def killing(self) -> bool:
-        """Return whether the first kill has yet to finish."""
+        """Return whether the evidence and the kill are still under way, not counting later kills of survivors."""
         return not self._tasks[0].done()
 
     async def _run(self) -> None:
@@ -115,7 +115,7 @@ class Ending:
             self._tasks.append(spawn(self._end([rank])))
 
     async def _take_evidence(self, ranks: list[Rank]) -> None:
-        """Take `before_kill`, and issue a better verdict if it shows that a rank here is the real cause."""
+        """Save the ranks' reports in `before_kill`, and issue a better verdict if one shows the real cause."""
         for rank in ranks:
             if rank.hook.snapshot is None:
                 rank.hook.request_snapshot(collectives=False)
@@ -151,7 +151,10 @@ class Ending:
             self._tasks += [spawn(self._check_memory(ranks)), spawn(self._kill_survivors(ranks))]
 
     async def _wait_for_stacks(self, ranks: list[Rank]) -> None:
-        """Wait for the finding that the stacks refine. Stop early if a rank fails, since its stderr will soon close."""
+        """Wait until the finding has been judged again with the stacks, if they are being taken.
+
+        Stop early if a rank fails, since its stderr will soon close.
+        """
         healthy = [rank for rank in ranks if rank.alive and rank.hook.error is None]
         left_s = self.began + _STACKS_S + len(self._job.state.members.by_id) * 2 * _FETCH_S_PER_NODE - clock()
 
@@ -173,7 +176,8 @@ class Ending:
                 break
             except Exception as error:
                 log_failure("end a job's ranks", error)
-                # After an OSError, retry even if the ranks have gone: their workers may be left. A bug would recur.
+                # After an OSError, retry even if the ranks have gone, since their workers may be left. Any other error
+                # is a bug that would recur, so retry only while a rank lives.
                 if not isinstance(error, OSError) and not self._living(ranks):
                     return
             await asyncio.sleep(_RETRY_S)
@@ -184,7 +188,7 @@ class Ending:
             await self._kill(self._living(ranks))
 
     def _living(self, ranks: list[Rank]) -> list[Rank]:
-        """Return the ranks that are alive and still in the job. The exit of any other would go unnoticed."""
+        """Return the ranks that are alive and still in the job. One that has left the job is no longer sampled."""
         return [rank for rank in ranks if rank.alive and self._job.ranks.get(rank.assignment) is rank]
 
     async def _check_memory(self, ranks: list[Rank]) -> None:
@@ -242,7 +246,7 @@ class Ending:
             await self._print_reason(self._job.ranks_of(self.attempt), "a better reason for ending job")
 
     async def settled_evidence(self) -> EvidenceBundle | None:
-        """Return the evidence for a peer, after waiting a little for that of the latest verdict."""
+        """Return the evidence bundle for a peer. Wait up to SETTLE_S for the bundle of the latest verdict."""
         await until(lambda: self.bundle is not None and self.bundle.tag == self.verdict.tag, SETTLE_S)
         return self.bundle
 
@@ -268,12 +272,12 @@ class Ending:
         return EvidenceBundle(verdict.tag, finding, replace(_evidence(view, finding), nccl=self._nccl))
 
     async def _ask_nccl(self, verdict: Verdict) -> None:
-        """Get NCCL's own report.
+        """Query NCCL's RAS service for its report on the job.
 
         The query may crash ranks, so first let every node take its evidence, and save ours.
         """
         await asyncio.gather(asyncio.sleep(_SPREAD_S + _SNAPSHOT_S), self._job.recorder.store.flush(_FLUSH_S))
-        if verdict is self.verdict:  # If two nodes issued one, only the winner asks.
+        if verdict is self.verdict:  # If two nodes issued a verdict, only the one whose verdict won asks.
             job = self._job
             self._nccl = await nccl_report.query(job.ranks_of(self.attempt), job.key.world_size, job.host)
 

@@ -31,7 +31,7 @@ async def still_held(ranks: list[Rank], monitor: HardwareMonitor) -> list[str]:
 
 
 async def _read_again(indices: list[int], monitor: HardwareMonitor, deadline: float) -> list[int]:
-    """Have NVML read now, and return the indices of the GPUs that answer in time."""
+    """Wake the collectors, and return those of these GPU indices that get a new NVML reading in time."""
     asked_at = time.monotonic()
     monitor.collectors.wake_working()
     wait_s = max(deadline - asked_at, monitor.fresh_s)

@@ -30,10 +30,11 @@ class JobWarnings:
     def ids(self) -> tuple[str, ...]:
         return tuple(sorted(self._open))
 
-    def update(self, findings: list[Finding], elsewhere: set[tuple[str, ...]]) -> None:
-        """Set the warnings from this node's roll call, and announce them unless the peers' ids (`elsewhere`) match.
+    def update(self, findings: list[Finding], peer_ids: set[tuple[str, ...]]) -> None:
+        """Open a warning for each finding of this node's roll call, and resolve all other warnings.
 
-        A warning of a kind that is already open stays the same incident.
+        A warning of a kind that is already open stays the same incident. `peer_ids` has each peer's open warning ids:
+        if any peer's differ from ours, announce ours to all.
         """
         job, attempt = self._job, self._job.current
         by_kind = {warning.finding.kind: warning for warning in self.active}
@@ -43,7 +44,7 @@ class JobWarnings:
             return AnnounceWarnings(*job.request_header(peer, attempt), warnings)
 
         self.adopt(warnings)
-        if elsewhere - {self.ids}:
+        if peer_ids - {self.ids}:
             spawn(roll_call.ask_all(job, request, bool, _ANNOUNCE_TIMEOUT_S))
 
     def adopt(self, warnings: tuple[OpenWarning, ...]) -> None:

@@ -28,7 +28,7 @@ async def end_ranks(ranks: list[Rank], host: Host, restart: Callable[[], bool]) 
     def is_protected(rank: Rank) -> bool:
         return kill_plan.is_protected(rank.report(clock()), rank.limits, clock() - began)
 
-    # Signal no rank until then: its launcher would react by ending the protected one too.
+    # Signal no rank while any is in a protected phase: the launcher would react by ending that rank too.
     await until(lambda: not any(is_protected(rank) for rank in ranks if rank.timers.heartbeat.phase), float("inf"))
     kill_notes = [
         f"rank {rank.assignment.rank} was interrupted in phase {phase.name}"
@@ -89,7 +89,7 @@ def _scan_descendants(ranks: list[Rank], host: Host, orphans: bool = False) -> N
 
 
 def _target(rank: Rank, with_descendants: bool = True) -> KillTarget[Process]:
-    """Return those of a rank's processes that are alive and that its own user could signal."""
+    """Return those of a rank's processes that are alive, and that the rank's user could signal."""
 
     def may_signal(process: Process) -> bool:
         return process.is_alive() and process.belongs_to(rank.uid)
@@ -112,16 +112,16 @@ def _kill(ranks: list[Rank], host: Host) -> bool:
 
 
 class _Termination:
-    """Sends SIGTERM to each process once, when it is due."""
+    """Sends SIGTERM once to each rank, and to its descendants after it has exited. `kill_plan` decides when."""
 
     def __init__(self, ranks: list[Rank], host: Host) -> None:
         self._ranks, self._host = ranks, host
         self._began = clock()
         self._signalled: set[Process] = set()
-        self._swept: set[Rank] = set()
+        self._swept: set[Rank] = set()  # The exited ranks whose orphans have been searched for.
 
     def advance(self) -> bool:
-        """Send the signals that are due, and return whether every process has gone."""
+        """Send SIGTERM, then SIGCONT, to each process that is now due for it. Return whether all have exited."""
         if dead := [rank for rank in self._ranks if not rank.alive and rank not in self._swept]:
             _scan_descendants(dead, self._host, orphans=True)
             self._swept.update(dead)

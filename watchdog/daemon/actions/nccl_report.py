@@ -16,7 +16,7 @@ _DEFAULT_PORT = 28028
 
 
 def is_wanted(finding: Finding, view: View | None, ranks: list[Rank]) -> bool:
-    """Return whether to query RAS. A query can crash a rank, so there is none while a rank is in a protected phase."""
+    """Return whether to query RAS. A query can crash a rank, so never query while one is in a protected phase."""
     if view is None or not finding.kind.has(Trait.ASK_NCCL):
         return False
     protected = any(rank.phase is not None and rank.phase.protected for rank in view.live)

@@ -1,7 +1,7 @@
 """Takes the stacks of a condemned job's workers and frozen ranks, and uses them to refine the blame.
 
 They are taken by signal, which wakes a stopped rank and cuts a native sleep short. That could harm a healthy job, so it
-is done only after the verdict. The kill waits for it.
+is done only after the verdict. The kill waits for the stacks.
 """
 
 import asyncio
@@ -26,7 +26,10 @@ def is_wanted(finding: Finding, view: View | None) -> bool:
 
 
 async def with_stacks(job: Job, attempt: LocalAttempt, view: View) -> View:
-    """Return the view with those stacks added. The rest of the new reports is dropped: a rank may have woken."""
+    """Take the stacks of workers and frozen ranks on every node, and return the view with them added.
+
+    The rest of the new reports is dropped, because the signal may have woken a rank.
+    """
     here, others = await asyncio.gather(
         roll_call.local_report(job, attempt, Purpose.STACKS_BY_SIGNAL),
         roll_call.call_others(job, attempt, Purpose.STACKS_BY_SIGNAL),

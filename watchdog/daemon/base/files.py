@@ -31,7 +31,7 @@ def read_stored(path: str, kind: type[T], latest_format: int) -> T:
 def write_atomically(path: str, data: bytes, *, replace: bool, mode: int | None = None, sync: bool = True) -> None:
     """Write a file so that a reader never sees part of it. Without `mode`, only its owner can read it.
 
-    Without `replace`, an existing file raises FileExistsError. Without `sync`, a crash of the machine may lose it.
+    Without `replace`, an existing file raises FileExistsError. Without `sync`, a machine crash may lose the new file.
     """
     draft = f"{path}.{os.urandom(4).hex()}.tmp"
     try:

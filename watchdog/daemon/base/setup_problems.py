@@ -8,7 +8,7 @@ from watchdog.daemon.base.tasks import clock
 
 log = logging.getLogger(__name__)
 _MAX_PROBLEMS = 32
-_SHOWN_FOR_S = 30  # Longer than callers wait before they report a lasting problem again (20 s for the mesh).
+_SHOWN_FOR_S = 30  # After a problem's last report. Callers repeat a lasting problem sooner (the mesh every 20 s).
 
 
 class SetupProblems:

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-# After heavy work for one job or user, pause this many times as long, so that most of the loop's time goes to others.
+# After heavy work for one job or user, wait this many times as long as the work took, to leave time for the others.
 REST_PER_WORK = 4
 _LOG_AGAIN_S = 60  # A step that fails on every tick would otherwise flood the log.
 _START_AGAIN_S = 1  # A shortage of threads lasts until some exit, so retrying faster would not help.
@@ -55,7 +55,7 @@ def may_fail(action: str) -> Iterator[None]:
 
 
 def log_failure(action: str, error: Exception) -> None:
-    """Log that an action failed, at most once a minute. An OSError is expected, and gets no traceback."""
+    """Log a failure, at most once a minute for each action and error type. An OSError gets no traceback."""
     loop = asyncio.get_running_loop()
     logged_at = _logged_at.setdefault(loop, {})
     subject = f"{action} {type(error).__name__}"
@@ -69,7 +69,7 @@ def log_failure(action: str, error: Exception) -> None:
 
 
 def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
-    """Run a call that may hang in a thread. If no thread can be started, the future raises NoThread.
+    """Run a call in a thread, because it may hang. If no thread can be started, the future raises NoThread.
 
     This uses no thread pool, because there a hung call would delay other calls and the daemon's exit.
     """
@@ -107,11 +107,11 @@ async def in_thread_when_possible(call: Callable[[], T]) -> T:
 
 
 def _run_worker(call: Callable[[], None]) -> None:
-    """Run a call, then wait for another unless a thread is already idle. Starting one costs more than most calls."""
+    """Run a call, then wait for the next unless another thread is idle. A new thread costs more than most calls."""
     inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
     while True:
         call()
-        del call  # This frees its result, which may be large.
+        del call  # This frees the call's result, which may be large.
         if _spare:
             return
         _spare.append(inbox)

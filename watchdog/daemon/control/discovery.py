@@ -12,7 +12,7 @@ from watchdog.daemon.job.startup_checks import keep_comparing
 from watchdog.daemon.net.hosts import comparable_name, is_loopback, own_names, resolve
 from watchdog.daemon.net.mesh_transport import MeshTransport
 
-_LOOK_UP_INTERVAL_S = 10  # A Kubernetes service gains addresses as pods start. A name with none is tried every second.
+_LOOK_UP_INTERVAL_S = 10  # A Kubernetes service gains addresses as pods start. A name with none is tried each second.
 
 
 class Discovery:
@@ -39,7 +39,10 @@ class Discovery:
             self._searches.pop(job)[0].cancel()
 
     def _add_host_names(self, job: JobController, addresses: list[str]) -> None:
-        """Record the names by which other nodes may refer to this job's rendezvous host."""
+        """Add the rendezvous host's name and its resolved `addresses` to the names that identify this job to peers.
+
+        If that host is this machine, also accept this machine's other names, since peers may know it by any of them.
+        """
         if host := job.key.host:
             names = [comparable_name(name, job.key.network) for name in (host, *addresses[:3])]
             job.gossip.hosts = tuple(dict.fromkeys((*names, *job.gossip.hosts)))[:6]
@@ -48,7 +51,7 @@ class Discovery:
                 job.host_names |= own_names(self._settings.node, self._mesh.address[0], job.key.network)
 
     async def _search(self, job: JobController, hosts: tuple[str, ...]) -> None:
-        """Keep resolving the job's hosts into gossip seeds, and keep checking why any peer is missing."""
+        """Keep resolving the job's hosts into seeds (addresses to join the mesh at), and checking for missing peers."""
         master = (job.key.host, 0)
         ports = self._mesh.ports or (self._mesh.address[1],)
         targets = dict.fromkeys((master, *self._settings.peers, *((host, 0) for host in hosts)))
@@ -68,7 +71,11 @@ class Discovery:
             if reachable or not job.state.incomplete:
                 self._problems.clear(target[0])
             else:
-                why = "is out of reach from --bind; give a key and bind wider" if addresses else "has no address"
+                why = (
+                    "is out of reach from --bind; give a key and bind beyond loopback"
+                    if addresses
+                    else "has no address"
+                )
                 self._problems.report(target[0], f"mesh: {target[0]!r} {why}")
             if reachable and reachable != found.get(target):
                 found[target] = reachable

@@ -1,6 +1,7 @@
 """Raises and resolves the warnings `gpu_warning` and `link_warning`.
 
-The node that sees a fault raises them itself, without a roll call. `core/health/affected_jobs.py` decides for whom.
+The node that has a fault raises the warning itself, without a roll call. `core/health/affected_jobs.py` decides which
+jobs are warned.
 """
 
 import os
@@ -35,9 +36,9 @@ class HardwareWarnings:
         self._open: dict[FaultEntry, dict[JobController | None, Incident | None]] = {}
 
     def update(self, jobs: Collection[JobController], now: float) -> None:
-        """Raise one warning for each job that an open fault affects, or one for the node if it affects none.
+        """Raise one warning for each job that an open fault affects, or one for the node if the fault affects no job.
 
-        Resolve a warning once its fault has closed or its job has gone. Replace one that has become critical.
+        Resolve a warning once its fault has closed or its job has gone. Replace it if the fault has become critical.
         """
         still_open = (entry for entry in self._host.hardware.fault_log.entries.values() if now < entry.open_until)
         active = [entry for entry in still_open if entry.fault.severity is not FaultSeverity.NOTE]
@@ -85,12 +86,16 @@ class HardwareWarnings:
 
 
 def _has_become_critical(warning: Incident, fault: Fault, job: JobController | None) -> bool:
-    """NVML may report an Xid first. The kernel log then adds its text and its pid, which can make it critical."""
+    """Return whether the fault is now critical, although its warning is not.
+
+    NVML may report an Xid first. The kernel log then adds the Xid's text and pid, which can make it critical.
+    """
     ranks = job.live_ranks if job is not None else []
     return warning.severity != "critical" and is_critical(fault, _facts(ranks))
 
 
 def _has_verdict_for(job: JobController, fault: Fault) -> bool:
+    """Return whether the job's verdict already reports this fault, so that a warning would repeat it."""
     kind = job.current.verdict.finding.kind if job.current.verdict is not None else None
     return is_covered_by_verdict(fault, kind, _facts(job.ranks_of(job.current)))
 

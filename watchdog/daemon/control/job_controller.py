@@ -20,9 +20,9 @@ from watchdog.daemon.ranks.rank import Rank
 _LINGER_S = 10  # A job with no live rank anywhere is kept this long, so that peers can still ask about its exits.
 _CONDEMNED_LINGER_S = 120  # Longer after a verdict, which must also reach a rank that is still starting elsewhere.
 _LATE_S = 0.25  # A sample this long after the last one has missed a tick, so events may be waiting unread.
-_FROZEN_S = 0.5  # After this long a hook would look frozen, so the gap is taken out of the ranks' timers.
+_FROZEN_S = 0.5  # A longer freeze of the daemon would make the hooks look frozen, so the ranks' timers skip it.
 _BEATS_AT_FIRST_SIGHT = 2  # A rank registers at its first beat, so one with more has trained without this daemon.
-_FETCH_MEMBERS_S = 3  # Enough for the member table of thousands of nodes. If it fails, gossip asks again.
+_FETCH_MEMBERS_S = 3  # Enough for the member table of thousands of nodes. Gossip retries a fetch that fails.
 
 
 class JobController(Job):
@@ -33,8 +33,8 @@ class JobController(Job):
         self.warnings = JobWarnings(self)
         self.judge_loop = JudgeLoop(self, self.warnings, self.update, self.condemn)
         self.endings: dict[LocalAttempt, Ending] = {}
-        self.host_names: set[str] = set()
-        self.slack_s = 0.0  # How much later than usual the next tick is planned.
+        self.host_names: set[str] = set()  # The names for the rendezvous host that are accepted from peers.
+        self.slack_s = 0.0  # By how much the planned wait for the next tick exceeds TICK_S.
         self._attempt = self.current
         self._beats_seen = 0
         self._sampled_at = self._alive_at = self._had_ranks_at = clock()
@@ -73,7 +73,7 @@ class JobController(Job):
         return any(ending.killing for ending in self.endings.values())
 
     def is_over(self, now: float) -> bool:
-        """Return whether this node can forget the job."""
+        """Return whether the job has ended, so that this node can forget it."""
         linger_s = _CONDEMNED_LINGER_S if self.current.verdict else _LINGER_S
         # A node has no ranks between attempts. If it keeps the job, it need not join the mesh again.
         rankless_s = _CONDEMNED_LINGER_S if len(self.state.attempts.history) > 1 else 0
@@ -132,7 +132,7 @@ class JobController(Job):
         return now
 
     def _recover_from_freeze(self, ranks: list[Rank], lost_s: float, now: float) -> None:
-        """Make up for `lost_s` in which the daemon did not run, so that this time counts against no rank."""
+        """Record that the daemon did not run for the last `lost_s`, and check for crashes and exits in that time."""
         self.state.attempts.record_freeze(now - lost_s, now)
         if lost_s > _FROZEN_S + self.slack_s:
             self.judge_loop.own_freezes += 1
@@ -141,7 +141,7 @@ class JobController(Job):
         self.catch_up()
 
     def catch_up(self) -> None:
-        """Check every rank for a crash or an exit now, without waiting for its event, and react."""
+        """Check every rank for a crash or an exit now, without waiting for `RankEvents`, and act on any."""
         for rank in list(self.ranks.values()):
             rank.catch_up()
         self.react()
@@ -209,7 +209,7 @@ class JobController(Job):
                 self.judge_loop.add_victims({report.rank for report in ours if needs_roll_call(report)}, now)
 
     def _check_gpus(self, now: float) -> None:
-        """Issue a verdict for a GPU fault, against the current attempt or one whose verdict has not settled."""
+        """Issue a verdict for a GPU fault, against the current attempt or one condemned less than SETTLE_S ago."""
         unsettled = [attempt for attempt, ending in self.endings.items() if now - ending.began < SETTLE_S]
         for attempt in dict.fromkeys([*unsettled, self.current]):
             verdict = attempt.verdict.finding if attempt.verdict else None
@@ -223,7 +223,10 @@ class JobController(Job):
                 self.gossip.issue(fault, attempt, now)
 
     def _new_attempt_if_recovered(self, now: float) -> None:
-        """Begin a new attempt if an observed job trains again, so that its next failure is a new incident."""
+        """Begin a new attempt if the job trains again after a verdict that was only observed.
+
+        The job's next failure is then a new incident.
+        """
         ending = self.endings.get(self.current)
         if ending is not None and ending.observed and now - ending.began > SETTLE_S:
             beating = [rank.assignment.rank for rank in self.live_ranks if rank.timers.beat_at > ending.began]
@@ -231,7 +234,7 @@ class JobController(Job):
                 self.state.attempts.rearm()
 
     def judge_again(self) -> None:
-        """Begin a new attempt with the same ranks and timers, since the job is no longer only observed."""
+        """Begin a new attempt with the same ranks and timers, so that an observed verdict can be issued for real."""
         self.state.attempts.rearm()
         for assignment in self.current.assignments.values():
             assignment.origin = None
@@ -246,7 +249,7 @@ class JobController(Job):
         self.react(view)
 
     def drop_exited(self) -> list[Rank]:
-        """Drop the exited ranks of earlier attempts, and return them for the caller to close."""
+        """Drop the exited ranks of earlier attempts that no ending needs, and return them for the caller to close."""
         needed = {self.current, *(attempt for attempt, ending in self.endings.items() if ending.busy)}
         for attempt in self.endings.keys() - needed - set(self.state.attempts.history):
             del self.endings[attempt]

@@ -30,7 +30,7 @@ class JudgeLoop:
     """One job's roll calls from this node. At most one runs at a time."""
 
     def __init__(self, job: Job, warnings: JobWarnings, sample: Callable[[], float], condemn: Condemn) -> None:
-        self.own_freezes = 0
+        self.own_freezes = 0  # How many times this daemon has been frozen.
         self._job, self._warnings, self._sample, self._condemn = job, warnings, sample, condemn
         self._schedule = RollCallSchedule(job.state.member_id, clock())
         self._task: asyncio.Task[None] | None = None
@@ -44,9 +44,9 @@ class JudgeLoop:
         self._urgent_at = math.inf
 
     def add_victims(self, victims: set[int], now: float) -> None:
-        """Schedule an urgent roll call if any of these ranks is new.
+        """Record failed ranks whose cause may be on another node, and schedule an urgent roll call if any is new.
 
-        Their failures may have a cause on another node.
+        In a large job, each node waits for its own turn, so that they do not all call at once.
         """
         if victims - self._victims:
             self._victims |= victims
@@ -56,7 +56,8 @@ class JudgeLoop:
 
     def answered(self, call: RollCall, now: float) -> None:
         """Record that a peer is running the roll calls, so that this node need not."""
-        if not self._job.gossip.is_replaced:  # Otherwise the peer judges our ranks' replacements, and not them.
+        # If new processes elsewhere have replaced this node's ranks, the peer judges only those, so go on calling.
+        if not self._job.gossip.is_replaced:
             self._schedule.record_peer_call(call.sender, now)
         if call.urgent:
             self._urgent_at = math.inf
@@ -90,7 +91,7 @@ class JudgeLoop:
     async def _call_and_judge(self, urgent: bool) -> None:
         """Run a roll call, repeat it if its answers are in doubt, and act on the decision.
 
-        Nothing is awaited between the last `judge` and the verdict, so a beat or a pause that came before it counts.
+        Nothing is awaited between the last `judge` and the verdict, so no beat or pause can come between them.
         """
         job = self._job
         attempt, freezes = job.current, self.own_freezes
@@ -116,7 +117,8 @@ class JudgeLoop:
     def _judge(self, result: RollCallResult, attempt: LocalAttempt, freezes: int) -> tuple[View, Decision] | None:
         """Return the view and the judge's decision, or None if the roll call can no longer be trusted.
 
-        It cannot if the attempt has changed, or the daemon has frozen. `freezes` is `own_freezes` from before the call.
+        That is so if the attempt has changed or has a verdict, the daemon froze, or it lacked the resources to ask
+        every node. `freezes` is `own_freezes` from before the roll call.
         """
         now = clock()
         if attempt is not self._job.current or attempt.verdict is not None:
@@ -127,7 +129,7 @@ class JudgeLoop:
         view = dataclasses.replace(result.view, skewed_s=self._warning_rules.record_roll_call(result.view, now))
         decision = judge(view)
         if result.failed_here and not (decision.verdict and decision.budget is None):
-            self._schedule.call_again_within(_SHORTAGE_S, now)  # No timeout may rest on ranks that we failed to ask.
+            self._schedule.call_again_within(_SHORTAGE_S, now)  # Time out no rank that this node failed to ask.
             return None
         self._schedule.call_again_within(decision.left_s, now)
         self._rest_until = clock() + (clock() - now) * REST_PER_WORK
@@ -148,7 +150,7 @@ class JudgeLoop:
             self._condemn(ruling.finding, job.current, None if ruling.needs_new_evidence else view)
 
     def _end_leftovers(self, finding: Finding, view: View) -> None:
-        """Issue the verdict against the leftovers' own attempt. If they are not on this node, leave it to theirs."""
+        """Issue the verdict against the earlier attempt whose ranks still run here, or leave that to their node."""
         origins = [assignment.origin for assignment in self._job.current.living() if assignment.origin]
         if origins and origins[0].verdict is None:
             self._condemn(finding, origins[0], view)

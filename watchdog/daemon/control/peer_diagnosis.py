@@ -14,7 +14,7 @@ _FIRST_CHECK_S = 2  # Nodes that start together have met by then.
 _INTERVAL_S = 5  # Well within the time for which a setup problem stays shown.
 _TIMEOUT_S = 2  # A blocked port gives no answer at all. This allows for one lost SYN.
 _MAX_PROBED = 8
-_HEARD_LATELY_S = 3  # For gossip to begin with a node whose first rank has only just registered.
+_GOSSIP_WAIT_S = 3  # For gossip to begin with a node whose first rank has only just registered.
 
 
 async def keep_diagnosing(job: JobController, mesh: MeshTransport, problems: SetupProblems) -> None:
@@ -24,31 +24,34 @@ async def keep_diagnosing(job: JobController, mesh: MeshTransport, problems: Set
     while True:
         if job.state.members.refused:
             problems.report("members", f"mesh: job {job.name} has over {MAX_MEMBERS} nodes; the rest are unwatched")
-        unheard = _unheard_addresses(job)
-        for address in set(probed_before) - set(unheard):
+        addresses = _addresses_to_probe(job)
+        for address in set(probed_before) - set(addresses):
             problems.clear(address)
-        probed_before = unheard
-        found = await asyncio.gather(*(_diagnose(job, mesh, address) for address in unheard))
-        for address, text in zip(unheard, found, strict=True):
-            if text is None or address not in _unheard_addresses(job):
+        probed_before = addresses
+        found = await asyncio.gather(*(_diagnose(job, mesh, address) for address in addresses))
+        for address, text in zip(addresses, found, strict=True):
+            if text is None or address not in _addresses_to_probe(job):
                 problems.clear(address)
             else:
                 problems.report(address, f"mesh: {address_text(address)} {text}")
-        await asyncio.sleep(_INTERVAL_S if unheard else 1)
+        await asyncio.sleep(_INTERVAL_S if addresses else 1)
 
 
-def _unheard_addresses(job: JobController) -> list[Address]:
-    """Return the addresses of members that missed a roll call, and while ranks are missing, of where they may be."""
+def _addresses_to_probe(job: JobController) -> list[Address]:
+    """Return the addresses to probe: the members that missed the last roll call.
+
+    While some ranks are on no known node, add the absent members, and the seeds that have not answered.
+    """
     gossip, members = job.gossip, job.state.members
     if job.current.verdict is not None or not members.me.running:
         return []
     unanswering = [members.by_id[member_id] for member_id in job.missed_last_call if member_id in members.by_id]
     found = [member.address for member in unanswering if member.present]
     if job.state.incomplete:
-        heard = {member.address for member in members.present()}
+        in_contact = {member.address for member in members.present()}
         away = [member.address for member in members.by_id.values() if member.ranks and not member.present]
-        seeds = [seed for seed in gossip.seeds if seed[1] not in job.mesh.ports[1:]]  # Spare ports are mostly closed.
-        found += [address for address in (*away, *seeds) if address not in heard]
+        seeds = [seed for seed in gossip.seeds if seed[1] not in job.mesh.ports[1:]]  # Fallback ports are often closed.
+        found += [address for address in (*away, *seeds) if address not in in_contact]
     return list(dict.fromkeys(found))[:_MAX_PROBED]
 
 
@@ -70,11 +73,11 @@ async def _diagnose(job: JobController, mesh: MeshTransport, address: Address) -
         return f"does not answer: it is down, or port {port} is blocked; open it for UDP and TCP"
     if member_id is None or member_id == job.state.member_id or _gossips(job, address):
         return None
-    await asyncio.sleep(_HEARD_LATELY_S)
+    await asyncio.sleep(_GOSSIP_WAIT_S)
     member = job.state.members.by_id.get(member_id)
     if member is not None and member.present:
         return None
-    return f"has the job and answers over TCP, but its UDP port {port} is blocked, or ours; open both"
+    return f"has the job and answers over TCP, but its UDP port {port} is blocked, or this node's is; open both"
 
 
 def _gossips(job: JobController, address: Address) -> bool:

@@ -12,7 +12,7 @@ from watchdog.daemon.job import handoff, roll_call, silent_nodes, startup_checks
 
 
 async def answer(job: JobController, request: Request) -> object:
-    """Return the answer to a request about this job, or None if it is about an attempt that is unknown here."""
+    """Return the answer to a request about this job, or None if its attempt is unknown here or it does not apply."""
     if isinstance(request, wire.FetchMembers):
         return job.state.members.differing_from(request.buckets)
     if isinstance(request, (wire.DescribeNode, wire.TryTargets, wire.Echo)):

@@ -1,7 +1,7 @@
 """Decides when a job of one rank may be ended, if other processes may depend on it.
 
 Killing a pool's worker breaks the pool and loses its other tasks, so a worker is only observed until the rest of its
-pool is idle too. The same goes for the child of a rank that is still training, such as an evaluator.
+pool is idle too. The same goes for a training rank's child, such as an evaluator.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ class _Pool:
         self._usage: Usage | None = None
 
     def is_idle(self, others: Iterable[Rank], now: float) -> bool:
-        """Return whether nothing that the worker's death could harm is doing any work."""
+        """Return whether every process that the worker's death could harm is idle. `others` are other jobs' ranks."""
         worker, parent = self.worker, self._tree.head
         elapsed_s, self.read_at = now - self.read_at, now
         if worker.hook.identity.in_pool or worker.timers.heartbeat.may_have_a_task:
@@ -87,7 +87,7 @@ def _quiet_worker(job: JobController, now: float) -> Rank | None:
 
 
 def _set_pool_idle(job: JobController, worker: Rank, is_idle: bool, now: float) -> None:
-    """Record whether the worker's pool is idle. Once it is, a verdict that was only observed is given again."""
+    """Record whether the worker's pool is idle. If it is, judge again a job whose verdict was only observed."""
     if is_idle != (worker.pool_idle_since is not None):
         worker.pool_idle_since = now if is_idle else None
         job.update_settings()

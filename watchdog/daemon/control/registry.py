@@ -37,7 +37,7 @@ MAX_RANKS_PER_USER = 4096  # Exited ranks count too, until their job is forgotte
 _NO_MEMORY = "this rank is not watched yet: its shared memory did not arrive; raise the daemon's limit on open files"
 _TOO_LARGE = f"this rank is not watched: its world size is over {MAX_WORLD_SIZE}; correct WORLD_SIZE"
 _FAILED_READ = "no job is ended for that, and a new rank waits to be watched. Check the daemon's limits and /proc"
-_CANCELLED_FOR_S = 600  # A job that still runs this long after the signal was not ended by it.
+_CANCELLED_FOR_S = 600  # If a job still runs this long after its sidecar was signalled, it was not cancelled.
 
 
 @dataclass
@@ -45,12 +45,12 @@ class Registration:
     """One registered process, and the rank that it claims or has been assigned."""
 
     rank: Rank
-    identity: RankIdentity | None = None  # The one from which `claim` was worked out.
+    identity: RankIdentity | None = None  # The hook's identity when `claim` was last worked out.
     claim: tuple[JobKey, int] | None = None  # The job and the rank number that it claims.
-    job: JobController | None = None  # Set while it is assigned that rank.
-    had_beaten: bool = False  # Whether it had when `claim` was worked out.
-    was_launcher: bool = False
-    was_helper: bool = False
+    job: JobController | None = None  # Set while the process is assigned the rank that it claims.
+    had_beaten: bool = False  # The process had sent a beat when `claim` was last worked out.
+    was_launcher: bool = False  # The process stopped being a rank because it started one.
+    was_helper: bool = False  # The process was once refused its rank because an ancestor claimed that rank.
 
 
 class Registry:
@@ -81,7 +81,7 @@ class Registry:
         return any(entry.rank.alive for entry in self._entries.values())
 
     def register(self, connection: Connection, hello: Hello) -> None:
-        """Handle a hook's first message: watch its process, or tell it why not."""
+        """Handle a hook's first message: start watching its process, or send it the reason why not."""
         fds = connection.take_fds()
         try:
             if problem := _refusal(connection, hello) or self._too_many_ranks(connection):
@@ -102,7 +102,7 @@ class Registry:
                 os.close(fd)
 
     def _admit(self, connection: Connection, hello: Hello, fds: list[int]) -> Registration:
-        """Register a new process, or reconnect a known one. The descriptors that it keeps are removed from `fds`."""
+        """Register a new process, or reconnect a known one. Remove from `fds` the descriptors that are kept."""
         process = _sender(connection, hello, fds[0])
         if (entry := self._entries.get(process)) is not None and entry.rank.alive and entry.rank.hook.owns(fds[0]):
             entry.rank.hook.identity = hello.identity
@@ -149,7 +149,7 @@ class Registry:
             self._tick_job(entry.job)
 
     def mark_cancelled(self) -> None:
-        """Record that the sidecar has been signalled to end, so that verdicts from now on page nobody."""
+        """Record that the sidecar has been signalled to end, so that verdicts are marked cancelled and page nobody."""
         self._cancelled_until = time.monotonic() + _CANCELLED_FOR_S
         self.tick()
 
@@ -288,9 +288,9 @@ class Registry:
             entry.job.update_settings()
 
     def _wins_claim(self, entry: Registration) -> bool:
-        """Return whether this process, of the relatives that claim its rank, is that rank.
+        """Return whether this process gets its rank, which its ancestors and descendants may claim too.
 
-        Unassign any that it beats.
+        Unassign any of those that it displaces.
         """
         rivals = (other for other in self._entries.values() if other is not entry and other.claim == entry.claim)
         has_live_ancestor = any(ancestor.rank.alive for ancestor in self._registered_ancestors(entry.rank))
@@ -347,7 +347,7 @@ def _refusal(connection: Connection, hello: Hello) -> str | None:
 
 
 def _sender(connection: Connection, hello: Hello, memory_fd: int) -> Process:
-    """Return the process that sent `hello`. Raises ProcessLookupError if its pid no longer has that hook."""
+    """Return the process that sent `hello`. Raises ProcessLookupError if the pid is now some other program."""
     process = processes.find(connection.pid)
     if process is None:
         if Process(connection.pid, 0).is_hidden():

@@ -38,5 +38,5 @@ def _by_name(jobs: Collection[JobController], label: str, hosts: tuple[str, ...]
 
 
 def _has_host(job: JobController, hosts: tuple[str, ...]) -> bool:
-    """Return whether the sender's names for its rendezvous host match this job's."""
+    """Return whether a peer's names for its rendezvous host (`hosts`) match this job's, or neither has any."""
     return bool(job.host_names.intersection(hosts)) or not (job.host_names or hosts)

@@ -1,7 +1,7 @@
 """The ranks and their timers, saved beside the socket so that a restarted daemon goes on where the last one stopped.
 
-A hook reconnects by itself, but not in a rank that is stopped or holds the GIL, and it cannot say how long it has
-been idle. Times are those of the monotonic clock, so the file is good only until the next boot.
+A hook reconnects by itself, but not in a rank that is stopped or holds the GIL, and it does not know how long its rank
+has been idle. Times are those of the monotonic clock, so the file is good only until the next boot.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ from watchdog.daemon.ranks.rank import Rank
 log = logging.getLogger(__name__)
 FORMAT = 1
 _INTERVAL_S = 0.5  # Between saves. A crash of the daemon loses no more of the timers than this.
-_LONGEST_UNSAVED_S = 5  # Timers are saved only after this much quiet, so ordinary steps cause no writes.
+_LONGEST_UNSAVED_S = 5  # Timers are saved after at most this long without progress. Ordinary steps cause no writes.
 
 
 class SavedRank(Struct, frozen=True):
@@ -42,7 +42,7 @@ class SavedRank(Struct, frozen=True):
 
 
 class SavedRanks(Struct, frozen=True):
-    """The file's contents. `machine` identifies the boot in which its times and pids are valid."""
+    """The contents of SOCKET.ranks. `machine` identifies the boot in which its times and pids are valid."""
 
     format: int
     machine: str
@@ -50,7 +50,7 @@ class SavedRanks(Struct, frozen=True):
 
 
 class RankSaver:
-    """Writes the file while the daemon runs, and reads it when the daemon starts."""
+    """Writes SOCKET.ranks while the daemon runs, and reads it when the daemon starts."""
 
     def __init__(self, socket_path: str, registry: Registry) -> None:
         self._path, self._registry = f"{socket_path}.ranks", registry
@@ -72,7 +72,7 @@ class RankSaver:
         except FileNotFoundError:
             return ()
         except (OSError, ValueError, msgspec.DecodeError) as error:
-            log.warning("skipped %s, so the timers of running jobs start anew: %s", self._path, error)
+            log.warning("skipped %s, so the timers of running jobs start from zero: %s", self._path, error)
             return ()
 
     def _adopt(self, saved: SavedRank) -> None:

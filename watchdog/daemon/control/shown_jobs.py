@@ -15,7 +15,7 @@ def has_ended(job: JobController) -> bool:
 
 
 def shown_jobs(jobs: Iterable[JobController]) -> list[JobController]:
-    """Return, in their order, all jobs that have not ended and each user's latest that have."""
+    """Return, in their order, all running jobs and each user's MAX_ENDED_PER_USER most recently ended ones."""
     jobs = list(jobs)
     ended: dict[int, list[JobController]] = defaultdict(list)
     for job in filter(has_ended, jobs):

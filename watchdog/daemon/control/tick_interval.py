@@ -21,12 +21,13 @@ def _is_calm(job: JobController, now: float) -> bool:
 
 
 def _trains(rank: Rank, now: float) -> bool:
+    """Return whether the rank steps steadily, was not carried over from an earlier attempt, and needs no polling."""
     settled = rank.has_pidfd and rank.timers.step_s > 0 and rank.assignment.origin is None
     return settled and now - rank.timers.moved_at < _MOVED_WITHIN_S
 
 
 def next_tick_s(jobs: Collection[JobController], now: float) -> float:
-    """Return the time until the next tick. Each job is told, so that it does not take a slow tick for a freeze."""
+    """Return the time until the next tick. Set each job's `slack_s`, so that a slow tick is not taken for a freeze."""
     rest_s = _CALM_TICK_S if jobs and all(_is_calm(job, now) for job in jobs) else TICK_S
     for job in jobs:
         job.slack_s = rest_s - TICK_S

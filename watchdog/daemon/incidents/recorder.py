@@ -35,7 +35,7 @@ class Recorder:
             self._uncounted |= dict.fromkeys(self._uncounted.keys() & {incident.id, *incident.aliases}, incident)
         elif incident.is_warning:
             self._count(incident)
-        else:  # A better verdict may still change the kind, and a counter cannot be corrected.
+        else:  # A better verdict may still change the kind, and a counter cannot be corrected, so count it later.
             self._uncounted[incident.id] = incident
             asyncio.get_running_loop().call_later(SETTLE_S, lambda: self._count(self._uncounted.pop(incident.id, None)))
 

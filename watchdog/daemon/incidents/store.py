@@ -20,13 +20,16 @@ from watchdog.daemon.config.paths import incident_folder
 from watchdog.daemon.incidents import incident_files
 
 log = logging.getLogger(__name__)
-KEPT = 1000  # This many verdicts, and as many warnings. So warnings never evict a verdict.
+KEPT = 1000  # How many verdicts are kept. Warnings have their own limit of the same size, so they evict no verdict.
 _RETRY_S = 2  # Saves soon after a disk recovers, without spinning while it fails.
-_SPARE_WRITE_S = 2  # So that a second bad disk cannot keep the daemon from exiting.
+_SPARE_WRITE_S = 2  # For `save_elsewhere`, so that a hung disk cannot keep the daemon from exiting.
 
 
 def check_state_dir(state_dir: str) -> None:
-    """Raise ConfigError unless incidents can be stored there. Allow a folder that is now read-only: it may recover."""
+    """Raise ConfigError unless incidents can be stored in `state_dir`.
+
+    If the incidents' folder exists on a read-only file system, only log an error, since it may become writable again.
+    """
     folder = incident_folder(state_dir)
     try:
         check_writable(folder)
@@ -111,7 +114,7 @@ class Store:
             self._changed.clear()
             saved = [await self._write(incident_id) for incident_id in list(self._unsaved)]
             self.failing = not all(saved)
-            if any(saved) or not saved:  # Delete old files only while new ones can be written.
+            if any(saved) or not saved:  # Delete no old file while every write fails.
                 await self._remove_expired()
             if self.failing:
                 with contextlib.suppress(asyncio.TimeoutError):
@@ -167,7 +170,7 @@ class Store:
         return True
 
     def restore_from(self, spare_dir: str) -> None:
-        """Add the incidents that an earlier run left there with `save_elsewhere`."""
+        """Add the incidents that an earlier run wrote to `spare_dir` with `save_elsewhere`."""
         folder = incident_folder(spare_dir)
         with contextlib.suppress(OSError):
             for found in incident_files.read_all(folder) if sockets.is_private(spare_dir) else ():

@@ -46,7 +46,7 @@ class Job:
         self.handoffs: WeakKeyDictionary[LocalAttempt, dict[int, tuple[RankReport, float]]] = WeakKeyDictionary()
         self.claims = RankConflicts()  # Duplicate ranks and differing world sizes, found while the job starts.
         self.duplicates: WeakSet[Rank] = WeakSet()  # Processes here whose rank is assigned to another process.
-        self.other_keys: dict[Address, float] = {}  # Daemons with this job but another key, and when we replied.
+        self.other_keys: dict[Address, float] = {}  # When we last replied to each daemon with another mesh key.
 
     @property
     def current(self) -> LocalAttempt:
@@ -95,7 +95,7 @@ class Job:
             self.mesh.send(address, self._with_pids(message) if self.mesh.is_own_address(address[0]) else message)
 
     def _with_pids(self, message: Gossip) -> Gossip:
-        """Add the pids of the ranks, so that a daemon on this machine can check them if this one falls silent."""
+        """Add the pids of the ranks, so that another daemon on this machine can check them if this one falls silent."""
         with may_fail("list the pids of this node's ranks"):
             return fit(replace(message, pids=peer_ranks.pids_of(self.live_ranks)))
         return message

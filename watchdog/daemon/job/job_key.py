@@ -21,10 +21,10 @@ class JobKey:
     host: str  # The rendezvous host. It is not in the label, because nodes may have different names for it.
     world_size: int
     label_without_size: str = ""  # For finding ranks of one launch that disagree on the world size.
-    network: int = 0  # The ranks' network namespace, if `host` is its loopback and the daemon's is another.
+    network: int = 0  # The ranks' network namespace, if `host` is loopback and the daemon is in another. Else 0.
 
     def short_id(self, hosts: Iterable[str]) -> str:
-        """Return a short id that is the same on all nodes, once gossip has spread their names for the host."""
+        """Return a short id that is the same on all nodes, once gossip has spread the rendezvous host's names."""
         host = min(hosts, key=_host_order, default=self.host)
         return hashlib.sha256(f"{self.label}{host}".encode()).hexdigest()[:8]
 

@@ -32,7 +32,7 @@ _EXTRA_S_PER_NODE = 0.0018  # Added to the deadline for each node, because one t
 _RETRY_FOR_S = 4.5  # The judge retries a live node for this long, since packet loss can delay TCP by seconds.
 _MAX_LOST_CALLED = 64
 _MAX_MISSING = 64
-_STALE_S = 0.5  # After a longer wait for a silent node, the other nodes' ranks may have made progress.
+_STALE_S = 0.5  # If a roll call waits longer for a silent node, the ranks that answered may have progressed since.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +104,8 @@ async def ask_all(
     """Send a request to every member, or to those in `only`, and return the answers by member id.
 
     Members are asked in the order in which they would take over the roll calls, and lost members last.
-    One that times out is asked again while gossip shows it alive, until `retry_for_s` or the call's deadline is over.
+    A member that times out is asked again while gossip shows it alive. All calls end after `timeout_s` plus a little
+    for each member, or after `retry_for_s` if that is longer.
     """
     members = job.state.members
     lost = [member for member in members.by_id.values() if member.state is MemberState.LOST and member.ranks]
@@ -150,9 +151,9 @@ async def call_roll(
     sample: Callable[[], object] = lambda: None,
     earlier: RollCallResult | None = None,
 ) -> RollCallResult:
-    """Ask every node about its ranks. `sample` reads the ranks here once the others have answered.
+    """Ask every node about its ranks. `sample` is called to read this node's ranks after the peers have answered.
 
-    With `earlier`, only the nodes that answered that call are asked, to bring it up to date.
+    With `earlier`, ask only the nodes that answered that roll call, to bring its answers up to date.
     """
     attempt, gossip, began = job.current, job.gossip, clock()
     here, others, _ = await asyncio.gather(
@@ -168,7 +169,7 @@ async def call_roll(
     here = replace(here, ranks=(*handoff.stored(job, attempt), *here.ranks))
     view = view_of(job, [here, *others.values()])
     missed_ids = [member.id for member in members.by_id.values() if member.ranks and member.id not in others]
-    # One missed call is not enough to count as silent, and the peers were not yet asked for that node's last status.
+    # A node that has missed only this call is not yet silent, because the peers were not asked for its last status.
     silent = [missed for missed in missed_ids if missed in job.missed_last_call or missed in members.not_alive_since]
     if purpose is Purpose.JUDGE and earlier is None:
         job.missed_last_call = dict.fromkeys(missed_ids)

@@ -13,7 +13,7 @@ from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks import peer_ranks
 
 _MAX_NODES_PROBED, _FIRST_TRIES, _LATER_TRIES = 8, 10, 3
-_TIMEOUT_S = 1.0  # The roll call waits for these probes, so it is about as long as that call's own timeout.
+_TIMEOUT_S = 1.0  # The roll call waits for these probes, so they get about as long as its own requests.
 
 
 def _to_check(job: Job, member_ids: Iterable[str]) -> list[Member]:
@@ -36,7 +36,7 @@ async def probe_kernels(job: Job) -> None:
 
 
 def check(job: Job, member_ids: Iterable[str]) -> tuple[NodeCheck, ...]:
-    """Return what this node knows of each of these members, without sending anything."""
+    """Return this node's evidence on whether each member's machine is up and its ranks run. Nothing is sent."""
     peers, now, checks = _to_check(job, member_ids), clock(), []
     try:
         connections = peer_ranks.connections(job.live_ranks) if peers else []

@@ -35,7 +35,7 @@ def _warn(job: Job, text: str) -> None:
 
 
 def _own_claims(job: Job, now: float) -> tuple[RankClaim, ...]:
-    """Return a claim for the ranks on this node, and one under another id for any duplicate processes here."""
+    """Return the rank numbers that this node claims. Duplicate processes here get a second claim, under another id."""
     duplicates = [rank for rank in job.duplicates if rank.alive]
     found = []
     for member_id, ranks in ((job.state.member_id, job.live_ranks), (f"{job.state.member_id}+", duplicates)):
@@ -61,7 +61,7 @@ def compare(job: Job, theirs: Collection[RankClaim]) -> list[str]:
 async def keep_comparing(job: Job) -> None:
     """While the job starts, send this node's claims to the seeds and to this machine's daemon, less and less often.
 
-    Gossip cannot find these conflicts: nodes with the same ranks or different world sizes take each other for two jobs.
+    Gossip cannot find these conflicts: it treats nodes with the same ranks, or different world sizes, as two jobs.
     """
     interval_s = _FIRST_CHECK_S + job.key.world_size * _S_PER_RANK
     while job.key.label_without_size:
@@ -114,7 +114,7 @@ async def explained(job: Job, finding: Finding) -> Finding:
     """Run the network checks of `meshdog doctor`, and return a `startup` finding with the problems and fixes added."""
     notes, fixes = [*job.claims.conflicts], [rank_conflicts.FIX] if job.claims.conflicts else []
     if job.other_keys:
-        notes.append(f"a daemon with this job but another key was heard from {next(iter(job.other_keys))[0]}")
+        notes.append(f"a daemon with this job but another key sent messages from {next(iter(job.other_keys))[0]}")
     others = {member.id: member.address for member in job.state.members.present() if member.running}
     for check in await connectivity.check_network(job.mesh, await _facts(job), others):
         if check.level == "problem" and len(notes) < 6:

@@ -29,7 +29,10 @@ async def describe_node(
     conf: dict[str, str] | None,
     own_network: bool = True,
 ) -> NodeFacts:
-    """Return this node's facts. Without `own_network` (no rank shares our namespace), leave out interfaces."""
+    """Return this node's interfaces, NCCL settings and versions.
+
+    Without `own_network`, no rank is known to share the daemon's network namespace, so the interfaces are left out.
+    """
     port = mesh.address[1] if mesh.listens_everywhere else None
     facts = NodeFacts(member, node, machine(), port, variables=variables, versions=versions, conf=conf)
     if not own_network:

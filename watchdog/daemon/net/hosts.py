@@ -61,7 +61,8 @@ def own_names(node: str, bind_host: str, network: int = 0) -> set[str]:
 async def resolve(host: str, uid: int) -> list[str]:
     """Return a host's addresses, or none if the look-up fails.
 
-    A look-up may hang, so it runs in a thread. One user's jobs share a running look-up, and each user has a limit.
+    A look-up may hang, so it runs in a thread. One user's jobs share a look-up of the same host, and the number
+    of look-ups that each user has running is limited.
     """
 
     def look_up() -> list[str]:

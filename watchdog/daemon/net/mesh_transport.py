@@ -23,9 +23,9 @@ from watchdog.daemon.net.hosts import is_loopback, is_numeric
 T = TypeVar("T")
 MAX_REQUEST_BYTES, MAX_ANSWER_BYTES = 1 << 20, 32 << 20
 MAX_SERVED = 256  # TCP connections at once.
-_READS_PER_CALLBACK = 64  # Of datagrams or new connections, so that a flood cannot stall the event loop.
+_READS_PER_CALLBACK = 64  # Of datagrams or new connections, so that a flood cannot block the event loop.
 _BACKLOG = 1024
-_PAUSE_S = 0.1  # After an error the socket stays readable, so without a pause the loop would spin.
+_BACK_OFF_S = 0.1  # After an error the socket stays readable, so without a delay the loop would spin.
 _REPORT_INTERVAL_S = 20  # Shorter than the 30 s after which a setup problem expires.
 _CHALLENGE_BYTES = 16
 _SERVE_TIMEOUT_S = 5  # To read a request, and again to answer it, so that a stalled client frees its connection.
@@ -99,7 +99,7 @@ class MeshTransport:
         asyncio.get_running_loop().add_reader(self._udp, self._read_datagrams)
 
     def close_unstarted(self) -> None:
-        """Close the sockets of a transport that was never started."""
+        """Close the sockets if `start` was never called. Unlike `close`, this needs no event loop."""
         self._tcp.close()
         self._udp.close()
 
@@ -109,7 +109,7 @@ class MeshTransport:
                 asyncio.get_running_loop().remove_reader(sock)
                 sock.close()
 
-    def _pause_reading(self, listener: socket.socket, on_readable: Callable[[], None]) -> None:
+    def _back_off(self, listener: socket.socket, on_readable: Callable[[], None]) -> None:
         """Stop reading a socket for a moment."""
         loop = asyncio.get_running_loop()
 
@@ -118,10 +118,10 @@ class MeshTransport:
                 if listener.fileno() >= 0:
                     loop.add_reader(listener, on_readable)
             except OSError:
-                loop.call_later(_PAUSE_S, resume)
+                loop.call_later(_BACK_OFF_S, resume)
 
         loop.remove_reader(listener)
-        loop.call_later(_PAUSE_S, resume)
+        loop.call_later(_BACK_OFF_S, resume)
 
     def can_reach(self, host: str) -> bool:
         """Return whether the bound socket can send to this host. False for a name: its look-up would block the loop."""
@@ -161,7 +161,7 @@ class MeshTransport:
                 return
             except OSError as error:
                 self._record_local_error("read from the mesh", error)
-                self._pause_reading(self._udp, self._read_datagrams)
+                self._back_off(self._udp, self._read_datagrams)
                 return
             address = (_unmapped(source[0]), source[1])
             try:
@@ -209,7 +209,7 @@ class MeshTransport:
             raise
 
     async def _connect(self, address: Address) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        """Open a connection, and record whether the other kernel responded. Other errors record nothing."""
+        """Open a connection, and record whether the other node's kernel responded, unless the error is a local one."""
         began = clock()
         try:
             streams = await asyncio.open_connection(*address, flags=socket.AI_NUMERICHOST)
@@ -233,7 +233,7 @@ class MeshTransport:
                 return
             except OSError as error:
                 log_failure(_ACCEPTING, error)
-                self._pause_reading(self._tcp, self._accept)
+                self._back_off(self._tcp, self._accept)
                 return
             spawn(self._open_and_serve(peer))
 
@@ -262,7 +262,7 @@ class MeshTransport:
         self._serving += 1
         self._unauthenticated[writer] = None
         try:
-            if self._serving > MAX_SERVED:  # Close the oldest unauthenticated one, so idle clients lock nobody out.
+            if self._serving > MAX_SERVED:  # Drop the oldest unauthenticated client, so idle ones lock nobody out.
                 oldest = next(iter(self._unauthenticated))
                 del self._unauthenticated[oldest]
                 oldest.transport.abort()

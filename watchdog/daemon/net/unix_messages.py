@@ -43,7 +43,7 @@ class Hello(UnixMessage, frozen=True, tag="hello"):
 
     protocol: int
     identity: RankIdentity
-    memory_fd: Annotated[int, Meta(ge=0, lt=2**31)]  # This and `dump_fd` are the numbers in the hook's process.
+    memory_fd: Annotated[int, Meta(ge=0, lt=2**31)]  # Like `dump_fd`, the descriptor's number in the rank.
     dump_signal: int = 0  # The signal that makes the process dump its stacks, or 0 for none.
     dump_fd: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
 

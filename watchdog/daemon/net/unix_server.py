@@ -85,7 +85,7 @@ class Connection:
         return not self.closed
 
     def _receive(self, data: bytes) -> None:
-        """Buffer the data, and deliver each complete message. Raises Unreadable."""
+        """Buffer the data, and deliver each complete message. Raises InvalidMessage."""
         self._buffer += data
         self._server.unread[self.uid] += len(data)
         if len(self._fds) > _MAX_FDS:
@@ -109,7 +109,7 @@ class Connection:
         self.close()
 
     def send(self, **message: object) -> None:
-        """Send a message without waiting. If the hook has stopped reading, the message is lost."""
+        """Send a message without waiting. If the client has stopped reading, the message is lost."""
         self._message_tokens.spend(-1)  # The client's reply must not count against its rate limit.
         with contextlib.suppress(OSError):
             self._socket.send(msgspec.json.encode(message) + b"\n", socket.MSG_NOSIGNAL)
@@ -138,8 +138,8 @@ class UnixServer:
     """Listens on the daemon's Unix socket, and limits what each user and each process may use."""
 
     def __init__(self, path: str) -> None:
-        self.by_user: Counter[int] = Counter()  # Open connections.
-        self.by_process: Counter[int] = Counter()  # Open connections.
+        self.by_user: Counter[int] = Counter()  # Open connections, by uid.
+        self.by_process: Counter[int] = Counter()  # Open connections, by pid.
         self.unread: Counter[int] = Counter()  # Bytes of unfinished messages, by user.
         self._warning_tokens = TokenBucket(10, 0.1)
         self._logged: deque[str] = deque(maxlen=_WARNINGS_REMEMBERED)

@@ -16,13 +16,13 @@ class ExitWatch:
     def __init__(self, process: Process, on_exit: Callable[[], None], open_pidfd: OpenPidfd | None = None) -> None:
         """`on_exit` is called once, where the kernel has pidfds. Elsewhere the caller must poll `has_gone`.
 
-        `open_pidfd` is a second way to a pidfd, which also works for a process that has been reaped already.
+        `open_pidfd` is a fallback for getting a pidfd, which works even if the process has been reaped already.
         """
         self._process, self._on_exit = process, on_exit
         self._pidfd = process.open()
         if self._pidfd is None and open_pidfd is not None and can_ask_for_statuses():
             self._pidfd = open_pidfd()
-        self.is_listening = self._pidfd is not None
+        self.is_listening = self._pidfd is not None  # The event loop is watching the pidfd.
         if self._pidfd is not None:
             asyncio.get_running_loop().add_reader(self._pidfd, self._exited)
 

@@ -41,7 +41,7 @@ class HookSession:
         self.hello, self.identity = hello, hello.identity
         self.error: Error | None = None
         self.abort: Abort | None = None
-        self.has_beaten = False  # Since the job last reset this.
+        self.has_beaten = False  # The rank has sent a beat since `JobController` last reset this flag.
         self.stderr_fd = fds[2] if len(fds) > 2 else None
         self._memory_fd, self._dump_fd = fds[:2]
         self._memory_file = os.fstat(self._memory_fd)
@@ -69,7 +69,7 @@ class HookSession:
 
     @property
     def thread_error(self) -> Error | None:
-        """Return the exception that ended the training thread, unless another thread has beaten since."""
+        """Return the exception that ended the training thread, unless the rank has sent a beat since."""
         error, beats = self._thread_error or (None, 0)
         return error if beats == self._timers.heartbeat.beats else None
 
@@ -89,7 +89,7 @@ class HookSession:
             self._connection.send(**message)
 
     def warn_once(self, text: str) -> None:
-        """Have the hook print this on the rank's stderr, unless it has already."""
+        """Send this text for the hook to print on the rank's stderr, unless it has been sent before."""
         if text not in self._notices and len(self._notices) < _MAX_NOTICES:
             self._notices.add(text)
             self.send(type="notice", text=text)
@@ -130,7 +130,7 @@ class HookSession:
                 self.abort = Abort(message.reason, message.restart)
 
     def finish(self, now: float) -> None:
-        """Read and apply all that an exited rank sent, since a crash message explains its exit, and disconnect."""
+        """Read and apply an exited rank's remaining messages, then disconnect. One may be its crash message."""
         if self._connection is not None:
             while self._connection.read():
                 pass
@@ -161,7 +161,7 @@ class HookSession:
         heartbeats.mark_condemned(self._memory_fd)
 
     def owns(self, memory_fd: int) -> bool:
-        """Return whether this descriptor is the same shared memory, and so comes from the same hook."""
+        """Return whether the descriptor refers to this session's shared memory, and so comes from the same hook."""
         return os.path.samestat(os.fstat(memory_fd), self._memory_file)
 
     def shares_memory(self, process: Process) -> bool | None:
@@ -169,7 +169,7 @@ class HookSession:
         return process.has_memory_file(self.hello.memory_fd, self._memory_file)
 
     async def dump_stack(self, process: Process) -> Stack:
-        """Signal the rank or one of its forks to write its stack, and return that."""
+        """Signal the rank or one of its forks to write its stack, and return the stack."""
         return await stacks.dump_by_signal(process, self.hello.dump_signal, self._dump_fd)
 
     def close_stderr(self) -> None:

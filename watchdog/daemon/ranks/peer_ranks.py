@@ -24,7 +24,7 @@ class RankConnection(NamedTuple):
     """A TCP connection between a rank on this node and `host`."""
 
     host: str
-    closed_s: float | None  # Since the other end closed it. None while it is open.
+    closed_s: float | None  # Seconds since the other end closed the connection, or None while it is open.
 
 
 @cache
@@ -40,7 +40,7 @@ def pids_of(ranks: Iterable[Rank]) -> Pids:
 
 
 def any_runs(pids: Pids | None) -> bool | None:
-    """Return whether any of these processes is neither gone nor stopped, or None if they cannot be seen from here."""
+    """Return whether any of these processes is alive and not stopped, or None if they cannot be seen from here."""
     if pids is None or not pids.processes or pids.namespace != _namespace():
         return None
     for process in (Process(pid, started) for pid, started in pids.processes):
@@ -68,6 +68,6 @@ def _tcp_sockets() -> Iterator[bytes]:
 
 
 def _silent_s(message: bytes) -> float:
-    """Return how long ago the socket got its last segment. For one that was closed, that is the close."""
+    """Return how long ago the socket got its last segment. If the other end has closed it, that is the FIN."""
     info = sock_diag.tcp_info(message)
     return float(_LAST_ACK_MS.unpack_from(info)[0] / 1000 if len(info) >= _LAST_ACK_MS.size else "inf")

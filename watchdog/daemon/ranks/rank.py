@@ -29,7 +29,7 @@ from watchdog.daemon.ranks.worker_stacks import WorkerStacks
 
 _QUIET_S = 0.2  # Usage is read only after this long without progress, so a rank that steps costs one read a tick.
 _SCAN_INTERVAL_S = 1.0  # Between scans for child processes, which must be known before their parent dies.
-_STDERR_KEPT_S = 10  # After a bad exit, so that the verdict can still be written there.
+_STDERR_KEPT_S = 10  # A failed rank's stderr stays open this long, so that the verdict can still be written to it.
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Rank:
         self.assignment = Assignment(0, now - process.least_age_s() if process.stat() else now)
         self.limits, self.observe, self.wants_ras = Limits(), False, False
         self.parent: Process | None = None  # The nearest ancestor that has beaten, if this is a job of one rank.
-        self.pool_idle_since: float | None = None
+        self.pool_idle_since: float | None = None  # Set by `Pools` while the rest of this worker's pool is idle.
         self.gpus = RankGpus(process, self.assignment.started_at, host.hardware)
         self.timers = RankTimers(now)
         self.tree = ProcessTree(process, host.processes, host.rank_processes)
@@ -78,12 +78,12 @@ class Rank:
 
     @property
     def has_failed(self) -> bool:
-        """Return whether its hook has reported an uncaught exception or an `abort()`."""
+        """Return whether the rank's hook has reported an uncaught exception or an `abort()`."""
         return self.hook.error is not None or self.hook.abort is not None
 
     @property
     def may_be_needed(self) -> bool:
-        """Return whether its death could break a pool, or a parent that trains."""
+        """Return whether killing this rank could break a process pool, or a parent that trains."""
         return self.hook.identity.in_pool or self.parent is not None
 
     @property
@@ -92,7 +92,7 @@ class Rank:
 
     @property
     def has_pidfd(self) -> bool:
-        """Return whether it is alive and has a pidfd, so that its exit needs no polling."""
+        """Return whether the rank is alive and has a pidfd, so that its exit needs no polling."""
         return self._exit_watch.is_listening
 
     def has_lost_its_hook(self) -> bool:
@@ -159,7 +159,7 @@ class Rank:
                 self._usage.measure(self.limits, int(identity.port) if identity.port.isdecimal() else None, now)
 
     async def take_stacks(self, by_signal: bool, timeout_s: float) -> None:
-        """Take the stacks of its workers, and its own if its hook is frozen. `with_stacks` adds them to a report."""
+        """Take the workers' stacks, and the rank's own if its hook is frozen. `with_stacks` adds them to a report."""
 
         async def by_its_signal(process: Process) -> Stack:
             if not (by_signal and process.belongs_to(self.uid) and self.hook.shares_memory(process)):
@@ -208,7 +208,7 @@ class Rank:
         )
 
     def mark_condemned(self) -> None:
-        """Record, here and in the shared memory, that the daemon is about to kill it."""
+        """Record, here and in the shared memory, that the daemon is about to kill the rank."""
         self.was_signalled = True
         self.hook.mark_condemned()
 

@@ -54,7 +54,7 @@ class RankGpus(UsedGpus):
         return self._highest("memory_utilization_ratio", now) == 0
 
     def _highest(self, reading: str, now: float) -> float | None:
-        """Return the highest recent value of a reading among the rank's GPUs, or None if there is none."""
+        """Return the highest value of the named NVML reading among the rank's GPUs, or None if none is recent."""
         state, used = self._state, self.used
         fresh = (gpu for gpu in state.gpus.values() if now - state.gpu_read_at[gpu.index] < self._fresh_s)
         values = (gpu.value(reading) for gpu in fresh if gpu.uuid in used)

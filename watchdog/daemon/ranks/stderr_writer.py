@@ -14,7 +14,9 @@ _WRITE_TIMEOUT_S = 0.1  # A write that takes longer is blocked, and the kill mus
 _MAX_WRITES_PER_USER = 256
 _MAX_BACKLOG_BYTES = 16384
 _WRITING = "write to a job's stderr"
-_backlogs: dict[tuple[int, str], bytes] = {}  # By uid and file, for each stderr with a write under way.
+_backlogs: dict[
+    tuple[int, str], bytes
+] = {}  # The unwritten text of each stderr that is being written, by uid and file.
 
 
 def format_finding(opening: str, finding: Finding, incident: str) -> str:
@@ -50,7 +52,7 @@ async def _drain(target: tuple[int, str], fd: int) -> None:
                 copy = os.dup(fd)
                 try:
                     await in_thread(partial(_write, copy, target[1], data))
-                except OSError:  # No thread started, so none will close it.
+                except OSError:  # No thread started, so `_write` will not close the copy.
                     os.close(copy)
                     raise
     finally:

@@ -15,7 +15,7 @@ from watchdog.core.progress.service_waits import awaits_a_reply
 from watchdog.core.samples import ProcessState
 from watchdog.daemon.ranks.rank_gpus import RankGpus
 
-_MAX_SKIPPED = 3  # Samples in a row that are skipped while the hook is busy, since its CPU time would count as work.
+_MAX_SKIPPED = 3  # The most samples in a row to skip while the hook is busy: its CPU time would count as work.
 _THREADS_UNREAD = ThreadStates(waits_for_io=False, runnable=set(), hook_is_runnable=False)
 
 
@@ -40,7 +40,7 @@ class UsageSampler:
         return now - self._timers.progress_at >= usual_s and now - self._tried_at >= interval_s
 
     def read_state(self, now: float) -> None:
-        """Read whether the rank is stopped, which holds its timers."""
+        """Read the rank's process state into `state`, and hold the rank's timers while it is stopped."""
         head = self._tree.head
         if (state := head.state()) is None:
             if head.is_hidden():
@@ -51,7 +51,10 @@ class UsageSampler:
         self._timers.set_stopped(state is not None and state.state in ("stopped", "frozen", "traced"), now)
 
     def measure(self, limits: Limits, store_port: int | None, now: float) -> None:
-        """Take one sample, less the hook's own CPU time and NCCL's spinning. `store_port` is that of torch's store."""
+        """Pass one sample of the rank's usage to its timers, without the CPU time of the hook or of NCCL's spinning.
+
+        `store_port` is the port of torch's rendezvous store.
+        """
         timers, head = self._timers, self._tree.head
         self._tried_at = now
         self.read_state(now)
