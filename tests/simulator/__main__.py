@@ -1,4 +1,4 @@
-"""Runs many seeds on all cores, or tells one seed's story."""
+"""Runs many seeds on all cores, or prints the events of one seed."""
 
 import argparse
 import multiprocessing
@@ -18,8 +18,8 @@ def failure(seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, help="replay this one, and print its story")
-    parser.add_argument("--seeds", type=int, default=5000, help="how many to run")
+    parser.add_argument("--seed", type=int, help="replay this seed, and print its events")
+    parser.add_argument("--seeds", type=int, default=5000, help="how many seeds to run")
     parser.add_argument("--first", type=int, default=0)
     options = parser.parse_args()
     if options.seed is not None:

@@ -1,4 +1,4 @@
-"""Fake time: one queue of events for the whole world, and an asyncio loop for each daemon that feeds on it."""
+"""Fake time: one queue of events for the whole world, and an asyncio loop for each daemon that runs from that queue."""
 
 import asyncio
 import contextvars
@@ -7,6 +7,8 @@ import itertools
 
 
 class Timeline:
+    """The simulated clock, and the queue of callbacks that are scheduled on it."""
+
     def __init__(self):
         self.now = 0.0
         self._events, self._order = [], itertools.count()
@@ -15,7 +17,7 @@ class Timeline:
         heapq.heappush(self._events, (self.now + max(delay_s, 0), next(self._order), callback, arguments))
 
     def run(self, seconds, until=None):
-        """Whether `until` came true. It is asked every 10 ms."""
+        """Run for `seconds`, or until `until()` is true, and return whether it is. It is checked every 10 ms."""
         end, events = self.now + seconds, self._events
         while self.now < end:
             if until and until():
@@ -29,6 +31,8 @@ class Timeline:
 
 
 class _Handle:
+    """A scheduled callback that can be cancelled."""
+
     __slots__ = ("arguments", "callback", "context")
 
     def __init__(self, callback, arguments, context):
@@ -39,7 +43,7 @@ class _Handle:
 
 
 class Loop(asyncio.AbstractEventLoop):
-    """Its clock starts anywhere, and it can be frozen like a stopped process."""
+    """One daemon's event loop. Its clock has an offset of its own, and it can be frozen like a stopped process."""
 
     def __init__(self, timeline, offset_s):
         self._timeline, self._offset_s = timeline, offset_s
@@ -52,7 +56,7 @@ class Loop(asyncio.AbstractEventLoop):
 
     def call_later(self, delay, callback, *arguments, context=None):
         handle = _Handle(callback, arguments, context)
-        # A real timer is always a little late, and a loop that waits for a moment relies on that.
+        # A real timer is always a little late, and code that polls until a deadline relies on that.
         self._timeline.after(delay + 1e-6 * (delay > 0), self._run, handle)
         return handle
 

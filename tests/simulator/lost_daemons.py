@@ -1,4 +1,4 @@
-"""Measures when the loss of a daemon, close to the start of a healthy pause, ends the job."""
+"""Measures at which moments the loss of a daemon ends a healthy job, around the start of its rank's evaluation."""
 
 from simulator.scale import Cluster
 from simulator.world import simulation

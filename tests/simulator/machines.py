@@ -35,6 +35,8 @@ _NO_GPUS = HardwareMonitor(Settings())
 
 
 class ProcessTree:
+    """Stands in for a rank's process tree, which here is always up to date."""
+
     def __init__(self, process):
         self.descendants = process.children
 
@@ -59,7 +61,7 @@ class Rank:
         self.assignment = Assignment(process.slot, now - (daemon.timeline.now - process.started_at))
         self.timers = RankTimers(now)
         self.exit = self.error = self.abort = None
-        self.has_beaten = self.was_signalled = self.is_seated = self.was_helper = False
+        self.has_beaten = self.was_signalled = self.is_assigned = self.was_helper = False
         self.tree, self.ancestors = ProcessTree(process), process.ancestors
         self._answered_at, self._has_stacks = now, False
 
@@ -106,7 +108,7 @@ class Rank:
             self.timers.restart(now)
 
     def candidate(self):
-        fields = {"alive": self.alive, "is_rank": self.is_seated, "was_helper": self.was_helper}
+        fields = {"alive": self.alive, "is_rank": self.is_assigned, "was_helper": self.was_helper}
         return Candidate(self.process, self.ancestors, has_beaten=bool(self.timers.heartbeat.beats), **fields)
 
     def report(self, now):
@@ -158,14 +160,14 @@ class Rank:
 
     def mark_condemned(self):
         self.was_signalled = True
-        self.daemon.note_condemned(self)
+        self.daemon.record_condemned(self)
 
     def send(self, **message):
         pass
 
 
 def connections(ranks):
-    """In place of the kernel's table: each rank has a connection to the next, if its launch uses TCP."""
+    """Stand in for `peer_ranks.connections`. If its launch uses TCP, a rank is connected to both its neighbours."""
     found = []
     for process in (rank.process for rank in ranks if rank.process.launch.uses_tcp):
         launch = process.launch
@@ -177,6 +179,8 @@ def connections(ranks):
 
 
 class Daemon:
+    """Stands in for the daemon's main loop, registry and incident store, around real `JobController`s."""
+
     def __init__(self, machine, world):
         self.machine, self.timeline, self._world = machine, world.timeline, world
         self._rng = random.Random(world.rng.random())
@@ -206,17 +210,18 @@ class Daemon:
             self.loop.call_later(next_tick_s(self.jobs.values(), self.loop.time()), self._tick)
 
     def notice(self, process):
+        """Handle a process's registration, failure or exit, as `Registry` does."""
         spec, rank = process.launch.spec, self.ranks.get(process)
         if not self.running or (rank is None and (process.status is not None or not process.registered)):
             return
         if rank is None:
             rank = self.ranks[process] = Rank(process, self)
-        if not rank.is_seated:
+        if not rank.is_assigned:
             rank.sample(self.loop.time())
             if process.status is not None or not self._is_the_rank(rank):
                 return
-            rank.is_seated = (self.jobs.get(spec) or self._new_job(spec)).assign(rank)
-            if not rank.is_seated:
+            rank.is_assigned = (self.jobs.get(spec) or self._new_job(spec)).assign(rank)
+            if not rank.is_assigned:
                 self.loop.call_later(TICK_S, self.notice, process)
                 return
         rank.catch_up()
@@ -225,14 +230,14 @@ class Daemon:
 
     def _is_the_rank(self, rank):
         process = rank.process
-        rivals = [self.ranks[each] for each in (*process.ancestors, *process.children) if each in self.ranks]
+        rivals = [self.ranks[other] for other in (*process.ancestors, *process.children) if other in self.ranks]
         has_live_ancestor = any(rival.alive and rival.process in process.ancestors for rival in rivals)
         choice = rank_assignment.choose(rank.candidate(), [rival.candidate() for rival in rivals], has_live_ancestor)
         rank.was_helper |= choice.is_helper
         for rival in rivals:
-            if rival.process in choice.displaces and rival.is_seated:
+            if rival.process in choice.displaces and rival.is_assigned:
                 self.jobs[process.launch.spec].withdraw(rival)
-                rival.is_seated = False
+                rival.is_assigned = False
                 self.loop.call_later(TICK_S, self.notice, rival.process)
         if not (choice.is_rank or choice.is_helper):
             self.loop.call_later(TICK_S, self.notice, process)
@@ -244,7 +249,7 @@ class Daemon:
 
     def _new_job(self, spec):
         gossip = JobGossip(spec.label, JobState(spec.world_size, self.machine.name, self._rng), self.loop.time())
-        gossip.seeds, gossip.hosts = [each for each in spec.seeds if each != self.machine.address], (spec.host,)
+        gossip.seeds, gossip.hosts = [seed for seed in spec.seeds if seed != self.machine.address], (spec.host,)
         key, host = (
             JobKey(0, spec.label, spec.host, spec.world_size),
             SimpleNamespace(node=self.machine.name, hardware=_NO_GPUS, processes=SimpleNamespace(expire=lambda: None)),
@@ -253,7 +258,7 @@ class Daemon:
         job.host_names.add(spec.host)
         return job
 
-    def hear(self, packet, source):
+    def receive(self, packet, source):
         try:
             if self.running:
                 routing.deliver(self.jobs.values(), wire.unseal(packet, wire.Gossip, KEYS), source)
@@ -263,9 +268,9 @@ class Daemon:
     async def answer(self, request):
         return await routing.answer(self.jobs.values(), request) if self.running else None
 
-    def note_condemned(self, rank):
+    def record_condemned(self, rank):
         job = self.jobs[rank.process.launch.spec]
-        attempt = next(each for each in job.endings if each.assignments.get(rank.assignment.rank) is rank.assignment)
+        attempt = next(ended for ended in job.endings if ended.assignments.get(rank.assignment.rank) is rank.assignment)
         rank.process.ended_by = (self, attempt)
         self._world.condemned(rank.process, attempt.verdict)
 
@@ -273,13 +278,15 @@ class Daemon:
         rank.process.stopped = False
         self._world.signalled_for_stacks(rank.process)
 
-    def say_goodbye(self):
+    def shut_down(self):
         for job in self.jobs.values():
             job.leave()
         self.machine.kill_daemon(self)
 
 
 class Machine:
+    """One node, with its processes and its daemon, if one is running."""
+
     def __init__(self, number, world):
         self.name, self.address = f"gpu-{number:04}", (f"10.1.{number // 250}.{number % 250 + 1}", 7947)
         self.processes, self.frozen, self.daemon = [], False, None

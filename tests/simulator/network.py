@@ -1,4 +1,4 @@
-"""A network that loses, delays, doubles and reorders packets, and can be cut in either direction."""
+"""A network that loses, delays, duplicates and reorders packets, and can be cut in either direction."""
 
 import asyncio
 import contextlib
@@ -15,11 +15,13 @@ _EMPTY_SEGMENTS = 5  # Each way: to open, to acknowledge and to close.
 _FRAMING = 20
 BACKLOG = 16  # Far fewer connections than a real kernel queues for a frozen daemon, so that stories fill the queue.
 _SYN_RETRY_S, _DATA_RETRY_S = 1.0, 0.2
-# What a daemon's one thread spends on each, so that a wide fan-out takes time.
+# The CPU time that a daemon spends on one datagram and on one call, so that sending to many peers takes time.
 _DATAGRAM_CPU_S, _CALL_CPU_S = 0.00003, 0.0005
 
 
 class Network:
+    """Carries packets between machines. `straggling` is the share of packets that are delayed by up to 0.6 s more."""
+
     def __init__(self, timeline, rng, loss=0.0, duplication=0.0, delay_s=(0.0002, 0.002), straggling=0.0):
         self.timeline, self.rng = timeline, rng
         self.loss, self.duplication, self.delay_s, self.straggling = loss, duplication, delay_s, straggling
@@ -45,10 +47,10 @@ class Network:
     def deliver(self, source, target, packet):
         if (daemon := self.machines[target].daemon) and daemon.mesh.works():
             self.bytes[target, False] += len(packet) + _UDP_HEADERS
-            daemon.loop.call_soon(daemon.hear, packet, source)
+            daemon.loop.call_soon(daemon.receive, packet, source)
 
     def stream_s(self, source, target, size=0, is_roll_call=False, retry_s=_DATA_RETRY_S):
-        """How long TCP takes to get so many bytes across, sending each lost segment again after a doubling wait."""
+        """Return how long TCP takes to deliver `size` bytes. It resends a lost segment after a wait that doubles."""
         segments = max(1, math.ceil(size / _SEGMENT))
         if size:
             total = size + _FRAMING + (segments + _EMPTY_SEGMENTS) * _TCP_HEADERS
@@ -70,7 +72,7 @@ class MeshTransport:
         self._daemon, self._network, self._address = daemon, network, daemon.machine.address
         self._free_at = 0.0
         self.reachability = Reachability()
-        self.is_short = False  # Of descriptors and buffers, so that it can send and receive nothing.
+        self.is_short = False  # The daemon lacks descriptors and buffers, so it can send and receive nothing.
         self.queued = 0
 
     def works(self):
@@ -98,7 +100,7 @@ class MeshTransport:
         began = loop.time()
 
         def connect():
-            """What the other kernel does with the connection."""
+            """Accept, queue or ignore the connection, as the other node's kernel would."""
             nonlocal is_connected
             machine = network.machines[address]
             if answer.done() or machine.frozen or not (network.passes(here, address) and network.passes(address, here)):
@@ -112,7 +114,7 @@ class MeshTransport:
 
         def settle(packet, result=None):
             if not answer.done():
-                # Tables are handed over as they are: 2,048 daemons' own copies would not fit one process.
+                # Member tables are shared and not decoded: 2,048 daemons' own copies would not fit in one process.
                 shared = packet is None or isinstance(request, wire.FetchMembers)
                 answer.set_result(result if shared else wire.unseal(packet, kind | None, KEYS, b"answer"))
 

@@ -16,6 +16,8 @@ RANKS_PER_NODE = 8
 
 
 class Cluster:
+    """One job on all of the world's machines, with methods that measure its mesh."""
+
     def __init__(self, world, limits=None):
         self.world, self.network, self.wait = world, world.network, world.timeline.run
         machines = world.machines
@@ -36,7 +38,7 @@ class Cluster:
         return self.world.timeline.now - began
 
     def form(self, step_s=1):
-        """Launch the job. Returns the seconds until every node has the same table of all the others."""
+        """Launch the job, and return the seconds until every node has the same, complete member table."""
         self.launch = Launch(self.world, self.spec, self.world.machines, step_s, stagger_s=1)
 
         def formed():
@@ -48,7 +50,7 @@ class Cluster:
         return seconds
 
     def traffic(self, seconds):
-        """Bytes a second, sent and received together, on the busiest node. Roll calls are counted apart."""
+        """Return the busiest node's bytes a second, sent plus received: without roll calls, and with them."""
         self.network.bytes.clear()
         self.wait(seconds)
         totals = {True: Counter(), False: Counter()}
@@ -57,15 +59,18 @@ class Cluster:
         return max(totals[False].values()) / seconds, max((totals[True] + totals[False]).values()) / seconds
 
     def steady_traffic(self, seconds):
-        """Surveys of a large job are further apart than `seconds`, so one is made and spread over its interval."""
+        """Return the bytes a second of gossip, plus those of one routine roll call divided by their interval.
+
+        A large job's roll calls are further apart than `seconds`, so this runs one itself.
+        """
         gossip, _ = self.traffic(seconds)
         self.network.bytes.clear()
         self.call_roll(urgent=False)
-        survey = self.network.bytes[self.world.machines[-1].address, True]
-        return gossip + survey / routine_interval_s(self.spec.limits, len(self.world.machines))
+        roll_call_bytes = self.network.bytes[self.world.machines[-1].address, True]
+        return gossip + roll_call_bytes / routine_interval_s(self.spec.limits, len(self.world.machines))
 
     def call_roll(self, urgent=True):
-        """Its simulated seconds, the share of ranks that it reached, and the real seconds of judging its view."""
+        """Run a roll call. Return its simulated seconds, the share of ranks reached, and the judge's CPU seconds."""
         daemon = self.world.machines[-1].daemon
         call = daemon.loop.create_task(roll_call.call_roll(daemon.jobs[self.spec], Purpose.JUDGE, urgent))
         seconds, view = self.seconds_until(call.done, 60), call.result().view
@@ -83,16 +88,16 @@ class Cluster:
         return measured
 
     def accusations(self, seconds):
-        """How often a node, all of which are well, is suspected and is declared lost."""
+        """Run for `seconds`, and return how many times a node was declared suspect, and how many times lost."""
         with mock.patch.object(
             FailureDetector, "_declare", autospec=True, side_effect=FailureDetector._declare
         ) as declare:
             self.wait(seconds)
-        standings = Counter(call.args[2] for call in declare.call_args_list)
-        return standings[MemberState.SUSPECT], standings[MemberState.LOST]
+        states = Counter(call.args[2] for call in declare.call_args_list)
+        return states[MemberState.SUSPECT], states[MemberState.LOST]
 
     def crash(self):
-        """Seconds from a rank's death until every node has the verdict."""
+        """Kill a random rank, and return the seconds until every node has the verdict."""
         self.launch.broken = True
         self.world.rng.choice(self.launch.processes).end(-9)
         return self.seconds_until(lambda: all(job.current.verdict for job in self.jobs), 60)

@@ -15,7 +15,7 @@ from watchdog.core.samples import Call, RankReport, Snapshot
 from watchdog.core.view import View
 from watchdog.hook.collectives.recorder_entries import GroupStatus, Ring
 
-# How the one rank that pauses spends its pause.
+# What the one rank that holds up the others is doing, and the fields of its report that show it.
 PAUSES = {
     "python": {"still_s": 0, "work_age_s": 0},
     "native": {"work_age_s": 0},
@@ -33,7 +33,7 @@ class Operation:
 
     group: str
     kind: str  # One of PLAIN, "uneven", "send" or "batch".
-    ranks: tuple  # Those that take part. In a transfer, each sends to the next.
+    ranks: tuple  # The ranks that take part. In a transfer, each sends to the next.
 
 
 @dataclass
@@ -69,7 +69,10 @@ class Recorder:
         return names + [f"send {own}->{members.index(peer)}" for peer in after]
 
     def issue(self, operation):
-        """Return what `start` and `finish` take: the entry that will be retired, if any, and its number."""
+        """Record that the host has issued an operation, and return the arguments for `start` and `finish`.
+
+        They are the entry that will be retired, if any, and its number.
+        """
         group, is_transfer = operation.group, operation.kind in ("send", "batch")
         counter = self.transfers if is_transfer else self.collectives
         counter[group] += 1
@@ -99,7 +102,7 @@ class Recorder:
 
 
 class Schedule:
-    """A random job, run until every rank is blocked because one has paused."""
+    """A random job, run until every rank is blocked because one has stopped issuing operations."""
 
     def __init__(self, seed, pause, recorded=True, backend=None):
         rng = self._rng = random.Random(seed)
@@ -163,7 +166,7 @@ class Schedule:
 
     @property
     def fills_a_queue(self):
-        """Whether a host is blocked in a launch because its queue is full. Its stack does not show that it waits."""
+        """Whether a rank is blocked in a kernel launch because its queue is full. Its stack shows no wait then."""
         return any(program[0] not in ("pause", "synchronize") for program in self._programs)
 
     def view(self, quiet_s):

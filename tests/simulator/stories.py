@@ -1,4 +1,4 @@
-"""What a seed stands for: a cluster, a network, and a few disturbances and faults, with what must follow each."""
+"""Random scenarios: a seed chooses a cluster, a network, and a few disturbances and faults. Each outcome is checked."""
 
 import math
 import random
@@ -10,18 +10,20 @@ from watchdog.core.limits import Limits
 from watchdog.core.samples import Abort, Error, Phase
 
 LIMITS = Limits(deadlock=1, node_lost=4, stall=3, uneven=6, busy=20, startup=20, teardown=20, grace=1)
-# A daemon that is cut off just as its job pauses cannot be told from a lost node, so the two are kept apart.
+# A daemon that is cut off just as its job stops stepping looks like a lost node, so the two events are this far apart.
 _APART_S = 2.5
 _BROKEN_CONNECTION = Error("RuntimeError", "Connection closed by peer", origin="collective")
 
 
 class Story:
+    """One seed's scenario: a job that is launched, disturbed, broken and launched again."""
+
     def __init__(self, world, nodes):
         self.world, self.rng, self.wait = world, world.rng, world.timeline.run
         self.machines, self.spares = world.machines[:nodes], world.machines[nodes:]
         seeds = tuple(machine.address for machine in world.machines[: self.rng.choice([2, 99])])
         self.spec = JobSpec("job", "master", nodes * self.rng.choice([1, 2]), LIMITS, seeds)
-        # Alike in all but its rendezvous host.
+        # A second job on the same machines, which differs only in its rendezvous host.
         if nodes == 2 or self.rng.random() < 0.2:
             neighbour = JobSpec("job", "another master", self.spec.world_size, LIMITS, seeds)
             self.neighbour = Launch(world, neighbour, list(self.machines), 0.2)
@@ -30,7 +32,7 @@ class Story:
         self.launch_anew()
 
     def launch_anew(self):
-        self.world.tell(f"launch on {[machine.name for machine in self.machines]}")
+        self.world.log(f"launch on {[machine.name for machine in self.machines]}")
         stagger_s, import_s = self.rng.choice([0, 0.05, 1]), self.rng.choice([0, 0.05, 1.5])
         step_s = self.rng.uniform(0.05, 0.3)
         workers, helpers = self.rng.choice([0, 2]), self.rng.random() < 0.3
@@ -52,7 +54,7 @@ class Story:
             for machine in self.machines
             if self.spec in machine.daemon.jobs
         }
-        return any(each not in members.by_id or each in members.not_alive_since for each in ids - {job.state.member_id})
+        return any(peer not in members.by_id or peer in members.not_alive_since for peer in ids - {job.state.member_id})
 
     def settle(self):
         self.train(1)
@@ -64,15 +66,15 @@ class Story:
 
     def do(self, choices):
         action = self.rng.choice(choices)
-        self.world.tell(action.__name__)
+        self.world.log(action.__name__)
         return action()
 
-    # Disturbances of the daemons and their network. Each returns what undoes it.
+    # Disturbances of the daemons and their network. Each returns a function that undoes it.
 
     def disturb(self, may_cut=True):
         choices = [self.kill_daemons, self.stop_daemons, self.freeze_daemons, self.starve_daemons]
         undo = self.do([*choices, self.cut_gossip, self.cut_one_way] if may_cut else choices)
-        return lambda: (self.world.tell("undone"), undo())
+        return lambda: (self.world.log("undone"), undo())
 
     def kill_daemons(self):
         chosen = self.some()
@@ -83,7 +85,7 @@ class Story:
     def stop_daemons(self):
         chosen = self.some()
         for machine in chosen:
-            machine.daemon.loop.call_soon(machine.daemon.say_goodbye)
+            machine.daemon.loop.call_soon(machine.daemon.shut_down)
         self.wait(0.001)
         return lambda: [machine.start_daemon() for machine in chosen]
 
@@ -110,7 +112,7 @@ class Story:
     def pause(self):
         process = self.rng.choice(self.launch.processes)
         declared = self.rng.random() < 0.5
-        self.world.tell(f"rank {process.slot} {'enters a phase' if declared else 'evaluates'}")
+        self.world.log(f"rank {process.slot} {'enters a phase' if declared else 'evaluates'}")
 
         def be(paused):
             process.working, process.phase = paused and not declared, Phase("save", 30) if paused and declared else None
@@ -154,7 +156,7 @@ class Story:
             self.wait(self.rng.uniform(0, 8 / len(self.machines)))
 
     def finished(self):
-        """The ranks exit with 0 although their hooks have noted another status, while one still writes the model."""
+        """The ranks exit with 0 although their hooks recorded another status, while one still saves the model."""
         first, *others = self.rng.sample(self.launch.processes, len(self.launch.processes))
         first.working = True
         for process in others:
@@ -244,8 +246,8 @@ class Story:
 
     def check_relatives(self, launch, ends_launchers):
         workers = [child for process in launch.processes for child in process.children if not child.machine.frozen]
-        assert self.wait(1, lambda: all(each.status is not None for each in workers)), "liveness: a worker was left"
-        assert {each.status is not None for each in launch.launchers} == {ends_launchers}, (
+        assert self.wait(1, lambda: all(child.status is not None for child in workers)), "liveness: a worker was left"
+        assert {launcher.status is not None for launcher in launch.launchers} == {ends_launchers}, (
             "safety: wrong launchers ended"
         )
 
@@ -256,12 +258,12 @@ class Story:
             history = [attempt for daemon, attempt in (process.ended_by for process in ended) if daemon.running]
             if was_signalled and not any(machine.address in self.spec.seeds and not machine.frozen for machine in side):
                 continue  # Restarted daemons have no way to find each other.
-            agreed = self.wait(15, lambda history=history: len({each.verdict.tag for each in history}) <= 1)
+            agreed = self.wait(15, lambda history=history: len({attempt.verdict.tag for attempt in history}) <= 1)
             assert agreed, "liveness: one side has two verdicts"
             if expected and history:
                 finding, (kind, culprits) = history[0].verdict.finding, expected
-                culprits = culprits or {each.slot for each in launch.processes if each.machine not in side}
-                assert (finding.kind.value, {each.rank for each in finding.culprits}) == (kind, culprits), finding
+                culprits = culprits or {process.slot for process in launch.processes if process.machine not in side}
+                assert (finding.kind.value, {blamed.rank for blamed in finding.culprits}) == (kind, culprits), finding
 
     def relaunch(self):
         if self.lost:
@@ -269,7 +271,7 @@ class Story:
         if self.rng.random() < 0.3:
             self.rng.shuffle(self.machines)
         if self.rng.random() < 0.2:
-            self.world.tell("fresh daemons, as sidecars are")
+            self.world.log("fresh daemons, as sidecars are")
             for machine in self.machines:
                 machine.kill_daemon()
                 machine.start_daemon()
@@ -278,8 +280,8 @@ class Story:
     def return_from_the_dead(self, old):
         self.wait(self.rng.uniform(0, 4))
         if not self.lost.daemon.jobs:
-            self.settle()  # With no memory and no rival in sight, its ranks look like the new launch's own.
-        self.world.tell(f"{self.lost.name} wakes")
+            self.settle()  # Its daemon knows no job, so its old ranks could pass for the new launch's.
+        self.world.log(f"{self.lost.name} wakes")
         self.lost.thaw()
         if self.rng.random() < 0.5:
             process = old.on(self.lost)[0]
@@ -293,7 +295,7 @@ class Story:
         self.launch_anew()
         old = self.launch
         old.broken = True
-        assert self.wait(5, lambda: sum(each.registered for each in old.processes) == self.spec.world_size)
+        assert self.wait(5, lambda: sum(process.registered for process in old.processes) == self.spec.world_size)
         self.wait(self.rng.choice([0.01, 2]))
         self.lose_a_node()
         if self.neighbour:
@@ -309,7 +311,7 @@ class Story:
         self.return_from_the_dead(old)
 
     def restarted_by_the_launcher(self):
-        """No verdict comes first, and the daemons may miss it."""
+        """The launcher ends all ranks and starts them again, with no verdict first. The daemons may miss that."""
         old, self.lost = self.launch, None
         undo = self.disturb() if self.rng.random() < 0.4 else None
         old.broken = True
@@ -321,7 +323,7 @@ class Story:
             self.wait(self.rng.uniform(0, 4))
             undo()
 
-    def tell(self):
+    def play(self):
         self.recording = []
         self.settle()
         healthy = [self.disturbed_while_training, self.disturbed_and_paused, self.suspended]
@@ -335,17 +337,17 @@ class Story:
 
 
 def run(seed):
-    """Returns the story. Raises AssertionError with it, and with the command that replays it."""
+    """Run a seed and return its log. On a failure, raise AssertionError with the log and the command to replay it."""
     rng = random.Random(f"network {seed}")
     nodes = rng.choice([2, 2, 3, 3, 4, 5, 8])
     network = {"loss": rng.choice([0, 0, 0.05, 0.3]), "duplication": rng.choice([0, 0.2])}
     network |= {"delay_s": (0.0002, rng.choice([0.002, 0.03])), "straggling": rng.choice([0, 0, 0.05])}
-    # A daemon ticks slowly only beside longer timeouts than these, so every other seed makes it do so anyway.
-    tempo = mock.patch("watchdog.daemon.control.tick_interval._SHORT_TIMEOUT_S", 0 if seed % 2 else math.inf)
-    with tempo, simulation(seed, nodes + 1, **network) as world:
-        world.tell(f"{nodes} nodes, {network}")
+    # A daemon ticks slowly only with longer timeouts than these, so every other seed makes it do so anyway.
+    tick_interval = mock.patch("watchdog.daemon.control.tick_interval._SHORT_TIMEOUT_S", 0 if seed % 2 else math.inf)
+    with tick_interval, simulation(seed, nodes + 1, **network) as world:
+        world.log(f"{nodes} nodes, {network}")
         try:
-            Story(world, nodes).tell()
+            Story(world, nodes).play()
         except Exception as error:
             ending = f"{world.timeline.now:7.2f}  FAILED: {error!r}\nReplay: make simulate ARGS='--seed {seed}'"
             raise AssertionError("\n".join([*world.story, *world.describe(), ending])) from error

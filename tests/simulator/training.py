@@ -9,6 +9,8 @@ from watchdog.core.samples import Abort, Error, Phase, ProcessState
 
 @dataclass(frozen=True)
 class JobSpec:
+    """What all launches of one job share."""
+
     label: str
     host: str
     world_size: int
@@ -21,7 +23,7 @@ class Process:
     """A rank, or a relative of one. Its methods are those of a real process that the daemon's kill uses."""
 
     launch: "Launch"
-    slot: int
+    slot: int  # Its rank number.
     machine: object
     started_at: float
     ancestors: tuple = ()
@@ -37,13 +39,13 @@ class Process:
     children: list = field(default_factory=list)
     phase: Phase | None = None
     phase_changes: int = 0
-    pauses: int = 0  # It ends each by entering the collective that the others wait in.
+    pauses: int = 0  # How many times it has ended a gap by entering the collective that the others wait in.
     error: Error | None = None
     abort: Abort | None = None
-    hook_status: int | None = None  # What its hook says of its exit, which may be stale.
+    hook_status: int | None = None  # The exit status that its hook recorded, which may be stale.
     status: int | None = None
     closed_at: float | None = None  # When its peers saw its connections close.
-    ended_by: tuple | None = None  # A daemon, and the round that it had condemned.
+    ended_by: tuple | None = None  # A daemon, and the attempt that it had condemned.
 
     @property
     def holds_up(self):
@@ -86,7 +88,7 @@ class Launch:
     def __init__(self, world, spec, machines, step_s, stagger_s=0.0, import_s=0.0, workers=0, helpers=False):
         self.spec, self.machines, self.step_s = spec, machines, step_s
         self.world, self.broken, self.workers, self.helpers = world, False, workers, helpers
-        self.uses_tcp = True  # Between the addresses that the daemons use.
+        self.uses_tcp = True  # The ranks have TCP connections, between the addresses that the daemons use.
         self.steps, self.stepped_at = 0, 0.0
         self.processes, self.launchers = [], []
         self.timeline, rng = world.timeline, world.rng
@@ -110,9 +112,9 @@ class Launch:
         for slot in slots:
             self.processes.append(process := start(slot, shell))
             workers = [start(slot, process, is_helper=self.helpers and not index) for index in range(self.workers)]
-            for each in [process, *(worker for worker in workers if worker.is_helper)]:
-                machine.processes.append(each)
-                self.timeline.after(import_s + 0.1 * each.is_helper, self._register, each)
+            for hooked in [process, *(worker for worker in workers if worker.is_helper)]:
+                machine.processes.append(hooked)
+                self.timeline.after(import_s + 0.1 * hooked.is_helper, self._register, hooked)
 
     def _register(self, process):
         process.registered = True

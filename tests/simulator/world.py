@@ -11,6 +11,8 @@ from simulator.network import Network
 
 
 class World:
+    """The machines, network and clock of one simulation. It fails if a healthy launch's process is signalled."""
+
     def __init__(self, seed, size, **network):
         self.rng, self.timeline = random.Random(seed), Timeline()
         self.network = Network(self.timeline, self.rng, **network)
@@ -18,12 +20,12 @@ class World:
         self._has_failed = False
         self.machines = [machines.Machine(number, self) for number in range(size)]
 
-    def tell(self, text):
+    def log(self, text):
         self.story.append(f"{self.timeline.now:7.2f}  {text}")
 
     def condemned(self, process, verdict):
         why = f"{verdict.attempt} {verdict.finding.kind.value}, {verdict.finding.headline}"
-        self.tell(f"{process.machine.name} ends rank {process.slot}: {why}")
+        self.log(f"{process.machine.name} ends rank {process.slot}: {why}")
 
     def signalled(self, process):
         if not process.launch.broken:
@@ -32,12 +34,12 @@ class World:
             self.fail(AssertionError(f"safety: the bystander {process.command} was signalled"))
 
     def signalled_for_stacks(self, process):
-        self.tell(f"{process.machine.name} signals rank {process.slot} for its stacks")
+        self.log(f"{process.machine.name} signals rank {process.slot} for its stacks")
         if not process.launch.broken:
             self.fail(AssertionError("safety: a process of a healthy launch was signalled for its stacks"))
 
     def fail(self, error):
-        """Raise it outside the daemon, which would log it and go on."""
+        """Raise the error from the timeline, because a daemon would only log it and go on."""
 
         def throw():
             if not self._has_failed:
@@ -49,22 +51,23 @@ class World:
     def describe(self):
         for machine in self.machines:
             for job in machine.daemon.jobs.values() if machine.daemon else ():
-                doubts = {card.node: card.state.name for card in job.state.members.by_id.values() if card.state}
+                doubts = {member.node: member.state.name for member in job.state.members.by_id.values() if member.state}
                 yield f"{machine.name}, {job.key.host}: doubts {doubts}"
                 for attempt in job.state.attempts.history:
                     assignments = {
-                        slot: "alive" * h.alive + " carried" * bool(h.origin) for slot, h in attempt.assignments.items()
+                        rank: ("alive" if assignment.alive else "") + (" carried" if assignment.origin else "")
+                        for rank, assignment in attempt.assignments.items()
                     }
                     yield f"    {attempt.id} {assignments} {attempt.verdict and attempt.verdict.finding.headline}"
 
     def cut(self, side, one_way=False):
-        """Returns the function that heals it."""
+        """Cut these machines off from the others, and return a function that undoes the cut."""
         inside = {machine.address for machine in side}
         outside = self.network.machines.keys() - inside
         cuts = [(inside, outside), (outside, inside)]
         cuts = [self.rng.choice(cuts)] if one_way else cuts
         self.network.cuts += cuts
-        return lambda: [self.network.cuts.remove(each) for each in cuts]
+        return lambda: [self.network.cuts.remove(cut) for cut in cuts]
 
     def close(self):
         for machine in self.machines:

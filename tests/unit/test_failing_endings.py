@@ -22,8 +22,8 @@ STEPS = {
     "reading the ranks": (Job, "report"),
     "gathering the evidence": (evidence, "gather"),
     "marking the ranks": (machines.Rank, "mark_condemned"),
-    "telling stderr": (stderr_writer, "write"),
-    "telling the hook": (machines.Rank, "send"),
+    "writing to stderr": (stderr_writer, "write"),
+    "sending the reason to the hook": (machines.Rank, "send"),
     "reading the hook's answer": (machines.Rank, "owes_reason"),
 }
 
@@ -43,7 +43,7 @@ def crashed_job(owner, name, error=NO_DESCRIPTORS):
 
 
 def incidents(cluster):
-    return [[each.kind for each in machine.daemon.incidents.values()] for machine in cluster.world.machines]
+    return [[incident.kind for incident in machine.daemon.incidents.values()] for machine in cluster.world.machines]
 
 
 @pytest.mark.parametrize(("owner", "name"), STEPS.values(), ids=STEPS)
@@ -81,5 +81,5 @@ def test_a_kill_is_tried_again_until_the_ranks_are_gone_and_its_failure_is_logge
         assert incidents(cluster) == [["crash"], ["crash"]]
         fault.side_effect = kill.end_ranks
         cluster.seconds_until(lambda: not cluster.launch.living(), 6)
-        cluster.seconds_until(lambda: not any(each.busy for job in cluster.jobs for each in job.endings.values()), 3)
+        cluster.seconds_until(lambda: not any(end.busy for job in cluster.jobs for end in job.endings.values()), 3)
     assert caplog.text.count("Too many open files") + caplog.text.count("outlived SIGKILL") == 2

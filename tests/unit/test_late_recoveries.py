@@ -1,4 +1,4 @@
-"""What comes just before a verdict spares the job, and stacks are taken by signal only from a job that is ended."""
+"""A job that recovers just before its verdict is not ended, and only a condemned job is signalled for its stacks."""
 
 import asyncio
 import contextlib
@@ -20,12 +20,12 @@ PROBES_S = 5
 
 async def probe_the_network(job, finding):
     await asyncio.sleep(PROBES_S)
-    return replace(finding, notes=("n1 cannot reach n2", *finding.notes), advice=f"Mend it. {finding.advice}")
+    return replace(finding, notes=("n1 cannot reach n2", *finding.notes), advice=f"Fix it. {finding.advice}")
 
 
 @contextlib.contextmanager
 def stalled(fault):
-    """Yields the world and a launch on three nodes, at the moment that its last rank begins to hold it up."""
+    """Yield the world and a launch on three nodes, at the moment when the launch's last rank hangs."""
     with simulation(0, 3) as world, mock.patch.object(startup_checks, "explained", probe_the_network):
         spec = JobSpec("job", "master", 3, LIMITS, tuple(machine.address for machine in world.machines))
         launch = Launch(world, spec, world.machines, 0.2, workers=2)
@@ -46,12 +46,12 @@ def pause(process):
     daemon = process.machine.daemon
     job = daemon.jobs[process.launch.spec]
     job.gossip.start_directive(PAUSE, 3600, daemon.loop.time())
-    job.gossip.outbox.clear()  # The datagrams that tell of it are lost.
+    job.gossip.outbox.clear()  # The datagrams that announce the pause are lost.
 
 
 def go_on(process):
-    for each in process.launch.processes:
-        each.hung, each.pauses = False, each.pauses + 1
+    for rank in process.launch.processes:
+        rank.hung, rank.pauses = False, rank.pauses + 1
 
 
 def enter_phase(process):
@@ -64,33 +64,33 @@ def enter_debugger(process):
 
 def start_again(process):
     old = process.launch
-    for each in old.processes:
-        each.end(0)
+    for rank in old.processes:
+        rank.end(0)
     Launch(process.machine.daemon._world, old.spec, old.machines, 0.2, workers=2)
 
 
 @pytest.mark.parametrize("node", [0, 1])
 @pytest.mark.parametrize(
-    ("fault", "early_s", "reprieve"),
+    ("fault", "early_s", "recover"),
     [
-        *(("hang", 0.04, reprieve) for reprieve in (pause, go_on, enter_phase, enter_debugger, start_again)),
-        *(("startup", PROBES_S / 2, each) for each in (pause, go_on, enter_phase, enter_debugger, start_again)),
-        *(("node_lost", 0.5, reprieve) for reprieve in (pause, enter_phase, enter_debugger)),
+        *(("hang", 0.04, recover) for recover in (pause, go_on, enter_phase, enter_debugger, start_again)),
+        *(("startup", PROBES_S / 2, recover) for recover in (pause, go_on, enter_phase, enter_debugger, start_again)),
+        *(("node_lost", 0.5, recover) for recover in (pause, enter_phase, enter_debugger)),
     ],
 )
-def test_what_comes_just_before_the_verdict_spares_the_job_and_no_process_is_signalled(fault, early_s, reprieve, node):
+def test_a_recovery_just_before_the_verdict_prevents_it_and_no_process_is_signalled(fault, early_s, recover, node):
     with stalled(fault) as (world, launch):
         assert world.timeline.run(30, lambda: verdicts(world, launch))
         assert verdicts(world, launch)[0].finding.kind == fault
         verdict_at = world.timeline.now
     with stalled(fault) as (world, launch):
         world.timeline.run(verdict_at - early_s - world.timeline.now)
-        reprieve(launch.processes[node])
+        recover(launch.processes[node])
         world.timeline.run(early_s + 2)
         assert (verdicts(world, launch), world.signalled.call_count) == ([], 0)
 
 
-def test_a_job_that_was_spared_is_still_watched():
+def test_a_job_that_recovered_is_still_watched():
     with stalled("startup") as (world, launch):
         world.timeline.run(LIMITS.startup + PROBES_S / 2)
         go_on(launch.processes[0])
@@ -106,8 +106,8 @@ def test_every_node_records_the_stacks_that_the_signal_gave_though_it_woke_the_c
         launch.processes[-1].stopped = True
         assert world.timeline.run(30, lambda: not launch.living())
         for machine in world.machines:
-            (incident,) = (each for each in machine.daemon.incidents.values() if each.action == "killed")
+            (incident,) = (stored for stored in machine.daemon.incidents.values() if stored.action == "killed")
             notes = "\n".join(incident.notes)
             assert (incident.kind, [culprit.rank for culprit in incident.culprits]) == (fault, [2])
             assert "rank 2 is stopped in data.py:88" in notes and "its child processes" in notes
-            assert ("n1 cannot reach n2" in notes) == incident.advice.startswith("Mend it. ") == (fault == "startup")
+            assert ("n1 cannot reach n2" in notes) == incident.advice.startswith("Fix it. ") == (fault == "startup")

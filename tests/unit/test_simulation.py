@@ -33,7 +33,7 @@ def test_no_healthy_launch_is_ended_and_every_broken_one_is(first):
     assert (done.returncode, done.stdout) == (0, "100 of 100 seeds passed\n"), done.stdout + done.stderr
 
 
-def test_a_seed_tells_the_same_story_in_another_process():
+def test_a_seed_gives_the_same_events_in_another_process():
     first, second = (simulate("--seed", "20", PYTHONHASHSEED=hashing).stdout for hashing in "12")
     assert " ends rank " in first
     assert first == second
@@ -55,13 +55,13 @@ def prefer_the_child(process, rivals, has_live_ancestor):
         (rank_assignment, "choose", prefer_the_child, "liveness"),
     ],
     ids=[
-        "a node always says that it moves",
-        "earlier holders are forgotten",
-        "nobody calls the roll",
+        "a node always reports progress",
+        "a rank's earlier processes are forgotten",
+        "no node runs a roll call",
         "the hook's status outranks the kernel's",
-        "a launcher is known by any word",
+        "any command that mentions torchrun counts as a launcher",
         "SIGKILL is never sent",
-        "a helper passes for its rank",
+        "a worker that beats is taken for its rank",
     ],
 )
 def test_a_planted_flaw_is_found_and_its_seed_is_printed(owner, name, flaw, check):
@@ -113,8 +113,8 @@ def test_when_a_third_of_a_large_job_is_cut_off_with_its_caller_each_side_ends_w
         assert calls.call_count < 40
         cluster.wait(5)
         for machine in world.machines:
-            (incident,) = (each for each in machine.daemon.incidents.values() if each.action == "killed")
-            others = {each.name for each in world.machines if (each in side) != (machine in side)}
+            (incident,) = (stored for stored in machine.daemon.incidents.values() if stored.action == "killed")
+            others = {other.name for other in world.machines if (other in side) != (machine in side)}
             assert (incident.kind, {culprit.node for culprit in incident.culprits}) == ("node_lost", others)
 
 
@@ -131,15 +131,14 @@ def test_when_ranks_fail_on_every_node_at_once_few_nodes_call_the_roll():
         assert 0 < calls.call_count < 10
 
 
-def test_a_node_that_vanishes_during_a_survey_is_still_named_when_connections_to_it_break():
+def test_a_node_that_vanishes_during_a_roll_call_is_still_named_when_connections_to_it_break():
     with simulation(0, 3) as world:
         cluster = Cluster(world)
         cluster.form()
         cluster.launch.broken = True
         lost, _, caller = world.machines
-        lost.daemon.jobs[cluster.spec].gossip.start_directive(
-            PAUSE, 0, lost.daemon.loop.time()
-        )  # Its last word is fresh.
+        # This makes the node send gossip, so that its last status is recent.
+        lost.daemon.jobs[cluster.spec].gossip.start_directive(PAUSE, 0, lost.daemon.loop.time())
         cluster.wait(0.01)
         lost.kill_daemon()
         cluster.call_roll(urgent=False)

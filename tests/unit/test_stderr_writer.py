@@ -12,12 +12,12 @@ from watchdog.daemon.ranks import stderr_writer
 def test_a_verdict_that_comes_while_a_warning_is_written_follows_it_once(tmp_path):
     path = tmp_path / "stderr"
 
-    async def tell_both(ranks):
+    async def write_both(ranks):
         await asyncio.gather(stderr_writer.write(ranks, "warning\n"), stderr_writer.write(ranks, "verdict\n"))
         await until(lambda: "verdict" in path.read_text(), 10)
 
     with open(path, "ab") as file:
-        asyncio.run(tell_both([SimpleNamespace(uid=0, hook=SimpleNamespace(stderr_fd=file.fileno()))] * 2))
+        asyncio.run(write_both([SimpleNamespace(uid=0, hook=SimpleNamespace(stderr_fd=file.fileno()))] * 2))
     assert path.read_text() == "warning\nverdict\n"
 
 

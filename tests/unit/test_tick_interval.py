@@ -11,14 +11,14 @@ def slack_s(world, cluster):
     return world.machines[0].daemon.jobs[cluster.spec].slack_s
 
 
-@pytest.mark.parametrize("trouble", ["a hang", "a silent node"])
-def test_a_calm_job_gets_slow_ticks_until_something_is_amiss(trouble):
+@pytest.mark.parametrize("fault", ["a hang", "a silent node"])
+def test_a_calm_job_gets_slow_ticks_until_something_goes_wrong(fault):
     with simulation(0, 2) as world:
         cluster = Cluster(world)
         cluster.form(step_s=0.1)
         assert slack_s(world, cluster) > 0
         assert world.machines[0].daemon.jobs[cluster.spec].judge_loop.own_freezes == 0
-        if trouble == "a hang":
+        if fault == "a hang":
             cluster.launch.processes[-1].hung = True
         else:
             world.machines[1].kill_daemon()
