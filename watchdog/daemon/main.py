@@ -47,9 +47,8 @@ class Daemon:
         self._settings, self._notifier = settings, notifier or SystemdNotifier({})
         self.alerts_wait_s = 0.0  # How long a shutdown waits for unsent alerts. A service sends them at its next start.
         self.name, self.limits, self.is_ready = settings.node, settings.limits, False
-        self.handlers: dict[
-            type[Request], Callable[[Request], Awaitable[object]]
-        ] = {}  # For requests that name no job.
+        # The handlers of the mesh requests that name no job.
+        self.handlers: dict[type[Request], Callable[[Request], Awaitable[object]]] = {}
         self._problems = SetupProblems()
         self.mesh = MeshTransport(settings.bind, load_keys(settings), settings.keyed, self._problems, settings.ports)
         self.store = Store(settings.state_dir)

@@ -71,11 +71,7 @@ class Discovery:
             if reachable or not job.state.incomplete:
                 self._problems.clear(target[0])
             else:
-                why = (
-                    "is out of reach from --bind; give a key and bind beyond loopback"
-                    if addresses
-                    else "has no address"
-                )
+                why = "is out of reach from --bind; give a key, and widen --bind" if addresses else "has no address"
                 self._problems.report(target[0], f"mesh: {target[0]!r} {why}")
             if reachable and reachable != found.get(target):
                 found[target] = reachable

@@ -14,9 +14,7 @@ _WRITE_TIMEOUT_S = 0.1  # A write that takes longer is blocked, and the kill mus
 _MAX_WRITES_PER_USER = 256
 _MAX_BACKLOG_BYTES = 16384
 _WRITING = "write to a job's stderr"
-_backlogs: dict[
-    tuple[int, str], bytes
-] = {}  # The unwritten text of each stderr that is being written, by uid and file.
+_backlogs: dict[tuple[int, str], bytes] = {}  # By uid and file: the text still to write to each stderr in use.
 
 
 def format_finding(opening: str, finding: Finding, incident: str) -> str:
