@@ -79,7 +79,7 @@ class ProcessTree:
         self.descendants = found
 
     def _still_belongs(self, process: Process) -> bool:
-        """Return whether a known descendant still exists, and neither is nor descends from another rank in the tree."""
+        """Return False if a known descendant is gone, is another rank, or has a rank between itself and the head."""
         if process in self._other_ranks or (stat := process.stat()) is None:
             return False
         if stat.parent == self.head.pid:
@@ -89,7 +89,10 @@ class ProcessTree:
         return not any(ancestor in self._other_ranks for ancestor in between)
 
     def adopt_orphans(self, is_forked_from_head: Callable[[Process], object]) -> None:
-        """Add the descendants that lost their parent before a scan saw them, by their session or by the given test."""
+        """Add the descendants that lost their parent before a scan saw them.
+
+        A process counts as one if it is in the session that the head leads, or if `is_forked_from_head` says so.
+        """
         current = read_stat(self.head.pid)
         pid_is_ours = current is None or current.started == self.head.started
         for stat in self._table.stats():

@@ -16,7 +16,7 @@ _XID = re.compile(
     r"(?:pid=(?P<pid>\d{1,9})?[^,]*, )?(?:name=[^,]*, )?(?P<text>.*)",
     re.I,
 )
-# This message also has a form of three lines. They are one record, in which the kernel writes a line break as \x0a.
+# "Fallen off the bus" may be logged as three lines. They are one record, in which a line break is written as \x0a.
 _FALLEN = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?(?:PCI:)?{_PCI}.{{0,120}}?fallen off the bus", re.I)
 _FALLEN_XID = 79
 _READ_BYTES = 16384  # /dev/kmsg refuses a read that is shorter than its next record.
@@ -26,7 +26,7 @@ _READS_PER_POLL = 4096
 def parse(line: str, after: float) -> XidEvent | None:
     """Return the Xid in one record of /dev/kmsg, or None. `after` is when the log last had nothing to read."""
     record = _RECORD.match(line)
-    if record is None or int(record["priority"]) >= 8:  # Only facility 0 is the kernel. Others can be forged.
+    if record is None or int(record["priority"]) >= 8:  # From 8 up, a program wrote it and not the kernel.
         return None
     if found := _XID.match(record["message"]):
         pid = int(found["pid"]) if found["pid"] else None
@@ -66,8 +66,8 @@ class KernelLog:
     def read(self) -> list[XidEvent]:
         """Return the new Xids.
 
-        Each is dated by when the log last had nothing to read, because the log's own timestamps drift from every clock
-        that the daemon can read.
+        Each event's `after` is when the log last had nothing to read. The log's own timestamps are not used, because
+        they drift from every clock that the daemon can read.
         """
         began = time.monotonic()
         if self._fd is None:

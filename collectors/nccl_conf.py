@@ -10,7 +10,7 @@ _MAX_BYTES, _MAX_SETTINGS, _MAX_LENGTH = 1 << 16, 64, 1024
 
 
 def read(pid: int, uid: int, user_file: str = "") -> dict[str, str]:
-    """Return the settings of `user_file` or else ~/.nccl.conf, and of the system's file. The first value counts."""
+    """Return the settings in `user_file` (default: ~/.nccl.conf) and /etc/nccl.conf. A name's first value wins."""
     if not user_file:
         with contextlib.suppress(KeyError):  # NCCL uses the user database, not HOME.
             user_file = f"{pwd.getpwuid(uid).pw_dir}/.nccl.conf"

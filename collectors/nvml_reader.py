@@ -69,7 +69,7 @@ def _utilization(handle: Any) -> Values:
 
 
 def _memory(handle: Any) -> Values:
-    # Only the second version leaves out what the driver reserves for itself.
+    # Prefer nvmlMemory_v2, in which `used` leaves out what the driver reserves for itself.
     memory = _first(
         lambda: nvml.nvmlDeviceGetMemoryInfo(handle, version=nvml.nvmlMemory_v2),
         lambda: nvml.nvmlDeviceGetMemoryInfo(handle),
@@ -115,7 +115,7 @@ def _nvlinks(handle: Any) -> tuple[float, float | None]:
     """Return the number of active NVLinks, and the sum of their error counters."""
     if not (links := _active_links(handle)):
         return 0, 0
-    # Each generation has only one of the two sets of counters.
+    # A GPU has either the older error counters or NVLink 5's, so try both.
     older = _optional(lambda: [nvml.nvmlDeviceGetNvLinkErrorCounter(handle, n, k) for n in links for k in range(4)])
     newer = _optional(lambda: _fields(handle, [(field, link) for link in links for field in _NVLINK5_ERRORS]))
     counts = [*(older or ()), *(newer or ())]
@@ -237,7 +237,7 @@ class Device:
     def _read(self) -> None:
         """Take the quick readings. The slow ones need many calls, so take them only once in `SLOW_EVERY` times.
 
-        Take them at once if a quick reading starts or stops failing.
+        Also take the slow ones whenever a quick reading starts or stops failing.
         """
         readings, quick = self._gpu["readings"], _readings(self._handle, _QUICK)
         changed = any(new.get("error") != readings.get(name, {}).get("error") for name, new in quick.items())
@@ -252,7 +252,7 @@ class Device:
 
 
 def _watch_events(handle: Any, pci: str) -> None:
-    """Send each of the GPU's Xids, dated by when the last wait that found none began."""
+    """Send each of the GPU's Xids to the daemon. Its `after` is the start of the last wait that found no Xid."""
     quiet_at = time.monotonic()
     try:
         if not nvml.nvmlDeviceGetSupportedEventTypes(handle) & _XID_EVENTS:

@@ -235,7 +235,7 @@ def _pidfd_info(pidfd: int) -> tuple[int, int]:
 
 @functools.cache
 def can_ask_for_statuses() -> bool:
-    """Return whether this process may use the call that gives a reaped process's status. A sandbox may forbid it."""
+    """Return whether PIDFD_GET_INFO, which gives a reaped process's status, works here. A sandbox may forbid it."""
     with if_present():
         pidfd = pidfds.open_pidfd(os.getpid())
         try:

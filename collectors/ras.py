@@ -22,7 +22,8 @@ _LISTENING = "0A"
 def own_listener(port: int, ranks: Iterable[Process]) -> tuple[str, int]:
     """Return the address at which these ranks listen for RAS queries.
 
-    Raise `Absent` if none listens, or if any other process does too: a user's jobs share the port, and any may answer.
+    Raise `Absent` if no rank listens on the port. Raise it too if another process does: a user's jobs can share the
+    port, and the query could then reach the wrong job.
     """
     ours = {inode for rank in ranks for inode in socket_inodes(rank.pid)}
     rows = [line.split() for name in ("tcp", "tcp6") for line in read_text(f"/proc/net/{name}").splitlines()[1:]]
@@ -50,7 +51,7 @@ async def fetch(address: tuple[str, int], world_size: int) -> bytes:
 async def _read_report(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, world_size: int) -> bytes:
     """Request the report as JSON or, for a large job, as brief text that lists only the ranks that differ."""
     in_full = world_size <= _MAX_JSON_RANKS
-    # Before NCCL 2.28.7 the format is an unknown command, and the report comes as text.
+    # NCCL before 2.28.7 does not know SET FORMAT, and sends the report as text.
     for command in (b"TIMEOUT 1\n", b"SET FORMAT json\n") if in_full else (b"TIMEOUT 1\n",):
         writer.write(command)
         await reader.readline()

@@ -11,7 +11,7 @@ from watchdog.core.hardware import RasProblem, RasReport
 _MAX_PROBLEMS, _MAX_PROCESSES = 32, 16
 _ERRORS = {1: "CUDA", 2: "system", 3: "internal", 4: "argument", 5: "usage", 6: "remote", 8: "timeout"}
 _FINE = (0, 7)  # ncclSuccess and ncclInProgress.
-_MISSING_COMMA = re.compile(r'("nvml_dev": -?\d+)(?=\s+")')  # NCCL 2.28.7 and 2.28.9 leave it out for a missing rank.
+_MISSING_COMMA = re.compile(r'("nvml_dev": -?\d+)(?=\s+")')  # In a missing rank's JSON, from NCCL 2.28.7 and 2.28.9.
 _HEADER = re.compile(r"(?:#\d+-\d+ \((?P<hash>\w+)\) )?(?P<kind>INCOMPLETE|DEAD|ERROR|MISMATCH|TIMEOUT)")
 _PROCESS = re.compile(r"[Pp]rocess (\d{1,9}) on node (\S{1,64})")
 _GROUP_ROW = re.compile(r"\s*\d+\s+(\d{1,9})\s.*\b(?:NOCOMM|UNKNOWN|INIT|RUNNING|FINALIZE|ABORT)\b.*")

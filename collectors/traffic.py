@@ -14,7 +14,7 @@ from watchdog.core.samples import TcpConnection
 _CONNECTING, _LISTENING = 2, 10
 _STATES = sum(1 << state for state in (1, _CONNECTING, 4, 5, 8, _LISTENING))  # 1 is established; 4, 5, 8 are closing.
 _DIAG_MESSAGE = struct.Struct("xB2x2s2s60xI")  # The state, both ports and the inode.
-_TCP_INFO = struct.Struct("44xI4xI64xQQ")  # Milliseconds since data was sent and received, and bytes tcp way.
+_TCP_INFO = struct.Struct("44xI4xI64xQQ")  # Milliseconds since the last send and receive; bytes acked and received.
 _UNSUPPORTED = (errno.EPROTONOSUPPORT, errno.EAFNOSUPPORT, errno.EPERM, errno.EACCES)
 
 
@@ -40,7 +40,7 @@ class SocketTable:
     """The TCP sockets of one network namespace. They are read when first needed, and cached until `expire`."""
 
     def __init__(self, diag: socket.socket | None = None) -> None:
-        """`diag` is a sock_diag socket of another network namespace. Without it, the daemon's own is read."""
+        """`diag` is a sock_diag socket of another network namespace. If it is None, the daemon's namespace is read."""
         self._diag = diag
         self._sockets: dict[int, _Socket] | None = None
 
@@ -104,7 +104,7 @@ class Traffic:
         self._total = 0
 
     def use_table(self, table: SocketTable | None) -> None:
-        """Read from now on this table of the tree's own network namespace, and close the previous one."""
+        """Switch to a table of the tree's own network namespace, or to the daemon's if None. Close any earlier one."""
         if self._own is not None:
             self._own.close()
         self._own = table
@@ -114,11 +114,12 @@ class Traffic:
         if self._own is not None:
             self._own.expire()
         elif not shares_our_network(head):
-            return _interface_bytes(head.pid), []  # An older hook sends no socket. Overcounting is the safe side.
+            # An older hook sends no sock_diag socket. Count the whole namespace: extra bytes cannot end a healthy job.
+            return _interface_bytes(head.pid), []
         sockets = (self._own or self._shared).sockets()
         held = {inode: link for process in tree if process != head for inode, link in _sockets_of(process.pid)}
         held |= (of_head := dict(_sockets_of(head.pid)))
-        # Every other rank polls the rendezvous store, so its traffic does not show that this rank works.
+        # Leave out a rendezvous store that this rank hosts: the other ranks poll it even while this rank hangs.
         ours = {
             inode: sockets[inode] for inode in held.keys() & sockets.keys() if sockets[inode].local_port != store_port
         }

@@ -10,7 +10,7 @@ from watchdog.core.verdicts import Kind
 
 
 class LocalRank(NamedTuple):
-    """What these decisions need to know of one rank of a job on this node."""
+    """One rank on this node, with only the facts that decide whether a fault affects its job."""
 
     pid: int
     started_at: float
@@ -18,7 +18,10 @@ class LocalRank(NamedTuple):
 
 
 def affects_job(entry: FaultEntry, live_ranks: Sequence[LocalRank]) -> bool:
-    """Return whether the fault was seen while the job ran here, or is older but lasts and may be on the job's GPUs."""
+    """Return whether the job should be warned of the fault, which is always so if it was seen after a rank started.
+
+    An older fault counts only if it may be on the job's GPUs, and is a condition that still holds or needs a reset.
+    """
     seen_during_job = any(rank.started_at <= entry.seen_at for rank in live_ranks)
     lasts = math.isinf(entry.open_until) or entry.fault.severity is FaultSeverity.NODE
     return seen_during_job or (lasts and _may_be_on_their_gpus(entry.fault, live_ranks))
@@ -37,5 +40,5 @@ def is_covered_by_verdict(fault: Fault, verdict: Kind | None, ranks: Collection[
 
 
 def _may_be_on_their_gpus(fault: Fault, ranks: Collection[LocalRank]) -> bool:
-    """A fault that names no GPU, such as a link's or an NVSwitch's, may affect any rank."""
+    """Return whether the fault is on one of these ranks' GPUs, or names no GPU, like a link's or an NVSwitch's."""
     return any(fault.gpu in ("", *rank.uuids) for rank in ranks)

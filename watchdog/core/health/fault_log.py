@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from watchdog.core.hardware import Fault, FaultSeverity
 
 MAX_FAULTS = 256
-_REMEMBERED_S = 2 * 3600  # Longer than any default timeout, so that a verdict can still cite it.
+_REMEMBERED_S = 2 * 3600  # Longer than any default timeout, so that a verdict can still cite a closed fault.
 _UNKNOWN_AGE_S = 1e9  # The age of a fault that may always have been there, since JSON has no infinity.
 _SEVERITIES = list(FaultSeverity)
 

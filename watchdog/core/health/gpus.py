@@ -27,7 +27,7 @@ _RISES = {
     "nvlink_errors": (FaultSeverity.WARNING, "has new NVLink errors", xids.WATCH),
     "pcie_replays": (FaultSeverity.WARNING, "has had to repeat many PCIe packets", xids.WATCH),
 }
-_LEAST_RISE = {"pcie_replays": 100, "nvlink_errors": 10}  # A healthy link has a few.
+_LEAST_RISE = {"pcie_replays": 100, "nvlink_errors": 10}  # Smaller rises are normal on a healthy link.
 # The fault to record for each of NVML's recovery actions.
 _RECOVERIES = {
     1: (FaultSeverity.DOUBT, "needs a reset", xids.RESET),
@@ -66,7 +66,7 @@ class GpuHealth:
 
     def update(self, gpu: Gpu, now: float) -> None:
         """Record the faults that a GPU's new readings show, and close those that have ended."""
-        # A fault in the first reading may be of any age. Dated -inf, it cannot end a job.
+        # A fault in a GPU's first reading may be of any age. Its `after` is -inf, so that it cannot end a job.
         before, after = self._previous.get(gpu.index, (None, -math.inf))
         silence = (FaultSeverity.SILENCE, "does not answer NVML", SILENT_ADVICE) if gpu.is_stale else None
         self._record_condition(gpu, "silent", silence, after, now)

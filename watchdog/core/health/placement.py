@@ -51,7 +51,10 @@ def _has_name(gpu: Gpu, entry: str) -> bool:
 
 
 def presumed(seen: VisibleGpus, local_rank: int | None, local_size: int) -> tuple[Gpu | None, bool]:
-    """Return the GPU that a rank uses by convention, and whether using any other would leave a GPU idle."""
+    """Return the rank's only visible GPU, or else the one numbered `local_rank`, and whether it must use that one.
+
+    It must if CUDA's order is known and the node's ranks have no visible GPU to spare.
+    """
     if len(seen.gpus) == 1:
         return seen.gpus[0], seen.exact
     if local_rank is None or not 0 <= local_rank < len(seen.gpus):
@@ -64,7 +67,7 @@ class GpuUser:
     """What `impact` needs to know of a rank."""
 
     uuids: tuple[str, ...]
-    sure: bool
+    sure: bool  # False if the rank is only presumed to use those GPUs.
     pid: int | None  # In the host's pid namespace. None if the daemon runs in another.
     age_s: float
     beat_age_s: float

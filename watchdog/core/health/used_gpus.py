@@ -1,4 +1,4 @@
-"""Decides which GPUs one rank uses, without CUDA: from NVML's lists of processes, or else from what it can see."""
+"""Decides which GPUs one rank uses, without CUDA: from NVML's lists of processes, or else from its visible GPUs."""
 
 from collections.abc import Callable, Container, Iterable
 
@@ -37,7 +37,7 @@ class UsedGpus:
     def update(
         self, gpus: Iterable[Gpu], faulty: Container[str], visible: VisibleGpus, local_rank: int | None, local_size: int
     ) -> None:
-        """Take in the `gpus` that were read since the rank started. `faulty` has the UUIDs in the fault log."""
+        """Set `uuids` and `sure` from the `gpus` read since the rank started. `faulty` has the fault log's UUIDs."""
         for gpu in gpus:
             if gpu.processes is None:
                 continue
@@ -56,7 +56,10 @@ class UsedGpus:
             self._presume(*presumed(visible, local_rank, local_size), faulty)
 
     def _presume(self, gpu: Gpu | None, must_use: bool, faulty: Container[str]) -> None:
-        """Presume `gpu` for a rank that NVML has never listed. That can be sure only if NVML's pids are unusable."""
+        """Presume that a rank that NVML has never listed uses `gpu`.
+
+        That is `sure` only if the rank must use that GPU and has it open, and NVML's pids are missing or unusable.
+        """
         if gpu and self.uuids == (gpu.uuid,) and gpu.value("memory_used_bytes") is None and gpu.uuid in faulty:
             return  # The GPU has failed and no longer shows whether it is in use, so keep the earlier answer.
         self.uuids, self.sure = (gpu.uuid,) if gpu else (), False

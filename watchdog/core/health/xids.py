@@ -105,6 +105,6 @@ def _classify_recovery(unspecified: Meaning, action: str) -> Meaning:
         return Meaning(FaultSeverity.NOTE, "it no longer needs a recovery action")
     if "drain" in action:
         return Meaning(FaultSeverity.WARNING, "the driver asks that it be drained", RESET_WHEN_FREE)
-    if "reboot" in action:  # One GPU's fault may put this on all of them, while the others work on.
+    if "reboot" in action:  # Only DOUBT: after one GPU's fault, the node's working GPUs may report this too.
         return Meaning(FaultSeverity.DOUBT, "the driver asks for a reboot", REBOOT)
     return Meaning(FaultSeverity.NODE, "the driver asks for a reset", RESET) if "reset" in action else unspecified

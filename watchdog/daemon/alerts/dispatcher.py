@@ -25,11 +25,11 @@ from watchdog.daemon.net.mesh_transport import MeshTransport
 
 log = logging.getLogger(__name__)
 _SAVED_PEERS, _SAVED_DONE_KEYS = 32, 512  # Limits on the spool file's size.
-_REVISABLE_S = 120  # How long a verdict's revisions are followed: as long as the daemon keeps an ended job.
+_REVISABLE_S = 120  # How long a revised verdict can cause new alerts: as long as the daemon keeps an ended job.
 _SAVE_RETRY_S = 2  # Saves soon after a disk recovers, without spinning while it fails.
 _CLOSE_S = 2  # For each wait in `close`, so that a hung webhook or disk cannot keep the daemon from exiting.
-_INHERITED_WAIT_S = 5  # A short run stays this long for an earlier run's alerts: just over the timeout to connect.
-_QUIET_WAIT_S = 5  # A normal delivery, with its SETTLE_S, is over by then. A longer wait is explained in the log.
+_INHERITED_WAIT_S = 5  # A sidecar stays up this long to try an earlier run's alerts: just over the connect timeout.
+_QUIET_WAIT_S = 5  # `deliver_all` logs why it waits after this long, which covers SETTLE_S and a normal delivery.
 
 
 @dataclass(eq=False)
@@ -38,7 +38,7 @@ class _Tracked:
 
     incident: Incident
     senders: Callable[[], SenderOrder]
-    settled: bool = False  # SETTLE_S has passed, so its alerts may be sent.
+    settled: bool = False  # SETTLE_S has passed since the incident was dispatched, so its alerts may be sent.
     queued: dict[str, Notification] = field(default_factory=dict)  # By `AlertTarget.entry`.
 
 
@@ -125,9 +125,9 @@ class Dispatcher:
                 yield notification
 
     def _resolutions(self, tracked: _Tracked) -> Iterator[Notification]:
-        """Yield a `resolved` notification for each webhook that got this warning.
+        """Yield a `resolved` notification for each webhook for which this warning was queued.
 
-        A critical warning has none: it also ends when its job or its daemon does, and that repairs no GPU.
+        Yield none for a critical warning: it may end only because its job or its daemon has, with the GPU still broken.
         """
         for fired in tracked.queued.values() if tracked.incident.severity == "warning" else ():
             if not isinstance(self.outbox.target_of(fired), CommandTarget):
@@ -179,7 +179,7 @@ class Dispatcher:
             self._saving = spawn(self._save())
 
     def _spool_file(self) -> SpoolFile:
-        """Return what the next daemon should send if this one were killed now. That includes open warnings' ends."""
+        """Return what the next daemon should send if this one were killed now, with `resolved` for open warnings."""
         unsent = [delivery.notification for delivery in self.outbox.waiting if not delivery.notification.refresh]
         for tracked in self._tracked.values():
             is_new_verdict = not tracked.settled and not tracked.incident.is_warning
@@ -210,7 +210,8 @@ class Dispatcher:
     async def deliver_all(self, timeout_s: float) -> None:
         """Wait for the alerts to be delivered, because a sidecar may have no next run.
 
-        A command gets its own timeout in addition. Afterwards, alerts for which a peer has the lease are left to it.
+        Wait `timeout_s`, and for a command up to its own `timeout` more. An alert that is still unsent is then left to
+        the peer that has its lease, or else stays in the spool.
         """
 
         def is_finished() -> bool:

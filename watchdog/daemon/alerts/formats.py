@@ -13,7 +13,7 @@ from watchdog.daemon.alerts.alert import Alert, timestamp
 from watchdog.daemon.config.alert_targets import Webhook
 
 REFRESH_S = 60  # An open warning is sent to Alertmanager this often, because an alert expires there.
-# Until an alert expires in Alertmanager. A warning survives a few missed refreshes. A verdict is sent only once.
+# How long Alertmanager keeps an alert. A warning survives a few missed refreshes. A verdict is never refreshed.
 _WARNING_LASTS_S, _VERDICT_LASTS_S = 5 * REFRESH_S, 3600
 
 

@@ -55,7 +55,7 @@ class Delivery:
 
 @dataclass
 class _Throttle:
-    """Allows one try at a time for one target, with pauses between them."""
+    """Allows one try at a time for one target, with a gap between tries."""
 
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     next_try_at: float = 0
@@ -77,7 +77,7 @@ class Outbox:
         self._throttles: dict[str, _Throttle] = defaultdict(_Throttle)
 
     def configure(self, targets: Iterable[AlertTarget]) -> None:
-        """Set the targets, and retry at once the notifications whose target has changed."""
+        """Set the targets. A delivery whose target has changed is tried again now, unless it `is_delayed`."""
         before, self.targets = {target.entry: target for target in self.targets}, tuple(targets)
         self.problems.clear()
         for throttle in self._throttles.values():
@@ -89,7 +89,7 @@ class Outbox:
                 self._election.wake(delivery.lease)
 
     def target_of(self, notification: Notification) -> AlertTarget | None:
-        """Return the target with the notification's address, or else the one at its entry in the config, if any."""
+        """Return the target with the notification's address, or else one with its `entry` that takes the alert."""
         kind, severity, entry = notification.alert.kind, notification.alert.severity, notification.entry
         same_address = (target for target in self.targets if target.id == notification.targets[-1])
         same_entry = (target for target in self.targets if target.entry == entry and target.takes(kind, severity))
@@ -130,14 +130,14 @@ class Outbox:
         self._on_change()
 
     def end_loop_delays(self) -> None:
-        """Send now the alerts of this run that are delayed for a restart loop's window."""
+        """Stop delaying the alerts that wait for the end of a restart loop's window, except inherited ones."""
         for delivery in self.waiting:
             if delivery.is_delayed and not (delivery.inherited or delivery.notification.refresh):
                 delivery.due = clock()
                 self._election.wake(delivery.lease)
 
     async def _deliver(self, delivery: Delivery, earlier: list[asyncio.Task[None]]) -> None:
-        """Take one delivery from the queue to its outcome."""
+        """Wait for the `earlier` deliveries, try this one until it has an outcome, and remove it from the queue."""
         if earlier:  # The alert for a warning's end must arrive after the one for its beginning.
             await asyncio.wait(earlier)
         await self._sleep_until_due(delivery)
@@ -196,8 +196,8 @@ class Outbox:
                 return "failed", "it has answered 410 Gone, so nothing is sent until a reload"
             delivery.is_sending = True
             reply = await _send_in_thread(delivery, target)
-            pause_s = max(_SPACING_S.get(getattr(target, "format", ""), 0), reply.retry_after_s)
-            throttle.next_try_at, throttle.gone = clock() + pause_s, reply.outcome == "gone"
+            gap_s = max(_SPACING_S.get(getattr(target, "format", ""), 0), reply.retry_after_s)
+            throttle.next_try_at, throttle.gone = clock() + gap_s, reply.outcome == "gone"
         if reply.output:
             log.info("%s, for incident %s: %s", target.name, alert.id, reply.output)
         if reply.outcome not in ("retry", "unreachable"):

@@ -56,7 +56,7 @@ class Spool:
         self._locks: dict[str, int] = {}
 
     def _lock(self, stem: str) -> bool:
-        """Try to lock the file `stem`.json. Return False if another daemon has the lock."""
+        """Try to lock `stem`.lock, which guards `stem`.json. Return False if another daemon has the lock."""
         fd = os.open(f"{stem}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)

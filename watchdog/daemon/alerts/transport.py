@@ -27,7 +27,7 @@ from watchdog.daemon.net.hosts import is_loopback
 from watchdog.daemon.net.mesh_transport import SHORTAGE_ERRNOS
 
 TIMEOUT_S = 15  # For an answer. Standard Webhooks recommends 15 to 30 s.
-_CONNECT_S = 4  # Short, because a firewall may block this node and not the next one in the sender election.
+_CONNECT_S = 4  # Short, so that if a firewall blocks only this node, another node soon gets to send the alert.
 _LONGEST_RETRY_AFTER_S = 3600  # So that one wrong Retry-After header cannot block a webhook for days.
 _LOGGED_OUTPUT_BYTES = 500
 _SECRET_VARIABLES = ("MESHDOG_KEY", "CREDENTIALS_DIRECTORY")
@@ -63,7 +63,7 @@ def _url_and_credentials(webhook: Webhook) -> tuple[str, dict[str, str]]:
         parts = parts._replace(netloc=parts.netloc.rpartition("@")[2])
     if webhook.format == "alertmanager" and parts.path in ("", "/"):
         parts = parts._replace(path="/api/v2/alerts")
-    if webhook.format == "discord" and "wait=" not in parts.query:  # Or Discord reports success before it saves.
+    if webhook.format == "discord" and "wait=" not in parts.query:  # Without it, Discord hides a failed post.
         parts = parts._replace(query="&".join(filter(None, (parts.query, "wait=true"))))
     return parts.geturl(), headers
 

@@ -60,7 +60,7 @@ class Commands:
     async def _run_throttled(self, command: CliRequest, uid: int) -> object:
         """Run one user's commands one at a time, with a rest after each, so that a flood delays only that user.
 
-        `overview` has its own lock, so that a `kill` never waits behind a live view. `status` limits itself.
+        `overview` has its own lock, so that a `kill` never waits behind a live view. `StatusPoller` limits `status`.
         """
         if command.name == "status":
             return await self.status(uid)

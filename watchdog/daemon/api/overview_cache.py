@@ -26,8 +26,8 @@ from watchdog.daemon.job import roll_call
 log = logging.getLogger(__name__)
 _INTERVAL_S = 1.0  # Between roll calls for a running job. Views refresh every 2 s, so each refresh has new data.
 _INTERVAL_S_PER_NODE = 0.005  # Limits a large job to 200 nodes' answers a second.
-# A roll call asks a rank that makes no progress for a dump, which holds the rank's GIL. So once a rank has been quiet
-# for 2 s, ask only every 5 s. The judge's own roll calls are at least that frequent.
+# A roll call asks a rank that makes no progress for a Flight Recorder dump, which holds the rank's GIL. So once a rank
+# has been quiet for 2 s, make a roll call only every 5 s. The judge's own roll calls are at least that frequent.
 _QUIET_S, _QUIET_INTERVAL_S = 2.0, 5.0
 _REST_PER_WORK = 9  # Keeps one job's overview to a tenth of the event loop's time.
 _REFRESH_WAIT_S = 1.0  # If a refresh takes longer, serve the cached overview, so that a slow node delays no view.

@@ -89,7 +89,7 @@ def parse_targets(
             values = {key: _parse_value(table, key, value) for key, value in entry.items()}
             default_name = values.get("format", "json") if table == "webhooks" else "command"
             name = values.get("name") or (f"{default_name}-{number}" if default_name in taken_names else default_name)
-            # When an entry is removed, its default name passes to the next. The count keeps their hashes apart.
+            # When an entry is removed, the next may get its default name. Hash the count so that their `entry` differs.
             count = "" if "name" in values else str(len(entries))
             values |= {"name": name, "entry": _digest(config_path, name, default_name, count, *values.get("run", ()))}
             target = _build_webhook(values) if table == "webhooks" else _build_command(values)

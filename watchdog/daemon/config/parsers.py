@@ -154,7 +154,7 @@ def parse_period(value: object) -> float:
     return seconds
 
 
-# The rest are for [[webhooks]] and [[commands]].
+# The parsers below are for [[webhooks]] and [[commands]].
 
 
 def parse_target_switch(value: object) -> bool:

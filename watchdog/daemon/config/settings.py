@@ -110,7 +110,7 @@ def load_settings(
     for name, value in flags.items():
         if name in known and value not in (None, ()):
             reader.read(known, name, value, "--peer" if name == "peers" else f"--{name.replace('_', '-')}")
-    if file_error:  # This overrides even --mode, because the file may have had longer timeouts.
+    if file_error:  # Observe whatever --mode says, because the unreadable file may have had longer timeouts.
         reader.reject(file_error, Fallback(observe=True))
     return Settings(**reader.values, limits=reader.limits)
 
@@ -216,7 +216,7 @@ class _Reader:
         return targets
 
     def read_variables(self, known: Mapping[str, Parser], env: Mapping[str, str]) -> list[tuple[str, Fallback | None]]:
-        """Read the variables of the `known` settings. Apply the fallbacks of unknown variables, and return those."""
+        """Read the `known` settings' variables. Apply each unknown one's fallback, and return it with its warning."""
         for name in known:
             if value := env.get(_VARIABLES[name]):
                 self.read(known, name, value, _VARIABLES[name])

@@ -34,7 +34,7 @@ class CollectorRunner:
 
     @contextlib.contextmanager
     def timed(self, name: str) -> Iterator[None]:
-        """Record the block as one run of a per-rank collector. Those read memory or /proc on the event loop itself."""
+        """Record the block as one run of a per-rank collector, which reads memory or /proc on the event loop itself."""
         began = time.monotonic()
         try:
             yield

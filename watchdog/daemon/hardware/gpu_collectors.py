@@ -15,8 +15,8 @@ from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.hardware.node_collector import HardwareState, MetricSample, NodeCollector
 
 _KERNEL_LOG_INTERVAL_S = 0.5  # A fatal Xid should end its job at once, and polling an empty log costs little.
-_START_TIMEOUTS = 3  # NVML may take this many timeouts to start: without persistence mode it wakes each GPU in turn.
-# Replace the child after this long of errors or hangs, because only a new process sees a GPU that has been reset.
+_START_TIMEOUTS = 3  # NVML gets this many times `collect_timeout` to start: it may have to wake each GPU in turn.
+# Restart the NVML process once it has failed or hung for this long: only a new process sees a GPU that was reset.
 _RESTART_AFTER_S = 600
 # Each exported reading's help text. The key is the reading's name, plus `_total` if it is a counter.
 _READING_METRICS = {
@@ -51,7 +51,7 @@ class NvmlCollector(NodeCollector):
         super().__init__(settings, state)
         self.enabled = settings.nvml
         self.process = NvmlProcess(self._record_gpu, state.record_xid)
-        self.keep_closed = False  # Set by `meshdog release-gpus`.
+        self.keep_closed = False  # Whether NVML must stay closed, because of `meshdog release-gpus`.
         self._timeout_s = settings.collect_timeout
         self._worked_at = time.monotonic()
 

@@ -20,7 +20,7 @@ NODE_COLLECTORS: list[type[NodeCollector]] = [
 ]
 
 _HOST_PID_NAMESPACE = 0xEFFFFFFC  # The kernel gives its first pid namespace this fixed inode.
-_RELEASE_TIMEOUT_S = 5  # The child exits as soon as its calls return, so a longer wait means that one hangs.
+_RELEASE_TIMEOUT_S = 5  # The NVML process exits as soon as its calls return, so a longer wait means a hung call.
 _MAX_REPORTED_FAULTS = 16
 
 

@@ -35,7 +35,7 @@ class HardwareMetrics(PrometheusCollector):
                 yield MetricSample("meshdog_collector_duration_seconds", "The last run's time.", run.duration_s, labels)
         for collector in self._monitor.node_collectors:
             yield from collector.metrics(now) if collector.enabled else ()
-        # This metric is not the NVML collector's own, because node collectors know nothing of jobs.
+        # `meshdog_gpu_watched` is made here and not in `NvmlCollector`, because node collectors know nothing of jobs.
         ranks = (rank for job in self._registry.jobs.values() for rank in job.ranks.values() if rank.alive)
         used = {uuid for rank in ranks for uuid in rank.gpus.uuids}
         for gpu in report.gpus:

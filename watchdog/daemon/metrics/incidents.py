@@ -16,7 +16,7 @@ from watchdog.daemon.incidents.store import Store
 from watchdog.daemon.metrics.jobs import key_of
 
 SHOWN_S = 600  # Many scrape intervals, so that Prometheus sees each incident even if it misses some scrapes.
-MAX_SHOWN = 32  # This many verdicts, and as many warnings.
+MAX_SHOWN = 32  # At most this many recent verdicts have a series, and as many warnings.
 _MAX_BLAMED = 8
 _WARNINGS = kinds_with(Trait.JOB_WARNING | Trait.HARDWARE_WARNING)
 _COUNTED = [
@@ -55,7 +55,7 @@ class IncidentMetrics(Collector):
             del recent[next(iter(recent))]
 
     def _job_key(self, incident: Incident) -> str:
-        """Return the `job_key` label. It is looked up at once, because the job may be gone by the next scrape."""
+        """Return the `job_key` label. Call this as the incident is recorded: the job may be gone by the scrape."""
         wanted = (incident.job, incident.uid)
         jobs = [job for key, job in self._registry.jobs.items() if (job.name, key.uid) == wanted]
         own = [job for job in jobs if incident.id in job.warnings.ids or job.state.attempts.find(incident.id)]

@@ -47,7 +47,7 @@ _FAMILIES = {
     "rank_step_duration_seconds": ("The mean time of recent steps.", _RANK),
     "rank_beats_total": ("Beats of the rank's process.", _RANK),
     "rank_beat_age_seconds": ("Time since the last beat.", _RANK),
-    # These are gauges, because with NCCL a send or receive can make the numbers go down.
+    # The next two are gauges, because with NCCL a send or receive can make the numbers go down.
     "rank_collectives_enqueued": ("The last enqueued collective's number, summed over the rank's groups.", _RANK),
     "rank_collectives_completed": ("The last completed collective's number, summed over the rank's groups.", _RANK),
     "rank_collective_pending": ("Whether the rank has a collective in progress.", _RANK),
@@ -167,7 +167,7 @@ def _rank_series(rank: Rank, account: JobAccount, now: float) -> Iterator[Series
 
 
 def rank_state(rank: Rank, now: float) -> str:
-    """Return the rank's `state` label. It is made from the timers, because `Rank.report` would read /proc."""
+    """Return the rank's `state` label. It is made from `rank.timers`, because `Rank.report` would read /proc."""
     timers = rank.timers
     report = replace(timers.report(0, now), error=rank.hook.error, abort=rank.hook.abort, exit=rank.exit)
     status = rank_status(

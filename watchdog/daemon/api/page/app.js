@@ -22,7 +22,7 @@ async function get(path) {
   return response.json();
 }
 
-// Fetches the details of the job's open node, unless those that we have came from the same roll call.
+// Fetches the details of the node that is shown for a job, unless the cached ones are from the job's last roll call.
 async function openNode(job) {
   const { name, note } = chosen.get(job.id) ?? { name: job.nodes[0]?.node };
   if (name === undefined) return opened.set(job.id, { note });

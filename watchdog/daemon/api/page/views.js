@@ -6,7 +6,7 @@ import { count, duration, gibibytes, number, percent, ranks, size, spans } from 
 
 const GOOD = ["running", "finished", "finishing"];
 const BAD = ["failed", "failing", "deadlocked", "silent", "ending", "ended", "observed", "killed"];
-const OLD_S = 6; // Show the age of older data. A stalled job's overview is normally up to 5 s old.
+const OLD_S = 6; // Data older than this is shown with its age. A stalled job's overview is normally up to 5 s old.
 
 const tone = (word) => (GOOD.includes(word) ? "good" : BAD.includes(word) ? "bad" : "warn");
 const badge = (word, style = tone(word)) => h("span", { class: `badge ${style}` }, word.replaceAll("_", " "));
