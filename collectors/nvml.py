@@ -57,13 +57,11 @@ class NvmlProcess:
 
     def gpus(self, now: float, stale_s: float) -> list[Gpu]:
         """Return each GPU's latest answer. If its next answer is `stale_s` overdue, its readings are marked stale."""
+        late = {index for index, asked_at in self._asked_at.items() if now - asked_at >= stale_s}
         return [
-            replace(gpu, age_s=now - at, readings=_stale(gpu) if self._is_late(index, now, stale_s) else gpu.readings)
+            replace(gpu, age_s=now - at, readings=_stale(gpu) if index in late else gpu.readings)
             for index, (gpu, at) in sorted(self._gpus.items())
         ]
-
-    def _is_late(self, index: int, now: float, stale_s: float) -> bool:
-        return now - self._asked_at.get(index, now) >= stale_s
 
     @property
     def is_released(self) -> bool:

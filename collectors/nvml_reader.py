@@ -43,15 +43,18 @@ def _error_name(error: Exception) -> str:
     return type(error).__name__.removeprefix("NVMLError_")
 
 
+def _is_unsupported(error: Exception) -> bool:
+    """Return whether the GPU or its driver refuses a call, or pynvml is too old to have it (an AttributeError)."""
+    return _error_name(error) in _UNSUPPORTED or isinstance(error, AttributeError)
+
+
 def _first(*calls: Callable[[], Any]) -> Any:
     """Return the result of the first call that the driver and the binding support. List the newest call first."""
     for call in calls[:-1]:
         try:
             return call()
-        except AttributeError:
-            continue
-        except nvml.NVMLError as error:
-            if _error_name(error) not in _UNSUPPORTED:
+        except (AttributeError, nvml.NVMLError) as error:
+            if not _is_unsupported(error):
                 raise
     return calls[-1]()
 
@@ -104,7 +107,7 @@ def _active_links(handle: Any) -> list[int]:
         try:
             states[link] = nvml.nvmlDeviceGetNvLinkState(handle, link)
         except nvml.NVMLError as error:
-            if _error_name(error) not in _UNSUPPORTED:
+            if not _is_unsupported(error):
                 raise
     if not states:
         raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
@@ -128,7 +131,7 @@ def _fields(handle: Any, wanted: list[tuple[int, int]]) -> Values:
     for field in nvml.nvmlDeviceGetFieldValues(handle, wanted):
         if not field.nvmlReturn:
             values.append(getattr(field.value, _FIELD_TYPES[field.valueType]))
-        elif _error_name(error := nvml.NVMLError(field.nvmlReturn)) not in _UNSUPPORTED:
+        elif not _is_unsupported(error := nvml.NVMLError(field.nvmlReturn)):
             raise error
     if not values:
         raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
@@ -167,8 +170,7 @@ _SLOW: Calls = {
 
 
 def _failure(error: Exception) -> Json:
-    unsupported = _error_name(error) in _UNSUPPORTED or isinstance(error, AttributeError)  # Or the binding is too old.
-    return {"state": "unsupported" if unsupported else "failed", "error": _error_name(error)}
+    return {"state": "unsupported" if _is_unsupported(error) else "failed", "error": _error_name(error)}
 
 
 def _readings(handle: Any, calls: Calls) -> Json:

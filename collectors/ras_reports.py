@@ -89,6 +89,5 @@ def _text_problem(header: re.Match[str], lines: list[str]) -> RasProblem:
     processes = [(found[2], int(found[1])) for line in lines if (found := _PROCESS.search(line))]
     details = [line.partition(" -- GPU")[0] for line in lines if not line.startswith("Process ")]
     kind: Any = header["kind"].lower()
-    return RasProblem(
-        kind, "; ".join(details[:6])[:400], (header["hash"] or "")[:16], tuple(processes[:_MAX_PROCESSES])
-    )
+    communicator = (header["hash"] or "")[:16]
+    return RasProblem(kind, "; ".join(details[:6])[:400], communicator, tuple(processes[:_MAX_PROCESSES]))

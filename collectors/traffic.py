@@ -119,10 +119,9 @@ class Traffic:
         sockets = (self._own or self._shared).sockets()
         held = {inode: link for process in tree if process != head for inode, link in _sockets_of(process.pid)}
         held |= (of_head := dict(_sockets_of(head.pid)))
+        tcp_inodes = held.keys() & sockets.keys()
         # Leave out a rendezvous store that this rank hosts: the other ranks poll it even while this rank hangs.
-        ours = {
-            inode: sockets[inode] for inode in held.keys() & sockets.keys() if sockets[inode].local_port != store_port
-        }
+        ours = {inode: sockets[inode] for inode in tcp_inodes if sockets[inode].local_port != store_port}
         carried = {inode: tcp.bytes_acked + tcp.bytes_received for inode, tcp in ours.items()}
         listening = {tcp.local_port for tcp in ours.values() if tcp.state == _LISTENING}
         connections = [

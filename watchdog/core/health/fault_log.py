@@ -30,6 +30,13 @@ class FaultEntry:
         age_s, first_age_s = now - self.seen_at, now - self.first_seen_at
         return replace(self.fault, open=is_open, age_s=age_s, oldest_s=oldest_s, first_age_s=first_age_s)
 
+    def importance(self, now: float) -> tuple[bool, int, float]:
+        """Return a sort key that is highest for an open fault, then for the most serious, then for the newest."""
+        return now < self.open_until, _severity_order(self.fault), self.seen_at
+
+    def is_remembered(self, now: float) -> bool:
+        return now < max(self.open_until, self.held_at + _REMEMBERED_S)
+
 
 def _severity_order(fault: Fault) -> int:
     return _SEVERITIES.index(fault.severity)
@@ -52,7 +59,7 @@ class FaultLog:
             return
         self.entries[key] = FaultEntry(fault, after, now, now, now + open_s, now)
         if len(self.entries) > MAX_FAULTS:
-            del self.entries[min(self.entries, key=lambda key: self._importance(self.entries[key], now))]
+            del self.entries[min(self.entries, key=lambda key: self.entries[key].importance(now))]
 
     def record_condition(self, key: Hashable, fault: Fault | None, after: float, now: float) -> None:
         """Record a condition, such as throttling. It stays open until this is called with None for `fault`."""
@@ -65,14 +72,6 @@ class FaultLog:
 
     def faults(self, now: float) -> list[Fault]:
         """Forget old faults, and return the rest: the open ones first, then the most serious, then the newest."""
-        self.entries = {
-            key: entry
-            for key, entry in self.entries.items()
-            if now < max(entry.open_until, entry.held_at + _REMEMBERED_S)
-        }
-        ordered = sorted(self.entries.values(), key=lambda entry: self._importance(entry, now), reverse=True)
+        self.entries = {key: entry for key, entry in self.entries.items() if entry.is_remembered(now)}
+        ordered = sorted(self.entries.values(), key=lambda entry: entry.importance(now), reverse=True)
         return [entry.at(now) for entry in ordered]
-
-    @staticmethod
-    def _importance(entry: FaultEntry, now: float) -> tuple[bool, int, float]:
-        return now < entry.open_until, _severity_order(entry.fault), entry.seen_at

@@ -1,8 +1,7 @@
 """Decides which GPUs a rank can see, which one it presumably uses, and how a hardware fault affects it."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from watchdog.core.hardware import Fault, FaultSeverity, Gpu, GpuUse, Impact
 
@@ -11,8 +10,7 @@ _SLACK_S = 10  # CUDA is asynchronous, so a rank keeps beating for a short time 
 _BEAT_READ_LATE_S = 0.5  # Beats are polled, so the last one before a fault may be dated just after it.
 
 
-@dataclass(frozen=True)
-class VisibleGpus:
+class VisibleGpus(NamedTuple):
     """The GPUs that CUDA shows to one rank."""
 
     gpus: tuple[Gpu, ...]  # In CUDA's order.
@@ -62,8 +60,7 @@ def presumed(seen: VisibleGpus, local_rank: int | None, local_size: int) -> tupl
     return seen.gpus[local_rank], seen.exact and local_size >= len(seen.gpus)
 
 
-@dataclass(frozen=True)
-class GpuUser:
+class GpuUser(NamedTuple):
     """What `impact` needs to know of a rank."""
 
     uuids: tuple[str, ...]

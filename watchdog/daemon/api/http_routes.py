@@ -12,7 +12,6 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
-from watchdog.core.mesh.wire import Address
 from watchdog.daemon.api.commands import ANYBODY, Commands
 from watchdog.daemon.api.http_server import HttpServer
 from watchdog.daemon.base.errors import RequestError
@@ -31,13 +30,14 @@ _HEADERS = {
 }
 
 
-class HttpRoutes:
+class HttpRoutes(HttpServer):
     """Serves the health check, the metrics, the JSON API and the status page."""
 
     def __init__(self, commands: Commands, metric_registry: CollectorRegistry, is_healthy: Callable[[], bool]) -> None:
         self._commands, self._metric_registry, self._is_healthy = commands, metric_registry, is_healthy
         self._status: tuple[float, asyncio.Task[dict[str, Any]]] | None = None
         self._overview: asyncio.Task[tuple[float, bytes]] | None = None
+        self._scraping, self._next_scrape_at = asyncio.Lock(), 0.0
         app = web.Application()
         app.router.add_get("/healthz", self._healthz)
         app.router.add_get("/metrics", self._metrics)
@@ -50,14 +50,7 @@ class HttpRoutes:
             if file.suffix in _TYPES:
                 path = "/" if file.name == "index.html" else f"/page/{file.name}"
                 app.router.add_get(path, partial(_serve, file.read_bytes(), _TYPES[file.suffix]))
-        self._server = HttpServer(app)
-        self._scraping, self._next_scrape_at = asyncio.Lock(), 0.0
-
-    async def start(self, address: Address) -> Address:
-        return await self._server.start(address)
-
-    async def close(self) -> None:
-        await self._server.close()
+        super().__init__(app)
 
     async def _healthz(self, request: web.Request) -> web.Response:
         return web.Response(text="ok\n") if self._is_healthy() else web.Response(status=503, text="not judging\n")

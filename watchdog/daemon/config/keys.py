@@ -39,9 +39,8 @@ def _parse_keys(path: str) -> list[bytes]:
     except UnicodeDecodeError:
         keys = [data]  # Raw random bytes.
     if not keys or min(map(len, keys)) < SHORTEST_KEY:
-        raise ConfigError(
-            f"key_file: {path} holds no key, or one under {SHORTEST_KEY} characters; make one with `meshdog keygen`"
-        )
+        fix = "make one with `meshdog keygen`"
+        raise ConfigError(f"key_file: {path} holds no key, or one under {SHORTEST_KEY} characters; {fix}")
     if len(keys) > _MAX_KEYS:
         raise ConfigError(f"key_file: {path} holds over {_MAX_KEYS} keys; remove the old ones, or name the right file")
     return keys
@@ -103,9 +102,8 @@ def home_key_file() -> str:
                 write_key(path)
             os.listdir(folder)  # This refreshes the NFS client's cache, which may still list the file as missing.
     except OSError as error:
-        raise ConfigError(
-            f"key_file: cannot make {path}: {error.strerror}; set MESHDOG_KEY, or give --key-file"
-        ) from None
+        fix = "set MESHDOG_KEY, or give --key-file"
+        raise ConfigError(f"key_file: cannot make {path}: {error.strerror}; {fix}") from None
     return path
 
 
@@ -116,7 +114,6 @@ def _loopback_keys() -> list[bytes]:
         with contextlib.suppress(FileExistsError):
             write_key(path)
     except OSError as error:
-        raise ConfigError(
-            f"key_file: cannot make a key in {sockets.user_folder()}: {error.strerror}; give one"
-        ) from None
+        folder = sockets.user_folder()
+        raise ConfigError(f"key_file: cannot make a key in {folder}: {error.strerror}; give one") from None
     return read_keys(path)

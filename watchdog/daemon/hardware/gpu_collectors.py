@@ -68,10 +68,8 @@ class NvmlCollector(NodeCollector):
         now = time.monotonic()
         self._record_silence(now)
         overdue_s = self.process.overdue_s(now)
-        failing = any(
-            reading.state == "failed" for gpu in self.state.gpus.values() for reading in gpu.readings.values()
-        )
-        if not (overdue_s or failing):
+        states = {reading.state for gpu in self.state.gpus.values() for reading in gpu.readings.values()}
+        if not overdue_s and "failed" not in states:
             self._worked_at = now
         elif now - self._worked_at > _RESTART_AFTER_S:
             self._worked_at = now

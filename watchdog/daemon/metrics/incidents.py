@@ -23,6 +23,7 @@ _COUNTED = [
     (kind.value, action.value) for kind in Kind for action in Action if (action is Action.WARNED) == (kind in _WARNINGS)
 ]
 _LABELS = ["id", "job_name", "job_key", "kind", "action", "severity", "culprit"]
+_BLAMED_LABELS = ["id", "job_key", "kind", "culprit_node"]
 
 
 @dataclass
@@ -71,11 +72,8 @@ class IncidentMetrics(Collector):
 
     def _recent(self, now: float) -> Iterator[Metric]:
         times = GaugeMetricFamily("meshdog_incident_timestamp_seconds", "When a recent incident began.", labels=_LABELS)
-        blamed = GaugeMetricFamily(
-            "meshdog_incident_culprit_info",
-            "A node that a recent verdict blames.",
-            labels=["id", "job_key", "kind", "culprit_node"],
-        )
+        blamed_help = "A node that a recent verdict blames."
+        blamed = GaugeMetricFamily("meshdog_incident_culprit_info", blamed_help, labels=_BLAMED_LABELS)
         # A series cannot be corrected, so a verdict appears only after its id, kind and culprits have settled.
         settled = (recent for recent in self._verdicts.values() if now - recent.seen_at >= SETTLE_S)
         for recent in (recent for recent in (*settled, *self._warnings.values()) if now - recent.seen_at < SHOWN_S):

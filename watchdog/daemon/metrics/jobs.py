@@ -76,7 +76,7 @@ class JobMetrics(Collector):
         values: dict[str, dict[tuple[str, ...], float]] = {name: {} for name in _FAMILIES}
         for job in shown_jobs(self._registry.jobs.values()):
             labels, account = (job.name, key_of(job)), self._stall_time.jobs.get(job) or JobAccount()
-            for name, more_labels, value in (self._info(job), *_job_series(job, account, now)):
+            for name, more_labels, value in _job_series(job, self._owners.get(job.key.uid), account, now):
                 values[name].setdefault((*labels, *more_labels), value)
             for rank in job.ranks_of(job.current):
                 for name, more_labels, value in _rank_series(rank, account, now):
@@ -87,10 +87,6 @@ class JobMetrics(Collector):
             for series, value in values[name].items():
                 family.add_metric(series, value)
             yield family
-
-    def _info(self, job: JobController) -> Series:
-        uid, mode = job.key.uid, "observe" if job.state.observe else "enforce"
-        return "job_info", (str(uid), self._owners.get(uid), job.scheduler_job, mode), 1
 
 
 class OwnerNames:
@@ -113,11 +109,12 @@ class OwnerNames:
             del self._names[uid]
 
 
-def _job_series(job: JobController, account: JobAccount, now: float) -> Iterator[Series]:
+def _job_series(job: JobController, owner: str, account: JobAccount, now: float) -> Iterator[Series]:
     members = job.state.members
     ranks, warnings = job.ranks_of(job.current), {warning.finding.kind for warning in job.warnings.active}
     state, states = _job_state(job, warnings, now), Counter(rank_state(rank, now) for rank in ranks)
     peer_states = Counter(peer.state for peer in map(members.by_id.__getitem__, members.not_alive_since) if peer.ranks)
+    yield "job_info", (str(job.key.uid), owner, job.scheduler_job, "observe" if job.state.observe else "enforce"), 1
     yield from (("job_state", (option.value,), option is state) for option in JOB_STATES)
     yield from (("job_local_ranks", (option,), states[option]) for option in RANK_STATES)
     yield from (("job_warning", (kind.value,), kind in warnings) for kind in kinds_with(Trait.JOB_WARNING))
@@ -170,9 +167,8 @@ def rank_state(rank: Rank, now: float) -> str:
     """Return the rank's `state` label. It is made from `rank.timers`, because `Rank.report` would read /proc."""
     timers = rank.timers
     report = replace(timers.report(0, now), error=rank.hook.error, abort=rank.hook.abort, exit=rank.exit)
-    status = rank_status(
-        report, report.waiting and timers.hook_is_ticking(), timers.stopped and report.quiet_s >= MOVING_S
-    )
+    is_stopped = timers.stopped and report.quiet_s >= MOVING_S
+    status = rank_status(report, report.waiting and timers.hook_is_ticking(), is_stopped)
     if status is RankStatus.DONE and not rank.alive:
         return "exited"
     return {RankStatus.DEAD: "failed", RankStatus.STOPPED: "held"}.get(status, status.value)
