@@ -15,7 +15,8 @@ from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.hardware.node_collector import HardwareState, MetricSample, NodeCollector
 
 _KERNEL_LOG_INTERVAL_S = 0.5  # A fatal Xid should end its job at once, and polling an empty log costs little.
-_START_TIMEOUTS = 3  # NVML gets this many times `collect_timeout` to start: it may have to wake each GPU in turn.
+# NVML gets this many times `collect_timeout` to start, because without persistence mode it wakes each GPU in turn.
+_START_TIMEOUTS = 3
 # Restart the NVML process once it has failed or hung for this long: only a new process sees a GPU that was reset.
 _RESTART_AFTER_S = 600
 # Each exported reading's help text. The key is the reading's name, plus `_total` if it is a counter.
