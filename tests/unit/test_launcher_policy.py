@@ -4,8 +4,7 @@ import pytest
 
 from watchdog.core.limits import Limits
 from watchdog.core.processes import launcher_policy
-from watchdog.core.processes.launcher_policy import LauncherState, Outcome, RankAfterVerdict
-from watchdog.core.processes.shutdown_policy import ExitedJob, is_sidecar_needed
+from watchdog.core.processes.launcher_policy import ExitedJob, LauncherState, Outcome, RankAfterVerdict
 from watchdog.core.samples import Exit, RankReport
 from watchdog.core.startup.launch import Launch
 from watchdog.core.startup.launcher_table import CheckInReply, Launcher
@@ -184,4 +183,4 @@ SHUTDOWNS = {
 
 @table(("job", "expected"), SHUTDOWNS)
 def test_whether_a_sidecar_is_needed_after_its_ranks_have_exited(job, expected):
-    assert is_sidecar_needed(job) == expected
+    assert launcher_policy.is_sidecar_needed(job) == expected

@@ -12,6 +12,8 @@ import click
 
 from watchdog.common import sockets
 from watchdog.common.durations import parse_duration, unquote
+from watchdog.common.stderr import print_notice
+from watchdog.daemon.config.paths import default_state_dir, incident_folder, sidecars_folder
 
 _TIMEOUT_S = 10  # Leaves time for a roll call, but does not hang for long on a frozen daemon.
 
@@ -20,8 +22,6 @@ class Failure(click.ClickException):
     """An error for the user. click prints it on stderr, and exits with status 1."""
 
     def show(self, file: object = None) -> None:
-        from watchdog.common.stderr import print_notice
-
         print_notice(self.message)
 
 
@@ -76,7 +76,7 @@ def ask(socket_path: str | None, name: str, **arguments: object) -> Any:
         from watchdog.core.states import JobStatus
 
         # Check here that the name is unique, because a daemon cannot know that another has a job of the same name.
-        jobs = [job for job in ask_status(None)["jobs"] if arguments["target"] in (None, job["job"], job["id"])]
+        jobs = [job for job in read_status()["jobs"] if arguments["target"] in (None, job["job"], job["id"])]
         if len(live := [job for job in jobs if job["state"] not in (JobStatus.ENDED, JobStatus.FINISHED)]) > 1:
             names = ", ".join(f"{job['job']} ({job['id']})" for job in live)
             raise Failure(f"several jobs match: {names}; name one, or give its id")
@@ -88,16 +88,15 @@ def ask(socket_path: str | None, name: str, **arguments: object) -> Any:
     raise failures[0]
 
 
-def ask_status(socket_path: str | None) -> Any:
-    """Return the first daemon's status, with the jobs of all daemons."""
-    answers = list(ask_daemons(socket_path, "status"))
+def merge_jobs(answers: list[Any]) -> dict[str, Any]:
+    """Return the first daemon's result, with the jobs of all daemons. If all have failed, raise the first Failure."""
     if not (found := [answer for answer in answers if not isinstance(answer, Failure)]):
         raise answers[0]
-    return found[0] | {"jobs": list({job["id"]: job for status in found for job in status["jobs"]}.values())}
+    return {**found[0], "jobs": list({job["id"]: job for answer in found for job in answer["jobs"]}.values())}
 
 
-def read_status(socket_path: str | None, host: str | None) -> Any:
-    return fetch(host, "status") if host else ask_status(socket_path)
+def read_status(socket_path: str | None = None, host: str | None = None) -> Any:
+    return fetch(host, "status") if host else merge_jobs(list(ask_daemons(socket_path, "status")))
 
 
 def fetch(host: str, name: str) -> Any:
@@ -124,8 +123,6 @@ def read_incidents(socket_path: str | None, state_dir: str | None, name: str, ta
     Ask the daemon, unless `state_dir` is given. Also read from disk if no daemon has the answer, or if sidecars have
     stored incidents: a sidecar exits with its job.
     """
-    from watchdog.daemon.config.paths import default_state_dir, incident_folder
-
     if state_dir is not None:
         return _read_stored([state_dir], name, target)
     if socket_path:
@@ -150,15 +147,11 @@ def merge_incidents(incidents: list[Any]) -> list[Any]:
 
 def _sidecar_folders(state_dir: str) -> list[str]:
     """Return the incident folders of the sidecars that have used this state folder."""
-    from watchdog.daemon.config.paths import incident_folder, sidecars_folder
-
     return sorted(glob.glob(incident_folder(f"{glob.escape(sidecars_folder(state_dir))}/*")))
 
 
 def _read_stored(state_dirs: list[str], name: str, target: str | None) -> Any:
     """Answer `incidents` or `explain` from stored files. If several folders hold an incident, use the first."""
-    from watchdog.daemon.base.errors import RequestError
-    from watchdog.daemon.config.paths import incident_folder
     from watchdog.daemon.incidents import incident_files
 
     try:
@@ -171,6 +164,4 @@ def _read_stored(state_dirs: list[str], name: str, target: str | None) -> Any:
         found = incident_files.find(stored, target)
     except OSError as error:
         raise Failure(f"--state-dir: cannot read {error.filename}: {error.strerror}; use the daemon's folder") from None
-    except RequestError as error:
-        raise Failure(str(error)) from None
     return (incident_files.read_one(by_id[found.id][1], found.id) or found).to_dict(evidence=True)

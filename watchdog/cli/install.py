@@ -24,18 +24,15 @@ def install(copy_extras: Path | None, **options: Any) -> None:
     This needs root, unless you give --root or --copy-extras. Run it again after an upgrade: it keeps the config file
     and the key. With --mode observe, the daemon reports verdicts but sends no signals. The default is enforce.
     """
-    from watchdog.daemon.base.errors import ConfigError
     from watchdog.service import installer, package_data
 
     if copy_extras is not None and not (options["start"] and sum(map(bool, options.values())) == 1):
         raise Failure("--copy-extras installs nothing, so it takes no other option; run it on its own")
     try:
         if copy_extras is None:
-            installer.install(installer.InstallOptions(**options), click.echo)
+            installer.install(**options)
         else:
             click.echo("\n".join(f"Copied {path}" for path in package_data.copy_extras(copy_extras)))
-    except ConfigError as error:
-        raise Failure(str(error)) from None
     except BrokenPipeError:
         raise  # The reader of our output has gone. click then exits without a message.
     except OSError as error:

@@ -12,9 +12,11 @@ import click
 
 from watchdog.cli.client import Failure, ask, ask_daemons, fetch, parse_seconds, read_incidents, read_status
 from watchdog.cli.install import install
+from watchdog.daemon.base.errors import ConfigError, RequestError
 from watchdog.own_collectors import use_own_collectors
 
 _LONGEST_PAUSE_S = 30 * 86400  # Also of a GPU release. Both must expire, in case the user forgets them.
+_FAULTS = click.Choice(["hang", "crash", "kill", "stop", "abort", "desync", "none"])
 _config = click.option("--config", metavar="FILE", help="The TOML config file. Default: MESHDOG_CONFIG.")
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
 _socket = click.option("--socket", metavar="PATH", help="The daemon's socket. Default: the node's and your sidecars'.")
@@ -25,7 +27,17 @@ _mode = click.option("--mode", metavar="enforce|observe", help="observe only rep
 _job = click.argument("job", required=False)
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+class _Commands(click.Group):
+    """The group of all commands. It shows a ConfigError or a RequestError as a Failure, with no traceback."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (ConfigError, RequestError) as error:
+            raise Failure(str(error)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="meshdog")
 def main() -> None:
     """End a broken training job on every node, and name the rank that broke it.
@@ -59,27 +71,23 @@ def daemon(check: bool, **flags: Any) -> None:
     For root, the defaults are /etc/meshdog/meshdog.toml, /run/meshdog/meshdog.sock and /var/lib/meshdog. For other
     users, they are no config file, /tmp/meshdog-UID/meshdog.sock and ~/.local/state/meshdog.
     """
-    from watchdog.daemon.base.errors import ConfigError
     from watchdog.daemon.config.settings import load_settings, unknown_variables
 
-    try:
-        settings = load_settings(flags, os.environ)
-        for warning in unknown_variables(os.environ):
-            logging.warning("%s", warning)
-        if check:
-            from watchdog.daemon.config_check import check_settings
+    settings = load_settings(flags, os.environ)
+    for warning in unknown_variables(os.environ):
+        logging.warning("%s", warning)
+    if check:
+        from watchdog.daemon.config_check import check_settings
 
-            check_settings(settings)
-            click.echo("The settings are good.")
-            return
-        import asyncio
+        check_settings(settings)
+        click.echo("The settings are good.")
+        return
+    import asyncio
 
-        from watchdog.daemon.main import serve
+    from watchdog.daemon.main import serve
 
-        logging.getLogger("watchdog").setLevel(logging.INFO)
-        asyncio.run(serve(settings, lambda: load_settings(flags, os.environ)))
-    except ConfigError as error:
-        raise Failure(str(error)) from None
+    logging.getLogger("watchdog").setLevel(logging.INFO)
+    asyncio.run(serve(settings, lambda: load_settings(flags, os.environ)))
 
 
 @main.command(context_settings={"allow_interspersed_args": False})
@@ -314,13 +322,7 @@ def keygen(file: str) -> None:
 
 
 @main.command()
-@click.option(
-    "--fault",
-    type=click.Choice(["hang", "crash", "kill", "stop", "abort", "desync", "none"]),
-    default="hang",
-    show_default=True,
-    help="The fault to inject on the last rank.",
-)
+@click.option("--fault", type=_FAULTS, default="hang", show_default=True, help="The fault to inject on the last rank.")
 @click.option("--nodes", type=click.IntRange(1, 8), default=2, show_default=True, help="How many nodes to run.")
 @click.option("--plain", is_flag=True, help="Run ranks that do not use torch. Default: only if torch is not installed.")
 def demo(fault: str, nodes: int, plain: bool) -> None:

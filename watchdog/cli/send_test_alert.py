@@ -8,21 +8,16 @@ from watchdog.cli.client import Failure
 from watchdog.cli.views.text_views import line
 from watchdog.daemon.alerts.alert import sample
 from watchdog.daemon.alerts.transport import send
-from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.config.settings import SYSTEM_CONFIG, load_settings
 
 
 def send_samples(config: str | None, names: Sequence[str], severity: str) -> bool:
     """Send to the named targets, or else to all webhooks but no commands. Return whether all were delivered."""
-    try:
-        settings = load_settings({"config": config}, os.environ)
-    except ConfigError as error:
-        raise Failure(str(error)) from None
+    settings = load_settings({"config": config}, os.environ)
     known = {target.name: target for target in (*settings.webhooks, *settings.commands)}
     if not known:
-        raise Failure(
-            f"no webhooks are set; give --config a file with [[webhooks]], or run as root for {SYSTEM_CONFIG}"
-        )
+        fix = f"give --config a file with [[webhooks]], or run as root for {SYSTEM_CONFIG}"
+        raise Failure(f"no webhooks are set; {fix}")
     for name in (name for name in names if name not in known):
         raise Failure(f"no webhook or command is called {name!r}; name one of {', '.join(known)}")
     if not (targets := [known[name] for name in dict.fromkeys(names)] or list(settings.webhooks)):

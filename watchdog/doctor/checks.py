@@ -100,9 +100,8 @@ def _key(settings: Settings) -> Check:
 
 def _exits() -> Check:
     """Check how soon an exit is seen, and whether its status is. Use a real child, since seccomp may block pidfds."""
-    child = subprocess.Popen(
-        [sys.executable, "-S", "-c", "input(); raise SystemExit(7)"], stdin=subprocess.PIPE, stderr=subprocess.DEVNULL
-    )
+    command = [sys.executable, "-S", "-c", "input(); raise SystemExit(7)"]
+    child = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)
     process = processes.find(child.pid)
     pidfd = process.open() if process is not None else None
     child.communicate(b"\n")

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from watchdog.common import gpu_devices
 from watchdog.core.mesh.wire import DescribeNode, Echo, Request, TryTargets
 from watchdog.core.startup.launch import Launch
-from watchdog.core.startup.launcher_table import CheckInReply, Launcher
+from watchdog.core.startup.launcher_table import Launcher
 from watchdog.core.startup.nccl_network import Check, NodeFacts
 from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.base.setup_problems import SetupProblems
@@ -51,9 +51,8 @@ async def _examine(flags: Mapping[str, Any], launch: Launch, wait_s: float) -> l
         found += await checks.examine(settings, flags["socket"])
         found = [replace(check, node=settings.node) for check in found]
         keyed = settings.keyed and launch.max_launchers > 1
-        mesh = MeshTransport(
-            settings.bind if keyed else None, load_keys(settings), keyed, SetupProblems(), settings.ports
-        )
+        bind = settings.bind if keyed else None
+        mesh = MeshTransport(bind, load_keys(settings), keyed, SetupProblems(), settings.ports)
     except (ConfigError, OSError) as error:
         return [*found, Check("settings", "problem", str(error))]
     return await _NodeDoctor(settings, launch, mesh, tuple(found)).run(wait_s)
@@ -66,9 +65,6 @@ class _NodeDoctor:
         self._launch, self._mesh = launch, mesh
         self._me = Launcher(secrets.token_hex(5), settings.node, mesh.address[1], launch.index, checks=own)
         self._checkin = CheckInClient(launch, settings.peers, mesh, lambda: self._me)
-        self._checkin.edit_reply = self._with_result
-        self._result: tuple[Check, ...] | None = None  # Set only on the coordinator.
-        self._notified: set[str] = set()  # The ids of the nodes that have been sent the result.
 
     async def _facts(self) -> NodeFacts:
         variables = {name: os.environ[name] for name in gpu_devices.variable_names(os.environ)}
@@ -83,23 +79,18 @@ class _NodeDoctor:
             return request.to == self._me.id
         return await (self._facts() if isinstance(request, DescribeNode) else self._checkin.serve(request))
 
-    def _with_result(self, launcher: Launcher, reply: CheckInReply) -> CheckInReply:
-        if self._result is not None:
-            self._notified.add(launcher.id)
-        return replace(reply, checks=self._result)
-
     async def run(self, wait_s: float) -> list[Check]:
         if self._launch.max_launchers == 1:
             return [*self._me.checks, *await connectivity.check_network(self._mesh, await self._facts(), {})]
         await self._mesh.start(self._serve)
-        checkin, deadline = self._checkin, clock() + wait_s
+        checkin, table, deadline = self._checkin, self._checkin.table, clock() + wait_s
         coordinating = spawn(self._coordinate(wait_s))
         try:
             while (reply := await checkin.report()) is None or reply.checks is None:
                 if clock() > deadline + (0 if reply is None else _NETWORK_CHECK_S):
                     return [*self._me.checks, self._missing_nodes()]
                 await asyncio.sleep(checkin.interval_s)
-            await until(lambda: self._result is None or self._notified >= checkin.addresses.keys(), _SEND_RESULT_S)
+            await until(lambda: table.checks is None or table.ids_sent_checks >= set(checkin.addresses), _SEND_RESULT_S)
             return list(reply.checks)
         finally:
             coordinating.cancel()
@@ -120,4 +111,4 @@ class _NodeDoctor:
         network = await connectivity.check_network(self._mesh, await self._facts(), others)
         met = Check("nodes", "ok", f"all {len(arrived)} met, with one key") if complete else self._missing_nodes()
         found = [met, *network, *(check for launcher in launchers for check in launcher.checks)]
-        self._result = tuple(sorted(found, key=lambda check: check.level == "ok")[:_MAX_CHECKS])
+        self._checkin.table.checks = tuple(sorted(found, key=lambda check: check.level == "ok")[:_MAX_CHECKS])

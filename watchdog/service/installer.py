@@ -6,9 +6,10 @@ import stat
 import sys
 import sysconfig
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
+
+from click import echo
 
 from watchdog.common.stderr import print_notice
 from watchdog.daemon.base.errors import ConfigError
@@ -19,22 +20,12 @@ from watchdog.service import files, systemctl, unit
 _ADVICE = "install meshdog in a folder such as /opt/meshdog"
 
 
-@dataclass(frozen=True)
-class InstallOptions:
-    """The flags of `meshdog install`."""
-
-    key_file: str | None
-    mode: str | None
-    start: bool
-    replace_unit: bool
-    root: Path | None
-    program: str | None
-
-
-def install(options: InstallOptions, echo: Callable[[str], None]) -> None:
-    """Write the service's files and start it, on this machine or in the image at `options.root`."""
-    root, is_live = options.root or Path("/"), options.root is None
-    program = os.path.abspath(options.program or _own_program())
+def install(
+    *, key_file: str | None, mode: str | None, start: bool, replace_unit: bool, root: Path | None, program: str | None
+) -> None:
+    """Write the service's files and start it, on this machine or in the image at `root`. Each argument is a flag."""
+    is_live, root = root is None, root or Path("/")
+    program = os.path.abspath(program or _own_program())
     if is_live and os.geteuid() != 0:
         raise ConfigError(f"the service needs root; use sudo with {program}, or `meshdog run`, which needs none")
     version = systemctl.running_version() if is_live else systemctl.image_version(root)
@@ -42,13 +33,13 @@ def install(options: InstallOptions, echo: Callable[[str], None]) -> None:
     if is_live:
         _check_program(program)
 
-    units = files.plan_unit(root, unit.render(program, use_credential), options.replace_unit)
-    config, mode, configured_key = files.plan_config(root, options.mode)
-    source = options.key_file
-    if source is None and configured_key not in (None, unit.KEY_PATH) and not files.under(root, unit.KEY_PATH).exists():
+    units = files.plan_unit(root, unit.render(program, use_credential), replace_unit)
+    config, mode, configured_key = files.plan_config(root, mode)
+    has_other_key = configured_key not in (None, unit.KEY_PATH)
+    if key_file is None and has_other_key and not files.under(root, unit.KEY_PATH).exists():
         # A daemon that was run by hand has used the config's key. A new one would cut this node off from the others.
-        source = str(files.under(root, str(configured_key)))
-    key = files.plan_key(root, source)
+        key_file = str(files.under(root, str(configured_key)))
+    key = files.plan_key(root, key_file)
     planned = (key, config, *units)
     for file in planned:
         file.write()
@@ -56,9 +47,8 @@ def install(options: InstallOptions, echo: Callable[[str], None]) -> None:
     if not use_credential:
         echo(f"systemd {version} is too old for credentials, so the daemon reads the key file itself.")
 
-    echo(f"{_activate(options)} Its mode is {mode}.")
-    for line in _next_steps(program, mode, key, is_new_key=key.data is not None and source is None):
-        echo(line)
+    echo(f"{_activate(None if is_live else root, start)} Its mode is {mode}.")
+    echo("\n".join(_next_steps(program, mode, key, is_new_key=key.data is not None and key_file is None)))
 
 
 def _own_program() -> str:
@@ -80,15 +70,15 @@ def _check_program(program: str) -> None:
             return
 
 
-def _activate(options: InstallOptions) -> str:
-    """Enable and start the service as far as the options allow, and return a sentence that says what was done."""
-    if options.root is not None:
-        if not options.start:
+def _activate(image: Path | None, start: bool) -> str:
+    """If `start` is set, enable the service, and start it unless it is in an `image`. Return what was done."""
+    if image is not None:
+        if not start:
             return "The service is not enabled."
-        files.enable_in_image(options.root)
+        files.enable_in_image(image)
         return "The service starts at boot."
     systemctl.systemctl("daemon-reload")
-    if not options.start:
+    if not start:
         return "To run the service: systemctl enable meshdog && systemctl restart meshdog."
     systemctl.systemctl("enable", "meshdog.service")
     began = time.time()

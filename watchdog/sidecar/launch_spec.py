@@ -44,10 +44,8 @@ def read_launch(command: Sequence[str], env: Mapping[str, str]) -> Launch:
     low, _, high = options.get("nnodes", "1").partition(":")
     min_launchers, max_launchers = parse_count(low) or 1, parse_count(high or low) or 1
     static = options.get("rdzv_backend", "static") == "static"
-    endpoint = (
-        options.get("rdzv_endpoint") or f"[{options.get('master_addr', '127.0.0.1')}]:{options.get('master_port', '')}"
-    )
-    host, port = _split_endpoint(endpoint)
+    master = f"[{options.get('master_addr', '127.0.0.1')}]:{options.get('master_port', '')}"
+    host, port = _split_endpoint(options.get("rdzv_endpoint") or master)
     index = parse_count(options.get("node_rank", "0")) if static else None
     nproc = parse_count(options.get("nproc_per_node", "1"))
     warning = (

@@ -37,8 +37,6 @@ class CheckInClient:
         self.reply: CheckInReply | None = None  # The latest reply.
         self._other_key: Address | None = None  # Of a daemon that refused our key.
         self.interval_s = max(0.25, launch.max_launchers * _S_PER_LAUNCHER)
-        # The doctor replaces this, to add its results to the coordinator's replies.
-        self.edit_reply: Callable[[Launcher, CheckInReply], CheckInReply] = lambda launcher, reply: reply
         self._label, self._mesh, self._me = launch.label, mesh, me
         self._hosts = [*((host, 0) for host in launch.hosts), *peers]  # Port 0 means the candidate ports.
         self._port_count = _FIRST_PORTS
@@ -55,7 +53,7 @@ class CheckInClient:
         reply = self.table.check_in(launcher)
         if reply.incident:
             reply = replace(reply, addresses=tuple(itertools.islice(self.addresses.values(), _MAX_ADDRESSES)))
-        return self.edit_reply(launcher, reply)
+        return reply
 
     def sender_order(self) -> SenderOrder:
         """Return this node's turn to send an alert. The coordinator is first, because only it knows all the others."""
@@ -115,6 +113,5 @@ class CheckInClient:
         key = "; a node with another key has tried to connect" if self._mesh.dropped["key"] else ""
         if not (nodes := ", ".join(reply.nodes)):
             return f"only {reply.present} of {min_launchers} came, and the first node expects no more{key}"
-        return (
-            f"{min_launchers - reply.present} of {min_launchers} never came{which}; those that did are on {nodes}{key}"
-        )
+        missing = min_launchers - reply.present
+        return f"{missing} of {min_launchers} never came{which}; those that did are on {nodes}{key}"

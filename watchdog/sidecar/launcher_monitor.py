@@ -141,9 +141,8 @@ class LauncherMonitor:
         if timeout_s is not None:
             if self._command.idle_s(timeout_s, now) < timeout_s:
                 return False
-            stderr.print_notice(
-                f"ending the command: it has started no new rank, and been idle for {fmt.duration(timeout_s)}"
-            )
+            idle_time = fmt.duration(timeout_s)
+            stderr.print_notice(f"ending the command: it has started no new rank, and been idle for {idle_time}")
         return True
 
     def _check_for_failed_launcher(self, now: float) -> tuple[Finding, str] | None:
@@ -179,12 +178,10 @@ class LauncherMonitor:
         action = Action.OBSERVED if observed else Action.KILLED
         incident = incident_of(incident_id, finding, action, node.name, os.geteuid())
         scheduler_job = fmt.printable(launcher_env.scheduler_job(os.environ), 200)
-        node.recorder.record(
-            replace(incident, job=name, scheduler_job=scheduler_job), senders=self._checkin.sender_order
-        )
-        reason = stderr_writer.format_finding(
-            f"{'would end' if observed else 'ending'} job {name}", finding, incident_id
-        )
+        incident = replace(incident, job=name, scheduler_job=scheduler_job)
+        node.recorder.record(incident, senders=self._checkin.sender_order)
+        verb = "would end" if observed else "ending"
+        reason = stderr_writer.format_finding(f"{verb} job {name}", finding, incident_id)
         stderr.write(reason)
         if not observed:
             self._history = replace(self._history, own_outcome=Outcome(finding, incident_id, reason))

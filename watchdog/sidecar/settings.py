@@ -1,5 +1,6 @@
 """A sidecar's settings. An invalid setting gives a warning, and never keeps the user's command from running."""
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -64,12 +65,10 @@ def _state_dir(settings: Settings, warn: Callable[[str], None]) -> str:
     node_folder = _folder_name(settings)
     is_default = settings.state_dir == default_state_dir()
     folder = os.path.join(sidecars_folder(settings.state_dir), node_folder) if is_default else settings.state_dir
-    try:
+    with contextlib.suppress(OSError):
         os.makedirs(folder, 0o700, exist_ok=True)
         if os.access(folder, os.W_OK):
             return folder
-    except OSError:
-        pass
     fallback = spare_state_dir(settings)
     if not is_default:
         warn(f"state_dir: cannot write in {folder}; choose another with --state-dir. Using {fallback}.")

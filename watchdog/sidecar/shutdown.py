@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from watchdog.core.mesh.wire import MemberState
-from watchdog.core.processes.shutdown_policy import ExitedJob, is_sidecar_needed
+from watchdog.core.processes.launcher_policy import ExitedJob, is_sidecar_needed
 from watchdog.core.rules.deaths import is_bad_exit
 from watchdog.daemon.base.tasks import until
 from watchdog.daemon.control.job_controller import JobController

@@ -14,15 +14,8 @@ import sys
 from collections.abc import Sequence
 
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-FORWARDED_SIGNALS = (
-    *ENDING_SIGNALS,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGALRM,
-    signal.SIGURG,
-    signal.SIGXCPU,
-    signal.SIGWINCH,
-)
+_OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGURG, signal.SIGXCPU, signal.SIGWINCH)
+FORWARDED_SIGNALS = (*ENDING_SIGNALS, *_OTHER_SIGNALS)
 _TOGETHER_S = 0.1  # How long the probe waits for its copy, because a sender may signal the processes one by one.
 _PROBE_SCRIPT = f"""import contextlib, os, signal
 with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name: name.write("signal-probe")

@@ -27,14 +27,11 @@ def read_overview(socket: str | None, host: str | None) -> Json:
 def _merged_overview(socket: str | None) -> Json:
     """Return the overviews of the node's daemon and this user's sidecars, merged into one."""
     answers = list(client.ask_daemons(socket, "overview"))
-    failures = [answer for answer in answers if isinstance(answer, client.Failure)]
-    too_old = [failure for failure in failures if _TOO_OLD[0] in failure.message]
-    found: list[Json] = [answer for answer in answers if not isinstance(answer, client.Failure)]
-    if too_old or not found:
-        raise (too_old or failures)[0]
-    jobs = {job["id"]: job for answer in found for job in answer["jobs"]}
-    incidents = client.merge_incidents([incident for answer in found for incident in answer["incidents"]])
-    return found[0] | {"jobs": list(jobs.values()), "incidents": incidents}
+    for answer in answers:
+        if isinstance(answer, client.Failure) and _TOO_OLD[0] in answer.message:
+            raise answer
+    incidents = [item for answer in answers if not isinstance(answer, client.Failure) for item in answer["incidents"]]
+    return client.merge_jobs(answers) | {"incidents": client.merge_incidents(incidents)}
 
 
 def from_status(status: Json, incidents: list[Json]) -> Json:

@@ -57,11 +57,9 @@ def show_status(status: Json) -> None:
         line(f"No jobs on node {status['node']}. A job appears at its first watchdog.beat().")
     for job in status["jobs"]:
         line((job["job"], "bold"), "  ", badge(job["state"]), f"  {job['summary']}")
-        line(
-            f"  {job['ranks_seen']} of {job['world_size']} ranks on {fmt.count(len(job['nodes']), 'node')},"
-            f" attempt {job['attempt']} ({job['id']}), mode {job['mode']}"
-            + (f", scheduler job {job['scheduler_job']}" if job.get("scheduler_job") else "")
-        )
+        size = f"{job['ranks_seen']} of {job['world_size']} ranks on {fmt.count(len(job['nodes']), 'node')}"
+        scheduler_job = f", scheduler job {job['scheduler_job']}" if job.get("scheduler_job") else ""
+        line(f"  {size}, attempt {job['attempt']} ({job['id']}), mode {job['mode']}{scheduler_job}")
         if job["budget"] and job["state"] != JobStatus.RUNNING:
             line(f"  {budget_text(job['budget'])}")
         for warning in job["warnings"][:_MAX_ROWS]:
@@ -94,14 +92,10 @@ def show_incidents(incidents: list[Json]) -> None:
     if not incidents:
         line("No incidents.")
     for incident in incidents:
-        resolved = " (resolved)" if incident["resolved"] else ""
-        line(
-            (f"{incident['id']}  {_when(incident['time'])}  ", "dim"),
-            badge(incident["action"]),
-            f"  {incident['kind']}{resolved}  ",
-            (incident["job"] or incident["node"], "bold"),
-            f": {incident['summary']}",
-        )
+        id_and_time = (f"{incident['id']}  {_when(incident['time'])}  ", "dim")
+        kind = f"{incident['kind']} (resolved)" if incident["resolved"] else incident["kind"]
+        subject = (incident["job"] or incident["node"], "bold")
+        line(id_and_time, badge(incident["action"]), f"  {kind}  ", subject, f": {incident['summary']}")
 
 
 def show_explanation(incident: Json) -> None:

@@ -1,4 +1,4 @@
-"""What `meshdog run` decides about its command, the launcher. `LauncherMonitor` gathers the facts and acts.
+"""A sidecar's decisions: when to end the command of `meshdog run` (the launcher), and when to exit itself.
 
 Ending a healthy command is the worst mistake, so every doubt is settled in favour of leaving it running.
 """
@@ -140,10 +140,30 @@ def failure_to_record(state: LauncherState, me: Launcher, reply: CheckInReply | 
         return None
     if reply is not None and reply.finding is not None:
         return reply.finding, reply.incident
-    return (
-        (me.finding, me.incident) if me.finding and state.launch.min_launchers == state.launch.max_launchers else None
-    )
+    is_elastic = state.launch.min_launchers != state.launch.max_launchers
+    return (me.finding, me.incident) if me.finding and not is_elastic else None
 
 
 def _format_exit(state: LauncherState) -> str:
     return f"the launcher on {state.node} {fmt.exit_text(Exit(state.status or None))}"
+
+
+class ExitedJob(Struct, frozen=True):
+    """A job whose ranks on this node have all exited."""
+
+    all_done: bool = False  # Every rank here called `done()`, or the current attempt had no rank here.
+    has_verdict: bool = False
+    has_error: bool = False  # A rank here reported an exception.
+    has_bad_exit: bool = False
+    never_met_peers: bool = False  # The job has other nodes, but none was found, and no rank here has beaten.
+    has_lost_peer: bool = False  # A peer that had live ranks has stopped answering.
+    others_alive: bool = False  # A peer has live ranks.
+
+
+def is_sidecar_needed(job: ExitedJob) -> bool:
+    """Return whether a verdict may still come, or has yet to reach nodes that this one has not met."""
+    if job.all_done:
+        return False
+    if job.has_verdict:
+        return job.never_met_peers
+    return job.has_error or (job.has_lost_peer and job.has_bad_exit) or job.others_alive

@@ -54,6 +54,8 @@ class LauncherTable:
         self._incident = incident  # The id under which every node records the verdict if launchers stay missing.
         self.launchers: dict[_Key, Launcher] = {}
         self.failure: Launcher | None = None
+        self.checks: tuple[Check, ...] | None = None  # The result of `meshdog doctor`. Once set, every reply has it.
+        self.ids_sent_checks: set[str] = set()  # The ids of the launchers that have been sent `checks`.
         self._min_launchers, self._max_launchers = min_launchers, max_launchers
         self._failed: set[_Key] = set()
         self._running_ids: dict[_Key, set[str]] = {}
@@ -80,7 +82,9 @@ class LauncherTable:
             self.failure = launcher
             self._not_notified = {other.key for other in self.launchers.values() if other.state == "waiting"}
         self._not_notified.discard(key)
-        return replace(self._reply_to(launcher), observe=self._observed)
+        if self.checks is not None:
+            self.ids_sent_checks.add(launcher.id)
+        return replace(self._reply_to(launcher), observe=self._observed, checks=self.checks)
 
     def _count_failure(self, launcher: Launcher) -> bool:
         """Update which launchers have failed, and return whether this one's failure leaves too few.

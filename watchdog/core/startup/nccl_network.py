@@ -11,15 +11,8 @@ from watchdog.core.hardware import InterfaceAddress
 from watchdog.core.startup import nccl_interface
 
 _MAX_TRIED = 6  # Interfaces per node.
-_MAY_DIFFER = (  # Prefixes of the settings that may rightly differ between nodes.
-    "NCCL_SOCKET_IFNAME",
-    "NCCL_IB_HCA",
-    "NCCL_HOSTID",
-    "NCCL_RAS_ADDR",
-    "NCCL_DEBUG",
-    "NCCL_TOPO",
-    "NCCL_CONF_FILE",
-)
+_ABOUT_ONE_NODE = ("NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", "NCCL_HOSTID", "NCCL_RAS_ADDR", "NCCL_TOPO")
+_MAY_DIFFER = (*_ABOUT_ONE_NODE, "NCCL_DEBUG", "NCCL_CONF_FILE")  # Prefixes of settings that may differ between nodes.
 
 
 class Check(Struct, frozen=True):
@@ -120,9 +113,8 @@ def connectivity(nodes: Sequence[NodeFacts], failed: Mapping[str, Collection[Con
         untried = [facts.node for facts in nodes if facts.member not in failed or facts.member not in tried]
         if untried:
             return [*found, *doubts, Check("network", "note", f"connections of {_some(untried)} were not tried")]
-        found.append(
-            Check("network", "ok", f"all {len(nodes)} nodes connect over the interfaces that NCCL would choose")
-        )
+        text = f"all {len(nodes)} nodes connect over the interfaces that NCCL would choose"
+        found.append(Check("network", "ok", text))
     fix = _suggest_fix(nodes, failed)
     return [structs.replace(check, fix=fix) if check.level == "problem" else check for check in found] + doubts
 
@@ -203,10 +195,10 @@ def _format_difference(values: Mapping[str, str]) -> str:
     nodes_by_value = defaultdict(list)
     for node, value in sorted(values.items()):
         nodes_by_value[value].append(node)
-    ordered = (
-        sorted(nodes_by_value, key=lambda value: len(nodes_by_value[value]))[:4] if len(nodes_by_value) > 1 else []
-    )
-    return "; ".join(f"{fmt.printable(value, 100)} on {_some(nodes_by_value[value])}" for value in ordered)
+    if len(nodes_by_value) < 2:
+        return ""
+    rarest = sorted(nodes_by_value.items(), key=lambda item: len(item[1]))[:4]
+    return "; ".join(f"{fmt.printable(value, 100)} on {_some(nodes)}" for value, nodes in rarest)
 
 
 def _some(names: Sequence[str]) -> str:
