@@ -25,7 +25,7 @@ def test_a_healthy_node_has_no_problem(folder, nodes, machine):
     found = checks(folder, "--socket", nodes[0].socket, **machine.env | {"MESHDOG_INFINIBAND": "off"})
     assert {level for _, level in found} <= {"ok", "note"}
     assert {topic for topic, _ in found} >= {"daemon", "key", "exits", "permissions", "gpus", "network"}
-    assert "3 answer" in found["gpus", "ok"]
+    assert "found 3 GPUs" in found["gpus", "ok"]
 
 
 def test_each_problem_of_a_node_comes_with_its_fix(folder, machine):
@@ -88,7 +88,7 @@ def test_a_node_that_does_not_come_or_has_another_key_is_reported(folder):
     for index in range(2):
         launch.start(*MESHDOG, "doctor", "--nodes=2", "--peer=127.0.0.1", "--wait=4s", MESHDOG_KEY=f"{index:020}")
     assert launch.statuses() == [1, 1]
-    assert "1 of 2 never came" in launch.log()
+    assert "1 of 2 never checked in" in launch.log()
     assert "another key" in launch.log()
 
 
@@ -97,4 +97,4 @@ def test_under_srun_the_doctors_find_each_other(folder):
     slurm = Slurm(folder)
     launch = Launch(folder, **slurm.env, MESHDOG_BIND=None)
     assert launch.start(*slurm.inside, "srun", "-N2", *MESHDOG, "doctor", node="any").statuses() == [0], launch.log()
-    assert launch.log().count("all 2 met, with one key") == 2
+    assert launch.log().count("all 2 nodes checked in with the same key") == 2

@@ -221,7 +221,9 @@ def test_an_elastic_job_that_can_do_without_a_dead_launcher_is_left_alone(folder
     assert (launch.statuses(), launch.verdicts()) == ([0, 2], [])
 
 
-@pytest.mark.parametrize(("present", "words"), [([0, 1], "1 of 3 never came (number 2)"), ([], "no meshdog of this")])
+@pytest.mark.parametrize(
+    ("present", "words"), [([0, 1], "1 of 3 never checked in (number 2)"), ([], "no meshdog process of this")]
+)
 def test_a_node_that_never_comes_is_a_startup_verdict(folder, present, words):
     launch = Launch(folder, timeouts=SHORT | {"startup": 3})
     for index in present:
@@ -239,7 +241,7 @@ def test_a_node_that_expects_more_nodes_than_the_first_stores_and_counts_its_ver
     launch.start(*RUN[:-1], "--http", http, *ignores_sigterm, **options | {"PET_NNODES": 3, "PET_NODE_RANK": 1})
     incident = launch.wait(launch.verdicts, "the stored verdict", timeout=60)[0]
     assert (incident["kind"], len(incident["id"])) == ("startup", 10)
-    assert "only 2 of 3 came" in incident["summary"]
+    assert "only 2 of 3 checked in" in incident["summary"]
     scraper = HTTPConnection(http, timeout=30)
 
     def is_counted():  # A verdict is counted only after it can no longer be replaced by a better one.

@@ -64,7 +64,8 @@ def tasks(launch, *scripts):
 
 
 @pytest.mark.parametrize(
-    ("others", "words"), [([], "1 of 2 never came"), (["sleep 1; exit 1"], "exited with status 1 before training")]
+    ("others", "words"),
+    [([], "1 of 2 never checked in"), (["sleep 1; exit 1"], "exited with status 1 before training")],
 )
 def test_a_task_that_may_be_independent_of_a_missing_or_failed_one_only_gets_a_notice(folder, others, words):
     launch = tasks(Launch(folder, timeouts=SHORT | {"startup": 60 if others else 1}), WAIT_FOR_FINISH, *others)
@@ -89,7 +90,7 @@ def test_a_torchrun_that_is_not_among_the_commands_processes_is_not_ended_but_on
     )
     inside = Launch(folder, timeouts=timeouts)
     tasks(inside, f"{BIN}/torchrun --nnodes=2 --master-port={inside.port} train.py; true").assert_ended("startup", [])
-    hidden.wait(lambda: "never came" in hidden.log(), "the notice")
+    hidden.wait(lambda: "never checked in" in hidden.log(), "the notice")
     (hidden.folder / "finish").write_text("\n")
     assert (hidden.statuses(), hidden.verdicts()) == ([0], [])
 

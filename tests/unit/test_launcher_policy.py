@@ -108,9 +108,9 @@ def test_whether_an_idle_command_certainly_waits_for_missing_launchers(launch, h
 
 @pytest.mark.parametrize(("launch", "noun"), [(TORCHRUN, "launchers"), (TASKS, "tasks")])
 def test_missing_launchers_are_a_startup_finding_that_names_the_timeout(launch, noun):
-    finding = launcher_policy.missing_launchers(launch, "1 of 2 never came")
+    finding = launcher_policy.missing_launchers(launch, "1 of 2 never checked in")
     assert finding.kind is Kind.STARTUP
-    assert finding.headline == f"of its {noun}, 1 of 2 never came, and no rank has started"
+    assert finding.headline == f"of its {noun}, 1 of 2 never checked in, and no rank has started"
     assert "MESHDOG_TIMEOUT_STARTUP" in finding.advice
 
 

@@ -34,7 +34,7 @@ def parse_seconds(flag: str, text: str) -> float:
 
 
 def _sidecar_sockets() -> list[str]:
-    """Return the sockets of this user's sidecars, or nothing if their folder is not private."""
+    """Return the sockets of this user's sidecars, or an empty list if their folder is not private."""
     with contextlib.suppress(OSError):
         if sockets.is_private(sockets.user_folder()):
             return sorted(glob.glob(f"{sockets.user_folder()}/run-*.sock"))
@@ -141,7 +141,7 @@ def read_incidents(socket_path: str | None, state_dir: str | None, name: str, ta
 
 
 def merge_incidents(incidents: list[Any]) -> list[Any]:
-    """Return the incidents, oldest first, keeping only the last one in the list with each id."""
+    """Return the incidents, oldest first, without duplicates. If several have one id, keep the last."""
     return sorted({incident["id"]: incident for incident in incidents}.values(), key=lambda incident: incident["time"])
 
 

@@ -28,7 +28,7 @@ T = TypeVar("T")
 _RANKS_PER_NODE = 2
 _FAULT_STEP, _LAST_STEP = 40, 80
 _TIMEOUTS = {"MESHDOG_TIMEOUT_STALL": "3s", "MESHDOG_TIMEOUT_DEADLOCK": "2s", "MESHDOG_TIMEOUT_GRACE": "2s"}
-_WAIT_S = 180  # For each stage. It is long because up to 24 processes import torch at once.
+_WAIT_S = 180  # The timeout of each stage. It is long because up to 24 processes import torch at once.
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -44,7 +44,7 @@ def run_demo(fault: str, nodes: int, plain: bool) -> None:
 
 @contextlib.contextmanager
 def _killing_descendants_on_exit() -> Iterator[None]:
-    """Kill every process that was started in the block when it ends, even after Ctrl-C, SIGTERM or SIGHUP."""
+    """When the block ends, kill every process that it started, even after Ctrl-C, SIGTERM or SIGHUP."""
     # As a subreaper, this process becomes the parent of its orphaned descendants, so it can find all of them.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     inherited = set(psutil.Process().children(recursive=True))
@@ -109,7 +109,7 @@ class _Demo:
         self._started.setdefault(log, []).append(process)
 
     def _wait(self, what: str, condition: Callable[[], T | None], may_exit: bool = False) -> T:
-        """Return the condition's value once it is true. Fail on a timeout, or if a process fails unless `may_exit`."""
+        """Return the condition's value once it is true. Fail on a timeout, or without `may_exit` if a process fails."""
         deadline = time.monotonic() + _WAIT_S
         while not (result := condition()):
             failed = [log for log, started in self._started.items() if any(process.poll() for process in started)]

@@ -15,7 +15,7 @@ from watchdog.cli.install import install
 from watchdog.daemon.base.errors import ConfigError, RequestError
 from watchdog.own_collectors import use_own_collectors
 
-_LONGEST_PAUSE_S = 30 * 86400  # Also of a GPU release. Both must expire, in case the user forgets them.
+_LONGEST_PAUSE_S = 30 * 86400  # Limits `pause` and `release-gpus`, which must expire in case they are forgotten.
 _FAULTS = click.Choice(["hang", "crash", "kill", "stop", "abort", "desync", "none"])
 _config = click.option("--config", metavar="FILE", help="The TOML config file. Default: MESHDOG_CONFIG.")
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")

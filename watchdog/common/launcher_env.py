@@ -14,7 +14,7 @@ _RANK_VARIABLES = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),  # A batch script has the first without the second.
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),  # A batch script has SLURM_PROCID alone, and is not a rank.
 )
 _LOCAL_RANK_VARIABLES = (
     ("LOCAL_RANK", "LOCAL_WORLD_SIZE"),
@@ -40,7 +40,7 @@ def task_index_and_count(env: Env) -> tuple[str, str] | None:
 def rank_and_size(env: Env) -> tuple[str, str] | None:
     """Return this process's rank and world size, as text that has not been validated."""
     if "RANK" not in env and "LOCAL_RANK" in env and "NODE_RANK" in env and "WORLD_SIZE" in env:
-        # Lightning sets these. After its first node, the rank depends on the devices per node, which no variable gives.
+        # Lightning sets these. On nodes after the first, the rank depends on the devices per node, which is unknown.
         return (env["LOCAL_RANK"], env["WORLD_SIZE"]) if env["NODE_RANK"] == "0" else _task_of_size(env)
     return next(((env[rank], env[size]) for rank, size in _RANK_VARIABLES if rank in env and size in env), None)
 

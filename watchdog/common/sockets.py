@@ -47,7 +47,7 @@ def peer_credentials(connection: _socket.socket) -> tuple[int, int]:
 def is_trusted(path: str, connection: _socket.socket) -> bool:
     """Return whether the listener on `path` may be used.
 
-    Any user could have bound the path in the temporary folder, or the abstract name. So there, the listener must run
+    Any user could have bound the path in the temporary folder, or the abstract name. So a listener on either must run
     as this user or as root.
     """
     return path not in (user_socket(), ABSTRACT_SOCKET) or peer_credentials(connection)[1] in (0, posix.geteuid())

@@ -18,7 +18,7 @@ def _termination_log() -> str | None:
 
 
 def write(text: str, recoverable: bool = False) -> None:
-    """Write the reason to both files. `recoverable` says whether the job should be retried."""
+    """Write the reason for torchrun and for Kubernetes. `recoverable` says whether the job should be retried."""
     with contextlib.suppress(OSError):
         if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
             if recoverable and "flytekit" in sys.modules:  # Flyte retries the task if this file exists.

@@ -78,42 +78,46 @@ def _daemon(socket_path: str | None) -> Check:
         owner = sockets.peer_credentials(connection)[1]
         status = json.loads(sockets.exchange(connection, b'{"type": "command", "name": "status"}', _ANSWER_S))["result"]
     except (OSError, ValueError, LookupError):
-        return Check("daemon", "problem", "it does not answer", "See whether it is stopped, and read its log.")
+        return Check("daemon", "problem", "the daemon does not answer", "Check that it is not frozen; read its log.")
     if status["troubles"]:
-        return Check("daemon", "problem", status["troubles"][0], "`meshdog status` shows all of its setup problems.")
-    return Check("daemon", "ok", f"one of uid {owner} answers")
+        return Check("daemon", "problem", status["troubles"][0], "`meshdog status` lists every setup problem.")
+    return Check("daemon", "ok", f"a daemon is running as uid {owner}, and has no setup problem")
 
 
 def _no_daemon(path: str | None) -> Check:
     if path:
-        return Check("daemon", "problem", f"none listens at {path}", "Start it, or mount its folder in the container.")
-    return Check("daemon", "note", "none runs here", "Start jobs with `meshdog run`, or start `meshdog daemon`.")
+        fix = "Start it with `meshdog daemon`. In a container, mount the socket's folder."
+        return Check("daemon", "problem", f"no daemon is listening at {path}", fix)
+    fix = "Start jobs with `meshdog run`, which starts its own daemon, or start `meshdog daemon`."
+    return Check("daemon", "note", "no daemon is running on this node", fix)
 
 
 def _key(settings: Settings) -> Check:
+    if not settings.keyed:
+        return Check("key", "note", "no key is in use, so meshdog cannot reach other nodes")
     if settings.key_file is None:
-        return Check("key", "ok", "from MESHDOG_KEY") if settings.key else Check("key", "note", "none is in use")
+        return Check("key", "ok", "using the key in MESHDOG_KEY")
     if os.stat(settings.key_file).st_mode & 0o004:
         return Check("key", "problem", f"every user can read {settings.key_file}", "Run chmod 600 on it.")
-    return Check("key", "ok", f"from {settings.key_file}")
+    return Check("key", "ok", f"using the key in {settings.key_file}")
 
 
 def _exits() -> Check:
-    """Check how soon an exit is seen, and whether its status is. Use a real child, since seccomp may block pidfds."""
+    """Check that a pidfd reports a process's exit and its status. Use a real child, since seccomp may block pidfds."""
     command = [sys.executable, "-S", "-c", "input(); raise SystemExit(7)"]
     child = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)
     process = processes.find(child.pid)
     pidfd = process.open() if process is not None else None
     child.communicate(b"\n")
     if process is None or pidfd is None:
-        text = "this kernel gives no pidfd, so a rank's exit is seen up to 0.1 s late, and often without its signal"
-        return Check("exits", "note", text, "Linux 5.3 has pidfds, and 6.15 keeps the status.")
+        text = "pidfds are unavailable, so meshdog sees a rank's exit up to 0.1 s late, often without its signal"
+        return Check("exits", "note", text, "Use Linux 5.3 or later, or 6.15 or later to get exit statuses too.")
     known = process.exit_status(pidfd) == child.returncode
     os.close(pidfd)
     if known:
-        return Check("exits", "ok", "this kernel reports a process's exit at once, with its status")
-    text = "this kernel forgets a reaped rank's status, so a death by signal may be acted on only after `deadlock`"
-    return Check("exits", "note", text, "Linux 6.15 keeps the status.")
+        return Check("exits", "ok", "the kernel reports a rank's exit immediately, with its exit status")
+    text = "this kernel may lose a killed rank's exit status, which can delay the verdict by the `deadlock` timeout"
+    return Check("exits", "note", text, "Use Linux 6.15 or later to avoid the delay.")
 
 
 def _collectors(hardware: Hardware) -> Check:
@@ -126,51 +130,51 @@ def _collectors(hardware: Hardware) -> Check:
 def _permissions(hardware: Hardware) -> Iterator[Check]:
     log = next((collector for collector in hardware.collectors if collector.name == "kernel_log"), None)
     if log is not None and log.detail:
-        fix = "Xids then come from NVML alone, without their text. A node service that runs as root reads both."
+        fix = "GPU errors (Xids) are still read from NVML, but without their text. Run the daemon as root to get it."
         yield Check("permissions", "note", log.detail, fix)
     scope = read_text("/proc/sys/kernel/yama/ptrace_scope").strip()
     if stacks.spy_program() is None:
-        fix = "Install py-spy beside meshdog."
-        yield Check("permissions", "note", "`meshdog stacks` cannot show frozen ranks or loader workers", fix)
+        fix = "Install py-spy in the same Python environment as meshdog."
+        yield Check("permissions", "note", "`meshdog stacks` cannot show frozen ranks or DataLoader workers", fix)
     elif scope not in ("", "0") and os.geteuid() != 0:
-        fix = "Only a root daemon can show frozen ranks in `meshdog stacks`. Verdicts do not need it."
-        yield Check("permissions", "note", f"kernel.yama.ptrace_scope is {scope}", fix)
+        fix = "To see frozen ranks in `meshdog stacks`, run the daemon as root. Verdicts are not affected."
+        yield Check("permissions", "note", f"kernel.yama.ptrace_scope is {scope}, which blocks py-spy", fix)
     else:
-        yield Check("permissions", "ok", "the stacks of frozen ranks can be read")
+        yield Check("permissions", "ok", "py-spy can read the stacks of frozen ranks")
 
 
 def _gpus(hardware: Hardware) -> Iterator[Check]:
     nvml = next((collector for collector in hardware.collectors if collector.name == "nvml"), None)
     if nvml is not None and nvml.state in ("failed", "hung", "starting"):
-        fix = "See whether nvidia-smi works. If it does not, reboot the node."
+        fix = "Check whether nvidia-smi works. If it does not, reboot the node."
         yield Check("gpus", "problem", f"NVML has {'failed' if nvml.state == 'failed' else 'hung'}: {nvml.detail}", fix)
     elif not hardware.gpus:
         hidden = bool(gpu_devices.permitted_minors()) and nvml is not None and nvml.state != "off"
-        fix = "In a container, pass them in with their libraries: --gpus all in Docker, or --nv in Apptainer."
-        reason = nvml and (nvml.detail or nvml.state)
-        yield Check("gpus", "problem" if hidden else "note", f"none is seen: {reason}", fix)
+        fix = "In a container, pass in the GPUs and their libraries: --gpus all in Docker, or --nv in Apptainer."
+        reason = nvml and (nvml.detail or f"the nvml collector's state is {nvml.state}")
+        yield Check("gpus", "problem" if hidden else "note", f"no GPU was found: {reason}", fix)
     faults = [fault for fault in hardware.faults if fault.part == "gpu" and fault.severity is not FaultSeverity.NOTE]
     yield from (Check("gpus", "problem", fault.text, fault.advice) for fault in faults)
     if hardware.gpus and not faults:
-        yield Check("gpus", "ok", f"{len(hardware.gpus)} answer, and none reports a fault")
+        yield Check("gpus", "ok", f"found {fmt.count(len(hardware.gpus), 'GPU')}, with no faults")
     with contextlib.suppress(OSError):
         if len(hardware.gpus) > 1 and (size := shutil.disk_usage("/dev/shm").total) < _LEAST_SHM_BYTES:
             fix = "Make it larger: --shm-size in Docker, or a memory-backed emptyDir in Kubernetes."
-            yield Check("gpus", "problem", f"/dev/shm has only {fmt.size(size)}, and NCCL needs it", fix)
+            yield Check("gpus", "problem", f"/dev/shm has only {fmt.size(size)}, which NCCL may run out of", fix)
 
 
 def _infiniband(hardware: Hardware) -> Iterator[Check]:
     active = [link.name for link in hardware.links if link.state == "active"]
-    fix = "Pass /dev/infiniband into the container; on a host, load the module ib_uverbs. NCCL falls back on TCP."
+    fix = "Pass /dev/infiniband into the container, or on a host run `modprobe ib_uverbs`. Otherwise NCCL uses TCP."
     if active and not any(os.access(path, os.R_OK | os.W_OK) for path in glob.glob("/dev/infiniband/uverbs*")):
         yield Check("infiniband", "problem", f"{active[0]} is up, but there is no usable /dev/infiniband/uverbs*", fix)
     elif active and 0 <= (limit := resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]) < _LEAST_LOCKED_BYTES:
-        fix = "Lift it: ulimit -l unlimited, or --ulimit memlock=-1 in Docker."
+        fix = "Remove the limit: ulimit -l unlimited, or --ulimit memlock=-1 in Docker."
         yield Check("infiniband", "problem", f"locked memory is limited to {fmt.size(limit)}", fix)
     elif active:
         yield Check("infiniband", "ok", f"{len(active)} of {len(hardware.links)} ports are up")
     elif hardware.links:
-        fix = "Check the cables and the subnet manager, if this node should use them."
+        fix = "Check the cables and the subnet manager, if this node should use InfiniBand."
         yield Check("infiniband", "note", f"all {len(hardware.links)} ports are down", fix)
     elif any(read_text(path).startswith(_INFINIBAND_CLASSES) for path in glob.glob("/sys/bus/pci/devices/*/class")):
-        yield Check("infiniband", "problem", "the machine has an InfiniBand adapter, but no device for it is seen", fix)
+        yield Check("infiniband", "problem", "this node has an InfiniBand adapter, but its ports are not visible", fix)

@@ -28,8 +28,8 @@ from watchdog.sidecar.launcher_checkin import CheckInClient
 from watchdog.sidecar.settings import sidecar_settings
 
 _NETWORK_CHECK_S = 60  # Added to --wait once a coordinator has answered, because it must still check the network.
-_SEND_RESULT_S = 5  # The coordinator stays for the others' next check-in, whose reply carries the result.
-_MAX_CHECKS = 2000
+_SEND_RESULT_S = 5  # How long the coordinator stays, so that every node can check in once more and get the result.
+_MAX_CHECKS = 2000  # In the result. Checks that are ok are dropped first.
 
 
 def examine(flags: Mapping[str, Any], nodes: int | None, wait_s: float) -> dict[str, Any]:
@@ -97,11 +97,11 @@ class _NodeDoctor:
             self._mesh.close()
 
     def _missing_nodes(self) -> Check:
-        fix = "Run it on every node with the same key, give --peer the first node, and open TCP ports 21000-21511."
+        fix = "Run the doctor on every node with the same key and --peer FIRST_NODE, and open TCP ports 21000-21511."
         return Check("nodes", "problem", self._checkin.format_missing(self._launch.min_launchers), fix)
 
     async def _coordinate(self, wait_s: float) -> None:
-        """Wait for the other nodes, check the network and set the result. Do nothing if no node checks in here."""
+        """Wait for the other nodes, check the network and store the result. Only the coordinator does so."""
         arrived = self._checkin.table.launchers
         complete = await until(lambda: len(arrived) >= self._launch.min_launchers, wait_s)
         if not arrived:
@@ -109,6 +109,7 @@ class _NodeDoctor:
         launchers = list(arrived.values())
         others = {other.id: self._checkin.addresses[other.id] for other in launchers if other.id != self._me.id}
         network = await connectivity.check_network(self._mesh, await self._facts(), others)
-        met = Check("nodes", "ok", f"all {len(arrived)} met, with one key") if complete else self._missing_nodes()
-        found = [met, *network, *(check for launcher in launchers for check in launcher.checks)]
+        all_present = Check("nodes", "ok", f"all {len(arrived)} nodes checked in with the same key")
+        found = [all_present if complete else self._missing_nodes(), *network]
+        found += [check for launcher in launchers for check in launcher.checks]
         self._checkin.table.checks = tuple(sorted(found, key=lambda check: check.level == "ok")[:_MAX_CHECKS])

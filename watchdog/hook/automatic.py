@@ -16,7 +16,7 @@ from watchdog.common import shm_layout, sockets
 from watchdog.hook import calls
 from watchdog.hook.collectives import recorder_settings
 
-_STARTUP_COLLECTIVES = 10  # With fewer completed, the job is still starting, so they do not count as beats.
+_STARTUP_COLLECTIVES = 10  # Collectives count as beats only after this many: the first ones belong to start-up.
 _ALONE = (0, 1)  # Rank 0 of world size 1.
 _OTHER_FRAMEWORKS = ("horovod", "torch_xla", "mpi4py")  # These connect ranks without a process group.
 
@@ -37,7 +37,7 @@ class Automatic:
         """Hook into torch's optimizer steps, process group set-up and CUDA graphs."""
         with contextlib.suppress(ImportError, AttributeError):
             sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(self._after_step)
-        # init_process_group() looks both up when it runs, so this works even if the script has already imported it.
+        # init_process_group() looks these two names up when it runs, so patching works even if it is already imported.
         c10d = sys.modules.get("torch.distributed.distributed_c10d")
         for name, callback in (("rendezvous", self._before_rendezvous), ("_update_default_pg", self._on_default_group)):
             if hasattr(c10d, name):
@@ -72,7 +72,7 @@ class Automatic:
             self._join((group.rank(), group.size()))
 
     def _join(self, rank_and_size: tuple[int, int] | None, forked_too: bool = True) -> None:
-        """Start the hook with this rank and world size, and turn automatic beats on unless the script has beaten."""
+        """Start the hook with this rank and world size, and turn automatic beats on if there has been no beat."""
         is_worker = calls.current_client() is None and _looks_like_a_worker()
         if (client := calls.join(rank_and_size, forked_too, is_worker)) is not None:
             client.on_tick = self._tick
@@ -81,7 +81,7 @@ class Automatic:
 
     def _after_step(self, optimizer: Any, *arguments: object) -> None:
         if self._is_compiling():
-            # Compiled code repeats this assignment at every call, and `_tick` beats for it. More would break the graph.
+            # Only set a flag, as anything more would break the graph. Every compiled step sets it, and `_tick` beats.
             self._stepped_compiled = True
             return
         try:
@@ -108,7 +108,7 @@ class Automatic:
             self._beat_if_automatic(None, calls.count_beat)
         if (client := calls.current_client()) is None:
             return
-        # BEATS can equal AUTOMATIC in the middle of an automatic beat. If it is higher, the script itself has beaten.
+        # BEATS can equal AUTOMATIC in the middle of an automatic beat. If it is higher, the script has called `beat()`.
         if client.called_init or client.cells[shm_layout.BEATS] > client.cells[shm_layout.AUTOMATIC]:
             client.identity.is_worker = False  # The script calls `watchdog` itself, so drop what we guessed.
             client.identity.hint = None if client.identity.hint is _ALONE else client.identity.hint
@@ -122,7 +122,7 @@ class Automatic:
 
     @staticmethod
     def _beat_if_automatic(step: int | None, beat: Callable[[int | None], None]) -> None:
-        """Beat, unless the script has beaten itself or has finished. A beat would cancel `done()` or the shutdown."""
+        """Beat, unless the script calls `beat()` or has finished. A beat would cancel `done()` or the shutdown."""
         if (client := calls.current_client()) is None:
             return
         cells = client.cells

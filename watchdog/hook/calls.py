@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 
     F = TypeVar("F", bound=Callable[..., Any])
 
-_SLOW_BEATS = 100  # The first beats all take the slow path. After them, one in each tick does.
+_SLOW_BEATS = 100  # This many first beats take the slow path. After them, only one beat in each tick does.
 _cells: Any = None  # The shared memory. None before the first call, and a private buffer if the hook is not running.
-# The same cells, or None to send the next beat down the slow path, which also records which thread beats.
+# The same as `_cells`, or None to send the next beat down the slow path, which also records which thread beats.
 _fast_cells: Any = None
 _beats = 0  # A copy of the BEATS cell, because reading a cell is slow.
 _client: HookClient | None = None
@@ -58,7 +58,7 @@ def beat(step: object = None) -> None:
 
 
 def count_beat(step: object) -> None:
-    """Count a beat without taking the caller for the training thread. This is also the slow path of `beat`."""
+    """Count a beat without making the caller the training thread. This is also the slow path of `beat`."""
     global _beats, _fast_cells
     if (cells := _cells) is not None:
         if step is not None:

@@ -21,7 +21,7 @@ from watchdog.hook.shared_memory import SharedMemory
 
 TICK_S = 0.1  # Short next to any timeout, and long enough that the thread seldom takes the GIL from the trainer.
 _TICKS_PER_SYNC = 3  # How often to reconnect, and to check whether the identity has changed.
-_VERDICT_WAIT_S = 0.5  # Time for the daemon to read the other ranks. Short, as it delays a failing rank's exit.
+_VERDICT_WAIT_S = 0.5  # A failing rank delays its exit this long at most, so the daemon can read the other ranks.
 
 
 def start_client(given: dict[str, Any], daemon: bool, force_slow_beat: Callable[[], None]) -> "HookClient | None":

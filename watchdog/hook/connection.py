@@ -43,7 +43,7 @@ class DaemonConnection:
     def _unconnected(self) -> _socket.socket:
         """Return the socket to connect with.
 
-        It is reused for every try, because a new one briefly takes the descriptor number that the program would get.
+        One socket is reused for every try, because a new one would briefly take the program's next descriptor number.
         """
         if self._held is None or not self._held[1].is_ours():
             self.close()

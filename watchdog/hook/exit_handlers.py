@@ -34,7 +34,7 @@ class ExitHandlers:
 
     def install(self) -> None:
         atexit.register(self._at_exit)
-        # This one runs after the traceback is printed, but before the interpreter waits for other threads.
+        # `_at_shutdown` runs after the traceback is printed, but before the interpreter waits for other threads.
         with contextlib.suppress(AttributeError, RuntimeError):
             threading._register_atexit(self._at_shutdown)  # type: ignore[attr-defined]
         if self._is_spawned_by_torch and (spawn := sys.modules.get("torch.multiprocessing.spawn")) is not None:
@@ -74,7 +74,7 @@ class ExitHandlers:
     def _at_exit(self) -> None:
         if posix.getpid() == self._pid:
             self._at_shutdown()
-            # Set the mark again, because other threads may have beaten since the shutdown began.
+            # Set SHUTDOWN_AT again, because other threads may have beaten since the shutdown began.
             self._cells[shm_layout.SHUTDOWN_AT] = self._cells[shm_layout.BEATS] + 1
             with contextlib.suppress(Exception):
                 self._on_exit()

@@ -1,6 +1,6 @@
 """Records the exit status in shared memory, and keeps a condemned rank from exiting with 0.
 
-The daemon needs the record on older kernels. In a healthy job on a current kernel, no function is wrapped.
+The daemon needs the recorded status before Linux 6.15. In a healthy job on a later kernel, no function is wrapped.
 """
 
 import contextlib
@@ -59,7 +59,7 @@ class ExitStatus:
         self._wraps_os_exit = self._wraps_sys_exit = self._asked_to_fail = False
 
     def forbid_success(self) -> None:
-        """Turn a later exit with 0 into one with 75."""
+        """Make a later exit with status 0 use status 75 instead."""
         self.wrap_os_exit()
         if not self._wraps_sys_exit:
             self._wraps_sys_exit = True

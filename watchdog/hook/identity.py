@@ -23,15 +23,15 @@ class IdentityResolver:
 
     def __init__(self, given: dict[str, Any]) -> None:
         self.hint: tuple[int, int] | None = None  # A rank and world size from a framework or from automatic beats.
-        self.is_worker = bool(given.get("is_worker"))  # May be a pool's worker. If alone, it is only observed.
-        self.is_in_pool = False  # Its stack shows that it is a process pool's worker.
+        self.is_worker = bool(given.get("is_worker"))  # May be a pool's worker. A one-rank job is then only observed.
+        self.is_in_pool = False  # The stack shows that this process is a process pool's worker.
         self._given: dict[str, Any] = {}
         self._from_torch: tuple[int, int] | None = None  # Kept after the group is destroyed, as between two fits.
         self._store = ("", "")  # The host and port of torch's store, or no host and a FileStore's path.
         self._namespace = _pod_namespace()
         self._network = _network_namespace()
         self._gpu_minors = gpu_devices.permitted_minors()
-        self._overrides = 0  # A count shows changes to `_given`, whose values may be tensors that == cannot compare.
+        self._overrides = 0  # Counts changes to `_given`, whose values may be tensors that == cannot compare.
         self._cached: tuple[object, dict[str, Any]] = (None, {})  # The inputs of `resolve`, and its result.
         self.override(given)
 

@@ -40,20 +40,20 @@ class Phases:
             self._publish()
 
     def _publish(self) -> None:
-        """Take each thread's innermost phase, and write the one with the longest budget to shared memory."""
+        """Take each thread's innermost phase, and write the one with the longest timeout to shared memory."""
         innermost = {entry.thread: entry for entry in self._open}.values()
         longest = max(innermost, key=_budget_order, default=None)
         if longest is not None:
             name = str(longest.phase.name).encode(errors="replace")[: shm_layout.PHASE_NAME_BYTES]
             self._memory[shm_layout.PHASE_NAME] = name.ljust(shm_layout.PHASE_NAME_BYTES, b"\0")
-        # Count the change first, so that the daemon never compares the time spent before it with the new budget.
+        # Count the change first, so that the daemon never compares the time before the change with the new timeout.
         self._cells[shm_layout.PHASE_CHANGES] += 1
         self._cells[shm_layout.PHASE_PROTECTED] = any(entry.phase.protect for entry in self._open)
         self._cells[shm_layout.PHASE_BUDGET_MS] = longest.budget_ms if longest else shm_layout.NO_PHASE
 
 
 def _budget_order(entry: _OpenPhase) -> tuple[int, int]:
-    """Return a sort key that puts explicit budgets first, then the default one, then no limit."""
+    """Return a sort key that puts explicit timeouts first, then the default one, then no limit."""
     return {shm_layout.ENDLESS_BUDGET: 2, shm_layout.DEFAULT_BUDGET: 1}.get(entry.budget_ms, 0), entry.budget_ms
 
 

@@ -19,8 +19,8 @@ from watchdog.hook.isolation.unpatched import thread
 
 _MARKS = 16  # How many of the latest marks are kept. See `_record_mark`.
 _BEATS_BEFORE_MARKS = 3
-_STILL_S = 0.05  # Less than a tick: the training thread has not run since the last one.
-_LOCK_WAIT_S = 1  # Short, so that a Flight Recorder dump that has hung does not hold up a crash or an exit.
+_STILL_S = 0.05  # Under a tick, so a thread that has been still for longer has not run since the last tick.
+_LOCK_WAIT_S = 1  # Short, so that a hung Flight Recorder dump does not delay a crash or an exit.
 _MAX_THREADS, _TICKS_PER_SEARCH = 64, 3  # These limit the cost of searching other threads for an HTTP request.
 
 

@@ -14,11 +14,11 @@ from watchdog.common import sockets
 from watchdog.common.stderr import print_notice_once
 
 _READY_S = 30  # Generous, because a new Python starts slowly on a busy node. After it, training goes on unwatched.
-_RETRY_S = 1.0  # How soon a sidecar that died while starting is replaced. A live one holds the lock.
+_RETRY_S = 1.0  # How soon to replace a sidecar that died while starting. A live one holds the start lock.
 _MAX_STARTS = 2
 # Ranks share a sidecar only if these variables are equal, because its settings depend on them.
 _SCOPE_VARIABLES = re.compile("SLURM_JOB_ID|HOME|MESHDOG_(?!SOCKET$).*")
-# The sidecar forks at once so that it is not a rank's descendant, because those are killed with the rank.
+# The sidecar forks at once so that it is not a rank's descendant, because descendants are killed with the rank.
 _SIDECAR_CODE = (
     "import os, sys; os.fork() and os._exit(0); sys.path[:] = sys.argv[2:];"
     " from watchdog.sidecar.main import serve_ranks; serve_ranks(sys.argv[1])"

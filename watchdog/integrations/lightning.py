@@ -39,7 +39,7 @@ class MeshdogCallback(Callback):  # type: ignore[misc]
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         calls.join((trainer.global_rank, trainer.world_size))
         watchdog.init()
-        # No hook runs after a checkpoint is written, so the call itself is wrapped.
+        # No Lightning hook runs after a checkpoint is written, so the call itself is wrapped.
         in_phase(trainer, "save_checkpoint", self._checkpoint)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -47,7 +47,7 @@ class MeshdogCallback(Callback):  # type: ignore[misc]
         self._resume.off()
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        # Not earlier, when the checkpoint is loaded: the strategy is set up after that, and a hang there must be ended.
+        # Enter the phase here, and not as the checkpoint loads, so that a hang in the strategy's set-up is still ended.
         if trainer.ckpt_path:
             self._resume.on()
 

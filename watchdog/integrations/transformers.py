@@ -39,7 +39,7 @@ class MeshdogCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **options: Any) -> None:
         self._resume.off()
-        self._set_phases(evaluation=False, checkpoint=False)  # A later callback may have cancelled either.
+        self._set_phases(evaluation=False, checkpoint=False)  # A later callback may have cancelled them.
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **options: Any) -> None:
         watchdog.beat(state.global_step)

@@ -1,6 +1,6 @@
 """Planning the files that `meshdog install` writes: the unit, the config and the key.
 
-The `plan_` functions write none of them, so that an error in any one leaves the system unchanged.
+The `plan_` functions write nothing, so that an error in any of them leaves the system unchanged.
 """
 
 import os
@@ -23,7 +23,7 @@ class PlannedFile:
     path: Path
     data: bytes | None  # None keeps the existing file.
     mode: int = 0o600
-    replaces: bool = False
+    replaces: bool = False  # It may overwrite an existing file.
 
     def write(self) -> None:
         if self.data is not None:
@@ -32,7 +32,7 @@ class PlannedFile:
 
 
 def under(root: Path, path: str) -> Path:
-    """Return an absolute path moved under `root`. Raises ConfigError if a symbolic link leads its folder outside."""
+    """Return an absolute path moved under `root`. Raises ConfigError if a symlink puts its folder outside `root`."""
     found = root / path.lstrip("/")
     if not found.parent.resolve().is_relative_to(root.resolve()):
         raise ConfigError(f"a link leads {found} out of {root}; run this in a chroot, with --root /")
@@ -47,7 +47,7 @@ def _make_folder(folder: Path) -> None:
 
 
 def plan_unit(root: Path, text: str, replace_edited: bool) -> list[PlannedFile]:
-    """Plan the unit, and a backup of the installed one if that was edited and `replace_edited` is set."""
+    """Plan the unit. If the installed one was edited, plan a backup if `replace_edited` is set, and otherwise raise."""
     path = under(root, unit.PATH)
     if path.is_symlink() and os.readlink(path) == os.devnull:
         raise ConfigError("the service is masked; run `systemctl unmask meshdog` first")

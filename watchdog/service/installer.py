@@ -23,7 +23,7 @@ _ADVICE = "install meshdog in a folder such as /opt/meshdog"
 def install(
     *, key_file: str | None, mode: str | None, start: bool, replace_unit: bool, root: Path | None, program: str | None
 ) -> None:
-    """Write the service's files and start it, on this machine or in the image at `root`. Each argument is a flag."""
+    """Run `meshdog install` with these flags: set the service up on this machine, or in the image at `root`."""
     is_live, root = root is None, root or Path("/")
     program = os.path.abspath(program or _own_program())
     if is_live and os.geteuid() != 0:

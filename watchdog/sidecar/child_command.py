@@ -19,7 +19,7 @@ _KILL_AGAIN_S = 0.02  # Short, to catch children that were forked since the last
 
 
 class ChildCommand:
-    """The command as the sidecar sees it: every descendant of the supervisor, except `excluded` and theirs."""
+    """The command's processes: every descendant of the supervisor, except `excluded` and their descendants."""
 
     def __init__(self, pid: int, supervisor: Process, excluded: set[Process], now: float) -> None:
         self.process = find(pid) if pid else None
@@ -72,7 +72,7 @@ class ChildCommand:
     async def end(self, grace_s: float) -> None:
         """Send SIGTERM to all of the command's processes, oldest first, and SIGKILL after `grace_s`.
 
-        Signalling only one would not do: a shell forwards no signal, and runs its next line when its child exits.
+        Each one is signalled because a shell forwards no signal, and runs its next line when its child exits.
         """
         for process in sorted(await retry_on_os_error(self._living), key=lambda process: process.started):
             await retry_on_os_error(partial(process.send_signal, signal.SIGTERM))

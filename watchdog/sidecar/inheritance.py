@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 
 def fill_closed_streams() -> None:
-    """Open /dev/null in place of a closed stdin, stdout or stderr. The command does not inherit it.
+    """Open /dev/null in place of a closed stdin, stdout or stderr. The command still finds the stream closed.
 
     Otherwise a socket would get that number, and messages for stderr would be written into it.
     """
@@ -37,7 +37,7 @@ def start_command(
 ) -> "subprocess.Popen[bytes]":
     """Start the command with these signals blocked and ignored.
 
-    posix_spawn would not do: it cannot set a signal to be ignored, and leaves two of glibc's internal ones ignored.
+    posix_spawn is not used: it cannot set a signal to be ignored, and it leaves two of glibc's own signals ignored.
     """
 
     def restore_signals() -> None:

@@ -69,7 +69,7 @@ def read_launch(command: Sequence[str], env: Mapping[str, str]) -> Launch:
 
 
 def is_multi_node_torchrun(arguments: Sequence[str]) -> bool:
-    """Return whether a process is itself a multi-node torchrun, unlike a wrapper such as `docker run ... torchrun`."""
+    """Return whether a process is a multi-node torchrun. A wrapper such as `docker run ... torchrun` is not."""
     return is_torchrun(arguments) and read_launch(arguments, os.environ).max_launchers > 1
 
 

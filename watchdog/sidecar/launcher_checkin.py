@@ -33,12 +33,12 @@ class CheckInClient:
         self, launch: Launch, peers: Sequence[Address], mesh: MeshTransport, me: Callable[[], Launcher]
     ) -> None:
         self.table = LauncherTable(launch.min_launchers, launch.max_launchers, secrets.token_hex(5))
-        self.addresses: dict[str, Address] = {}  # Of the launchers that have checked in here, by id.
-        self.reply: CheckInReply | None = None  # The latest reply.
-        self._other_key: Address | None = None  # Of a daemon that refused our key.
+        self.addresses: dict[str, Address] = {}  # The address of each launcher that has checked in here, by its id.
+        self.reply: CheckInReply | None = None  # The coordinator's latest reply.
+        self._other_key: Address | None = None  # The address of a daemon that refused our key.
         self.interval_s = max(0.25, launch.max_launchers * _S_PER_LAUNCHER)
         self._label, self._mesh, self._me = launch.label, mesh, me
-        self._hosts = [*((host, 0) for host in launch.hosts), *peers]  # Port 0 means the candidate ports.
+        self._hosts = [*((host, 0) for host in launch.hosts), *peers]  # Port 0 means: try the job's candidate ports.
         self._port_count = _FIRST_PORTS
         self._coordinator: Address | None = None
 
@@ -56,7 +56,7 @@ class CheckInClient:
         return reply
 
     def sender_order(self) -> SenderOrder:
-        """Return this node's turn to send an alert. The coordinator is first, because only it knows all the others."""
+        """Return this node's place in the sender election. The coordinator is first: only it knows all the nodes."""
         from_reply = self.reply.addresses if self.reply else ()
         others = (*filter(None, [self._coordinator]), *self.addresses.values(), *from_reply)
         return SenderOrder(0 if self.addresses else 1 + (self._me().index or 0), tuple(dict.fromkeys(others)))
@@ -80,7 +80,7 @@ class CheckInClient:
                 found = [address for address in await resolve(host, 0) if self._mesh.can_reach(address)]
             ports = (given_port,) if given_port else self._mesh.ports[: self._port_count]
             addresses = [(address, port) for port in ports for address in found[:2]]
-            for batch in (addresses[:1], addresses[1:]):  # The first is usually the right one.
+            for batch in (addresses[:1], addresses[1:]):  # Try the first address alone, as it is usually right.
                 replies = await asyncio.gather(*(self._call(address, me) for address in batch))
                 for address, reply in zip(batch, replies, strict=True):
                     if reply is not None:
@@ -108,10 +108,10 @@ class CheckInClient:
         if reply is None:
             hosts = ", ".join(dict.fromkeys(host for host, _ in self._hosts))
             key = f"; a daemon with another key answered at {self._other_key[0]}" if self._other_key else ""
-            return f"no meshdog of this launch answers at {hosts}{key}"
+            return f"no meshdog process of this launch answers at {hosts}{key}"
         which = f" (number {ranges(reply.missing, limit=8)})" if reply.missing else ""
         key = "; a node with another key has tried to connect" if self._mesh.dropped["key"] else ""
         if not (nodes := ", ".join(reply.nodes)):
-            return f"only {reply.present} of {min_launchers} came, and the first node expects no more{key}"
+            return f"only {reply.present} of {min_launchers} checked in, and the first node expects no more{key}"
         missing = min_launchers - reply.present
-        return f"{missing} of {min_launchers} never came{which}; those that did are on {nodes}{key}"
+        return f"{missing} of {min_launchers} never checked in{which}; those that did are on {nodes}{key}"

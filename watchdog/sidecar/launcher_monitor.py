@@ -37,13 +37,13 @@ class LauncherMonitor:
 
     def __init__(self, node: Daemon, settings: Settings, launch: Launch, command: ChildCommand) -> None:
         self._node, self._settings, self._launch, self._command = node, settings, launch, command
-        self._jobs = node.registry.jobs.values()  # A live view.
+        self._jobs = node.registry.jobs.values()  # A dict view, so it includes later jobs.
         self._id = secrets.token_hex(5)
         self._checkin = CheckInClient(launch, settings.peers, node.mesh, self._describe)
         self._history = LauncherState(launch, node.name)  # Read `_state`, which adds the command's status.
-        self._ending: tuple[JobController, Ending] | None = None  # The latest verdict, until the command goes on.
+        self._ending: tuple[JobController, Ending] | None = None  # The latest verdict, while it still applies.
         self._ended_at = 0.0
-        self._other_failure = ""  # Kept here because it is gone from the replies if the coordinator's task failed.
+        self._other_failure = ""  # Another launcher's failure. Kept, as replies lose it if the coordinator exits.
         node.handlers[CheckIn] = self._checkin.serve
 
     @property
@@ -108,7 +108,7 @@ class LauncherMonitor:
         return launcher_policy.has_gone_on(ranks, ending.verdict.finding.restart)
 
     def _should_end_command(self, now: float) -> bool:
-        """Return whether to end the command now, and first record the verdict if another launcher is the reason."""
+        """Return whether to end the command now, recording a verdict if another launcher failed or is missing."""
         if self._ending is not None:
             return self._has_outlived_verdict(*self._ending, now)
         if not self._state.is_starting:
@@ -157,7 +157,7 @@ class LauncherMonitor:
         return None
 
     def _check_for_missing_launchers(self, now: float) -> tuple[Finding, str] | None:
-        """Return a finding and its incident id, if the command has waited for other launchers for `startup`."""
+        """Return a finding and its incident id, if the `startup` timeout passed with launchers missing."""
         checkin, startup_s = self._checkin, self._settings.limits.startup
         # Once a rank has registered there is a job, and the judge times its start-up.
         if self._state.all_checked_in or self._jobs or self._command.idle_s(startup_s, now) < startup_s:
@@ -170,7 +170,7 @@ class LauncherMonitor:
         return None
 
     def _record(self, finding: Finding, incident_id: str) -> None:
-        """Store and print a verdict about a launcher. Unless it is only observed, it becomes the outcome."""
+        """Store and print a verdict about a launcher. Except in observe mode, it becomes the outcome."""
         reply, node, name = self._checkin.reply, self._node, self._launch.name
         self._history = replace(self._history, has_own_verdict=True)
         incident_id = incident_id or self._id  # A coordinator of an earlier release may have sent none.
@@ -207,8 +207,8 @@ class LauncherMonitor:
         return launcher_policy.check_in(self._state, replace(me, observe=self._observes()), self.outcome)
 
     async def _keep_checking_in(self) -> None:
-        """Check in, less and less often, up to the first check-in after training has begun."""
-        pause_s = self._checkin.interval_s
+        """Check in, less and less often, and stop after the first check-in that reports training."""
+        wait_s = self._checkin.interval_s
         while self._launch.max_launchers > 1:
             is_last = self._state.has_trained
             reply = await self._checkin.report()
@@ -216,11 +216,11 @@ class LauncherMonitor:
                 self._history = replace(self._history, all_checked_in=True)
             if is_last:
                 return
-            await asyncio.sleep(pause_s)
-            pause_s = min(pause_s * 1.05, 4 * self._checkin.interval_s)
+            await asyncio.sleep(wait_s)
+            wait_s = min(wait_s * 1.05, 4 * self._checkin.interval_s)
 
     async def _report_exit(self) -> None:
-        """Report an exit before training. A failure is sent until the coordinator replies, and is recorded here.
+        """Report an exit before training to the coordinator. Resend a failure until it replies, and record it.
 
         If this sidecar is the coordinator, it then stays until it has sent the failure to every other launcher.
         """

@@ -36,10 +36,10 @@ from watchdog.sidecar.settings import sidecar_settings, spare_state_dir
 from watchdog.sidecar.signals import ENDING_SIGNALS, FORWARDED_SIGNALS
 
 _FIRST_RANK_S = 60  # Longer than the rank that started this sidecar waits for it to be ready.
-_NEXT_RANK_S = 10  # After the last rank has exited, in case its launcher starts more.
+_NEXT_RANK_S = 10  # How long to stay after the last rank has exited, in case its launcher starts more.
 _STALE_S = 86400  # Far longer than any sidecar takes between creating its lock file and locking it.
-_POLL_S = 0.5  # Slow, because the job whose end is awaited may run for weeks.
-_ALERTS_S = 20  # Within the 30 s that Slurm and Kubernetes leave between SIGTERM and SIGKILL.
+_POLL_S = 0.5  # How often to check whether all ranks have exited. Slow, because the job may run for weeks.
+_ALERTS_S = 20  # The wait for alerts at exit. Slurm and Kubernetes leave 30 s between SIGTERM and SIGKILL.
 
 
 def _serve(main: Coroutine[Any, Any, None]) -> None:
@@ -68,7 +68,7 @@ def _remove_stale_sockets() -> None:
 
 @contextlib.asynccontextmanager
 async def _running(settings: Settings) -> AsyncIterator[Daemon]:
-    """Run a daemon for the length of the block. Afterwards, save any unsaved incidents in the spare folder."""
+    """Run a daemon for the length of the block. Afterwards, write any unsaved incidents to `spare_state_dir`."""
     _remove_stale_sockets()
     with contextlib.closing(UnixServer(settings.socket)) as local:
         node, stop = Daemon(settings, local), asyncio.Event()

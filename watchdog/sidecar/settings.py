@@ -19,7 +19,7 @@ from watchdog.sidecar.launch_spec import candidate_ports
 def sidecar_settings(
     flags: Mapping[str, object], is_local: bool, warn: Callable[[str], None], rendezvous: int | None = None
 ) -> Settings:
-    """Return a sidecar's settings. `is_local` means that the job has one node, and `rendezvous` is the job's port."""
+    """Return a sidecar's settings. `is_local` means that the job has one node, and `rendezvous` is a port to avoid."""
     env = os.environ
     slurm_default = {"MESHDOG_NODE": env["SLURMD_NODENAME"]} if env.get("SLURMD_NODENAME") else {}
     settings = load_settings(flags, {**slurm_default, **env}, warn)
@@ -32,7 +32,7 @@ def sidecar_settings(
         settings,
         bind=(host, port) if settings.keyed and host else None,
         ports=(port,) if port else candidate_ports(env, rendezvous),
-        # Only flags count for these two, because a value in the environment or the file is meant for the service.
+        # Only flags set `http` and `socket`: a value in the environment or the config file is meant for the service.
         http=_usable_http(settings, warn) if flags.get("http") else None,
         socket=settings.socket if flags.get("socket") else "",
         state_dir=_state_dir(settings, warn),
@@ -55,7 +55,7 @@ def _with_key_file(settings: Settings, find: Callable[[], str], warn: Callable[[
         if os.path.isfile(path := find()) or not os.path.exists(path):  # A pipe can be read only once.
             read_keys(path)
     except ConfigError as error:
-        warn(f"{error}. This node is watched alone.")
+        warn(f"{error}. This node is watched alone, without the job's other nodes.")
         return dataclasses.replace(settings, key_file=None, key=None)
     return dataclasses.replace(settings, key_file=path)
 

@@ -12,7 +12,7 @@ from watchdog.daemon.job import handoff
 from watchdog.daemon.main import Daemon
 from watchdog.daemon.ranks.rank import Rank
 
-_ENDING_S = 30  # A kill or a write that keeps failing is retried for ever, and must not keep the sidecar alive.
+_ENDING_S = 30  # The longest wait for a verdict's kill and writes, which are retried for ever if they keep failing.
 
 
 def live_ranks(node: Daemon) -> list[Rank]:
@@ -22,7 +22,7 @@ def live_ranks(node: Daemon) -> list[Rank]:
 def linger_s(node: Daemon) -> float:
     """Return how long to wait for a verdict: long enough for the other nodes to prove a deadlock, but at most 30 s.
 
-    This node's exit status can then show that verdict.
+    The sidecar waits so that this node's exit status can reflect the verdict too.
     """
     return min(max((job.limits.deadlock for job in node.registry.jobs.values()), default=node.limits.deadlock), 27) + 3
 

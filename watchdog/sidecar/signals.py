@@ -16,7 +16,7 @@ from collections.abc import Sequence
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGURG, signal.SIGXCPU, signal.SIGWINCH)
 FORWARDED_SIGNALS = (*ENDING_SIGNALS, *_OTHER_SIGNALS)
-_TOGETHER_S = 0.1  # How long the probe waits for its copy, because a sender may signal the processes one by one.
+_TOGETHER_S = 0.1  # How long the probe waits for the same signal, since a sender may signal processes one by one.
 _PROBE_SCRIPT = f"""import contextlib, os, signal
 with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name: name.write("signal-probe")
 while asked := os.read(0, 1): os.write(1, bytes([signal.sigtimedwait(asked, {_TOGETHER_S}) is not None]))"""
@@ -25,7 +25,7 @@ while asked := os.read(0, 1): os.write(1, bytes([signal.sigtimedwait(asked, {_TO
 class SignalProbe:
     """An idle child process that receives the same signals as the command. Block the signals before creating it.
 
-    It has the command's arguments and not meshdog's name, so that `pkill` matches it only along with the command.
+    Its command line has the command's words and not meshdog's, so `pkill` matches it only if it matches the command.
     """
 
     def __init__(self, command: Sequence[str]) -> None:

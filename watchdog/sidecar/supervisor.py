@@ -1,4 +1,4 @@
-"""The process of `meshdog run`. It is small and separate from the sidecar, so the command survives if that fails."""
+"""The process of `meshdog run`. It is small and separate from the sidecar, whose crash cannot harm the command."""
 
 import contextlib
 import ctypes
@@ -23,7 +23,7 @@ from watchdog.sidecar.signals import ENDING_SIGNALS, FORWARDED_SIGNALS, SignalPr
 _PR_SET_CHILD_SUBREAPER = 36
 _SI_KERNEL = 0x80  # The si_code of a signal that comes from a key press on the terminal.
 _READY_S = 30  # The longest that a sidecar which hangs as it starts may delay the command.
-_SILENT_S = 30  # After the command has exited, a working sidecar sends a message every second.
+_SILENT_S = 30  # After the command's exit, kill a sidecar silent for this long. It should send every second.
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; from watchdog.sidecar.main import serve_run; serve_run(int(sys.argv[1]))"
@@ -72,8 +72,8 @@ class Supervisor:
         self._missed: set[int] = set()  # Signals that arrived before the command had started.
 
     def run(self) -> int:
-        """Run the command, and return the status to exit with. After Ctrl-C it does not return."""
-        warnings.simplefilter("ignore", ResourceWarning)  # Popen does not know that its children are reaped here.
+        """Run the command, and return the status to exit with. After Ctrl-C, die of SIGINT instead."""
+        warnings.simplefilter("ignore", ResourceWarning)  # Popen would warn, because `_reap` reaps its children.
         inheritance.fill_closed_streams()
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         ignored = [signal.SIGCHLD] if signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN else []
@@ -100,7 +100,7 @@ class Supervisor:
         return outcome or (self._status if self._status >= 0 else 128 - self._status)
 
     def _start_sidecar(self) -> dict[str, str]:
-        """Start the sidecar, and return the command's environment. It is unchanged if the sidecar does not start."""
+        """Start the sidecar, and return the command's environment, with no additions if the sidecar did not start."""
         env, ready = inheritance.original_environment(), None
         with contextlib.suppress(OSError):
             self._sidecar = _Sidecar()
@@ -135,7 +135,7 @@ class Supervisor:
             self._sidecar = None
 
     def _reap(self) -> bool:
-        """Reap all children that have exited, including adopted orphans. Return whether the sidecar was one."""
+        """Reap all children that have exited, including adopted orphans. Return whether the sidecar was reaped."""
         found = False
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
@@ -161,7 +161,7 @@ class Supervisor:
         return outcome
 
     def _forward_to_sidecar(self) -> None:
-        """Send the sidecar a pending signal that asks the job to end, now that the command has exited."""
+        """Report a pending SIGTERM, SIGINT, SIGHUP or SIGQUIT to the sidecar. Used after the command has exited."""
         if (info := signal.sigtimedwait(ENDING_SIGNALS, 0)) is not None:
             self._send(signalled=info.si_signo)
             if info.si_signo == signal.SIGINT:

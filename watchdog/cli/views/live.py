@@ -23,8 +23,8 @@ from watchdog.cli.views.live_frame import frame
 from watchdog.cli.views.live_source import read_overview
 
 _MIN_INTERVAL_S, _MAX_INTERVAL_S = 0.1, 3600  # For --interval. The minimum keeps a watch from flooding the daemon.
-_REST_S_PER_RANK = 0.002  # The wait after a full status, which costs the daemon a second for 16,384 ranks.
-_OVERDUE_S = 4  # Report a daemon that has not answered by now, well before the request times out.
+_REST_S_PER_RANK = 0.002  # The least wait after reading a full status, which costs the daemon 1 s for 16,384 ranks.
+_OVERDUE_S = 4  # Warn if the daemon has not answered after this long, well before the request times out.
 _PIPED_WIDTH = 120
 
 

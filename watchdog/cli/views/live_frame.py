@@ -33,7 +33,7 @@ _MAX_GRID_ROWS = 16
 _MAX_TILES = 16
 _TILE_WIDTH = 15
 _MAX_INCIDENTS = 5
-_OLD_S = 6  # Show the age of older data. A stalled job's overview is normally up to 5 s old.
+_OLD_S = 6  # Show the data's age once it is this old. A stalled job's overview is normally up to 5 s old.
 
 
 class Priority(IntEnum):
@@ -45,7 +45,7 @@ class Priority(IntEnum):
     FACT = 3
     DETAIL = 4
     MORE = 5
-    SPACE = 7  # A blank line. It is kept after a list's first few rows, but before its later ones.
+    SPACE = 7  # A blank line. It matters less than a list's first few rows, but more than its later ones.
 
 
 Row = tuple[float, list[Part]]
@@ -216,7 +216,7 @@ def _health(hardware: Json) -> list[Part]:
 
 
 def _nodes(job: Json) -> Iterator[Row]:
-    """Yield the totals for a job's nodes, and a table of the worst ones."""
+    """Yield the totals for a job's nodes, and a table of the nodes with the worst problems."""
     silent = (f", {job['silent_nodes']:,} silent" if job["silent_nodes"] else "", "bold magenta")
     yield Priority.DETAIL, ["  ", (fmt.count(len(job["placement"]), "node"), "bold"), silent, *_health(job["hardware"])]
     table = [(_short_name(node["node"], 90), ranks_text(node["ranks"]), _status_counts(node)) for node in job["nodes"]]

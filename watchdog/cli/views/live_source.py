@@ -11,7 +11,7 @@ from watchdog.core.report import overview
 from watchdog.core.states import RankStatus
 from watchdog.core.verdicts import Kind
 
-_TOO_OLD = ("has no command", "HTTP status 404")  # In the error from a daemon that has no overview.
+_TOO_OLD = ("has no command", "HTTP status 404")  # Parts of the errors from a daemon that has no overview.
 
 
 def read_overview(socket: str | None, host: str | None) -> Json:

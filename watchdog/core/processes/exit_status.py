@@ -15,7 +15,7 @@ def exit_of(kernel_status: int | None, heartbeat: Heartbeat, waited_s: float = 0
         orderly=heartbeat.shutting_down,
         out_of_memory=kernel_status == -_SIGKILL and oom_kill,
         waited_s=waited_s,
-        timeout_s=heartbeat.timeout_s or 0,  # An older hook reports none, so any wait may have timed out.
+        timeout_s=heartbeat.timeout_s or 0,  # An older hook reports no timeout, so any wait may have timed out.
     )
 
 

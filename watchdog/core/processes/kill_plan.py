@@ -9,7 +9,7 @@ from watchdog.core.processes.command_lines import is_launcher
 from watchdog.core.samples import RankReport
 
 P = TypeVar("P")
-LAUNCHER_DEPTH = 3  # A shell or a wrapper may stand between a launcher and its rank.
+LAUNCHER_DEPTH = 3  # How many of a rank's ancestors to search, since a shell or wrapper may be its parent.
 OWN_EXIT_S = 1.0  # A failed rank is already exiting. SIGTERM waits this long, so that it keeps its own exit status.
 
 
@@ -40,7 +40,7 @@ def to_kill(targets: Iterable[KillTarget[P]]) -> list[P]:
 
 
 def launcher_among(ancestors: Iterable[tuple[P, Sequence[str], bool]]) -> P | None:
-    """Return a rank's launcher, given each near ancestor's command line and whether the rank's user could signal it."""
+    """Return a rank's launcher, given (process, command line, whether the rank's user owns it) for its ancestors."""
     return next((process for process, command, is_owned in ancestors if is_owned and is_launcher(command)), None)
 
 

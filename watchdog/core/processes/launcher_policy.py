@@ -1,6 +1,7 @@
 """A sidecar's decisions: when to end the command of `meshdog run` (the launcher), and when to exit itself.
 
-Ending a healthy command is the worst mistake, so every doubt is settled in favour of leaving it running.
+`sidecar.launcher_monitor` and `sidecar.shutdown` gather the facts and act. Ending a healthy command is the worst
+mistake, so in any doubt it is left running.
 """
 
 from collections.abc import Collection, Iterable
@@ -32,11 +33,11 @@ class LauncherState(Struct, frozen=True):
     node: str
     status: int | None = None  # The command's exit status, or None while it runs.
     signalled: bool = False  # Someone asked the command to end, so its exit is not a failure.
-    has_trained: bool = False  # A rank of one of its jobs has been seen to step.
-    had_peers: bool = False  # One of its jobs had more than one rank.
-    all_checked_in: bool = False  # As many launchers as the job needs have checked in.
+    has_trained: bool = False  # A rank that the command started has been seen to step.
+    had_peers: bool = False  # A job that the command started had more than one rank.
+    all_checked_in: bool = False  # At least `launch.min_launchers` launchers have checked in.
     has_own_verdict: bool = False  # The monitor has recorded a failed or missing launcher.
-    own_outcome: Outcome | None = None  # That verdict, unless it was only observed.
+    own_outcome: Outcome | None = None  # The verdict about that launcher. None in observe mode.
 
     @property
     def has_failed(self) -> bool:
@@ -59,8 +60,8 @@ class RankAfterVerdict(Struct, frozen=True):
     exit: Exit | None = None
     condemned: bool = False
     in_ended_job: bool = False
-    started_later: bool = False  # It started after the verdict.
-    started_ended_job: bool = False  # It is an ancestor of one of the ended job's ranks.
+    started_later: bool = False  # The rank started after the verdict.
+    started_ended_job: bool = False  # The rank is an ancestor of one of the ended job's ranks.
 
 
 def has_gone_on(ranks: Iterable[RankAfterVerdict], may_restart: bool) -> bool:
@@ -80,23 +81,23 @@ def idle_timeout_s(
 ) -> float | None:
     """Return how long the command may idle after its ranks were killed, or None if it must be ended at once.
 
-    `has_launcher`: a known launcher, such as torchrun, started the ranks. `is_launcher`: that is the command itself.
+    `has_launcher`: a known launcher, such as torchrun, started the ranks. `is_launcher`: the command is that launcher.
     """
     if not may_restart:
         return None
     if has_launcher and has_restarts_left:
-        return limits.startup  # It waits at its rendezvous for the other nodes.
+        return limits.startup  # The launcher waits at its rendezvous for the other nodes.
     return limits.grace + 1 if is_launcher else limits.stall
 
 
 def is_at_rendezvous(launch: Launch, has_workers: Collection[bool], met_another_key: bool) -> bool:
     """Return whether an idle command is certainly waiting for launchers that have not checked in.
 
-    `has_workers` has one entry for each multi-node torchrun among the command's processes.
+    `has_workers` says, for each multi-node torchrun among the command's processes, whether it has started workers.
     """
     if has_workers:
         return not any(has_workers)
-    return launch.is_embedded and not met_another_key  # With another key, they may be there but unable to check in.
+    return launch.is_embedded and not met_another_key  # A launcher with another key runs, but cannot check in.
 
 
 def missing_launchers(launch: Launch, who_is_missing: str) -> Finding:
@@ -116,7 +117,7 @@ def orphaned_ranks(state: LauncherState, ranks: Iterable[RankReport]) -> Finding
 
 
 def check_in(state: LauncherState, me: Launcher, outcome: Outcome | None) -> Launcher:
-    """Return `me` with the state, and any failure, that this launcher reports to the coordinator."""
+    """Return the check-in `me`, with this launcher's state and any failure filled in."""
     if state.has_trained:
         return replace(me, state="training")
     # A verdict on its ranks is not yet the launcher's failure: while it runs, it may restart them.
@@ -133,8 +134,8 @@ def check_in(state: LauncherState, me: Launcher, outcome: Outcome | None) -> Lau
 def failure_to_record(state: LauncherState, me: Launcher, reply: CheckInReply | None) -> tuple[Finding, str] | None:
     """Return the finding and incident id for a launcher that failed before training and has no verdict yet.
 
-    The coordinator's finding comes first, so that all nodes record the same one. A task that may be independent
-    records none, and nor does a node that an elastic job may be able to do without.
+    Prefer the coordinator's finding, so that all nodes record the same one. Return None for a task that may be
+    independent, and for a node that an elastic job may not need.
     """
     if not (state.launch.is_torchrun or state.had_peers):
         return None
@@ -161,7 +162,7 @@ class ExitedJob(Struct, frozen=True):
 
 
 def is_sidecar_needed(job: ExitedJob) -> bool:
-    """Return whether a verdict may still come, or has yet to reach nodes that this one has not met."""
+    """Return whether the sidecar must stay: a verdict may still come, or no other node has received the verdict."""
     if job.all_done:
         return False
     if job.has_verdict:

@@ -7,7 +7,7 @@ _TICKS_TO_SURVIVE = 2
 class OomKills:
     """A cgroup's count of out-of-memory kills, and how many of them one rank is known to have survived.
 
-    A rank has survived a kill only once its hook has ticked afterwards. That its process still exists proves nothing,
+    A rank has survived a kill only once its hook has ticked afterwards. A killed rank's process may still exist,
     because freeing a large rank's memory takes seconds.
     """
 

@@ -20,8 +20,8 @@ class Candidate:
     has_beaten: bool = False
     alive: bool = True
     is_rank: bool = False
-    was_launcher: bool = False  # It stopped being a rank because it started one.
-    was_helper: bool = False  # It was once refused a rank because an ancestor claimed that rank.
+    was_launcher: bool = False  # The process lost its rank because it started another rank.
+    was_helper: bool = False  # The process was once refused a rank because an ancestor claimed that rank.
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,12 @@ class Choice:
     """Whether a process is assigned to the rank that it claims."""
 
     is_rank: bool
-    is_helper: bool = False  # It is refused in favour of an ancestor, as a data loader's worker is.
+    is_helper: bool = False  # The process is a worker, such as a data loader's: an ancestor keeps the rank.
     displaces: tuple[Hashable, ...] = ()  # Relatives that are no longer the rank.
 
 
 def works_for(child: Candidate, ancestor: Candidate) -> bool:
-    """Return whether a process claims its nearest watched ancestor's rank, and not one of its own.
+    """Return whether `child` should claim the rank of `ancestor`, its nearest watched one, and not a rank of its own.
 
     If the ancestor is its job's only rank and the child has beaten, the child is a separate job, such as a trial.
     """
@@ -42,12 +42,12 @@ def works_for(child: Candidate, ancestor: Candidate) -> bool:
 
 
 def is_only_a_launcher(process: Candidate) -> bool:
-    """Return whether a process that has started a rank stops being one itself."""
+    """Return whether a process that has started a rank is only a launcher, and so loses its own rank."""
     return process.world_size == 1 and not process.has_beaten
 
 
 def choose(process: Candidate, rivals: Iterable[Candidate], has_live_ancestor: bool) -> Choice:
-    """Decide if a process gets a rank that `rivals` also claim. An ancestor wins, unless only its descendant beats."""
+    """Decide if a process gets a rank that `rivals` also claim. An ancestor wins, unless only the descendant beats."""
     if process.was_launcher and is_only_a_launcher(process):
         return Choice(False)
     displaced = []
@@ -80,9 +80,10 @@ def keeps_its_parent_waiting(child: RankReport, is_rank: bool, may_be_a_trial: b
 
 
 def parents(jobs: Mapping[P, object], children: Iterable[tuple[Sequence[P], object]]) -> set[P]:
-    """Return the ranks that have a child outside their job, given each rank's job and each child's ancestors and job.
+    """Return the ranks that have a descendant outside their own job.
 
-    Children in the same job do not count: under Lightning, rank 0 starts the other ranks, and trains as they do.
+    `jobs` maps each rank to its job, and `children` has each descendant's ancestors and job. Descendants in the same
+    job do not count: under Lightning, rank 0 starts the other ranks, and trains as they do.
     """
     return {ancestor for ancestors, job in children for ancestor in ancestors if jobs.get(ancestor, job) != job}
 

@@ -7,14 +7,14 @@ class Launch(Struct, frozen=True):
     """One start of a job on all of its nodes, as this node's command line and variables describe it."""
 
     name: str
-    label: str  # The same on every node of this launch.
+    label: str  # Identifies the launch. It is the same on all of its nodes.
     hosts: tuple[str, ...] = ()  # A sidecar on the first of these that answers coordinates the launcher check-in.
     min_launchers: int = 1  # How many launchers the job needs. Each launcher has its own sidecar.
     max_launchers: int = 1  # Larger than `min_launchers` for an elastic job.
     index: int | None = None  # This launcher's node rank or task number, if it has one.
     ranks: tuple[int, ...] = ()  # The ranks that this node will run, if the command line shows them.
-    is_torchrun: bool = False
-    is_embedded: bool = False  # Only PET_ variables are set: some other program will run torchrun's agent.
+    is_torchrun: bool = False  # The command has torchrun's options, as arguments or as PET_ variables.
+    is_embedded: bool = False  # PET_ variables are set, but a program other than torchrun will run its agent.
     port: int | None = None  # The port of torchrun's rendezvous.
     is_local: bool = False  # The job certainly has no other node.
     warning: str = ""  # A mistake in how the job was started, to print on stderr.

@@ -30,7 +30,7 @@ class Launcher(Struct, frozen=True, omit_defaults=True):
 
     @property
     def key(self) -> _Key:
-        """Return its index, or else its node's name. A duplicate or a replacement of this launcher has the same key."""
+        """Return the launcher's index, or else its node's name. A duplicate or a replacement has the same key."""
         return (self.node, None) if self.index is None else ("", self.index)
 
 
@@ -38,13 +38,13 @@ class CheckInReply(Struct, frozen=True, omit_defaults=True):
     """The coordinator's reply to a check-in."""
 
     present: int  # How many launchers have checked in.
-    nodes: tuple[str, ...] = ()  # Some of their nodes, while more launchers are needed.
+    nodes: tuple[str, ...] = ()  # Some nodes that have checked in. Empty once there are enough launchers.
     missing: tuple[int, ...] = ()  # Some of the indexes that have not checked in.
     finding: Finding | None = None  # The failure of a launcher that the job needs.
     incident: _Text = ""
     checks: tuple[Check, ...] | None = None  # The result of `meshdog doctor`, once it is complete.
     observe: bool = False  # Some node is in observe mode, so all must be.
-    addresses: tuple[tuple[str, int], ...] = ()  # Of some launchers, so that they can elect the sender of an alert.
+    addresses: tuple[tuple[str, int], ...] = ()  # Some launchers' addresses, for electing the sender of an alert.
 
 
 class LauncherTable:
@@ -61,7 +61,7 @@ class LauncherTable:
         self._running_ids: dict[_Key, set[str]] = {}
         self._not_notified: set[_Key] = set()  # Launchers that have not checked in since the failure.
         self._replacement_ids: set[str] = set()
-        self._training = self._observed = False
+        self._training = self._observed = False  # Whether any launcher has reported training, or observe mode.
 
     @property
     def all_notified(self) -> bool:
@@ -73,7 +73,7 @@ class LauncherTable:
         key = launcher.key
         before = self.launchers.get(key)
         if before is not None and before.id != launcher.id and self.failure is not None:
-            self._replacement_ids.add(launcher.id)  # It started after the failure, which must not end it.
+            self._replacement_ids.add(launcher.id)  # This launcher started after the failure, so do not end it.
         if before is not None or len(self.launchers) < _MAX_LAUNCHERS:
             self.launchers[key] = launcher
         self._training |= launcher.state == "training"
@@ -87,7 +87,7 @@ class LauncherTable:
         return replace(self._reply_to(launcher), observe=self._observed, checks=self.checks)
 
     def _count_failure(self, launcher: Launcher) -> bool:
-        """Update which launchers have failed, and return whether this one's failure leaves too few.
+        """Update which launchers have failed, and return whether this one's failure leaves the job too few.
 
         The job can do without a duplicate that was started by mistake, a spare node, or an elastic job's extra node.
         """
@@ -107,7 +107,7 @@ class LauncherTable:
         if self.failure is not None and not self._training and launcher.id not in self._replacement_ids:
             return CheckInReply(len(self.launchers), finding=self.failure.finding, incident=self.failure.incident)
         if len(self.launchers) >= self._min_launchers:
-            return CheckInReply(len(self.launchers), incident=self._incident)  # The sender may expect more launchers.
+            return CheckInReply(len(self.launchers), incident=self._incident)  # Sent in case a node expects more.
         indexes = range(self._min_launchers) if launcher.index is not None else ()
         missing = [index for index in indexes if ("", index) not in self.launchers]
         nodes = sorted({other.node for other in itertools.islice(self.launchers.values(), 8)})

@@ -54,7 +54,7 @@ def candidates(addresses: Sequence[InterfaceAddress], settings: Mapping[str, str
 def by_name(
     addresses: Sequence[InterfaceAddress], settings: Mapping[str, str], version: str
 ) -> InterfaceAddress | None:
-    """Return NCCL's choice without NCCL_COMM_ID. Before 2.28 it may be a libvirt bridge, or be down."""
+    """Return the interface that NCCL picks without NCCL_COMM_ID. Before 2.28, it may be a libvirt bridge or down."""
     is_old = is_before(version, 2, 28)
     defaults = _OLD_DEFAULT_PATTERNS if is_old else _DEFAULT_PATTERNS
     patterns = (given,) if (given := given_pattern(settings)) else defaults
@@ -63,7 +63,7 @@ def by_name(
 
 
 def by_subnet(addresses: Sequence[InterfaceAddress], root: str) -> InterfaceAddress | None:
-    """Return NCCL's choice if NCCL_COMM_ID has the address `root`. NCCL then ignores its other settings."""
+    """Return the interface that NCCL picks if NCCL_COMM_ID has the address `root`. No other setting then counts."""
     return next((entry for entry in addresses if _is_in_subnet(root, entry)), None)
 
 

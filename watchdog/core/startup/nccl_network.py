@@ -10,7 +10,7 @@ from watchdog.core import fmt
 from watchdog.core.hardware import InterfaceAddress
 from watchdog.core.startup import nccl_interface
 
-_MAX_TRIED = 6  # Interfaces per node.
+_MAX_TRIED = 6  # The most interfaces of one node to try.
 _ABOUT_ONE_NODE = ("NCCL_SOCKET_IFNAME", "NCCL_IB_HCA", "NCCL_HOSTID", "NCCL_RAS_ADDR", "NCCL_TOPO")
 _MAY_DIFFER = (*_ABOUT_ONE_NODE, "NCCL_DEBUG", "NCCL_CONF_FILE")  # Prefixes of settings that may differ between nodes.
 
@@ -32,11 +32,11 @@ class NodeFacts(Struct, frozen=True, omit_defaults=True):
     node: str
     machine: str  # The same for daemons that share a network namespace.
     port: int | None = None  # The daemon's port, if it listens on all of the node's addresses.
-    addresses: tuple[tuple[str, str], ...] = ()  # Of the interfaces that are up. Older daemons give only these.
+    addresses: tuple[tuple[str, str], ...] = ()  # Interface and address, if up. Older daemons send no `interfaces`.
     variables: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     interfaces: tuple[InterfaceAddress, ...] = ()  # Every address, in NCCL's order.
-    conf: dict[str, str] | None = None  # From the nccl.conf files. None if they were not read.
+    conf: dict[str, str] | None = None  # The settings in the nccl.conf files, or None if those were not read.
     comm_id_address: str = ""  # What the host in NCCL_COMM_ID resolves to on that node.
 
     @property
@@ -71,7 +71,7 @@ def choice(facts: NodeFacts) -> InterfaceAddress | None:
 
 
 def machines(nodes: Iterable[NodeFacts]) -> list[NodeFacts]:
-    """Return one node for each network namespace whose interfaces are known, sorted by name."""
+    """Return one node for each network namespace, sorted by name. Leave out nodes with no known address."""
     ordered = sorted((facts for facts in nodes if facts.addresses), key=lambda facts: facts.node, reverse=True)
     return sorted({facts.machine: facts for facts in ordered}.values(), key=lambda facts: facts.node)
 
@@ -112,7 +112,8 @@ def connectivity(nodes: Sequence[NodeFacts], failed: Mapping[str, Collection[Con
         tried = {target.member for facts in nodes for target in targets(facts) if is_chosen(target)}
         untried = [facts.node for facts in nodes if facts.member not in failed or facts.member not in tried]
         if untried:
-            return [*found, *doubts, Check("network", "note", f"connections of {_some(untried)} were not tried")]
+            text = f"connections to or from {_some(untried)} were not tried"
+            return [*found, *doubts, Check("network", "note", text)]
         text = f"all {len(nodes)} nodes connect over the interfaces that NCCL would choose"
         found.append(Check("network", "ok", text))
     fix = _suggest_fix(nodes, failed)
@@ -158,13 +159,13 @@ def _doubt(facts: NodeFacts) -> Check | None:
 def _suggest_fix(nodes: Sequence[NodeFacts], failed: Mapping[str, Collection[ConnectionTarget]]) -> str:
     """Return advice on which interface to use, given the connections that failed."""
     if any(facts.comm_id_address for facts in nodes):
-        return "NCCL takes the interface in the subnet of NCCL_COMM_ID: give it an address that all share, or unset it."
+        return "NCCL uses the subnet of NCCL_COMM_ID. Give it an address in a subnet that all nodes share, or unset it."
     bad = {target for unreachable in failed.values() for target in unreachable}
     if len(nodes) == 1:
         return f"Set NCCL_SOCKET_IFNAME to one of {', '.join(_usable(nodes[0]))}."
     good = {facts.node: [target.interface for target in targets(facts) if target not in bad] for facts in nodes}
     if not all(good.values()):
-        return "No interface was seen to connect every pair: fix the routes or the firewall between them."
+        return "No tested interface connects every pair of nodes. Fix the routes or the firewall between the nodes."
     if common := [name for name in good[nodes[0].node] if all(name in names for names in good.values())]:
         # NCCL matches by prefix, so eth1 needs a leading = if there is also an eth10.
         is_prefix = any(name != common[0] and name.startswith(common[0]) for facts in nodes for name in _usable(facts))
@@ -181,12 +182,12 @@ def differences(nodes: Sequence[NodeFacts]) -> list[Check]:
     for name in sorted({name for values in settings.values() for name in values if name.startswith("NCCL_")}):
         if text := _format_difference({node: values.get(name, "not set") for node, values in settings.items()}):
             level: Literal["note", "problem"] = "note" if name.startswith(_MAY_DIFFER) else "problem"
-            fix = "Give it one value on every node" + (", unless it is meant to differ" if level == "note" else "")
+            fix = "Give it the same value on every node" + (", unless it is meant to differ" if level == "note" else "")
             found.append(Check("settings", level, f"{fmt.printable(name, 100)} differs: {text}", f"{fix}."))
     for name in sorted({name for facts in nodes for name in facts.versions}):
         if text := _format_difference({facts.node: facts.versions[name] for facts in nodes if name in facts.versions}):
             level = "problem" if name in ("NCCL", "torch") else "note"
-            found.append(Check("versions", level, f"{name} differs: {text}", "Install one version on every node."))
+            found.append(Check("versions", level, f"{name} differs: {text}", "Install the same version everywhere."))
     return found
 
 

@@ -21,7 +21,7 @@ class RankClaim(Struct, frozen=True):
     node: Annotated[str, Meta(max_length=64)]
     world_size: int
     ranks: Annotated[tuple[int, ...], Meta(max_length=MAX_RANKS)]
-    age_s: float  # Of the youngest of those processes.
+    age_s: float  # The age of the daemon's youngest process that makes this claim.
 
 
 class RankConflicts:
@@ -33,7 +33,7 @@ class RankConflicts:
         self._ranks: dict[tuple[int, int], tuple[RankClaim, float]] = {}  # By world size and rank.
 
     def record(self, claim: RankClaim, now: float) -> None:
-        """Record a claim and its conflicts. Claims from before its processes started are ignored, to allow restarts."""
+        """Record a claim and its conflicts. To allow restarts, ignore claims made before its processes started."""
         since = now - claim.age_s
         for size, (other, at) in self._sizes.items():
             if size != claim.world_size and at >= since:

@@ -37,7 +37,7 @@ class GroupStatus(NamedTuple):
 class Operation(NamedTuple):
     """One collective or transfer. A coalesced one has an entry for each part, and one more that closes it."""
 
-    entry: Entry  # The one that is retired when the operation ends.
+    entry: Entry  # The entry that torch retires when the operation ends.
     parts: list[Entry]
 
     @property
@@ -109,7 +109,7 @@ def _since_creation(own: list[Entry], issued: int | None) -> list[Entry]:
         and own[start - 1]["collective_seq_id"] <= own[start]["collective_seq_id"]
     ):
         start -= 1
-    # Numbers above the group's count are an earlier group's. Allow one more: it is recorded before it is counted.
+    # Numbers above `issued` are an earlier group's. Allow one more, as a collective is recorded before it is counted.
     is_old = issued is not None and any(e["collective_seq_id"] > issued + (not e["retired"]) for e in own[start:][-2:])
     return [] if is_old else own[start:]
 
@@ -213,7 +213,7 @@ def _collective(operation: Operation, pending: bool, timed: bool, stack: list[Lo
 
 
 def _dtype(entry: Entry) -> str:
-    """Return the dtype of the first tensor with elements. A non-root rank may list an empty one with no dtype."""
+    """Return the dtype of the first non-empty tensor. A non-root rank may list an empty tensor with no dtype."""
     for side in ("input", "output"):
         for size, dtype in zip(entry.get(f"{side}_sizes", ()), entry.get(f"{side}_dtypes", ()), strict=False):
             if math.prod(size):

@@ -7,9 +7,9 @@ from collections.abc import MutableMapping
 from watchdog.hook.collectives.groups import GLOO, distributed, is_on_gpu
 
 _SIZE = "TORCH_FR_BUFFER_SIZE"
-_OLD_SIZE = "TORCH_NCCL_TRACE_BUFFER_SIZE"  # A torch that knows both prefers _SIZE, and warns about this one.
+_OLD_SIZE = "TORCH_NCCL_TRACE_BUFFER_SIZE"  # A torch that knows both names prefers _SIZE, and warns of this one.
 _SET_BY_RUN = "_MESHDOG_SIZED_RECORDER"
-_DEFAULT_SIZE = "2000"  # The default of the torch versions that turn the recorder on.
+_DEFAULT_SIZE = "2000"  # torch's own size, in the versions that turn the recorder on by default.
 _BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 _STATUS_SINCE = (2, 5)
 _NEW_NAME_SINCE = _GLOO_SINCE = (2, 8)

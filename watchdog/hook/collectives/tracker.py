@@ -15,8 +15,8 @@ from watchdog.hook.introspection.training_thread import TrainingThread
 from watchdog.hook.isolation.unpatched import time
 
 _REST_PER_POLL = 200  # Wait 200 times a poll's CPU time, because a large job's status takes milliseconds to dump.
-_LONGEST_REST_S = 1.0  # The cap on that wait, so that the counters are never much older than this.
-_REREAD_S = 2.0  # Timeouts seldom change, so the groups need not be listed at every tick.
+_LONGEST_REST_S = 1.0  # The longest wait between polls, so that the counters are never much older than this.
+_REREAD_S = 2.0  # How often to reread the groups' timeouts, which seldom change.
 _STILL_BEFORE_A_DUMP_S = 0.25  # About two ticks, so that a thread that is running does not look blocked.
 _ISSUED_BEFORE_A_NOTICE = 3  # Unrecorded collectives per group, before we conclude that the recorder is off.
 _DEFAULT_TIMEOUT_S = 600.0  # torch's default for NCCL, used until a group's own timeout has been read.
@@ -137,7 +137,7 @@ class CollectiveTracker:
         return described
 
     def _entries(self, name: str, has_failed: bool, may_capture: bool) -> list[Entry]:
-        """Return a recorder's entries, or none if reading them might disturb the trainer."""
+        """Return a recorder's entries, or an empty list if reading them might disturb the trainer."""
         thread, status = self._thread, self._status[name].values()
         pending = any(group.is_pending for group in status)
         if is_on_gpu(name) and not has_failed:

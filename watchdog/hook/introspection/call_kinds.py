@@ -9,7 +9,7 @@ from watchdog.hook.introspection.frames import Frame, outwards
 COMMUNICATION = "communication"  # A call of torch.distributed.
 WAIT = "wait"  # The script's own wait() on a handle, or a loop that only polls one.
 SYNCHRONIZE = "synchronize"  # A call that returns only when the GPU has caught up.
-BACKWARD = "backward"  # Autograd's threads run the backward pass, while this one sleeps.
+BACKWARD = "backward"  # Autograd's threads run the backward pass, while the calling thread sleeps.
 OTHER = ""
 
 C10D = "torch/distributed/distributed_c10d.py"
@@ -27,7 +27,7 @@ _PART_OF_A_CALL = ("PRECALL", "PUSH_NULL", "EXTENDED_ARG")
 
 
 def kind_of(frame: Frame | None) -> str:
-    """Return the kind of call that a thread's innermost frame is in: one of the five constants above."""
+    """Return the kind of call that a thread's innermost frame is in: COMMUNICATION or WAIT, for example."""
     if frame is None:
         return OTHER
     code = frame.code

@@ -24,12 +24,12 @@ _WAITING_FILES = ("/selectors.py", "/queue.py", "/threading.py")
 
 
 class TaskTracker:
-    """Follows a pool's worker from task to task. Its later tasks may not train, so a lack of beats is no hang."""
+    """Follows a pool's worker from task to task. Later tasks may not train, so a lack of beats is not a hang."""
 
     def __init__(self, frame: Frame | None) -> None:
         self._beats = 0
-        self._task = self._training_task = _task_of(frame)  # The code of the latest task, and of the last to beat.
-        self._has_finished = False  # Whether the last task to beat has ended.
+        self._task = self._training_task = _task_of(frame)  # Code of the latest task, and of the last with a beat.
+        self._has_finished = False  # Whether the last task with a beat has ended.
 
     def sample(self, frame: Frame | None, beats: int, is_done: bool, is_alone: bool) -> int:
         """Take a new sample of the training thread, and return the value of the BETWEEN_TASKS cell."""

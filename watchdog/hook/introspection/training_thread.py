@@ -15,12 +15,15 @@ _SEMAPHORE_BYTES = 64
 
 
 class TrainingThread:
-    """The thread that beats. It is the main thread before the first beat, or if that thread ends or idles in a pool."""
+    """The thread that calls `beat()`.
+
+    The main thread is used before the first beat, and if the calling thread has ended or is idle in a thread pool.
+    """
 
     def __init__(self, on_error: Callable[[BaseException], None] = lambda error: None) -> None:
         self.main = self.ident = self._beating = frames.main_thread()
         self.kind = call_kinds.OTHER
-        self.ran_at = time.monotonic()  # When it was last seen to run Python.
+        self.ran_at = time.monotonic()  # When the training thread was last seen to run Python.
         self._on_error = on_error
         self._positions: list[tuple[int, int]] = []
         self._pending_call: _PendingCall | None = None
@@ -95,7 +98,7 @@ class _PendingCall:
         self._is_queued = False
 
     def has_run(self) -> bool:
-        """Return whether the main thread has run since the last call."""
+        """Return whether the main thread has run Python since this method was last called."""
         if self._is_queued and self._api.sem_trywait(self._semaphore) != 0:
             return False
         self._is_queued = self._api.Py_AddPendingCall(self._api.sem_post, self._semaphore) == 0

@@ -17,13 +17,13 @@ _START_S = 30  # Generous for a busy node. It only keeps a thread that dies at o
 _SIG_BLOCK, _SIGSET_BYTES = 0, 128
 _SET_NAME = 15
 _FORK_FILTER = ("ignore", re.compile(r"This process \(pid=\d+\) is multi-threaded"), DeprecationWarning, None, 0)
-_FORK_S = 1.0  # How long the filter stays. Python may warn after the fork handlers, so they cannot remove it.
+_FORK_S = 1.0  # How long _FORK_FILTER stays. Python may warn after the fork handlers run, so they cannot remove it.
 _filtered: list[tuple[float, Any]] = []  # When the filter was added, and to which list of filters.
 
 
 def start(run: Callable[[], None]) -> None:
-    """Call `run` on a new hidden thread, and return once that runs. Raises RuntimeError if it cannot start."""
-    # Load this now. glibc needs it to end a thread when Python exits, and aborts if no descriptor is free by then.
+    """Call `run` on a new hidden thread, and wait for it to start. Raises RuntimeError if it cannot start."""
+    # Load libgcc now. glibc needs it to end a thread when Python exits, and aborts if no descriptor is free by then.
     with contextlib.suppress(OSError):
         ctypes.CDLL("libgcc_s.so.1")
     running = thread.allocate_lock()

@@ -17,7 +17,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 
 
 def _is_users_module(spec: importlib.machinery.ModuleSpec) -> bool:
-    """Return whether this `watchdog` is neither meshdog nor PyPI's file watcher. Importing it could do anything."""
+    """Return whether this `watchdog` is the user's own module, not meshdog or PyPI's. It is not safe to import."""
     folders = spec.submodule_search_locations or ()
     marks = (os.path.join(folder, mark) for folder in folders for mark in ("hook", "observers"))
     return spec.origin is not None and not any(map(os.path.isdir, marks))
@@ -47,7 +47,7 @@ class _AfterTorch:
     """An import finder that calls `_watch` as soon as `import torch` has finished."""
 
     def __init__(self) -> None:
-        self.meshdog_boots: set[str] = set()  # The boot folders that have run. One may run twice, or have copies.
+        self.meshdog_boots: set[str] = set()  # The copies of this folder that have run, so that none runs twice.
         self._is_searching = False  # Prevents recursion, because another finder may call all the finders too.
 
     def find_spec(self, name: str, path: object = None, target: ModuleType | None = None) -> object:
