@@ -61,7 +61,7 @@ class Rank:
         self.assignment = Assignment(process.slot, now - (daemon.timeline.now - process.started_at))
         self.timers = RankTimers(now)
         self.exit = self.error = self.abort = None
-        self.has_beaten = self.was_signalled = self.is_assigned = self.was_helper = False
+        self.has_beaten = self.was_signalled = self.is_assigned = self.was_worker = False
         self.tree, self.ancestors = ProcessTree(process), process.ancestors
         self._answered_at, self._has_stacks = now, False
 
@@ -85,7 +85,7 @@ class Rank:
             waits = not process.holds_up and self.daemon.timeline.now - launch.stepped_at > launch.step_s
             own_beats = int((self.daemon.timeline.now - process.started_at) * 5)
             heartbeat = Heartbeat(
-                own_beats if process.is_helper and launch.steps else launch.steps,
+                own_beats if process.has_own_hook and launch.steps else launch.steps,
                 launch.steps,
                 ticks=int(now * 10),
                 collective_changes=process.pauses,
@@ -108,7 +108,7 @@ class Rank:
             self.timers.restart(now)
 
     def candidate(self):
-        fields = {"alive": self.alive, "is_rank": self.is_assigned, "was_helper": self.was_helper}
+        fields = {"alive": self.alive, "is_rank": self.is_assigned, "was_helper": self.was_worker}
         return Candidate(self.process, self.ancestors, has_beaten=bool(self.timers.heartbeat.beats), **fields)
 
     def report(self, now):
@@ -233,13 +233,13 @@ class Daemon:
         rivals = [self.ranks[other] for other in (*process.ancestors, *process.children) if other in self.ranks]
         has_live_ancestor = any(rival.alive and rival.process in process.ancestors for rival in rivals)
         choice = rank_assignment.choose(rank.candidate(), [rival.candidate() for rival in rivals], has_live_ancestor)
-        rank.was_helper |= choice.is_helper
+        rank.was_worker |= choice.is_worker
         for rival in rivals:
             if rival.process in choice.displaces and rival.is_assigned:
                 self.jobs[process.launch.spec].withdraw(rival)
                 rival.is_assigned = False
                 self.loop.call_later(TICK_S, self.notice, rival.process)
-        if not (choice.is_rank or choice.is_helper):
+        if not (choice.is_rank or choice.is_worker):
             self.loop.call_later(TICK_S, self.notice, process)
         return choice.is_rank
 

@@ -29,7 +29,7 @@ class Process:
     ancestors: tuple = ()
     command: str = "python train.py"
     is_bystander: bool = False
-    is_helper: bool = False  # It has inherited its parent's rank, and beats by itself.
+    has_own_hook: bool = False  # It has inherited its parent's rank, and beats by itself.
     registered: bool = False
     hung: bool = False
     working: bool = False
@@ -57,7 +57,7 @@ class Process:
             self.status = status
             self.closed_at = None if self.machine.frozen else self.launch.timeline.now
             for child in self.children:
-                if child.is_helper:
+                if child.has_own_hook:
                     child.end(0)
             if self.registered:
                 self.machine.notice(self)
@@ -111,10 +111,10 @@ class Launch:
         shell = start(slots[0], launcher, command="sh -c torchrun", is_bystander=True)
         for slot in slots:
             self.processes.append(process := start(slot, shell))
-            workers = [start(slot, process, is_helper=self.helpers and not index) for index in range(self.workers)]
-            for hooked in [process, *(worker for worker in workers if worker.is_helper)]:
+            workers = [start(slot, process, has_own_hook=self.helpers and not index) for index in range(self.workers)]
+            for hooked in [process, *(worker for worker in workers if worker.has_own_hook)]:
                 machine.processes.append(hooked)
-                self.timeline.after(import_s + 0.1 * hooked.is_helper, self._register, hooked)
+                self.timeline.after(import_s + 0.1 * hooked.has_own_hook, self._register, hooked)
 
     def _register(self, process):
         process.registered = True

@@ -23,15 +23,15 @@ def child(**fields):
     return Candidate("child", ("parent", "shell"), **fields)
 
 
-RANK, HELPER, WAITS = Choice(True), Choice(False, is_helper=True), Choice(False)
+RANK, WORKER, WAITS = Choice(True), Choice(False, is_worker=True), Choice(False)
 TRAINS = {"has_beaten": True, "is_rank": True}
 CHOICES = {
     "no rival": (child(), [], RANK),
     "a rival that is not a relative": (child(), [Candidate("unrelated", **TRAINS)], RANK),
-    "the child of a rank that beats": (child(has_beaten=True), [parent(**TRAINS)], HELPER),
-    "neither has beaten": (child(), [parent(is_rank=True)], HELPER),
+    "the child of a rank that beats": (child(has_beaten=True), [parent(**TRAINS)], WORKER),
+    "neither has beaten": (child(), [parent(is_rank=True)], WORKER),
     "only the child beats": (child(has_beaten=True), [parent(is_rank=True)], Choice(True, displaces=("parent",))),
-    "the child of a rank that died": (child(has_beaten=True), [parent(is_rank=True, alive=False)], HELPER),
+    "the child of a rank that died": (child(has_beaten=True), [parent(is_rank=True, alive=False)], WORKER),
     "a silent parent of a rank that beats": (parent(), [child(**TRAINS)], WAITS),
     "the parent begins to beat": (parent(has_beaten=True), [child(**TRAINS)], Choice(True, displaces=("child",))),
     "a parent that registers second": (parent(), [child(is_rank=True)], Choice(True, displaces=("child",))),
@@ -47,7 +47,7 @@ def test_an_ancestor_is_the_rank_unless_only_its_descendant_beats(process, rival
 
 
 def test_an_orphaned_helper_does_not_become_the_rank():
-    assert choose(child(has_beaten=True, was_helper=True), [], has_live_ancestor=False) == WAITS
+    assert choose(child(has_beaten=True, was_worker=True), [], has_live_ancestor=False) == WAITS
 
 
 @pytest.mark.parametrize(

@@ -67,8 +67,7 @@ class LauncherMonitor:
                 await self._command.end(self._settings.limits.grace)
             is_training = self._state.has_trained and self._ending is None
             await asyncio.wait([self._command.ended], timeout=_TRAINING_TICK_S if is_training else TICK_S)
-        for job in list(self._jobs):
-            job.catch_up()
+        self._node.registry.catch_up()
         self._update()
         self._condemn_orphans()
         await until(lambda: not shutdown.live_ranks(self._node), float("inf"))

@@ -21,7 +21,7 @@ class Candidate:
     alive: bool = True
     is_rank: bool = False
     was_launcher: bool = False  # The process lost its rank because it started another rank.
-    was_helper: bool = False  # The process was once refused a rank because an ancestor claimed that rank.
+    was_worker: bool = False  # The process was once refused a rank because an ancestor claimed that rank.
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Choice:
     """Whether a process is assigned to the rank that it claims."""
 
     is_rank: bool
-    is_helper: bool = False  # The process is a worker, such as a data loader's: an ancestor keeps the rank.
+    is_worker: bool = False  # The process is a worker, such as a data loader's: an ancestor keeps the rank.
     displaces: tuple[Hashable, ...] = ()  # Relatives that are no longer the rank.
 
 
@@ -54,13 +54,13 @@ def choose(process: Candidate, rivals: Iterable[Candidate], has_live_ancestor: b
     for rival in rivals:
         if rival.process in process.ancestors:
             if rival.has_beaten or not process.has_beaten or not rival.alive:
-                return Choice(False, is_helper=True)
+                return Choice(False, is_worker=True)
             displaced.append(rival.process)
         elif process.process in rival.ancestors and rival.is_rank:
             if rival.has_beaten and not process.has_beaten:
                 return Choice(False)
             displaced.append(rival.process)
-    if process.was_helper and not has_live_ancestor:
+    if process.was_worker and not has_live_ancestor:
         return Choice(False)  # A data loader's worker does not become the rank when it is orphaned.
     return Choice(True, displaces=tuple(displaced))
 

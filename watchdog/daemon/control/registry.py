@@ -50,7 +50,7 @@ class Registration:
     job: JobController | None = None  # Set while the process is assigned the rank that it claims.
     had_beaten: bool = False  # The process had sent a beat when `claim` was last worked out.
     was_launcher: bool = False  # The process stopped being a rank because it started one.
-    was_helper: bool = False  # The process was once refused its rank because an ancestor claimed that rank.
+    was_worker: bool = False  # The process was once refused its rank because an ancestor claimed that rank.
 
 
 class Registry:
@@ -137,8 +137,16 @@ class Registry:
     def _handle_event(self, process: Process) -> None:
         """Apply a rank's crash, abort, new identity or exit, and let its job react at once."""
         if (entry := self._entries.get(process)) is not None:
+            hook = entry.rank.hook
+            hook.identity, hook.new_identity = hook.new_identity or hook.identity, None
             entry.rank.catch_up()
             self._assign_and_tick(entry)
+
+    def catch_up(self) -> None:
+        """Check every process for a failure or an exit now, without waiting for its event."""
+        for process in self._entries:
+            self.host.events.put(process)
+        self.host.events.drain()
 
     def _assign_and_tick(self, entry: Registration) -> None:
         try:
@@ -283,7 +291,7 @@ class Registry:
         if claim != entry.claim:
             self._unassign(entry)
             entry.claim = claim
-            entry.was_helper &= bool(ancestors) and claim == ancestors[0].claim
+            entry.was_worker &= bool(ancestors) and claim == ancestors[0].claim
         elif entry.job is not None:
             entry.job.update_settings()
 
@@ -295,7 +303,7 @@ class Registry:
         rivals = (other for other in self._entries.values() if other is not entry and other.claim == entry.claim)
         has_live_ancestor = any(ancestor.rank.alive for ancestor in self._registered_ancestors(entry.rank))
         choice = rank_assignment.choose(_candidate(entry), map(_candidate, rivals), has_live_ancestor)
-        entry.was_helper |= choice.is_helper
+        entry.was_worker |= choice.is_worker
         for other in [rival for process, rival in self._entries.items() if process in choice.displaces]:
             self._unassign(other)
         return choice.is_rank
@@ -331,7 +339,7 @@ def _candidate(entry: Registration) -> Candidate:
         alive=rank.alive,
         is_rank=entry.job is not None,
         was_launcher=entry.was_launcher,
-        was_helper=entry.was_helper,
+        was_worker=entry.was_worker,
     )
 
 

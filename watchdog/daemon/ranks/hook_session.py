@@ -36,9 +36,10 @@ class HookSession:
     ) -> None:
         """`fds` are the shared memory, the file for stack dumps and, optionally, the rank's stderr.
 
-        `on_event` is called when a message arrives that may affect the job. `apply_events` then applies it.
+        `on_event` is called when a message arrives that may affect the job. The registry then acts on it.
         """
         self.hello, self.identity = hello, hello.identity
+        self.new_identity: unix_messages.RankIdentity | None = None  # Received, and not yet adopted by the registry.
         self.error: Error | None = None
         self.abort: Abort | None = None
         self.has_beaten = False  # The rank has sent a beat since `JobController` last reset this flag.
@@ -47,7 +48,7 @@ class HookSession:
         self._memory_file = os.fstat(self._memory_fd)
         self._timers, self._traffic, self._on_event = timers, traffic, on_event
         self._connection: Connection | None = None
-        self._events: list[AnyMessage] = []
+        self._failures: list[unix_messages.Crashed | unix_messages.Aborted] = []
         self._notices: set[str] = set()
         self._snapshot: tuple[Snapshot, float] | None = None  # With the time of the rank's last progress before it.
         self._thread_error: tuple[Error, int] | None = None  # With the count of beats when it was reported.
@@ -79,7 +80,7 @@ class HookSession:
         return bool(self._open_requests) and self._timers.hook_is_ticking()
 
     def attach(self, connection: Connection) -> None:
-        self._connection, self._open_requests = connection, 0
+        self._connection, self._open_requests, self.new_identity = connection, 0, None
         connection.on_message = self._receive
         for request in self._first_requests:
             self.send(type=request)
@@ -113,29 +114,29 @@ class HookSession:
             self._timers.ticked_at = now
             if self.error is None:
                 self._snapshot = (message.snapshot, self._timers.progress_at)
-        else:
-            self._events.append(message)
+        elif isinstance(message, (unix_messages.Crashed, unix_messages.Aborted)):
+            self._failures.append(message)
+            self._on_event()
+        # A rank that has failed stays in the job in which it failed.
+        elif isinstance(message, unix_messages.IdentityChanged) and not (self._failures or self.error or self.abort):
+            self.new_identity = message.identity
             self._on_event()
 
-    def apply_events(self, now: float) -> None:
-        """Apply the messages that may affect the job. The caller must then let the job react to them."""
-        events, self._events = self._events, []
-        for message in events:
-            if isinstance(message, unix_messages.IdentityChanged):
-                self.identity = message.identity
-            elif isinstance(message, unix_messages.Crashed):
+    def apply_failures(self, now: float) -> None:
+        """Set `error` and `abort` from the messages that have arrived. The caller must then let the job react."""
+        while self._failures:
+            if isinstance(message := self._failures.pop(0), unix_messages.Crashed):
                 self.error, self._snapshot = message.error, (message.snapshot, now)
                 self._timers.restart(now)
-            elif isinstance(message, unix_messages.Aborted):
+            else:
                 self.abort = Abort(message.reason, message.restart)
 
-    def finish(self, now: float) -> None:
-        """Read and apply an exited rank's remaining messages, then disconnect. One may be its crash message."""
+    def read_remaining(self) -> None:
+        """Read an exited rank's remaining messages, then disconnect. One may be its crash message."""
         if self._connection is not None:
             while self._connection.read():
                 pass
             self._connection.close()
-        self.apply_events(now)
 
     def read_heartbeat(self) -> Heartbeat:
         return heartbeats.read_heartbeat(self._memory_fd)

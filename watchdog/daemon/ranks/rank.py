@@ -101,16 +101,21 @@ class Rank:
         return cut_off and self.hook.shares_memory(self.process) is False and any(self.process.arguments())
 
     def catch_up(self) -> None:
-        """Apply the hook's waiting messages, and check for an exit. The caller must then let the job react."""
-        self.hook.apply_events(time.monotonic())
+        """Record a crash, an abort or an exit, if there has been one. The caller must then let the job react.
+
+        While a new identity waits for the registry, record nothing: the failure may belong to another job.
+        """
+        exited = None
         try:
-            if not self.alive or not self._exit_watch.has_gone():
-                return
-            status, last = self._exit_watch.status(), self.hook.read_heartbeat()
+            if self.alive and self._exit_watch.has_gone():
+                exited = self._exit_watch.status(), self.hook.read_heartbeat()
+                self.hook.read_remaining()
         except OSError:  # The next sample checks again.
             self.timers.record_unknown_usage(time.monotonic())
-            return
-        self._record_exit(status, last)
+        if self.hook.new_identity is None:
+            self.hook.apply_failures(time.monotonic())
+            if exited is not None:
+                self._record_exit(*exited)
 
     def _record_exit(self, status: int | None, last: Heartbeat) -> None:
         now = self._exited_at = time.monotonic()
@@ -121,7 +126,6 @@ class Rank:
         self.exit = exit_of(status, last, self.timers.waited_s, oom_kill)
         self._exit_watch.close()
         self._traffic.use_table(None)
-        self.hook.finish(now)
         self.timers.restart(now)
         if self.exit.status == 0:
             self.hook.close_stderr()  # Its reader may be waiting for the end of the stream.
