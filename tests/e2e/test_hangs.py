@@ -188,7 +188,7 @@ def test_ranks_that_never_start_are_named(gloo):
     job.nodes = job.nodes[:1]
     report = job.assert_ended("startup", [2, 3])
     assert "ranks 2-3 of 4 never started" in report
-    assert "no daemon that knows of them was heard" in report
+    assert "no daemon that answered has these ranks" in report
     control.assert_outlives(job)
 
 

@@ -210,7 +210,7 @@ def incidents(as_json: bool, socket: str | None, host: str | None, state_dir: st
 def alert_test(names: tuple[str, ...], config: str | None, severity: str) -> None:
     """Send a test alert to the configured webhooks.
 
-    Each NAME is a webhook or an alert command in the config file. With no NAME, it uses every webhook and no command.
+    Each NAME is a webhook or an incident command in the config file. With no NAME, use every webhook and no command.
     Filters are ignored, so --severity only sets the alert's severity. The exit status is 1 if any delivery fails.
     """
     from watchdog.cli.send_test_alert import send_samples

@@ -258,6 +258,6 @@ def _missing_ranks(view: View, advice: str) -> Finding:
         Kind.STARTUP,
         f"{fmt.ranks(view.unwatched)} of {view.world_size} never started",
         tuple(Culprit(number, None) for number in sorted(view.unwatched)),
-        notes=(f"no daemon that knows of them was heard; the daemons heard are those of {answered}",),
+        notes=(f"no daemon that answered has these ranks; the nodes that answered are {answered}",),
         advice=f"Check that their launcher ran, and that their daemon has the key and can be reached. {advice}",
     )

@@ -110,6 +110,6 @@ async def check_network(mesh: MeshTransport, here: NodeFacts, others: Mapping[st
     failed = {facts.member: answer for facts, answer in zip(machines, answers, strict=True) if answer is not None}
     found = nccl_network.connectivity(machines, failed) if machines else []
     if silent := len(others) + 1 - len(nodes):
-        problem = f"{here.node} cannot call {silent} node(s) back"
+        problem = f"{here.node} cannot connect to {silent} of the nodes that checked in"
         found.append(Check("network", "problem", problem, "Open meshdog's ports."))
     return found + nccl_network.differences(nodes)
