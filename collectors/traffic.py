@@ -32,7 +32,7 @@ class _Socket(NamedTuple):
     @property
     def sent_last(self) -> bool:
         """Whether the socket may be waiting for a reply: it is connecting, or has sent since it last received."""
-        has_sent = self.bytes_acked > 1  # The handshake counts as one.
+        has_sent = self.bytes_acked > 1  # The handshake counts as one byte.
         return self.state == _CONNECTING or (has_sent and (not self.bytes_received or self.sent_ms <= self.received_ms))
 
 

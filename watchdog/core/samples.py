@@ -237,7 +237,8 @@ class RankReport(Sample, frozen=True):
     beats: int = 0  # How many times it has beaten.
     quiet_s: float = 0  # Since it last made progress. A crash or an exit also resets this.
     beat_age_s: float = 0  # Since its last beat.
-    # Since its last synced progress: a beat, or more progress than it could have made without its peers.
+    # Since it last showed that the other ranks make progress too: by a beat, or by more collectives and phases than
+    # it could have got through alone.
     synced_age_s: float = field(name="stride_age_s", default=0)
     earlier_beat_age_s: float = math.inf  # Since the beat before its last.
     # The rank has never beaten, and its collectives are not visible.

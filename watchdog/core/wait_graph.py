@@ -24,8 +24,8 @@ class Graph:
 
     waits: list[Wait]
     waiting: frozenset[int]  # All ranks that wait, surely or probably.
-    blind: frozenset[int]  # Ranks that wait for an unknown peer: in gloo's send or recv, or with no Flight Recorder.
-    # Ranks that are waited for, and wait for nobody. If a wait's peer is unknown, or no wait is visible, all ranks that
+    blind: frozenset[int]  # Ranks that wait for an unknown rank: in gloo's send or recv, or with no Flight Recorder.
+    # Ranks that are waited for, and wait for nobody. If some rank is `blind`, or no wait is visible, all ranks that
     # do not wait.
     roots: frozenset[int]
     probable: frozenset[int] = frozenset()  # Waiters that might instead be working in one long native call.

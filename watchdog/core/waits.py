@@ -148,7 +148,7 @@ def _in_collectives(view: View, members: Members, blocked: Collection[int]) -> I
 def _by_counts(view: View, members: Members, blocked: Collection[int]) -> Iterator[Wait]:
     """Yield a probable wait from NCCL's counts alone, as when the Flight Recorder is off.
 
-    A rank probably waits if it has issued a collective that a peer has not. If a live peer has not reported its count,
+    A rank probably waits if it has issued a collective that another has not. If a live rank has given no count,
     a rank probably waits if it is inside a call that waits.
     """
     counts = {number: group.issued for number, group in members.items() if group.issued is not None}

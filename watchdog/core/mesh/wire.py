@@ -112,7 +112,7 @@ class Gossip(Message, frozen=True, array_like=True):
     seq: Count  # Rises with each of the sender's messages, so that replays can be detected.
     sent: float  # The sender's clock. Only the sender reads it, when it comes back as `echo`.
     attempt: AttemptId  # The sender's current attempt.
-    age_s: float = 0  # The age of the sender's oldest live process, or 0 if it has none.
+    age_s: float = 0  # The age of the sender's oldest live rank of this job, or 0 if it has none.
     beats: Count = 0  # A counter that rises whenever any rank of the job beats.
     trained: bool = False  # A rank of the attempt has beaten on the sender's node, or `advanced` is set.
     advanced: bool = False  # A rank on some node has been seen to step twice in the attempt.

@@ -101,7 +101,7 @@ def is_at_rendezvous(launch: Launch, has_workers: Collection[bool], met_another_
 
 
 def missing_launchers(launch: Launch, who_is_missing: str) -> Finding:
-    """Return the finding for launchers that have not checked in within `startup`."""
+    """Return the finding for launchers that have not checked in within the `startup` timeout."""
     headline = f"of its {'launchers' if launch.is_torchrun else 'tasks'}, {who_is_missing}, and no rank has started"
     advice = "Check that those nodes ran `meshdog run` with the same key, and can reach this one."
     return Finding(Kind.STARTUP, headline, advice=f"{advice} To wait longer, raise {variable('startup')}.")

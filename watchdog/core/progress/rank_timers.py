@@ -10,13 +10,15 @@ from watchdog.core.samples import Counters, Heartbeat, RankReport, Sample, Usage
 # Time in kernel I/O counts as waiting outside the job, not as work.
 _WORK_FIELDS = tuple(field for field in Usage.__struct_fields__ if field != "kernel_io_s")
 _SILENT_TICK_S = 0.5  # The hook ticks every 0.1 s, so this is five missed ticks.
-# Without its peers a rank can still make progress three times: finish a collective, leave a phase and enter the next.
-# So progress for a fourth time shows that its peers have made progress too.
+# By itself a rank can make progress three times: finish a collective, leave a phase and enter the next.
+# So progress for a fourth time shows that the other ranks have made progress too.
 _MOVES_PER_SYNC = 4
 _STEPS_KEPT = 5  # How many steps the medians are taken over.
 _LONG_FREEZE_S = 2  # If the daemon was frozen for longer, the whole job may have been suspended.
 _SLOWEST_TICK_S = 0.2  # Each tick of the hook shows that the rank ran for up to this long, which is twice its interval.
-_WATCH_AFTER_RESTART_S = 10  # A restarted daemon measures a rank for up to this long before `stall` can run out.
+_WATCH_AFTER_RESTART_S = (
+    10  # A restarted daemon measures a rank for up to this long before the `stall` timeout can run out.
+)
 
 
 class SavedTimers(Sample, frozen=True):
@@ -199,8 +201,8 @@ class RankTimers:
         """Return the timers to store, or None if the rank's usage has not been sampled since its last progress."""
         if self._usage is None:
             return None
-        heartbeat, ages = self.heartbeat, (self.progress_at, self.beat_at, self.work.worked_at, self.outside_at)
-        return SavedTimers(now, _progress(heartbeat), heartbeat.ticks, *ages, self._usage[0], self.stopped)
+        heartbeat, times = self.heartbeat, (self.progress_at, self.beat_at, self.work.worked_at, self.outside_at)
+        return SavedTimers(now, _progress(heartbeat), heartbeat.ticks, *times, self._usage[0], self.stopped)
 
     def restore(self, saved: SavedTimers, limits: Limits, now: float) -> None:
         """Continue from the timers that an earlier daemon saved, unless the rank has made progress since.
@@ -225,7 +227,7 @@ class RankTimers:
             return now if seen_at > max(saved.progress_at, saved.saved_at - limits.stall / 2) else seen_at + skipped_s
 
         self.outside_at = continued(saved.outside_at)
-        # Do not let `stall` run out before this daemon has itself seen the rank idle for a while.
+        # Do not let the `stall` timeout run out before this daemon has itself seen the rank idle for a while.
         earliest = now - limits.stall + min(limits.stall / 4, _WATCH_AFTER_RESTART_S)
         for meter in (self.work, self.activity, self.traffic):
             meter.worked_at = max(continued(saved.worked_at), earliest if earliest > self.progress_at else -math.inf)

@@ -20,11 +20,11 @@ def is_to_a_service(connection: TcpConnection) -> bool:
 def awaits_a_reply(
     connections: Iterable[TcpConnection], quiet_s: float, step_s: float, stall_s: float, asleep_s: float
 ) -> bool:
-    """Return whether a service was in use until about the time that the rank stopped, and has been silent since.
+    """Return whether the rank sent a request to a service at about its last progress, and has had no reply.
 
-    A connection that still carries a trickle is a log or a keep-alive. A rank that is in one long `sleep` is not
-    waiting for a reply. A loader worker may be in the middle of a reply, so for a child it does not matter which end
-    sent last.
+    The rank must have sent last on that connection, unless the connection is a loader worker's: a worker may be in the
+    middle of a reply. A connection that still carries some data is a log or a keep-alive, and does not count. Nor does
+    any connection of a rank that has been in one `sleep` call (for `asleep_s`) all along.
     """
     recent_s = min(quiet_s, stall_s) / 2
     if asleep_s >= recent_s:

@@ -16,7 +16,7 @@ _HELD_BACK_S = 0.2  # `node_lost` stops this short of running out until the fail
 _EXIT_S = 5.0  # Time for a killed rank to free its memory, which it does before its connections close.
 
 
-def lost_s(absence: Absence) -> float | None:
+def proven_lost_s(absence: Absence) -> float | None:
     """Return an upper bound on how long the node or its ranks have been lost. None means that they may be up.
 
     A silent daemon proves nothing by itself. The node's kernel must be silent too, or its ranks known to be gone.
@@ -77,19 +77,20 @@ def judge_node_lost(view: View, graph: Graph) -> Decision | None:
     """Detect a node that was lost while the job was making progress. The timeout is `node_lost`.
 
     It needs all of this evidence: the node's last status says that its ranks were making progress, the job stopped at
-    about that time, and more than the daemon is gone (see `lost_s`). It does not apply while a rank is in a phase.
+    about that time, and more than the daemon is gone (see `proven_lost_s`). It does not apply while a rank is in a
+    phase.
     """
     silent = silent_since_the_stop(view)
-    lost_for_s = [seconds for absence in silent if (seconds := lost_s(absence)) is not None]
+    lost_for_s = [seconds for absence in silent if (seconds := proven_lost_s(absence)) is not None]
     if not lost_for_s or any(rank.phase for rank in view.live) or all(rank.finished for rank in view.live):
         return None
     # If many nodes fall silent together, only some are checked. Blame the rest too, unless they are known to be up.
-    lost = [absence for absence in silent if lost_s(absence) is not None or not _is_up(absence)]
+    lost = [absence for absence in silent if proven_lost_s(absence) is not None or not _is_up(absence)]
     statuses = (absence.last_status for absence in lost if absence.last_status)
     moving_s = [last.age_s for last in statuses if last.status.activity is Activity.MOVING]
     if not moving_s:
         return None
-    # A rank on a live node that works, or waits for a service, may be the real reason that the job has stopped.
+    # A rank on a live node that works, or waits for a service, may be the real reason for the lack of progress.
     not_waiting = [rank for rank in view.live if rank.rank not in graph.waiting]
     worked_s = [rank.work_age_s for rank in not_waiting]
     worked_s += [rank.outside_age_s for rank in not_waiting if rank.quiet_s < view.limits.external_s]
@@ -122,8 +123,8 @@ def budgets_for_unwatched(view: View, graph: Graph, idle: Budget, busy: Budget) 
     """Return the budgets for the unwatched ranks that the job waits for, and for phases on silent nodes.
 
     A node gets its phase's budget if its last status shows a phase, or `idle` if it shows idle ranks. An unwatched rank
-    also gets `busy`, unless that status is known to be still true: if only the daemon is lost, its ranks may be doing
-    anything by now.
+    also gets the `busy` timeout, unless that status is known to be still true: if only the daemon is lost, its ranks
+    may be doing anything by now.
     """
     unaccounted = set(graph.roots & view.unwatched)
     active_s = (rank.traffic_age_s if rank.rank in graph.waiting else rank.work_age_s for rank in view.live)
@@ -133,7 +134,7 @@ def budgets_for_unwatched(view: View, graph: Graph, idle: Budget, busy: Budget) 
         if absence.last_status is None:
             continue
         status, age_s = absence.last_status.status, absence.last_status.age_s
-        still_true = age_s < changed_s and (age_s <= SILENT_S or lost_s(absence) is not None)
+        still_true = age_s < changed_s and (age_s <= SILENT_S or proven_lost_s(absence) is not None)
         if status.phase is not None:
             budgets.append(Budget(f"phase {status.phase.name}", status.phase.budget_s or busy.limit_s, view.gap_s))
         elif status.activity is Activity.IDLE and unaccounted.intersection(absence.ranks):

@@ -18,7 +18,7 @@ _MAX_NOTES = 4
 
 
 def judge_deadlock(view: View, graph: Graph) -> Decision | None:
-    """Detect ranks whose reports prove that their wait cannot end. That is a `desync` after `deadlock`.
+    """Detect ranks whose reports prove that their wait cannot end. That is a `desync` after the `deadlock` timeout.
 
     `find_deadlock` lists the proofs. With no culprit, the timeout is up to twice as long while others make progress.
     """
@@ -26,7 +26,7 @@ def judge_deadlock(view: View, graph: Graph) -> Decision | None:
         return None
     waiters, finding = found
     used_s = quiet_s(view, waiters)
-    # Ranks that have only just stopped have not reported their collectives yet, and may break the tie.
+    # Ranks that have only just blocked have not reported their collectives yet, and may break the tie.
     if not finding.culprits:
         used_s = max(used_s / 2, view.gap_s)
     budget = Budget("deadlock", view.limits.deadlock, used_s)

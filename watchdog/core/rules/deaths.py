@@ -82,7 +82,7 @@ def is_victim(rank: RankReport) -> bool:
     """Return whether the rank failed in a way that another rank's failure would explain."""
     if rank.error is not None:
         return rank.error.origin != "own" and not rank.done
-    # torch's NCCL watchdog aborts a waiter whose collective has timed out, or whose peer has gone.
+    # torch's NCCL watchdog aborts a waiter if its collective times out, or if the rank at the other end has gone.
     exit = rank.exit
     return exit is not None and exit.status == -_SIGABRT and exit.waited_s > _BRIEF_WAIT_S
 
@@ -210,7 +210,7 @@ def _explain_victims(view: View, graph: Graph, victims: list[RankReport]) -> Fin
         return left_early(gone, (note,), "", Cause.INFERRED)
     if first.error is not None and first.error.origin == "connection":
         return _raised(first, Cause.COMMUNICATION)
-    # No peer exited first, so a SIGABRT before the timeout has a cause in the rank itself, such as a CUDA error.
+    # No other rank exited first, so a SIGABRT before the timeout has a cause in this rank, such as a CUDA error.
     if first.exit is not None and first.error is None and not _has_timed_out(first.exit):
         return replace(_died(first, first.exit, Cause.SIGNAL), sure=False)
     if (deadlock := deadlocks.find_deadlock(view, graph)) is not None:
@@ -273,7 +273,7 @@ def judge_exited(view: View) -> Decision:
 def judge_bad_exit(view: View, graph: Graph) -> Decision | None:
     """Detect a soft exit that was not clean, such as SIGTERM or `sys.exit(1)`, while other ranks have not finished.
 
-    That is a `crash` after `deadlock`. It may be a preemption, so ranks that are saving get longer: see
+    That is a `crash` after the `deadlock` timeout. It may be a preemption, so ranks that are saving get longer: see
     `savers.budget`.
     """
     bad = bad_exits(view)

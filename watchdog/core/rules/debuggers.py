@@ -12,7 +12,7 @@ def judge_debugger(view: View) -> Decision | None:
     """Hold the timers while a rank is in a debugger, at a prompt, or reading from a terminal.
 
     If every such rank is in a debugger with neither a terminal nor a client, nobody can continue it. That is a `hang`
-    after `busy`, or after a phase's timeout if that is longer.
+    after the `busy` timeout, or after a phase's timeout if that is longer.
     """
     debugged = [rank for rank in view.live if rank.debugger]
     if not debugged:

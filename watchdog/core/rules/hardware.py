@@ -15,7 +15,7 @@ from watchdog.core.wait_graph import Graph
 
 _GPU_WORDS = re.compile("cuda|nccl|cublas|cudnn|gpu|device", re.I)
 _FATAL_SIGNALS = (-6, -7, -11)  # The signals that native code dies of: SIGABRT, SIGBUS and SIGSEGV.
-_COINCIDES_S = 30  # A fault is mentioned if it came up to this long before the job stopped, as it may act late.
+_COINCIDES_S = 30  # A fault is mentioned if it came up to this long before the last progress, as it may act late.
 _REPORT_DELAY_S = 2  # A fault may be reported this long after the death that it caused.
 _MAX_NOTES = 3
 # A job may survive a severe fault, so it must first make no progress for this many seconds and this many step times.

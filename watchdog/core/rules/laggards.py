@@ -25,7 +25,8 @@ def judge_laggard(view: View, graph: Graph) -> Decision | None:
     """Detect a rank that used to beat, but makes no progress while the others keep beating.
 
     The rank must not be waiting for another rank. Outside a phase, work restarts its timer, and it is a `desync` after
-    `uneven`, or after `external` if it waits for a reply. In a phase, it is a `hang` after the phase's timeout.
+    the `uneven` timeout, or after the `external` timeout if it waits for a reply. In a phase, it is a `hang` after the
+    phase's timeout.
     """
     behind = [rank for rank in stepping(view) if rank.behind_s > 0 and rank.rank not in graph.waiting]
     if not behind:
@@ -76,7 +77,10 @@ def outliers(view: View, tolerance: float) -> list[RankReport]:
 
 
 def judge_skew(view: View, graph: Graph) -> Decision | None:
-    """Detect step numbers that are further apart than `max_step_skew`. That is a `desync` if it lasts for `uneven`."""
+    """Detect step numbers that are further apart than `max_step_skew`.
+
+    That is a `desync` if it lasts for the `uneven` timeout.
+    """
     ends, allowed = step_extremes(view), view.limits.max_step_skew
     if ends is None or step_of(ends[1]) - step_of(ends[0]) <= allowed:
         return None

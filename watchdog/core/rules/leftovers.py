@@ -27,7 +27,7 @@ def instead_of(finding: Finding, view: View) -> Finding | None:
 
 
 def replaced_here(here: tuple[RankReport, ...], view: View) -> Finding | None:
-    """Return a `hang` if a leftover on this node has made no progress for `stall`, and a new process has its rank.
+    """Return a `hang` if a leftover here has been quiet for the `stall` timeout, and a new process has its rank.
 
     One of the two processes must have beaten. Until then, either could be the job's real rank.
     """

@@ -37,7 +37,7 @@ def budget(view: View, savers: list[RankReport], waited_s: float) -> Budget:
     """Return the budget of the remaining ranks, `waited_s` after a rank has exited.
 
     With savers it is `busy`, or a phase's timeout if that is longer. With none it is `deadlock`. If training has begun
-    but no rank has beaten lately, any progress restarts `deadlock`, up to a total of `busy`.
+    but no rank has beaten lately, any progress restarts the `deadlock` timeout, up to a total of `busy`.
     """
     limits = view.limits
     if savers:

@@ -54,9 +54,9 @@ def _may_be_a_server(view: View, graph: Graph) -> bool:
 def _budgets(view: View, graph: Graph, roots: list[RankReport]) -> list[Budget]:
     """Return every budget that applies. The job is ended only when all of them have run out.
 
-    A rank whose work counts gets `stall` from when it last worked, but no more than `busy` from the job's last
-    progress. `startup` replaces `stall` before the first beat, and `teardown` replaces it after training. A rank in a
-    phase gets the phase's timeout, and a rank that waits for a reply gets `external`.
+    A rank whose work counts gets the `stall` timeout from when it last worked, but no more than the `busy` timeout from
+    the job's last progress. `startup` replaces `stall` before the first beat, and `teardown` replaces it after
+    training. A rank in a phase gets the phase's timeout, and a rank that waits for a reply gets the `external` timeout.
     """
     limits, gap_s = view.limits, view.gap_s
     if not view.advanced:
@@ -81,7 +81,7 @@ def _budgets(view: View, graph: Graph, roots: list[RankReport]) -> list[Budget]:
     # A rank that has finished an earlier run is still tearing down, even if a new attempt has started.
     leaving = (rank for rank in view.live if rank.from_earlier_attempt and rank.finished)
     budgets += [Budget("teardown", limits.teardown, rank.idle_s) for rank in leaving if rank.quiet_s < busy_s]
-    # An unwatched rank may be working, so it gets `busy`. Before the first beat, assume that it has not started.
+    # An unwatched rank may be working, so it gets the `busy` timeout. Before the first beat, assume it is absent.
     if_unknown = busy if view.advanced else unless_idle(gap_s)
     budgets += absences.budgets_for_unwatched(view, graph, unless_idle(gap_s), if_unknown)
     if (graph.stuck_gpus or not roots) and not graph.roots & view.unwatched:
@@ -103,7 +103,7 @@ def _outside_budget(view: View, graph: Graph, rank: RankReport, idle: Budget, bu
     """
     waiting = [wait.group for wait in graph.waits if rank.rank in wait.awaited] or groups_of(rank)
     limit_s = max(view.limits.external_s, *(group.timeout_s for group in waiting), 0)
-    # Work restarts the budget, but the total stays within `busy`, or within the budget's own limit if that is longer.
+    # Work restarts the budget, but the total stays within the `busy` timeout, or this limit if that is longer.
     cap = busy if busy.limit_s > limit_s else Budget("external", limit_s, view.gap_s)
     budgets = [Budget("external", limit_s, min(view.gap_s, rank.work_age_s)), cap]
     if rank.outside_age_s > idle.limit_s / 2:

@@ -95,7 +95,10 @@ def without_spinners(ranks: list[RankReport], graph: Graph) -> list[RankReport]:
 
 
 def may_spin(view: View, rank: RankReport) -> bool:
-    """Return whether the rank has been busy in one native call for longer than `stall`. On NCCL, that may be a wait."""
+    """Return whether the rank has been busy in one native call for longer than the `stall` timeout.
+
+    On NCCL, that may be a wait.
+    """
     return uses_nccl(rank) and (rank.still_s or 0) > view.limits.stall > work_age_s(rank)
 
 

@@ -1,4 +1,4 @@
-"""The staged kill: let protected phases finish, SIGTERM, SIGKILL after `grace`, then verify."""
+"""The staged kill: let protected phases finish, SIGTERM, SIGKILL after the `grace` timeout, then verify."""
 
 import asyncio
 import contextlib

@@ -27,14 +27,14 @@ class Fallback:
     """The change that is made because of one invalid setting: switch to `observe`, or raise some limits."""
 
     observe: bool = False
-    raised: tuple[str, ...] = ()  # The fields of `Limits` that are raised to at least `minimum`.
+    extended: tuple[str, ...] = ()  # The fields of `Limits` that are raised to at least `minimum`.
     minimum: float = math.inf
 
     def _minimum_of(self, name: str) -> float:
         return _FALLBACK_GRACE_S if name == "grace" and math.isinf(self.minimum) else self.minimum
 
     def raise_limits(self, limits: Limits) -> Limits:
-        for name in self.raised:
+        for name in self.extended:
             if self._minimum_of(name) > getattr(limits, "external_s" if name == "external" else name):
                 limits = replace(limits, **{name: self._minimum_of(name)})
         return limits
@@ -43,8 +43,8 @@ class Fallback:
         """Return the last sentence of the warning, which says what is used instead."""
         if self.observe:
             return "Using the mode observe, which ends nothing."
-        names = "every timeout" if self.raised == TIMEOUTS else " and ".join(self.raised)
-        if math.isinf(least := max(map(self._minimum_of, self.raised))):
+        names = "every timeout" if self.extended == TIMEOUTS else " and ".join(self.extended)
+        if math.isinf(least := max(map(self._minimum_of, self.extended))):
             return f"Treating {names} as off."
         return f"Using at least {f'{least} steps' if names == 'max_step_skew' else fmt.duration(least)} for {names}."
 
@@ -54,7 +54,7 @@ def for_wrong_value(setting: str) -> Fallback | None:
     if setting == "mode":
         return Fallback(observe=True)
     if setting.startswith("timeouts.") or setting == "max_step_skew":
-        return Fallback(raised=(setting.removeprefix("timeouts."),))
+        return Fallback(extended=(setting.removeprefix("timeouts."),))
     return None
 
 
@@ -65,18 +65,20 @@ def for_unknown_name(name: str, value: object) -> Fallback | None:
     if any(map(_is_about_the_mode, spellings)) or _closest(str(value)[:_MAX_NAME_CHARS].lower(), ["observe"]):
         return Fallback(observe=True)
     if any(_closest(spelling, ["max_step_skew", "skew"]) for spelling in spellings):
-        raised: tuple[str, ...] = ("max_step_skew",)
+        extended: tuple[str, ...] = ("max_step_skew",)
     else:
         cutoff = _SIMILAR if says_timeout else _VERY_SIMILAR
-        raised = tuple(timeout for timeout in TIMEOUTS if _closest(timeout, spellings, cutoff))
-    if not raised and says_timeout and not _closest("collect", subject.split("_")):
-        raised = TIMEOUTS  # Any of them may be meant.
-    if not raised:
+        extended = tuple(timeout for timeout in TIMEOUTS if _closest(timeout, spellings, cutoff))
+    if not extended and says_timeout and not _closest("collect", subject.split("_")):
+        extended = TIMEOUTS  # Any of them may be meant.
+    if not extended:
         return None
     try:
-        return Fallback(raised=raised, minimum=(parse_skew if raised == ("max_step_skew",) else parse_timeout)(value))
+        return Fallback(
+            extended=extended, minimum=(parse_skew if extended == ("max_step_skew",) else parse_timeout)(value)
+        )
     except ValueError:
-        return Fallback(raised=raised)
+        return Fallback(extended=extended)
 
 
 def describe_unknown(name: str, known: Collection[str], unknown_fix: str = "remove it") -> str:

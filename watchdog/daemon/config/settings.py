@@ -211,7 +211,8 @@ class _Reader:
         # In TOML, a daemon's setting that is appended to the file lands in the last table.
         for name, written in unknown_keys(table, value).items():
             fallback = fallbacks.for_unknown_name(name, written)
-            if fallback is not None and fallback.raised != TIMEOUTS:  # A bare `timeout` here is meant for the target.
+            # A key that says only "timeout" matches all of the job's timeouts, but here it means the target's own.
+            if fallback is not None and fallback.extended != TIMEOUTS:
                 self.reject(f"{name[:24]} in {path}: it is under [[{table}]]; move it up", fallback)
         return targets
 

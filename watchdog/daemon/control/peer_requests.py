@@ -45,7 +45,7 @@ async def _answer_roll_call(job: JobController, attempt: LocalAttempt, call: wir
     report = await roll_call.local_report(job, attempt, call.purpose, call.urgent)
     return replace(
         report,
-        ranks=(*handoff.stored(job, attempt), *report.ranks),
+        ranks=(*handoff.received_reports(job, attempt), *report.ranks),
         last_statuses=job.gossip.peers.last_statuses(call.missing, clock()),
         warning_ids=job.warnings.ids,
         paused_s=max(0, job.state.paused_until - clock()),

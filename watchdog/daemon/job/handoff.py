@@ -27,8 +27,8 @@ def store(job: Job, attempt: LocalAttempt, ranks: Iterable[RankReport]) -> None:
     kept.update({rank.rank: (rank, now) for rank in ranks if not rank.alive and 0 <= rank.rank < job.key.world_size})
 
 
-def stored(job: Job, attempt: LocalAttempt) -> tuple[RankReport, ...]:
-    """Return the reports that peers have handed off, with their ages brought up to date."""
+def received_reports(job: Job, attempt: LocalAttempt) -> tuple[RankReport, ...]:
+    """Return the reports of exited ranks that peers sent before they left, with their ages brought up to date."""
     now, kept = clock(), job.handoffs.get(attempt, {}).values()
     return tuple(replace(rank, **{age: getattr(rank, age) + now - at for age in _AGE_FIELDS}) for rank, at in kept)
 
@@ -37,7 +37,7 @@ async def send(job: Job) -> None:
     """Send the reports of exited ranks to a few peers that still have live ranks, unless there is a verdict."""
     attempt = job.current
     dead = [replace(rank, gpu=None, counters=None) for rank in job.report(attempt, brief=True).ranks if not rank.alive]
-    ranks = (*dead, *stored(job, attempt))[:_MAX_RANKS]
+    ranks = (*dead, *received_reports(job, attempt))[:_MAX_RANKS]
     peers = sorted((member for member in job.state.members.present() if member.running), key=lambda member: member.id)
     if ranks and attempt.verdict is None:
         requests = [(peer.address, Handoff(*job.request_header(peer, attempt), ranks)) for peer in peers[:_RECIPIENTS]]

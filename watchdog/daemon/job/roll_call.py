@@ -166,7 +166,7 @@ async def call_roll(
         sample()
         here = job.report(attempt)  # Again, since a rank here may have made progress while a slow node answered.
     now, members = clock(), job.state.members
-    here = replace(here, ranks=(*handoff.stored(job, attempt), *here.ranks))
+    here = replace(here, ranks=(*handoff.received_reports(job, attempt), *here.ranks))
     view = view_of(job, [here, *others.values()])
     missed_ids = [member.id for member in members.by_id.values() if member.ranks and member.id not in others]
     # A node that has missed only this call is not yet silent, because the peers were not asked for its last status.

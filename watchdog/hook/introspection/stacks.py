@@ -83,7 +83,7 @@ def _shortened(message: str) -> str:
 
 
 def _origin(error: BaseException) -> str:
-    """Return "collective" or "connection" for an error that a peer may have caused, and otherwise "own"."""
+    """Return "collective" or "connection" for an error that another rank may have caused, and otherwise "own"."""
     if type(error).__name__ in _COLLECTIVE_ERRORS or (
         isinstance(error, RuntimeError) and any(word in _message(error) for word in _COLLECTIVE_WORDS)
     ):
