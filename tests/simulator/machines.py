@@ -50,7 +50,7 @@ class ProcessTree:
 class Rank:
     """Stands in for the daemon's `Rank`, and for its `HookSession` too."""
 
-    stderr_fd = shares_memory = snapshot = None
+    stderr_fd = new_identity = shares_memory = snapshot = None
     uid = 0
     is_only_observed = wants_ras = False
     gpus = SimpleNamespace(uuids=())
@@ -108,7 +108,7 @@ class Rank:
             self.timers.restart(now)
 
     def candidate(self):
-        fields = {"alive": self.alive, "is_rank": self.is_assigned, "was_helper": self.was_worker}
+        fields = {"alive": self.alive, "is_rank": self.is_assigned, "was_worker": self.was_worker}
         return Candidate(self.process, self.ancestors, has_beaten=bool(self.timers.heartbeat.beats), **fields)
 
     def report(self, now):

@@ -167,7 +167,9 @@ class JobController(Job):
     def react(self, view: View | None = None) -> None:
         """Act on failed ranks and new verdicts. `view` is the roll call behind a verdict that was just issued here."""
         now = clock()
-        if failed := [rank for rank in self.ranks.values() if rank.has_failed or not rank.alive]:
+        failed = [rank for rank in self.ranks.values() if rank.has_failed or not rank.alive]
+        # The real cause may be a failure that waits behind a new identity. The registry adopts that at once.
+        if failed and not any(rank.hook.new_identity for rank in self.ranks.values()):
             with may_fail("read a rank that has failed"):  # A verdict from another node must still be obeyed.
                 self._handle_failures(failed, now)
         self.send_gossip()

@@ -105,7 +105,8 @@ class Registry:
         """Register a new process, or reconnect a known one. Remove from `fds` the descriptors that are kept."""
         process = _sender(connection, hello, fds[0])
         if (entry := self._entries.get(process)) is not None and entry.rank.alive and entry.rank.hook.owns(fds[0]):
-            entry.rank.hook.identity = hello.identity
+            if not entry.rank.has_failed:  # A rank that has failed stays in the job in which it failed.
+                entry.rank.hook.identity = hello.identity
             if entry.rank.hook.stderr_fd is None:
                 entry.rank.hook.stderr_fd = fds.pop()
         else:
@@ -241,7 +242,12 @@ class Registry:
         has_begun_to_beat = entry.job is None and not entry.had_beaten and rank.timers.heartbeat.beats
         is_condemned = entry.job is not None and rank.assignment.condemned
         if (entry.identity != rank.hook.identity or has_begun_to_beat) and not is_condemned:
-            self._update_claim(entry)
+            try:
+                self._update_claim(entry)
+            except OSError:
+                if rank.has_failed or not rank.alive:  # Its failure must not end a job that it may have left.
+                    self._unassign(entry)
+                raise
         if entry.job is None and entry.claim is not None and self._wins_claim(entry):
             key, number = entry.claim
             job = self.jobs.get(key) or self._new_job(key, rank)

@@ -68,6 +68,8 @@ class Rank:
         self._stacks = WorkerStacks(self.tree)
         self._usage = UsageSampler(self.tree, self.timers, self.gpus, self._traffic)
         self._scanned_at = self._exited_at = -math.inf
+        # The exit status and the last heartbeat. They are kept, since the kernel may drop the status at any time.
+        self._last_reading: tuple[int | None, Heartbeat] | None = None
         self._oom_path = memory.counter_path(process.pid)
         self._oom_kills = OomKills(memory.oom_kills(self._oom_path))
         self._exit_watch = ExitWatch(process, on_event, open_pidfd)
@@ -105,17 +107,16 @@ class Rank:
 
         While a new identity waits for the registry, record nothing: the failure may belong to another job.
         """
-        exited = None
         try:
-            if self.alive and self._exit_watch.has_gone():
-                exited = self._exit_watch.status(), self.hook.read_heartbeat()
+            if self._last_reading is None and self._exit_watch.has_gone():
+                self._last_reading = self._exit_watch.status(), self.hook.read_heartbeat()
                 self.hook.read_remaining()
         except OSError:  # The next sample checks again.
             self.timers.record_unknown_usage(time.monotonic())
         if self.hook.new_identity is None:
             self.hook.apply_failures(time.monotonic())
-            if exited is not None:
-                self._record_exit(*exited)
+            if self.alive and self._last_reading is not None:
+                self._record_exit(*self._last_reading)
 
     def _record_exit(self, status: int | None, last: Heartbeat) -> None:
         now = self._exited_at = time.monotonic()
