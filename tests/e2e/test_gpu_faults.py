@@ -222,6 +222,21 @@ def test_gpus_that_cannot_be_opened_or_hold_only_a_stray_context_end_no_job(mach
     job.assert_left_alone()
 
 
+def test_a_rank_that_frees_its_gpu_as_it_is_ended_still_counts_as_its_user(on_gpus, machines):
+    body = """
+        signal.signal(signal.SIGTERM, lambda *_: (mark(f"terminated-{RANK}"), sleep_for_ever()))
+        for _ in steps(together=None):
+            if LAST and os.path.exists("strike"):
+                watchdog.abort("NaN")
+    """
+    job = on_gpus(body, timeouts=SHORT | {"grace": 60})
+    job.touch("strike")
+    job.read("terminated-2")
+    machines[1].gpu(0, processes="")
+    job.wait(lambda: not machines[1].status()["gpus"][0]["processes"], "the next reading", interval=0.05)
+    assert details(job, asked=1)[2]["gpus_sure"]
+
+
 def test_an_xid_after_a_final_abort_does_not_allow_a_restart(on_gpus, machines):
     job = on_gpus("train_until_told(lambda: watchdog.abort('NaN', restart=False))")
     job.touch("strike")
