@@ -127,6 +127,7 @@ RESTARTS = {
     "it has hung throughout": (Heartbeat(beats=5, ticks=1100), 0, 110, 110),
     "it has beaten since": (Heartbeat(beats=6, ticks=1100), 0, 0, 0),
     "it was suspended in between": (Heartbeat(beats=5, ticks=1000), 0, 100, 100),
+    "it was suspended for half of that time": (Heartbeat(beats=5, ticks=1050), 0, 105, 105),
     "it worked until the daemon exited": (Heartbeat(beats=5, ticks=1100), 1, 110, 0),
 }
 

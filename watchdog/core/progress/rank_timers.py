@@ -15,10 +15,9 @@ _SILENT_TICK_S = 0.5  # The hook ticks every 0.1 s, so this is five missed ticks
 _MOVES_PER_SYNC = 4
 _STEPS_KEPT = 5  # How many steps the medians are taken over.
 _LONG_FREEZE_S = 2  # If the daemon was frozen for longer, the whole job may have been suspended.
-_SLOWEST_TICK_S = 0.2  # Each tick of the hook shows that the rank ran for up to this long, which is twice its interval.
-_WATCH_AFTER_RESTART_S = (
-    10  # A restarted daemon measures a rank for up to this long before the `stall` timeout can run out.
-)
+_HOOK_TICK_S = 0.1  # The hook's average interval. Each tick shows that the rank has run for this long.
+# A restarted daemon measures a rank for up to this long before the `stall` timeout can run out.
+_WATCH_AFTER_RESTART_S = 10
 
 
 class SavedTimers(Sample, frozen=True):
@@ -215,7 +214,7 @@ class RankTimers:
         if saved.held and saved.ticks != self.heartbeat.ticks:
             return  # It was stopped, and has been continued.
         self.stopped, downtime_s = saved.held, now - saved.saved_at
-        skipped_s = max(0, downtime_s - (self.heartbeat.ticks - saved.ticks) * _SLOWEST_TICK_S)
+        skipped_s = max(0, downtime_s - (self.heartbeat.ticks - saved.ticks) * _HOOK_TICK_S)
         self.progress_at, self.beat_at = saved.progress_at + skipped_s, saved.beat_at + skipped_s
         self._usage = (saved.usage, saved.saved_at)
 
