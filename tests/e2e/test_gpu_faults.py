@@ -13,6 +13,12 @@ FAILS_IN_CUDA = """
         raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
     train_until_told(fail)
 """
+OUTLIVES_SIGTERM = """
+    signal.signal(signal.SIGTERM, lambda *_: (mark(f"terminated-{RANK}"), sleep_for_ever()))
+    for _ in steps(together=None):
+        if LAST and os.path.exists("strike"):
+            watchdog.abort("NaN")
+"""
 LOST = 15
 
 
@@ -223,17 +229,21 @@ def test_gpus_that_cannot_be_opened_or_hold_only_a_stray_context_end_no_job(mach
 
 
 def test_a_rank_that_frees_its_gpu_as_it_is_ended_still_counts_as_its_user(on_gpus, machines):
-    body = """
-        signal.signal(signal.SIGTERM, lambda *_: (mark(f"terminated-{RANK}"), sleep_for_ever()))
-        for _ in steps(together=None):
-            if LAST and os.path.exists("strike"):
-                watchdog.abort("NaN")
-    """
-    job = on_gpus(body, timeouts=SHORT | {"grace": 60})
+    job = on_gpus(OUTLIVES_SIGTERM, timeouts=SHORT | {"grace": 60})
     job.touch("strike")
     job.read("terminated-2")
     machines[1].gpu(0, processes="")
     job.wait(lambda: not machines[1].status()["gpus"][0]["processes"], "the next reading", interval=0.05)
+    assert details(job, asked=1)[2]["gpus_sure"]
+
+
+def test_a_rank_that_nvml_first_lists_as_it_is_ended_counts_as_that_gpus_user(gloo, machines):
+    job = gloo(OUTLIVES_SIGTERM, nodes=[machine.daemon for machine in machines], timeouts=SHORT | {"grace": 60})
+    job.watched()
+    job.touch("strike")
+    job.read("terminated-2")
+    machines[1].gpu(0, processes=f"{job.pid(2)} {GIB}")
+    job.wait(lambda: machines[1].status()["gpus"][0]["processes"], "the next reading", interval=0.05)
     assert details(job, asked=1)[2]["gpus_sure"]
 
 

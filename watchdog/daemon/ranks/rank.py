@@ -156,7 +156,8 @@ class Rank:
                 self._scanned_at = now
                 self.tree.quick_scan()
                 self._oom_kills.record(memory.oom_kills(self._oom_path), self.timers.heartbeat.ticks)
-        if not (self.was_signalled or self.has_failed):  # It frees its GPUs now, but their fault may be reported later.
+        is_exiting = self.was_signalled or self.has_failed
+        if not (is_exiting and self.gpus.sure):  # It frees its GPUs, but their fault may be reported later.
             self.gpus.refresh(identity)
         if now - self.timers.progress_at < _QUIET_S:
             self._usage.state = None
