@@ -60,6 +60,4 @@ class JobWarnings:
                     incident = replace(incident, evidence=evidence.of_hardware({here.node: here.hardware}, here.ranks))
                 self._open[warning.id] = (warning, incident)
                 job.record(incident)
-                opening = f"warning for job {job.name} ({incident.kind})"
-                text = stderr_writer.format_finding(opening, warning.finding, warning.id)
-                spawn(stderr_writer.write(job.ranks_of(job.current), text))
+                stderr_writer.print_warning(job.ranks_of(job.current), job.name, warning.finding, warning.id)

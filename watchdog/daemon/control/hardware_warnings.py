@@ -17,7 +17,6 @@ from watchdog.core.incident import Incident
 from watchdog.core.report import evidence
 from watchdog.core.states import Action
 from watchdog.core.verdicts import Finding, Kind, blame
-from watchdog.daemon.base.tasks import spawn
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.incidents.incident_files import incident_of
 from watchdog.daemon.incidents.recorder import Recorder
@@ -78,8 +77,7 @@ class HardwareWarnings:
             incident = incident_of(incident_id, finding, Action.WARNED, node, os.geteuid())
         else:
             incident = job.new_incident(incident_id, finding, Action.WARNED, job.current)
-            opening = f"warning for job {incident.job} ({incident.kind})"
-            spawn(stderr_writer.write(ranks, stderr_writer.format_finding(opening, finding, incident_id)))
+            stderr_writer.print_warning(ranks, job.name, finding, incident_id)
         hardware = evidence.of_hardware({node: self._host.hardware.report(now)}, on_that_gpu)
         self._recorder.record(incident := replace(incident, evidence=hardware))
         return incident

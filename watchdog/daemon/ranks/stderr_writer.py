@@ -24,6 +24,11 @@ def format_finding(opening: str, finding: Finding, incident: str) -> str:
     return f"meshdog: {printable(f'{opening}: {finding.summary}').rstrip('.')}.\n{body}"
 
 
+def print_warning(ranks: Iterable[Rank], job_name: str, finding: Finding, incident: str) -> None:
+    """Write a warning to these ranks' stderr, in the background."""
+    spawn(write(ranks, format_finding(f"warning for job {job_name} ({finding.kind_name})", finding, incident)))
+
+
 async def write(ranks: Iterable[Rank], text: str) -> None:
     """Write the text once to each distinct stderr of these ranks, after any earlier text that is still waiting."""
     targets: dict[tuple[int, str], int] = {}
