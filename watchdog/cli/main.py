@@ -25,6 +25,16 @@ _state_dir = click.option("--state-dir", metavar="DIR", help="Read the incidents
 _store_in = click.option("--state-dir", metavar="DIR", help="Where to store incidents. Default: see above.")
 _mode = click.option("--mode", metavar="enforce|observe", help="observe only reports verdicts. Default: enforce.")
 _job = click.argument("job", required=False)
+# For `run` and `doctor`, which a launcher starts on each node of a job.
+_job_node = click.option(
+    "--node", metavar="NAME", help="This node's name. Default: its name in Slurm, or the host name."
+)
+_job_bind = click.option(
+    "--bind", metavar="HOST[:PORT]", help="Where to listen for other nodes. Default: a port in 21000-21511."
+)
+_job_key_file = click.option(
+    "--key-file", metavar="FILE", help="The shared key. Default: MESHDOG_KEY, or ~/.config/meshdog/mesh.key."
+)
 
 
 class _Commands(click.Group):
@@ -92,13 +102,13 @@ def daemon(check: bool, **flags: Any) -> None:
 
 @main.command(context_settings={"allow_interspersed_args": False})
 @_config
-@click.option("--node", metavar="NAME", help="This node's name. Default: its name in Slurm, or the host name.")
-@click.option("--bind", metavar="HOST[:PORT]", help="Where to listen for other nodes. Default: a port in 21000-21511.")
+@_job_node
+@_job_bind
 @click.option("--peer", "peers", metavar="HOST[:PORT]", multiple=True, help="Another node of the job. Repeatable.")
 @click.option("--http", metavar="HOST:PORT", help="Serve metrics and the status page. Default: off.")
 @click.option("--socket", metavar="PATH", help="The Unix socket for ranks and commands. Default: a new private one.")
 @_store_in
-@click.option("--key-file", metavar="FILE", help="The shared key. Default: MESHDOG_KEY, or ~/.config/meshdog/mesh.key.")
+@_job_key_file
 @_mode
 @click.option("--auto/--no-auto", default=True, help="Also watch torch scripts that never call beat(). Default: yes.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
@@ -121,9 +131,9 @@ def run(command: tuple[str, ...], auto: bool, **flags: Any) -> None:
 @click.option("--nodes", type=click.IntRange(1), help="How many nodes run this check. Default: the launcher's tasks.")
 @click.option("--peer", "peers", metavar="HOST[:PORT]", multiple=True, help="The first node, if no launcher names it.")
 @click.option("--wait", metavar="TIME", default="1m", show_default=True, help="How long to wait for the other nodes.")
-@click.option("--node", metavar="NAME", help="This node's name. Default: its name in Slurm, or the host name.")
-@click.option("--bind", metavar="HOST[:PORT]", help="Where to listen for other nodes. Default: a port in 21000-21511.")
-@click.option("--key-file", metavar="FILE", help="The shared key. Default: MESHDOG_KEY, or ~/.config/meshdog/mesh.key.")
+@_job_node
+@_job_bind
+@_job_key_file
 @_config
 @_json
 @click.option("--socket", metavar="PATH", help="The socket of the daemon to check. Default: the node's.")
