@@ -5,6 +5,8 @@ equals BEATS + 1, so the next beat clears it at no cost. A hook and a daemon of 
 """
 
 PROTOCOL = 1
+# The hook's average time between updates: short next to any timeout, yet it seldom takes the GIL from the trainer.
+TICK_S = 0.1
 
 BEATS = 0
 STEP = 1

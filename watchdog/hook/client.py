@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from watchdog.common import shm_layout, sockets, termination_message
+from watchdog.common.shm_layout import TICK_S
 from watchdog.common.stderr import flush_streams, handle_for_daemon, print_notice_once
 from watchdog.hook.connection import DaemonConnection
 from watchdog.hook.exit_handlers import ExitHandlers
@@ -19,7 +20,6 @@ from watchdog.hook.phases import Phases
 from watchdog.hook.sampler import TrainerSampler
 from watchdog.hook.shared_memory import SharedMemory
 
-TICK_S = 0.1  # Short next to any timeout, and long enough that the thread seldom takes the GIL from the trainer.
 _TICKS_PER_SYNC = 3  # How often to reconnect, and to check whether the identity has changed.
 _VERDICT_WAIT_S = 0.5  # A failing rank delays its exit this long at most, so the daemon can read the other ranks.
 

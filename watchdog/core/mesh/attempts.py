@@ -39,7 +39,7 @@ from watchdog.core.verdicts import AttemptId, Verdict
 
 _MAX_ATTEMPTS = 8
 _MAX_RANDOM_IDS = 8192  # For one attempt. Every node of the job may have drawn one.
-_BACKLOG_S = 0.05  # Time for a daemon that was frozen to handle the events that queued up meanwhile.
+BACKLOG_S = 0.05  # Time for a daemon that was frozen to read the events and packets that queued up meanwhile.
 _FROZEN_S = 1.0  # A longer freeze of the daemon counts as one of the node. A busy machine can cause a shorter one.
 _STEPS_TO_JOIN = 2  # A carried process's first step may have begun in the earlier attempt, so it needs a second.
 
@@ -174,7 +174,7 @@ class Attempts:
 
     def record_freeze(self, since: float, now: float) -> None:
         """Record that this daemon did not run between `since` and `now`."""
-        self._last_freeze = (since, now + _BACKLOG_S)
+        self._last_freeze = (since, now + BACKLOG_S)
 
     def was_frozen_at(self, moment: float) -> bool:
         """Return whether `moment` lies in this daemon's latest freeze, and that freeze lasted over `_FROZEN_S`."""

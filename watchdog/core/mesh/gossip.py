@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from watchdog.core.fmt import spans
 from watchdog.core.limits import Limits
 from watchdog.core.mesh.agreement import Agreement
-from watchdog.core.mesh.attempts import LocalAttempt
+from watchdog.core.mesh.attempts import BACKLOG_S, LocalAttempt
 from watchdog.core.mesh.directives import PAUSE
 from watchdog.core.mesh.failure_detector import FailureDetector
 from watchdog.core.mesh.indirect_probes import IndirectProbes
@@ -30,7 +30,6 @@ _JOINS_PER_ROUND = 4  # Join requests go to this many of the likeliest seeds, an
 _MAX_HOST_NAMES = 6
 _FORGET_AFTER_S = 600  # Long enough for a member that was replaced to wake up and still be recognised.
 _OWN_FREEZE_S = 1.0  # Ticks come several times a second, so a longer gap means that this daemon was not running.
-_BACKLOG_S = 0.05  # Time to read and drop the packets that queued up while this daemon was frozen.
 _SYNC_INTERVAL_S = (0.5, 60.0)  # The shortest, while a job forms; and the longest, while syncs bring little.
 
 
@@ -73,7 +72,7 @@ class JobGossip:
     def tick(self, now: float) -> None:
         """Queue the pings and join requests that are due."""
         if now - self._ticked_at > _OWN_FREEZE_S:
-            self._drop_until = now + _BACKLOG_S
+            self._drop_until = now + BACKLOG_S
             self.detector.record_freeze()
         self._ticked_at = now
         self._update_own_entry()

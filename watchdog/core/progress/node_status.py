@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from watchdog.core.limits import Limits
 from watchdog.core.progress.rank_timers import RankTimers
 from watchdog.core.samples import Activity, NodeStatus
+from watchdog.core.states import MOVING_S
 
-_MOVING_S = 0.5  # The least time that a rank counts as moving after progress. It is more than the slowest tick.
 _SURELY_IDLE_S = 10  # Peers may give an idle node only the `stall` timeout, so allow time for work to be measured.
 _PHASE_NAME_LENGTH = 24  # Keeps gossip messages small.
 
@@ -29,7 +29,7 @@ def summarise_ranks(living: Sequence[RankTimers], limits: Limits, now: float, ad
 def _is_moving(timers: RankTimers, limits: Limits, now: float) -> bool:
     """Return whether the rank is still training, and made progress within about its usual gap."""
     heartbeat = timers.heartbeat
-    usual_s = max(_MOVING_S, min(1.5 * timers.usual_gap_s, limits.node_lost / 2))
+    usual_s = max(MOVING_S, min(1.5 * timers.usual_gap_s, limits.node_lost / 2))
     is_over = heartbeat.done or heartbeat.shutting_down or heartbeat.groups_destroyed or heartbeat.between_tasks
     return not is_over and now - timers.moved_at <= usual_s
 

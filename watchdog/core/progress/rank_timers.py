@@ -3,6 +3,7 @@
 import math
 from collections import deque
 
+from watchdog.common import shm_layout
 from watchdog.core.limits import Limits
 from watchdog.core.progress.meters import WorkMeter
 from watchdog.core.samples import Counters, Heartbeat, RankReport, Sample, Usage
@@ -15,7 +16,6 @@ _SILENT_TICK_S = 0.5  # The hook ticks every 0.1 s, so this is five missed ticks
 _MOVES_PER_SYNC = 4
 _STEPS_KEPT = 5  # How many steps the medians are taken over.
 _LONG_FREEZE_S = 2  # If the daemon was frozen for longer, the whole job may have been suspended.
-_HOOK_TICK_S = 0.1  # The hook's average interval. Each tick shows that the rank has run for this long.
 # A restarted daemon measures a rank for up to this long before the `stall` timeout can run out.
 _WATCH_AFTER_RESTART_S = 10
 
@@ -214,7 +214,7 @@ class RankTimers:
         if saved.held and saved.ticks != self.heartbeat.ticks:
             return  # It was stopped, and has been continued.
         self.stopped, downtime_s = saved.held, now - saved.saved_at
-        skipped_s = max(0, downtime_s - (self.heartbeat.ticks - saved.ticks) * _HOOK_TICK_S)
+        skipped_s = max(0, downtime_s - (self.heartbeat.ticks - saved.ticks) * shm_layout.TICK_S)
         self.progress_at, self.beat_at = saved.progress_at + skipped_s, saved.beat_at + skipped_s
         self._usage = (saved.usage, saved.saved_at)
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Collection
 
+from watchdog.common import shm_layout
 from watchdog.core.mesh.failure_detector import PROBE_INTERVAL_S
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.ranks.rank import Rank
 
-TICK_S = 0.1  # The hook updates its shared memory at this rate, so a faster tick would learn nothing more.
+TICK_S = shm_layout.TICK_S  # A faster tick than the hook's would learn nothing more.
 _CALM_TICK_S = PROBE_INTERVAL_S  # The slowest tick that still sends the failure detector's probes on time.
 _SHORT_TIMEOUT_S = 5  # With a timeout shorter than this, a slow tick would noticeably delay the verdict.
 _MOVED_WITHIN_S = 1.5 * _CALM_TICK_S  # A rank that makes progress has done so since the last slow tick.
