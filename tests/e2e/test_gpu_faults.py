@@ -243,8 +243,7 @@ def test_a_rank_that_nvml_first_lists_as_it_is_ended_counts_as_that_gpus_user(gl
     job.touch("strike")
     job.read("terminated-2")
     machines[1].gpu(0, processes=f"{job.pid(2)} {GIB}")
-    job.wait(lambda: machines[1].status()["gpus"][0]["processes"], "the next reading", interval=0.05)
-    assert details(job, asked=1)[2]["gpus_sure"]
+    job.wait(lambda: details(job, asked=1)[2]["gpus_sure"], "its GPU", interval=0.05)
 
 
 def test_an_xid_after_a_final_abort_does_not_allow_a_restart(on_gpus, machines):
