@@ -90,7 +90,8 @@ def _phase(cells: tuple[int, ...], name: bytes) -> Phase | None:
         return None
     budget_s = budget_ms / 1000 if budget_ms > 0 else math.inf if budget_ms == shm_layout.ENDLESS_BUDGET else None
     text = "".join(char if char.isprintable() else "?" for char in name.rstrip(b"\0").decode(errors="replace"))
-    return Phase(text, budget_s, bool(cells[shm_layout.PHASE_PROTECTED]))
+    at_least_s = 0 if budget_s else cells[shm_layout.PHASE_AT_LEAST_MS] / 1000
+    return Phase(text, budget_s, bool(cells[shm_layout.PHASE_PROTECTED]), at_least_s)
 
 
 def mark_condemned(fd: int) -> None:

@@ -291,6 +291,8 @@ CASES = {
     "past a phase's budget, working": (view(11, waits(), absent(phase=Phase("p", 10), **WORKS)), "hang", [1]),
     "a phase with the default budget": (view(1799, waits(), absent(phase=Phase("p"))), ALIVE, []),
     "a phase longer than busy": (view(3000, waits(), absent(phase=Phase("p", 3600))), ALIVE, []),
+    "another thread's longer phase": (view(3000, waits(), absent(phase=Phase("p", at_least_s=3600))), ALIVE, []),
+    "the same, past its timeout": (view(3601, waits(), absent(phase=Phase("p", at_least_s=3600))), "hang", [1]),
     "a waiter's own phase": (view(599, waits(phase=Phase("p", 600)), absent()), ALIVE, []),
     "a debugger": (view(9999, waits(), absent(debugger=True)), ALIVE, []),
     "a debugger that nobody can reach": (view(1799, waits(), absent(**UNATTENDED)), ALIVE, []),

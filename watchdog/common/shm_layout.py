@@ -40,6 +40,7 @@ BETWEEN_TASKS = 28  # For a pool's worker with nothing to train: WAITS_FOR_A_TAS
 FINAL_STATUS = 29  # Three cells that libc writes at exit. Bits 16-23 are the status if 0-15 are FINAL_STATUS_MARK.
 SOCKET_TICKS = 40  # Rises while the training thread waits on a socket.
 ASLEEP_MS = 41  # How long the training thread has been in one call of `sleep`.
+PHASE_AT_LEAST_MS = 42  # With DEFAULT_BUDGET: the longest timeout of a phase that another thread is in, or 0.
 CELLS = 48
 
 NO_STEP = -(2**63)

@@ -27,6 +27,11 @@ class Phase(Sample, frozen=True):
     name: str
     budget_s: float | None = None  # Its timeout. None means the `busy` timeout.
     protected: bool = False  # The kill is delayed while the rank works in this phase.
+    at_least_s: float = 0  # If `budget_s` is None: the longest timeout of a phase that another of its threads is in.
+
+    def timeout_s(self, busy_s: float) -> float:
+        """Return the timeout that applies, given the job's `busy` timeout."""
+        return self.budget_s or max(busy_s, self.at_least_s)
 
 
 class Activity(IntEnum):

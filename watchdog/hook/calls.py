@@ -191,8 +191,7 @@ class phase:
         def evaluate(): ...
 
     Phases nest, and the innermost one's timeout applies. If several threads are in phases, the longest timeout
-    applies, with the default counted as longer than any number. A decorated generator is in the phase while it runs,
-    and not while it is suspended at a `yield`.
+    applies. A decorated generator is in the phase while it runs, and not while it is suspended at a `yield`.
 
     Args:
         name: The name to show in reports. A decorator without brackets uses the function's name.

@@ -48,7 +48,7 @@ def is_protected(rank: RankReport, limits: Limits, ending_s: float) -> bool:
     """Return whether a kill that began `ending_s` ago must still wait for this rank to finish a protected phase."""
     if not rank.alive or rank.phase is None or not rank.phase.protected or rank.error or rank.abort:
         return False
-    if max(rank.quiet_s, ending_s) >= (rank.phase.budget_s or limits.busy):
+    if max(rank.quiet_s, ending_s) >= rank.phase.timeout_s(limits.busy):
         return False
     if rank.waiting:
         return rank.quiet_s < limits.stall

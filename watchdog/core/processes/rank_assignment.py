@@ -74,7 +74,7 @@ def keeps_its_parent_waiting(child: RankReport, is_rank: bool, may_be_a_trial: b
         is_active = min(child.idle_s, child.outside_age_s) < limits.stall / 2 and child.quiet_s < limits.busy
         return is_active or not child.between_tasks
     if child.phase is not None:
-        return child.quiet_s < (child.phase.budget_s or limits.busy)
+        return child.quiet_s < child.phase.timeout_s(limits.busy)
     is_starting = may_be_a_trial and not (child.beats or child.finished or child.between_tasks)
     return is_starting and child.quiet_s < limits.startup
 

@@ -18,7 +18,7 @@ def summarise_ranks(living: Sequence[RankTimers], limits: Limits, now: float, ad
     """Return the status of a node, from the timers of its live ranks. `advanced` says that some rank has beaten."""
     phases = [rank.heartbeat.phase for rank in living if rank.heartbeat.phase]
     if phases:
-        longest = max(phases, key=lambda phase: phase.budget_s or limits.busy)
+        longest = max(phases, key=lambda phase: phase.timeout_s(limits.busy))
         return NodeStatus(phase=replace(longest, name=longest.name[:_PHASE_NAME_LENGTH]))
     if any(_is_moving(rank, limits, now) for rank in living if rank.has_stepped or (advanced and rank.has_synced)):
         return NodeStatus(Activity.MOVING)

@@ -136,7 +136,7 @@ def budgets_for_unwatched(view: View, graph: Graph, idle: Budget, busy: Budget) 
         status, age_s = absence.last_status.status, absence.last_status.age_s
         still_true = age_s < changed_s and (age_s <= SILENT_S or proven_lost_s(absence) is not None)
         if status.phase is not None:
-            budgets.append(Budget(f"phase {status.phase.name}", status.phase.budget_s or busy.limit_s, view.gap_s))
+            budgets.append(Budget(f"phase {status.phase.name}", status.phase.timeout_s(busy.limit_s), view.gap_s))
         elif status.activity is Activity.IDLE and unaccounted.intersection(absence.ranks):
             budgets.append(idle)
         if still_true and (status.phase is not None or status.activity is Activity.IDLE):

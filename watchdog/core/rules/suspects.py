@@ -161,4 +161,4 @@ def phase_budget(rank: RankReport, busy_s: float, used_s: float) -> Budget | Non
     """Return the budget of the rank's phase, if it is in one. A phase with no timeout of its own gets `busy_s`."""
     if rank.phase is None:
         return None
-    return Budget(f"phase {rank.phase.name}", rank.phase.budget_s or busy_s, used_s)
+    return Budget(f"phase {rank.phase.name}", rank.phase.timeout_s(busy_s), used_s)
