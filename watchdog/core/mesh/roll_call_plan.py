@@ -1,10 +1,10 @@
 """When a node makes a roll call (asks the others for a report on every rank), and how the answers become a `View`."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from watchdog.core.grouping import group_by
 from watchdog.core.limits import Limits, longest_limits
 from watchdog.core.mesh import reachability
 from watchdog.core.mesh.members import Members
@@ -119,14 +119,12 @@ def absences(
 ) -> tuple[Absence, ...]:
     """Return an `Absence` for each silent member that has not left, and whose ranks no other node has reported."""
     latest = {status.member: status for status in sorted(statuses, key=lambda status: -status.age_s)}
-    checks_by_id = defaultdict(list)
-    for check in checks:
-        checks_by_id[check.member].append(check)
+    checks_by_id = group_by(checks, lambda check: check.member)
     found = []
     for member in (members.by_id[member_id] for member_id in silent_ids if member_id in members.by_id):
         ranks = tuple(rank for low, high in member.ranks for rank in range(low, high + 1) if rank in view.unwatched)
         if ranks and member.state is not MemberState.LEFT:
             doubted_s = now - members.not_alive_since.get(member.id, now)
-            is_lost, check = member.state is MemberState.LOST, reachability.merged(checks_by_id[member.id])
+            is_lost, check = member.state is MemberState.LOST, reachability.merged(checks_by_id.get(member.id, []))
             found.append(Absence(member.node, ranks, is_lost, doubted_s, latest.get(member.id), check))
     return tuple(found)

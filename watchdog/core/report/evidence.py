@@ -7,6 +7,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from watchdog.core import fmt
+from watchdog.core.grouping import group_by
 from watchdog.core.hardware import CollectorState, Fault, Gpu, Hardware, IbPort, RasReport
 from watchdog.core.samples import Error, Group, RankReport, Sample, Stack
 from watchdog.core.states import RankStatus, rank_status
@@ -164,9 +165,7 @@ def _split(
 
     If there are too many sets, keep the first ones and the last, which shows what most ranks do.
     """
-    sets: dict[Hashable, list[RankReport]] = defaultdict(list)
-    for rank in ranks:
-        sets[key(rank)].append(rank)
+    sets = group_by(ranks, key)
     ordered = sorted(sets.values(), key=lambda members: (culprits.isdisjoint(r.rank for r in members), len(members)))
     return ordered if len(ordered) <= _MAX_SETS else [*ordered[: _MAX_SETS - 1], ordered[-1]]
 

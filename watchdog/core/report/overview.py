@@ -1,10 +1,11 @@
 """Summarises a job for the status page and `status --watch`: its suspects, its grid of ranks and its worst nodes."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from watchdog.core import fmt
+from watchdog.core.grouping import group_by
 from watchdog.core.hardware import Gpu, Hardware, is_healthy
 from watchdog.core.samples import RankReport
 from watchdog.core.states import JobStatus, RankStatus
@@ -62,20 +63,16 @@ def _is_in_mid_step(rank: RankReport) -> bool:
 
 def grid(statuses: Mapping[int, RankStatus]) -> dict[str, str]:
     """Return the ranks that have each status, worst first, as in {"idle": "3", "waiting": "0-2"}."""
-    by_status = defaultdict(list)
-    for number, status in statuses.items():
-        by_status[status].append(number)
+    by_status = group_by(statuses, lambda number: statuses[number])
     return {status.value: fmt.ranges(by_status[status]) for status in RankStatus if status in by_status}
 
 
 def placement(view: View) -> dict[str, list[int]]:
     """Return each node's ranks, including those of silent nodes."""
-    found = defaultdict(list)
-    for number in sorted(view.ranks):
-        found[view.ranks[number].node].append(number)
+    found = group_by(sorted(view.ranks), lambda number: view.ranks[number].node)
     for absence in view.absences:
-        found[absence.node].extend(absence.ranks)
-    return dict(found)
+        found.setdefault(absence.node, []).extend(absence.ranks)
+    return found
 
 
 def problems(hardware: Hardware) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping
 from msgspec.structs import replace
 
 from watchdog.core import fmt, mismatches
+from watchdog.core.grouping import group_by
 from watchdog.core.rules.suspects import how_to_allow, minority, only_one, unfinished_exception
 from watchdog.core.samples import Group, RankReport
 from watchdog.core.states import JobStatus
@@ -160,9 +161,7 @@ def _disagreement(view: View, wait: Wait, traits: Mapping[int, Hashable]) -> Fin
     Blame the only rank that is handling an exception, or else the minority.
     """
     members = view.among(wait.issued)
-    sides: dict[Hashable, list[int]] = defaultdict(list)
-    for number, trait in sorted(traits.items()):
-        sides[trait].append(number)
+    sides = group_by(sorted(traits), lambda number: traits[number])
     culprits = only_one(members, lambda rank: rank.in_flight) or minority(members, lambda rank: traits[rank.rank])
     guessed = [] if culprits else _left_the_loop(members, wait)
     notes = [mismatches.describe(numbers, wait.issued[numbers[0]]) for numbers in sorted(sides.values(), key=len)]

@@ -1,9 +1,9 @@
 """Functions that the rules share, to pick a culprit, describe what it was doing, and choose a phase's budget."""
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable
 
 from watchdog.core import fmt
+from watchdog.core.grouping import group_by
 from watchdog.core.limits import variable
 from watchdog.core.samples import Call, RankReport, Stack
 from watchdog.core.verdicts import Budget
@@ -42,10 +42,7 @@ def pick_culprit(view: View, graph: Graph, suspects: list[RankReport], budget: B
 
 def minority(ranks: list[RankReport], key: Callable[[RankReport], Hashable]) -> list[RankReport]:
     """Group the ranks by `key`, and return those outside the largest group. Return none if two groups tie for it."""
-    by_key: dict[Hashable, list[RankReport]] = defaultdict(list)
-    for rank in ranks:
-        by_key[key(rank)].append(rank)
-    sets = sorted(by_key.values(), key=len, reverse=True)
+    sets = sorted(group_by(ranks, key).values(), key=len, reverse=True)
     if len(sets) < 2 or len(sets[0]) == len(sets[1]):
         return []
     return [rank for smaller in sets[1:] for rank in smaller]

@@ -1,12 +1,12 @@
 """Which interface NCCL would choose on each node, whether that can work, and what else differs between nodes."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct, field, structs
 
 from watchdog.core import fmt
+from watchdog.core.grouping import group_by
 from watchdog.core.hardware import InterfaceAddress
 from watchdog.core.startup import nccl_interface
 
@@ -193,9 +193,7 @@ def differences(nodes: Sequence[NodeFacts]) -> list[Check]:
 
 def _format_difference(values: Mapping[str, str]) -> str:
     """Return which nodes have which value, with the rarest value first, or "" if all nodes agree."""
-    nodes_by_value = defaultdict(list)
-    for node, value in sorted(values.items()):
-        nodes_by_value[value].append(node)
+    nodes_by_value = group_by(sorted(values), lambda node: values[node])
     if len(nodes_by_value) < 2:
         return ""
     rarest = sorted(nodes_by_value.items(), key=lambda item: len(item[1]))[:4]
