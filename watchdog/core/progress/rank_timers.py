@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from statistics import median_low
 
 from watchdog.common import shm_layout
 from watchdog.core.limits import Limits
@@ -124,8 +125,7 @@ class RankTimers:
         self._gaps.append(self._step_gap_s)
         self._step_gap_s = 0
         if len(self._steps) > 1:  # The first step may include compiling, so do not rely on it alone.
-            middle = (len(self._steps) - 1) // 2
-            self.step_s, self.usual_gap_s = sorted(self._steps)[middle], sorted(self._gaps)[middle]
+            self.step_s, self.usual_gap_s = median_low(self._steps), median_low(self._gaps)
 
     def set_stopped(self, stopped: bool, now: float) -> None:
         """Record whether the process is stopped. Being continued counts as progress, so its timeouts start again."""
