@@ -108,9 +108,8 @@ def _mark_done_if_training_is_over(view: View) -> View:
     if view.unwatched or not any(rank.groups_destroyed for rank in ranks) or not all(map(_has_stopped_training, ranks)):
         return view
     limits = view.limits
-    if not all(
-        rank.finished for rank in view.live
-    ):  # The user may have raised the `stall` timeout to allow this very wait.
+    if not all(rank.finished for rank in view.live):
+        # The user may have raised the `stall` timeout to allow this very wait.
         limits = replace(limits, teardown=max(limits.teardown, limits.stall))
     return dataclasses.replace(view, ranks={rank.rank: replace(rank, done=True) for rank in ranks}, limits=limits)
 

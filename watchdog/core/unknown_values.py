@@ -59,10 +59,8 @@ def _replace_in_struct(value: Any, struct: inspect.StructType) -> Any:
         return known + value[len(known) :]
     if isinstance(value, list) or struct.array_like or value.get(struct.tag_field) != struct.tag:
         return value
-    present = [field for field in struct.fields if field.encode_name in value]
-    fields = value | {
-        field.encode_name: _replace_in_field(value[field.encode_name], struct, field) for field in present
-    }
+    present = {field.encode_name: field for field in struct.fields if field.encode_name in value}
+    fields = value | {key: _replace_in_field(value[key], struct, field) for key, field in present.items()}
     if struct.cls.__name__ == "Finding" and fields.get("kind") != value.get("kind"):
         fields.setdefault("new_kind", value["kind"][:32])
     return fields
