@@ -3,13 +3,12 @@
 import asyncio
 import contextlib
 import secrets
-from collections import deque
 from collections.abc import Callable, Sequence
 from weakref import WeakKeyDictionary
 
 from watchdog.core.mesh.sender_lease import DONE, STILL_OPEN, Lease, LeaseTable
 from watchdog.core.mesh.wire import Address, LeaseRequest, Request
-from watchdog.daemon.base.tasks import clock
+from watchdog.daemon.base.tasks import clock, map_concurrently
 from watchdog.daemon.net.mesh_transport import MeshTransport, caller_host
 
 _ANSWER_S = 2.0  # Shorter than a lease, because a request waits this long if any peer is lost.
@@ -73,12 +72,7 @@ class SenderElection:
         await self._ask([address for address, answer in answers.items() if answer is None], request)
 
     async def _ask(self, addresses: Sequence[Address], request: LeaseRequest) -> dict[Address, str | None]:
-        waiting, answers = deque(addresses), {}
+        async def ask(address: Address) -> tuple[Address, str | None]:
+            return address, await self._mesh.call(address, request, str, _ANSWER_S)
 
-        async def work() -> None:
-            while waiting:
-                address = waiting.popleft()
-                answers[address] = await self._mesh.call(address, request, str, _ANSWER_S)
-
-        await asyncio.gather(*(work() for _ in range(min(len(waiting), _MAX_OPEN_CALLS))))
-        return answers
+        return dict(await map_concurrently(ask, addresses, _MAX_OPEN_CALLS))

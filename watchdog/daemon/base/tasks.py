@@ -7,12 +7,13 @@ import logging
 import math
 import queue
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+Item = TypeVar("Item")
 # After heavy work for one job or user, wait this many times as long as the work took, to leave time for the others.
 REST_PER_WORK = 4
 _LOG_AGAIN_S = 60  # A step that fails on every tick would otherwise flood the log.
@@ -43,6 +44,17 @@ def _on_task_done(task: asyncio.Task[Any]) -> None:
     _tasks.discard(task)
     if not task.cancelled() and task.exception() is not None:
         log.error("internal error", exc_info=task.exception())
+
+
+async def map_concurrently(call: Callable[[Item], Awaitable[T]], items: Iterable[Item], limit: int) -> list[T]:
+    """Return the result of `call` for each item, in order. At most `limit` calls run at once."""
+    slots = asyncio.Semaphore(limit)
+
+    async def run(item: Item) -> T:
+        async with slots:
+            return await call(item)
+
+    return await asyncio.gather(*map(run, items))
 
 
 @contextlib.contextmanager

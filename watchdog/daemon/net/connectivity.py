@@ -10,7 +10,7 @@ from collectors import fabric, nccl_conf
 from watchdog.core.mesh.wire import Address, DescribeNode, Echo, TryTargets
 from watchdog.core.startup import nccl_interface, nccl_network
 from watchdog.core.startup.nccl_network import Check, ConnectionTarget, NodeFacts
-from watchdog.daemon.base.tasks import in_thread
+from watchdog.daemon.base.tasks import in_thread, map_concurrently
 from watchdog.daemon.net.hosts import machine
 from watchdog.daemon.net.mesh_transport import REACH_TIMEOUT_S, MeshTransport
 
@@ -72,29 +72,25 @@ async def unreachable_targets(
     The expected member must answer. Any answer is not enough, because a bridge such as docker0 may have the same
     address on every node, which then leads back to this one.
     """
-    open_calls = asyncio.Semaphore(_MAX_OPEN_CALLS)
 
     async def fails(target: ConnectionTarget) -> bool:
-        async with open_calls:
-            for _ in range(_TRIES):
-                if await mesh.call((target.address, target.port), Echo(target.member, me, ""), bool, _CONNECT_S):
-                    return False
+        for _ in range(_TRIES):
+            if await mesh.call((target.address, target.port), Echo(target.member, me, ""), bool, _CONNECT_S):
+                return False
         return True
 
     tried = [target for target in targets if mesh.can_reach(target.address)]
-    results = await asyncio.gather(*map(fails, tried))
+    results = await map_concurrently(fails, tried, _MAX_OPEN_CALLS)
     return tuple(target for target, failed in zip(tried, results, strict=True) if failed)
 
 
 async def check_network(mesh: MeshTransport, here: NodeFacts, others: Mapping[str, Address]) -> list[Check]:
     """Have each machine connect to the others, compare their NCCL settings, and return the results."""
-    open_calls = asyncio.Semaphore(_MAX_OPEN_CALLS)
 
     async def facts_of(member: str) -> NodeFacts | None:
-        async with open_calls:
-            return await mesh.call(others[member], DescribeNode(member, here.member, ""), NodeFacts, 2 * _CONNECT_S)
+        return await mesh.call(others[member], DescribeNode(member, here.member, ""), NodeFacts, 2 * _CONNECT_S)
 
-    nodes = [here, *filter(None, await asyncio.gather(*map(facts_of, others)))]
+    nodes = [here, *filter(None, await map_concurrently(facts_of, others, _MAX_OPEN_CALLS))]
     machines = nccl_network.machines(nodes)
     targets = [nccl_network.targets(facts) for facts in machines]
 
