@@ -2,15 +2,16 @@
 
 import pwd
 import secrets
-import time
 from datetime import datetime, timezone
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from watchdog.core import fmt
 from watchdog.core.incident import Incident
 from watchdog.core.states import Action
-from watchdog.core.verdicts import Culprit
+from watchdog.core.verdicts import Culprit, Finding, Kind
+from watchdog.daemon.incidents.incident_files import incident_of
 
 _MAX_CULPRITS, _MAX_NOTES = 64, 6
 _MAX_TEXT_CHARS, _MAX_NOTE_CHARS = 600, 300
@@ -103,24 +104,8 @@ def timestamp(seconds: float) -> str:
 
 def sample(node: str, uid: int, severity: str) -> Alert:
     """Return the alert that `meshdog alert-test` sends."""
-    incident_id, text = secrets.token_hex(5), f"this is a test from {node}, and no job was affected"
-    return Alert(
-        id=incident_id,
-        kind="hang",
-        action="observed",
-        severity=severity,
-        job="alert-test",
-        scheduler_job="0",
-        user=user_name(uid) or str(uid),
-        uid=uid,
-        culprits=(Culprit(0, node),),
-        culprit_count=1,
-        culprit_nodes=(node,),
-        headline=text,
-        summary=text,
-        next_action="Nothing. `meshdog alert-test` sent this.",
-        node=node,
-        time=time.time(),
-        group=incident_id,
-        test=True,
-    )
+    headline = f"this is a test from {node}, and no job was affected"
+    finding = Finding(Kind.HANG, headline, (Culprit(0, node),), advice="Nothing. `meshdog alert-test` sent this.")
+    incident = incident_of(secrets.token_hex(5), finding, Action.OBSERVED, node, uid)
+    incident = replace(incident, job="alert-test", scheduler_job="0", severity=severity)
+    return replace(alert_of(incident), user=user_name(uid) or str(uid), test=True)
