@@ -109,11 +109,10 @@ class Daemon:
         """Start the HTTP server. Import it only now: that is half of the start-up time, and few sidecars need it."""
         from watchdog.daemon.api.http_routes import HttpRoutes
         from watchdog.daemon.metrics.alerts import AlertMetrics
-        from watchdog.daemon.metrics.node import ReloadMetrics, build_registry
+        from watchdog.daemon.metrics.node import build_registry
 
-        metric_registry = build_registry(self.registry, self.mesh, self.store, self._hardware, self._stall_time)
+        metric_registry = build_registry(self.registry, self.mesh, self.store, self._stall_time, self.reloader)
         metric_registry.register(AlertMetrics(self.alerts.outbox))
-        metric_registry.register(ReloadMetrics(self.reloader))
         web = HttpRoutes(self._commands, metric_registry, self._is_healthy)
         stack.push_async_callback(web.close)
         return await web.start(address)

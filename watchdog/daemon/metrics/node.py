@@ -10,7 +10,6 @@ from prometheus_client.registry import Collector
 from watchdog.core.fmt import printable
 from watchdog.daemon.config.reload import Reloader
 from watchdog.daemon.control.registry import Registry
-from watchdog.daemon.hardware.monitor import HardwareMonitor
 from watchdog.daemon.incidents.store import Store
 from watchdog.daemon.metrics.hardware import HardwareMetrics
 from watchdog.daemon.metrics.incidents import IncidentMetrics
@@ -22,15 +21,15 @@ _DROP_REASONS = ("malformed", "key", "version", "oversized", "replay", "stale", 
 
 
 class _NodeMetrics(Collector):
-    """Exports the daemon's own counters, and the node's total stall time."""
+    """Exports the daemon's own counters, the node's total stall time, and whether the last reload worked."""
 
-    def __init__(self, registry: Registry, mesh: MeshTransport, stall_time: StallTime) -> None:
-        self._registry, self._mesh, self._stall_time = registry, mesh, stall_time
+    def __init__(self, registry: Registry, mesh: MeshTransport, stall_time: StallTime, reloader: Reloader) -> None:
+        self._registry, self._mesh, self._stall_time, self._reloader = registry, mesh, stall_time, reloader
         # Read the version now, because an upgrade replaces the package's files while the daemon runs.
         self._info = [printable(registry.host.node), _version()]
 
     def collect(self) -> Iterator[Metric]:
-        registry, lost = self._registry, self._stall_time.node.total
+        registry, lost, reloaded = self._registry, self._stall_time.node.total, self._reloader.succeeded
         info = GaugeMetricFamily("meshdog_node_info", "Node name and meshdog version.", labels=["node_name", "version"])
         info.add_metric(self._info, 1)
         yield info
@@ -40,21 +39,11 @@ class _NodeMetrics(Collector):
         yield CounterMetricFamily("meshdog_internal_errors", "Errors in the main loop.", registry.internal_errors)
         yield CounterMetricFamily("meshdog_stall_gpu_seconds", "GPU time lost to stalls on this node.", lost.gpu_s)
         yield CounterMetricFamily("meshdog_stall_rank_seconds", "Rank time lost to stalls on this node.", lost.rank_s)
+        yield GaugeMetricFamily("meshdog_config_reload_success", "Whether the last reload worked.", reloaded)
         dropped = CounterMetricFamily("meshdog_mesh_dropped", "Mesh messages that were rejected.", labels=["reason"])
         for reason in dict.fromkeys([*_DROP_REASONS, *self._mesh.dropped]):
             dropped.add_metric([reason], self._mesh.dropped[reason])
         yield dropped
-
-
-class ReloadMetrics(Collector):
-    """Exports whether the last reload of the config succeeded."""
-
-    def __init__(self, reloader: Reloader) -> None:
-        self._reloader = reloader
-
-    def collect(self) -> Iterator[Metric]:
-        worked = self._reloader.succeeded
-        yield GaugeMetricFamily("meshdog_config_reload_success", "Whether the last reload worked.", worked)
 
 
 def _version() -> str:
@@ -65,13 +54,13 @@ def _version() -> str:
 
 
 def build_registry(
-    registry: Registry, mesh: MeshTransport, store: Store, hardware: HardwareMonitor, stall_time: StallTime
+    registry: Registry, mesh: MeshTransport, store: Store, stall_time: StallTime, reloader: Reloader
 ) -> CollectorRegistry:
     """Return a Prometheus registry with the metrics of the node, its jobs, incidents, hardware and this process."""
     metric_registry = CollectorRegistry()
-    metric_registry.register(_NodeMetrics(registry, mesh, stall_time))
+    metric_registry.register(_NodeMetrics(registry, mesh, stall_time, reloader))
     metric_registry.register(JobMetrics(registry, stall_time))
     metric_registry.register(IncidentMetrics(registry, store))
-    metric_registry.register(HardwareMetrics(hardware, registry))
+    metric_registry.register(HardwareMetrics(registry.host.hardware, registry))
     ProcessCollector(registry=metric_registry)
     return metric_registry
