@@ -73,10 +73,9 @@ def for_unknown_name(name: str, value: object) -> Fallback | None:
         extended = TIMEOUTS  # Any of them may be meant.
     if not extended:
         return None
+    parse = parse_skew if extended == ("max_step_skew",) else parse_timeout
     try:
-        return Fallback(
-            extended=extended, minimum=(parse_skew if extended == ("max_step_skew",) else parse_timeout)(value)
-        )
+        return Fallback(extended=extended, minimum=parse(value))
     except ValueError:
         return Fallback(extended=extended)
 

@@ -88,4 +88,4 @@ class Discovery:
                 await asyncio.sleep(_LOOK_UP_INTERVAL_S if addresses else 1)
 
         look_ups = (keep_looking_up(target) for target in targets if target[0])
-        await asyncio.gather(keep_diagnosing(job, self._mesh, self._problems), keep_comparing(job), *look_ups)
+        await asyncio.gather(keep_diagnosing(job, self._problems), keep_comparing(job), *look_ups)

@@ -8,7 +8,7 @@ from watchdog.core.mesh.wire import Address, FindJob, Refused
 from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import clock
 from watchdog.daemon.control.job_controller import JobController
-from watchdog.daemon.net.mesh_transport import REFUSAL_REASONS, SHORTAGE_ERRNOS, MeshTransport
+from watchdog.daemon.net.mesh_transport import REFUSAL_REASONS, SHORTAGE_ERRNOS
 
 _FIRST_CHECK_S = 2  # Nodes that start together have met by then.
 _INTERVAL_S = 5  # Well within the time for which a setup problem stays shown.
@@ -17,7 +17,7 @@ _MAX_PROBED = 8
 _GOSSIP_WAIT_S = 3  # For gossip to begin with a node whose first rank has only just registered.
 
 
-async def keep_diagnosing(job: JobController, mesh: MeshTransport, problems: SetupProblems) -> None:
+async def keep_diagnosing(job: JobController, problems: SetupProblems) -> None:
     """Keep probing the job's missing nodes over TCP, and report what is wrong with each as a setup problem."""
     await asyncio.sleep(_FIRST_CHECK_S)
     probed_before: list[Address] = []
@@ -28,7 +28,7 @@ async def keep_diagnosing(job: JobController, mesh: MeshTransport, problems: Set
         for address in set(probed_before) - set(addresses):
             problems.clear(address)
         probed_before = addresses
-        found = await asyncio.gather(*(_diagnose(job, mesh, address) for address in addresses))
+        found = await asyncio.gather(*(_diagnose(job, address) for address in addresses))
         for address, text in zip(addresses, found, strict=True):
             if text is None or address not in _addresses_to_probe(job):
                 problems.clear(address)
@@ -55,12 +55,12 @@ def _addresses_to_probe(job: JobController) -> list[Address]:
     return list(dict.fromkeys(found))[:_MAX_PROBED]
 
 
-async def _diagnose(job: JobController, mesh: MeshTransport, address: Address) -> str | None:
+async def _diagnose(job: JobController, address: Address) -> str | None:
     """Return what is wrong with the daemon at this address and how to fix it, or None if nothing is."""
     gossip, port = job.gossip, address[1]
     try:
         request = FindJob("", job.state.member_id, "", gossip.job, gossip.hosts)
-        member_id = await asyncio.wait_for(mesh.exchange(address, request, str), _TIMEOUT_S)
+        member_id = await asyncio.wait_for(job.mesh.exchange(address, request, str), _TIMEOUT_S)
     except Refused as refusal:
         return f"is refused: {REFUSAL_REASONS.get(str(refusal), 'it is not a meshdog daemon; correct the address')}"
     except (OSError, EOFError, asyncio.TimeoutError) as error:
