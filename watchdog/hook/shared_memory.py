@@ -38,9 +38,8 @@ class SharedMemory:
             posix.pwrite(self.cells_file.number, contents, 0)
             fcntl.fcntl(self.cells_file.number, _ADD_SEALS, _SEAL_SHRINK | _SEAL_GROW)
             flags = _SHARED | (_FIXED if self.address else 0)
-            if (
-                address := libc.mmap(self.address, shm_layout.SIZE, _READ_AND_WRITE, flags, self.cells_file.number, 0)
-            ) == -1:
+            address = libc.mmap(self.address, shm_layout.SIZE, _READ_AND_WRITE, flags, self.cells_file.number, 0)
+            if address == -1:
                 raise last_error()
             self.address, self.dump_file = address, _create(b"meshdog-stacks")
         except OSError:

@@ -43,8 +43,8 @@ def describe(error: BaseException) -> dict[str, Any]:
         group = f"1 of {len(inner)} in {type(error).__name__}: {_message(error)}"
         return described | {"message": clean(f"{described['message']} ({group})", _MAX_MESSAGE)}
     # A communication error raised while handling the rank's own error is only its consequence.
-    if _origin(error) != "own" and error.__context__ is not None and _origin(error.__context__) == "own":
-        return describe(error.__context__) if isinstance(error.__context__, Exception) else _describe(error)
+    if _origin(error) != "own" and isinstance(error.__context__, Exception) and _origin(error.__context__) == "own":
+        return describe(error.__context__)
     return _describe(error)
 
 
