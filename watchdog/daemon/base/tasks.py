@@ -7,7 +7,7 @@ import logging
 import math
 import queue
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -46,15 +46,16 @@ def _on_task_done(task: asyncio.Task[Any]) -> None:
         log.error("internal error", exc_info=task.exception())
 
 
-async def map_concurrently(call: Callable[[Item], Awaitable[T]], items: Iterable[Item], limit: int) -> list[T]:
-    """Return the result of `call` for each item, in order. At most `limit` calls run at once."""
-    slots = asyncio.Semaphore(limit)
+async def map_concurrently(call: Callable[[Item], Awaitable[T]], items: Collection[Item], limit: int) -> list[T]:
+    """Return the result of `call` for each item, in order. At most `limit` tasks make the calls."""
+    waiting, results = enumerate(list(items)), {}
 
-    async def run(item: Item) -> T:
-        async with slots:
-            return await call(item)
+    async def work() -> None:
+        for index, item in waiting:
+            results[index] = await call(item)
 
-    return await asyncio.gather(*map(run, items))
+    await asyncio.gather(*(work() for _ in range(min(len(items), limit))))
+    return [results[index] for index in range(len(results))]
 
 
 @contextlib.contextmanager
