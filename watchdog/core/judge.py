@@ -61,7 +61,8 @@ def final_ruling(view: View, decision: Decision, here: tuple[RankReport, ...], d
         return Ruling(leftover, only_leftovers=True)
     if finding.kind is Kind.STARTUP:
         finding = replace(finding, notes=(*diagnosis.notes, *finding.notes), advice=diagnosis.advice + finding.advice)
-    # A node whose ranks still make progress leaves its GPUs out of its answer, but a GPU verdict needs them.
+    # Nodes that still make progress leave GPU readings out of a roll call. Issue a GPU verdict now, and collect the
+    # readings afterwards for its report.
     return Ruling(finding, needs_new_evidence=finding.cause is Cause.HARDWARE)
 
 

@@ -19,8 +19,8 @@ class Limits(Struct, frozen=True):
     uneven: float = 300  # For a rank that is idle while the others keep running, and for too much step skew.
     # For a job that makes no progress, but whose ranks work or are unwatched. Also for a phase that sets no timeout.
     busy: float = 1800
-    startup: float = 1800  # Like `stall`, before the job's first beat.
-    teardown: float = 300  # Like `stall`, after training has finished.
+    startup: float = 1800  # Replaces the `stall` timeout before the job's first beat.
+    teardown: float = 300  # Replaces the `stall` timeout after training has finished.
     grace: float = 10  # Between SIGTERM and SIGKILL.
     max_step_skew: float = math.inf  # How many steps apart the ranks may be.
     external: float = 0  # For a rank that waits for a reply or for I/O. 0 means the default: see `external_s`.

@@ -50,7 +50,7 @@ def beat(step: object = None) -> None:
             _fast_cells[STEP] = _label(step)
         _fast_cells[BEATS] = _beats = _beats + 1
         return
-    except (TypeError, ValueError):  # There are no fast cells, or the step needs more than 64 bits.
+    except (TypeError, ValueError):  # `_fast_cells` is None to ask for the slow path, or the step exceeds 64 bits.
         pass
     _start()
     count_beat(step)

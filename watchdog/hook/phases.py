@@ -49,7 +49,7 @@ class Phases:
         # Count the change first, so that the daemon never compares the time before the change with the new timeout.
         self._cells[shm_layout.PHASE_CHANGES] += 1
         self._cells[shm_layout.PHASE_PROTECTED] = any(entry.phase.protect for entry in self._open)
-        # Only the daemon knows whether `busy` is longer than another thread's own timeout, so give it both.
+        # Only the daemon knows whether the `busy` timeout is longer than another thread's own, so give it both.
         self._cells[shm_layout.PHASE_AT_LEAST_MS] = max([0, *(entry.budget_ms for entry in innermost)])
         self._cells[shm_layout.PHASE_BUDGET_MS] = longest.budget_ms if longest else shm_layout.NO_PHASE
 

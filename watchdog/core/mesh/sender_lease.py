@@ -59,7 +59,7 @@ class LeaseTable:
         self._peer_won_at: dict[str, float] = {}  # By key. A peer may ask before this node has the alert.
 
     def matching(self, keys: Collection[str]) -> list[Lease]:
-        """Return this node's leases that have any of these keys."""
+        """Return this node's `Lease` records, held or not, for the notifications with any of these keys."""
         return [lease for lease in self.own if any(key in keys for key in lease.keys)]
 
     def is_done(self, keys: Iterable[str]) -> bool:

@@ -1,4 +1,7 @@
-"""Whether the out-of-memory killer killed a rank. The kernel gives only a count of kills for the whole cgroup."""
+"""Whether the out-of-memory killer killed a rank. The kernel gives only a count of kills for the whole cgroup.
+
+`collectors/memory.py` reads the count, and `daemon/ranks/rank.py` asks for the answer when a rank exits.
+"""
 
 # The first tick that is read after a kill may have been written just before it.
 _TICKS_TO_SURVIVE = 2

@@ -90,7 +90,7 @@ def parents(jobs: Mapping[P, object], children: Iterable[tuple[Sequence[P], obje
 
 def is_pool_idle(others: Iterable[RankReport], unwatched_idle_s: float, limits: Limits) -> bool:
     """Return whether all the rest of a worker's pool is idle: its other ranks, and its processes that are not ranks."""
-    least_s = limits.stall / 2  # Half, so that the answer is known before the worker's own `stall` has passed.
+    least_s = limits.stall / 2  # Half, so that the answer is known before the worker's `stall` timeout has passed.
     return unwatched_idle_s >= least_s and all(
         rank.may_idle and min(rank.idle_s, rank.outside_age_s) >= least_s and not (rank.phase or rank.debugger)
         for rank in others

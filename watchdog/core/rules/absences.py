@@ -12,7 +12,7 @@ from watchdog.core.wait_graph import Graph
 
 SILENT_S = 0.7  # A live node that is being probed answers more often than this.
 _SLACK_S = 0.75  # Allows for the time from a node's last status to its loss, and from that until other ranks stop.
-_HELD_BACK_S = 0.2  # `node_lost` stops this short of running out until the failure detector declares a node lost.
+_HELD_BACK_S = 0.2  # The `node_lost` timeout stops this short of its end until the node is declared lost.
 _EXIT_S = 5.0  # Time for a killed rank to free its memory, which it does before its connections close.
 
 
@@ -74,7 +74,7 @@ def silent_since_the_failure(view: View, failed_s: float) -> list[Absence]:
 
 
 def judge_node_lost(view: View, graph: Graph) -> Decision | None:
-    """Detect a node that was lost while the job was making progress. The timeout is `node_lost`.
+    """Detect a node that was lost while the job was making progress. The `node_lost` timeout applies.
 
     It needs all of this evidence: the node's last status says that its ranks were making progress, the job stopped at
     about that time, and more than the daemon is gone (see `proven_lost_s`). It does not apply while a rank is in a

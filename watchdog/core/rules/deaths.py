@@ -175,7 +175,7 @@ def judge_victims(view: View, graph: Graph) -> Decision | None:
     """Detect a rank that failed on a broken connection or a collective's timeout, and blame whatever caused that.
 
     The job is ended at once, unless a rank has exited and others may be saving. In that case the timed rules apply. If
-    it is too soon to tell whether any rank is saving, the timeout is `deadlock`.
+    it is too soon to tell whether any rank is saving, the `deadlock` timeout applies.
     """
     victims = [rank for rank in view.ranks.values() if is_victim(rank)]
     if not victims or (exited(view) and savers.after_a_failure(view, graph)):
@@ -287,7 +287,7 @@ def judge_abandoned(view: View, graph: Graph) -> Decision | None:
     """Detect ranks that wait in a collective or a transfer for nobody but ranks that have exited.
 
     The operation must be confirmed as pending, and no data may be moving. That is `left_early`, or a `crash` if the
-    exit was not clean. The timeout is `deadlock`, but ranks that are saving get longer: see `savers.budget`.
+    exit was not clean. The `deadlock` timeout applies, but ranks that are saving get longer: see `savers.budget`.
     """
     exits = {rank.rank for rank in exited(view)}
     for wait in graph.waits if exits else ():

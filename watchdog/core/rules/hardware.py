@@ -37,7 +37,7 @@ def judge_gpu_standstill(view: View, graph: Graph) -> Decision | None:
     """Detect a job that has made no progress since a severe GPU fault. That is a `gpu_fault`.
 
     Nothing else may explain the gap: no rank is unwatched or in a phase, and no GPU is computing. Work restarts the
-    timer. The timeout is the longest of `deadlock`, `_STANDSTILL_S` and `_STANDSTILL_STEPS` steps.
+    timer. The limit is the longest of the `deadlock` timeout, `_STANDSTILL_S` and `_STANDSTILL_STEPS` steps.
     """
     affected = [rank for rank in view.live if _is_severe(rank) and not rank.finished]
     if not affected or view.unwatched or any(rank.phase for rank in view.live):

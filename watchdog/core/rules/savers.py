@@ -34,10 +34,11 @@ def is_too_soon_to_tell(view: View, rank: RankReport) -> bool:
 
 
 def budget(view: View, savers: list[RankReport], waited_s: float) -> Budget:
-    """Return the budget of the remaining ranks, `waited_s` after a rank has exited.
+    """Return how long the remaining ranks may run, `waited_s` after a rank has exited.
 
-    With savers it is `busy`, or a phase's timeout if that is longer. With none it is `deadlock`. If training has begun
-    but no rank has beaten lately, any progress restarts the `deadlock` timeout, up to a total of `busy`.
+    If any may be saving a checkpoint, use the `busy` timeout, or a phase's if that is longer. Otherwise use the
+    `deadlock` timeout. If training has begun but no rank has beaten within that timeout, any progress restarts it,
+    until the `busy` timeout has passed in all.
     """
     limits = view.limits
     if savers:

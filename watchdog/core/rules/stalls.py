@@ -55,8 +55,9 @@ def _budgets(view: View, graph: Graph, roots: list[RankReport]) -> list[Budget]:
     """Return every budget that applies. The job is ended only when all of them have run out.
 
     A rank whose work counts gets the `stall` timeout from when it last worked, but no more than the `busy` timeout from
-    the job's last progress. `startup` replaces `stall` before the first beat, and `teardown` replaces it after
-    training. A rank in a phase gets the phase's timeout, and a rank that waits for a reply gets the `external` timeout.
+    the job's last progress. The `startup` timeout replaces the `stall` timeout before the first beat, and the
+    `teardown` timeout replaces it after training. A rank in a phase gets the phase's timeout, and a rank that waits for
+    a reply gets the `external` timeout.
     """
     limits, gap_s = view.limits, view.gap_s
     if not view.advanced:
@@ -68,7 +69,7 @@ def _budgets(view: View, graph: Graph, roots: list[RankReport]) -> list[Budget]:
     busy = Budget("busy", busy_s, gap_s)
 
     def unless_idle(active_age_s: float) -> Budget:
-        """Return the idle budget, counted from the last activity or progress, or `busy` if that runs out first."""
+        """Return the idle budget, counted from the last activity or progress, or the `busy` one if it ends first."""
         return min(Budget(idle, getattr(limits, idle), min(gap_s, active_age_s)), busy, key=lambda b: b.left_s)
 
     budgets = [budget for rank in view.live if (budget := phase_budget(rank, limits.busy, gap_s))]
@@ -99,7 +100,8 @@ def _budgets(view: View, graph: Graph, roots: list[RankReport]) -> list[Budget]:
 def _outside_budget(view: View, graph: Graph, rank: RankReport, idle: Budget, busy: Budget) -> Budget:
     """Return the budget of a rank that waits for a reply or for I/O.
 
-    It is `external`, or the process group's own timeout if that is longer. Once the wait is over, `idle` starts again.
+    Use the `external` timeout, or the process group's own timeout if that is longer. Once the wait is over, the `idle`
+    budget starts again.
     """
     waiting = [wait.group for wait in graph.waits if rank.rank in wait.awaited] or groups_of(rank)
     limit_s = max(view.limits.external_s, *(group.timeout_s for group in waiting), 0)

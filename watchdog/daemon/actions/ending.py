@@ -106,7 +106,7 @@ class Ending:
             self.before_kill = NodeReport(self._job.host.node, self._job.limits)
         self._record()
         self.revise()
-        self._tasks.append(spawn(asyncio.sleep(SETTLE_S)))  # Stay `busy` while a better verdict may still come.
+        self._tasks.append(spawn(asyncio.sleep(SETTLE_S)))  # Keep `busy` true while a better verdict may come.
         await self._end(ranks)
 
     def add(self, rank: Rank) -> None:

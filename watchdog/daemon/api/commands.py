@@ -114,7 +114,10 @@ class Commands:
         return {"node": self._host.node}
 
     def _find_jobs(self, target: str | None, uid: int) -> list[JobController]:
-        """Return the running jobs that `uid` may control and whose name or id is `target`. None matches every job."""
+        """Return the running jobs that `uid` may control, with the name or id `target` if one is given.
+
+        Raise RequestError if there are none.
+        """
         running = [j for j in self._registry.jobs.values() if j.current.living() or j.state.others_alive]
         named = [job for job in running if target in (None, job.name, id_of(job))]
         own = [job for job in named if uid in (0, job.key.uid)]

@@ -40,7 +40,8 @@ async def keep_diagnosing(job: JobController, problems: SetupProblems) -> None:
 def _addresses_to_probe(job: JobController) -> list[Address]:
     """Return the addresses to probe: the members that missed the last roll call.
 
-    While some ranks are on no known node, add the absent members, and the seeds that have not answered.
+    While some ranks are on no known node, add the members that are lost or have left, and the seed addresses at which
+    no live member is known.
     """
     gossip, members = job.gossip, job.state.members
     if job.current.verdict is not None or not members.me.running:

@@ -17,7 +17,7 @@ from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.ranks.rank import Host, Rank
 
 _READINGS_PER_STALL = 16
-_LONGEST_INTERVAL_S = 5  # Between readings of a pool, so that short tasks are seen even with a long `stall`.
+_LONGEST_INTERVAL_S = 5  # Between readings of a pool, so that a long `stall` timeout hides no short task.
 
 
 class _Pool:

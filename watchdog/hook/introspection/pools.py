@@ -24,7 +24,10 @@ _WAITING_FILES = ("/selectors.py", "/queue.py", "/threading.py")
 
 
 class TaskTracker:
-    """Follows a pool's worker from task to task. Later tasks may not train, so a lack of beats is not a hang."""
+    """Tells whether a process pool's worker has finished the task in which it trained.
+
+    After that it need not beat while it waits for a task or, in a job of one rank, while it runs another.
+    """
 
     def __init__(self, frame: Frame | None) -> None:
         self._beats = 0
