@@ -101,6 +101,6 @@ class _SysOfSpawn:
         return getattr(sys, name)
 
     def exit(self, status: int | None = None) -> NoReturn:
-        if isinstance(sys.exc_info()[1], Exception):
-            self._on_crash(sys.exc_info()[1] or Exception())
+        if isinstance(error := sys.exc_info()[1], Exception):
+            self._on_crash(error)
         sys.exit(status)
