@@ -94,9 +94,9 @@ POOLS = {
 }
 
 
-@pytest.mark.parametrize(("others", "unwatched_idle_s", "expected"), POOLS.values(), ids=POOLS)
-def test_a_pool_is_idle_only_when_all_the_rest_of_it_is(others, unwatched_idle_s, expected):
-    assert is_pool_idle([RankReport(0, **fields) for fields in others], unwatched_idle_s, Limits()) == expected
+@pytest.mark.parametrize(("others", "non_ranks_idle_s", "expected"), POOLS.values(), ids=POOLS)
+def test_a_pool_is_idle_only_when_all_the_rest_of_it_is(others, non_ranks_idle_s, expected):
+    assert is_pool_idle([RankReport(0, **fields) for fields in others], non_ranks_idle_s, Limits()) == expected
 
 
 CHILDREN = {

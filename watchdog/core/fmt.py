@@ -33,7 +33,7 @@ def spans(numbers: Iterable[int]) -> tuple[tuple[int, int], ...]:
 
 
 def ranges(numbers: Iterable[int], limit: int = 1_000_000) -> str:
-    """Return the numbers in the form "0-2,7". Runs after the first `limit` become "..."."""
+    """Return the numbers in the form "0-2,7". Show at most `limit` ranges, then "..."."""
     parts = [str(low) if low == high else f"{low}-{high}" for low, high in spans(numbers)]
     return ",".join([*parts[:limit], "..."] if len(parts) > limit else parts)
 

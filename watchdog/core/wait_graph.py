@@ -13,7 +13,7 @@ from watchdog.core.samples import Call, RankReport
 from watchdog.core.view import View
 from watchdog.core.waits import Wait, find_waits, groups_of, pending_in
 
-# Collectives with a root rank, which some members can finish before the others.
+# Collectives with one source or one destination, which some members can finish before the others.
 ROOTED = ("broadcast", "reduce", "gather", "scatter", "_broadcast_oop", "_reduce_oop")
 _MAX_DESCRIBED = 3  # How many waits a message lists.
 
@@ -47,11 +47,12 @@ class Graph:
 
     @cached_property
     def _counts_all_work(self) -> bool:
-        """Whether the work of every rank that does not wait counts, and not only that of the roots.
+        """Whether work by any rank that does not wait keeps the job alive. Usually only work by a root does.
 
-        It does if some wait is not in a collective, because the stages of a pipeline may also wait for each other
-        through files. It also does if every root has a stuck GPU or has exited. After an exit, the others may be
-        saving.
+        This is true in two cases:
+        - Some wait is not in a collective. That suggests a pipeline, whose stages may also wait for each other in ways
+          that we cannot see, such as through files.
+        - Every root has a stuck GPU or has exited. After an exit, the others may be saving a checkpoint.
         """
         gone = frozenset().union(*(wait.gone for wait in self.waits))
         return self.roots <= self.stuck_gpus.keys() | gone or any(not wait.issued for wait in self.waits)

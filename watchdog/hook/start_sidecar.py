@@ -14,7 +14,8 @@ from watchdog.common import sockets
 from watchdog.common.stderr import print_notice_once
 
 _READY_S = 30  # Generous, because a new Python starts slowly on a busy node. After it, training goes on unwatched.
-_RETRY_S = 1.0  # How soon to replace a sidecar that died while starting. A live one holds the start lock.
+# The wait after starting a sidecar. A running one holds the start lock, so another is started only if it has died.
+_RETRY_S = 1.0
 _MAX_STARTS = 2
 # Ranks share a sidecar only if these variables are equal, because its settings depend on them.
 _SCOPE_VARIABLES = re.compile("SLURM_JOB_ID|HOME|MESHDOG_(?!SOCKET$).*")

@@ -254,5 +254,5 @@ class Attempts:
         return attempt
 
     def rearm(self) -> None:
-        """Open a new attempt for a job that outlived a verdict in observe mode, so that it can get another."""
+        """Open a new attempt for a job that outlived an observed verdict, so that it can get another."""
         self.open(self.current.id.number + 1)

@@ -88,10 +88,10 @@ def parents(jobs: Mapping[P, object], children: Iterable[tuple[Sequence[P], obje
     return {ancestor for ancestors, job in children for ancestor in ancestors if jobs.get(ancestor, job) != job}
 
 
-def is_pool_idle(others: Iterable[RankReport], unwatched_idle_s: float, limits: Limits) -> bool:
+def is_pool_idle(others: Iterable[RankReport], non_ranks_idle_s: float, limits: Limits) -> bool:
     """Return whether all the rest of a worker's pool is idle: its other ranks, and its processes that are not ranks."""
     least_s = limits.stall / 2  # Half, so that the answer is known before the worker's `stall` timeout has passed.
-    return unwatched_idle_s >= least_s and all(
+    return non_ranks_idle_s >= least_s and all(
         rank.may_idle and min(rank.idle_s, rank.outside_age_s) >= least_s and not (rank.phase or rank.debugger)
         for rank in others
         if rank.alive

@@ -236,10 +236,13 @@ class JobController(Job):
                 self.state.attempts.rearm()
 
     def judge_again(self) -> None:
-        """Begin a new attempt with the same ranks and timers, so that an observed verdict can be issued for real."""
+        """Begin a new attempt with the same ranks and timers, so that the next verdict ends the job.
+
+        The last verdict was only reported, because the rank's pool was still busy.
+        """
         self.state.attempts.rearm()
         for assignment in self.current.assignments.values():
-            assignment.origin = None
+            assignment.origin = None  # The ranks are not left over from the earlier attempt.
 
     def condemn(self, finding: Finding, attempt: LocalAttempt, view: View | None = None) -> None:
         """Issue a verdict against an attempt, send it to the peers, and start ending the attempt here."""

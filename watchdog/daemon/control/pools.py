@@ -26,8 +26,8 @@ class _Pool:
     def __init__(self, worker: Rank, host: Host, now: float) -> None:
         self.worker, self._rank_processes = worker, host.rank_processes
         self._tree = ProcessTree(worker.parent or worker.ancestors[0], host.processes, host.rank_processes)
-        self._unwatched = WorkMeter()
-        self._unwatched.worked_at = self.read_at = now
+        self._non_ranks = WorkMeter()
+        self._non_ranks.worked_at = self.read_at = now
         self._usage: Usage | None = None
 
     def is_idle(self, others: Iterable[Rank], now: float) -> bool:
@@ -36,22 +36,22 @@ class _Pool:
         elapsed_s, self.read_at = now - self.read_at, now
         if worker.hook.identity.in_pool or worker.timers.heartbeat.may_have_a_task:
             related = (rank for rank in others if parent in (rank.process, *rank.ancestors))
-            unwatched_idle_s = self._measure_unwatched(elapsed_s, now)
+            non_ranks_idle_s = self._measure_non_ranks(elapsed_s, now)
         else:  # It is no pool's worker, so only its parent could be harmed.
-            related, unwatched_idle_s = (rank for rank in others if rank.process == parent), math.inf
-        return is_pool_idle((rank.report(now) for rank in related), unwatched_idle_s, worker.limits)
+            related, non_ranks_idle_s = (rank for rank in others if rank.process == parent), math.inf
+        return is_pool_idle((rank.report(now) for rank in related), non_ranks_idle_s, worker.limits)
 
-    def _measure_unwatched(self, elapsed_s: float, now: float) -> float:
-        """Return for how long the pool's processes that are not ranks have been idle."""
+    def _measure_non_ranks(self, elapsed_s: float, now: float) -> float:
+        """Read the usage of the parent and its descendants, except ranks. Return how long all have been idle."""
         tree, before, self._usage = self._tree, self._usage, None
         with contextlib.suppress(OSError):
             tree.refresh()
             self._usage = read_usage({tree.head, *tree.descendants} - self._rank_processes)
         if before is None or self._usage is None:
-            self._unwatched.worked_at = now
+            self._non_ranks.worked_at = now
         else:
-            self._unwatched.add(before, self._usage, elapsed_s, self.worker.limits.stall / 4, now)
-        return now - self._unwatched.worked_at
+            self._non_ranks.add(before, self._usage, elapsed_s, self.worker.limits.stall / 4, now)
+        return now - self._non_ranks.worked_at
 
 
 class Pools:
