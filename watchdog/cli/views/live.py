@@ -34,14 +34,11 @@ def watch_status(socket: str | None, host: str | None, interval: str, as_json: b
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         if as_json:
-            for status in _successes(partial(read_status, socket, host), interval_s):
-                print(json.dumps(status, separators=(",", ":")), flush=True)
+            _print_json(partial(read_status, socket, host), interval_s)
         elif sys.stdout.isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
             _Screen(partial(read_overview, socket, host), interval_s).run()
         else:
-            for overview in _successes(partial(read_overview, socket, host), interval_s):
-                lines = frame(overview, _PIPED_WIDTH, None, sys.stdout.encoding)
-                print("\n".join(line.plain.rstrip() for line in lines), end="\n\n", flush=True)
+            _print_views(partial(read_overview, socket, host), interval_s)
     except KeyboardInterrupt:
         pass
     except BrokenPipeError:  # Discard further output, or Python would print an error when it flushes at exit.
@@ -75,6 +72,17 @@ def _successes(read: Callable[[], Json], interval_s: float) -> Iterator[Json]:
         elif not failing:
             Failure(f"{answer.message}; trying again").show()
         failing = isinstance(answer, Failure)
+
+
+def _print_json(read: Callable[[], Json], interval_s: float) -> None:
+    for status in _successes(read, interval_s):
+        print(json.dumps(status, separators=(",", ":")), flush=True)
+
+
+def _print_views(read: Callable[[], Json], interval_s: float) -> None:
+    for overview in _successes(read, interval_s):
+        lines = frame(overview, _PIPED_WIDTH, None, sys.stdout.encoding)
+        print("\n".join(line.plain.rstrip() for line in lines), end="\n\n", flush=True)
 
 
 class _Screen:
