@@ -4,12 +4,12 @@ import asyncio
 import logging
 import math
 import time
-from collections import defaultdict
 from typing import Any
 
 import msgspec
 
 from watchdog.core import fmt
+from watchdog.core.grouping import group_by
 from watchdog.core.hardware import Hardware, is_healthy
 from watchdog.core.judge import judge
 from watchdog.core.mesh.wire import Purpose
@@ -142,11 +142,10 @@ def hardware_status(hardware: Hardware) -> dict[str, Any]:
 
 async def _node_details(view: View) -> list[dict[str, Any]]:
     """Return each node's ranks and hardware."""
-    statuses, by_node = evidence.rank_statuses(view), defaultdict(list)
-    for rank in view.among(view.ranks):
-        by_node[rank.node].append(rank_details(rank, statuses[rank.rank]))
+    statuses, by_node = evidence.rank_statuses(view), group_by(view.among(view.ranks), lambda rank: rank.node)
     details = []
-    for node, ranks in sorted(by_node.items()):
+    for node in sorted(by_node):
+        ranks = [rank_details(rank, statuses[rank.rank]) for rank in by_node[node]]
         details.append({"node": node, "ranks": ranks, **hardware_status(view.hardware.get(node, Hardware()))})
         if len(details) % _NODES_PER_YIELD == 0:
             await asyncio.sleep(0)  # Let the event loop judge jobs in the meantime.

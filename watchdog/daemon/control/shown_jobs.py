@@ -1,8 +1,8 @@
 """Chooses the jobs that metrics and the overview show. A sweep can leave a thousand ended jobs, too many to list."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 
+from watchdog.core.grouping import group_by
 from watchdog.daemon.control.job_controller import JobController
 
 MAX_ENDED_PER_USER = 32
@@ -17,9 +17,7 @@ def has_ended(job: JobController) -> bool:
 def shown_jobs(jobs: Iterable[JobController]) -> list[JobController]:
     """Return, in their order, all running jobs and each user's MAX_ENDED_PER_USER most recently ended ones."""
     jobs = list(jobs)
-    ended: dict[int, list[JobController]] = defaultdict(list)
-    for job in filter(has_ended, jobs):
-        ended[job.key.uid].append(job)
+    ended = group_by(filter(has_ended, jobs), lambda job: job.key.uid)
     left_out = {job for own in ended.values() for job in sorted(own, key=_ended_at)[:-MAX_ENDED_PER_USER]}
     return [job for job in jobs if job not in left_out]
 
