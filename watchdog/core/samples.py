@@ -27,7 +27,7 @@ class Phase(Sample, frozen=True):
     name: str
     budget_s: float | None = None  # Its timeout. None means the `busy` timeout.
     protected: bool = False  # The kill is delayed while the rank works in this phase.
-    at_least_s: float = 0  # If `budget_s` is None: the longest timeout of a phase that another of its threads is in.
+    at_least_s: float = 0  # If `budget_s` is None: the longest timeout among the phases of the rank's other threads.
 
     def timeout_s(self, busy_s: float) -> float:
         """Return the timeout that applies, given the job's `busy` timeout."""

@@ -37,7 +37,8 @@ from watchdog.daemon.net.unix_server import Connection, UnixServer
 log = logging.getLogger(__name__)
 _UNHEALTHY_AFTER_S = 5  # /healthz fails after this long with no complete tick, which is many ticks even under load.
 _SAVE_S = 1  # For the last save of the ranks at shutdown. A slow disk must not hold up a restart.
-_FINISH_S = 15  # At shutdown, for a kill that is under way: the default `grace` timeout, and the last check.
+# At shutdown, for a kill that is under way: the default `grace` timeout, and the check after SIGKILL.
+_FINISH_S = 15
 
 
 class Daemon:

@@ -47,7 +47,10 @@ def judge_laggard(view: View, graph: Graph) -> Decision | None:
 
 
 def _budget(view: View, rank: RankReport) -> Budget:
-    """Return the budget of the `uneven` timeout, or of a longer `external` timeout if the rank waits for a reply."""
+    """Return the budget of a laggard that is in no phase.
+
+    Use the `uneven` timeout, or the `external` timeout if that is longer and the rank waits for a reply.
+    """
     limits = view.limits
     if rank.has_waited_outside and rank.outside_age_s < limits.uneven < limits.external_s:
         return Budget("external", limits.external_s, rank.behind_s)

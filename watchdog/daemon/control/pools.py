@@ -17,7 +17,7 @@ from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.ranks.rank import Host, Rank
 
 _READINGS_PER_STALL = 16
-_LONGEST_INTERVAL_S = 5  # Between readings of a pool, so that a long `stall` timeout hides no short task.
+_LONGEST_INTERVAL_S = 5  # Between readings of a pool, to see short tasks even with a long `stall` timeout.
 
 
 class _Pool:
