@@ -1,4 +1,4 @@
-"""Reads a rank's shared memory, and writes the flag in it that marks the rank as condemned.
+"""Reads a rank's shared memory, and writes the daemon's cells in it.
 
 The daemon uses `pread` and never maps the memory, so nothing that a rank does to it can crash the daemon.
 """
@@ -8,9 +8,10 @@ import fcntl
 import math
 import os
 import struct
+from collections.abc import Sequence
 
 from watchdog.common import shm_layout
-from watchdog.core.samples import Heartbeat, Phase
+from watchdog.core.samples import Heartbeat, Phase, SaveCells
 
 _CELLS = struct.Struct(f"{shm_layout.CELLS}q")
 _GET_SEALS = 1034  # fcntl.F_GET_SEALS, which conda's Python lacks.
@@ -44,7 +45,7 @@ def read_heartbeat(fd: int) -> Heartbeat:
     between_tasks = cells[shm_layout.BETWEEN_TASKS] if cells[shm_layout.PHASE_BUDGET_MS] == shm_layout.NO_PHASE else 0
     return Heartbeat(
         beats=beats,
-        step=None if cells[shm_layout.STEP] == shm_layout.NO_STEP else cells[shm_layout.STEP],
+        step=_step(cells[shm_layout.STEP]),
         ticks=cells[shm_layout.TICKS],
         waiting_ticks=cells[shm_layout.WAITING_TICKS],
         hook_cpu_s=cells[shm_layout.HOOK_CPU_NS] / 1e9,
@@ -75,7 +76,33 @@ def read_heartbeat(fd: int) -> Heartbeat:
         done=cells[shm_layout.DONE_AT] == beats + 1,
         shutting_down=cells[shm_layout.SHUTDOWN_AT] == beats + 1,
         exit_status=_exit_status(cells),
+        save=save_cells(cells),
     )
+
+
+def save_cells(cells: Sequence[int]) -> SaveCells | None:
+    if cells[shm_layout.SAVE_CALLS] <= 0:
+        return None
+    return SaveCells(
+        calls=cells[shm_layout.SAVE_CALLS],
+        every_s=cells[shm_layout.SAVE_EVERY_MS] / 1000,
+        state=cells[shm_layout.SAVE_STATE],
+        waited_s=cells[shm_layout.SAVE_WAITED_MS] / 1000,
+        step=_step(cells[shm_layout.SAVE_STEP]),
+        beats=cells[shm_layout.SAVE_BEATS],
+        longest_save_s=cells[shm_layout.LONGEST_SAVE_MS] / 1000,
+        needs_sigusr1=bool(cells[shm_layout.NEEDS_SIGUSR1]),
+        is_ordered=bool(cells[shm_layout.SAVE_ORDERED]),
+        order=cells[shm_layout.SAVE_ORDER],
+        reason=cells[shm_layout.SAVE_REASON],
+        confirmed_step=_step(cells[shm_layout.CONFIRMED_STEP]),
+        confirmed_beats=cells[shm_layout.CONFIRMED_BEATS],
+        confirmed_at=cells[shm_layout.CONFIRMED_AT_MS] / 1000 or None,
+    )
+
+
+def _step(cell: int) -> int | None:
+    return None if cell == shm_layout.NO_STEP else cell
 
 
 def _exit_status(cells: tuple[int, ...]) -> int | None:
@@ -97,4 +124,9 @@ def _phase(cells: tuple[int, ...], name: bytes) -> Phase | None:
 def mark_condemned(fd: int) -> None:
     """Set the flag from which the rank's hook learns that its job has a verdict and is being ended."""
     with contextlib.suppress(OSError):
-        os.pwrite(fd, struct.pack("q", 1), shm_layout.CONDEMNED * 8)
+        write_cells(fd, shm_layout.CONDEMNED, 1)
+
+
+def write_cells(fd: int, first: int, *values: int) -> None:
+    """Write consecutive cells, from the index `first`."""
+    os.pwrite(fd, struct.pack(f"{len(values)}q", *values), first * 8)

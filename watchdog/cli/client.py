@@ -51,7 +51,10 @@ def ask_daemons(socket_path: str | None, name: str, **arguments: object) -> Iter
         try:
             if (connection := sockets.connect(path, _TIMEOUT_S) if path else sockets.find_daemon(_TIMEOUT_S)) is None:
                 continue
+            address = os.fsdecode(connection.getpeername())
             answer = _ask(connection, name, arguments)
+            if name in ("save", "drain") and isinstance(answer, dict):
+                answer["socket"] = path or address  # The result must be fetched from this same daemon.
         except (OSError, ValueError) as error:
             answer = Failure(f"the daemon gave no answer ({error}); check that it is not frozen, and read its log")
         found = True
@@ -72,7 +75,7 @@ def _ask(connection: socket.socket, name: str, arguments: dict[str, object]) -> 
 
 def ask(socket_path: str | None, name: str, **arguments: object) -> Any:
     """Return the result from the first daemon that accepts a command. If none does, raise the first Failure."""
-    if name in ("pause", "resume", "kill") and not socket_path and _sidecar_sockets():
+    if name in ("pause", "resume", "kill", "save") and not socket_path and _sidecar_sockets():
         from watchdog.core.states import JobStatus
 
         # Check here that the name is unique, because a daemon cannot know that another has a job of the same name.

@@ -111,15 +111,22 @@ def daemon(check: bool, **flags: Any) -> None:
 @_job_key_file
 @_mode
 @click.option("--auto/--no-auto", default=True, help="Also watch torch scripts that never call beat(). Default: yes.")
+@click.option("--time-limit", metavar="TIME", help="Save and stop before this much time has passed. Default: Slurm's.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(command: tuple[str, ...], auto: bool, **flags: Any) -> None:
+def run(command: tuple[str, ...], auto: bool, time_limit: str | None, **flags: Any) -> None:
     """Run a training command, and watch it with its own daemon.
 
     COMMAND is one node's launcher, such as torchrun, or one rank. Run it this way on every node. Incidents are stored
     under ~/.local/state/meshdog, or /var/lib/meshdog for root.
 
     The exit status is COMMAND's. If meshdog ends the job, it is 75 (the job may be retried) or 76 (do not retry).
+
+    If the ranks call watchdog.should_save(), SIGTERM makes them save and stop, and SIGUSR1 makes them save.
     """
+    if time_limit is not None:
+        flags["time_limit_s"] = parse_seconds("--time-limit", time_limit)
+        if not flags["time_limit_s"]:
+            raise Failure("--time-limit: 0 leaves no time to train; give a longer time, such as 4h, or off")
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # click would turn an early Ctrl-C into status 1.
     from watchdog.sidecar.supervisor import Supervisor
@@ -294,6 +301,37 @@ def kill(job: str | None, reason: str, socket: str | None) -> None:
     """
     answer = ask(socket, "kill", target=job, reason=reason[:1000].encode(errors="replace").decode())
     click.echo(f"Ending job {answer['job']}. Details: meshdog explain {answer['id']}")
+
+
+@main.command()
+@_job
+@click.option("--stop", is_flag=True, help="Stop the job once every rank has saved. It exits with 75.")
+@_json
+@_socket
+def save(job: str | None, stop: bool, as_json: bool, socket: str | None) -> None:
+    """Have every rank of a job save a checkpoint at the same step.
+
+    The job must call watchdog.should_save(). This waits for the save, and prints its step. The exit status is 0 only if
+    every rank has confirmed it.
+
+    JOB is a name or id from `meshdog status`. You can leave it out if you have only one job.
+    """
+    from watchdog.cli.save import save_job
+
+    save_job(socket, job, stop, as_json)
+
+
+@main.command()
+@_json
+@_socket
+def drain(as_json: bool, socket: str | None) -> None:
+    """Save and stop every job on this node.
+
+    Each job is stopped on all of its nodes. One that cannot save is left running, and the exit status is then 1.
+    """
+    from watchdog.cli.save import drain_node
+
+    drain_node(socket, as_json)
 
 
 @main.command("release-gpus")

@@ -99,6 +99,6 @@ def absence_notice() -> str:
     chosen = os.environ.get("MESHDOG_SOCKET")
     where = f" at MESHDOG_SOCKET={chosen}" if chosen else ""
     return (
-        f"no daemon found{where}, so this rank is not watched until one starts. Run `meshdog daemon`"
-        " on this node; in a container, mount its socket and name it in MESHDOG_SOCKET."
+        f"no daemon found{where}, so this rank is not watched until one starts, nor asked to save."
+        " Run `meshdog daemon` on this node; in a container, mount its socket and name it in MESHDOG_SOCKET."
     )

@@ -4,7 +4,8 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from watchdog.core.samples import Error, Exit, RankReport, Stack, Transfer
+from watchdog.core.samples import Error, Exit, LastSave, RankReport, Stack, Transfer
+from watchdog.core.verdicts import Finding
 
 # Linux's signals 1 to 31. `signal.Signals` lacks SIGSTKFLT before Python 3.11.
 _SIGNALS = (
@@ -94,6 +95,23 @@ def at_step(rank: RankReport) -> str:
     if not rank.beats:
         return "before its first beat"
     return f"after {rank.beats} beats" if rank.step is None else f"at step {rank.step}"
+
+
+def saved(step: int | None) -> str:
+    return "saved" if step is None else f"saved at step {step}"
+
+
+def last_save(save: LastSave) -> str:
+    """Return "31 steps since the last save, at step 120, 4m10s ago"."""
+    step = "" if save.step is None else f" at step {save.step},"
+    return f"{count(save.steps_since, 'step')} since the last save,{step} {duration(save.age_s)} ago"
+
+
+def notes(finding: Finding) -> tuple[str, ...]:
+    """Return a finding's notes, followed by one on the last save, unless the job has just stopped with that save."""
+    if finding.last_save is None or finding.is_stop:
+        return finding.notes
+    return (*finding.notes, last_save(finding.last_save))
 
 
 def stack(stack: Stack, frames: int = 3) -> str:

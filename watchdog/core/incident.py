@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct, field, to_builtins
 
 from watchdog.core.report.evidence import Evidence
+from watchdog.core.samples import LastSave
 from watchdog.core.states import Action
 from watchdog.core.verdicts import Culprit, blamed_nodes
 
@@ -36,6 +37,7 @@ class Incident(Struct, frozen=True, kw_only=True):
     scheduler_job: str = ""
     # What happened in the kill on this node: interrupted phases, processes that survived, GPU memory still in use.
     kill_notes: tuple[str, ...] = field(name="aftermath", default=())
+    last_save: LastSave | None = None  # When the verdict was issued.
     evidence: Evidence | None = None
 
     @property

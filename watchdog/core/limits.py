@@ -24,6 +24,7 @@ class Limits(Struct, frozen=True):
     grace: float = 10  # Between SIGTERM and SIGKILL.
     max_step_skew: float = math.inf  # How many steps apart the ranks may be.
     external: float = 0  # For a rank that waits for a reply or for I/O. 0 means the default: see `external_s`.
+    save: float = 600  # From a request for a save until every rank has confirmed it.
 
     @property
     def external_s(self) -> float:

@@ -57,6 +57,33 @@ class LastStatus(Sample, frozen=True, array_like=True):
     status: NodeStatus
 
 
+class SaveCells(Sample, frozen=True):
+    """The part of a rank's shared memory that is about `should_save()`. See `common/shm_layout.py` for the cells."""
+
+    calls: int
+    every_s: float
+    state: int  # Packed with a round's id, as `order` is.
+    waited_s: float
+    step: int | None
+    beats: int
+    longest_save_s: float
+    needs_sigusr1: bool
+    is_ordered: bool
+    order: int
+    reason: int
+    confirmed_step: int | None
+    confirmed_beats: int
+    confirmed_at: float | None
+
+
+class LastSave(Sample, frozen=True, omit_defaults=False):
+    """The latest save that every rank confirmed."""
+
+    step: int | None  # None if the script gives `beat()` no step.
+    age_s: float
+    steps_since: int
+
+
 class Heartbeat(Sample, frozen=True):
     """One reading of the shared memory that a rank's hook writes. See `common/shm_layout.py` for the cells."""
 
@@ -92,6 +119,7 @@ class Heartbeat(Sample, frozen=True):
     may_have_a_task: bool = False  # `between_tasks` is a guess: the rank was not seen waiting for its next task.
     socket_ticks: int = 0  # Rises while the training thread waits on a socket.
     asleep_s: float = 0  # How long the training thread has been in one call of `sleep`.
+    save: SaveCells | None = None  # None until the rank has called `should_save()`.
 
 
 class Usage(Sample, frozen=True):

@@ -6,10 +6,11 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
-from watchdog.core.samples import RankReport
+from watchdog.core.samples import LastSave, RankReport
 from watchdog.core.states import JobStatus
 
 SETTLE_S = 2.0  # For this long a verdict may be replaced by a better one. Gossip needs far less to reach every node.
+PREEMPTED = "preempted"  # A `new_kind`. See `core/saves/preemption.py`.
 SEVERITIES = ("critical", "warning", "info", "silent")
 
 
@@ -124,6 +125,22 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     cancelled: bool = False  # A person or a scheduler had asked the job to end.
     # The real kind, if earlier releases do not know it. `kind` then holds a stand-in that they do know.
     new_kind: Annotated[str, Meta(max_length=32)] = ""
+    last_save: LastSave | None = None  # When the verdict was issued.
+
+    @property
+    def is_stop(self) -> bool:
+        """Whether every rank has saved, and is exiting by itself."""
+        return self.new_kind == PREEMPTED and self.kind is Kind.ABORT
+
+    @property
+    def overrides_observe(self) -> bool:
+        """Whether the job is ended even in observe mode, because somebody asked for that."""
+        return self.kind is Kind.MANUAL or self.is_stop
+
+    @property
+    def launcher_may_restart(self) -> bool:
+        """Whether the ranks may be restarted in place. After a stop, the job is for its scheduler to retry."""
+        return self.restart and not self.is_stop
 
     @property
     def kind_name(self) -> str:

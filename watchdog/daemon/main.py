@@ -50,6 +50,9 @@ class Daemon:
         self.name, self.limits, self.is_ready = settings.node, settings.limits, False
         # The handlers of the mesh requests that name no job.
         self.handlers: dict[type[Request], Callable[[Request], Awaitable[object]]] = {}
+        # For a sidecar: the handlers of its own commands, and a function to call at every tick.
+        self.command_handlers: dict[str, Callable[[CliRequest], Awaitable[object]]] = {}
+        self.on_tick: Callable[[], None] = lambda: None
         self._problems = SetupProblems()
         self.mesh = MeshTransport(settings.bind, load_keys(settings), settings.keyed, self._problems, settings.ports)
         self.store = Store(settings.state_dir)
@@ -130,6 +133,7 @@ class Daemon:
             self._stall_time.update(jobs, now := time.monotonic())
             self._ticked_at, rest_s = now, next_tick_s(jobs, now)
             self._notifier.on_tick(len(jobs), now)
+            self.on_tick()
             self.reloader.renew_problem()
             for name, text in self.alerts.outbox.problems.items():
                 self._problems.report(("alerts", name), text)
@@ -162,7 +166,10 @@ class Daemon:
 
     async def _answer_command(self, connection: Connection, command: CliRequest) -> None:
         with contextlib.closing(connection):
-            await connection.answer(await self._commands.run(command, connection.uid))
+            if (handler := self.command_handlers.get(command.name)) is not None:
+                await connection.answer({"result": await handler(command)})
+            else:
+                await connection.answer(await self._commands.run(command, connection.uid))
 
 
 def allow_many_files() -> None:

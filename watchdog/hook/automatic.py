@@ -15,6 +15,7 @@ from typing import Any
 from watchdog.common import shm_layout, sockets
 from watchdog.hook import calls
 from watchdog.hook.collectives import recorder_settings
+from watchdog.hook.saves import signals
 
 _STARTUP_COLLECTIVES = 10  # Collectives count as beats only after this many: the first ones belong to start-up.
 _ALONE = (0, 1)  # Rank 0 of world size 1.
@@ -34,7 +35,8 @@ class Automatic:
         self._stepping_graphs: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
     def install(self) -> None:
-        """Hook into torch's optimizer steps, process group set-up and CUDA graphs."""
+        """Hook into torch's optimizer steps, process group set-up, CUDA graphs and loader workers."""
+        signals.hold_in_loader_workers()
         with contextlib.suppress(ImportError, AttributeError):
             sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(self._after_step)
         # init_process_group() looks these two names up when it runs, so patching works even if it is already imported.

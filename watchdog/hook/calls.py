@@ -1,4 +1,4 @@
-"""The five calls of the trainer API: `beat`, `init`, `done`, `abort` and `phase`.
+"""The calls of the trainer API: `beat`, `should_save`, `init`, `done`, `abort` and `phase`.
 
 Importing this module must stay cheap, so the rest of the hook is imported by the first call. The import finder
 (`install/_meshdog_finder.py`) recognises meshdog's package by this file's path.
@@ -11,14 +11,15 @@ import os
 import sys
 
 from watchdog.common import shm_layout
-from watchdog.common.shm_layout import BEATS, STEP
+from watchdog.common.shm_layout import BEATS, SAVE_CALLS, SAVE_ORDERED, STEP
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any, NoReturn, TypeVar, overload
+    from typing import Any, Literal, NoReturn, TypeVar, overload
 
     from watchdog.hook.client import HookClient
+    from watchdog.hook.saves.requests import SaveRequest
 
     F = TypeVar("F", bound=Callable[..., Any])
 
@@ -27,6 +28,9 @@ _cells: Any = None  # The shared memory. None before the first call, and a priva
 # The same as `_cells`, or None to send the next beat down the slow path, which also records which thread beats.
 _fast_cells: Any = None
 _beats = 0  # A copy of the BEATS cell, because reading a cell is slow.
+_save_cells: Any = None  # The same as `_cells`, or None before the first call of `should_save`.
+_save_calls = 0  # A copy of the SAVE_CALLS cell.
+_every: object = None  # The latest `every` that was given to `should_save`.
 _client: HookClient | None = None
 _starting = _thread.allocate_lock()
 _is_inert = False  # True in a forked child of a job with several ranks. Its calls have no effect.
@@ -94,6 +98,50 @@ def _label(step: Any) -> int:
     return shm_layout.NO_STEP
 
 
+def should_save(every: object = None) -> SaveRequest | Literal[False]:
+    """Return a request to save a checkpoint now, or False. Call it once in every step, on every rank.
+
+        if request := watchdog.should_save(every="15m"):
+            with request:
+                save(step)
+
+    Every rank gets a request at the same call, or none does. Calls are counted, so the step's label does not matter.
+    An ordinary call only writes to shared memory. While a save is being agreed, a call may wait for the other ranks,
+    by default for up to 10 s, and as long again if torch's store does not answer.
+
+    Args:
+        every: Also ask for a save when this much time has passed since the last one: seconds, a `timedelta`, or a
+            duration such as "15m". "off" ends that, and None changes nothing.
+    """
+    global _save_calls
+    _save_calls += 1
+    try:
+        _save_cells[SAVE_CALLS] = _save_calls
+        if not _save_cells[SAVE_ORDERED] and (every is None or every == _every):
+            return False
+    except Exception:  # `_save_cells` is None to ask for the slow path, or `every` cannot be compared.
+        pass
+    return _should_save_slowly(every)
+
+
+def _should_save_slowly(every: object) -> SaveRequest | Literal[False]:
+    global _save_cells, _every
+    _start()
+    _save_cells, _every = _cells, _every if every is None else every
+    if _client is None:
+        return False
+    saves = _client.saves()
+    if every is not None:
+        saves.set_interval(every)
+    _client.cells[SAVE_CALLS] = _save_calls
+    return saves.at_call(_save_calls)
+
+
+def _forget_save_calls() -> None:
+    global _save_cells, _save_calls, _every
+    _save_cells, _save_calls, _every = None, 0, None
+
+
 def init(job: str | None = None, rank: int | None = None, world_size: int | None = None, daemon: bool = False) -> None:
     """Start watching this rank before its first beat. Optional.
 
@@ -141,6 +189,7 @@ def _reactivate() -> None:
     global _cells, _fast_cells, _beats, _is_inert
     if _is_inert:
         _cells, _fast_cells, _beats, _is_inert = None, None, 0, False
+        _forget_save_calls()
 
 
 def done() -> None:
@@ -284,3 +333,4 @@ def _after_fork_in_child() -> None:
         _client.abandon()
         _is_inert = not _client.identity.is_alone
         _cells, _fast_cells, _beats, _client = _private_cells() if _is_inert else None, None, 0, None
+        _forget_save_calls()

@@ -18,10 +18,14 @@ from watchdog.hook.isolation import background_thread
 from watchdog.hook.isolation.unpatched import thread, time
 from watchdog.hook.phases import Phases
 from watchdog.hook.sampler import TrainerSampler
+from watchdog.hook.saves import signals
+from watchdog.hook.saves.requests import Saves
 from watchdog.hook.shared_memory import SharedMemory
 
 _TICKS_PER_SYNC = 3  # How often to reconnect, and to check whether the identity has changed.
 _VERDICT_WAIT_S = 0.5  # A failing rank delays its exit this long at most, so the daemon can read the other ranks.
+_SAVE_SUPPORT_TICKS = 50  # Ample time for a daemon to say that it can ask for saves.
+_NO_SAVE_SUPPORT = "should_save() stays false: this node's daemon is frozen, or too old for it; upgrade and restart it"
 
 
 def start_client(given: dict[str, Any], daemon: bool, force_slow_beat: Callable[[], None]) -> "HookClient | None":
@@ -67,6 +71,8 @@ class HookClient:
         self._exit_handlers = ExitHandlers(self.cells, self._report_crash, self._at_exit)
         self._status = ExitStatus(self.cells, memory.address)
         self._connection = DaemonConnection()
+        self._saves: Saves | None = None
+        self._save_support_due: int | None = None  # The tick by which a new connection's daemon should have said so.
         self._sending = thread.RLock()
         self._sent_identity: dict[str, Any] = {}
         self._end_message: dict[str, Any] | None = None  # The first crash or abort, sent once on every connection.
@@ -79,6 +85,7 @@ class HookClient:
             memory.register_dump_signal()
             termination_message.clear_earlier()
             self._exit_handlers.install()
+            signals.hold_in_loader_workers()
             if kernel_discards_status():
                 self._status.wrap_os_exit()
             self._is_started = True
@@ -100,6 +107,11 @@ class HookClient:
         """Start this node's sidecar, unless a daemon already watches this rank."""
         if not self._connection.is_open:
             _ensure_sidecar()
+
+    def saves(self) -> Saves:
+        """Return what serves `should_save()`. It sets signal handlers, so it is created only for a rank that asks."""
+        self._saves = self._saves or Saves(self.cells, self.phases)
+        return self._saves
 
     def report_abort(self, reason: str, restart: bool) -> None:
         self._report_end({"type": "abort", "reason": stacks.clean(reason, 4000), "restart": restart})
@@ -157,6 +169,7 @@ class HookClient:
             return False
         try:
             self._sent_identity, self._must_send_end = self.identity.resolve(), True
+            self._save_support_due = self.cells[shm_layout.TICKS] + _SAVE_SUPPORT_TICKS
             hello = {
                 "type": "hello",
                 "protocol": shm_layout.PROTOCOL,
@@ -219,6 +232,15 @@ class HookClient:
             self._status.forbid_success()
         if self.cells[shm_layout.TICKS] % _TICKS_PER_SYNC == 0:
             self._sync_with_daemon()
+            if self._saves is not None:
+                self._check_save_support()
+
+    def _check_save_support(self) -> None:
+        """Stop holding signals back if the daemon has gone, and print a notice if it cannot ask for saves."""
+        if not self._connection.is_open:
+            signals.release()
+        elif self._save_support_due is not None and self.cells[shm_layout.TICKS] >= self._save_support_due:
+            print_notice_once(_NO_SAVE_SUPPORT)
 
     def _find_unreported_crash(self) -> dict[str, Any] | None:
         """Return a crash message if two ticks in a row have seen an uncaught exception that is not yet reported.
@@ -252,6 +274,10 @@ class HookClient:
         elif message["type"] == "open_socket_table":
             with self._sending:
                 self._connection.send_socket_table()
+        elif message["type"] == "supports_saves":
+            self._save_support_due = None
+        elif message["type"] == "release_signals":
+            signals.release()
         elif message["type"] == "verdict":
             self._handle_verdict(message.get("text", ""), message.get("recoverable", False))
 
@@ -259,6 +285,7 @@ class HookClient:
         """Prepare for the kill, and write the reason for the launcher. In observe mode, `text` is empty."""
         if self.cells[shm_layout.CONDEMNED]:
             self._status.forbid_success()
+            signals.release()
             if self.sampler.exiting:
                 # Our exit handler has already run, before this rank was condemned.
                 self._status.at_exit(self._exit_handlers.has_failed)

@@ -71,6 +71,8 @@ class IdentityResolver:
             "nickname": _text(env.get("SLURM_JOB_NAME") or ("" if run_id == "none" else run_id)),
             "scheduler": _text(scheduler),
             "scheduler_job": _text(launcher_env.scheduler_job(env)),
+            "slurm_job": _text(env.get("SLURM_JOB_ID", "")),
+            "slurm_end_time": _text(env.get("SLURM_JOB_END_TIME", "")),
             "run": _text(launcher_env.run_id(env)) if not (port or name) else "",
             "host": _text(host),
             "port": _text(port),

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from watchdog.common import shm_layout
 from watchdog.common.durations import parse_duration
 from watchdog.common.stderr import print_notice_once
-from watchdog.hook.isolation.unpatched import thread
+from watchdog.hook.isolation.unpatched import thread, time
 
 
 class _OpenPhase(NamedTuple):
@@ -15,6 +15,7 @@ class _OpenPhase(NamedTuple):
     phase: Any
     thread: int
     budget_ms: int
+    began_ns: int
 
 
 class Phases:
@@ -27,7 +28,7 @@ class Phases:
 
     def enter(self, phase: Any) -> None:
         with self.lock:
-            self._open.append(_OpenPhase(phase, thread.get_ident(), _budget_ms(phase)))
+            self._open.append(_OpenPhase(phase, thread.get_ident(), _budget_ms(phase), time.monotonic_ns()))
             self._publish()
 
     def leave(self, phase: Any) -> None:
@@ -36,7 +37,10 @@ class Phases:
             matching = [index for index, entry in enumerate(self._open) if entry.phase is phase]
             on_this_thread = [index for index in matching if self._open[index].thread == thread.get_ident()]
             if matching:
-                del self._open[(on_this_thread or matching)[-1]]
+                entry = self._open.pop((on_this_thread or matching)[-1])
+                if phase.protect:  # It is taken to be a save, whose duration shows how early the next must begin.
+                    took_ms = (time.monotonic_ns() - entry.began_ns) // 10**6 + 1
+                    self._cells[shm_layout.LONGEST_SAVE_MS] = max(took_ms, self._cells[shm_layout.LONGEST_SAVE_MS])
             self._publish()
 
     def _publish(self) -> None:

@@ -25,13 +25,18 @@ class ChildCommand:
         self.process = find(pid) if pid else None
         self.status: int | None = None
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.signalled = False  # Someone asked the command to end, so its exit is not a failure.
+        self.signals: list[int] = []  # Those that `meshdog run` has received, and that ask the command to end.
         self._table = ProcessTable()
         self._tree = ProcessTree(supervisor, self._table, excluded)  # The supervisor adopts the command's orphans.
         self._meter = WorkMeter()
         self._usage, self._measured_at, self._active_at = read_usage(()), now, now
         self._torchruns: dict[Process, bool] = {}
         self._search_at = now
+
+    @property
+    def signalled(self) -> bool:
+        """Whether someone asked the command to end, so that its exit is not a failure."""
+        return bool(self.signals)
 
     def set_status(self, status: int) -> None:
         if self.status is None:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import secrets
+import signal
 
 from msgspec.structs import replace
 
@@ -73,10 +74,19 @@ class LauncherMonitor:
         await until(lambda: not shutdown.live_ranks(self._node), float("inf"))
         self._update()
         checking_in.cancel()
-        await asyncio.gather(shutdown.drain(self._node, lambda: self._command.signalled), self._report_exit())
+        await asyncio.gather(shutdown.drain(self._node, self._is_in_a_hurry), self._report_exit())
         self._update()
         if self.outcome is not None:
             await self._command.end(self._settings.limits.grace)
+
+    def _is_in_a_hurry(self) -> bool:
+        """Return whether to exit without waiting for a verdict, because someone has asked the command to end.
+
+        If only some nodes got a SIGTERM, wait for the others' verdict, so that all exit with the same status.
+        """
+        peers = (member for job in self._jobs for member in job.state.members.present())
+        others_go_on = any(member.running and not member.cancelled for member in peers)
+        return self._command.signalled and not (self._command.signals == [signal.SIGTERM] and others_go_on)
 
     def _update(self) -> None:
         """Record what the jobs have done, and which verdict applies to the command."""
@@ -104,7 +114,7 @@ class LauncherMonitor:
             for job in self._jobs
             for rank in job.ranks.values()
         )
-        return launcher_policy.has_gone_on(ranks, ending.verdict.finding.restart)
+        return launcher_policy.has_gone_on(ranks, ending.verdict.finding.launcher_may_restart)
 
     def _should_end_command(self, now: float) -> bool:
         """Return whether to end the command now, recording a verdict if another launcher failed or is missing."""
@@ -132,7 +142,7 @@ class LauncherMonitor:
             return False
         timeout_s = launcher_policy.idle_timeout_s(
             job.limits,
-            may_restart=ending.verdict.finding.restart,
+            may_restart=ending.verdict.finding.launcher_may_restart,
             has_launcher=bool(launchers),
             is_launcher=self._command.process in launchers,
             has_restarts_left=any(rank.hook.identity.restarts_left for rank in ranks),

@@ -7,6 +7,7 @@ import fcntl
 import glob
 import json
 import logging
+import math
 import os
 import signal
 import socket
@@ -29,6 +30,7 @@ from watchdog.daemon.main import Daemon, allow_many_files
 from watchdog.daemon.net.unix_server import UnixServer
 from watchdog.sidecar import shutdown
 from watchdog.sidecar.child_command import ChildCommand
+from watchdog.sidecar.held_signals import HeldSignals
 from watchdog.sidecar.inheritance import fill_closed_streams
 from watchdog.sidecar.launch_spec import read_launch
 from watchdog.sidecar.launcher_monitor import LauncherMonitor
@@ -100,7 +102,7 @@ async def _watch_command(channel: socket.socket) -> None:
         if not writer.is_closing():
             writer.write(json.dumps(message).encode() + b"\n")
 
-    request = json.loads(await reader.readline())
+    request, began = json.loads(await reader.readline()), clock()
     launch = read_launch(request["command"], os.environ)
     if launch.warning:
         print_notice(launch.warning)
@@ -115,7 +117,9 @@ async def _watch_command(channel: socket.socket) -> None:
             return
         command = ChildCommand(json.loads(line)["command"], supervisor, excluded, clock())
         monitor = LauncherMonitor(node, settings, launch, command)
-        following = spawn(_follow_supervisor(reader, command, node))
+        node.registry.host.time_limit_at = began + request["flags"].get("time_limit_s", math.inf)
+        held = HeldSignals(node, send, partial(_signal_orphans, command, node))
+        following = spawn(_follow_supervisor(reader, command, node, held))
         spawn(_send_keepalives(command, send))
         await monitor.run()
         if (outcome := monitor.outcome) is not None:
@@ -127,18 +131,30 @@ async def _watch_command(channel: socket.socket) -> None:
         os.unlink(f"{path}.lock")
 
 
-async def _follow_supervisor(reader: asyncio.StreamReader, command: ChildCommand, node: Daemon) -> None:
+def _signal_orphans(command: ChildCommand, node: Daemon, number: int) -> None:
+    """Send a signal to the ranks if their launcher has exited, since nothing else would forward it to them."""
+    for rank in shutdown.live_ranks(node) if command.status is not None else ():
+        spawn(retry_on_os_error(partial(rank.process.send_signal, number)))
+
+
+async def _follow_supervisor(
+    reader: asyncio.StreamReader, command: ChildCommand, node: Daemon, held: HeldSignals
+) -> None:
     """Apply the supervisor's messages: the signals that it has received, and the command's exit status."""
     with contextlib.suppress(ConnectionError):
         while line := await reader.readline():
             message = json.loads(line)
+            if "held" in message:
+                command.signals += [signal.SIGTERM] if message["held"] == signal.SIGTERM else []
+                held.receive(message["held"])
             if "signalled" in message:
-                command.signalled = True
+                command.signals.append(message["signalled"])
                 node.registry.mark_cancelled()
                 node.alerts.is_wait_cancelled = command.status is not None and message["signalled"] == signal.SIGINT
-                for rank in shutdown.live_ranks(node) if command.status is not None else ():
-                    # The launcher has exited, so nothing else would forward the signal to these ranks.
-                    spawn(retry_on_os_error(partial(rank.process.send_signal, message["signalled"])))
+                if held.is_holding:
+                    await held.release()
+                else:
+                    _signal_orphans(command, node, message["signalled"])
             if "status" in message:
                 command.set_status(message["status"])
     # The supervisor was killed. The command keeps running, but its exit status can no longer be read.

@@ -5,10 +5,12 @@ import ctypes
 import errno
 import json
 import os
+import select
 import signal
 import socket
 import subprocess
 import sys
+import time
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,12 +20,13 @@ from watchdog.common.stderr import print_notice
 from watchdog.hook.collectives import recorder_settings
 from watchdog.hook.start_sidecar import import_path
 from watchdog.sidecar import inheritance
-from watchdog.sidecar.signals import ENDING_SIGNALS, FORWARDED_SIGNALS, SignalProbe
+from watchdog.sidecar.signals import ENDING_SIGNALS, FORWARDED_SIGNALS, SignalHold, SignalProbe
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SI_KERNEL = 0x80  # The si_code of a signal that comes from a key press on the terminal.
 _READY_S = 30  # The longest that a sidecar which hangs as it starts may delay the command.
 _SILENT_S = 30  # After the command's exit, kill a sidecar silent for this long. It should send every second.
+_HOLD_POLL_S = 0.05  # While a signal is held back, the sidecar's messages are read this often.
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; from watchdog.sidecar.main import serve_run; serve_run(int(sys.argv[1]))"
@@ -43,7 +46,7 @@ class _Sidecar:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self._lines = self._channel.makefile("rb")
+        self._unread = b""
 
     def send(self, **message: object) -> None:
         with contextlib.suppress(OSError):
@@ -51,11 +54,15 @@ class _Sidecar:
 
     def receive(self, timeout_s: float) -> dict[str, Any] | None:
         """Return the next message, or None if the sidecar has exited or the timeout has passed."""
-        self._channel.settimeout(timeout_s)
-        try:
-            return dict(json.loads(self._lines.readline()))
-        except (OSError, ValueError):
-            return None
+        readable = select.poll()
+        readable.register(self._channel, select.POLLIN)
+        with contextlib.suppress(OSError, ValueError):
+            while b"\n" not in self._unread and readable.poll(timeout_s * 1000) and (data := self._channel.recv(65536)):
+                self._unread += data
+            if b"\n" in self._unread:
+                line, _, self._unread = self._unread.partition(b"\n")
+                return dict(json.loads(line))
+        return None
 
 
 class Supervisor:
@@ -70,6 +77,7 @@ class Supervisor:
         self._interrupted = False  # This process has received a SIGINT.
         self._ctrl_c_after_command = False
         self._missed: set[int] = set()  # Signals that arrived before the command had started.
+        self._hold = SignalHold()
 
     def run(self) -> int:
         """Run the command, and return the status to exit with. After Ctrl-C, die of SIGINT instead."""
@@ -90,7 +98,7 @@ class Supervisor:
             inheritance.release_descriptors()
             self._send(command=self._pid or 0)
             while self._status is None:
-                self._handle_signal(signal.sigwaitinfo({*FORWARDED_SIGNALS, signal.SIGCHLD}).si_signo, probe)
+                self._wait_for_signal(probe)
         self._send(status=self._status)
         outcome = self._wait_for_sidecar()
         # Ctrl-C on every rank may be judged a crash, but whoever pressed it wants no retry.
@@ -121,18 +129,35 @@ class Supervisor:
         if self._sidecar is not None:
             self._sidecar.send(**message)
 
-    def _handle_signal(self, number: int, probe: SignalProbe) -> None:
-        """Forward a signal unless the command has received it too, then reap any children that have exited."""
-        if number != signal.SIGCHLD and self._pid is not None:
-            if number in ENDING_SIGNALS:
-                self._send(signalled=number)
-            if not probe.also_received(number) or number in self._missed or os.getpgid(self._pid) != os.getpgrp():
-                os.kill(self._pid, number)
-            self._missed.discard(number)
-            self._interrupted |= number == signal.SIGINT
+    def _wait_for_signal(self, probe: SignalProbe) -> None:
+        """Handle the next signal, pass on a SIGTERM that need be held back no longer, and reap children."""
+        wanted = {*FORWARDED_SIGNALS, signal.SIGCHLD}
+        info = signal.sigtimedwait(wanted, _HOLD_POLL_S) if self._hold.is_holding else signal.sigwaitinfo(wanted)
+        while self._sidecar is not None and (message := self._sidecar.receive(0)) is not None:
+            self._hold.update(message)
+        if info is not None and info.si_signo != signal.SIGCHLD:
+            self._handle_signal(info.si_signo, probe)
         if self._reap():
             print_notice("the sidecar has ended, so the command runs on without it")
             self._sidecar = None
+            self._hold.update({"release": True})
+        if self._hold.take_due(time.monotonic()) and self._pid is not None:
+            self._send(signalled=signal.SIGTERM)
+            os.kill(self._pid, signal.SIGTERM)
+
+    def _handle_signal(self, number: int, probe: SignalProbe) -> None:
+        """Forward a signal, unless it is held back for a save or the command has received it too."""
+        assert self._pid is not None
+        if (message := self._hold.receive(number, time.monotonic())) is not None:
+            self._send(**message)
+            probe.also_received(number)  # The probe must not take this signal for a later one.
+            return
+        if number in ENDING_SIGNALS:
+            self._send(signalled=number)
+        if not probe.also_received(number) or number in self._missed or os.getpgid(self._pid) != os.getpgrp():
+            os.kill(self._pid, number)
+        self._missed.discard(number)
+        self._interrupted |= number == signal.SIGINT
 
     def _reap(self) -> bool:
         """Reap all children that have exited, including adopted orphans. Return whether the sidecar was reaped."""
@@ -163,7 +188,8 @@ class Supervisor:
     def _forward_to_sidecar(self) -> None:
         """Report a pending SIGTERM, SIGINT, SIGHUP or SIGQUIT to the sidecar. Used after the command has exited."""
         if (info := signal.sigtimedwait(ENDING_SIGNALS, 0)) is not None:
-            self._send(signalled=info.si_signo)
+            message = self._hold.receive(info.si_signo, time.monotonic()) if self._hold.is_holding else None
+            self._send(**{"signalled": info.si_signo} if message is None else message)
             if info.si_signo == signal.SIGINT:
                 self._interrupted = True
                 self._ctrl_c_after_command |= info.si_code == _SI_KERNEL

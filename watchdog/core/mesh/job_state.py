@@ -9,8 +9,9 @@ from watchdog.core.mesh.attempts import Assignment, Attempts, LocalAttempt
 from watchdog.core.mesh.directives import PAUSE, Directives
 from watchdog.core.mesh.members import Members
 from watchdog.core.mesh.wire import Member
-from watchdog.core.samples import NodeStatus
-from watchdog.core.verdicts import Finding, Kind, Verdict
+from watchdog.core.samples import LastSave, NodeStatus
+from watchdog.core.saves import preemption
+from watchdog.core.verdicts import Finding, Verdict
 
 
 class JobState:
@@ -27,6 +28,8 @@ class JobState:
         self.observes_here = False  # A rank on this node asks for observe mode.
         self.trained = False  # A rank of the current attempt on this node has beaten.
         self.status = NodeStatus()  # What this node's ranks are doing. Every gossip message carries it.
+        self.last_save: LastSave | None = None  # In the current attempt.
+        self.is_saving = False  # A rank on this node is in a save that has yet to be confirmed.
 
     @property
     def observe(self) -> bool:
@@ -58,8 +61,9 @@ class JobState:
         return self.attempts.assign(assignment, now, any(member.node != me.node for member in sharing))
 
     def verdict_for(self, finding: Finding, attempt: LocalAttempt, waits_for_evidence: bool) -> Verdict:
-        """Return the verdict that this node would issue. `meshdog kill` ends a job even in observe mode."""
-        if self.members.were_cancelled(finding):
-            finding = replace(finding, cancelled=True)
-        observe = self.observe and finding.kind is not Kind.MANUAL
+        """Return the verdict that this node would issue."""
+        finding = preemption.instead_of(finding, self.members.were_cancelled(finding), self.is_saving)
+        if attempt is self.attempts.current:
+            finding = replace(finding, last_save=self.last_save)
+        observe = self.observe and not finding.overrides_observe
         return Verdict(attempt.id, self.member_id, finding, observe, waits_for_evidence)

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from watchdog.core import unknown_values
 from watchdog.core.limits import MAX_WORLD_SIZE
 from watchdog.core.samples import NodeStatus, RankReport
+from watchdog.core.saves.orders import SaveOrder
 from watchdog.core.startup.launcher_table import Launcher
 from watchdog.core.startup.nccl_network import ConnectionTarget
 from watchdog.core.startup.rank_conflicts import RankClaim
@@ -250,7 +251,21 @@ class LeaseRequest(Request, frozen=True, tag="AlertClaim"):
     done: bool = False  # The alert has been sent.
 
 
-_JobRequest = RollCall | FetchEvidence | AnnounceWarnings | FetchMembers | Handoff
+class AskForSave(Request, frozen=True, tag="AskForSave"):
+    """Sent to the node of rank 0, and repeated with the same id while the answer, a `SaveResult`, is pending."""
+
+    id: Name
+    reason: Name
+    stop: bool = False
+
+
+class OrderSave(Request, frozen=True, tag="OrderSave"):
+    """Sent to every node by the node of rank 0, at each stage of a save. The answer has a `RankSave` for each rank."""
+
+    order: SaveOrder
+
+
+_JobRequest = RollCall | FetchEvidence | AnnounceWarnings | FetchMembers | Handoff | AskForSave | OrderSave
 _DiagnosticRequest = FindJob | CompareRanks | DescribeNode | TryTargets | Echo
 AnyRequest = _JobRequest | _DiagnosticRequest | CheckIn | LeaseRequest
 

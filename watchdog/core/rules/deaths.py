@@ -12,13 +12,15 @@ from watchdog.core.rules import absences, deadlocks, savers
 from watchdog.core.rules.hardware import gpu_fault
 from watchdog.core.rules.suspects import describe_rank, how_to_allow, unfinished_exception, without_spinners
 from watchdog.core.samples import Exit, RankReport
+from watchdog.core.saves.time_limits import ALLOW_LONGER
 from watchdog.core.states import JobStatus
-from watchdog.core.verdicts import Budget, Cause, Decision, Finding, Kind, blame
+from watchdog.core.verdicts import PREEMPTED, Budget, Cause, Decision, Finding, Kind, blame
 from watchdog.core.view import View
 from watchdog.core.wait_graph import Graph, quiet_s
 
 _SIGABRT, _SIGKILL = 6, 9
 CANCEL_STATUSES = (-15, 143, -2, 130, -1, 129)  # SIGTERM, SIGINT and SIGHUP, directly or through a shell.
+_TERMINATED = (-15, 143)  # SIGTERM is how a scheduler ends a job.
 _BRIEF_WAIT_S = 2  # A shorter wait is ordinary training, so it cannot explain a SIGABRT.
 _TIMED_OUT_SHARE = 0.75  # torch times a collective from its issue, which may be well before the rank's last progress.
 
@@ -114,6 +116,8 @@ def _died(rank: RankReport, exit: Exit, cause: Cause) -> Finding:
     """Return the `crash` finding for the rank's exit."""
     if exit.out_of_memory:
         advice = "Give the job more host memory, or use less: fewer loader workers, smaller caches."
+    elif exit.status == -_SIGKILL and rank.phase is not None and rank.phase.protected:
+        advice = f"That cut its save short. Look on that node for what sent it. {ALLOW_LONGER}"
     elif exit.status == -_SIGKILL:
         advice = "Look on that node for what sent it: the scheduler, a launcher or a person."
     elif exit.status == -_SIGABRT:
@@ -121,8 +125,21 @@ def _died(rank: RankReport, exit: Exit, cause: Cause) -> Finding:
     else:
         advice = "Look at the end of that rank's own output."
     headline = f"{fmt.who(rank)} {fmt.exit_text(exit)} {fmt.at_step(rank)}"
-    cancelled = exit.status in CANCEL_STATUSES
-    return Finding(Kind.CRASH, headline, blame(rank), advice=advice, cause=cause, cancelled=cancelled)
+    return _marked_if_signalled(Finding(Kind.CRASH, headline, blame(rank), advice=advice, cause=cause), exit)
+
+
+def _marked_if_signalled(finding: Finding, exit: Exit) -> Finding:
+    """Mark the finding if the rank was asked to end. `preemption.instead_of` rewrites one that is `preempted`."""
+    new_kind = PREEMPTED if exit.status in _TERMINATED else ""
+    return replace(finding, cancelled=exit.status in CANCEL_STATUSES, new_kind=new_kind)
+
+
+def terminated(ranks: list[RankReport]) -> Finding | None:
+    """Return the finding for ranks that have all exited, if SIGTERM ended the first that did not exit cleanly."""
+    bad = bad_exits(View(len(ranks), {rank.rank: rank for rank in ranks}))
+    if not bad or bad[0].exit is None or bad[0].exit.status not in _TERMINATED or any(rank.alive for rank in ranks):
+        return None
+    return _died(bad[0], bad[0].exit, Cause.SIGNAL)
 
 
 def exited(view: View) -> list[RankReport]:
@@ -155,15 +172,15 @@ def left_early(ranks: list[RankReport], notes: tuple[str, ...], advice: str, cau
     if first.thread_error:
         kind, when = Kind.CRASH, "after an exception had ended its training thread"
         fix = "Its whole traceback is in that rank's own output."
-    return Finding(
+    finding = Finding(
         kind,
         f"{fmt.who(first)} {fmt.exit_text(first.exit)} {fmt.at_step(first)}{others}, {when}",
         blame(*ranks),
         notes=(*(unfinished_exception(first) if first.thread_error else ()), *notes),
         advice=f"{fix} {advice}".strip(),
         cause=cause,
-        cancelled=first.exit.status in CANCEL_STATUSES,
     )
+    return _marked_if_signalled(finding, first.exit)
 
 
 def bad_exits(view: View) -> list[RankReport]:

@@ -18,10 +18,10 @@ from watchdog.core.report.evidence import Evidence
 from watchdog.core.rules import local
 from watchdog.core.rules.hardware import with_hardware
 from watchdog.core.states import Action
-from watchdog.core.verdicts import SETTLE_S, Finding, Kind, Trait, Verdict
+from watchdog.core.verdicts import SETTLE_S, Finding, Trait, Verdict
 from watchdog.core.view import NodeReport, View
 from watchdog.daemon.actions import gpu_memory_check, nccl_report, stack_dump
-from watchdog.daemon.actions.kill import end_launchers, end_ranks, retry_on_os_error
+from watchdog.daemon.actions.kill import end_launchers, end_ranks, let_exit, retry_on_os_error
 from watchdog.daemon.base.tasks import clock, log_failure, may_fail, spawn, until
 from watchdog.daemon.job import roll_call
 from watchdog.daemon.job.job import Job
@@ -57,7 +57,7 @@ class Ending:
     def __init__(self, job: Job, attempt: LocalAttempt, view: View | None) -> None:
         """`view` is the roll call from which this node reached the verdict, if it did."""
         self.attempt, self.began = attempt, clock()
-        self.observed = self.verdict.observe or (job.state.observe and self.verdict.finding.kind is not Kind.MANUAL)
+        self.observed = self.verdict.observe or (job.state.observe and not self.verdict.finding.overrides_observe)
         attempt.observed = self.observed
         self.before_kill: NodeReport | None = None  # This node's ranks as they were before any signal.
         self.bundle: EvidenceBundle | None = None
@@ -147,6 +147,8 @@ class Ending:
                 await until(lambda: not any(rank.alive and rank.hook.owes_reason() for rank in ranks), _REASON_S)
         if ranks and not self.observed:
             await until(self._issuer_is_done, self.began + _EVIDENCE_WAIT_S - clock())
+            if finding.is_stop:
+                await let_exit(ranks)
             await self._kill(ranks)
             self._tasks += [spawn(self._check_memory(ranks)), spawn(self._kill_survivors(ranks))]
 
@@ -206,7 +208,7 @@ class Ending:
 
     def _decide_to_spare_launchers(self) -> bool:
         """Return whether the launchers may restart the job, and remember that in case a better verdict forbids it."""
-        self._launchers_spared = self.verdict.finding.restart
+        self._launchers_spared = self.verdict.finding.launcher_may_restart
         return self._launchers_spared
 
     async def _print_reason(self, ranks: list[Rank], opening: str) -> None:
@@ -217,7 +219,7 @@ class Ending:
 
     def revise(self) -> None:
         """Act on a verdict that is new, or that has replaced a worse one."""
-        if self._launchers_spared and not self.verdict.finding.restart:
+        if self._launchers_spared and not self.verdict.finding.launcher_may_restart:
             self._launchers_spared = False
             end_launchers(self._job.ranks_of(self.attempt))
         if self.before_kill is not None and (self._settling is None or self._settling.done()):

@@ -55,6 +55,19 @@ async def end_ranks(ranks: list[Rank], host: Host, restart: Callable[[], bool]) 
     ]
 
 
+async def let_exit(ranks: list[Rank]) -> None:
+    """Give ranks that are exiting by themselves the `grace` timeout to do so.
+
+    Under a launcher such as torchrun, wait only for the first: the launcher then ends the rest, and may restart them.
+    """
+    launched = await retry_on_os_error(lambda: [rank for rank in ranks if launcher_of(rank)])
+
+    def have_exited() -> bool:
+        return not any(rank.alive for rank in ranks) or not all(rank.alive for rank in launched)
+
+    await until(have_exited, max(rank.limits.grace for rank in ranks), slowest_s=0.02)
+
+
 async def retry_on_os_error(call: Callable[[], T]) -> T:
     """Return the result of `call`, repeating it for as long as it raises OSError."""
     while True:

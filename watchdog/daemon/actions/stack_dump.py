@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from watchdog.core.judge import judge
 from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.mesh.wire import Purpose
-from watchdog.core.verdicts import Finding, Trait
+from watchdog.core.verdicts import PREEMPTED, Finding, Trait
 from watchdog.core.view import View
 from watchdog.daemon.job import roll_call
 from watchdog.daemon.job.job import Job
@@ -46,8 +46,9 @@ async def with_stacks(job: Job, attempt: LocalAttempt, view: View) -> View:
 def refined(finding: Finding, view: View, stacked: View) -> Finding:
     """Return the finding as judged again with the stacks, keeping notes and advice that did not come from the judge."""
     first, second = judge(view).verdict, judge(stacked).verdict
-    if first is None or second is None or first.kind is not finding.kind:
+    if first is None or second is None or first.kind is not finding.kind or finding.new_kind == PREEMPTED:
         return finding
     added = [note for note in finding.notes if note not in first.notes]
     advice = finding.advice.removesuffix(first.advice) + second.advice
-    return replace(second, notes=(*added, *second.notes), advice=advice, cancelled=finding.cancelled)
+    second = replace(second, cancelled=finding.cancelled, last_save=finding.last_save)
+    return replace(second, notes=(*added, *second.notes), advice=advice)

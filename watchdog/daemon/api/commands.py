@@ -16,6 +16,7 @@ from watchdog.core.mesh.wire import Purpose
 from watchdog.core.report import evidence, overview
 from watchdog.core.verdicts import Cause, Finding, Kind
 from watchdog.daemon.api.overview_cache import OverviewCache, brief_incident
+from watchdog.daemon.api.save_commands import SaveCommands
 from watchdog.daemon.api.status import StatusPoller, hardware_status, id_of, with_private_summary
 from watchdog.daemon.base.errors import RequestError
 from watchdog.daemon.base.setup_problems import SetupProblems
@@ -42,6 +43,7 @@ class Commands:
         self._host, self._registry, self._store, self._problems = host, registry, store, problems
         self._pollers: WeakKeyDictionary[JobController, StatusPoller] = WeakKeyDictionary()
         self._overviews: WeakKeyDictionary[JobController, OverviewCache] = WeakKeyDictionary()
+        self._saves = SaveCommands()
         self._user_locks: dict[tuple[int, bool], asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def run(self, command: CliRequest, uid: int) -> dict[str, Any]:
@@ -64,6 +66,8 @@ class Commands:
         """
         if command.name == "status":
             return await self.status(uid)
+        if command.name == "save-result":  # It only waits, and must not keep a `kill` waiting.
+            return {"jobs": await self._saves.results(command.request_id, uid)}
         async with self._user_locks[uid, command.name == "overview"]:
             began = time.thread_time()
             result = await self._dispatch(command, uid)
@@ -83,17 +87,28 @@ class Commands:
             return {"jobs": [await _stacks(job) for job in self._find_jobs(command.target, uid)]}
         if command.name == "release-gpus":
             return await self._release_gpus(command.seconds, uid)
-        if command.name not in ("pause", "resume", "kill"):
+        if command.name == "drain":
+            return self._drain(command.request_id, uid)
+        if command.name not in ("pause", "resume", "kill", "save"):
             raise RequestError(f"this daemon has no command {command.name!r}; upgrade and restart it")
         job, *others = self._find_jobs(command.target, uid)
         if others:
             names = ", ".join(f"{match.name} ({id_of(match)})" for match in (job, *others))
             raise RequestError(f"several jobs match: {names}; name one, or give its id")
+        if command.name == "save":
+            return {"jobs": self._saves.start([job], command.stop, command.request_id, uid)}
         if command.name == "kill":
             _kill(job, command.reason, uid)
         else:
             job.pause(command.seconds if command.name == "pause" else 0)
         return {"job": job.name, "id": id_of(job)}
+
+    def _drain(self, request_id: str, uid: int) -> dict[str, Any]:
+        """Ask every job that has a live rank here to save and stop."""
+        jobs = [job for job in self._registry.jobs.values() if job.live_ranks]
+        if any(uid not in (0, job.key.uid) for job in jobs):
+            raise RequestError("other users have jobs on this node; drain it as root, or use `meshdog save --stop JOB`")
+        return {"jobs": self._saves.start(jobs, True, request_id, uid)}
 
     async def _release_gpus(self, seconds: float, uid: int) -> dict[str, Any]:
         """Close NVML for `seconds`, or open it again if that is 0."""
@@ -184,8 +199,6 @@ async def _stacks(job: JobController) -> dict[str, Any]:
 
 def _kill(job: JobController, reason: str, uid: int) -> None:
     """End a job with a `manual` verdict, even in observe mode."""
-    if job.current in job.endings and job.endings[job.current].observed:
-        job.state.attempts.rearm()  # An observed verdict killed nothing, so allow a second verdict.
     headline = f"uid {uid} ran `meshdog kill` on {job.host.node}"
     finding = Finding(Kind.MANUAL, headline, detail=fmt.printable(reason, 240), cause=Cause.OPERATOR, restart=False)
     job.condemn(finding, job.current)

@@ -86,6 +86,7 @@ def common_fields(job: JobController, view: View) -> tuple[dict[str, Any], Findi
     warned = any(warning.kind is Kind.STALL for warning in open_warnings)
     suspected = overview.suspected_finding(view, decision, warned) if decision else None
     warnings = [{"kind": warning.kind_name, "summary": warning.headline} for warning in open_warnings]
+    warnings += [{"kind": warning.kind, "summary": warning.headline} for warning in job.saves.warnings]
     fields = {
         "job": job.name,
         "id": id_of(job),
@@ -101,6 +102,8 @@ def common_fields(job: JobController, view: View) -> tuple[dict[str, Any], Findi
         "verdict": ending and ending.verdict.finding.kind_name,
         "budget": budget and {"name": budget.name, "limit_s": _round(budget.limit_s), "used_s": _round(budget.used_s)},
         "warnings": warnings + _hardware_warnings(view),
+        "can_save": job.saves.is_used,
+        "last_save": msgspec.to_builtins(job.state.last_save),
     }
     return fields, ending.verdict.finding if ending else suspected
 

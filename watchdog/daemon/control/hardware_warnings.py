@@ -78,6 +78,8 @@ class HardwareWarnings:
         else:
             incident = job.new_incident(incident_id, finding, Action.WARNED, job.current)
             stderr_writer.print_warning(ranks, job.name, finding, incident_id)
+            if critical and fault.part == "gpu" and job.saves.is_used:
+                job.saves.requests.add("hardware", stop=False)  # The job may well train on, so it is not stopped.
         hardware = evidence.of_hardware({node: self._host.hardware.report(now)}, on_that_gpu)
         self._recorder.record(incident := replace(incident, evidence=hardware))
         return incident

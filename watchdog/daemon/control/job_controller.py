@@ -5,7 +5,8 @@ from watchdog.core.mesh.directives import PAUSE
 from watchdog.core.mesh.wire import Address, FetchMembers, Gossip, Member
 from watchdog.core.progress.node_status import summarise_ranks
 from watchdog.core.rules import local
-from watchdog.core.rules.deaths import failure_without_roll_call, needs_roll_call
+from watchdog.core.rules.deaths import failure_without_roll_call, needs_roll_call, terminated
+from watchdog.core.saves import preemption
 from watchdog.core.startup.rank_conflicts import RankConflicts
 from watchdog.core.verdicts import SETTLE_S, Finding, Kind
 from watchdog.core.view import View
@@ -16,6 +17,7 @@ from watchdog.daemon.base.tasks import clock, may_fail, spawn
 from watchdog.daemon.control.judge_loop import JudgeLoop
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks.rank import Rank
+from watchdog.daemon.saves.job_saves import JobSaves
 
 _LINGER_S = 10  # A job with no live rank anywhere is kept this long, so that peers can still ask about its exits.
 _CONDEMNED_LINGER_S = 120  # Longer after a verdict, which must also reach a rank that is still starting elsewhere.
@@ -32,6 +34,7 @@ class JobController(Job):
         super().__post_init__()
         self.warnings = JobWarnings(self)
         self.judge_loop = JudgeLoop(self, self.warnings, self.update, self.condemn)
+        self.saves = JobSaves(self, self.condemn)
         self.endings: dict[LocalAttempt, Ending] = {}
         self.host_names: set[str] = set()  # The names for the rendezvous host that are accepted from peers.
         self.slack_s = 0.0  # By how much the planned wait for the next tick exceeds TICK_S.
@@ -84,13 +87,25 @@ class JobController(Job):
     def leave(self) -> None:
         """Resolve the job's warnings, and announce that this node leaves its mesh."""
         self.warnings.adopt(())
+        self.saves.close()
+        with may_fail("record that a job was told to stop"):
+            self._record_if_terminated()
         self.gossip.leave(clock())
         self.send_gossip()
+
+    def _record_if_terminated(self) -> None:
+        """Store a `preempted` incident if SIGTERM ended the ranks all at once, which leaves nothing for a verdict."""
+        if any(rank.may_be_needed or rank.observe for rank in self.ranks_of(self.current)) or self.saves.has_stored:
+            return
+        if (finding := terminated(list(self.report(self.current).ranks))) is not None:
+            self.saves.store_without_verdict(preemption.instead_of(finding, False, self.state.is_saving))
 
     def tick(self) -> None:
         """Run one pass: sample, gossip, act on failures and verdicts, and start a roll call if one is due."""
         now = self._sample()
         self.gossip.tick(now)
+        with may_fail("follow a job's saves"):
+            self.saves.tick(now)
         if self.host.hardware.fault_log.entries:
             self._check_gpus(now)
         self.react()
@@ -125,6 +140,7 @@ class JobController(Job):
         state.trained = any(rank.timers.heartbeat.beats for rank in self.ranks_of(self.current))
         living = [rank.timers for rank in ranks if rank.alive]
         state.status = summarise_ranks(living, self.limits, now, self.current.advanced)
+        self.saves.sample(now)
         if living or state.others_alive:
             self._alive_at = now
         if ranks:
@@ -185,6 +201,7 @@ class JobController(Job):
             self._attempt = self.current
             self.claims = RankConflicts()
             self.judge_loop.begin_attempt()
+            self.saves.begin_attempt()
             self.warnings.adopt(())
 
     def _handle_failures(self, failed: list[Rank], now: float) -> None:
@@ -246,6 +263,9 @@ class JobController(Job):
 
     def condemn(self, finding: Finding, attempt: LocalAttempt, view: View | None = None) -> None:
         """Issue a verdict against an attempt, send it to the peers, and start ending the attempt here."""
+        if finding.overrides_observe and attempt is self.current and attempt.observed:
+            self.state.attempts.rearm()  # An observed verdict killed nothing, so allow a second verdict.
+            attempt = self.current
         wants_stacks = attempt is self.current and stack_dump.is_wanted(finding, view)
         waits_for_evidence = wants_stacks or nccl_report.is_wanted(finding, view, self.ranks_of(attempt))
         self.gossip.issue(finding, attempt, clock(), waits_for_evidence)

@@ -9,6 +9,7 @@ from watchdog.core.view import NodeReport
 from watchdog.daemon.base.tasks import clock, until
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.job import handoff, roll_call, silent_nodes, startup_checks
+from watchdog.daemon.saves import local_ranks
 
 
 async def answer(job: JobController, request: Request) -> object:
@@ -24,6 +25,10 @@ async def answer(job: JobController, request: Request) -> object:
     if isinstance(request, wire.AnnounceWarnings) and attempt is job.current and attempt.verdict is None:
         job.warnings.adopt(request.warnings)
         return True
+    if isinstance(request, wire.AskForSave) and attempt is job.current:
+        return await job.saves.requests.answer(request)
+    if isinstance(request, wire.OrderSave) and attempt is job.current:
+        return await local_ranks.obey(job, request.order)
     if isinstance(request, wire.Handoff):
         handoff.store(job, attempt, request.ranks)
         return True

@@ -9,6 +9,7 @@ import time
 
 import msgspec
 
+from watchdog.core import fmt
 from watchdog.core.incident import Incident
 from watchdog.core.states import Action
 from watchdog.core.verdicts import Finding
@@ -33,10 +34,11 @@ def incident_of(incident_id: str, finding: Finding, action: Action, node: str, u
         headline=finding.headline,
         suspects=finding.suspects,
         sure=finding.sure,
-        notes=finding.notes,
+        notes=fmt.notes(finding),
         advice=finding.advice,
         restart=finding.restart,
         severity=finding.severity(action is Action.WARNED),
+        last_save=finding.last_save,
         time=time.time(),
         uid=uid,
         node=node,

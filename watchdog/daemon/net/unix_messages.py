@@ -32,6 +32,8 @@ class RankIdentity(Struct, frozen=True):
     peers: Annotated[tuple[Short, ...], Meta(max_length=8)] = ()  # Some of the job's hosts, according to the launcher.
     network: Annotated[int, Meta(ge=0, lt=2**62)] = 0  # The inode of its network namespace.
     in_pool: bool = False  # It is the worker of a process pool, and the only rank of its job.
+    slurm_job: Short = ""  # SLURM_JOB_ID.
+    slurm_end_time: Short = ""  # SLURM_JOB_END_TIME, which Slurm sets since 23.02.
 
 
 class UnixMessage(Struct, frozen=True, tag_field="type"):
@@ -86,6 +88,9 @@ class CliRequest(UnixMessage, frozen=True, tag="command"):
     target: Short | None = None
     seconds: Annotated[float, Meta(ge=0, le=30 * 86400)] = 0
     reason: Short = ""
+    request_id: Annotated[str, Meta(max_length=32)] = ""  # For `save`, which is sent again until it has a result.
+    stop: bool = False
+    signal: int = 0
 
 
 AnyMessage = Hello | IdentityChanged | SnapshotTaken | SocketTableOpened | Crashed | Aborted | CliRequest

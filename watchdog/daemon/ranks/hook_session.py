@@ -53,7 +53,7 @@ class HookSession:
         self._snapshot: tuple[Snapshot, float] | None = None  # With the time of the rank's last progress before it.
         self._thread_error: tuple[Error, int] | None = None  # With the count of beats when it was reported.
         self._open_requests = 0
-        self._first_requests = [] if can_ask_for_statuses() else ["note_exit_status"]
+        self._first_requests = ["supports_saves"] if can_ask_for_statuses() else ["supports_saves", "note_exit_status"]
         if not shares_our_network(process):
             self._first_requests.append("open_socket_table")
 
@@ -160,6 +160,9 @@ class HookSession:
 
     def mark_condemned(self) -> None:
         heartbeats.mark_condemned(self._memory_fd)
+
+    def write_cells(self, first: int, *values: int) -> None:
+        heartbeats.write_cells(self._memory_fd, first, *values)
 
     def owns(self, memory_fd: int) -> bool:
         """Return whether the descriptor refers to this session's shared memory, and so comes from the same hook."""

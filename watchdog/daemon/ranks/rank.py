@@ -42,6 +42,8 @@ class Host:
     processes: ProcessTable = field(default_factory=ProcessTable)
     sockets: SocketTable = field(default_factory=SocketTable)
     rank_processes: set[Process] = field(default_factory=set)  # These never count as another rank's workers.
+    time_limit_at: float = math.inf  # From `meshdog run --time-limit`.
+    holds_signals: bool = False  # The daemon is a sidecar of `meshdog run`, which saves before it passes SIGTERM on.
 
 
 class Rank:

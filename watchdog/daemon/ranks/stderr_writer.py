@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from functools import partial
 
+from watchdog.core import fmt
 from watchdog.core.fmt import printable
 from watchdog.core.verdicts import Finding
 from watchdog.daemon.base.tasks import in_thread, may_fail, spawn, until
@@ -19,7 +20,7 @@ _backlogs: dict[tuple[int, str], bytes] = {}  # By uid and file: the text still 
 
 def format_finding(opening: str, finding: Finding, incident: str) -> str:
     """Return the lines that announce a finding, with any control characters in users' text escaped."""
-    lines = [*finding.notes, finding.advice, f"Details: meshdog explain {incident}"]
+    lines = [*fmt.notes(finding), finding.advice, f"Details: meshdog explain {incident}"]
     body = "".join(f"  {printable(line)}\n" for line in lines if line)
     return f"meshdog: {printable(f'{opening}: {finding.summary}').rstrip('.')}.\n{body}"
 

@@ -5,6 +5,7 @@ Every Python from 3.8 on that starts under `meshdog run` runs this file, even on
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.machinery
 import importlib.util
@@ -43,20 +44,30 @@ def _watch(torch: object) -> None:
         print(f"meshdog: pid {os.getpid()} is not watched automatically: {error}", file=sys.stderr)
 
 
+def _hold_signals(multiprocessing_api: object) -> None:
+    """Keep torchrun alive during a save. The hook in use may be of a release that cannot, or may have failed."""
+    if (signals := sys.modules.get("watchdog.hook.saves.signals")) is not None:
+        with contextlib.suppress(Exception):
+            signals.hold_in_torchrun(multiprocessing_api)
+
+
+_AFTER_IMPORT = {"torch": _watch, "torch.distributed.elastic.multiprocessing.api": _hold_signals}
+
+
 class _AfterTorch:
-    """An import finder that calls `_watch` as soon as `import torch` has finished."""
+    """An import finder that calls a function of `_AFTER_IMPORT` as soon as its module has been imported."""
 
     def __init__(self) -> None:
         self.meshdog_boots: set[str] = set()  # The copies of this folder that have run, so that none runs twice.
         self._is_searching = False  # Prevents recursion, because another finder may call all the finders too.
 
-    def find_spec(self, name: str, path: object = None, target: ModuleType | None = None) -> object:
-        if name != "torch" or self._is_searching:
+    def find_spec(self, name: str, path: list[str] | None = None, target: ModuleType | None = None) -> object:
+        if name not in _AFTER_IMPORT or self._is_searching:
             return None
         self._is_searching = True
         try:
             finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
-            spec = next(filter(None, (finder.find_spec(name, None, target) for finder in finders)), None)
+            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         finally:
             self._is_searching = False
         if spec is not None and isinstance(loader := spec.loader, importlib.machinery.SourceFileLoader):
@@ -65,7 +76,7 @@ class _AfterTorch:
             def execute_and_watch(module: object) -> None:
                 vars(loader).pop("exec_module", None)
                 execute(module)  # type: ignore[arg-type]
-                _watch(module)
+                _AFTER_IMPORT[name](module)
 
             loader.exec_module = execute_and_watch  # type: ignore[method-assign]
         return spec

@@ -1,0 +1,55 @@
+"""The findings of the kind `preempted`: a job that was told to stop, and that nothing in it is to blame for."""
+
+from msgspec.structs import replace
+
+from watchdog.core import fmt
+from watchdog.core.saves.time_limits import ALLOW_LONGER
+from watchdog.core.verdicts import PREEMPTED, Cause, Finding, Kind
+
+CAUSE = Cause.REQUEST  # Of a stop. It wins over the exits and broken connections that follow from it.
+_WHY = {
+    "signal": "after a SIGTERM",
+    "time_limit": "before its time limit",
+    "requested": "on request",
+}
+_ENDED_FROM_OUTSIDE = (Kind.CRASH, Kind.LEFT_EARLY, Kind.NODE_LOST)
+_SAVE_FIRST = "To save before such a stop, call watchdog.should_save() in every step, under `meshdog run`."
+
+
+def stopped(reason: str, step: int | None) -> Finding:
+    """Return the finding for a job whose ranks have all saved, and are exiting."""
+    headline = f"every rank {fmt.saved(step)}, to stop {_WHY.get(reason, 'on request')}"
+    advice = "Start the job again to resume from that save."
+    return Finding(Kind.ABORT, headline, advice=advice, cause=CAUSE, cancelled=True, new_kind=PREEMPTED)
+
+
+def unconfirmed(node: str, problem: str = "") -> Finding:
+    """Return the finding for a SIGTERM that no save followed. With no `problem`, it is one to store before the save.
+
+    SIGKILL may end the sidecar together with the ranks, and nothing could be reported afterwards.
+    """
+    headline = f"it got SIGTERM on {node}, and no save was confirmed after that"
+    if problem:
+        return Finding(Kind.CRASH, headline, notes=(problem,), cancelled=True, new_kind=PREEMPTED)
+    note = "this was stored as the save began: if the job has gone, SIGKILL cut the save short"
+    return Finding(Kind.CRASH, headline, notes=(note,), advice=ALLOW_LONGER, cancelled=True, new_kind=PREEMPTED)
+
+
+def instead_of(finding: Finding, was_signalled: bool, is_saving: bool) -> Finding:
+    """Return `preempted` in place of a finding that a signal from outside explains, or else the finding itself.
+
+    `was_signalled` says that `meshdog run` got the signal. An exception stays a crash, and so does Ctrl-C on a rank.
+    """
+    is_explained = was_signalled and not finding.cancelled and finding.cause is not Cause.EXCEPTION
+    if finding.kind not in _ENDED_FROM_OUTSIDE or not (is_explained or finding.new_kind == PREEMPTED):
+        return replace(finding, cancelled=True) if was_signalled else finding
+    what = "it was ended in the middle of a save" if is_saving else "it was told to stop"
+    return Finding(
+        finding.kind,
+        f"{what}: {finding.headline}",
+        detail=finding.detail,
+        advice=ALLOW_LONGER if is_saving else _SAVE_FIRST,
+        cause=finding.cause,
+        cancelled=True,
+        new_kind=PREEMPTED,
+    )

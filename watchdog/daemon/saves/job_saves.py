@@ -1,0 +1,134 @@
+"""One job's saves on this node: following its ranks, ending it once they stop, and reporting what happens."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from watchdog.common.save_protocol import SaveState, Stage, unpack
+from watchdog.core import fmt
+from watchdog.core.incident import Incident
+from watchdog.core.mesh.attempts import LocalAttempt
+from watchdog.core.samples import LastSave
+from watchdog.core.saves import orders, preemption
+from watchdog.core.saves.orders import SaveResult
+from watchdog.core.states import Action
+from watchdog.core.verdicts import Finding, Kind
+from watchdog.daemon.base.tasks import spawn
+from watchdog.daemon.job.job import Job
+from watchdog.daemon.ranks import stderr_writer
+from watchdog.daemon.saves import local_ranks
+from watchdog.daemon.saves.requests import SaveRequest, SaveRequests
+from watchdog.daemon.saves.triggers import SaveTriggers
+
+SAVE_WARNING = "save_warning"
+_SAVING = (SaveState.OFFERED, SaveState.SAVING, SaveState.WAITING_TO_STOP)
+_FAILED = "failed"
+
+
+class JobSaves:
+    """Connects a job's requests, triggers and ranks. For a job that never calls `should_save()`, it does nothing."""
+
+    def __init__(self, job: Job, condemn: Callable[[Finding, LocalAttempt], None]) -> None:
+        self.requests = SaveRequests(job, self._report)
+        self.has_stored = False  # `store_without_verdict` has been called for the current attempt.
+        self._job, self._condemn = job, condemn
+        self._triggers: SaveTriggers | None = None
+        self._warnings: dict[str, Incident] = {}  # The open ones, by subject.
+
+    @property
+    def is_used(self) -> bool:
+        """Whether a rank of the current attempt here has called `should_save()`."""
+        return bool(local_ranks.saving_ranks(self._job))
+
+    def begin_attempt(self) -> None:
+        self._triggers, self.has_stored = None, False
+        self.resolve_warnings()
+
+    def close(self) -> None:
+        """Finish the open requests and resolve the warnings, because this node is leaving the job."""
+        for request in self.requests.open:
+            self.requests.finish(request, SaveResult("this node's daemon has left the job"))
+        self.resolve_warnings()
+
+    def sample(self, now: float) -> None:
+        """Put the last save, and whether one is under way, in the job's state, for verdicts and for `status`."""
+        state, saving = self._job.state, local_ranks.saving_ranks(self._job)
+        known = filter(None, (orders.last_save(rank.timers.heartbeat, now) for rank, _ in saving))
+        state.last_save = min(known, key=lambda save: save.age_s, default=None)
+        states = [(orders.state_in(cells), unpack(cells.order)[1]) for _, cells in saving]
+        state.is_saving = any(rank_state in _SAVING and stage < Stage.FAILED for rank_state, stage in states)
+
+    def tick(self, now: float) -> None:
+        job, saving = self._job, local_ranks.saving_ranks(self._job)
+        stopping = next((cells for _, cells in saving if orders.state_in(cells) is SaveState.STOPPING), None)
+        if stopping is not None and not self._has_stopped:
+            job.state.last_save = LastSave(stopping.step, 0, 0)
+            self._condemn(preemption.stopped(orders.reason_in(stopping), stopping.step), job.current)
+        for rank, cells in saving:
+            if self._stop_result() and rank.alive:
+                local_ranks.confirm_stop(rank)
+            elif cells.is_ordered:
+                local_ranks.tidy_up(rank)
+        self.requests.finish_if_ended(self._stop_result())
+        training = [(rank, cells) for rank, cells in saving if rank.alive and not rank.timers.heartbeat.done]
+        if training and job.current.verdict is None:
+            self._triggers = self._triggers or SaveTriggers(job, self.requests, self._warn, training[0][0])
+            self._triggers.tick(training, now)
+
+    @property
+    def _has_stopped(self) -> bool:
+        """Whether the attempt's verdict is a stop after a save, or one that takes precedence over that."""
+        verdict = self._job.current.verdict
+        return verdict is not None and not verdict.observe and verdict.finding.cause <= preemption.CAUSE
+
+    def _stop_result(self) -> SaveResult | None:
+        verdict = self._job.current.verdict
+        if verdict is None or not verdict.finding.is_stop:
+            return None
+        save = verdict.finding.last_save
+        return SaveResult(step=None if save is None else save.step, stopped=True)
+
+    def _report(self, request: SaveRequest, result: SaveResult) -> None:
+        """Print a request's result on the job's stderr. A failure is a warning too, on the leader alone."""
+        job = self._job
+        if self._triggers is not None:
+            self._triggers.record_result(request.reason, result)
+        if request.attempt.verdict is not None or not self.is_used:
+            return
+        if not result.problem:
+            self.resolve_warnings(_FAILED)
+            if request.reason != "interval" and not result.stopped:
+                self.print(f"every rank {fmt.saved(result.step)} (reason: {request.reason})")
+        elif not self.requests.is_leader:
+            self.print(f"no save was confirmed: {result.problem}")
+        elif any(rank.alive and not rank.timers.heartbeat.done for rank in job.ranks_of(job.current)):
+            self._warn(_FAILED, f"no save was confirmed: {result.problem}")
+
+    def print(self, text: str) -> None:
+        line = fmt.printable(f"job {self._job.name}: {text}")
+        spawn(stderr_writer.write(self._job.ranks_of(self._job.current), f"meshdog: {line}.\n"))
+
+    def _warn(self, subject: str, headline: str) -> None:
+        """Raise a warning, unless one on this subject is open."""
+        if subject not in self._warnings:
+            job, finding = self._job, Finding(Kind.STALL, headline, new_kind=SAVE_WARNING)
+            incident = job.new_incident(job.state.new_id(), finding, Action.WARNED, job.current)
+            self._warnings[subject] = incident
+            job.recorder.record(incident)
+            stderr_writer.print_warning(job.ranks_of(job.current), job.name, finding, incident.id)
+
+    @property
+    def warnings(self) -> list[Incident]:
+        return list(self._warnings.values())
+
+    def resolve_warnings(self, *subjects: str) -> None:
+        """Resolve the warnings on these subjects, or with none given all warnings."""
+        for subject in self._warnings.keys() & (subjects or self._warnings):
+            self._job.recorder.resolve(self._warnings.pop(subject))
+
+    def store_without_verdict(self, finding: Finding) -> None:
+        """Store an incident for the attempt, without ending anything or sending alerts. A verdict replaces it."""
+        job = self._job
+        if job.current.verdict is None:
+            self.has_stored, finding = True, replace(finding, last_save=job.state.last_save)
+            job.recorder.store.put(job.new_incident(job.current.id.random_id, finding, Action.OBSERVED, job.current))

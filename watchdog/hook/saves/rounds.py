@@ -1,0 +1,100 @@
+"""One rank's decisions in a round. They read no clock and never sleep, so the simulator can run them too."""
+
+from typing import NamedTuple
+
+from watchdog.common import shm_layout
+from watchdog.common.save_protocol import REASONS, SaveState, Stage, pack, unpack
+from watchdog.hook.saves.votes import StoreVotes
+
+_NO, _YES = "no", "yes"
+_RECOUNT_S = 0.5  # How often a rank that waits to stop asks the store, in case its daemon has failed.
+
+
+class Order(NamedTuple):
+    """The daemon's latest order, as read from shared memory."""
+
+    round: int
+    stage: int
+    call: int
+    reason: str
+    stop: bool
+    wait_s: float
+    timeout_s: float
+
+
+class Rounds:
+    """Follows the daemon's orders, and reports in shared memory what this rank has done about them."""
+
+    def __init__(self, cells: memoryview, votes: StoreVotes) -> None:
+        self._cells, self._votes = cells, votes
+        self._recount_at_s = 0.0
+
+    def read_order(self) -> Order:
+        """Return the latest order. The daemon writes its stage last, so read again if that changes meanwhile."""
+        cells = self._cells
+        while True:
+            packed = cells[shm_layout.SAVE_ORDER]
+            call, reason, stop, wait_ms, timeout_ms = cells[shm_layout.SAVE_CALL : shm_layout.SAVE_PHASE_MS]
+            if packed == cells[shm_layout.SAVE_ORDER]:
+                break
+        wait_s = wait_ms / 1000
+        if torch_timeout_ms := cells[shm_layout.COLLECTIVE_TIMEOUT_MS]:  # Other ranks may wait in a collective.
+            wait_s = min(wait_s, torch_timeout_ms / 3000)
+        return Order(*unpack(packed), call, REASONS[reason], bool(stop), wait_s, timeout_ms / 1000)
+
+    @property
+    def state(self) -> tuple[int, SaveState]:
+        """The id of the latest round that this rank has taken part in, and what it has done in it."""
+        round_id, state = unpack(self._cells[shm_layout.SAVE_STATE])
+        return round_id, SaveState(state)
+
+    def report(self, round_id: int, state: SaveState, waited_s: float = 0) -> None:
+        self._cells[shm_layout.SAVE_WAITED_MS] = int(waited_s * 1000)
+        self._cells[shm_layout.SAVE_STATE] = pack(round_id, state)
+
+    def at_call(self, call: int, waited_s: float) -> Order | bool:
+        """Decide at one call of `should_save()`. Return the order to save by, False to go on, or True to wait."""
+        order, (round_id, state) = self.read_order(), self.state
+        if not order.round or (order.round == round_id and state > SaveState.WAITING):
+            return False
+        if order.stage == Stage.CANCELLED:
+            self.report(order.round, SaveState.DECLINED)
+            return False
+        if order.stage > Stage.HOLD and call < order.call:
+            self.report(order.round, SaveState.TRAINING)
+            return False
+        is_chosen = order.stage > Stage.HOLD and call == order.call
+        if is_chosen and order.stage >= Stage.SAVE:
+            return self._vote(order, call, f"{call} {order.reason} {order.stop:d}")
+        if (is_chosen or order.stage == Stage.HOLD) and waited_s < order.wait_s:
+            self.report(order.round, SaveState.WAITING, waited_s)
+            return True
+        return self._vote(order, call, _NO)
+
+    def _vote(self, order: Order, call: int, choice: str) -> Order | bool:
+        """Vote on whether the round goes ahead, and return what the first vote means for this call."""
+        first = self._votes.vote(f"{order.round}/save", choice, order.wait_s)
+        chosen, reason, stop = first.split() if first != _NO else ("0", "", "")
+        if int(chosen) != call:
+            self.report(order.round, SaveState.TRAINING if int(chosen) > call else SaveState.DECLINED)
+            return False
+        self._cells[shm_layout.SAVE_STEP] = self._cells[shm_layout.STEP]
+        self._cells[shm_layout.SAVE_BEATS] = self._cells[shm_layout.BEATS]
+        self.report(order.round, SaveState.OFFERED)
+        return order._replace(call=call, reason=reason, stop=stop == "1")
+
+    def should_stop(self, order: Order, waited_s: float) -> bool | None:
+        """Decide, after this rank has saved, whether the job stops. Return None to wait for the other ranks."""
+        has_all = False
+        if (is_first := self.state[1] is SaveState.SAVING) or waited_s >= self._recount_at_s:
+            self._recount_at_s = waited_s + _RECOUNT_S
+            has_all = self._votes.has_every_rank(f"{order.round}/saved", int(is_first), order.wait_s)
+        self.report(order.round, SaveState.WAITING_TO_STOP, waited_s)
+        stage = self.read_order().stage
+        has_all |= stage == Stage.CONFIRMED
+        if not has_all and stage < Stage.FAILED and waited_s < order.timeout_s + order.wait_s:
+            return None
+        choice = _YES if has_all and stage < Stage.FAILED else _NO
+        stops = self._votes.vote(f"{order.round}/stop", choice, order.wait_s) == _YES
+        self.report(order.round, SaveState.STOPPING if stops else SaveState.SAVED)
+        return stops

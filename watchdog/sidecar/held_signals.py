@@ -1,0 +1,113 @@
+"""The sidecar's part in saving on a signal: telling the supervisor what to hold back, and asking for the save."""
+
+import asyncio
+import math
+import signal
+from collections.abc import Callable
+
+from watchdog.common.stderr import print_notice
+from watchdog.core import fmt
+from watchdog.core.saves import preemption
+from watchdog.daemon.base.tasks import clock, spawn, until
+from watchdog.daemon.control.job_controller import JobController
+from watchdog.daemon.main import Daemon
+from watchdog.daemon.net.unix_messages import CliRequest
+from watchdog.daemon.ranks.rank import Rank
+from watchdog.daemon.saves import local_ranks
+from watchdog.sidecar import shutdown
+
+_TOGETHER_S = 0.5  # A scheduler signals a job's processes one by one, so the supervisor may get its signal later.
+_HANDLERS_RESET_S = 0.1  # For the hooks to reset their handlers before the signal arrives.
+_NOT_SAVED = "--time-limit: the time is up, but nothing is saved or stopped: no rank has called watchdog.should_save()"
+
+
+class HeldSignals:
+    """Holds SIGTERM and SIGUSR1 back from a command whose ranks call `should_save()`, and asks for a save instead."""
+
+    def __init__(self, node: Daemon, send: Callable[..., None], pass_on: Callable[[int], None]) -> None:
+        """`send` sends a message to the supervisor. `pass_on` gives a signal to ranks whose launcher has exited."""
+        self._node, self._send, self._pass_on = node, send, pass_on
+        self._told: list[int] = []
+        self._received_at: dict[int, float] = {}
+        self._is_released = False
+        node.registry.host.holds_signals = True
+        node.command_handlers["holds-signal"] = self._is_held
+        node.on_tick = self._tick
+
+    @property
+    def is_holding(self) -> bool:
+        return signal.SIGTERM in self._received_at and not self._is_released
+
+    def _jobs(self) -> list[JobController]:
+        """Return the jobs that could save now."""
+        jobs = (job for job in self._node.registry.jobs.values() if job.current.verdict is None or job.current.observed)
+        return [job for job in jobs if any(_trains(rank) for rank, _ in local_ranks.saving_ranks(job))]
+
+    def _signals(self) -> list[int]:
+        """Return the signals that are held back if they arrive now."""
+        if self._is_released or not (jobs := self._jobs()):
+            return []
+        needs_sigusr1 = any(cells.needs_sigusr1 for job in jobs for _, cells in local_ranks.saving_ranks(job))
+        return [signal.SIGTERM] if needs_sigusr1 else [signal.SIGTERM, signal.SIGUSR1]
+
+    def _tick(self) -> None:
+        host = self._node.registry.host
+        if (signals := self._signals()) != self._told:
+            self._told = signals
+            self._send(hold=signals, for_s=max((job.limits.save for job in self._jobs()), default=0))
+        if clock() >= host.time_limit_at:
+            host.time_limit_at = math.inf
+            if not any(job.saves.is_used for job in self._node.registry.jobs.values()):
+                print_notice(_NOT_SAVED)
+
+    async def _is_held(self, question: CliRequest) -> bool:
+        """Answer a process of the command that has got a signal: is it one that the supervisor holds back?"""
+        number, asked_at = question.signal, clock()
+        recent_s = max((job.limits.save for job in self._jobs()), default=0)
+
+        def was_received() -> bool:
+            return number in self._received_at and asked_at - self._received_at[number] < recent_s
+
+        await until(lambda: number not in self._signals() or was_received(), _TOGETHER_S)
+        return number in self._signals() and was_received()
+
+    def receive(self, number: int) -> None:
+        """Act on a signal that the supervisor is holding back."""
+        self._received_at[number] = clock()
+        if number == signal.SIGTERM:
+            spawn(self._save_and_stop(self._jobs()))
+        else:
+            for job in self._jobs():
+                job.saves.requests.add("signal", False)
+
+    async def _save_and_stop(self, jobs: list[JobController]) -> None:
+        node = self._node
+        node.registry.mark_cancelled()
+        requests = {job: job.saves.requests.add("signal", True) for job in jobs}
+        for job in jobs:
+            job.saves.store_without_verdict(preemption.unconfirmed(node.name))
+            limit = fmt.duration(job.limits.save)
+            job.saves.print(f"SIGTERM: saving before it stops, for up to {limit}. A second SIGTERM ends it at once")
+        await until(lambda: all(request.result for request in requests.values()), math.inf)
+        results = {job: request.result for job, request in requests.items() if request.result}
+        for job, result in results.items():
+            if result.problem and requests[job].attempt is job.current:
+                job.saves.store_without_verdict(preemption.unconfirmed(node.name, result.problem))
+        if results and all(result.stopped for result in results.values()):
+            await until(lambda: not self._jobs() and not shutdown.live_ranks(node), node.limits.grace)
+        if not results or not all(job.current.verdict and job.current.verdict.finding.is_stop for job in jobs):
+            await self.release()
+
+    async def release(self) -> None:
+        """Have the SIGTERM passed on, and hold no more signals back."""
+        if not self._is_released:
+            self._is_released = True
+            for rank in shutdown.live_ranks(self._node):
+                rank.hook.send(type="release_signals")
+            await asyncio.sleep(_HANDLERS_RESET_S)
+            self._send(release=True)
+            self._pass_on(signal.SIGTERM)
+
+
+def _trains(rank: Rank) -> bool:
+    return rank.alive and not (rank.timers.heartbeat.done or rank.timers.heartbeat.shutting_down)
