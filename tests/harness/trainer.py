@@ -91,6 +91,26 @@ def warm_up(count=12, together=sync):
         pass
 
 
+def save_if_asked(step, every=None, save=lambda: None):
+    """A save adds its step, its reason and whether it is a stop to the rank's file `saves-RANK`."""
+    if request := watchdog.should_save(every):
+        with request:
+            save()
+            with open(f"saves-{RANK}", "a") as file:
+                print(step, request.reason, request.stop, file=file)
+
+
+def train_and_save(together=sync, pace=0.03, **options):
+    for step in range(10**9):
+        time.sleep(pace)
+        if together:
+            together()
+        watchdog.beat(step)
+        save_if_asked(step, **options)
+        if step == 3:
+            Path(f"socket-{RANK}").write_text(os.environ.get("MESHDOG_SOCKET", "none"))
+
+
 def sleep_for_ever():
     while True:
         time.sleep(3600)

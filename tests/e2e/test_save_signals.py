@@ -1,0 +1,127 @@
+"""Saving under `meshdog run`: signals, `--time-limit`, and what a scheduler does to a job's other processes."""
+
+import os
+import signal
+
+import psutil
+import pytest
+from harness.daemons import meshdog
+from harness.saves import PATIENT, SavingLaunch, common_saves, saves_of, training
+
+SLOW_SAVE = "train_and_save(save=lambda: (mark(f'saving-{RANK}'), wait_for('go')))"
+WITH_LOADER = """
+loader = iter(torch.utils.data.DataLoader(range(10**6), num_workers=2))
+def save():
+    mark(f"saving-{RANK}")
+    wait_for("go")
+    for _ in range(20):  # More than the workers have prefetched.
+        next(loader)
+watchdog.should_save
+train_and_save(together=lambda: (next(loader), sync()), save=save)
+"""
+
+
+def signal_all_processes(job, number, node=-1):
+    """As Slurm and systemd do."""
+    supervisor = psutil.Process(job.processes[node].pid)
+    for process in [*reversed(supervisor.children(recursive=True)), supervisor]:
+        process.send_signal(number)
+
+
+def assert_stopped(job, reason):
+    verdict = job.assert_ended("preempted", [])
+    [(step, saved_for, stop)] = [save for save in common_saves(job) if save[2]]
+    assert (saved_for, stop, verdict["last_save"]["step"], verdict["severity"]) == (reason, True, step, "silent")
+    assert "deadlock" not in job.log()
+
+
+@pytest.mark.parametrize("node", [0, 1])
+def test_sigusr1_saves_and_sigterm_stops_from_any_node(folder, node):
+    job = SavingLaunch(folder, "train_and_save()").start_ranks()
+    job.signal(signal.SIGUSR1, node)
+    job.wait(lambda: "every rank saved at step" in job.log(node), "the save")
+    assert common_saves(job)[0][1:] == ("signal", False)
+    job.signal(signal.SIGTERM, node)
+    assert_stopped(job, "signal")
+
+
+def test_torchrun_and_loader_workers_outlive_a_signal_to_every_process(folder):
+    job = SavingLaunch(folder, WITH_LOADER, torch=True, size=2)
+    training(job.torchrun(0, "--max-restarts=1").torchrun(1, "--max-restarts=1"))
+    signal_all_processes(job, signal.SIGTERM)
+    job.read("saving-0"), job.read("saving-1")
+    assert "Received Signals.SIGTERM" not in job.log()  # So torchrun's own 30 s have not begun.
+    (job.folder / "go").touch()
+    assert_stopped(job, "signal")
+
+
+@pytest.mark.parametrize(("second", "status"), [(signal.SIGTERM, 75), (signal.SIGINT, -signal.SIGINT)])
+def test_a_second_signal_goes_straight_through(folder, second, status):
+    job = SavingLaunch(folder, SLOW_SAVE, size=1).start_ranks()
+    job.signal(signal.SIGTERM)
+    job.read("saving-0")
+    job.wait(lambda: job.signal(second) or job.processes[0].poll() is not None, "the end")
+    assert saves_of(job, 0) == []
+    print(job.statuses(), job.log(), job.verdicts())
+    assert job.statuses() == [status]
+
+
+def test_the_signal_is_passed_on_when_the_save_timeout_runs_out(folder):
+    job = SavingLaunch(folder, SLOW_SAVE, PATIENT | {"save": 3}).start_ranks()
+    job.signal(signal.SIGTERM)
+    print(job.statuses(), job.log(), job.verdicts())
+    job.assert_ended("preempted", [])
+    assert "did not finish saving within 3s; if a save takes longer, raise MESHDOG_TIMEOUT_SAVE" in job.log(1)
+
+
+def test_a_save_that_sigkill_cuts_is_reported_with_the_setting_that_allows_longer(folder):
+    job = SavingLaunch(folder, SLOW_SAVE, PATIENT | {"node_lost": 3, "save": 20}).start_ranks()
+    job.signal(signal.SIGTERM)
+    job.read("saving-0"), job.read("saving-1")
+    job.wait(job.verdicts, "the incident that is stored in advance")
+    signal_all_processes(job, signal.SIGKILL)
+    (job.folder / "go").touch()
+    print(job.statuses(), job.log(), job.verdicts())
+    assert job.statuses() == [75, -signal.SIGKILL]
+    assert [verdict["kind"] for verdict in job.verdicts()] == ["preempted"] * 2
+    assert "terminationGracePeriodSeconds" in job.log(0)
+    explained = meshdog("explain", "--state-dir", job.folder / "node1").stdout
+    assert "SIGKILL cut the save short" in " ".join(explained.split())
+    assert "terminationGracePeriodSeconds" in explained
+
+
+def test_a_job_that_never_saves_gets_its_signal_at_once_and_is_preempted(folder):
+    body = """
+    for step in steps():
+        if step == 3:
+            mark(f"training-{RANK}")
+    """
+    job = SavingLaunch(folder, body).rank(0).rank(1)
+    job.read("training-0"), job.read("training-1")
+    job.signal(signal.SIGTERM)
+    print(job.statuses(), job.log(), job.verdicts())
+    verdict = job.assert_ended("preempted", [])
+    assert verdict["severity"] == "silent"
+    assert "call watchdog.should_save()" in verdict["advice"]
+
+
+def test_a_time_limit_stops_the_job_before_it_ends(folder):
+    job = SavingLaunch(folder, "train_and_save()")
+    job.start_ranks("--time-limit", "10s")
+    assert_stopped(job, "time_limit")
+
+
+def test_a_save_that_will_not_fit_is_warned_about_early(folder):
+    body = """
+    with watchdog.phase("checkpoint", protect=True):
+        time.sleep(1.5)
+    train_and_save()
+    """
+    job = SavingLaunch(folder, body, PATIENT | {"save": 1}, size=1).start_ranks()
+    job.wait(lambda: "is allowed by the `save` timeout; raise MESHDOG_TIMEOUT_SAVE" in job.log(), "the warning")
+
+
+@pytest.mark.parametrize("limit", ["0", "soon", "-5m"])
+def test_a_bad_time_limit_is_refused(limit):
+    done = meshdog("run", f"--time-limit={limit}", "--", "true")
+    assert (done.returncode, done.stderr.startswith("meshdog: --time-limit: ")) == (1, True)
