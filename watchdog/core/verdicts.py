@@ -11,6 +11,7 @@ from watchdog.core.states import JobStatus
 
 SETTLE_S = 2.0  # For this long a verdict may be replaced by a better one. Gossip needs far less to reach every node.
 PREEMPTED = "preempted"  # A `new_kind`. See `core/saves/preemption.py`.
+SAVE_WARNING = "save_warning"  # A `new_kind`: a save failed, or will not fit the time that there will be.
 SEVERITIES = ("critical", "warning", "info", "silent")
 
 
@@ -63,6 +64,9 @@ class Kind(str, Enum):
     def has(self, traits: Trait) -> bool:
         """Return whether this kind has any of these traits."""
         return bool(self._traits & traits)
+
+
+KIND_NAMES = (*(kind.value for kind in Kind), PREEMPTED, SAVE_WARNING)  # Every kind that users see.
 
 
 def kinds_with(traits: Trait) -> tuple[Kind, ...]:

@@ -12,7 +12,7 @@ from watchdog.core.samples import LastSave
 from watchdog.core.saves import orders, preemption
 from watchdog.core.saves.orders import SaveResult
 from watchdog.core.states import Action
-from watchdog.core.verdicts import Finding, Kind
+from watchdog.core.verdicts import SAVE_WARNING, Finding, Kind
 from watchdog.daemon.base.tasks import spawn
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks import stderr_writer
@@ -20,7 +20,6 @@ from watchdog.daemon.saves import local_ranks
 from watchdog.daemon.saves.requests import SaveRequest, SaveRequests
 from watchdog.daemon.saves.triggers import SaveTriggers
 
-SAVE_WARNING = "save_warning"
 _SAVING = (SaveState.OFFERED, SaveState.SAVING, SaveState.WAITING_TO_STOP)
 _FAILED = "failed"
 
