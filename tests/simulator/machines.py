@@ -52,7 +52,7 @@ class Rank:
 
     stderr_fd = new_identity = shares_memory = snapshot = None
     uid = 0
-    is_only_observed = wants_ras = False
+    is_only_observed = wants_ras = may_be_needed = observe = False
     gpus = SimpleNamespace(uuids=())
 
     def __init__(self, process, daemon):

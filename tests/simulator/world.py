@@ -86,7 +86,8 @@ def simulation(seed, size, **network):
         world = World(seed, size, **network)
         try:
             yield world
-            assert not [error for daemon in world.daemons for error in daemon.loop.errors]
+            errors = [error for daemon in world.daemons for error in daemon.loop.errors]
+            assert not errors, f"a daemon had an internal error:\n{errors[0]}\nseed {seed}"
         finally:
             world.close()
             logging.disable(logging.NOTSET)
