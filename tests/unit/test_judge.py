@@ -5,6 +5,7 @@ import math
 import pytest
 from msgspec.structs import replace
 
+from watchdog.common.save_protocol import WAIT_PHASE
 from watchdog.core.judge import judge
 from watchdog.core.limits import Limits
 from watchdog.core.report import evidence
@@ -85,10 +86,15 @@ def with_stacks(*stacks):
     return view(121, *(rank(stack=stack) for stack in stacks))
 
 
-def silent(silent_s, activity=Activity.MOVING, phase=None, number=1, lost=True):
+def silent(silent_s, activity=Activity.MOVING, phase=None, number=1, lost=True, cancelled=False):
     """A node whose daemon and kernel have both stopped answering."""
     last_status, check = LastStatus("id", silent_s, NodeStatus(activity, phase)), NodeCheck(unanswered_s=0)
-    return Absence(f"n{number}", (number,), lost, max(0, silent_s - 1.5), last_status, check)
+    return Absence(f"n{number}", (number,), lost, max(0, silent_s - 1.5), last_status, check, cancelled)
+
+
+def signalled(silent_s, **fields):
+    """A node that got SIGTERM, and fell silent in the middle of the save."""
+    return silent(silent_s, Activity.BUSY, Phase("save"), cancelled=True, **fields)
 
 
 def alone(quiet_s, *absences, **fields):
@@ -344,6 +350,20 @@ CASES = {
     ),
     "the same, until external": (view(601, rank(**OUTSIDE), None, absences=(silent(601),)), "node_lost", [1]),
     "a silent node, while a rank here is in a phase": (alone(99, silent(99), phase=Phase("p")), ALIVE, []),
+    "a signalled node lost in a save": (alone(31, signalled(31), phase=Phase("save")), "node_lost", [1]),
+    "the same, before node_lost": (alone(99, signalled(29), phase=Phase("save")), ALIVE, []),
+    "the same, only suspected": (alone(31, signalled(31, lost=False), phase=Phase("save")), ALIVE, []),
+    "the same, while data flows": (alone(31, signalled(31), phase=Phase("save"), traffic_age_s=1), ALIVE, []),
+    "the same, while a rank here still saves": (
+        view(99, rank(phase=Phase("save")), None, absences=(signalled(99),)),
+        ALIVE,
+        [],
+    ),
+    "the same, while a rank here waits to stop": (
+        view(31, rank(phase=Phase(WAIT_PHASE)), None, absences=(signalled(31),)),
+        "node_lost",
+        [1],
+    ),
     "a connection that broke as a node vanished": (
         alone(1, silent(1.1, lost=False), error=LOST_PEER),
         "node_lost",

@@ -7,6 +7,7 @@ by sending an *order* to every node. docs/architecture.md describes the protocol
 from enum import IntEnum
 
 REASONS = ("signal", "time_limit", "hardware", "requested", "interval")  # If requests are merged, the first one wins.
+WAIT_PHASE = "waiting for the other ranks to save"
 ROUND_SHIFT = 4  # A cell holds a round's id and a stage or a state together, so that they change at the same moment.
 
 

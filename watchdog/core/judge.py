@@ -21,6 +21,7 @@ _BRIEF_S = 2.0  # A shorter wait is ordinary training, so `status` still says th
 # If several budgets have run out, the earliest rule here wins, so rules that explain more come first.
 _TIMED_RULES = (
     absences.judge_node_lost,
+    absences.judge_lost_after_signal,
     hardware.judge_gpu_standstill,
     deaths.judge_bad_exit,
     deaths.judge_abandoned,

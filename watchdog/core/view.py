@@ -49,6 +49,7 @@ class Absence:
     suspected_s: float = 0  # Since the failure detector first suspected it.
     last_status: LastStatus | None = None
     check: NodeCheck = field(default_factory=NodeCheck)
+    cancelled: bool = False  # Its sidecar had been signalled to end the job.
 
     @property
     def silent_s(self) -> float:

@@ -126,5 +126,7 @@ def absences(
         if ranks and member.state is not MemberState.LEFT:
             doubted_s = now - members.not_alive_since.get(member.id, now)
             is_lost, check = member.state is MemberState.LOST, reachability.merged(checks_by_id.get(member.id, []))
-            found.append(Absence(member.node, ranks, is_lost, doubted_s, latest.get(member.id), check))
+            found.append(
+                Absence(member.node, ranks, is_lost, doubted_s, latest.get(member.id), check, member.cancelled)
+            )
     return tuple(found)

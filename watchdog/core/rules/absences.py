@@ -2,9 +2,10 @@
 
 import math
 
+from watchdog.common.save_protocol import WAIT_PHASE
 from watchdog.core import fmt
 from watchdog.core.limits import variable
-from watchdog.core.samples import Activity
+from watchdog.core.samples import Activity, RankReport
 from watchdog.core.states import JobStatus
 from watchdog.core.verdicts import Budget, Cause, Culprit, Decision, Finding, Kind
 from watchdog.core.view import Absence, View
@@ -100,6 +101,25 @@ def judge_node_lost(view: View, graph: Graph) -> Decision | None:
     notes = (graph.describe(view),) if graph.waiting else ()
     finding = node_lost(view, lost, notes, Cause.TIMEOUT)
     return Decision(JobStatus.SILENT, finding.headline, finding, Budget("node_lost", view.limits.node_lost, used_s))
+
+
+def judge_lost_after_signal(view: View, graph: Graph) -> Decision | None:
+    """Detect a node that was told to stop and is now lost, while all other ranks wait. `node_lost` applies.
+
+    Phases do not matter here. A scheduler's SIGKILL may take a node in the middle of a save, which then never ends.
+    """
+    signalled = [absence for absence in _silent(view) if absence.cancelled and absence.declared_lost]
+    lost = [(absence, seconds) for absence in signalled if (seconds := proven_lost_s(absence)) is not None]
+    if not lost or not all(rank.rank in graph.waiting or _waits_for_a_save(rank) for rank in view.live):
+        return None
+    lost_s = max(min(absence.silent_s, seconds) for absence, seconds in lost)
+    used_s = min(view.gap_s, lost_s, *(rank.traffic_age_s for rank in view.live if not _waits_for_a_save(rank)))
+    finding = node_lost(view, [absence for absence, _ in lost], (), Cause.TIMEOUT)
+    return Decision(JobStatus.SILENT, finding.headline, finding, Budget("node_lost", view.limits.node_lost, used_s))
+
+
+def _waits_for_a_save(rank: RankReport) -> bool:
+    return rank.phase is not None and rank.phase.name == WAIT_PHASE
 
 
 def node_lost(view: View, lost: list[Absence], notes: tuple[str, ...], cause: Cause) -> Finding:

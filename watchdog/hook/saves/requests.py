@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from watchdog.common import shm_layout
 from watchdog.common.durations import parse_duration
-from watchdog.common.save_protocol import SaveState
+from watchdog.common.save_protocol import WAIT_PHASE, SaveState
 from watchdog.common.stderr import print_notice_once
 from watchdog.hook.isolation.unpatched import posix, time
 from watchdog.hook.phases import Phases
@@ -17,7 +17,6 @@ from watchdog.hook.saves.votes import StoreVotes
 
 T = TypeVar("T")
 _POLL_S = (0.001, 0.02)  # The shortest and the longest sleep of a waiting rank.
-_WAIT_PHASE = "waiting for the other ranks to save"
 _NOT_ENTERED = (
     "should_save() returned a request that was never entered, so that save does not count;"
     " write `if request := watchdog.should_save():`, and save inside `with request:`"
@@ -108,7 +107,7 @@ class Saves:
 
     def _wait(self, decide: Callable[[float], T], undecided: object, limit_s: float) -> T:
         """Call `decide` with the time waited so far until it decides. A phase keeps the wait from being a stall."""
-        began, phase = time.monotonic(), SimpleNamespace(name=_WAIT_PHASE, timeout=2 * limit_s + 1, protect=False)
+        began, phase = time.monotonic(), SimpleNamespace(name=WAIT_PHASE, timeout=2 * limit_s + 1, protect=False)
         self.phases.enter(phase)
         try:
             while (decision := decide(waited_s := time.monotonic() - began)) is undecided:
