@@ -7,11 +7,12 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness.daemons import MESHDOG, Daemon
+from harness.daemons import MESHDOG, Daemon, meshdog
 from harness.jobs import SHORT, UNTIL_TOLD
 from harness.last_release import MixedJob, last_release
 from harness.processes import wait_for
 from harness.receivers import Receiver
+from harness.saves import ask_to_save, common_saves
 from harness.sidecars import Launch
 
 RELEASE, TODAY = 0, 1  # Indices of the nodes. Ranks 0 and 1 run on the first node, and ranks 2 and 3 on the second.
@@ -126,6 +127,23 @@ def test_a_daemon_watches_the_other_versions_hook(folder, pair, release, node):
     wait_for(is_in_the_phase, lambda: f"the phase in {daemon.status(job)}")
     job.touch("saved")
     assert "ValueError: a bad batch" in job.assert_ended("crash", [1])
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["rank 0 on the release", "rank 0 on today's"])
+def test_a_save_is_refused_while_one_daemon_is_the_releases(folder, release, forks, order):
+    old = Daemon(folder, "release", command=release.command)  # Not the shared one: it counts an order as malformed.
+    pair = [old.ready(), Daemon(folder, "today", [old]).ready()]
+    timeouts = PATIENT | {"deadlock": 1}
+    job = MixedJob(folder, pair[::order], "train_and_save()", release, (), forks=forks, timeouts=timeouts)
+    job.watched(0), job.watched(1)
+    job.wait(lambda: pair[TODAY].status(job)["can_save"], "should_save() to be called")
+    answer = ask_to_save(pair[TODAY], job, "--stop")
+    assert (answer["status"], answer["saved"]) == (1, False)
+    assert "the daemon on release is of a release that cannot save" in answer["problem"]
+    assert "upgrade and restart it" in meshdog("save", job.name, "--socket", pair[RELEASE].socket).stderr
+    job.wait(lambda: "should_save() stays false" in job.log(), "the hook's notice")
+    job.advance(5)
+    assert (common_saves(job), job.running()) == ([], job.processes)
 
 
 def test_the_releases_commands_work_with_todays_daemon(start, pair, release):

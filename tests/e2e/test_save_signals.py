@@ -1,6 +1,5 @@
 """Saving under `meshdog run`: signals, `--time-limit`, and what a scheduler does to a job's other processes."""
 
-import os
 import signal
 
 import psutil
@@ -16,7 +15,6 @@ def save():
     wait_for("go")
     for _ in range(20):  # More than the workers have prefetched.
         next(loader)
-watchdog.should_save
 train_and_save(together=lambda: (next(loader), sync()), save=save)
 """
 
@@ -55,33 +53,34 @@ def test_torchrun_and_loader_workers_outlive_a_signal_to_every_process(folder):
     assert_stopped(job, "signal")
 
 
-@pytest.mark.parametrize(("second", "status"), [(signal.SIGTERM, 75), (signal.SIGINT, -signal.SIGINT)])
+@pytest.mark.parametrize(("second", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, -signal.SIGINT)])
 def test_a_second_signal_goes_straight_through(folder, second, status):
     job = SavingLaunch(folder, SLOW_SAVE, size=1).start_ranks()
     job.signal(signal.SIGTERM)
     job.read("saving-0")
     job.wait(lambda: job.signal(second) or job.processes[0].poll() is not None, "the end")
     assert saves_of(job, 0) == []
-    print(job.statuses(), job.log(), job.verdicts())
     assert job.statuses() == [status]
+    assert [verdict["notes"][0].startswith("a second signal") for verdict in job.verdicts()] == [True]
 
 
 def test_the_signal_is_passed_on_when_the_save_timeout_runs_out(folder):
-    job = SavingLaunch(folder, SLOW_SAVE, PATIENT | {"save": 3}).start_ranks()
+    job = SavingLaunch(folder, SLOW_SAVE, PATIENT | {"save": 3, "deadlock": 2}).start_ranks()
     job.signal(signal.SIGTERM)
-    print(job.statuses(), job.log(), job.verdicts())
-    job.assert_ended("preempted", [])
-    assert "did not finish saving within 3s; if a save takes longer, raise MESHDOG_TIMEOUT_SAVE" in job.log(1)
+    job.wait(lambda: job.processes[1].poll() is not None, "the signalled node to exit")
+    (job.folder / "go").touch()
+    assert job.statuses() == [75, 75]
+    assert [verdict["kind"] for verdict in job.verdicts()] == ["preempted"] * 2
+    assert "did not finish saving within 3.0s; if a save takes longer, raise MESHDOG_TIMEOUT_SAVE" in job.log(1)
 
 
 def test_a_save_that_sigkill_cuts_is_reported_with_the_setting_that_allows_longer(folder):
-    job = SavingLaunch(folder, SLOW_SAVE, PATIENT | {"node_lost": 3, "save": 20}).start_ranks()
+    job = SavingLaunch(folder, SLOW_SAVE, PATIENT | {"node_lost": 3}).start_ranks()
     job.signal(signal.SIGTERM)
     job.read("saving-0"), job.read("saving-1")
     job.wait(job.verdicts, "the incident that is stored in advance")
     signal_all_processes(job, signal.SIGKILL)
     (job.folder / "go").touch()
-    print(job.statuses(), job.log(), job.verdicts())
     assert job.statuses() == [75, -signal.SIGKILL]
     assert [verdict["kind"] for verdict in job.verdicts()] == ["preempted"] * 2
     assert "terminationGracePeriodSeconds" in job.log(0)
@@ -99,7 +98,6 @@ def test_a_job_that_never_saves_gets_its_signal_at_once_and_is_preempted(folder)
     job = SavingLaunch(folder, body).rank(0).rank(1)
     job.read("training-0"), job.read("training-1")
     job.signal(signal.SIGTERM)
-    print(job.statuses(), job.log(), job.verdicts())
     verdict = job.assert_ended("preempted", [])
     assert verdict["severity"] == "silent"
     assert "call watchdog.should_save()" in verdict["advice"]

@@ -24,7 +24,7 @@ def assert_trains_on(job):
     [
         (True, "train_and_save()"),
         (False, "train_and_save()"),
-        (True, "train_and_save(together=None, pace=0.01 * (1 + RANK))"),
+        (True, "time.sleep(0.3 * RANK); train_and_save(together=None)"),
     ],
     ids=["gloo", "no torch", "ranks that run apart"],
 )
@@ -138,7 +138,7 @@ def test_a_save_that_never_ends_is_reported_and_then_ended_as_a_hang(gloo, nodes
     body = "train_and_save(save=lambda: LAST and sleep_for_ever())"
     job = training(gloo(body, timeouts=IMPATIENT | {"save": 4, "busy": 6}))
     problem = ask_to_save(nodes[0], job)["problem"]
-    assert problem == "rank 3 did not finish saving within 4s; if a save takes longer, raise MESHDOG_TIMEOUT_SAVE"
+    assert problem == "rank 3 did not finish saving within 4.0s; if a save takes longer, raise MESHDOG_TIMEOUT_SAVE"
     assert "save" in job.assert_ended("hang", [3])
 
 

@@ -18,6 +18,7 @@ from watchdog.sidecar import shutdown
 
 _TOGETHER_S = 0.5  # A scheduler signals a job's processes one by one, so the supervisor may get its signal later.
 _HANDLERS_RESET_S = 0.1  # For the hooks to reset their handlers before the signal arrives.
+_SECOND_SIGNAL = "a second signal was passed straight on, without waiting for the save"
 _NOT_SAVED = "--time-limit: the time is up, but nothing is saved or stopped: no rank has called watchdog.should_save()"
 
 
@@ -91,14 +92,21 @@ class HeldSignals:
         await until(lambda: all(request.result for request in requests.values()), math.inf)
         results = {job: request.result for job, request in requests.items() if request.result}
         for job, result in results.items():
-            if result.problem and requests[job].attempt is job.current:
+            if result.problem and requests[job].attempt is job.current and not self._is_released:
                 job.saves.store_without_verdict(preemption.unconfirmed(node.name, result.problem))
         if results and all(result.stopped for result in results.values()):
             await until(lambda: not self._jobs() and not shutdown.live_ranks(node), node.limits.grace)
         if not results or not all(job.current.verdict and job.current.verdict.finding.is_stop for job in jobs):
-            await self.release()
+            await self._release()
 
-    async def release(self) -> None:
+    async def give_up(self) -> None:
+        """Stop waiting for the save, because another signal has arrived."""
+        for job in self._node.registry.jobs.values():
+            if job.saves.has_stored:
+                job.saves.store_without_verdict(preemption.unconfirmed(self._node.name, _SECOND_SIGNAL))
+        await self._release()
+
+    async def _release(self) -> None:
         """Have the SIGTERM passed on, and hold no more signals back."""
         if not self._is_released:
             self._is_released = True

@@ -84,9 +84,18 @@ class LauncherMonitor:
 
         If only some nodes got a SIGTERM, wait for the others' verdict, so that all exit with the same status.
         """
-        peers = (member for job in self._jobs for member in job.state.members.present())
-        others_go_on = any(member.running and not member.cancelled for member in peers)
-        return self._command.signalled and not (self._command.signals == [signal.SIGTERM] and others_go_on)
+        return self._command.signalled and not (self._command.signals == [signal.SIGTERM] and self._others_go_on)
+
+    @property
+    def _others_go_on(self) -> bool:
+        """Whether ranks run on a node that has not been signalled, in a job that a verdict can end."""
+        peers = (member for job in self._jobs if not job.state.observe for member in job.state.members.present())
+        return any(member.running and not member.cancelled for member in peers)
+
+    @property
+    def was_preempted_alone(self) -> bool:
+        """Whether SIGTERM ended the command while other nodes go on. Their verdict may come long after this exit."""
+        return set(self._command.signals) == {signal.SIGTERM} and bool(self._command.status) and self._others_go_on
 
     def _update(self) -> None:
         """Record what the jobs have done, and which verdict applies to the command."""

@@ -125,6 +125,8 @@ async def _watch_command(channel: socket.socket) -> None:
         if (outcome := monitor.outcome) is not None:
             send(outcome=shm_layout.EXIT_RETRY if outcome.finding.restart else shm_layout.EXIT_FINAL)
             termination_message.write_for_kubernetes(outcome.reason)
+        elif monitor.was_preempted_alone:
+            send(outcome=shm_layout.EXIT_RETRY)
     following.cancel()
     _print_incident_paths(node, settings)
     with contextlib.suppress(OSError):
@@ -152,7 +154,7 @@ async def _follow_supervisor(
                 node.registry.mark_cancelled()
                 node.alerts.is_wait_cancelled = command.status is not None and message["signalled"] == signal.SIGINT
                 if held.is_holding:
-                    await held.release()
+                    await held.give_up()
                 else:
                     _signal_orphans(command, node, message["signalled"])
             if "status" in message:

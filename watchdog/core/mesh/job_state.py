@@ -29,6 +29,7 @@ class JobState:
         self.trained = False  # A rank of the current attempt on this node has beaten.
         self.status = NodeStatus()  # What this node's ranks are doing. Every gossip message carries it.
         self.last_save: LastSave | None = None  # In the current attempt.
+        self.can_save = False  # A rank of the current attempt on this node has called `should_save()`.
         self.is_saving = False  # A rank on this node is in a save that has yet to be confirmed.
 
     @property
@@ -62,7 +63,8 @@ class JobState:
 
     def verdict_for(self, finding: Finding, attempt: LocalAttempt, waits_for_evidence: bool) -> Verdict:
         """Return the verdict that this node would issue."""
-        finding = preemption.instead_of(finding, self.members.were_cancelled(finding), self.is_saving)
+        was_signalled = self.members.were_cancelled(finding)
+        finding = preemption.instead_of(finding, was_signalled, self.is_saving or (was_signalled and self.can_save))
         if attempt is self.attempts.current:
             finding = replace(finding, last_save=self.last_save)
         observe = self.observe and not finding.overrides_observe

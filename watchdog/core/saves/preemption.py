@@ -13,7 +13,7 @@ _WHY = {
     "requested": "on request",
 }
 _ENDED_FROM_OUTSIDE = (Kind.CRASH, Kind.LEFT_EARLY, Kind.NODE_LOST)
-_SAVE_FIRST = "To save before such a stop, call watchdog.should_save() in every step, under `meshdog run`."
+_SAVE_FIRST = "To save before such a stop, use `meshdog run`, and call watchdog.should_save() in every step."
 
 
 def stopped(reason: str, step: int | None) -> Finding:
@@ -43,7 +43,7 @@ def instead_of(finding: Finding, was_signalled: bool, is_saving: bool) -> Findin
     is_explained = was_signalled and not finding.cancelled and finding.cause is not Cause.EXCEPTION
     if finding.kind not in _ENDED_FROM_OUTSIDE or not (is_explained or finding.new_kind == PREEMPTED):
         return replace(finding, cancelled=True) if was_signalled else finding
-    what = "it was ended in the middle of a save" if is_saving else "it was told to stop"
+    what = "it was ended before it had saved" if is_saving else "it was told to stop"
     return Finding(
         finding.kind,
         f"{what}: {finding.headline}",

@@ -37,6 +37,7 @@ class JobWarnings:
         if any peer's differ from ours, announce ours to all.
         """
         job, attempt = self._job, self._job.current
+        findings = [replace(finding, cancelled=job.state.members.were_cancelled(finding)) for finding in findings]
         by_kind = {warning.finding.kind: warning for warning in self.active}
         warnings = tuple(by_kind.get(finding.kind) or OpenWarning(job.state.new_id(), finding) for finding in findings)
 
