@@ -5,7 +5,9 @@ from typing import Any
 
 import watchdog
 from watchdog.hook import calls
+from watchdog.integrations import lightning_checkpoints
 from watchdog.integrations.phases import Switch, Timeout, in_phase
+from watchdog.integrations.saves import Interval, SaveCalls
 
 # `lightning` and `pytorch_lightning` have unrelated Callback classes, so use the one that the script has imported.
 if "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules:
@@ -17,21 +19,53 @@ else:
         from pytorch_lightning import Callback
 
 
+class _SaveBeforeBatch:
+    """Stands in for the `advance` method of the epoch's loop, to serve save requests between two batches.
+
+    No hook runs there. At `on_train_batch_start` a stateful loader is already one batch ahead. At `on_train_batch_end`
+    the module and later callbacks have not finished the step, and a resumed run would skip a validation that is due.
+    """
+
+    def __init__(self, trainer: Any, callback: "MeshdogCallback", saves: SaveCalls) -> None:
+        self.has_validated = False  # Since the last batch.
+        self._trainer, self._callback, self._saves, self._step = trainer, callback, saves, trainer.global_step
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
+        # The step stands still while gradients accumulate. Lightning's tuners run trial steps without the callbacks.
+        if trainer.global_step != self._step and self._callback in trainer.callbacks:
+            # Resumed at a validation or an epoch's start, Lightning runs the end of the last batch a second time.
+            is_mid_epoch = loop.batch_progress.current.completed > 0
+            if request := self._saves.after_step(resumes_exactly=is_mid_epoch and not self.has_validated):
+                lightning_checkpoints.save(trainer, request)
+        self._step, self.has_validated = trainer.global_step, False
+        return type(loop).advance(loop, *args, **kwargs)
+
+
 class MeshdogCallback(Callback):  # type: ignore[misc]
-    """Beats at every batch, and puts evaluation, checkpoints and resuming in phases.
+    """Beats at every batch, saves on request, and puts evaluation, checkpoints and resuming in phases.
 
     Args:
         evaluation_timeout: The timeout for each batch of evaluation or prediction.
         checkpoint_timeout: The timeout for saving a checkpoint. This phase is protected, as in `watchdog.phase`.
         resume_timeout: The timeout from resuming to the first step. It is off by default, because a stateful
             loader may reread every batch trained so far, and Lightning calls no hook meanwhile.
+        save_every: Also save when this much time has passed since the last save, as `every` of `watchdog.should_save`.
+        save_on_request: Whether to save when meshdog asks. The checkpoint is last-meshdog.ckpt in the folder of
+            `ModelCheckpoint`, where `ckpt_path="last"` finds it, or without that callback in `default_root_dir`.
 
-    Each is seconds, a duration such as "20m", "off", or None for the job's `busy` timeout.
+    Each timeout is seconds, a duration such as "20m", "off", or None for the job's `busy` timeout.
     """
 
     def __init__(
-        self, evaluation_timeout: Timeout = None, checkpoint_timeout: Timeout = None, resume_timeout: Timeout = "off"
+        self,
+        evaluation_timeout: Timeout = None,
+        checkpoint_timeout: Timeout = None,
+        resume_timeout: Timeout = "off",
+        save_every: Interval = None,
+        save_on_request: bool = True,
     ) -> None:
+        self._saves = SaveCalls(save_every, save_on_request)
         self._resume = Switch(watchdog.phase("resume", resume_timeout))
         self._evaluation = Switch(watchdog.phase("evaluation", evaluation_timeout))
         self._checkpoint = watchdog.phase("checkpoint", checkpoint_timeout, protect=True)
@@ -56,12 +90,26 @@ class MeshdogCallback(Callback):  # type: ignore[misc]
         if trainer.state.fn == "fit" and trainer.strategy.restore_checkpoint_after_setup:
             self._resume.on()
 
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._saves.begin()
+        if self._saves.is_on:
+            trainer.fit_loop.epoch_loop.advance = _SaveBeforeBatch(trainer, self, self._saves)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end_saves(trainer)
+
     def on_train_batch_start(self, trainer: Any, *arguments: Any, **options: Any) -> None:
         self._resume.off()
 
     def on_exception(self, trainer: Any, *arguments: Any) -> None:
         self._evaluation.off()
         self._resume.off()
+        self._end_saves(trainer)
+
+    def _end_saves(self, trainer: Any) -> None:
+        if _stand_in(trainer) is not None:
+            del trainer.fit_loop.epoch_loop.advance
+            self._saves.end()
 
     def _beat(self, trainer: Any, *arguments: Any, **options: Any) -> None:
         watchdog.beat(trainer.global_step)
@@ -69,6 +117,8 @@ class MeshdogCallback(Callback):  # type: ignore[misc]
     def _beat_in_evaluation(self, trainer: Any, *arguments: Any, **options: Any) -> None:
         if not trainer.sanity_checking:  # The sanity check is part of start-up, which the first beat would end.
             watchdog.beat(trainer.global_step)
+        if (stand_in := _stand_in(trainer)) is not None:
+            stand_in.has_validated = True
 
     def _begin_evaluation(self, *arguments: Any) -> None:
         self._evaluation.on()
@@ -80,3 +130,8 @@ class MeshdogCallback(Callback):  # type: ignore[misc]
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _beat_in_evaluation
     on_validation_start = on_test_start = on_predict_start = _begin_evaluation
     on_validation_end = on_test_end = on_predict_end = _end_evaluation
+
+
+def _stand_in(trainer: Any) -> _SaveBeforeBatch | None:
+    advance = trainer.fit_loop.epoch_loop.advance
+    return advance if isinstance(advance, _SaveBeforeBatch) else None
