@@ -2,14 +2,16 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #
-# Runs a command under meshdog on every task, and requeues the job after a verdict that allows a retry:
-#   sbatch --nodes=2 --ntasks-per-node=8 requeue.sbatch python train.py
+# Runs a command under meshdog on every task, and requeues the job when it exits with 75:
+#   sbatch --nodes=2 --ntasks-per-node=8 --time=4:00:00 requeue.sbatch python save_and_resume.py
+# A script that calls watchdog.should_save() saves and stops shortly before the time limit. It needs no --signal.
 
-srun meshdog run -- "$@"
+# If Slurm killed the other tasks as the first one exits, srun would return their status and not 75.
+srun --kill-on-bad-exit=0 meshdog run -- "$@"
 status=$?
 
-# 75 means that meshdog ended the job and allows a retry.
-if [ "$status" = 75 ] && [ "${SLURM_RESTART_COUNT:-0}" -lt 3 ]; then
+# 75 means that the job saved and stopped, or that meshdog ended it and allows a retry. Both count as a restart.
+if [ "$status" = 75 ] && [ "${SLURM_RESTART_COUNT:-0}" -lt "${MAX_RESTARTS:-20}" ]; then
   scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"
