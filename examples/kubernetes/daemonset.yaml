@@ -1,6 +1,8 @@
 # Runs one daemon on each GPU node, which watches every job on that node. First create the key:
 #   meshdog keygen key && kubectl create secret generic meshdog --from-file=key
 # Each job's pod must mount the host's /run/meshdog at the same path, and its script must call watchdog.beat().
+# To save before an eviction, give the job's pod the terminationGracePeriodSeconds and the preStop hook of sidecar.yaml,
+# and name the job in that hook, because this daemon may watch several: `meshdog save --stop JOB`.
 apiVersion: v1
 kind: Service
 metadata:

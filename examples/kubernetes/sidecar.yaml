@@ -23,6 +23,8 @@ spec:
     spec:
       subdomain: train
       restartPolicy: Never
+      # An eviction waits this long for the save below. Allow for a step and a save: the default is only 30 s.
+      terminationGracePeriodSeconds: 600
       shareProcessNamespace: true  # Without this, the daemon cannot see or signal the ranks.
       securityContext: {runAsUser: 1000}  # Both containers, in every pod, must run as the same uid.
       volumes:
@@ -45,6 +47,8 @@ spec:
             - {name: MESHDOG_SOCKET, value: /run/meshdog/daemon.sock}
             - name: PET_NODE_RANK
               valueFrom: {fieldRef: {fieldPath: "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
+          # If train.py calls watchdog.should_save(), the whole job saves and stops before this pod gets its SIGTERM.
+          lifecycle: {preStop: {exec: {command: [meshdog, save, --stop]}}}
           resources: {limits: {nvidia.com/gpu: 8}}
           volumeMounts:
             - {name: meshdog, mountPath: /run/meshdog}
