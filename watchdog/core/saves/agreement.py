@@ -27,6 +27,8 @@ def longest_wait_s(limits: Limits, nodes: int) -> float:
 
 def has_done(order: SaveOrder, rank: RankSave) -> bool:
     """Return whether the rank has done all that the order asks, so that its node need not be asked again."""
+    if order.stage is Stage.CHECK:
+        return rank.has_order
     if order.stage is Stage.CHOSEN:
         return rank.calls >= order.call
     return rank.state in _HAVE_SAVED if order.stage is Stage.SAVE else True
@@ -38,15 +40,21 @@ def advance(order: SaveOrder, ranks: Collection[RankSave], world_size: int, stag
         return result
     if len(ranks) < world_size:
         return order
-    if order.stage is Stage.CHECK:
-        return replace(order, stage=Stage.HOLD)
+    if order.stage is Stage.CHECK:  # Ranks may still be in a round that has failed, or whose leader was restarted.
+        return replace(order, stage=Stage.HOLD) if all(has_done(order, rank) for rank in ranks) else order
     if order.stage is Stage.HOLD:
         return replace(order, stage=Stage.CHOSEN, call=max(rank.calls for rank in ranks) + 1)
     if order.stage is Stage.CHOSEN:
         return _at_the_chosen_call(order, ranks)
     if all(has_done(order, rank) for rank in ranks):
-        return SaveResult(step=min(ranks, key=lambda rank: rank.rank).step, stopped=order.stop)
+        return SaveResult(step=min(ranks, key=lambda rank: rank.rank).step, stopped=order.stop and _will_stop(ranks))
     return order
+
+
+def _will_stop(ranks: Collection[RankSave]) -> bool:
+    """Return whether ranks that have all saved for a stop will exit. They train on if they have given up waiting."""
+    states = {rank.state for rank in ranks}
+    return SaveState.STOPPING in states or SaveState.SAVED not in states
 
 
 def overdue(order: SaveOrder, ranks: Collection[RankSave]) -> SaveResult:
@@ -54,6 +62,8 @@ def overdue(order: SaveOrder, ranks: Collection[RankSave]) -> SaveResult:
     late = [rank for rank in ranks if not has_done(order, rank)]
     within = f"within {fmt.duration(order.timeout_s)}"
     raise_it = f"raise {variable('save')}"
+    if late and order.stage is Stage.CHECK:
+        return SaveResult(f"{_named(late)} did not finish an earlier save {within}; try again later, or {raise_it}")
     if ignoring := _named(late, lambda rank: rank.state is SaveState.OFFERED):
         return SaveResult(f"{ignoring} never entered the request; {_ENTER}")
     if saving := _named(late, lambda rank: rank.state is SaveState.SAVING):
@@ -90,7 +100,7 @@ def _unable(order: SaveOrder, ranks: Collection[RankSave]) -> SaveResult | None:
     if never := _named(ranks, lambda rank: not rank.calls):
         is_starting = 0 < max(rank.calls for rank in ranks) <= _FIRST_CALLS
         return SaveResult(f"{never} never called should_save(); {_EVERY_RANK}", may_pass=is_starting)
-    if busy := _named(ranks, lambda rank: not rank.has_order):
+    if order.stage is not Stage.CHECK and (busy := _named(ranks, lambda rank: not rank.has_order)):
         return SaveResult(f"{busy} had not finished an earlier save; try again later", may_pass=True)
     if declined := _named(ranks, lambda rank: rank.state is SaveState.DECLINED):
         return SaveResult(f"{declined} gave up waiting for the other nodes; check their daemons", may_pass=True)

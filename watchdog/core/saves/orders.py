@@ -9,6 +9,7 @@ from watchdog.common.save_protocol import REASONS, SaveState, Stage, pack, unpac
 from watchdog.core.samples import Heartbeat, LastSave, Sample, SaveCells
 
 _LONGEST_MS = 10**15  # Stands for "off" in a cell.
+_ROUNDS_KEPT = 64  # More than can begin while TCP is still resending one call.
 _STATES = {state.value: state for state in SaveState}
 
 
@@ -47,6 +48,23 @@ class SaveResult(Sample, frozen=True):
     stopped: bool = False
     may_pass: bool = False  # The problem may be gone at the next try.
     is_pending: bool = False  # The request has not ended yet.
+
+
+class RecentRounds:
+    """The rounds that a node has had orders for, by which it knows an order to HOLD that has been overtaken.
+
+    The network may deliver a call after the leader has given up on it. Ranks would wait in vain in such a round.
+    """
+
+    def __init__(self) -> None:
+        self._stages: dict[int, Stage] = {}  # The highest of each round, oldest round first.
+
+    def is_overtaken(self, order: SaveOrder) -> bool:
+        """Record the order, and return whether it is a HOLD that a later stage or a later round has preceded."""
+        stage = self._stages[order.round] = max(order.stage, self._stages.get(order.round, order.stage))
+        if len(self._stages) > _ROUNDS_KEPT:
+            del self._stages[next(iter(self._stages))]
+        return order.stage is Stage.HOLD and (stage > Stage.HOLD or order.round != next(reversed(self._stages)))
 
 
 def state_in(cells: SaveCells) -> SaveState:

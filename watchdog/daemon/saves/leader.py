@@ -59,22 +59,28 @@ class Round:
             await self._send()
 
     async def _send(self) -> None:
-        job, order, began = self._job, self.order, clock()
-        answers = self._answers.items()
-        done = {node for node, (ranks, _) in answers if ranks and all(agreement.has_done(order, r) for r in ranks)}
-        peers = {member.id for member in job.state.members.by_id.values() if member.ranks} - done
+        job, order, began, members = self._job, self.order, clock(), self._job.state.members
+        # A call to a node that has been replaced would make every stage wait for its timeout.
+        known = members.present() if members.rank_count >= job.key.world_size else members.by_id.values()
+        peers = {member.id for member in known if member.ranks and not self._has_done(member)}
 
         def request(peer: Member) -> OrderSave:
             return OrderSave(*job.request_header(peer, self._attempt), order)
 
         async def obey_here() -> None:
-            if job.state.member_id not in done and job.current is self._attempt:
+            if not self._has_done(members.me) and job.current is self._attempt:
                 self._answers[job.state.member_id] = (await local_ranks.obey(job, order), clock())
 
         others, _ = await asyncio.gather(
             roll_call.ask_all(job, request, tuple[RankSave, ...], _CALL_S, only=peers), obey_here()
         )
         self._answers |= {member_id: (ranks, began) for member_id, ranks in others.items()}
+
+    def _has_done(self, member: Member) -> bool:
+        """Return whether all of a node's ranks have carried out the order. A new daemon finds them one by one."""
+        ranks, _ = self._answers.get(member.id, ((), 0))
+        has_all = len(ranks) >= max(1, sum(high - low + 1 for low, high in member.ranks))
+        return has_all and all(agreement.has_done(self.order, rank) for rank in ranks)
 
     async def older_daemons(self) -> SaveResult | None:
         """Return the result if some daemons answer, but not to an order, because their release cannot save."""

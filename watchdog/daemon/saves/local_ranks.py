@@ -5,12 +5,13 @@ The hooks' threads play no part, so a rank that waits for the GPU with the GIL h
 
 import asyncio
 import contextlib
+from weakref import WeakKeyDictionary
 
 from watchdog.common import shm_layout
 from watchdog.common.save_protocol import SaveState, Stage, pack, unpack
 from watchdog.core.samples import Heartbeat, SaveCells
 from watchdog.core.saves import agreement, orders
-from watchdog.core.saves.orders import RankSave, SaveOrder
+from watchdog.core.saves.orders import RankSave, RecentRounds, SaveOrder
 from watchdog.daemon.base.tasks import clock, until
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks.rank import Rank
@@ -18,12 +19,14 @@ from watchdog.daemon.ranks.rank import Rank
 ANSWER_WITHIN_S = 0.3  # The answer waits this long for the ranks to do as ordered, so that the leader need not poll.
 # A rank writes its count and then reads the order. This lets the count of one that just missed the order be seen.
 _COUNT_ARRIVES_S = 0.001
+_recent_rounds: WeakKeyDictionary[Job, RecentRounds] = WeakKeyDictionary()
 
 
 async def obey(job: Job, order: SaveOrder) -> tuple[RankSave, ...]:
     """Give the order to the current attempt's ranks here, and return what each has done."""
     ranks = job.ranks_of(job.current)
-    for rank in ranks:
+    is_overtaken = _recent_rounds.setdefault(job, RecentRounds()).is_overtaken(order)
+    for rank in () if is_overtaken else ranks:
         with contextlib.suppress(OSError):  # The answer shows that the rank does not have the order.
             if rank.alive and (cells := rank.hook.read_heartbeat().save) is not None:
                 for write in orders.writes_for(order, cells, job.limits.busy, clock()):

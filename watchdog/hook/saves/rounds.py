@@ -85,11 +85,11 @@ class Rounds:
 
     def should_stop(self, order: Order, waited_s: float) -> bool | None:
         """Decide, after this rank has saved, whether the job stops. Return None to wait for the other ranks."""
-        has_all = False
-        if (is_first := self.state[1] is SaveState.SAVING) or waited_s >= self._recount_at_s:
+        has_all, is_first = False, self.state[1] is SaveState.SAVING
+        self.report(order.round, SaveState.WAITING_TO_STOP, waited_s)  # First, since the store may be slow to answer.
+        if is_first or waited_s >= self._recount_at_s:
             self._recount_at_s = waited_s + _RECOUNT_S
             has_all = self._votes.has_every_rank(f"{order.round}/saved", int(is_first), order.wait_s)
-        self.report(order.round, SaveState.WAITING_TO_STOP, waited_s)
         stage = self.read_order().stage
         has_all |= stage == Stage.CONFIRMED
         if not has_all and stage < Stage.FAILED and waited_s < order.timeout_s + order.wait_s:
