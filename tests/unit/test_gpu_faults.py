@@ -10,7 +10,10 @@ from watchdog.core.health.fault_log import FaultLog
 from watchdog.core.health.gpus import GpuHealth
 from watchdog.core.judge import judge
 from watchdog.core.limits import Limits
-from watchdog.core.samples import Collective, Error, Group, Phase, RankReport, Snapshot
+from watchdog.core.rules.hardware import with_hardware
+from watchdog.core.samples import Collective, Error, Group, LastSave, Phase, RankReport, Snapshot
+from watchdog.core.saves import preemption
+from watchdog.core.verdicts import Finding, Kind
 from watchdog.core.view import View
 
 NOW, PID = 1000, 71
@@ -70,6 +73,16 @@ def test_a_severe_fault_ends_only_a_job_that_then_stops_or_fails_in_cuda(fault):
     assert verdict(fault, [9]) is None
     assert verdict(fault, [11]) == FAULT
     assert verdict(fault, [0.2], affected=CUDA_ERROR) == FAULT
+
+
+def test_a_fault_found_after_the_verdict_keeps_the_last_save_and_leaves_a_preemption_as_it_is():
+    user = placement.GpuUser(("a",), True, PID, 900, 11, uses_fabric=True)
+    view = View(1, {0: RankReport(0, beats=50, gpu=placement.gpu_use(user, faults_after(GSP_TIMEOUT, [1])))})
+    crash = Finding(Kind.CRASH, "a connection broke", last_save=LastSave(120, 250, 31))
+    found = with_hardware(crash, view)
+    assert (found.kind, found.last_save) == (Kind.GPU_FAULT, crash.last_save)
+    preempted = preemption.instead_of(crash, was_signalled=True, is_saving=False)
+    assert with_hardware(preempted, view) == preempted
 
 
 def with_memory_busy(ratio):

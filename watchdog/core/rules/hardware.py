@@ -9,7 +9,7 @@ from watchdog.core import fmt
 from watchdog.core.hardware import Fault, FaultSeverity
 from watchdog.core.samples import RankReport
 from watchdog.core.states import JobStatus
-from watchdog.core.verdicts import Budget, Cause, Decision, Finding, Kind, Trait, blame
+from watchdog.core.verdicts import PREEMPTED, Budget, Cause, Decision, Finding, Kind, Trait, blame
 from watchdog.core.view import View
 from watchdog.core.wait_graph import Graph
 
@@ -127,18 +127,18 @@ def with_hardware(finding: Finding, view: View) -> Finding:
 
     If a GPU fault is the likely cause, return a `gpu_fault` finding instead.
     """
-    if not finding.kind.has(Trait.HARDWARE_NOTES):
+    if not finding.kind.has(Trait.HARDWARE_NOTES) or finding.new_kind == PREEMPTED:
         return finding
     blamed = view.among(culprit.rank for culprit in finding.culprits)
     transport = not finding.culprits and (not finding.suspects or finding.cause is Cause.COMMUNICATION)
     candidates = list(view.ranks.values()) if transport else blamed or view.among(finding.suspects)
     if finding.kind is not Kind.CRASH:
         if affected := _with_impact(candidates, "suspect"):
-            return _fault_finding(affected, finding.cause, (finding.headline, *finding.notes))
+            return _instead_of(finding, affected)
         if silent := _with_impact(candidates, "silent"):
             finding = _with_silent_gpus(finding, silent)
     elif transport and (affected := [rank for rank in candidates if _is_severe(rank)]):
-        return _fault_finding(affected, finding.cause, (finding.headline, *finding.notes))
+        return _instead_of(finding, affected)
     notes = _gpu_notes(view, blamed or candidates)
     if transport or finding.cause is Cause.COMMUNICATION:
         links = _coinciding_faults(view, view.hardware, "link", view.gap_s)
@@ -149,6 +149,12 @@ def with_hardware(finding: Finding, view: View) -> Finding:
             finding = replace(finding, headline=headline, advice=advice, infrastructure=True)
             notes.remove(links[0][0])
     return replace(finding, notes=(*finding.notes, *notes)) if notes else finding
+
+
+def _instead_of(finding: Finding, affected: list[RankReport]) -> Finding:
+    """Return the `gpu_fault` finding that explains another finding."""
+    fault = _fault_finding(affected, finding.cause, (finding.headline, *finding.notes))
+    return replace(fault, last_save=finding.last_save)
 
 
 def _with_impact(ranks: list[RankReport], impact: str) -> list[RankReport]:
