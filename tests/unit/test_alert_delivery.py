@@ -121,6 +121,8 @@ def test_a_spool_file_keeps_the_keys_of_format_1():
     stored["parcels"][0]["line"] = {"position": 1, "others": [["10.0.0.2", 9846]]}
     file = msgspec.convert(stored, SpoolFile)
     assert file.notifications[0].order == SenderOrder(1, (("10.0.0.2", 9846),))
+    for parcel in stored["parcels"]:
+        parcel["alert"]["last_save"] = None  # The one key that has been added since.
     assert json.loads(msgspec.json.encode(file)) == stored
 
 

@@ -11,6 +11,7 @@ from standardwebhooks import Webhook as Verifier
 from standardwebhooks import WebhookVerificationError
 
 from watchdog.core.incident import Incident
+from watchdog.core.samples import LastSave
 from watchdog.core.verdicts import Culprit
 from watchdog.daemon.alerts.alert import alert_of
 from watchdog.daemon.alerts.formats import render, signature
@@ -70,6 +71,21 @@ def test_an_alert_names_the_user_the_schedulers_job_the_node_and_the_next_action
 def test_exception_text_and_stacks_can_be_left_out(format):
     assert "private" in json.dumps(body(format))
     assert "private" not in json.dumps(body(format, details=False))
+
+
+@pytest.mark.parametrize(("other_notes", "details"), [(1, True), (9, True), (1, False)])
+def test_the_last_save_is_given_once_even_if_notes_are_cut_short_or_left_out(other_notes, details):
+    note = "31 steps since the last save, at step 120, 4m10s ago"
+    incident = replace(INCIDENT, notes=(*["a note"] * other_notes, note), last_save=LastSave(120, 250, 31))
+    assert body("slack", incident, details=details)["text"].count(note) == 1
+    sent = body("json", incident, details=details)["data"]
+    assert sent["last_save"] == {"step": 120, "age_s": 250, "steps_since": 31}
+
+
+@pytest.mark.parametrize("action", ["killed", "observed"])
+def test_a_preemptions_title_does_not_say_that_meshdog_ended_the_job(action):
+    incident = replace(INCIDENT, kind="preempted", action=action, severity="silent")
+    assert body("slack", incident)["text"].startswith("meshdog: a job was preempted (silent)\n")
 
 
 def test_slack_reads_no_mention_link_or_markup():
@@ -134,6 +150,24 @@ def test_filters_and_their_defaults(tmp_path, hook, taken):
     assert [
         severity for severity in ("critical", "warning", "info", "silent") if target.takes("hang", severity)
     ] == taken
+
+
+@pytest.mark.parametrize(
+    ("hook", "taken"),
+    [
+        ({}, ["save_warning"]),
+        ({"kinds": ["save_warning"]}, ["save_warning"]),
+        ({"kinds": ["preempted", "crash"]}, ["preempted"]),
+        ({"kinds": ["preempted"], "severities": ["critical"]}, []),
+        ({"severities": ["silent"]}, ["preempted", "crash"]),
+        ({"format": "pagerduty", "routing_key": ROUTING_KEY}, []),
+        ({"format": "pagerduty", "routing_key": ROUTING_KEY, "kinds": ["preempted"]}, []),
+    ],
+)
+def test_a_preemption_goes_only_to_targets_that_ask_for_it(tmp_path, hook, taken):
+    (target,) = settings(tmp_path, toml("webhooks", url=URL, **hook)).webhooks
+    alerts = {"preempted": "silent", "save_warning": "warning", "crash": "silent"}
+    assert [kind for kind, severity in alerts.items() if target.takes(kind, severity)] == taken
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from watchdog.core import fmt
 from watchdog.core.incident import Incident
+from watchdog.core.samples import LastSave
 from watchdog.core.states import Action
 from watchdog.core.verdicts import Culprit, Finding, Kind
 from watchdog.daemon.incidents.incident_files import incident_of
@@ -41,6 +42,7 @@ class Alert(Struct, frozen=True, kw_only=True):
     headline: str
     summary: str
     notes: tuple[str, ...] = ()
+    last_save: LastSave | None = None
     next_action: str
     restart: bool = True
     node: str  # The node that sends the alert.
@@ -80,6 +82,7 @@ def alert_of(incident: Incident) -> Alert:
         headline=fmt.printable(incident.headline, _MAX_TEXT_CHARS),
         summary=fmt.printable(incident.summary, _MAX_TEXT_CHARS),
         notes=tuple(fmt.printable(note, _MAX_NOTE_CHARS) for note in incident.notes[:_MAX_NOTES]),
+        last_save=incident.last_save,
         next_action=fmt.printable(advice, _MAX_TEXT_CHARS),
         restart=incident.restart,
         node=incident.node,

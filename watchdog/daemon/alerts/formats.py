@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from watchdog.core import fmt
+from watchdog.core.verdicts import PREEMPTED
 from watchdog.daemon.alerts.alert import Alert, timestamp
 from watchdog.daemon.config.alert_targets import Webhook
 
@@ -23,6 +24,8 @@ def _title(alert: Alert) -> str:
         return f"meshdog test ({alert.severity})"
     if alert.status == "resolved":
         return f"meshdog: the {alert.kind} warning is over"
+    if alert.kind == PREEMPTED:
+        return f"meshdog: a job was preempted ({alert.severity})"
     action = {"killed": "ended a job", "observed": "would end a job"}.get(alert.action, "warns")
     return f"meshdog {action}: {alert.kind} ({alert.severity})"
 
@@ -42,7 +45,9 @@ def _lines(alert: Alert) -> list[str]:
     if alert.status == "firing":
         loop = f"Restart loop: {alert.repeats} such incidents since {alert.group}." if alert.repeats > 1 else ""
         details = "" if alert.test else f"Details: meshdog explain {alert.id}, on {alert.node}"
-        lines += [loop, *alert.notes, f"Next: {alert.next_action}", details]
+        # The last save is also the last note, unless notes were cut short or left out.
+        save = fmt.last_save(alert.last_save) if alert.last_save else ""
+        lines += [loop, *(note for note in alert.notes if note != save), save, f"Next: {alert.next_action}", details]
     return [line for line in lines if line]
 
 

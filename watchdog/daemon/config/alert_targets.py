@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from watchdog.core.verdicts import SEVERITIES, Kind
+from watchdog.core.verdicts import KIND_NAMES, PREEMPTED, SEVERITIES
 from watchdog.daemon.config import parsers
 from watchdog.daemon.config.schema import parse_setting, parsers_of
 
 FORMATS = ("json", "slack", "pagerduty", "alertmanager", "teams", "discord")
 _PAGERDUTY_URL = "https://events.pagerduty.com/v2/enqueue"
 _MAX_TARGETS = 32
-_KINDS = tuple(kind.value for kind in Kind)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,8 +19,9 @@ class AlertTarget:
     """A destination for alerts, with the filters that choose which alerts it gets."""
 
     name: Annotated[str, parsers.parse_target_name] = ""
-    kinds: Annotated[tuple[str, ...], parsers.some_of(*_KINDS)] = _KINDS
+    kinds: Annotated[tuple[str, ...], parsers.some_of(*KIND_NAMES)] = KIND_NAMES
     severities: Annotated[tuple[str, ...], parsers.some_of(*SEVERITIES)] = ("critical", "warning", "info")
+    takes_preempted: bool = False  # `kinds` names it, which the default `severities` must not undo: it is `silent`.
     entry: str = ""  # Identifies the config entry. Unlike `id`, it stays the same when a webhook's URL is corrected.
 
     @property
@@ -31,7 +31,9 @@ class AlertTarget:
 
     def takes(self, kind: str, severity: str) -> bool:
         """Return whether such an alert passes the filters. With no `kinds` filter, kinds of later releases pass too."""
-        return (kind in self.kinds or self.kinds == _KINDS) and severity in self.severities
+        if kind == PREEMPTED and self.takes_preempted:
+            return True
+        return (kind in self.kinds or self.kinds == KIND_NAMES) and severity in self.severities
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +94,7 @@ def parse_targets(
             # When an entry is removed, the next may get its default name. Hash the count so that their `entry` differs.
             count = "" if "name" in values else str(len(entries))
             values |= {"name": name, "entry": _digest(config_path, name, default_name, count, *values.get("run", ()))}
+            values["takes_preempted"] = _asks_for_preempted(values)
             target = _build_webhook(values) if table == "webhooks" else _build_command(values)
             if name in taken_names:
                 raise ValueError(f"name: another is called {name}; give each its own")
@@ -112,6 +115,11 @@ def _parse_value(table: str, key: str, value: object) -> Any:
         return parse_setting(TABLES[table], key, value, "remove it, or move it above the first [table]")
     except ValueError as error:
         raise ValueError(f"{key[:24]}: {error}") from None
+
+
+def _asks_for_preempted(values: dict[str, Any]) -> bool:
+    """Return whether `kinds` alone lets `preempted` through. It never does for PagerDuty, which may ring a phone."""
+    return PREEMPTED in values.get("kinds", ()) and "severities" not in values and values.get("format") != "pagerduty"
 
 
 def _build_webhook(values: dict[str, Any]) -> Webhook:
