@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 from watchdog.cli.main import main
 from watchdog.core.incident import Incident
+from watchdog.core.samples import LastSave
 from watchdog.core.verdicts import Culprit
 from watchdog.daemon.incidents import incident_files
 
@@ -22,6 +23,9 @@ STORED = [
     (3, "t5", "crash", "gpu-03", {"severity": "silent"}),
     (2, "t5", "stall", "gpu-03", {"action": "warned"}),
     (1, "t5", "hang", "gpu-03", {}),
+    (0.6, "t5", "preempted", None, {"severity": "silent", "node": "gpu-03", "last_save": LastSave(40, 0, 0)}),
+    (0.4, "t5", "preempted", None, {"severity": "silent", "node": "gpu-03", "action": "observed"}),
+    (0.2, "t5", "of_a_later_release", None, {}),
 ]
 
 
@@ -43,6 +47,9 @@ def listed(tmp_path):
         ("--job 4711", [1]),
         ("--node gpu-02", [0, 1, 4]),
         ("--node gpu-09", []),
+        ("--kind preempted --kind gpu_fault", [0, 8, 9]),
+        ("--kind save_warning", []),
+        ("--kind of_a_later_release", [10]),
         ("--since 2d --until 4h", [1, 2, 3, 4]),
         ("--since 1d12h --node gpu-0[12] --job *b*", [1, 2, 3]),
         # With the time in its id, workers that start in different minutes would collect different tests.
@@ -57,6 +64,17 @@ def test_filters(listed, flags, numbers):
 def test_an_invalid_time_is_refused_with_the_fix(listed, text, capfd):
     assert listed("--since", text).exit_code == 1
     assert "write how long ago" in capfd.readouterr().err
+
+
+def test_an_unknown_kind_is_refused_with_the_known_ones(listed, capfd):
+    assert listed("--kind", "preemted").exit_code == 1
+    assert "preempted, save_warning" in capfd.readouterr().err
+
+
+def test_a_preemption_is_not_listed_as_a_kill(listed):
+    stopped, observed = listed("--kind", "preempted").stdout.splitlines()
+    assert stopped.endswith("  stopped  preempted  t5: s (0 steps since the last save)")
+    assert observed.endswith("  observed  preempted  t5: s")
 
 
 def test_repeatedly_blamed_nodes_are_listed_with_hardware_faults_first(listed):

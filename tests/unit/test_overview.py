@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from watchdog.cli.views.live_frame import frame
 from watchdog.cli.views.live_source import from_status
 from watchdog.core.report import overview
-from watchdog.core.samples import Exit, Phase
+from watchdog.core.samples import Exit, LastSave, Phase
+from watchdog.core.saves import preemption
 from watchdog.core.states import Action
 from watchdog.core.verdicts import Culprit, Finding, Kind
 from watchdog.daemon.api import overview_cache
@@ -64,6 +65,18 @@ def test_a_suspect_is_marked_only_once_the_job_really_waits_and_every_rank_has_a
 
 def test_a_rank_in_a_phase_is_marked_once_there_is_a_stall_warning():
     assert entry_of(hang(phase=Phase("save")), warned=True)["marked"] == "3"
+
+
+def test_a_job_that_has_stopped_shows_the_save_that_it_stopped_with_and_no_dead_rank():
+    view = hang(all_ranks={"alive": False, "exit": Exit(75)})
+    job, stop = MadeUpJob(view, "job"), replace(preemption.stopped("signal", 150), last_save=LastSave(150, 0, 0))
+    job.state.last_save = LastSave(120, 250, 30)  # The ranks exited before the stop's save was written for them.
+    job.endings[job.current] = SimpleNamespace(
+        finding=stop, verdict=SimpleNamespace(finding=stop), observed=False, began=0
+    )
+    entry = asyncio.run(overview_cache.summarise(job, view)).entry
+    assert (entry["verdict"], entry["marked"], entry["grid"]) == ("preempted", "", {"done": "0-3"})
+    assert (entry["last_save"]["step"], entry["last_save"]["steps_since"]) == (150, 0)
 
 
 def test_no_rank_is_marked_if_every_rank_is_a_suspect():

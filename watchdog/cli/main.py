@@ -16,7 +16,7 @@ from watchdog.daemon.base.errors import ConfigError, RequestError
 from watchdog.own_collectors import use_own_collectors
 
 _LONGEST_PAUSE_S = 30 * 86400  # Limits `pause` and `release-gpus`, which must expire in case they are forgotten.
-_FAULTS = click.Choice(["hang", "crash", "kill", "stop", "abort", "desync", "none"])
+_FAULTS = click.Choice(["hang", "crash", "kill", "stop", "abort", "desync", "preempt", "none"])
 _config = click.option("--config", metavar="FILE", help="The TOML config file. Default: MESHDOG_CONFIG.")
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
 _socket = click.option("--socket", metavar="PATH", help="The daemon's socket. Default: the node's and your sidecars'.")
@@ -194,6 +194,7 @@ def status(as_json: bool, socket: str | None, host: str | None, watch: bool, int
 @_state_dir
 @click.option("--job", metavar="NAME", help="Only this job: a name, a pattern such as 'llama-*', or a scheduler's id.")
 @click.option("--node", metavar="NAME", help="Only incidents that blame this node: a name or a pattern.")
+@click.option("--kind", metavar="KIND", multiple=True, help="Only this kind, such as hang or preempted. Repeatable.")
 @click.option("--since", metavar="TIME", help="Only incidents after this: an age (90m, 7d) or date (2025-03-01T14:00).")
 @click.option("--until", metavar="TIME", help="Only incidents before this: an age or a date, as for --since.")
 @click.option("--blamed", is_flag=True, help="List only the nodes that were blamed more than once.")
@@ -209,6 +210,7 @@ def incidents(as_json: bool, socket: str | None, host: str | None, state_dir: st
     if since > until:
         raise Failure("--since is later than --until; swap them")
     found = fetch(host, "incidents") if host else read_incidents(socket, state_dir, "incidents")
+    found = incident_views.of_kinds(found, filters["kind"])
     found = incident_views.select(found, filters["job"], filters["node"], since, until)
     blamed = incident_views.blamed_repeatedly(found)
     if filters["blamed"] and not as_json:
@@ -378,6 +380,8 @@ def demo(fault: str, nodes: int, plain: bool) -> None:
 
     Each simulated node has a real daemon and two ranks. The last rank sleeps (hang), raises an exception (crash), gets
     SIGKILL (kill) or SIGSTOP (stop), calls watchdog.abort() (abort), or calls the wrong collective (desync).
+
+    With preempt, the last node gets SIGTERM. Every rank then saves at the same step, and the job stops.
     """
     from watchdog.cli.demo import run_demo
 

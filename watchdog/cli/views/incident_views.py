@@ -12,7 +12,7 @@ from watchdog.cli.client import Failure
 from watchdog.cli.views import Json
 from watchdog.common.durations import parse_duration
 from watchdog.core import fmt
-from watchdog.core.verdicts import Trait, blamed_nodes, kinds_with
+from watchdog.core.verdicts import KIND_NAMES, Trait, blamed_nodes, kinds_with
 
 _KINDS_THAT_BLAME_NO_NODE = kinds_with(Trait.NOT_THE_NODE)
 _MAX_NODES = 10
@@ -26,6 +26,15 @@ def parse_time(flag: str, text: str) -> float:
         if text[-1:].isalpha() and math.isfinite(ago_s := parse_duration(text)):
             return time.time() - ago_s
     raise Failure(f"{flag}: {text!r} is not a time; write how long ago, as 90m or 7d, or a date, as 2025-03-01T14:00")
+
+
+def of_kinds(incidents: list[Json], kinds: tuple[str, ...]) -> list[Json]:
+    """Return the incidents that pass the filter --kind. A later release may have stored kinds that this one lacks."""
+    known = {*KIND_NAMES, *(incident["kind"] for incident in incidents)}
+    for kind in kinds:
+        if kind not in known:
+            raise Failure(f"--kind: {kind!r} is not known; write one of {', '.join(KIND_NAMES)}")
+    return [incident for incident in incidents if not kinds or incident["kind"] in kinds]
 
 
 def _nodes_blamed_by(incident: Json) -> tuple[str, ...]:

@@ -10,7 +10,17 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from watchdog.cli.views import Json
-from watchdog.cli.views.text_views import Part, badge, budget_text, ranks_text, safe_text
+from watchdog.cli.views.text_views import (
+    Part,
+    action_badge,
+    badge,
+    budget_text,
+    last_save_text,
+    ranks_text,
+    safe_text,
+    state_badge,
+    steps_since_save_text,
+)
 from watchdog.core import fmt
 from watchdog.core.states import JobStatus, RankStatus
 
@@ -117,7 +127,7 @@ def _job(job: Json, width: int, grid_rows: int, unicode: bool) -> Iterator[Row]:
         f"attempt {job['attempt']}",
     ]
     name = (_short_name(job["job"], width), "bold")
-    yield Priority.TITLE, [name, "  ", badge(job["state"]), ("  " + ", ".join(fact for fact in facts if fact), "dim")]
+    yield Priority.TITLE, [name, "  ", state_badge(job), ("  " + ", ".join(fact for fact in facts if fact), "dim")]
     if marked := set(fmt.numbers_in(job["marked"])):
         nodes = [node for node, ranges in job["placement"] if not marked.isdisjoint(fmt.numbers_in(ranges))]
         title = job["marked_as"].upper() + ("S" if len(marked) > 1 else "")
@@ -127,6 +137,8 @@ def _job(job: Json, width: int, grid_rows: int, unicode: bool) -> Iterator[Row]:
         yield Priority.DETAIL if index else Priority.FACT, [f"  {text}"]
     if (budget := job["budget"]) and job["state"] != JobStatus.RUNNING:
         yield Priority.FACT, [f"  {budget_text(budget)}  ", *_bar(budget["used_s"], budget["limit_s"], 20, unicode)]
+    if save := last_save_text(job):
+        yield Priority.DETAIL, [f"  {save}"]
     for index, warning in enumerate(job["warnings"][:4]):
         yield Priority.MORE + index, ["  ", badge(warning["kind"]), f": {warning['summary']}"]
     yield from _grid(job, marked, width, grid_rows, unicode)
@@ -260,10 +272,10 @@ def _incidents(incidents: list[Json], now: float, width: int) -> Iterator[Row]:
     for index, incident in enumerate(reversed(incidents[-_MAX_INCIDENTS:])):
         recent = now - incident["time"] < 86400
         when = _clock(incident["time"]) if recent else time.strftime("%b %d  ", time.localtime(incident["time"]))
-        action = ("resolved", "green") if incident["resolved"] else badge(incident["action"])
+        action = ("resolved", "green") if incident["resolved"] else action_badge(incident)
         subject = (_short_name(incident["job"] or incident["node"], width), "bold")
         parts: list[Part] = [(f"  {when} {incident['id']} ", "dim"), action, f" {incident['kind']} ", subject]
-        yield Priority.DETAIL + 1.5 * index, [*parts, f": {incident['summary']}"]
+        yield Priority.DETAIL + 1.5 * index, [*parts, f": {incident['summary']}", steps_since_save_text(incident)]
         if index == 0 and incident["advice"] and not incident["resolved"]:
             for text in _wrap(f"What to do: {incident['advice']}", width - 4, 2):
                 yield Priority.MORE + 1, [(f"    {text}", "dim")]

@@ -10,7 +10,9 @@ from rich.text import Text
 
 from watchdog.cli.views import Json, hardware_views
 from watchdog.core import fmt
+from watchdog.core.samples import LastSave
 from watchdog.core.states import Action, JobStatus
+from watchdog.core.verdicts import PREEMPTED
 
 Part = str | tuple[str, str]  # A text, or a text and its style.
 _GOOD = (JobStatus.RUNNING, JobStatus.FINISHING, JobStatus.FINISHED, "ok")
@@ -38,6 +40,30 @@ def badge(word: str) -> tuple[str, str]:
     return word, f"bold {_COLOURS.get(word, 'yellow')}"
 
 
+def state_badge(job: Json) -> tuple[str, str]:
+    """Return the label of a job's state. A preemption is no failure, so it is never red."""
+    return (job["state"], "bold yellow") if job.get("verdict") == PREEMPTED else badge(job["state"])
+
+
+def action_badge(incident: Json) -> tuple[str, str]:
+    """Return the label of an incident's action. A preempted job's ranks often exit by themselves, with no kill."""
+    is_stopped = (incident["kind"], incident["action"]) == (PREEMPTED, Action.KILLED)
+    return badge("stopped" if is_stopped else incident["action"])
+
+
+def last_save_text(job: Json) -> str:
+    """Describe a job's last save, or return "" if the job does not call `should_save()`."""
+    if save := job.get("last_save"):
+        return fmt.last_save(LastSave(save["step"], save["age_s"], save["steps_since"]))
+    return "no save in this attempt" if job.get("can_save") else ""
+
+
+def steps_since_save_text(incident: Json) -> str:
+    """Return " (31 steps since the last save)", to follow an incident's summary, or "" if there was no save."""
+    save = incident.get("last_save")
+    return f" ({fmt.count(save['steps_since'], 'step')} since the last save)" if save else ""
+
+
 def ranks_text(numbers: str) -> str:
     """Return "rank 3" or "ranks 0-2,7" for a list of ranks from the JSON, cut short if it is long."""
     return f"{'rank' if numbers.isdigit() else 'ranks'} {numbers if len(numbers) < 60 else numbers[:57] + '...'}"
@@ -56,10 +82,12 @@ def show_status(status: Json) -> None:
     if not status["jobs"]:
         line(f"No jobs on node {status['node']}. A job appears at its first watchdog.beat().")
     for job in status["jobs"]:
-        line((job["job"], "bold"), "  ", badge(job["state"]), f"  {job['summary']}")
+        line((job["job"], "bold"), "  ", state_badge(job), f"  {job['summary']}")
         size = f"{job['ranks_seen']} of {job['world_size']} ranks on {fmt.count(len(job['nodes']), 'node')}"
         scheduler_job = f", scheduler job {job['scheduler_job']}" if job.get("scheduler_job") else ""
         line(f"  {size}, attempt {job['attempt']} ({job['id']}), mode {job['mode']}{scheduler_job}")
+        if save := last_save_text(job):
+            line(f"  {save}")
         if job["budget"] and job["state"] != JobStatus.RUNNING:
             line(f"  {budget_text(job['budget'])}")
         for warning in job["warnings"][:_MAX_ROWS]:
@@ -92,21 +120,27 @@ def show_incidents(incidents: list[Json]) -> None:
     if not incidents:
         line("No incidents.")
     for incident in incidents:
-        id_and_time = (f"{incident['id']}  {_when(incident['time'])}  ", "dim")
-        kind = f"{incident['kind']} (resolved)" if incident["resolved"] else incident["kind"]
-        subject = (incident["job"] or incident["node"], "bold")
-        line(id_and_time, badge(incident["action"]), f"  {kind}  ", subject, f": {incident['summary']}")
+        line(*_incident_line(incident), steps_since_save_text(incident))
+
+
+def _incident_line(incident: Json) -> list[Part]:
+    id_and_time = (f"{incident['id']}  {_when(incident['time'])}  ", "dim")
+    kind = f"{incident['kind']} (resolved)" if incident["resolved"] else incident["kind"]
+    subject = (incident["job"] or incident["node"], "bold")
+    return [id_and_time, action_badge(incident), f"  {kind}  ", subject, f": {incident['summary']}"]
 
 
 def show_explanation(incident: Json) -> None:
-    show_incidents([incident])
+    line(*_incident_line(incident))  # The notes give the last save.
     for note in (*incident["notes"], *incident["aftermath"]):
         line(f"  {note}")
     if incident["advice"]:
         line()
         line(("What to do: ", "bold"), incident["advice"])
-    if incident["evidence"]:
-        show_evidence(incident["evidence"])
+    if evidence := incident["evidence"]:
+        if incident["kind"] == PREEMPTED:  # Ranks that are exiting have no stack, and there is no culprit to look for.
+            evidence = evidence | {"stacks": [row for row in evidence["stacks"] if row["stack"]]}
+        show_evidence(evidence)
 
 
 def _section(title: str, rows: list[Json]) -> list[Json]:

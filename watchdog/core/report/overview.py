@@ -57,6 +57,11 @@ def grid_statuses(view: View, statuses: Mapping[int, RankStatus], calm: bool) ->
     return shown
 
 
+def after_stop(statuses: Mapping[int, RankStatus]) -> dict[int, RankStatus]:
+    """Return the statuses to show for a job that has saved and stopped. Its ranks exit with 75, but have not failed."""
+    return {number: RankStatus.DONE if status is RankStatus.DEAD else status for number, status in statuses.items()}
+
+
 def _is_in_mid_step(rank: RankReport) -> bool:
     return rank.beats > 0 and rank.quiet_s < max(_SHORT_WAIT_S, 2 * rank.step_s)
 

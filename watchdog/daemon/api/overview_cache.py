@@ -9,6 +9,8 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from watchdog.core import fmt
 from watchdog.core.hardware import Hardware
 from watchdog.core.incident import Incident
@@ -120,6 +122,8 @@ async def summarise(job: JobController, view: View) -> JobOverview:
     statuses = evidence.rank_statuses(view)
     await asyncio.sleep(0)
     grid_statuses = overview.grid_statuses(view, statuses, calm=finding is None)
+    if finding is not None and finding.is_stop:
+        grid_statuses = overview.after_stop(grid_statuses)
     node_ranks = overview.placement(view)
     culprits = {culprit.rank: culprit.node for culprit in finding.culprits} if finding else {}
     marked = overview.marked_ranks(culprits, finding.suspects if finding else (), view.world_size)
@@ -147,4 +151,5 @@ def brief_incident(incident: Incident, private: bool) -> dict[str, Any]:
     """Return an incident without its culprits and suspects, which may be thousands. Its summary names a few."""
     names = ("id", "job", "node", "kind", "action", "severity", "scheduler_job", "time", "resolved", "advice")
     summary = incident.summary if private else incident.headline
-    return {name: getattr(incident, name) for name in names} | {"summary": summary}
+    last_save = msgspec.to_builtins(incident.last_save)
+    return {name: getattr(incident, name) for name in names} | {"summary": summary, "last_save": last_save}

@@ -21,6 +21,7 @@ from watchdog.core.view import View
 from watchdog.daemon.base.tasks import REST_PER_WORK, spawn
 from watchdog.daemon.control.hardware_warnings import WARNING_KINDS
 from watchdog.daemon.control.job_controller import JobController
+from watchdog.daemon.control.shown_save import last_save
 from watchdog.daemon.job import roll_call
 
 log = logging.getLogger(__name__)
@@ -103,7 +104,7 @@ def common_fields(job: JobController, view: View) -> tuple[dict[str, Any], Findi
         "budget": budget and {"name": budget.name, "limit_s": _round(budget.limit_s), "used_s": _round(budget.used_s)},
         "warnings": warnings + _hardware_warnings(view),
         "can_save": job.saves.is_used,
-        "last_save": msgspec.to_builtins(job.state.last_save),
+        "last_save": msgspec.to_builtins(last_save(job, time.monotonic())),
     }
     return fields, ending.verdict.finding if ending else suspected
 

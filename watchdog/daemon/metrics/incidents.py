@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from watchdog.core import fmt
 from watchdog.core.incident import Incident
 from watchdog.core.states import Action
-from watchdog.core.verdicts import SETTLE_S, Kind, Trait, kinds_with
+from watchdog.core.verdicts import KIND_NAMES, SAVE_WARNING, SETTLE_S, Trait, kinds_with
 from watchdog.daemon.control.registry import Registry
 from watchdog.daemon.incidents.store import Store
 from watchdog.daemon.metrics.jobs import key_of
@@ -18,9 +18,9 @@ from watchdog.daemon.metrics.jobs import key_of
 SHOWN_S = 600  # Many scrape intervals, so that Prometheus sees each incident even if it misses some scrapes.
 MAX_SHOWN = 32  # At most this many recent verdicts have a series, and as many warnings.
 _MAX_BLAMED = 8
-_WARNINGS = kinds_with(Trait.JOB_WARNING | Trait.HARDWARE_WARNING)
+_WARNINGS = (*kinds_with(Trait.JOB_WARNING | Trait.HARDWARE_WARNING), SAVE_WARNING)
 _COUNTED = [
-    (kind.value, action.value) for kind in Kind for action in Action if (action is Action.WARNED) == (kind in _WARNINGS)
+    (kind, action.value) for kind in KIND_NAMES for action in Action if (action is Action.WARNED) == (kind in _WARNINGS)
 ]
 _LABELS = ["id", "job_name", "job_key", "kind", "action", "severity", "culprit"]
 _BLAMED_LABELS = ["id", "job_key", "kind", "culprit_node"]
@@ -60,6 +60,7 @@ class IncidentMetrics(Collector):
         wanted = (incident.job, incident.uid)
         jobs = [job for key, job in self._registry.jobs.items() if (job.name, key.uid) == wanted]
         own = [job for job in jobs if incident.id in job.warnings.ids or job.state.attempts.find(incident.id)]
+        own += [job for job in jobs if incident in job.saves.warnings]
         return key_of((own or jobs)[0]) if jobs else ""
 
     def collect(self) -> Iterator[Metric]:

@@ -12,12 +12,13 @@ from prometheus_client.registry import Collector
 
 from watchdog.core.mesh.wire import MemberState
 from watchdog.core.states import MOVING_S, JobStatus, RankStatus, rank_status
-from watchdog.core.verdicts import Kind, Trait, kinds_with
+from watchdog.core.verdicts import SAVE_WARNING, Kind, Trait, kinds_with
 from watchdog.daemon.alerts.alert import user_name
 from watchdog.daemon.base.tasks import in_thread, spawn
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.control.registry import Registry
 from watchdog.daemon.control.shown_jobs import has_ended, shown_jobs
+from watchdog.daemon.control.shown_save import last_save
 from watchdog.daemon.metrics.stall_time import JobAccount, StallTime
 from watchdog.daemon.ranks.rank import Rank
 
@@ -33,6 +34,9 @@ _FAMILIES = {
     "job_warning": ("Whether a warning of this kind is open.", (*_JOB, "kind")),
     "job_attempt": ("The current attempt's number.", _JOB),
     "job_attempt_start_timestamp_seconds": ("When the attempt's first process on this node started.", _JOB),
+    "job_last_save_step": ("The step of the last save that every rank confirmed.", _JOB),
+    "job_last_save_age_seconds": ("Time since the last save was confirmed.", _JOB),
+    "job_steps_since_last_save": ("Steps that the job has made since the last save.", _JOB),
     "job_world_size": ("Ranks that the job should have.", _JOB),
     "job_ranks_seen": ("The job's ranks on this node and on its peers.", _JOB),
     "job_local_ranks": ("The job's ranks on this node that are in this state.", (*_JOB, "state")),
@@ -79,7 +83,7 @@ class JobMetrics(Collector):
             for name, more_labels, value in _job_series(job, self._owners.get(job.key.uid), account, now):
                 values[name].setdefault((*labels, *more_labels), value)
             for rank in job.ranks_of(job.current):
-                for name, more_labels, value in _rank_series(rank, account, now):
+                for name, more_labels, value in _rank_series(rank, rank_state(job, rank, now), account, now):
                     values[name].setdefault((*labels, str(rank.assignment.rank), *more_labels), value)
         for name, (help_text, label_names) in _FAMILIES.items():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
@@ -112,16 +116,22 @@ class OwnerNames:
 def _job_series(job: JobController, owner: str, account: JobAccount, now: float) -> Iterator[Series]:
     members = job.state.members
     ranks, warnings = job.ranks_of(job.current), {warning.finding.kind for warning in job.warnings.active}
-    state, states = _job_state(job, warnings, now), Counter(rank_state(rank, now) for rank in ranks)
+    state, states = _job_state(job, warnings, now), Counter(rank_state(job, rank, now) for rank in ranks)
     peer_states = Counter(peer.state for peer in map(members.by_id.__getitem__, members.not_alive_since) if peer.ranks)
     yield "job_info", (str(job.key.uid), owner, job.scheduler_job, "observe" if job.state.observe else "enforce"), 1
     yield from (("job_state", (option.value,), option is state) for option in JOB_STATES)
     yield from (("job_local_ranks", (option,), states[option]) for option in RANK_STATES)
     yield from (("job_warning", (kind.value,), kind in warnings) for kind in kinds_with(Trait.JOB_WARNING))
+    yield "job_warning", (SAVE_WARNING,), bool(job.saves.warnings)
     yield "job_attempt", (), job.current.id.number
     if ranks:
         age_s = now - min(rank.assignment.started_at for rank in ranks)
         yield "job_attempt_start_timestamp_seconds", (), round(time.time() - age_s)
+    if (save := last_save(job, now)) is not None:
+        yield "job_last_save_age_seconds", (), save.age_s
+        yield "job_steps_since_last_save", (), save.steps_since
+        if save.step is not None:
+            yield "job_last_save_step", (), save.step
     yield "job_world_size", (), job.key.world_size
     yield "job_ranks_seen", (), min(members.rank_count, job.key.world_size)
     yield "job_peers", (), members.nodes_with_ranks - bool(members.me.ranks)
@@ -145,8 +155,8 @@ def _job_state(job: JobController, warnings: set[Kind], now: float) -> JobStatus
     return JobStatus.RUNNING if current.advanced or job.state.trained else JobStatus.STARTING
 
 
-def _rank_series(rank: Rank, account: JobAccount, now: float) -> Iterator[Series]:
-    heartbeat, state = rank.timers.heartbeat, rank_state(rank, now)
+def _rank_series(rank: Rank, state: str, account: JobAccount, now: float) -> Iterator[Series]:
+    heartbeat = rank.timers.heartbeat
     yield "rank_up", (), rank.alive
     yield from (("rank_state", (option,), option == state) for option in RANK_STATES)
     yield "rank_beats_total", (), heartbeat.beats
@@ -163,9 +173,11 @@ def _rank_series(rank: Rank, account: JobAccount, now: float) -> Iterator[Series
     yield from (("rank_gpu_info", (uuid,), 1) for uuid in rank.gpus.uuids)
 
 
-def rank_state(rank: Rank, now: float) -> str:
+def rank_state(job: JobController, rank: Rank, now: float) -> str:
     """Return the rank's `state` label. It is made from `rank.timers`, because `Rank.report` would read /proc."""
-    timers = rank.timers
+    timers, verdict = rank.timers, job.current.verdict
+    if not rank.alive and verdict is not None and verdict.finding.is_stop:  # Its status of 75 is no failure.
+        return "exited"
     report = replace(timers.report(0, now), error=rank.hook.error, abort=rank.hook.abort, exit=rank.exit)
     is_stopped = timers.stopped and report.quiet_s >= MOVING_S
     status = rank_status(report, report.waiting and timers.hook_is_ticking(), is_stopped)

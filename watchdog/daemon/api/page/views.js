@@ -9,6 +9,7 @@ const BAD = ["failed", "failing", "deadlocked", "silent", "ending", "ended", "ob
 const OLD_S = 6; // Data older than this is shown with its age. A stalled job's overview is normally up to 5 s old.
 
 const tone = (word) => (GOOD.includes(word) ? "good" : BAD.includes(word) ? "bad" : "warn");
+const jobTone = (job) => (job.verdict === "preempted" ? "warn" : tone(job.state)); // A preemption is no failure.
 const badge = (word, style = tone(word)) => h("span", { class: `badge ${style}` }, word.replaceAll("_", " "));
 const muted = (...children) => h("span", { class: "muted" }, children);
 const dotted = (...parts) => parts.filter(Boolean).join(" · ");
@@ -37,7 +38,7 @@ const row = (attributes, ...cells) =>
   );
 
 export function page(overview, opened) {
-  const urgency = (job) => (job.state === "ended" ? 2 : job.marked || tone(job.state) === "bad" ? 0 : 1);
+  const urgency = (job) => (job.state === "ended" ? 2 : job.marked || jobTone(job) === "bad" ? 0 : 1);
   const jobs = [...overview.jobs].sort((a, b) => urgency(a) - urgency(b));
   return [
     h(
@@ -76,9 +77,20 @@ function jobCard(job, open) {
   const hidden = job.warnings_open - job.warnings.length;
   return h(
     "section",
-    { class: `card job ${job.marked ? "bad" : tone(job.state)}`, "data-job": job.id },
-    h("div", { class: "title" }, h("h2", {}, job.job), badge(job.state), h("span", { class: "muted facts" }, facts)),
-    h("div", { class: "lead" }, h("div", {}, blame(job), h("p", { class: "summary" }, job.summary)), budget(job)),
+    { class: `card job ${job.marked ? "bad" : jobTone(job)}`, "data-job": job.id },
+    h(
+      "div",
+      { class: "title" },
+      h("h2", {}, job.job),
+      badge(job.state, jobTone(job)),
+      h("span", { class: "muted facts" }, facts),
+    ),
+    h(
+      "div",
+      { class: "lead" },
+      h("div", {}, blame(job), h("p", { class: "summary" }, job.summary), jobSave(job)),
+      budget(job),
+    ),
     h(
       "div",
       {},
@@ -112,6 +124,17 @@ function blame(job) {
     where && ` on ${where}`,
     single && `, ${statuses[Number(job.marked)]}`,
   );
+}
+
+function lastSave(save, when) {
+  const step = save.step == null ? "" : ` at step ${save.step},`;
+  const text = `${count(save.steps_since, "step")} since the last save,${step} ${duration(save.age_s)} ${when}`;
+  return h("p", { class: "muted last-save" }, text);
+}
+
+function jobSave(job) {
+  if (job.last_save) return lastSave(job.last_save, "ago");
+  return job.can_save && h("p", { class: "muted last-save" }, "no save in this attempt");
 }
 
 function budget({ budget, state, mode }) {
@@ -261,6 +284,11 @@ function machineCard({ node, machine }) {
   );
 }
 
+// A preempted job's ranks often exit by themselves, with no kill.
+function actionBadge({ kind, action }) {
+  return kind === "preempted" ? badge(action === "killed" ? "stopped" : action, "warn") : badge(action);
+}
+
 function incidents({ incidents, incidents_stored, time }) {
   const entry = (incident) =>
     h(
@@ -269,7 +297,7 @@ function incidents({ incidents, incidents_stored, time }) {
       h(
         "div",
         { class: "title" },
-        incident.resolved ? badge("resolved", "good") : badge(incident.action),
+        incident.resolved ? badge("resolved", "good") : actionBadge(incident),
         h("b", {}, incident.kind.replaceAll("_", " ")),
         h("span", { class: "name" }, incident.job || incident.node),
         h(
@@ -280,6 +308,7 @@ function incidents({ incidents, incidents_stored, time }) {
         h("code", { class: "facts" }, `meshdog explain ${incident.id}`),
       ),
       h("p", {}, incident.summary),
+      incident.last_save && lastSave(incident.last_save, "earlier"),
       advice(incident.advice),
     );
   const note =
