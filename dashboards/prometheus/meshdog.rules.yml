@@ -12,8 +12,19 @@ groups:
           summary: "The daemon at {{ $labels.instance }} does not answer, so no job there is watched."
           next_action: "Check that the node is up, then run `systemctl status meshdog` on it."
 
+      # Daemons that went down while they still showed a `preempted` incident, as on a spot node that is taken back.
+      # The rule reads its own result, so a daemon stays in it until it answers again.
+      - record: instance:meshdog_down_after_preemption
+        expr: |
+          up{job="meshdog"} == 0 and on (job, instance) (
+            last_over_time(meshdog_incident_timestamp_seconds{kind="preempted"}[2m])
+            or instance:meshdog_down_after_preemption
+          )
+
       - alert: MeshdogManyDaemonsDown
-        expr: count(up{job="meshdog"} == 0) >= 3 and 4 * count(up{job="meshdog"} == 0) > count(up{job="meshdog"})
+        expr: |
+          count(up{job="meshdog"} == 0 unless on (job, instance) instance:meshdog_down_after_preemption) >= 3
+          > scalar(count(up{job="meshdog"})) / 4
         for: 10m
         labels:
           severity: critical

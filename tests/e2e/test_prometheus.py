@@ -17,12 +17,14 @@ from harness.hardware import GIB, Machine, take_gpus
 from harness.jobs import SHORT, UNTIL_TOLD, Job
 from harness.processes import ending_what_is_started, free_port, wait_for
 from harness.prometheus import ROOT, Prometheus, Viewer, dashboards, need, promtool, rules
+from harness.saves import PATIENT, ask_to_save
 from prometheus_client.parser import text_string_to_metric_families
 
 NAME = r"""<script>"a" 'b' \n\ {c="d"} (e|.*)+ $job</script>"""
 STALL_S = 4
 HANG = """
     for step in steps():
+        save_if_asked(step)
         if LAST and os.path.exists("strike"):
             mark("fault")
             sleep_for_ever()
@@ -70,7 +72,8 @@ def run_scenario(folder, machines, forks):
     def rendezvous(first_elsewhere):
         return lambda rank: {"MASTER_ADDR": "127.0.0.2" if rank >= first_elsewhere else "localhost"}
 
-    options = {"name": NAME, "timeouts": SHORT | {"stall": STALL_S}, "env": {"SLURM_JOB_ID": 77}}
+    timeouts = SHORT | {"stall": STALL_S, "deadlock": PATIENT["deadlock"]}
+    options = {"name": NAME, "timeouts": timeouts, "env": {"SLURM_JOB_ID": 77}}
     hung = take_gpus(Job(folder, nodes, HANG, forks=forks, rank_env=rendezvous(2), **options), machines)
     body = UNTIL_TOLD.replace("None", "None, pace=0.02")
     nameless = Job(folder, nodes, body, size=2, timeouts={}, env={"MESHDOG_JOB": ""}, rank_env=rendezvous(1))
@@ -78,6 +81,10 @@ def run_scenario(folder, machines, forks):
         machine.gpu(2, processes=f"{nameless.pid(rank)} {GIB}")
     prometheus.wait("count(meshdog_rank_step_duration_seconds) == 6 and count(meshdog_job_peers == 1) == 4")
     machines[1].port("mlx5_0", **{"counters/symbol_error": 45})
+
+    saved = ask_to_save(nodes[0], hung)
+    assert saved["saved"], saved
+    prometheus.wait("count(meshdog_job_last_save_step) == 2")
 
     hung.touch("strike")
     hung.statuses()
@@ -169,9 +176,11 @@ def test_every_query_of_a_dashboard_returns_data(scenario, name):
 
 def test_the_rules_evaluate_and_use_only_metrics_that_exist(scenario):
     loaded = [rule for group in scenario.prometheus.api("rules")["groups"] for rule in group["rules"]]
-    assert {rule["name"]: rule["health"] for rule in loaded} == {rule["alert"]: "ok" for rule in rules()}
-    used = {name for rule in rules() for name in re.findall(r"meshdog_\w+", rule["expr"])}
-    assert used <= {sample.name for sample in samples(scenario.scrape)}
+    recorded = {rule["record"] for rule in rules("record")}
+    expected = recorded | {rule["alert"] for rule in rules()}
+    assert {rule["name"]: rule["health"] for rule in loaded} == dict.fromkeys(expected, "ok")
+    used = {name for rule in rules() + rules("record") for name in re.findall(r"[\w:]*meshdog_\w+", rule["expr"])}
+    assert used - recorded <= {sample.name for sample in samples(scenario.scrape)}
     for name in ("MeshdogBusyGpusUnwatched", "MeshdogGpuUnhealthy"):
         pending = scenario.prometheus.wait(f'ALERTS{{alertname="{name}"}}')
         assert [result["metric"]["instance"] for result in pending] == [scenario.nodes[0].http]
@@ -198,6 +207,15 @@ def test_an_incident_that_both_nodes_hold_is_shown_once(scenario):
     stalls = {warning["id"] for node in scenario.nodes for warning in node.warnings(scenario.hung, "stall")}
     marked = [labels["id"] for _, labels in scenario.views["job"].marks("Warnings") if labels["kind"] == "stall"]
     assert sorted(marked) == sorted(stalls) != []
+
+
+def test_the_job_that_saved_shows_the_saves_age_and_the_other_has_no_series(scenario):
+    steps = scenario.query("meshdog_job_last_save_step")
+    assert [result["metric"]["job_key"] for result in steps] == [scenario.key] * 2
+    assert values(steps) == [scenario.saved["step"]] * 2
+    (age,) = scenario.views["job"].panel("Time since last save")
+    assert float(age["values"][-1][1]) > float(age["values"][0][1])
+    assert scenario.views["job"].marks("Preemptions") == []
 
 
 def test_states_single_out_the_culprit_while_the_job_hangs(scenario):

@@ -31,8 +31,9 @@ def dashboards():
     return {path.stem.removeprefix("meshdog-"): json.loads(path.read_text()) for path in SHIPPED.glob("grafana/*.json")}
 
 
-def rules():
-    return [rule for group in yaml.safe_load(RULES.read_text())["groups"] for rule in group["rules"]]
+def rules(kind="alert"):
+    """Return the alerting rules, or with "record" the recording rules."""
+    return [rule for group in yaml.safe_load(RULES.read_text())["groups"] for rule in group["rules"] if kind in rule]
 
 
 class Prometheus:

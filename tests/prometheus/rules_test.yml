@@ -48,6 +48,25 @@ tests:
         exp_samples:
           - { labels: '{alertname="MeshdogManyDaemonsDown"}', value: 1 }
 
+  - name: nodes that go away after a preemption page nobody, but do once they have come back and gone again
+    interval: 1m
+    input_series:
+      - { series: 'up{job="meshdog", instance="a"}', values: &reclaimed 1x4 0x39 1x9 0x20 }
+      - { series: 'up{job="meshdog", instance="b"}', values: *reclaimed }
+      - { series: 'up{job="meshdog", instance="c"}', values: *reclaimed }
+      - series: 'meshdog_incident_timestamp_seconds{job="meshdog", instance="a", id="1", kind="preempted"}'
+        values: &preempted _x3 170 170 stale
+      - series: 'meshdog_incident_timestamp_seconds{job="meshdog", instance="b", id="1", kind="preempted"}'
+        values: *preempted
+      - series: 'meshdog_incident_timestamp_seconds{job="meshdog", instance="c", id="1", kind="preempted"}'
+        values: *preempted
+    promql_expr_test:
+      - { expr: *paging, eval_time: 40m, exp_samples: [] }
+      - expr: *paging
+        eval_time: 70m
+        exp_samples:
+          - { labels: '{alertname="MeshdogManyDaemonsDown"}', value: 1 }
+
   - name: a warning fires if no scrape job is named meshdog
     interval: 1m
     input_series:

@@ -67,7 +67,7 @@ FLEET = dashboard(
         stat("GPUs unhealthy", "GPUs with an open warning or fault.", "sum(1 - meshdog_gpu_healthy)", bad_from=1),
         stat(
             "Verdicts",
-            "Verdicts in the time range. Each counts once, however many nodes report it.",
+            "Verdicts in the time range, other than preemptions. Each counts once, however many nodes report it.",
             f"count({incidents(VERDICTS)}) or vector(0)",
         ),
         stat(
@@ -92,6 +92,7 @@ FLEET = dashboard(
                 Column("Nodes", "count by (job_key) (meshdog_job_world_size)"),
                 Column("Step", "max by (job_key) (meshdog_rank_step)"),
                 Column("Step time", "quantile by (job_key) (0.5, meshdog_rank_step_duration_seconds)", "s"),
+                Column("Since last save", "min by (job_key) (meshdog_job_last_save_age_seconds)", "s"),
                 Column("GPU time lost", "sum by (job_key) (meshdog_job_stall_gpu_seconds_total)", "s"),
             ],
             width=24,

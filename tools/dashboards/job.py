@@ -100,6 +100,19 @@ JOB = dashboard(
             "s",
             8,
         ),
+        row("Saves"),
+        graph(
+            "Time since last save",
+            "The age of the last save that every rank confirmed. It is empty unless the job calls should_save().",
+            {"age": f"min({_job_metric('job_last_save_age_seconds')})"},
+            "s",
+        ),
+        graph(
+            "Steps since last save",
+            "The steps that would have to be repeated if the job failed now.",
+            {"steps": f"max({_job_metric('job_steps_since_last_save')})"},
+            "none",
+        ),
         row("Ranks"),
         ranks_by_state(_SCOPE),
         table(

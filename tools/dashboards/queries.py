@@ -4,7 +4,8 @@ from panels import Column, Json, annotation, graph, table
 
 # Selects the dashboard's whole time range. The `@` makes it the same range at every step of a graph.
 RANGE = "[$__range] @ ${__to:date:seconds}"
-VERDICTS, WARNINGS = 'action!="warned"', 'action="warned"'
+VERDICTS, WARNINGS = 'action!="warned", kind!="preempted"', 'action="warned"'
+PREEMPTIONS = 'kind="preempted"'  # They are no failures, so they are neither counted nor coloured as other verdicts.
 LINK_ERRORS = (
     'event=~"link_downed|link_error_recovery|symbol_error|port_rcv_.*|port_xmit_discards|.*_errors|local_ack_.*"'
 )
@@ -49,6 +50,7 @@ def with_node_name(query: str) -> str:
 def annotations(scope: str = "") -> list[Json]:
     return [
         annotation("Verdicts", "red", latest_incidents(scope, VERDICTS)),
+        annotation("Preemptions", "blue", latest_incidents(scope, PREEMPTIONS)),
         annotation("Warnings", "orange", latest_incidents(scope, WARNINGS)),
     ]
 
