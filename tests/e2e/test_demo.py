@@ -29,6 +29,18 @@ def test_the_demo_shows_progress_the_verdict_and_each_nodes_end(folder, flags, k
     assert (descendants(), list(folder.iterdir())) == (before, [])
 
 
+@pytest.mark.parametrize(("flags", "nodes", "ranks"), [(["--nodes=1"], 1, 2), (["--plain"], 2, 2)])
+def test_the_demo_of_a_preemption_saves_at_one_step_and_blames_nobody(folder, flags, nodes, ranks):
+    before = descendants()
+    done = meshdog("demo", "--fault=preempt", *flags, env=clean_env(TMPDIR=folder), timeout=170)
+    assert done.returncode == 0, done.stdout + done.stderr
+    step = re.search(r"every rank saved at step (\d+), to stop after a SIGTERM", done.stdout)[1]
+    assert re.findall(r"rank \d: saved at step (\d+)", done.stdout) == [step] * ranks
+    assert done.stdout.count(": verdict preempted, blaming nobody") == nodes
+    assert done.stdout.count("exited with status 75") == nodes
+    assert (descendants(), list(folder.iterdir())) == (before, [])
+
+
 @pytest.mark.parametrize(
     ("flags", "moment"), [([], "Starting 4 ranks"), (["--plain", "--fault=stop"], "Fault injected")]
 )

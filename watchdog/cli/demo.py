@@ -13,13 +13,14 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import psutil
 
 from collectors.processes import find, read_text
-from watchdog.cli.client import Failure, ask
+from watchdog.cli.client import Failure, ask, read_incidents
 from watchdog.cli.views.text_views import line
+from watchdog.common.shm_layout import EXIT_RETRY
 from watchdog.core import fmt
 from watchdog.core.states import Action, JobStatus
 from watchdog.daemon.config.keys import write_key
@@ -28,6 +29,7 @@ T = TypeVar("T")
 _RANKS_PER_NODE = 2
 _FAULT_STEP, _LAST_STEP = 40, 80
 _TIMEOUTS = {"MESHDOG_TIMEOUT_STALL": "3s", "MESHDOG_TIMEOUT_DEADLOCK": "2s", "MESHDOG_TIMEOUT_GRACE": "2s"}
+_TORCH_VARIABLES = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 _WAIT_S = 180  # The timeout of each stage. It is long because up to 24 processes import torch at once.
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
@@ -39,7 +41,7 @@ def run_demo(fault: str, nodes: int, plain: bool) -> None:
     if plain and fault == "desync":
         raise Failure("--fault desync needs torch; install it and leave out --plain, or choose another fault")
     with tempfile.TemporaryDirectory(prefix="meshdog-") as folder, _killing_descendants_on_exit():
-        _Demo(Path(folder), fault, nodes, plain).run()
+        (_PreemptionDemo if fault == "preempt" else _Demo)(Path(folder), fault, nodes, plain).run()
 
 
 @contextlib.contextmanager
@@ -62,6 +64,11 @@ def _killing_descendants_on_exit() -> Iterator[None]:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
             psutil.wait_procs(ours, timeout=0.2)
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 class _Demo:
@@ -132,20 +139,24 @@ class _Demo:
             peers = peers or ["--peer", ready[1]]
 
     def _start_job(self) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        script = ["-m", "watchdog.cli.demo_trainer", self._fault, str(0 if self._fault == "none" else _FAULT_STEP)]
-        script += [str(_LAST_STEP), "plain" if self._plain else "torch"]
-        for index, node in enumerate(self._nodes):
+        port, script = _free_port(), self._script(0 if self._fault == "none" else _FAULT_STEP, _LAST_STEP)
+        for node in self._nodes:
             env = _TIMEOUTS | {"MESHDOG_JOB": "demo", "MESHDOG_SOCKET": self._socket(node)}
             if self._plain:
                 for rank in self._ranks_on(node):
                     self._start(f"{node}.job", script, RANK=str(rank), WORLD_SIZE=str(self._world_size), **env)
                 continue
-            torchrun = ["-m", "torch.distributed.run", f"--nnodes={len(self._nodes)}", f"--node-rank={index}"]
-            torchrun += [f"--nproc-per-node={_RANKS_PER_NODE}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-            self._start(f"{node}.job", torchrun + script, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", **env)
+            self._start(f"{node}.job", self._torchrun(node, port) + script, **_TORCH_VARIABLES, **env)
         line(f"Starting {self._world_size} ranks...")
+
+    def _script(self, fault_step: int, last_step: int) -> list[str]:
+        backend = "plain" if self._plain else "torch"
+        return ["-m", "watchdog.cli.demo_trainer", self._fault, str(fault_step), str(last_step), backend]
+
+    def _torchrun(self, node: str, port: int) -> list[str]:
+        sizes = [f"--nnodes={len(self._nodes)}", f"--nproc-per-node={_RANKS_PER_NODE}"]
+        place = [f"--node-rank={self._nodes.index(node)}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+        return ["-m", "torch.distributed.run", *sizes, *place]
 
     def _ranks_on(self, node: str) -> range:
         first = self._nodes.index(node) * _RANKS_PER_NODE
@@ -190,6 +201,9 @@ class _Demo:
             first, *_, last = self._ranks_on(node)
             line((f"{node}: ranks {first}-{last} ended {seconds:.2f} s after the fault", "bold green"))
 
+    def _incidents(self, node: str) -> Any:
+        return ask(self._socket(node), "incidents")
+
     def _show_verdict(self) -> None:
         def notice() -> re.Match[str] | None:
             return re.search(r"meshdog: ending job.*?Details: .*?\n", self._read(f"{self._nodes[0]}.job"), re.DOTALL)
@@ -198,7 +212,65 @@ class _Demo:
         for text in self._wait("the verdict", notice, may_exit=True)[0].splitlines():
             line((f"  {text}", "yellow"))
         for node in self._nodes:
-            for incident in ask(self._socket(node), "incidents"):
+            for incident in self._incidents(node):
                 if incident["action"] == Action.KILLED:
                     blamed = ", ".join(f"rank {culprit['rank']}" for culprit in incident["culprits"]) or "nobody"
                     line(f"{node}: verdict {incident['kind']}, blaming {blamed} (incident {incident['id']})")
+
+
+class _PreemptionDemo(_Demo):
+    """The demo of a preemption. Each node runs `meshdog run`, because only that can hold a SIGTERM back for a save."""
+
+    def __init__(self, folder: Path, fault: str, nodes: int, plain: bool) -> None:
+        super().__init__(folder, fault, nodes, plain)
+        if plain:  # With no launcher, each `meshdog run` has one rank.
+            self._world_size = nodes
+
+    def run(self) -> None:
+        workload = "a plain rank" if self._plain else "torchrun training a small DDP model"
+        nodes = fmt.count(len(self._nodes), "node")
+        line((f"{nodes} on this machine, each with `meshdog run` and {workload}.", "bold"))
+        line("The script calls watchdog.should_save() in every step.")
+        self._start_job()
+        self._wait("the job to train", self._has_trained)
+        runs = {node: self._started[f"{node}.job"][0] for node in self._nodes}
+        runs[self._nodes[-1]].terminate()
+        line((f"Fault injected on {self._nodes[-1]} alone: SIGTERM to `meshdog run`", "bold red"))
+        self._wait("the job to stop", lambda: all(run.poll() is not None for run in runs.values()), may_exit=True)
+        self._show_verdict()
+        steps = [self._read(f"checkpoint-{rank}") for rank in range(self._world_size)]
+        for rank, step in enumerate(steps):
+            line((f"rank {rank}: saved at step {step}", "bold green") if step else f"rank {rank}: saved nothing")
+        for node, run in runs.items():
+            line(f"{node}: `meshdog run` exited with status {run.returncode}")
+        if not all(steps) or any(run.returncode != EXIT_RETRY for run in runs.values()):
+            raise Failure("the demo failed: the job did not save and stop; the lines above say what happened instead")
+
+    def _start_job(self) -> None:
+        write_key(str(self._folder / "key"))
+        port, script = _free_port(), self._script(0, sys.maxsize)
+        for index, node in enumerate(self._nodes):
+            run = ["-m", "watchdog.cli", "run", "--node", node, "--bind", "127.0.0.1", "--key-file", "key"]
+            run += ["--socket", self._socket(node), "--state-dir", node, "--", sys.executable]
+            if self._plain:
+                rank = {"RANK": str(index), "WORLD_SIZE": str(self._world_size)}
+                rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}  # By this the sidecars meet.
+                self._start(f"{node}.job", run + script, MESHDOG_JOB="demo", **rank, **rendezvous)
+            else:
+                command = run + self._torchrun(node, port) + script
+                self._start(f"{node}.job", command, MESHDOG_JOB="demo", **_TORCH_VARIABLES)
+        line(f"Starting {fmt.count(self._world_size, 'rank')}...")
+
+    def _has_trained(self) -> bool:
+        """Return whether every sidecar sees the whole job, and the job has reached the step of the fault."""
+        time.sleep(0.1)  # Each status is a roll call.
+        try:
+            self._show_status()
+            jobs = [job for node in self._nodes for job in ask(self._socket(node), "status")["jobs"]]
+        except Failure:  # A sidecar has not started yet.
+            return False
+        whole = [job for job in jobs if job["can_save"] and job["ranks_seen"] == self._world_size]
+        return len(whole) == len(self._nodes) and (whole[0]["step"] or 0) >= _FAULT_STEP
+
+    def _incidents(self, node: str) -> Any:
+        return read_incidents(None, str(self._folder / node), "incidents")  # The sidecar has exited with its job.

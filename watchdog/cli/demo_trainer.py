@@ -68,6 +68,9 @@ def main() -> None:
         load_batch(fault if step == int(fault_step) and RANK == WORLD_SIZE - 1 else "")
         train(step)
         watchdog.beat(step)
+        if fault == "preempt" and (request := watchdog.should_save()):
+            with request:  # After a SIGTERM, leaving this block exits once every rank has saved.
+                Path(f"checkpoint-{RANK}").write_text(str(step))
     watchdog.done()
     if backend == "torch":
         # gloo's threads can abort or hang the exit, unless destroy_process_group() drops the group's last reference.
