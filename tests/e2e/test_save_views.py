@@ -24,6 +24,7 @@ def test_the_last_save_is_shown_from_the_first_one_on_outlasts_the_daemon_and_is
     job.advance(3)
     node.process.kill()
     node.restart()
+    training(job)
     job.wait(lambda: all(map(node.metric, GAUGES)), "the new daemon to show the save", interval=0.05)
     assert node.metric(GAUGES[0]) == step
     shown = rf"\d+ steps since the last save, at step {step}, \S+ ago"
