@@ -110,7 +110,7 @@ class HookClient:
 
     def saves(self) -> Saves:
         """Return what serves `should_save()`. It sets signal handlers, so it is created only for a rank that asks."""
-        self._saves = self._saves or Saves(self.cells, self.phases)
+        self._saves = self._saves or Saves(self.cells, self.phases, lambda: self.identity.world_size)
         return self._saves
 
     def report_abort(self, reason: str, restart: bool) -> None:

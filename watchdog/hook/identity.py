@@ -42,9 +42,14 @@ class IdentityResolver:
         self._overrides += 1
 
     @property
+    def world_size(self) -> int:
+        """Return the job's number of ranks at the last `resolve`."""
+        return int(self._cached[1].get("world_size", 1))
+
+    @property
     def is_alone(self) -> bool:
         """Return whether this process was the only rank of its job at the last `resolve`."""
-        return bool(self._cached[1].get("world_size", 1) == 1)
+        return self.world_size == 1
 
     def resolve(self) -> dict[str, Any]:
         """Return the identity. It is cached until an input changes, because building it holds the GIL."""

@@ -66,8 +66,8 @@ class SaveRequest:
 class Saves:
     """Waits in `should_save()` while a round needs this rank to, and makes the request."""
 
-    def __init__(self, cells: memoryview, phases: Phases) -> None:
-        self.rounds, self.phases, self._cells = Rounds(cells, StoreVotes()), phases, cells
+    def __init__(self, cells: memoryview, phases: Phases, world_size: Callable[[], int]) -> None:
+        self.rounds, self.phases, self._cells = Rounds(cells, StoreVotes(world_size)), phases, cells
         signals.hold_in_rank()
 
     @property

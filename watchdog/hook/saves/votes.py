@@ -16,17 +16,21 @@ from watchdog.hook.isolation.unpatched import thread
 class StoreVotes:
     """The default process group's store. If there is none, or it does not answer in time, a rank's own vote counts."""
 
+    def __init__(self, world_size: Callable[[], int]) -> None:
+        """`world_size` returns that of the job, which `init()` may have set to more than torch's."""
+        self._world_size = world_size
+
     def vote(self, question: str, choice: str, timeout_s: float) -> str:
         """Vote, and return the first vote that any rank has cast."""
-        first = _call(lambda store, size: store.compare_set(f"meshdog/{question}", "", choice).decode(), timeout_s)
+        first = _call(lambda store: store.compare_set(f"meshdog/{question}", "", choice).decode(), timeout_s)
         return first or choice
 
     def has_every_rank(self, counter: str, add: int, timeout_s: float) -> bool:
         """Add to a counter, and return whether it is known to have reached the world size."""
-        return bool(_call(lambda store, size: store.add(f"meshdog/{counter}", add) >= size, timeout_s))
+        return bool(_call(lambda store: store.add(f"meshdog/{counter}", add) >= self._world_size(), timeout_s))
 
 
-def _call(operation: Callable[[Any, int], Any], timeout_s: float) -> Any:
+def _call(operation: Callable[[Any], Any], timeout_s: float) -> Any:
     """Return the result of an operation on the store, or None. It runs on a thread, as the store may block for long."""
     if (dist := distributed()) is None:
         return None
@@ -35,7 +39,7 @@ def _call(operation: Callable[[Any, int], Any], timeout_s: float) -> Any:
 
     def run() -> None:
         with contextlib.suppress(Exception):
-            results[0] = operation(dist.distributed_c10d._get_default_store(), dist.get_world_size())
+            results[0] = operation(dist.distributed_c10d._get_default_store())
         finished.release()
 
     try:
