@@ -11,7 +11,7 @@ from watchdog.core import fmt
 from watchdog.core.mesh.wire import Echo, Member, OrderSave
 from watchdog.core.saves import agreement
 from watchdog.core.saves.orders import RankSave, SaveOrder, SaveResult
-from watchdog.daemon.base.tasks import clock
+from watchdog.daemon.base.tasks import clock, map_concurrently
 from watchdog.daemon.job import roll_call
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.saves import local_ranks
@@ -19,6 +19,8 @@ from watchdog.daemon.saves import local_ranks
 _CALL_S = local_ranks.ANSWER_WITHIN_S + 0.7  # A node that does not answer in time is asked again.
 _REST_S, _REST_S_PER_NODE = 0.02, 0.0002  # Before an order is repeated, so that refusals cause no busy loop.
 _LAST_ORDER_TRIES = 3
+_MAX_OPEN_CALLS = 256
+_ORDER_WITH_NO_EFFECT = SaveOrder(1, Stage.CANCELLED)
 
 
 class Round:
@@ -90,14 +92,23 @@ class Round:
 
 
 async def older_daemons(job: Job, member_ids: Container[str]) -> SaveResult | None:
-    """Return the result if any of these members, which have not answered a request about a save, answers another."""
+    """Return the result if any of these members answers an older kind of request, but refuses one about a save.
+
+    A refusal comes at once. A call that times out shows only that the network is losing packets.
+    """
 
     def request(peer: Member) -> Echo:
         return Echo(*job.request_header(peer, job.current))
 
+    async def refuses(peer: Member) -> bool:
+        began, order = clock(), OrderSave(*job.request_header(peer, job.current), _ORDER_WITH_NO_EFFECT)
+        answer = await job.mesh.call(peer.address, order, tuple[RankSave, ...], _CALL_S)
+        return answer is None and clock() - began < _CALL_S / 2
+
     answered = await roll_call.ask_all(job, request, bool, _CALL_S, only=member_ids)
-    members = job.state.members.present()
-    if nodes := sorted({member.node for member in members if answered.get(member.id)}):
+    peers = [member for member in job.state.members.present() if answered.get(member.id)]
+    refusals = await map_concurrently(refuses, peers, _MAX_OPEN_CALLS)
+    if nodes := sorted({peer.node for peer, refused in zip(peers, refusals, strict=True) if refused}):
         problem = f"the daemon on {fmt.names(nodes, 3)} is of a release that cannot save; upgrade and restart it"
-        return SaveResult(problem, may_pass=True)  # It may only have recovered at this very moment.
+        return SaveResult(problem, may_pass=True)  # It may only be starting.
     return None
