@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import math
 import random
 from collections import Counter
 from types import SimpleNamespace
@@ -18,7 +19,7 @@ from watchdog.core.processes import rank_assignment
 from watchdog.core.processes.exit_status import exit_of
 from watchdog.core.processes.rank_assignment import Candidate
 from watchdog.core.progress.rank_timers import RankTimers
-from watchdog.core.samples import Collective, Group, Heartbeat, ProcessState, Snapshot, Usage
+from watchdog.core.samples import Collective, Group, ProcessState, Snapshot, Usage
 from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.control import routing
 from watchdog.daemon.control.job_controller import JobController
@@ -54,6 +55,7 @@ class Rank:
     uid = 0
     is_only_observed = wants_ras = may_be_needed = observe = False
     gpus = SimpleNamespace(uuids=())
+    identity = SimpleNamespace(slurm_job="")
 
     def __init__(self, process, daemon):
         now = daemon.loop.time()
@@ -79,24 +81,16 @@ class Rank:
     def has_failed(self):
         return self.error is not None or self.abort is not None
 
+    def read_heartbeat(self):
+        return self.process.heartbeat(ticks=int(self.daemon.loop.time() * 10))
+
+    def write_cells(self, first, *values):
+        self.process.trainer.write_cells(first, values)
+
     def sample(self, now):
-        process, launch = self.process, self.process.launch
         if self.alive:
-            waits = not process.holds_up and self.daemon.timeline.now - launch.stepped_at > launch.step_s
-            own_beats = int((self.daemon.timeline.now - process.started_at) * 5)
-            heartbeat = Heartbeat(
-                own_beats if process.has_own_hook and launch.steps else launch.steps,
-                launch.steps,
-                ticks=int(now * 10),
-                collective_changes=process.pauses,
-                waiting=waits and launch.steps > 0,
-                phase_changes=process.phase_changes,
-                phase=process.phase,
-                debugger=process.debugger,
-                exit_status=process.hook_status,
-            )
-            self.has_beaten |= self.timers.read_heartbeat(heartbeat, now)
-            if process.working:
+            self.has_beaten |= self.timers.read_heartbeat(self.read_heartbeat(), now)
+            if self.process.working:
                 self.timers.record_usage(Usage(cpu_s=now), self.limits, now)
 
     def catch_up(self):
@@ -113,7 +107,8 @@ class Rank:
 
     def report(self, now):
         report = self.timers.report(self.assignment.rank, now)
-        last = Collective(report.beats + report.waiting, "all_reduce", 1 << 20, report.waiting, site=_STACK[2:8])
+        issued = report.beats // self.process.launch.sync_every + report.waiting
+        last = Collective(issued, "all_reduce", 1 << 20, report.waiting, site=_STACK[2:8])
         groups = (Group("0", (), (last,)),) if report.quiet_s > 0.5 or self.error else None
         marks = tuple((report.beats - n, report.beats - n, report.beats - n) for n in range(4))
         snapshot = Snapshot(_HUNG_STACK if self.process.hung else _STACK, report.waiting, groups, marks=marks)
@@ -198,6 +193,7 @@ class Daemon:
         for alias in incident.aliases:
             self.incidents.pop(alias, None)
         self.incidents[incident.id] = incident
+        self._world.recorded(incident)
 
     def _tick(self):
         if self.running:
@@ -250,10 +246,9 @@ class Daemon:
     def _new_job(self, spec):
         gossip = JobGossip(spec.label, JobState(spec.world_size, self.machine.name, self._rng), self.loop.time())
         gossip.seeds, gossip.hosts = [seed for seed in spec.seeds if seed != self.machine.address], (spec.host,)
-        key, host = (
-            JobKey(0, spec.label, spec.host, spec.world_size),
-            SimpleNamespace(node=self.machine.name, hardware=_NO_GPUS, processes=SimpleNamespace(expire=lambda: None)),
-        )
+        key, processes = JobKey(0, spec.label, spec.host, spec.world_size), SimpleNamespace(expire=lambda: None)
+        host = SimpleNamespace(node=self.machine.name, hardware=_NO_GPUS, processes=processes)
+        host.time_limit_at, host.holds_signals = math.inf, False
         job = self.jobs[spec] = JobController(key, spec.label, gossip, host, self.mesh, self._recorder, spec.limits)
         job.host_names.add(spec.host)
         return job

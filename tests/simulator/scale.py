@@ -37,9 +37,9 @@ class Cluster:
         assert self.wait(limit_s, condition)
         return self.world.timeline.now - began
 
-    def form(self, step_s=1):
+    def form(self, step_s=1, launch=Launch):
         """Launch the job, and return the seconds until every node has the same, complete member table."""
-        self.launch = Launch(self.world, self.spec, self.world.machines, step_s, stagger_s=1)
+        self.launch = launch(self.world, self.spec, self.world.machines, step_s, stagger_s=1)
 
         def formed():
             tables = (job and not job.state.incomplete and job.current.living() for job in self.jobs)
@@ -95,6 +95,13 @@ class Cluster:
             self.wait(seconds)
         states = Counter(call.args[2] for call in declare.call_args_list)
         return states[MemberState.SUSPECT], states[MemberState.LOST]
+
+    def ask_to_save(self, index, stop=False):
+        """Ask a node's daemon for a save, and return the request."""
+        made, requests = [], self.job_on(index).saves.requests
+        self.world.machines[index].daemon.loop.call_soon(lambda: made.append(requests.add("requested", stop)))
+        assert self.wait(1, lambda: made)
+        return made[0]
 
     def crash(self):
         """Kill a random rank, and return the seconds until every node has the verdict."""

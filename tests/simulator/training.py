@@ -4,7 +4,7 @@ import signal
 from dataclasses import dataclass, field
 
 from watchdog.core.limits import Limits
-from watchdog.core.samples import Abort, Error, Phase, ProcessState
+from watchdog.core.samples import Abort, Error, Heartbeat, Phase, ProcessState
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,29 @@ class Process:
     status: int | None = None
     closed_at: float | None = None  # When its peers saw its connections close.
     ended_by: tuple | None = None  # A daemon, and the attempt that it had condemned.
+    trainer: object = None  # Its `savers.Trainer`, if it calls `should_save()`.
 
     @property
     def holds_up(self):
         paused = self.working or self.phase or self.debugger or self.hung or self.stopped
         return paused or self.error or self.status is not None or self.machine.frozen
+
+    def heartbeat(self, ticks):
+        if self.trainer is not None:
+            return self.trainer.heartbeat(ticks)
+        launch, now = self.launch, self.launch.timeline.now
+        waits = not self.holds_up and now - launch.stepped_at > launch.step_s
+        return Heartbeat(
+            int((now - self.started_at) * 5) if self.has_own_hook and launch.steps else launch.steps,
+            launch.steps,
+            ticks=ticks,
+            collective_changes=self.pauses,
+            waiting=waits and launch.steps > 0,
+            phase_changes=self.phase_changes,
+            phase=self.phase,
+            debugger=self.debugger,
+            exit_status=self.hook_status,
+        )
 
     def end(self, status):
         if self.status is None:
@@ -84,6 +102,8 @@ class Process:
 
 class Launch:
     """One set of processes, as a launcher starts them."""
+
+    sync_every = 1  # Steps from one collective to the next.
 
     def __init__(self, world, spec, machines, step_s, stagger_s=0.0, import_s=0.0, workers=0, helpers=False):
         self.spec, self.machines, self.step_s = spec, machines, step_s

@@ -27,6 +27,9 @@ class World:
         why = f"{verdict.attempt} {verdict.finding.kind.value}, {verdict.finding.headline}"
         self.log(f"{process.machine.name} ends rank {process.slot}: {why}")
 
+    def recorded(self, incident):
+        """Called for each incident that a daemon stores. A story may replace it."""
+
     def signalled(self, process):
         if not process.launch.broken:
             self.fail(AssertionError("safety: a process of a healthy launch was signalled"))
