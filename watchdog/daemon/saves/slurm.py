@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import subprocess
 import time
 
@@ -31,8 +32,10 @@ async def kill_wait_s() -> float:
 
 async def _output(*command: str) -> str:
     def run() -> str:
-        options = {"stdin": subprocess.DEVNULL, "capture_output": True, "timeout": _COMMAND_S}
-        return str(subprocess.run(command, text=True, errors="replace", **options).stdout)  # type: ignore[call-overload]
+        # A user's defaults for squeue, such as SQUEUE_PARTITION, could hide the job.
+        env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+        done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_COMMAND_S)
+        return done.stdout.decode(errors="replace")
 
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         return await in_thread(run)

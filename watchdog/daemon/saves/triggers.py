@@ -60,7 +60,7 @@ class SaveTriggers:
         by_slurm = self._slurm_ends_at < job.host.time_limit_at
         if self._slurm_job and now - self._slurm_asked_at > _ASK_SLURM_S:
             self._ask_slurm()
-        elif is_due and now < ends_at and self._may_ask("time_limit", now):
+        if is_due and now < ends_at and self._may_ask("time_limit", now):
             if by_slurm and now - self._slurm_asked_at > _FRESH_S:
                 self._ask_slurm()
             else:
