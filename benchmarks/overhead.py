@@ -22,11 +22,11 @@ from harness.jobs import ForkServer, Job
 from harness.processes import clean_env, cpu_s, ending_what_is_started
 
 HOST_PROCESSES = 2000
-BEAT = """
+CALL = """
 import timeit, watchdog
-def empty(step): pass
-watchdog.beat(0)
-calls = [timeit.Timer("call(1234)", globals={"call": call}) for call in (watchdog.beat, empty)]
+def empty({parameters}): pass
+watchdog.{name}({arguments})
+calls = [timeit.Timer('call({arguments})', globals=dict(call=call)) for call in (watchdog.{name}, empty)]
 loop = timeit.Timer("pass")
 rounds = [[timer.timeit(5000) / 5000 * 1e9 for timer in (*calls, loop)] for _ in range(300)]
 print(*map(min, zip(*rounds)))
@@ -74,13 +74,18 @@ def python(script: str, **env: str) -> list[float]:
     return list(map(float, subprocess.check_output([sys.executable, "-c", script], env=clean_env(**env)).split()))
 
 
-def hook(folder: Path, options: argparse.Namespace) -> Iterator[tuple[str, str]]:
-    node = Daemon(folder, "node0").ready()
-    runs = [python(BEAT, MESHDOG_SOCKET=node.socket) for _ in range(9)]
-    yield "`beat()`", spread([beat for beat, _, _ in runs], 0, " ns")
-    yield "The same in empty calls", spread([beat / empty for beat, empty, _ in runs], 1, "")
-    net = [(beat - loop) / (empty - loop) for beat, empty, loop in runs]
+def call_cost(node: Daemon, title: str, name: str, parameters: str, arguments: str) -> Iterator[tuple[str, str]]:
+    """Yield the cost of a call of `watchdog`, also relative to an empty function that gets the same arguments."""
+    script = CALL.format(name=name, parameters=parameters, arguments=arguments)
+    runs = [python(script, MESHDOG_SOCKET=node.socket) for _ in range(9)]
+    yield f"`{title}`", spread([call for call, _, _ in runs], 0, " ns")
+    yield "The same in empty calls", spread([call / empty for call, empty, _ in runs], 1, "")
+    net = [(call - loop) / (empty - loop) for call, empty, loop in runs]
     yield "The same, with the timing loop taken off both", spread(net, 1, "")
+
+
+def hook(folder: Path, options: argparse.Namespace) -> Iterator[tuple[str, str]]:
+    yield from call_cost(Daemon(folder, "node0").ready(), "beat()", "beat", "step", "1234")
     yield "`import watchdog`", spread([python(IMPORT)[0] for _ in range(15)], 1, " ms")
 
 
