@@ -33,7 +33,7 @@ class HeldSignals:
         self._is_released = False
         node.registry.host.holds_signals = True
         node.command_handlers["holds-signal"] = self._is_held
-        node.on_tick = self._tick
+        node.on_tick = node.registry.host.on_can_save = self._tick
 
     @property
     def is_holding(self) -> bool:

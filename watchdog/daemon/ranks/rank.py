@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -44,6 +45,7 @@ class Host:
     rank_processes: set[Process] = field(default_factory=set)  # These never count as another rank's workers.
     time_limit_at: float = math.inf  # From `meshdog run --time-limit`.
     holds_signals: bool = False  # The daemon is a sidecar of `meshdog run`, which saves before it passes SIGTERM on.
+    on_can_save: Callable[[], None] = lambda: None  # Called as soon as a job is first seen to call `should_save()`.
 
 
 class Rank:

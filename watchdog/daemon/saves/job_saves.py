@@ -55,6 +55,8 @@ class JobSaves:
         known = filter(None, (orders.last_save(rank.timers.heartbeat, now) for rank, _ in saving))
         state.last_save = min(known, key=lambda save: save.age_s, default=None)
         states = [(orders.state_in(cells), unpack(cells.order)[1]) for _, cells in saving]
+        if saving and not state.can_save:
+            self._job.host.on_can_save()
         state.can_save = bool(saving)
         state.is_saving = any(rank_state in _SAVING and stage < Stage.FAILED for rank_state, stage in states)
 
