@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import math
 import random
 from collections import Counter
 from types import SimpleNamespace
@@ -28,6 +27,7 @@ from watchdog.daemon.hardware.monitor import HardwareMonitor
 from watchdog.daemon.incidents.recorder import Recorder
 from watchdog.daemon.job.job_key import JobKey
 from watchdog.daemon.ranks.peer_ranks import RankConnection
+from watchdog.daemon.ranks.rank import Host
 
 _STACK = tuple((f"/env/lib/site-packages/library/module_{n * 7919 % 101}.py", n * 37, f"call_{n}") for n in range(24))
 _HUNG_STACK = (("data.py", 88, "__getitem__"), *_STACK[:8])
@@ -247,8 +247,7 @@ class Daemon:
         gossip = JobGossip(spec.label, JobState(spec.world_size, self.machine.name, self._rng), self.loop.time())
         gossip.seeds, gossip.hosts = [seed for seed in spec.seeds if seed != self.machine.address], (spec.host,)
         key, processes = JobKey(0, spec.label, spec.host, spec.world_size), SimpleNamespace(expire=lambda: None)
-        host = SimpleNamespace(node=self.machine.name, hardware=_NO_GPUS, processes=processes)
-        host.time_limit_at, host.holds_signals = math.inf, False
+        host = Host(self.machine.name, _NO_GPUS, events=None, processes=processes)
         job = self.jobs[spec] = JobController(key, spec.label, gossip, host, self.mesh, self._recorder, spec.limits)
         job.host_names.add(spec.host)
         return job
