@@ -193,8 +193,8 @@ class MadeUpJob:
         current = mock.Mock(id=AttemptId(1, "0123456789"), verdict=None)
         key = SimpleNamespace(world_size=view.world_size, uid=1207)
         self.name, self.key, self.current, self.scheduler_job = name, key, current, "881204"
-        self.state = SimpleNamespace(observe=False, paused_until=0, last_save=None)
-        self.saves = SimpleNamespace(is_used=False, warnings=[])
+        self.state = SimpleNamespace(observe=False, paused_until=0, last_save=None, can_save=False)
+        self.saves = SimpleNamespace(warnings=[])
         self.warnings, self.endings = SimpleNamespace(active=[], ids=()), {}
 
 

@@ -103,7 +103,7 @@ def common_fields(job: JobController, view: View) -> tuple[dict[str, Any], Findi
         "verdict": ending and ending.verdict.finding.kind_name,
         "budget": budget and {"name": budget.name, "limit_s": _round(budget.limit_s), "used_s": _round(budget.used_s)},
         "warnings": warnings + _hardware_warnings(view),
-        "can_save": job.saves.is_used,
+        "can_save": job.state.can_save,
         "last_save": msgspec.to_builtins(last_save(job, time.monotonic())),
     }
     return fields, ending.verdict.finding if ending else suspected
