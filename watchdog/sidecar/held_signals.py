@@ -70,7 +70,9 @@ class HeldSignals:
             return number in self._received_at and asked_at - self._received_at[number] < recent_s
 
         await until(lambda: number not in self._signals() or was_received(), _TOGETHER_S)
-        return number in self._signals() and was_received()
+        # A rank that exits sends SIGTERM to its loader workers, and then waits for them.
+        is_exiting = any(local_ranks.is_exiting(rank) for job in self._jobs() for rank in job.ranks_of(job.current))
+        return number in self._signals() and was_received() and not is_exiting
 
     def receive(self, number: int) -> None:
         """Act on a signal that the supervisor is holding back."""

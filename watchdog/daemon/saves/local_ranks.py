@@ -55,6 +55,13 @@ def saving_ranks(job: Job) -> list[tuple[Rank, SaveCells]]:
     return [(rank, cells) for rank in job.ranks_of(job.current) if (cells := rank.timers.heartbeat.save) is not None]
 
 
+def is_exiting(rank: Rank) -> bool:
+    """Return whether the rank has begun to exit. The last sample may not show that yet."""
+    heartbeat = _heartbeat(rank)
+    is_stopping = heartbeat.save is not None and orders.state_in(heartbeat.save) is SaveState.STOPPING
+    return is_stopping or heartbeat.shutting_down
+
+
 def tidy_up(rank: Rank) -> None:
     """Send `should_save()` down its fast path again, if the rank has finished with its round."""
     with contextlib.suppress(OSError):
