@@ -28,6 +28,7 @@ class _SaveBeforeBatch:
 
     def __init__(self, trainer: Any, callback: "MeshdogCallback", saves: SaveCalls) -> None:
         self.has_validated = False  # Since the last batch.
+        self.replaced = vars(trainer.fit_loop.epoch_loop).get("advance")  # Another library's stand-in, if any.
         self._trainer, self._callback, self._saves, self._step = trainer, callback, saves, trainer.global_step
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -39,7 +40,7 @@ class _SaveBeforeBatch:
             if request := self._saves.after_step(resumes_exactly=is_mid_epoch and not self.has_validated):
                 lightning_checkpoints.save(trainer, request)
         self._step, self.has_validated = trainer.global_step, False
-        return type(loop).advance(loop, *args, **kwargs)
+        return self.replaced(*args, **kwargs) if self.replaced else type(loop).advance(loop, *args, **kwargs)
 
 
 class MeshdogCallback(Callback):  # type: ignore[misc]
@@ -92,7 +93,7 @@ class MeshdogCallback(Callback):  # type: ignore[misc]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._saves.begin()
-        if self._saves.is_on:
+        if self._saves.is_on and _stand_in(trainer) is None:
             trainer.fit_loop.epoch_loop.advance = _SaveBeforeBatch(trainer, self, self._saves)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -107,8 +108,10 @@ class MeshdogCallback(Callback):  # type: ignore[misc]
         self._end_saves(trainer)
 
     def _end_saves(self, trainer: Any) -> None:
-        if _stand_in(trainer) is not None:
+        if (stand_in := _stand_in(trainer)) is not None:
             del trainer.fit_loop.epoch_loop.advance
+            if stand_in.replaced:
+                trainer.fit_loop.epoch_loop.advance = stand_in.replaced
             self._saves.end()
 
     def _beat(self, trainer: Any, *arguments: Any, **options: Any) -> None:
