@@ -23,7 +23,7 @@ frameworks = pytest.mark.parametrize(
 
 
 @frameworks
-@pytest.mark.timeout(400)  # Two jobs, one after the other.
+@pytest.mark.timeout(600)  # Two jobs, one after the other.
 def test_a_job_that_is_saved_and_then_preempted_resumes_to_the_weights_of_an_unbroken_run(folder, framework):
     checkpoints = folder / "checkpoints"
     job = training(FrameworkJob(folder, framework, checkpoints, "--step-s=0.05").start_ranks())

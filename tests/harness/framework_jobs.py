@@ -30,6 +30,10 @@ class FrameworkJob(Launch):
             self.start(*prefix, BIN / "torchrun", *flags, *self.command)
         return self
 
+    def wait(self, condition, what, timeout=400):
+        """Wait longer than usual: on a busy machine, importing a framework takes minutes."""
+        return super().wait(condition, what, timeout)
+
     def recorded(self, name, rank):
         """Return the steps in one of a rank's files, such as `saves`."""
         path = self.folder / f"{name}-{rank}"
