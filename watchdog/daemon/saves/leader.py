@@ -27,7 +27,7 @@ class Round:
     """Sends orders, and keeps the answers to the latest."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._attempt = job, job.current
+        self._job = job
         wait_s = agreement.longest_wait_s(job.limits, job.state.members.nodes_with_ranks)
         self.order = SaveOrder(1 + job.state.rng.getrandbits(55), wait_s=wait_s, timeout_s=job.limits.save)
         self._answers: dict[str, tuple[tuple[RankSave, ...], float]] = {}  # By member id, with when they were asked.
@@ -67,10 +67,10 @@ class Round:
         peers = {member.id for member in known if member.ranks and not self._has_done(member)}
 
         def request(peer: Member) -> OrderSave:
-            return OrderSave(*job.request_header(peer, self._attempt), order)
+            return OrderSave(*job.request_header(peer, job.current), order)
 
         async def obey_here() -> None:
-            if not self._has_done(members.me) and job.current is self._attempt:
+            if not self._has_done(members.me):
                 self._answers[job.state.member_id] = (await local_ranks.obey(job, order), clock())
 
         others, _ = await asyncio.gather(

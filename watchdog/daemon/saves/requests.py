@@ -93,6 +93,10 @@ class SaveRequests:
         """Finish the requests of an attempt that is over. `stop` is the save by which the current one has stopped."""
         current = self._job.current
         for request in self.open:
+            # The same processes go on in a new attempt after a restart of this daemon, or an observed verdict.
+            assignments = request.attempt.assignments
+            if assignments and assignments.items() <= current.assignments.items():
+                request.attempt = current
             if request.attempt is not current or (current.verdict is not None and not current.observed):
                 self.finish(request, (stop if request.attempt is current else None) or _ENDED)
 
