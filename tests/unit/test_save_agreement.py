@@ -47,6 +47,7 @@ GOES_ON = {
     "everybody is at the call": (CHOSEN, [waiting(), waiting()], SAVE),
     "a late rank gets a moment": (CHOSEN, [waiting(0.4), rank(calls=10)], CHOSEN),
     "a rank that is steps behind is not waited for": (CHOSEN, [waiting(0.6), rank(calls=10)], SAVE),
+    "a rank whose node has fallen silent is waited for": (CHOSEN, [waiting(0.6), rank(calls=10, age_s=1)], CHOSEN),
     "a rank in a collective is waited for": (CHOSEN, [waiting(6), rank(in_collective=True)], CHOSEN),
     "a rank that lacks calls but no steps is waited for": (CHOSEN, [waiting(6), rank(calls=10, beats=21)], CHOSEN),
     "a rank still saves": (SAVE, [SAVED, SAVING], SAVE),

@@ -130,7 +130,8 @@ def _at_the_chosen_call(order: SaveOrder, ranks: Collection[RankSave]) -> SaveOr
         return replace(order, stage=Stage.SAVE)
     if waited_s > _PATIENCE * order.wait_s:
         beats = min(rank.beats for rank in arrived)
-        if all(_is_steps_behind(rank, order.call, beats) for rank in late):
+        # A node that has not answered since the wait began may never get the order. With no store, that would split.
+        if all(rank.age_s < waited_s and _is_steps_behind(rank, order.call, beats) for rank in late):
             return replace(order, stage=Stage.SAVE)
     return order
 
