@@ -11,12 +11,12 @@ from watchdog.sidecar.signals import SignalHold
 
 # The longest step, the longest save and the job's length; then the lead.
 LEADS = {
-    "both are measured": (2, 20, 3600, 54),
-    "no save is measured": (2, 0, 3600, 374),
-    "no save is measured in a short job": (1, 0, 120, 42),
+    "both are measured": (2, 20, 3600, 74),
+    "no save is measured": (2, 0, 3600, 394),
+    "no save is measured in a short job": (1, 0, 120, 44),
     "a very short job still trains": (0.5, 0, 30, 14),
-    "one very long step": (5000, 20, 86400, 610),
-    "no time limit": (2, 0, math.inf, 610),
+    "one very long step": (5000, 20, 86400, 630),
+    "no time limit": (2, 0, math.inf, 630),
 }
 
 

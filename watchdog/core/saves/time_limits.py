@@ -7,7 +7,7 @@ from watchdog.core import fmt
 from watchdog.core.limits import variable
 
 _MARGIN = 2  # A step or a save may take this many times as long as the longest so far.
-_EXIT_S = 10  # For the agreement and the exit, if the job is long enough to spare it.
+_EXIT_S = 30  # For the agreement and an exit that takes all of `grace`, if the job is long enough to spare it.
 _UNMEASURED_S = 30  # The least time for a save that has never been measured, if the job is long enough to spare it.
 _SLURM_TIME = re.compile(r"(?:(?:(\d{1,6})-)?(\d{1,6}):)?(\d{1,2}):(\d{1,2})")
 ALLOW_LONGER = (

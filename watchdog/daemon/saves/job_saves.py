@@ -32,6 +32,7 @@ class JobSaves:
         self.has_stored = False  # `store_without_verdict` has been called for the current attempt.
         self._job, self._condemn = job, condemn
         self._triggers: SaveTriggers | None = None
+        self._printed: SaveResult | None = None  # Every request of a round gets the same result.
         self._warnings: dict[str, Incident] = {}  # The open ones, by subject.
 
     @property
@@ -99,7 +100,8 @@ class JobSaves:
             return
         if not result.problem:
             self.resolve_warnings(_FAILED)
-            if request.reason != "interval" and not result.stopped:
+            if request.reason != "interval" and not result.stopped and result is not self._printed:
+                self._printed = result
                 self.print(f"every rank {fmt.saved(result.step)} (reason: {request.reason})")
         elif not self.requests.is_leader:
             self.print(f"no save was confirmed: {result.problem}")
