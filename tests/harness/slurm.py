@@ -1,6 +1,7 @@
 """A real Slurm of two nodes, n0 and n1, in namespaces of its own."""
 
 import os
+import re
 import shutil
 import subprocess
 
@@ -59,3 +60,11 @@ class Slurm:
     def ask(self, *command):
         done = subprocess.run([*self.inside, *command], env=clean_env(**self.env), capture_output=True, text=True)
         return done.stdout.strip()
+
+    def job(self, job_id=1):
+        """Return the fields of `scontrol show job`."""
+        return dict(re.findall(r"(\w+)=(\S*)", self.ask("scontrol", "show", "job", str(job_id))))
+
+    def wait(self, condition, what, job_id=1):
+        """Wait until a job's fields pass a test, and return them. Each look starts a process, so it looks seldom."""
+        return wait_for(lambda: (job := self.job(job_id)) and condition(job) and job, what, timeout=200, interval=0.5)
