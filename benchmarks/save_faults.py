@@ -209,7 +209,8 @@ def stand_in_forks() -> CudaForkServer:
     folder = ROOT / os.environ.get("TEST_CUDA_ENV", ".venv-cuda/2.14.1")
     if not (library := folder / "stand-in/libcuda.so.1").exists():
         sys.exit(f"there is no stand-in GPU in {folder}; `make bench-saves` builds it")
-    return CudaForkServer(CudaEnv.read(folder, STAND_IN_GPUS).with_variables(LD_PRELOAD=library))
+    env = CudaEnv.read(folder, STAND_IN_GPUS)
+    return CudaForkServer(env.with_variables(LD_PRELOAD=library, STAND_IN_GPU_PROXY=0))  # That thread only burns CPU.
 
 
 def run(folder: Path, options: argparse.Namespace) -> Iterator[str]:
