@@ -103,6 +103,28 @@ def test_a_job_that_never_saves_gets_its_signal_at_once_and_is_preempted(folder)
     assert "call watchdog.should_save()" in verdict["advice"]
 
 
+def test_a_signal_is_not_held_once_a_callbacks_training_has_ended(folder):
+    body = """
+    from watchdog.integrations.saves import SaveCalls
+    saves = SaveCalls(None, True)
+    saves.begin()
+    for step in steps():
+        saves.after_step(resumes_exactly=True)
+        Path(f"socket-{RANK}").write_text(os.environ["MESHDOG_SOCKET"]) if step == 3 else None
+        if os.path.exists("go"):
+            break
+    saves.end()
+    mark("ended")
+    for step in steps():
+        pass
+    """
+    job = SavingLaunch(folder, body, size=1).start_ranks()
+    (job.folder / "go").touch()
+    job.read("ended")
+    job.signal(signal.SIGTERM)
+    assert job.statuses() == [143]
+
+
 def test_a_time_limit_stops_the_job_before_it_ends(folder):
     job = SavingLaunch(folder, "train_and_save()")
     job.start_ranks("--time-limit", "10s")

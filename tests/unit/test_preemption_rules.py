@@ -26,6 +26,14 @@ def test_how_long_before_the_time_limit_a_save_is_asked_for(step_s, save_s, leng
 
 
 @pytest.mark.parametrize(
+    ("left_s", "observe", "has_own_signal", "stops"),
+    [(300, False, False, True), (5, True, False, False), (31, False, True, False), (30, False, True, True)],
+)
+def test_whether_the_save_before_slurms_limit_stops_the_job(left_s, observe, has_own_signal, stops):
+    assert time_limits.may_stop(left_s, 3600, observe, has_own_signal) is stops
+
+
+@pytest.mark.parametrize(
     ("save_s", "limits", "expected"),
     [
         (30, (40, 40, 40), {}),

@@ -74,6 +74,7 @@ class SaveCells(Sample, frozen=True):
     confirmed_step: int | None
     confirmed_beats: int
     confirmed_at: float | None
+    is_last_call: bool = False
 
 
 class LastSave(Sample, frozen=True, omit_defaults=False):
@@ -120,6 +121,11 @@ class Heartbeat(Sample, frozen=True):
     socket_ticks: int = 0  # Rises while the training thread waits on a socket.
     asleep_s: float = 0  # How long the training thread has been in one call of `sleep`.
     save: SaveCells | None = None  # None until the rank has called `should_save()`.
+
+    @property
+    def may_still_save(self) -> bool:
+        """Whether more calls of `should_save()` can be expected, as far as the rank has said."""
+        return not (self.done or self.shutting_down or (self.save is not None and self.save.is_last_call))
 
 
 class Usage(Sample, frozen=True):

@@ -37,9 +37,11 @@ class SaveCalls:
                 client.saves().set_interval(self._every_s)
 
     def end(self) -> None:
-        """End the interval, which must not apply to whatever the script does next."""
-        if self._every_s and (client := calls.current_client()) is not None:
-            client.saves().set_interval("off")
+        """End the interval and the holding of signals, which must not apply to whatever the script does next."""
+        if self.is_on and (client := calls.current_client()) is not None:
+            client.cells[shm_layout.LAST_SAVE_CALL] = client.cells[shm_layout.SAVE_CALLS]
+            if self._every_s:
+                client.saves().set_interval("off")
 
     def after_step(self, resumes_exactly: bool) -> SaveRequest | Literal[False]:
         """Return a request to save after this optimizer step, or False. Every rank must pass the same value.

@@ -120,4 +120,4 @@ class HeldSignals:
 
 
 def _trains(rank: Rank) -> bool:
-    return rank.alive and not (rank.timers.heartbeat.done or rank.timers.heartbeat.shutting_down)
+    return rank.alive and rank.timers.heartbeat.may_still_save

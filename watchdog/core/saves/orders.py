@@ -109,7 +109,7 @@ def confirmation(cells: SaveCells, now: float) -> tuple[int, ...]:
 
 def rank_save(rank: int, heartbeat: Heartbeat, alive: bool, order: SaveOrder) -> RankSave:
     """Return a rank's answer to an order that has been applied to it."""
-    has_ended = not alive or heartbeat.done or heartbeat.shutting_down
+    has_ended = not (alive and heartbeat.may_still_save)
     if (cells := heartbeat.save) is None:
         return RankSave(rank, has_order=False, has_ended=has_ended)
     round_id, stage = unpack(cells.order)

@@ -23,7 +23,20 @@ def lead_s(step_s: float, save_s: float, length_s: float, timeout_s: float) -> f
     """
     guess_s = min(max(_UNMEASURED_S, length_s / 10), length_s / 3)
     for_the_save_s = _MARGIN * save_s or guess_s
-    return min(_MARGIN * step_s + for_the_save_s, timeout_s) + min(_EXIT_S, length_s / 10)
+    return min(_MARGIN * step_s + for_the_save_s, timeout_s) + _exit_s(length_s)
+
+
+def _exit_s(length_s: float) -> float:
+    return min(_EXIT_S, length_s / 10)
+
+
+def may_stop(left_s: float, length_s: float, observe: bool, has_own_signal: bool) -> bool:
+    """Return whether the save before Slurm's time limit also stops the job.
+
+    A trainer with its own handler for SIGUSR1 may requeue itself on Slurm's warning signal, as Lightning does. So it
+    is stopped only at the last moment, when that signal would have come.
+    """
+    return not observe and (not has_own_signal or left_s <= _exit_s(length_s))
 
 
 def misfits(step_s: float, save_s: float, left_s: float, timeout_s: float, kill_wait_s: float) -> dict[str, str]:

@@ -73,7 +73,7 @@ class JobSaves:
             elif cells.is_ordered:
                 local_ranks.tidy_up(rank)
         self.requests.finish_if_ended(self._stop_result())
-        training = [(rank, cells) for rank, cells in saving if rank.alive and not rank.timers.heartbeat.done]
+        training = [(rank, cells) for rank, cells in saving if rank.alive and rank.timers.heartbeat.may_still_save]
         if training and job.current.verdict is None:
             self._triggers = self._triggers or SaveTriggers(job, self.requests, self._warn, training[0][0])
             self._triggers.tick(training, now)
@@ -105,7 +105,7 @@ class JobSaves:
                 self.print(f"every rank {fmt.saved(result.step)} (reason: {request.reason})")
         elif not self.requests.is_leader:
             self.print(f"no save was confirmed: {result.problem}")
-        elif any(rank.alive and not rank.timers.heartbeat.done for rank in job.ranks_of(job.current)):
+        elif any(rank.alive and rank.timers.heartbeat.may_still_save for rank in job.ranks_of(job.current)):
             self._warn(_FAILED, f"no save was confirmed: {result.problem}")
 
     def print(self, text: str) -> None:

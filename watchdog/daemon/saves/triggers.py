@@ -26,7 +26,7 @@ class SaveTriggers:
         self._job, self._requests, self._warn = job, requests, warn
         self._began, self._interval_from = first.assignment.started_at, clock()
         self._not_before: dict[str, float] = {}  # By reason.
-        self._back_off_s = _BACK_OFF_S[0]
+        self._back_off_s, self._has_saved_for_limit = _BACK_OFF_S[0], False
         self._calls, self._called_at, self._longest_step_s = 0, math.inf, 0.0
         identity = first.hook.identity
         self._slurm_job = identity.slurm_job if requests.is_leader and identity.slurm_job.isdecimal() else ""
@@ -37,8 +37,7 @@ class SaveTriggers:
     def record_result(self, reason: str, result: SaveResult) -> None:
         if not result.problem:
             self._interval_from, self._back_off_s = clock(), _BACK_OFF_S[0]
-            # The job still runs after a time limit's save only in observe mode, where one save is enough.
-            self._not_before = {"time_limit": math.inf} if reason == "time_limit" else self._not_before
+            self._has_saved_for_limit |= reason == "time_limit"
         elif reason in ("interval", "time_limit"):
             self._not_before[reason] = clock() + self._back_off_s
             self._back_off_s = min(self._back_off_s * 4, _BACK_OFF_S[1])
@@ -47,28 +46,33 @@ class SaveTriggers:
         job, (rank, cells) = self._job, saving[0]
         self._measure_step(cells, now)
         every_s = min((other.every_s for _, other in saving if other.every_s), default=math.inf)
-        later_s = 0 if self._requests.is_leader else _LATER_S
-        if (
-            now - max(self._interval_from, cells.confirmed_at or -math.inf) >= every_s + later_s
-            and not cells.is_ordered
-        ):
+        since_s = now - max(self._interval_from, cells.confirmed_at or -math.inf)
+        if since_s >= every_s + (0 if self._requests.is_leader else _LATER_S) and not cells.is_ordered:
             self._ask("interval", False, now)
-        save_s = max(other.longest_save_s for _, other in saving)
-        ends_at = min(job.host.time_limit_at, self._slurm_ends_at)
-        lead_s = time_limits.lead_s(self._longest_step_s, save_s, ends_at - self._began, job.limits.save)
-        is_due = now >= ends_at - lead_s
-        by_slurm = self._slurm_ends_at < job.host.time_limit_at
         if self._slurm_job and now - self._slurm_asked_at > _ASK_SLURM_S:
             self._ask_slurm()
-        if is_due and now < ends_at and self._may_ask("time_limit", now):
+        if (left_s := min(job.host.time_limit_at, self._slurm_ends_at) - now) <= 0:
+            return
+        save_s = max(other.longest_save_s for _, other in saving)
+        self._check_time_limit(left_s, save_s, cells.needs_sigusr1, now)
+        if self._requests.is_leader and not cells.is_ordered:
+            limits = (math.inf if self._has_saved_for_limit else left_s, job.limits.save, self._kill_wait_s)
+            for name, text in time_limits.misfits(rank.timers.step_s, save_s, *limits).items():
+                self._warn(name, text)
+
+    def _check_time_limit(self, left_s: float, save_s: float, has_own_signal: bool, now: float) -> None:
+        """Ask for a save if the time limit is near. If the job is not to stop yet, one save is enough."""
+        job, length_s = self._job, now + left_s - self._began
+        if left_s > time_limits.lead_s(self._longest_step_s, save_s, length_s, job.limits.save):
+            self._has_saved_for_limit = False
+            return
+        by_slurm = self._slurm_ends_at < job.host.time_limit_at
+        stop = not by_slurm or time_limits.may_stop(left_s, length_s, job.state.observe, has_own_signal)
+        if (stop or not self._has_saved_for_limit) and self._may_ask("time_limit", now):
             if by_slurm and now - self._slurm_asked_at > _FRESH_S:
                 self._ask_slurm()
             else:
-                self._ask("time_limit", not (by_slurm and job.state.observe), now)
-        if self._requests.is_leader and not cells.is_ordered and now < ends_at:
-            limits = (ends_at - now, job.limits.save, self._kill_wait_s)
-            for name, text in time_limits.misfits(rank.timers.step_s, save_s, *limits).items():
-                self._warn(name, text)
+                self._ask("time_limit", stop, now)
 
     def _measure_step(self, cells: SaveCells, now: float) -> None:
         """Track the longest time between two calls. Skip saves, and the first step, which may include compiling."""
