@@ -219,7 +219,8 @@ class SaveStory(Story):
             self.violated("safety: a stop was reported, but the job runs on")
         wait_s = agreement.longest_wait_s(LIMITS, len(self.machines) + 2)
         store_s = wait_s if self._store == "unreachable" else 2 * _SLOW_STORE_S[1]
-        if launch.longest_wait_s > wait_s + store_s + POLL_S:
+        in_doubt_s = launch.processes[0].trainer.rounds.read_order().store_wait_s
+        if launch.longest_wait_s > wait_s + (in_doubt_s if self._store == "unreachable" else store_s) + POLL_S:
             self.violated("safety: a rank waited too long in should_save()", launch.longest_wait_s)
         if launch.longest_wait_to_stop_s > LIMITS.save + wait_s + 2 * store_s + POLL_S:
             self.violated("safety: a rank waited too long to stop", launch.longest_wait_to_stop_s)

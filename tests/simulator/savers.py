@@ -7,7 +7,7 @@ from collectors.heartbeats import save_cells
 from simulator.stores import BlockingRounds, Store
 from simulator.training import Launch
 from watchdog.common import shm_layout
-from watchdog.common.save_protocol import SaveState, unpack
+from watchdog.common.save_protocol import WAIT_PHASE, SaveState, unpack
 from watchdog.core.samples import Heartbeat, Phase
 from watchdog.core.saves.orders import is_in_a_round
 from watchdog.hook.saves.rounds import Order, Rounds
@@ -94,7 +94,8 @@ class Trainer:
     def _should_save(self, call):
         began = self._timeline.now
         if (decision := (yield from self._blocking.decide(Rounds.at_call, call, 0))) is True:
-            decision = yield from self._wait(Rounds.at_call, call, True, 2 * self.rounds.read_order().wait_s)
+            order = self.rounds.read_order()
+            decision = yield from self._wait(Rounds.at_call, call, True, order.wait_s + order.store_wait_s)
         self.launch.longest_wait_s = max(self.launch.longest_wait_s, self._timeline.now - began)
         return decision
 
@@ -120,7 +121,7 @@ class Trainer:
 
     def _wait(self, decide, argument, undecided, limit_s):
         began, poll_s = self._timeline.now, self.launch.poll_s
-        self._set_phase(Phase("waiting for the other ranks to save", 2 * limit_s + 1))
+        self._set_phase(Phase(WAIT_PHASE, 2 * limit_s + 1))
         while (
             decision := (yield from self._blocking.decide(decide, argument, self._timeline.now - began))
         ) is undecided:

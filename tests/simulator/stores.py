@@ -1,12 +1,12 @@
 """A job's torch store, and the hook's real `Rounds` voting on it in simulated time."""
 
 import copy
-import math
 
 from watchdog.common import shm_layout
 from watchdog.hook.saves.rounds import Rounds
 
 _HOOKS_CELLS = slice(shm_layout.SAVE_STATE, shm_layout.SAVE_BEATS + 1)  # Those that `Rounds` writes.
+_RESEND_S = 0.5
 
 
 class Store:
@@ -31,7 +31,12 @@ class Store:
         if self.is_gone:
             return None
         there_s, back_s = (self._rng.uniform(*self.delay_s) for _ in range(2))
-        there_s, results = math.inf if machine in self.cut_off else there_s, []
+        while machine in self.cut_off:  # TCP resends the call until the network is back.
+            if timeout_s <= 0:
+                return None
+            yield min(_RESEND_S, timeout_s)
+            timeout_s -= _RESEND_S
+        results, timeout_s = [], max(timeout_s, 0)
         self._timeline.after(there_s, lambda: self.is_gone or results.append(operation(self, *arguments)))
         yield min(there_s + back_s, timeout_s)
         return results[0] if results and there_s + back_s < timeout_s else None

@@ -28,6 +28,7 @@ class Votes:
 
     def vote(self, question, choice, timeout_s):
         self.cast.append(choice)
+        self.timeout_s = timeout_s
         return self.first or choice
 
     def has_every_rank(self, counter, add, timeout_s):
@@ -114,7 +115,7 @@ def test_a_timeout_that_is_off_and_a_reason_of_a_later_release_are_written():
     rank = Rank()
     for stage in (HOLD, SAVE):
         rank.give(order(stage, timeout_s=math.inf, reason="eclipse"))
-    assert rank.rounds.read_order() == Order(ROUND, SAVE, CALL, "requested", True, 10, 1e12)
+    assert rank.rounds.read_order() == Order(ROUND, SAVE, CALL, "requested", True, 10, 1e12, 300)
 
 
 @pytest.mark.parametrize(
@@ -185,7 +186,7 @@ def test_a_call_of_should_save(row):
     stage, call, waited_s, first, decision, vote, state = row
     rank = Rank(HOLD, stage)
     rank.votes.first = first
-    expected = {GO_ON: False, WAIT: True, SAVES: Order(ROUND, stage, CALL, "signal", True, 10, 60)}[decision]
+    expected = {GO_ON: False, WAIT: True, SAVES: Order(ROUND, stage, CALL, "signal", True, 10, 60, 300)}[decision]
     assert rank.rounds.at_call(call, waited_s) == expected
     assert (rank.votes.cast, rank.state) == ([vote] if vote else [], state)
 
@@ -207,6 +208,14 @@ def test_a_rank_gives_up_well_before_the_others_collective_times_out():
     rank = Rank(HOLD)
     rank.cells[shm_layout.COLLECTIVE_TIMEOUT_MS] = 6000
     assert [rank.rounds.at_call(20, waited_s) for waited_s in (1.9, 2)] == [True, False]
+
+
+@pytest.mark.parametrize(("stage", "torch_s", "timeout_s"), [(SAVE, 0, 10), (CHOSEN, 0, 300), (CHOSEN, 600, 200)])
+def test_a_rank_in_doubt_waits_longer_for_the_store(stage, torch_s, timeout_s):
+    rank = Rank(HOLD, stage)
+    rank.cells[shm_layout.COLLECTIVE_TIMEOUT_MS] = torch_s * 1000
+    rank.rounds.at_call(CALL, 10)
+    assert rank.votes.timeout_s == timeout_s
 
 
 # The stage, whether the store has counted every rank, the time waited and the first vote; then whether the job stops.

@@ -107,7 +107,7 @@ def should_save(every: object = None) -> SaveRequest | Literal[False]:
 
     Every rank gets a request at the same call, or none does. Calls are counted, so the step's label does not matter.
     An ordinary call only writes to shared memory. While a save is being agreed, a call may wait for the other ranks,
-    by default for up to 10 s, and as long again if torch's store does not answer.
+    by default for up to 10 s. If neither the daemons nor torch's store answer, it may wait for 5 minutes more.
 
     Args:
         every: Also ask for a save when this much time has passed since the last one: seconds, a `timedelta`, or a

@@ -92,7 +92,8 @@ class Saves:
             self.rounds.report(round_id, SaveState.IGNORED)
         decision = self.rounds.at_call(call, 0)
         if decision is True:
-            limit_s = 2 * self.rounds.read_order().wait_s
+            order = self.rounds.read_order()
+            limit_s = order.wait_s + order.store_wait_s
             decision = self._wait(lambda waited_s: self.rounds.at_call(call, waited_s), True, limit_s)
         return SaveRequest(self, decision) if isinstance(decision, Order) else False
 

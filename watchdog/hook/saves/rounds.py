@@ -1,5 +1,6 @@
 """One rank's decisions in a round. They read no clock and never sleep, so the simulator can run them too."""
 
+import math
 from typing import NamedTuple
 
 from watchdog.common import shm_layout
@@ -8,6 +9,7 @@ from watchdog.hook.saves.votes import StoreVotes
 
 _NO, _YES = "no", "yes"
 _RECOUNT_S = 0.5  # How often a rank that waits to stop asks the store, in case its daemon has failed.
+_LONGEST_STORE_WAIT_S = 300.0  # A network that is down for longer has ended the job anyway.
 
 
 class Order(NamedTuple):
@@ -20,6 +22,7 @@ class Order(NamedTuple):
     stop: bool
     wait_s: float
     timeout_s: float
+    store_wait_s: float  # How long a rank that has given up on its daemon waits for the store to decide.
 
 
 class Rounds:
@@ -37,10 +40,9 @@ class Rounds:
             call, reason, stop, wait_ms, timeout_ms = cells[shm_layout.SAVE_CALL : shm_layout.SAVE_PHASE_MS]
             if packed == cells[shm_layout.SAVE_ORDER]:
                 break
-        wait_s = wait_ms / 1000
-        if torch_timeout_ms := cells[shm_layout.COLLECTIVE_TIMEOUT_MS]:  # Other ranks may wait in a collective.
-            wait_s = min(wait_s, torch_timeout_ms / 3000)
-        return Order(*unpack(packed), call, REASONS[reason], bool(stop), wait_s, timeout_ms / 1000)
+        most_s = cells[shm_layout.COLLECTIVE_TIMEOUT_MS] / 3000 or math.inf  # Other ranks may wait in a collective.
+        wait_s, store_wait_s = min(wait_ms / 1000, most_s), min(_LONGEST_STORE_WAIT_S, most_s)
+        return Order(*unpack(packed), call, REASONS[reason], bool(stop), wait_s, timeout_ms / 1000, store_wait_s)
 
     @property
     def state(self) -> tuple[int, SaveState]:
@@ -65,15 +67,16 @@ class Rounds:
             return False
         is_chosen = order.stage > Stage.HOLD and call == order.call
         if is_chosen and order.stage >= Stage.SAVE:
-            return self._vote(order, call, f"{call} {order.reason} {order.stop:d}")
+            return self._vote(order, call, f"{call} {order.reason} {order.stop:d}", order.wait_s)
         if (is_chosen or order.stage == Stage.HOLD) and waited_s < order.wait_s:
             self.report(order.round, SaveState.WAITING, waited_s)
             return True
-        return self._vote(order, call, _NO)
+        # If the network is down, other ranks may be saving already. Only the store can tell, so wait longer for it.
+        return self._vote(order, call, _NO, order.store_wait_s if waited_s else order.wait_s)
 
-    def _vote(self, order: Order, call: int, choice: str) -> Order | bool:
+    def _vote(self, order: Order, call: int, choice: str, timeout_s: float) -> Order | bool:
         """Vote on whether the round goes ahead, and return what the first vote means for this call."""
-        first = self._votes.vote(f"{order.round}/save", choice, order.wait_s)
+        first = self._votes.vote(f"{order.round}/save", choice, timeout_s)
         chosen, reason, stop = first.split() if first != _NO else ("0", "", "")
         if int(chosen) != call:
             self.report(order.round, SaveState.TRAINING if int(chosen) > call else SaveState.DECLINED)
