@@ -1,11 +1,14 @@
 """Saving under `meshdog run`: signals, `--time-limit`, and what a scheduler does to a job's other processes."""
 
 import signal
+import sys
+import textwrap
 
 import psutil
 import pytest
 from harness.daemons import meshdog
 from harness.saves import PATIENT, SavingLaunch, common_saves, saves_of, training
+from harness.sidecars import RUN
 
 SLOW_SAVE = "train_and_save(save=lambda: (mark(f'saving-{RANK}'), wait_for('go')))"
 WITH_LOADER = """
@@ -123,6 +126,82 @@ def test_a_signal_is_not_held_once_a_callbacks_training_has_ended(folder):
     job.read("ended")
     job.signal(signal.SIGTERM)
     assert job.statuses() == [143]
+
+
+def in_a_shell(folder, body, line, timeouts=PATIENT):
+    job = SavingLaunch(folder, body, timeouts, size=1)
+    return training(job.rank(0, 1, (*RUN, "bash", "-c", line.replace("TRAIN", f"{sys.executable} train.py"))))
+
+
+def test_a_stop_ends_a_command_that_has_another_stage(folder):
+    job = in_a_shell(folder, "train_and_save(together=None)", "TRAIN; TRAIN")
+    job.signal(signal.SIGTERM)
+    assert (job.statuses(), len(common_saves(job))) == ([75], 1)
+    assert "SIGKILL" not in job.log()
+
+
+def test_a_rank_that_dropped_its_sigterm_gets_it_again_if_the_save_fails(folder):
+    job = in_a_shell(folder, SLOW_SAVE, "trap : TERM; TRAIN; exit $?", PATIENT | {"save": 2})
+    signal_all_processes(job, signal.SIGTERM)
+    assert job.statuses() == [143]
+
+
+def test_sigusr1_kills_neither_a_rank_with_a_native_handler_nor_a_job_that_has_finished(folder):
+    body = """
+    import faulthandler
+    faulthandler.register(signal.SIGUSR1)
+    for step in steps():
+        save_if_asked(step)
+        Path(f"socket-{RANK}").write_text(os.environ["MESHDOG_SOCKET"]) if step == 3 else None
+        if os.path.exists("finish"):
+            break
+    faulthandler.unregister(signal.SIGUSR1)
+    watchdog.done()
+    mark("done")
+    wait_for("go")
+    """
+    job = SavingLaunch(folder, body, size=1).start_ranks()
+    psutil.Process(int(job.read("pid-0"))).send_signal(signal.SIGUSR1)
+    job.wait(lambda: "most recent call first" in job.log(), "the stacks")
+    (job.folder / "finish").touch()
+    job.read("done")
+    job.wait(lambda: job.signal(signal.SIGUSR1) or "there is nothing to save" in job.log(), "the notice")
+    (job.folder / "go").touch()
+    assert job.statuses() == [0]
+
+
+def test_the_parent_of_spawned_ranks_and_spawned_loader_workers_outlive_a_signal_to_every_process(folder):
+    script = """
+    import os, time, torch, watchdog
+    from pathlib import Path
+
+    def train(rank):
+        loader = iter(torch.utils.data.DataLoader(range(10**6), num_workers=1, multiprocessing_context="spawn"))
+        for step, _ in enumerate(loader):
+            time.sleep(0.03)
+            watchdog.beat(step)
+            if request := watchdog.should_save():
+                with request:
+                    time.sleep(1)
+                    [next(loader) for _ in range(20)]
+            Path("socket-0").write_text(os.environ["MESHDOG_SOCKET"]) if step == 3 else None
+
+    if __name__ == "__main__":
+        torch.multiprocessing.spawn(train)
+    """
+    job = SavingLaunch(folder, "", size=1)
+    (job.folder / "train.py").write_text(textwrap.dedent(script))
+    job.start_ranks()
+    signal_all_processes(job, signal.SIGTERM)
+    assert "every rank saved" in job.assert_ended("preempted", [])["summary"]
+
+
+def test_a_time_limit_that_has_passed_stops_the_job_at_its_first_call(folder):
+    job = SavingLaunch(folder, "wait_for('go'); train_and_save()", size=1)
+    job.rank(0, 1, (*RUN[:-1], "--time-limit=0.1", "--", sys.executable, "train.py"))
+    job.wait(lambda: "the time is up" in job.log(), "the notice")
+    (job.folder / "go").touch()
+    assert_stopped(job, "time_limit")
 
 
 def test_a_time_limit_stops_the_job_before_it_ends(folder):

@@ -59,6 +59,23 @@ def test_an_interval_saves_again_and_again(gloo):
     assert {reason for _, reason, _ in first[0]} == {"interval"}
 
 
+def test_an_interval_that_passes_as_the_job_finishes_gives_no_warning(plain, nodes):
+    body = """
+    for step in steps(5):
+        save_if_asked(step)
+    if LAST:
+        watchdog.done()
+        mark("done")
+    wait_for("done")
+    save_if_asked(5, every=0.01)
+    with watchdog.phase("upload"):
+        time.sleep(2)
+    """
+    job = plain(body, timeouts=PATIENT, size=2)
+    assert job.statuses() == [0, 0]
+    assert "no save was confirmed" not in job.log()
+
+
 def test_a_verdict_says_how_many_steps_are_lost(gloo, nodes):
     body = """
     for step in steps():

@@ -51,7 +51,7 @@ class Daemon:
         # The handlers of the mesh requests that name no job.
         self.handlers: dict[type[Request], Callable[[Request], Awaitable[object]]] = {}
         # For a sidecar: the handlers of its own commands, and a function to call at every tick.
-        self.command_handlers: dict[str, Callable[[CliRequest], Awaitable[object]]] = {}
+        self.command_handlers: dict[str, Callable[[CliRequest, int], Awaitable[object]]] = {}  # With the pid.
         self.on_tick: Callable[[], None] = lambda: None
         self._problems = SetupProblems()
         self.mesh = MeshTransport(settings.bind, load_keys(settings), settings.keyed, self._problems, settings.ports)
@@ -167,7 +167,7 @@ class Daemon:
     async def _answer_command(self, connection: Connection, command: CliRequest) -> None:
         with contextlib.closing(connection):
             if (handler := self.command_handlers.get(command.name)) is not None:
-                await connection.answer({"result": await handler(command)})
+                await connection.answer({"result": await handler(command, connection.pid)})
             else:
                 await connection.answer(await self._commands.run(command, connection.uid))
 

@@ -36,7 +36,7 @@ class Automatic:
 
     def install(self) -> None:
         """Hook into torch's optimizer steps, process group set-up, CUDA graphs and loader workers."""
-        signals.hold_in_loader_workers()
+        signals.hold_in_relatives()
         with contextlib.suppress(ImportError, AttributeError):
             sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(self._after_step)
         # init_process_group() looks these two names up when it runs, so patching works even if it is already imported.

@@ -85,7 +85,7 @@ class HookClient:
             memory.register_dump_signal()
             termination_message.clear_earlier()
             self._exit_handlers.install()
-            signals.hold_in_loader_workers()
+            signals.hold_in_relatives()
             if kernel_discards_status():
                 self._status.wrap_os_exit()
             self._is_started = True

@@ -31,7 +31,7 @@ class SaveCalls:
         self._skipped = 0
         if self.is_on and (client := calls.current_client()) is not None:
             # A handler such as that of Lightning's requeueing on Slurm must still get its signal.
-            client.cells[shm_layout.NEEDS_SIGUSR1] = _has_own_handler(signal.SIGUSR1)
+            client.cells[shm_layout.NEEDS_SIGUSR1] = signals.has_own_handler(signal.SIGUSR1)
             signals.hold_in_rank()
             if self._every_s:
                 client.saves().set_interval(self._every_s)
@@ -66,9 +66,3 @@ def _seconds(save_every: Interval) -> float | None:
     if not seconds:
         raise ValueError("save_every of MeshdogCallback: 0 leaves no time to train; write a longer one, or off")
     return None if seconds == float("inf") else seconds
-
-
-def _has_own_handler(number: int) -> bool:
-    """Return whether the script or its framework handles the signal. meshdog's handler may stand in front of theirs."""
-    handler = signal.getsignal(number)
-    return getattr(handler, "replaced", handler) not in (signal.SIG_DFL, signal.SIG_IGN)

@@ -111,6 +111,8 @@ class LauncherMonitor:
             self._ending = None
 
     def _has_gone_on(self, ended: JobController, ending: Ending) -> bool:
+        if ending.verdict.finding.is_stop:  # It is meant for the whole command, which must not begin its next stage.
+            return False
         ancestors = {ancestor for rank in ended.ranks.values() for ancestor in rank.ancestors}
         ranks = (
             RankAfterVerdict(

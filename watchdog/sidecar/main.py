@@ -13,7 +13,6 @@ import signal
 import socket
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
-from functools import partial
 from typing import Any
 
 from collectors import processes
@@ -118,7 +117,7 @@ async def _watch_command(channel: socket.socket) -> None:
         command = ChildCommand(json.loads(line)["command"], supervisor, excluded, clock())
         monitor = LauncherMonitor(node, settings, launch, command)
         node.registry.host.time_limit_at = began + request["flags"].get("time_limit_s", math.inf)
-        held = HeldSignals(node, send, partial(_signal_orphans, command, node))
+        held = HeldSignals(node, send, command)
         following = spawn(_follow_supervisor(reader, command, node, held))
         spawn(_send_keepalives(command, send))
         await monitor.run()
@@ -131,12 +130,6 @@ async def _watch_command(channel: socket.socket) -> None:
     _print_incident_paths(node, settings)
     with contextlib.suppress(OSError):
         os.unlink(f"{path}.lock")
-
-
-def _signal_orphans(command: ChildCommand, node: Daemon, number: int) -> None:
-    """Send a signal to the ranks if their launcher has exited, since nothing else would forward it to them."""
-    for rank in shutdown.live_ranks(node) if command.status is not None else ():
-        spawn(retry_on_os_error(partial(rank.process.send_signal, number)))
 
 
 async def _follow_supervisor(
@@ -156,7 +149,7 @@ async def _follow_supervisor(
                 if held.is_holding:
                     await held.give_up()
                 else:
-                    _signal_orphans(command, node, message["signalled"])
+                    held.pass_on(message["signalled"])
             if "status" in message:
                 command.set_status(message["status"])
     # The supervisor was killed. The command keeps running, but its exit status can no longer be read.

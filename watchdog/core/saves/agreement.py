@@ -96,7 +96,7 @@ def _unable(order: SaveOrder, ranks: Collection[RankSave]) -> SaveResult | None:
     if raised := _named(ranks, lambda rank: rank.state is SaveState.RAISED):
         return SaveResult(f"the save raised an exception on {raised}; see the output there")
     if ended := _named(ranks, lambda rank: rank.has_ended and rank.state not in _HAVE_SAVED):
-        return SaveResult(f"{ended} had stopped training")
+        return SaveResult(f"{ended} had stopped training", has_ended=True)
     if never := _named(ranks, lambda rank: not rank.calls):
         is_starting = 0 < max(rank.calls for rank in ranks) <= _FIRST_CALLS
         return SaveResult(f"{never} never called should_save(); {_EVERY_RANK}", may_pass=is_starting)

@@ -47,6 +47,7 @@ class SaveResult(Sample, frozen=True):
     step: int | None = None
     stopped: bool = False
     may_pass: bool = False  # The problem may be gone at the next try.
+    has_ended: bool = False  # The problem is only that training is over.
     is_pending: bool = False  # The request has not ended yet.
 
 

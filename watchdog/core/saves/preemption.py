@@ -13,7 +13,8 @@ _WHY = {
     "requested": "on request",
 }
 _ENDED_FROM_OUTSIDE = (Kind.CRASH, Kind.LEFT_EARLY, Kind.NODE_LOST)
-_SAVE_FIRST = "To save before such a stop, use `meshdog run`, and call watchdog.should_save() in every step."
+_SAVE_FIRST = "To save before such a stop, call watchdog.should_save() in every step"
+_NO_ERROR = "If the job's output shows no error, the save had too little time."
 
 
 def stopped(reason: str, step: int | None) -> Finding:
@@ -44,11 +45,12 @@ def instead_of(finding: Finding, was_signalled: bool, is_saving: bool) -> Findin
     if finding.kind not in _ENDED_FROM_OUTSIDE or not (is_explained or finding.new_kind == PREEMPTED):
         return replace(finding, cancelled=True) if was_signalled else finding
     what = "it was ended before it had saved" if is_saving else "it was told to stop"
+    save_first = f"{_SAVE_FIRST}." if was_signalled else f"{_SAVE_FIRST}, and send the signal to `meshdog run`."
     return Finding(
         finding.kind,
         f"{what}: {finding.headline}",
         detail=finding.detail,
-        advice=ALLOW_LONGER if is_saving else _SAVE_FIRST,
+        advice=f"{_NO_ERROR} {ALLOW_LONGER}" if is_saving else save_first,
         cause=finding.cause,
         cancelled=True,
         new_kind=PREEMPTED,

@@ -103,6 +103,8 @@ class JobSaves:
             if request.reason != "interval" and not result.stopped and result is not self._printed:
                 self._printed = result
                 self.print(f"every rank {fmt.saved(result.step)} (reason: {request.reason})")
+        elif result.has_ended and request.reason in ("interval", "time_limit", "hardware"):
+            return  # Nobody waits for this save, and the job is finishing.
         elif not self.requests.is_leader:
             self.print(f"no save was confirmed: {result.problem}")
         elif any(rank.alive and rank.timers.heartbeat.may_still_save for rank in job.ranks_of(job.current)):

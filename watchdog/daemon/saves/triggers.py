@@ -51,11 +51,12 @@ class SaveTriggers:
             self._ask("interval", False, now)
         if self._slurm_job and now - self._slurm_asked_at > _ASK_SLURM_S:
             self._ask_slurm()
-        if (left_s := min(job.host.time_limit_at, self._slurm_ends_at) - now) <= 0:
+        left_s = min(job.host.time_limit_at, self._slurm_ends_at) - now
+        if left_s <= 0 and now < job.host.time_limit_at:  # Slurm ends the job itself. Nothing enforces `--time-limit`.
             return
         save_s = max(other.longest_save_s for _, other in saving)
         self._check_time_limit(left_s, save_s, cells.needs_sigusr1, now)
-        if self._requests.is_leader and not cells.is_ordered:
+        if self._requests.is_leader and not cells.is_ordered and left_s > 0:
             limits = (math.inf if self._has_saved_for_limit else left_s, job.limits.save, self._kill_wait_s)
             for name, text in time_limits.misfits(rank.timers.step_s, save_s, *limits).items():
                 self._warn(name, text)
@@ -66,7 +67,7 @@ class SaveTriggers:
         if left_s > time_limits.lead_s(self._longest_step_s, save_s, length_s, job.limits.save):
             self._has_saved_for_limit = False
             return
-        by_slurm = self._slurm_ends_at < job.host.time_limit_at
+        by_slurm = now < self._slurm_ends_at < job.host.time_limit_at
         stop = not by_slurm or time_limits.may_stop(left_s, length_s, job.state.observe, has_own_signal)
         if (stop or not self._has_saved_for_limit) and self._may_ask("time_limit", now):
             if by_slurm and now - self._slurm_asked_at > _FRESH_S:

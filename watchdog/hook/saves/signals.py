@@ -1,4 +1,4 @@
-"""Keeps ranks, loader workers and torchrun alive while `meshdog run` holds a signal back to save first.
+"""Keeps ranks, loader workers and launchers alive while `meshdog run` holds a signal back to save first.
 
 A scheduler may signal every process of a job, and not only `meshdog run`. So each of these processes has a handler that
 asks the sidecar whether the signal is being held back. If it is not, the signal has its usual effect. Outside
@@ -9,9 +9,11 @@ import contextlib
 import functools
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -21,6 +23,7 @@ from watchdog.hook.isolation.unpatched import libc
 _HELD = (signal.SIGTERM, signal.SIGUSR1)
 _ASK_S = 2  # Ample for a sidecar that runs. A frozen one delays the signal no longer than this.
 _CALLBACKS = ("watchdog.integrations.lightning", "watchdog.integrations.transformers")
+_SAVES = "_MESHDOG_SAVES"  # Set for a script that calls `should_save()`. Spawned workers inherit nothing else.
 _is_saving_rank = False  # This process, or the one that it was forked from, has called `should_save()`.
 
 
@@ -53,8 +56,24 @@ def _install() -> None:
     with contextlib.suppress(ValueError):  # Only the main thread can set a handler.
         for number in _HELD:
             current = signal.getsignal(number)
-            if current not in (None, signal.SIG_IGN) and not isinstance(current, _Handler):
+            if current != signal.SIG_IGN and not isinstance(current, _Handler) and not _is_handled_natively(number):
                 signal.signal(number, _Handler(current))
+
+
+def _is_handled_natively(number: int) -> bool:
+    """Return whether native code, such as `faulthandler.register`, has set a handler. Python does not know of those."""
+    if (current := signal.getsignal(number)) != signal.SIG_DFL:
+        return current is None
+    with contextlib.suppress(OSError):
+        if caught := re.search(rb"SigCgt:\s*(\w+)", Path("/proc/self/status").read_bytes()):
+            return bool(int(caught[1], 16) >> (number - 1) & 1)
+    return True
+
+
+def has_own_handler(number: int) -> bool:
+    """Return whether the script or its framework handles the signal. meshdog's handler may stand in front of theirs."""
+    handler = signal.getsignal(number)
+    return callable(handler.replaced if isinstance(handler, _Handler) else handler) or _is_handled_natively(number)
 
 
 def hold_in_rank() -> None:
@@ -65,7 +84,7 @@ def hold_in_rank() -> None:
             os.register_at_fork(after_in_child=_uninstall)
         _is_saving_rank = True
         _install()
-        hold_in_loader_workers()
+        hold_in_relatives()
 
 
 def _uninstall() -> None:
@@ -96,11 +115,36 @@ def hold_in_torchrun(multiprocessing_api: Any) -> None:
     multiprocessing_api.PContext.start = start_and_install
 
 
-def hold_in_loader_workers() -> None:
-    """Make each DataLoader worker of a script that saves install the handlers, right after torch's own."""
+def hold_in_relatives() -> None:
+    """If the script saves, have the handlers installed in its loader workers, and in the parent of `mp.spawn`."""
+    if os.environ.get(sockets.UNDER_RUN) and "torch" in sys.modules:
+        with contextlib.suppress(Exception):
+            _hold_in_loader_workers()
+            _hold_in_spawn_parent()
+            if _script_saves():
+                os.environ[_SAVES] = "1"
+
+
+def _hold_in_spawn_parent() -> None:
+    context = sys.modules["torch.multiprocessing.spawn"].ProcessContext
+    if hasattr(torchs := context.__init__, "__wrapped__"):
+        return
+
+    @functools.wraps(torchs)
+    def init_and_install(*args: Any, **kwargs: Any) -> None:
+        torchs(*args, **kwargs)
+        with contextlib.suppress(Exception):
+            if _script_saves():
+                _install()
+
+    context.__init__ = init_and_install
+
+
+def _hold_in_loader_workers() -> None:
+    """Make each DataLoader worker install the handlers, right after torch's own."""
     module = sys.modules.get("torch.utils.data._utils.signal_handling")
     torchs = getattr(module, "_set_worker_signal_handlers", None)
-    if torchs is None or hasattr(torchs, "__wrapped__") or not os.environ.get(sockets.UNDER_RUN):
+    if torchs is None or hasattr(torchs, "__wrapped__"):
         return
 
     @functools.wraps(torchs)
@@ -117,7 +161,7 @@ def hold_in_loader_workers() -> None:
 
 def _script_saves() -> bool:
     """Return whether the script calls `should_save()`. The first workers start before its first call."""
-    if _is_saving_rank or any(name in sys.modules for name in _CALLBACKS):
+    if _is_saving_rank or _SAVES in os.environ or any(name in sys.modules for name in _CALLBACKS):
         return True
     for code, variables in _nearby_code():
         is_imported = getattr(variables.get("should_save"), "__module__", "") == "watchdog.hook.calls"
