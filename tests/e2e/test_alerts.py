@@ -218,7 +218,7 @@ def test_a_job_that_is_cancelled_is_sent_only_to_a_webhook_that_takes_silent_ale
     job = Job(folder, nodes, "warm_up(10**9)", size=2)
     job.watched()
     job.signal(number, [1])
-    job.assert_ended("crash", [1])
+    job.assert_ended(*(("preempted", []) if number == signal.SIGTERM else ("crash", [1])))
     wait_for_outcomes(nodes, "silent", 2)
     assert [name for name, requests in receiver.requests.items() if requests] == ["silent"]
 
@@ -233,7 +233,7 @@ def test_a_pod_that_is_evicted_and_then_killed_whole_does_not_page_as_a_lost_nod
     for process in pod:
         process.kill()
     assert launch.statuses()[0] == 75
-    assert [(alert["kind"], alert["severity"]) for alert in receiver.alerts("silent")] == [("node_lost", "silent")]
+    assert [(alert["kind"], alert["severity"]) for alert in receiver.alerts("silent")] == [("preempted", "silent")]
     assert receiver.requests["pagerduty"] == []
 
 

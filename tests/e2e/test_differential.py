@@ -127,6 +127,8 @@ def test_a_program_does_the_same_with_meshdog_as_without(folder, nodes, name):
 def compare(run, outcomes, options):
     """Yield each way in which this run differs from the one with meshdog disabled."""
     expected, verdicts = outcomes[Way.DISABLED], run.verdicts()
+    if options.status == 143:  # SIGTERM is recorded, which must leave the status as it is.
+        verdicts = [found for found in verdicts if (found["kind"], found["action"]) != ("preempted", "observed")]
     if options.status and verdicts and run.way is Way.RUN:
         expected = dataclasses.replace(expected, status=75)  # This is how `meshdog run` reports a crash.
     for field, value in dataclasses.asdict(outcomes[run.way]).items():
