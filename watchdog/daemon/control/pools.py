@@ -9,7 +9,7 @@ import math
 from collections.abc import Collection, Iterable
 
 from collectors.families import ProcessTree
-from collectors.processes import read_usage
+from collectors.processes import read_thread_states, read_usage
 from watchdog.core.processes.rank_assignment import is_pool_idle
 from watchdog.core.progress.meters import WorkMeter
 from watchdog.core.samples import Usage
@@ -29,6 +29,7 @@ class _Pool:
         self._non_ranks = WorkMeter()
         self._non_ranks.worked_at = self.read_at = now
         self._usage: Usage | None = None
+        self._runnable: set[int] = set()  # Thread ids, at the last reading.
 
     def is_idle(self, others: Iterable[Rank], now: float) -> bool:
         """Return whether every process that the worker's death could harm is idle. `others` are other jobs' ranks."""
@@ -44,10 +45,14 @@ class _Pool:
     def _measure_non_ranks(self, elapsed_s: float, now: float) -> float:
         """Read the usage of the parent and its descendants, except ranks. Return how long all have been idle."""
         tree, before, self._usage = self._tree, self._usage, None
+        were_runnable = self._runnable
         with contextlib.suppress(OSError):
             tree.refresh()
-            self._usage = read_usage({tree.head, *tree.descendants} - self._rank_processes)
-        if before is None or self._usage is None:
+            processes = {tree.head, *tree.descendants} - self._rank_processes
+            self._runnable = read_thread_states(processes).runnable
+            self._usage = read_usage(processes)
+        # A thread that is runnable at two readings in a row works, even if a crowded host gives it little CPU time.
+        if before is None or self._usage is None or were_runnable & self._runnable:
             self._non_ranks.worked_at = now
         else:
             self._non_ranks.add(before, self._usage, elapsed_s, self.worker.limits.stall / 4, now)
