@@ -6,10 +6,9 @@ from typing import Literal
 
 import watchdog
 from watchdog.common import shm_layout
-from watchdog.common.durations import parse_duration
 from watchdog.hook import calls
 from watchdog.hook.saves import signals
-from watchdog.hook.saves.requests import SaveRequest
+from watchdog.hook.saves.requests import SaveRequest, parse_interval
 
 Interval = float | str | timedelta | None
 _MOST_SKIPPED = 2  # An evaluation may come one step before an epoch's end, and both steps are then skipped.
@@ -60,9 +59,7 @@ def _seconds(save_every: Interval) -> float | None:
     if save_every is None:
         return None
     try:
-        seconds = parse_duration(save_every.total_seconds() if isinstance(save_every, timedelta) else save_every)
+        seconds = parse_interval(save_every)
     except ValueError as error:
         raise ValueError(f"save_every of MeshdogCallback: {error}") from None
-    if not seconds:
-        raise ValueError("save_every of MeshdogCallback: 0 leaves no time to train; write a longer one, or off")
     return None if seconds == float("inf") else seconds

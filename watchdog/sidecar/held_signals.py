@@ -16,7 +16,6 @@ from watchdog.daemon.base.tasks import clock, spawn, until
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.main import Daemon
 from watchdog.daemon.net.unix_messages import CliRequest
-from watchdog.daemon.ranks.rank import Rank
 from watchdog.daemon.saves import local_ranks
 from watchdog.sidecar import shutdown
 from watchdog.sidecar.child_command import ChildCommand
@@ -48,7 +47,9 @@ class HeldSignals:
     def _jobs(self) -> list[JobController]:
         """Return the jobs that could save now."""
         jobs = (job for job in self._node.registry.jobs.values() if job.current.verdict is None or job.current.observed)
-        return [job for job in jobs if any(_trains(rank) for rank, _ in local_ranks.saving_ranks(job))]
+        return [
+            job for job in jobs if any(local_ranks.may_still_save(rank) for rank, _ in local_ranks.saving_ranks(job))
+        ]
 
     def _signals(self) -> list[int]:
         """Return the signals that are held back if they arrive now. SIGUSR1 must not kill a job after its last save."""
@@ -140,7 +141,3 @@ class HeldSignals:
             await asyncio.sleep(_HANDLERS_RESET_S)
             self._send(release=True)
             self.pass_on(signal.SIGTERM, self._dropped_by)
-
-
-def _trains(rank: Rank) -> bool:
-    return rank.alive and rank.timers.heartbeat.may_still_save

@@ -67,13 +67,14 @@ class JobSaves:
         if stopping is not None and not self._has_stopped:
             job.state.last_save = LastSave(stopping.step, 0, 0)
             self._condemn(preemption.stopped(orders.reason_in(stopping), stopping.step), job.current)
+        stop = self._stop_result()
         for rank, cells in saving:
-            if self._stop_result() and rank.alive:
+            if stop and rank.alive:
                 local_ranks.confirm_stop(rank)
             elif cells.is_ordered:
                 local_ranks.tidy_up(rank)
-        self.requests.finish_if_ended(self._stop_result())
-        training = [(rank, cells) for rank, cells in saving if rank.alive and rank.timers.heartbeat.may_still_save]
+        self.requests.finish_if_ended(stop)
+        training = [(rank, cells) for rank, cells in saving if local_ranks.may_still_save(rank)]
         if training and job.current.verdict is None:
             self._triggers = self._triggers or SaveTriggers(job, self.requests, self._warn, training[0][0])
             self._triggers.tick(training, now)
@@ -107,7 +108,7 @@ class JobSaves:
             return  # Nobody waits for this save, and the job is finishing.
         elif not self.requests.is_leader:
             self.print(f"no save was confirmed: {result.problem}")
-        elif any(rank.alive and rank.timers.heartbeat.may_still_save for rank in job.ranks_of(job.current)):
+        elif any(local_ranks.may_still_save(rank) for rank in job.ranks_of(job.current)):
             self._warn(_FAILED, f"no save was confirmed: {result.problem}")
 
     def print(self, text: str) -> None:

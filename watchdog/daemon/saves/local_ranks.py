@@ -55,6 +55,11 @@ def saving_ranks(job: Job) -> list[tuple[Rank, SaveCells]]:
     return [(rank, cells) for rank in job.ranks_of(job.current) if (cells := rank.timers.heartbeat.save) is not None]
 
 
+def may_still_save(rank: Rank) -> bool:
+    """Return whether the rank was alive and still training at the last sample."""
+    return rank.alive and rank.timers.heartbeat.may_still_save
+
+
 def is_exiting(rank: Rank) -> bool:
     """Return whether the rank has begun to exit. The last sample may not show that yet."""
     heartbeat = _heartbeat(rank)

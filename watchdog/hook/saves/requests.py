@@ -23,6 +23,13 @@ _NOT_ENTERED = (
 )
 
 
+def parse_interval(every: Any) -> float:
+    """Return the time between saves in seconds, or infinity for "off". Raise ValueError if it is invalid."""
+    if not (seconds := parse_duration(every.total_seconds() if hasattr(every, "total_seconds") else every)):
+        raise ValueError("0 leaves no time to train; write a longer one, or off")
+    return seconds
+
+
 class SaveRequest:
     """A request to save now, which every rank gets at the same call of `should_save()`. Save inside `with request:`.
 
@@ -77,9 +84,7 @@ class Saves:
     def set_interval(self, every: Any) -> None:
         """Tell the daemon how often to save. An invalid value gives a notice, and no interval."""
         try:
-            seconds = parse_duration(every.total_seconds() if hasattr(every, "total_seconds") else every)
-            if not seconds:
-                raise ValueError("0 leaves no time to train; write a longer one, or off")
+            seconds = parse_interval(every)
         except Exception as error:
             print_notice_once(f"every= of should_save(): {error}. Saving only when asked.")
             seconds = math.inf
