@@ -55,7 +55,7 @@ class Rank:
     uid = 0
     is_only_observed = wants_ras = may_be_needed = observe = False
     gpus = SimpleNamespace(uuids=())
-    identity = SimpleNamespace(slurm_job="")
+    identity = SimpleNamespace(slurm_job="", restarts_left=False)
 
     def __init__(self, process, daemon):
         now = daemon.loop.time()

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from watchdog.core.states import Action
 from watchdog.core.verdicts import Finding, Kind
-from watchdog.daemon.ranks.stderr_writer import format_finding
+from watchdog.daemon.incidents.incident_files import incident_of
+from watchdog.daemon.ranks.stderr_writer import format_incident
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 blamed_ranks = runpy.run_path(str(BENCHMARKS / "blame.py"))["blamed_ranks"]
@@ -30,6 +32,10 @@ NVRX_LAUNCHER = "[ERROR] Some rank(s) exited with non-zero exit code: {3: Proces
 SRUN = "srun: error: n1: task 3: Killed\nsrun: error: n0: task 0: Exited with exit code 1\n"
 
 
+def meshdog_says(headline):
+    return format_incident("ending job demo", incident_of("id", Finding(Kind.HANG, headline), Action.KILLED, "n", 0))
+
+
 @pytest.mark.parametrize(
     ("output", "ranks"),
     [
@@ -37,11 +43,8 @@ SRUN = "srun: error: n1: task 3: Killed\nsrun: error: n0: task 0: Exited with ex
         (NVRX_MONITORS, {2}),
         (NVRX_MONITORS + NVRX_LAUNCHER, {2, 3}),
         (SRUN, {3}),
-        (format_finding("ending job demo", Finding(Kind.HANG, "rank 3 (node1, pid 7) hung"), "id"), {3}),
-        (
-            format_finding("ending job demo", Finding(Kind.HANG, "no progress; rank 3 (node1) is a suspect"), "id"),
-            set(),
-        ),
+        (meshdog_says("rank 3 (node1, pid 7) hung"), {3}),
+        (meshdog_says("no progress; rank 3 (node1) is a suspect"), set()),
         ("[rank3]: RuntimeError: Connection closed by peer", set()),
     ],
     ids=["torchrun", "a victim first", "two statements", "srun", "meshdog", "only a suspect", "a mere mention"],

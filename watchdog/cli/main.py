@@ -17,6 +17,7 @@ from watchdog.own_collectors import use_own_collectors
 
 _LONGEST_PAUSE_S = 30 * 86400  # Limits `pause` and `release-gpus`, which must expire in case they are forgotten.
 _FAULTS = click.Choice(["hang", "crash", "kill", "stop", "abort", "desync", "preempt", "none"])
+_RESTARTS = click.IntRange(0, 1_000_000)
 _config = click.option("--config", metavar="FILE", help="The TOML config file. Default: MESHDOG_CONFIG.")
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
 _socket = click.option("--socket", metavar="PATH", help="The daemon's socket. Default: the node's and your sidecars'.")
@@ -112,6 +113,7 @@ def daemon(check: bool, **flags: Any) -> None:
 @_mode
 @click.option("--auto/--no-auto", default=True, help="Also watch torch scripts that never call beat(). Default: yes.")
 @click.option("--time-limit", metavar="TIME", help="Save and stop before this much time has passed. Default: Slurm's.")
+@click.option("--restarts", metavar="N", type=_RESTARTS, default=0, help="Restart after a verdict up to N times.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(command: tuple[str, ...], auto: bool, time_limit: str | None, **flags: Any) -> None:
     """Run a training command, and watch it with its own daemon.
@@ -120,6 +122,8 @@ def run(command: tuple[str, ...], auto: bool, time_limit: str | None, **flags: A
     under ~/.local/state/meshdog, or /var/lib/meshdog for root.
 
     The exit status is COMMAND's. If meshdog ends the job, it is 75 (the job may be retried) or 76 (do not retry).
+
+    With --restarts, every node runs COMMAND again if the failure may pass, with MESHDOG_RESTART_COUNT set.
 
     If the ranks call watchdog.should_save(), SIGTERM makes them save and stop, and SIGUSR1 makes them save.
     """

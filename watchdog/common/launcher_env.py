@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 Env = Mapping[str, str]
+RESTART_COUNT = "MESHDOG_RESTART_COUNT"  # How often `meshdog run` has restarted its command.
 MAX_HOSTS = 3  # Reaching any one of a job's daemons is enough to find the others.
 
 # The innermost launcher comes first: under `srun torchrun`, Slurm's variables describe torchrun and not the rank.

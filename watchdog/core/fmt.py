@@ -114,6 +114,11 @@ def notes(finding: Finding) -> tuple[str, ...]:
     return (*finding.notes, last_save(finding.last_save))
 
 
+def fault_and_next(fault_of: str, next_step: str) -> str:
+    """Return the line that says whose fault an incident is, and what happens next if that is known."""
+    return f"Fault of: {fault_of}." + (f" Next: {next_step}." if next_step else "")
+
+
 def stack(stack: Stack, frames: int = 3) -> str:
     """Return a stack on one line: the innermost frame, then the innermost frames of the user's own code."""
     own = [frame for frame in stack[1:] if not any(folder in frame[0] for folder in _LIBRARY_FOLDERS)]

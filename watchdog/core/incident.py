@@ -3,7 +3,9 @@
 from typing import Any
 
 from msgspec import Struct, field, to_builtins
+from msgspec.structs import force_setattr
 
+from watchdog.core.failures import Failure, NextStep, fault_of_kind
 from watchdog.core.report.evidence import Evidence
 from watchdog.core.samples import LastSave
 from watchdog.core.states import Action
@@ -38,7 +40,14 @@ class Incident(Struct, frozen=True, kw_only=True):
     # What happened in the kill on this node: interrupted phases, processes that survived, GPU memory still in use.
     kill_notes: tuple[str, ...] = field(name="aftermath", default=())
     last_save: LastSave | None = None  # When the verdict was issued.
+    fault_of: str = ""
+    failure: Failure = Failure()
+    next_step: NextStep = NextStep()
     evidence: Evidence | None = None
+
+    def __post_init__(self) -> None:
+        if not self.fault_of:
+            force_setattr(self, "fault_of", fault_of_kind(self.kind, self.severity))
 
     @property
     def is_warning(self) -> bool:

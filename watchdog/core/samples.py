@@ -318,6 +318,7 @@ class RankReport(Sample, frozen=True):
     pool_idle_s: float = 0  # How long the rest of its pool has been idle. 0 unless `between_tasks` is only a guess.
     is_parent: bool = False  # The rank has started a process that is a live rank of another job.
     thread_error: Error | None = None  # The exception that ended the thread that last beat.
+    sleeps: bool = False  # Its training thread is in a call of `sleep`.
 
     @property
     def idle_s(self) -> float:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
+from watchdog.core.failures import Failure
 from watchdog.core.samples import LastSave, RankReport
 from watchdog.core.states import JobStatus
 
@@ -28,7 +29,6 @@ class Trait(Flag):
     HARDWARE_NOTES = auto()  # GPU and link faults from the same time are added to the finding, as possible causes.
     NOT_CANCELLED = auto()  # The verdict is never marked as cancelled, even if the scheduler had asked the job to end.
     CRITICAL = auto()  # The incident's alerts have the severity `critical`.
-    NOT_THE_NODE = auto()  # `meshdog incidents --blamed` does not count the incident against the culprit's node.
 
 
 _STANDSTILL = Trait.STALL_TIME | Trait.MAY_RECOVER | Trait.DUMP_STACKS
@@ -38,8 +38,8 @@ class Kind(str, Enum):
     """Every kind of verdict and warning, with its traits. docs/verdicts.md says what each means."""
 
     CRASH = "crash", Trait.HARDWARE_NOTES
-    ABORT = "abort", Trait.RETRY | Trait.NOT_CANCELLED | Trait.NOT_THE_NODE
-    MANUAL = "manual", Trait.DUMP_STACKS | Trait.NOT_CANCELLED | Trait.NOT_THE_NODE
+    ABORT = "abort", Trait.RETRY | Trait.NOT_CANCELLED
+    MANUAL = "manual", Trait.DUMP_STACKS | Trait.NOT_CANCELLED
     GPU_FAULT = "gpu_fault", Trait.RETRY | Trait.DUMP_STACKS | Trait.NOT_CANCELLED | Trait.CRITICAL
     LEFT_EARLY = "left_early", Trait.STALL_TIME | Trait.DUMP_STACKS
     DESYNC = "desync", _STANDSTILL | Trait.ASK_NCCL
@@ -47,10 +47,10 @@ class Kind(str, Enum):
     HANG = "hang", _STANDSTILL | Trait.RETRY | Trait.ASK_NCCL | Trait.HARDWARE_NOTES
     STARTUP = "startup", _STANDSTILL | Trait.RETRY | Trait.ASK_NCCL | Trait.HARDWARE_NOTES
     TEARDOWN = "teardown", _STANDSTILL
-    STALL = "stall", Trait.JOB_WARNING | Trait.NOT_THE_NODE
+    STALL = "stall", Trait.JOB_WARNING
     STRAGGLER = "straggler", Trait.JOB_WARNING
-    STEP_SKEW = "step_skew", Trait.JOB_WARNING | Trait.NOT_THE_NODE
-    UNWATCHED = "unwatched", Trait.JOB_WARNING | Trait.NOT_THE_NODE
+    STEP_SKEW = "step_skew", Trait.JOB_WARNING
+    UNWATCHED = "unwatched", Trait.JOB_WARNING
     GPU_WARNING = "gpu_warning", Trait.HARDWARE_WARNING
     LINK_WARNING = "link_warning", Trait.HARDWARE_WARNING
 
@@ -130,6 +130,8 @@ class Finding(Struct, frozen=True, omit_defaults=True):
     # The real kind, if earlier releases do not know it. `kind` then holds a stand-in that they do know.
     new_kind: Annotated[str, Meta(max_length=32)] = ""
     last_save: LastSave | None = None  # When the verdict was issued.
+    fault_of: Annotated[str, Meta(max_length=32)] = ""  # See `FaultOf`. If empty, it follows from the kind.
+    failure: Failure = Failure()
 
     @property
     def is_stop(self) -> bool:

@@ -12,7 +12,7 @@ from watchdog.common.stderr import print_notice_once
 from watchdog.hook.collectives.groups import distributed
 
 MAX_WORLD_SIZE = 2**20
-_NOT_FOR_THE_DAEMON = ("MESHDOG_JOB", "MESHDOG_SOCKET", "MESHDOG_DISABLE", "MESHDOG_KEY")
+_NOT_FOR_THE_DAEMON = ("MESHDOG_JOB", "MESHDOG_SOCKET", "MESHDOG_DISABLE", "MESHDOG_KEY", launcher_env.RESTART_COUNT)
 
 
 class IdentityResolver:
@@ -28,6 +28,7 @@ class IdentityResolver:
         self._given: dict[str, Any] = {}
         self._from_torch: tuple[int, int] | None = None  # Kept after the group is destroyed, as between two fits.
         self._store = ("", "")  # The host and port of torch's store, or no host and a FileStore's path.
+        self._store_file = ""  # The same path, made absolute.
         self._namespace = _pod_namespace()
         self._network = _network_namespace()
         self._gpu_minors = gpu_devices.permitted_minors()
@@ -81,6 +82,7 @@ class IdentityResolver:
             "run": _text(launcher_env.run_id(env)) if not (port or name) else "",
             "host": _text(host),
             "port": _text(port),
+            "store_file": self._store_file,
             "network": self._network,
             "in_pool": self.is_in_pool and is_alone,
             "peers": [_text(peer) for peer in launcher_env.hosts(env)],
@@ -113,7 +115,11 @@ class IdentityResolver:
             store = dist.distributed_c10d._get_default_store()
             while hasattr(store, "underlying_store"):
                 store = store.underlying_store
-            self._store = (store.host, str(store.port)) if hasattr(store, "host") else ("", store.path)
+            found = (store.host, str(store.port)) if hasattr(store, "host") else ("", store.path)
+            if found != self._store:
+                self._store, self._store_file = found, ""
+                path = "" if hasattr(store, "host") else os.path.abspath(store.path)
+                self._store_file = path if _text(path, 1000) == path else ""  # A changed path names another file.
 
     def _rank_and_size(self, env: launcher_env.Env) -> tuple[int, int] | None:
         found: tuple[Any, Any] = self._from_torch or self.hint or launcher_env.rank_and_size(env) or (None, None)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import signal
 from functools import partial
 
@@ -10,6 +11,7 @@ from collectors.processes import Process, find, read_usage
 from watchdog.core.progress.meters import WorkMeter
 from watchdog.daemon.actions.kill import retry_on_os_error
 from watchdog.daemon.base.tasks import clock, until
+from watchdog.daemon.control.registry import CANCELLED_FOR_S
 from watchdog.sidecar.launch_spec import is_multi_node_torchrun
 
 _MEASURE_S = 0.25  # The shortest time between readings of usage, because each one scans /proc.
@@ -26,6 +28,8 @@ class ChildCommand:
         self.status: int | None = None
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.signals: list[int] = []  # Those that `meshdog run` has received, and that ask the command to end.
+        self.is_orphaned = False  # The supervisor has been killed.
+        self._signalled_at = -math.inf
         self._table = ProcessTable()
         self._tree = ProcessTree(supervisor, self._table, excluded)  # The supervisor adopts the command's orphans.
         self._meter = WorkMeter()
@@ -37,6 +41,15 @@ class ChildCommand:
     def signalled(self) -> bool:
         """Whether someone asked the command to end, so that its exit is not a failure."""
         return bool(self.signals)
+
+    @property
+    def was_signalled_lately(self) -> bool:
+        """A command may ignore a signal and train on for days, as it does with SIGHUP under nohup."""
+        return clock() - self._signalled_at < CANCELLED_FOR_S
+
+    def add_signal(self, number: int) -> None:
+        self.signals.append(number)
+        self._signalled_at = clock()
 
     def set_status(self, status: int) -> None:
         if self.status is None:
@@ -74,9 +87,10 @@ class ChildCommand:
             self._usage, self._measured_at = usage, now
         return self._measured_at - max(self._active_at, self._meter.worked_at)
 
-    async def end(self, grace_s: float) -> None:
+    async def end(self, grace_s: float) -> Process | None:
         """Send SIGTERM to all of the command's processes, oldest first, and SIGKILL after `grace_s`.
 
+        Return a process that has outlived that, if there is one.
         Each one is signalled because a shell forwards no signal, and runs its next line when its child exits.
         """
         for process in sorted(await retry_on_os_error(self._living), key=lambda process: process.started):
@@ -86,6 +100,7 @@ class ChildCommand:
             deadline = clock() + _VERIFY_S
             while await retry_on_os_error(self._kill) and clock() < deadline:
                 await asyncio.sleep(_KILL_AGAIN_S)
+        return next(iter(await retry_on_os_error(self._living)), None)
 
     def _all_exited(self) -> bool:
         with contextlib.suppress(OSError):

@@ -19,6 +19,7 @@ from watchdog.core.startup.launcher_table import CheckInReply, Launcher, Launche
 from watchdog.daemon.base.tasks import may_fail
 from watchdog.daemon.net.hosts import resolve
 from watchdog.daemon.net.mesh_transport import MeshTransport, caller_host
+from watchdog.daemon.restarts.voting import Leader
 
 _TIMEOUT_S = 1.5  # Short, because a host that never answers delays the search of the hosts after it.
 _FIRST_PORTS = 8  # How many ports of each host are tried at first. Each failed search doubles the number.
@@ -50,7 +51,8 @@ class CheckInClient:
         return self._reply_to(request.launcher)
 
     def _reply_to(self, launcher: Launcher) -> CheckInReply:
-        reply = self.table.check_in(launcher)
+        me = self._me()
+        reply = replace(self.table.check_in(launcher), coordinator=Launcher(me.id, me.node, me.port))
         if reply.incident:
             reply = replace(reply, addresses=tuple(itertools.islice(self.addresses.values(), _MAX_ADDRESSES)))
         return reply
@@ -60,6 +62,16 @@ class CheckInClient:
         from_reply = self.reply.addresses if self.reply else ()
         others = (*filter(None, [self._coordinator]), *self.addresses.values(), *from_reply)
         return SenderOrder(0 if self.addresses else 1 + (self._me().index or 0), tuple(dict.fromkeys(others)))
+
+    def leader(self, min_launchers: int) -> Leader | None:
+        """Return the coordinator as the leader of a vote on a restart, if one has answered."""
+        me, coordinator = self._me(), self.reply.coordinator if self.reply else None
+        if coordinator is None or self._coordinator is None:
+            return None
+        launchers = self.table.launchers.values()
+        knows_all = coordinator.id == me.id and len(launchers) >= min_launchers
+        voters = {launcher.id: launcher.node for launcher in launchers} if knows_all else None
+        return Leader(coordinator.id, coordinator.node, self._coordinator, me.id, min_launchers, voters)
 
     async def report(self) -> CheckInReply | None:
         """Check in with the coordinator, and return its reply, or None if no coordinator answers."""

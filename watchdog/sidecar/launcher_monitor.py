@@ -9,9 +9,13 @@ from msgspec.structs import replace
 
 from watchdog.common import launcher_env, stderr
 from watchdog.core import fmt
+from watchdog.core.failures import NextStep
+from watchdog.core.incident import Incident
+from watchdog.core.limits import Limits
 from watchdog.core.mesh.wire import CheckIn
 from watchdog.core.processes import launcher_policy
 from watchdog.core.processes.launcher_policy import LauncherState, Outcome, RankAfterVerdict
+from watchdog.core.retries.decision import with_next_step
 from watchdog.core.startup.launch import Launch
 from watchdog.core.startup.launcher_table import Launcher
 from watchdog.core.states import Action
@@ -25,6 +29,7 @@ from watchdog.daemon.control.tick_interval import TICK_S
 from watchdog.daemon.incidents.incident_files import incident_of
 from watchdog.daemon.main import Daemon
 from watchdog.daemon.ranks import stderr_writer
+from watchdog.daemon.restarts.voting import Leader
 from watchdog.sidecar import shutdown
 from watchdog.sidecar.child_command import ChildCommand
 from watchdog.sidecar.launcher_checkin import CheckInClient
@@ -37,15 +42,25 @@ class LauncherMonitor:
     """Ends the command if another node's launcher fails or never starts, or if the command outlives a verdict."""
 
     def __init__(self, node: Daemon, settings: Settings, launch: Launch, command: ChildCommand) -> None:
-        self._node, self._settings, self._launch, self._command = node, settings, launch, command
-        self._jobs = node.registry.jobs.values()  # A dict view, so it includes later jobs.
+        self._node, self._settings, self.launch, self._command = node, settings, launch, command
+        jobs = node.registry.jobs.values()
+        self._earlier = {job.current for job in jobs if job.current.closed_at is not None}  # From before a restart.
         self._id = secrets.token_hex(5)
         self._checkin = CheckInClient(launch, settings.peers, node.mesh, self._describe)
         self._history = LauncherState(launch, node.name)  # Read `_state`, which adds the command's status.
+        self._history = replace(self._history, had_peers=any(job.key.world_size > 1 for job in jobs))
         self._ending: tuple[JobController, Ending] | None = None  # The latest verdict, while it still applies.
-        self._ended_at = 0.0
+        self._superseded: tuple[JobController, Ending] | None = None  # The last one that the command went on after.
+        self._own_incident: Incident | None = None  # That of `own_outcome`.
+        self._ended_at = max((ending.began for job in jobs for ending in job.endings.values()), default=0.0)
+        self._is_given_up = False
         self._other_failure = ""  # Another launcher's failure. Kept, as replies lose it if the coordinator exits.
         node.handlers[CheckIn] = self._checkin.serve
+
+    @property
+    def _jobs(self) -> list[JobController]:
+        """The jobs of this run of the command."""
+        return [job for job in self._node.registry.jobs.values() if job.current not in self._earlier]
 
     @property
     def _state(self) -> LauncherState:
@@ -59,25 +74,79 @@ class LauncherMonitor:
             return Outcome(ending.finding, ending.verdict.attempt.random_id, ending.reason)
         return self._state.own_outcome
 
+    @property
+    def ending(self) -> Ending | None:
+        """The verdict on the command's ranks that applies now, if any."""
+        return self._ending[1] if self._ending is not None else None
+
+    @property
+    def incident(self) -> Incident | None:
+        """The incident of `outcome`, with no regard to the job's earlier failures."""
+        return self._own_incident if self.ending is None else self.ending.incident
+
+    @property
+    def limits(self) -> Limits:
+        return self._settings.limits if self._ending is None else self._ending[0].limits
+
+    def proposal(self) -> NextStep | None:
+        """Return what this node would do once the command has exited, or None if no verdict applies."""
+        if (incident := self.incident) is None:
+            return None
+        return self._node.registry.host.restarts.decide(incident, self.ending.facts.members if self.ending else ())
+
+    def record_next_step(self, step: NextStep) -> None:
+        """Store what follows `outcome`, and print that unless it is what the verdict's message said."""
+        assert self.incident is not None
+        incident = with_next_step(self.incident, replace(step, final=True))
+        if self.ending is not None:
+            printed = self.ending.printed_next_step
+            self.ending.set_next_step(incident.next_step)
+        else:
+            printed = self.incident.next_step.text
+            self._node.recorder.record(incident, self.incident, self._checkin.sender_order)
+        if step.text != printed:
+            outlook = fmt.fault_and_next(incident.fault_of, step.text)
+            stderr.write(fmt.printable(f"meshdog: job {incident.job}, incident {incident.id}. {outlook}") + "\n")
+
+    def launch_leader(self) -> Leader | None:
+        """Return the leader for a vote among all of the launchers, if the command line shows how many there are."""
+        if self.launch.is_local:
+            return Leader(self._id, self._node.name, self._node.mesh.address, self._id, 1, {self._id: self._node.name})
+        return self._checkin.leader(self.launch.min_launchers)
+
+    def has_trained_since(self, moment: float) -> bool:
+        """Return whether a rank that has no verdict has stepped for the first time since `moment`."""
+        attempts = (job.current for job in self._jobs if job.current.verdict is None and job.current.advanced)
+        return any((rank.stepped_at or 0) > moment for attempt in attempts for rank in attempt.assignments.values())
+
+    def give_up_launcher_restart(self) -> None:
+        """End the command after its verdict, even if its launcher has started new ranks since."""
+        self._is_given_up, self._ending = True, self._ending or self._superseded
+
     async def run(self) -> None:
         """Watch until the command and its ranks have exited, and the other nodes know how they ended."""
         checking_in = spawn(self._keep_checking_in())
+        try:
+            await self._watch_command()
+            self._node.registry.catch_up()
+            self.update()
+            self._condemn_orphans()
+            await until(lambda: not shutdown.live_ranks(self._node), float("inf"))
+        finally:
+            checking_in.cancel()
+        self.update()
+        await asyncio.gather(shutdown.drain(self._node, self._is_in_a_hurry), self._report_exit())
+        self.update()
+        if self.outcome is not None:
+            await self._command.end(self._settings.limits.grace)
+
+    async def _watch_command(self) -> None:
         while self._command.status is None:
-            self._update()
+            self.update()
             if self._should_end_command(clock()):
                 await self._command.end(self._settings.limits.grace)
             is_training = self._state.has_trained and self._ending is None
             await asyncio.wait([self._command.ended], timeout=_TRAINING_TICK_S if is_training else TICK_S)
-        self._node.registry.catch_up()
-        self._update()
-        self._condemn_orphans()
-        await until(lambda: not shutdown.live_ranks(self._node), float("inf"))
-        self._update()
-        checking_in.cancel()
-        await asyncio.gather(shutdown.drain(self._node, self._is_in_a_hurry), self._report_exit())
-        self._update()
-        if self.outcome is not None:
-            await self._command.end(self._settings.limits.grace)
 
     def _is_in_a_hurry(self) -> bool:
         """Return whether to exit without waiting for a verdict, because someone has asked the command to end.
@@ -97,7 +166,7 @@ class LauncherMonitor:
         """Whether SIGTERM ended the command while other nodes go on. Their verdict may come long after this exit."""
         return set(self._command.signals) == {signal.SIGTERM} and bool(self._command.status) and self._others_go_on
 
-    def _update(self) -> None:
+    def update(self) -> None:
         """Record what the jobs have done, and which verdict applies to the command."""
         for job in self._jobs:
             if job.current.advanced:
@@ -106,12 +175,19 @@ class LauncherMonitor:
                 self._history = replace(self._history, had_peers=True)
             for ending in job.endings.values():
                 if not ending.observed and ending.began > self._ended_at:
+                    self._supersede()
                     self._ended_at, self._ending = ending.began, (job, ending)
         if self._ending is not None and not self._ending[1].killing and self._has_gone_on(*self._ending):
-            self._ending = None
+            self._supersede()
+
+    def _supersede(self) -> None:
+        if self._ending is not None:
+            self._node.registry.host.restarts.add(self._ending[1].incident)
+            self._superseded, self._ending = self._ending, None
 
     def _has_gone_on(self, ended: JobController, ending: Ending) -> bool:
-        if ending.verdict.finding.is_stop:  # It is meant for the whole command, which must not begin its next stage.
+        # A stop is meant for the whole command, which must not begin its next stage.
+        if ending.verdict.finding.is_stop or self._is_given_up:
             return False
         ancestors = {ancestor for rank in ended.ranks.values() for ancestor in rank.ancestors}
         ranks = (
@@ -153,7 +229,7 @@ class LauncherMonitor:
             return False
         timeout_s = launcher_policy.idle_timeout_s(
             job.limits,
-            may_restart=ending.verdict.finding.launcher_may_restart,
+            may_restart=ending.verdict.finding.launcher_may_restart and not self._is_given_up,
             has_launcher=bool(launchers),
             is_launcher=self._command.process in launchers,
             has_restarts_left=any(rank.hook.identity.restarts_left for rank in ranks),
@@ -182,28 +258,30 @@ class LauncherMonitor:
         # Once a rank has registered there is a job, and the judge times its start-up.
         if self._state.all_checked_in or self._jobs or self._command.idle_s(startup_s, now) < startup_s:
             return None
-        finding = launcher_policy.missing_launchers(self._launch, checkin.format_missing(self._launch.min_launchers))
+        finding = launcher_policy.missing_launchers(self.launch, checkin.format_missing(self.launch.min_launchers))
         has_workers = self._command.torchruns(now).values()
-        if launcher_policy.is_at_rendezvous(self._launch, has_workers, checkin.has_met_another_key):
+        if launcher_policy.is_at_rendezvous(self.launch, has_workers, checkin.has_met_another_key):
             return finding, checkin.reply.incident if checkin.reply else self._id
         stderr.print_notice_once(f"{finding.headline}. {_NOT_ENDED}")
         return None
 
     def _record(self, finding: Finding, incident_id: str) -> None:
         """Store and print a verdict about a launcher. Except in observe mode, it becomes the outcome."""
-        reply, node, name = self._checkin.reply, self._node, self._launch.name
-        self._history = replace(self._history, has_own_verdict=True)
+        reply, node, name = self._checkin.reply, self._node, self.launch.name
+        self._history, restarts = replace(self._history, has_own_verdict=True), node.registry.host.restarts
         incident_id = incident_id or self._id  # A coordinator of an earlier release may have sent none.
         observed = self._observes() or (reply is not None and reply.observe)
         action = Action.OBSERVED if observed else Action.KILLED
         incident = incident_of(incident_id, finding, action, node.name, os.geteuid())
         scheduler_job = fmt.printable(launcher_env.scheduler_job(os.environ), 200)
-        incident = replace(incident, job=name, scheduler_job=scheduler_job)
+        incident = replace(incident, job=name, scheduler_job=scheduler_job, attempt=restarts.used + 1)
+        incident = replace(incident, next_step=restarts.decide(incident))
         node.recorder.record(incident, senders=self._checkin.sender_order)
         verb = "would end" if observed else "ending"
-        reason = stderr_writer.format_finding(f"{verb} job {name}", finding, incident_id)
+        reason = stderr_writer.format_incident(f"{verb} job {name}", incident)
         stderr.write(reason)
         if not observed:
+            self._own_incident = incident
             self._history = replace(self._history, own_outcome=Outcome(finding, incident_id, reason))
             for rank in shutdown.live_ranks(node):
                 rank.mark_condemned()
@@ -223,16 +301,16 @@ class LauncherMonitor:
 
     def _describe(self) -> Launcher:
         """Return this launcher's current check-in."""
-        me = Launcher(self._id, self._node.name, self._node.mesh.address[1], self._launch.index)
+        me = Launcher(self._id, self._node.name, self._node.mesh.address[1], self.launch.index)
         return launcher_policy.check_in(self._state, replace(me, observe=self._observes()), self.outcome)
 
     async def _keep_checking_in(self) -> None:
         """Check in, less and less often, and stop after the first check-in that reports training."""
         wait_s = self._checkin.interval_s
-        while self._launch.max_launchers > 1:
+        while self.launch.max_launchers > 1:
             is_last = self._state.has_trained
             reply = await self._checkin.report()
-            if reply is not None and reply.present >= self._launch.min_launchers:
+            if reply is not None and reply.present >= self.launch.min_launchers:
                 self._history = replace(self._history, all_checked_in=True)
             if is_last:
                 return
@@ -244,7 +322,7 @@ class LauncherMonitor:
 
         If this sidecar is the coordinator, it then stays until it has sent the failure to every other launcher.
         """
-        if self._launch.max_launchers == 1 or self._state.has_trained:
+        if self.launch.max_launchers == 1 or self._state.has_trained:
             return
         checkin, deadline = self._checkin, clock() + shutdown.linger_s(self._node)
         while await checkin.report() is None and clock() < deadline and self._describe().state == "failed":

@@ -12,27 +12,24 @@ import os
 import signal
 import socket
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Coroutine, Mapping
 from typing import Any
 
 from collectors import processes
-from collectors.families import ProcessTable
-from watchdog.common import shm_layout, sockets, termination_message
+from watchdog.common import sockets
 from watchdog.common.stderr import print_notice
-from watchdog.daemon.actions.kill import retry_on_os_error
+from watchdog.core.retries.history import RestartHistory
 from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.base.tasks import clock, spawn, until
 from watchdog.daemon.config.paths import incident_folder
-from watchdog.daemon.config.settings import Settings
-from watchdog.daemon.control.tick_interval import TICK_S
+from watchdog.daemon.config.settings import Settings, load_settings
 from watchdog.daemon.main import Daemon, allow_many_files
 from watchdog.daemon.net.unix_server import UnixServer
+from watchdog.daemon.restarts import history_file
 from watchdog.sidecar import shutdown
-from watchdog.sidecar.child_command import ChildCommand
-from watchdog.sidecar.held_signals import HeldSignals
+from watchdog.sidecar.command_runs import CommandRuns
 from watchdog.sidecar.inheritance import fill_closed_streams
 from watchdog.sidecar.launch_spec import read_launch
-from watchdog.sidecar.launcher_monitor import LauncherMonitor
 from watchdog.sidecar.settings import sidecar_settings, spare_state_dir
 from watchdog.sidecar.signals import ENDING_SIGNALS, FORWARDED_SIGNALS
 
@@ -109,61 +106,27 @@ async def _watch_command(channel: socket.socket) -> None:
     path = settings.socket or f"{sockets.private_folder()}/run-{os.urandom(6).hex()}.sock"
     settings = dataclasses.replace(settings, socket=path)
     async with _running(settings) as node:
-        # The command has not started yet, so the supervisor's present children are no part of it.
-        excluded = set(ProcessTable().children(supervisor)) if supervisor else set()
-        send(socket=path)
-        if supervisor is None or not (line := await reader.readline()):
-            return
-        command = ChildCommand(json.loads(line)["command"], supervisor, excluded, clock())
-        monitor = LauncherMonitor(node, settings, launch, command)
         node.registry.host.time_limit_at = began + request["flags"].get("time_limit_s", math.inf)
-        held = HeldSignals(node, send, command)
-        following = spawn(_follow_supervisor(reader, command, node, held))
-        spawn(_send_keepalives(command, send))
-        await monitor.run()
-        if (outcome := monitor.outcome) is not None:
-            send(outcome=shm_layout.EXIT_RETRY if outcome.finding.restart else shm_layout.EXIT_FINAL)
-            termination_message.write_for_kubernetes(outcome.reason)
-        elif monitor.was_preempted_alone:
-            send(outcome=shm_layout.EXIT_RETRY)
-    following.cancel()
+        node.registry.host.restarts = _restart_history(request["flags"])
+        if supervisor is None:
+            send(socket=path)
+            return
+        runs = CommandRuns(node, settings, launch, supervisor, reader, send)
+        send(socket=path)
+        await runs.run()
+    runs.close()
     _print_incident_paths(node, settings)
     with contextlib.suppress(OSError):
         os.unlink(f"{path}.lock")
 
 
-async def _follow_supervisor(
-    reader: asyncio.StreamReader, command: ChildCommand, node: Daemon, held: HeldSignals
-) -> None:
-    """Apply the supervisor's messages: the signals that it has received, and the command's exit status."""
-    with contextlib.suppress(ConnectionError):
-        while line := await reader.readline():
-            message = json.loads(line)
-            if "held" in message:
-                command.signals += [signal.SIGTERM] if message["held"] == signal.SIGTERM else []
-                held.receive(message["held"])
-            if "signalled" in message:
-                command.signals.append(message["signalled"])
-                node.registry.mark_cancelled()
-                node.alerts.is_wait_cancelled = command.status is not None and message["signalled"] == signal.SIGINT
-                if held.is_holding:
-                    await held.give_up()
-                else:
-                    held.pass_on(message["signalled"])
-            if "status" in message:
-                command.set_status(message["status"])
-    # The supervisor was killed. The command keeps running, but its exit status can no longer be read.
-    while command.process is not None and await retry_on_os_error(command.process.is_alive):
-        await asyncio.sleep(TICK_S)
-    command.set_status(0)
-
-
-async def _send_keepalives(command: ChildCommand, send: Callable[..., None]) -> None:
-    """Send an empty message every second after the command has exited, so that the supervisor keeps waiting."""
-    while True:
-        await asyncio.sleep(1)
-        if command.status is not None:
-            send()
+def _restart_history(flags: Mapping[str, Any]) -> RestartHistory:
+    """Return the restarts that are allowed, with the verdicts from before the job was last requeued."""
+    if not (allowed := flags.get("restarts", 0)):
+        return RestartHistory()
+    state_dir = load_settings(flags, os.environ, lambda warning: None).state_dir
+    runs = history_file.read_runs(state_dir, os.environ, print_notice)
+    return RestartHistory(allowed, verdicts=[verdict for run in runs for verdict in run])
 
 
 def _print_incident_paths(node: Daemon, settings: Settings) -> None:

@@ -1,6 +1,7 @@
 """What a sidecar waits for after its ranks have exited, before it exits too."""
 
 import asyncio
+import math
 from collections.abc import Callable
 
 from watchdog.core.mesh.wire import MemberState
@@ -41,6 +42,14 @@ def _is_needed(job: JobController) -> bool:
     return is_sidecar_needed(exited)
 
 
+def _may_restart(job: JobController) -> bool:
+    """Return whether the ranks here left a job that runs on, and whose restart after a verdict needs this node."""
+    restarts, heartbeats = job.host.restarts, [rank.timers.heartbeat for rank in job.ranks_of(job.current)]
+    has_finished = all(heartbeat.done or heartbeat.groups_destroyed for heartbeat in heartbeats)
+    runs_on = job.current.verdict is None and job.state.others_alive and not job.state.observe
+    return restarts.used < restarts.allowed and runs_on and not has_finished
+
+
 async def drain(node: Daemon, stop_waiting: Callable[[], object]) -> None:
     """Hand off the exited ranks' reports, wait while a verdict may still come, and finish acting on any verdict."""
     jobs = node.registry.jobs.values()
@@ -49,6 +58,7 @@ async def drain(node: Daemon, stop_waiting: Callable[[], object]) -> None:
         await asyncio.gather(*(handoff.send(job) for job in list(jobs)))
 
     await hand_off_all()  # Also before the wait, because a container may be stopped during it.
+    await until(lambda: stop_waiting() or not any(map(_may_restart, jobs)), math.inf)
     await until(lambda: stop_waiting() or not any(map(_is_needed, jobs)), linger_s(node))
     await until(lambda: not any(ending.busy for job in jobs for ending in job.endings.values()), _ENDING_S)
     await hand_off_all()

@@ -16,8 +16,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-_OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGURG, signal.SIGXCPU, signal.SIGWINCH)
-FORWARDED_SIGNALS = (*ENDING_SIGNALS, *_OTHER_SIGNALS)
+OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGURG, signal.SIGXCPU, signal.SIGWINCH)
+FORWARDED_SIGNALS = (*ENDING_SIGNALS, *OTHER_SIGNALS)
 _TOGETHER_S = 0.1  # How long the probe waits for the same signal, since a sender may signal processes one by one.
 _REPEAT_S = 0.25  # A SIGTERM this soon after the first is the same one: wrappers and schedulers may each send it.
 _RELEASE_S = 0.5  # How long the sidecar gets to prepare the ranks for a SIGTERM that is passed on.

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import itertools
 import json
 import os
 import select
@@ -12,20 +13,21 @@ import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from watchdog.common import sockets
+from watchdog.common.launcher_env import RESTART_COUNT
 from watchdog.common.stderr import print_notice
 from watchdog.hook.collectives import recorder_settings
 from watchdog.hook.start_sidecar import import_path
 from watchdog.sidecar import inheritance
-from watchdog.sidecar.signals import ENDING_SIGNALS, FORWARDED_SIGNALS, SignalHold, SignalProbe
+from watchdog.sidecar.signals import ENDING_SIGNALS, FORWARDED_SIGNALS, OTHER_SIGNALS, SignalHold, SignalProbe
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SI_KERNEL = 0x80  # The si_code of a signal that comes from a key press on the terminal.
 _READY_S = 30  # The longest that a sidecar which hangs as it starts may delay the command.
-_SILENT_S = 30  # After the command's exit, kill a sidecar silent for this long. It should send every second.
+_SILENT_S = 30  # After the command's exit, kill a sidecar silent for this long. It sends far more often.
 _HOLD_POLL_S = 0.05  # While a signal is held back, the sidecar's messages are read this often.
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 _START = (
@@ -68,11 +70,13 @@ class _Sidecar:
 class Supervisor:
     """The parent of the command and the sidecar. It forwards signals, reaps orphans and chooses the exit status."""
 
-    def __init__(self, command: Sequence[str], flags: Mapping[str, object], automatic: bool) -> None:
+    def __init__(self, command: Sequence[str], flags: Mapping[str, Any], automatic: bool) -> None:
         self._command, self._flags, self._automatic = list(command), flags, automatic
         self._sidecar: _Sidecar | None = None
         self._pid: int | None = None
         self._status: int | None = None
+        self._restarts: int = flags.get("restarts", 0)
+        self._outcome: int | None = None  # The exit status for the sidecar's verdict.
         self._sidecar_pid: int | None = None
         self._interrupted = False  # This process has received a SIGINT.
         self._ctrl_c_after_command = False
@@ -88,24 +92,34 @@ class Supervisor:
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {*FORWARDED_SIGNALS, signal.SIGCHLD})
         with contextlib.closing(SignalProbe(self._command)) as probe:
             env = self._start_sidecar()
-            self._missed = set(signal.sigpending())
-            try:
-                self._process = inheritance.start_command(self._command, env, blocked, ignored)
-                self._pid = self._process.pid
-            except OSError as error:
-                print_notice(f"cannot run {self._command[0]}: {error.strerror}; give the command after --")
-                self._status = 127 if error.errno == errno.ENOENT else 126
-            inheritance.release_descriptors()
-            self._send(command=self._pid or 0)
-            while self._status is None:
-                self._wait_for_signal(probe)
-        self._send(status=self._status)
-        outcome = self._wait_for_sidecar()
+            for count in itertools.count():
+                self._start_command(env | {RESTART_COUNT: str(count)}, blocked, ignored)
+                if count >= self._restarts or self._sidecar is None:  # No later run will need them.
+                    inheritance.release_descriptors()
+                self._send(command=self._pid or 0)
+                while self._status is None:
+                    self._wait_for_signal(probe)
+                if count >= self._restarts:
+                    probe.close()
+                self._send(status=self._status)
+                if not self._wait_for_sidecar(probe):
+                    break
+        assert self._status is not None
+        outcome = self._outcome
         # Ctrl-C on every rank may be judged a crash, but whoever pressed it wants no retry.
         died_of_sigint = self._status == -signal.SIGINT and (self._interrupted or not outcome)
         if died_of_sigint or self._ctrl_c_after_command:
             _die_of_sigint()
         return outcome or (self._status if self._status >= 0 else 128 - self._status)
+
+    def _start_command(self, env: dict[str, str], blocked: Iterable[int], ignored: Iterable[int]) -> None:
+        self._status, self._hold, self._missed = None, SignalHold(), set(signal.sigpending())
+        try:
+            self._process = inheritance.start_command(self._command, env, blocked, ignored)
+            self._pid = self._process.pid
+        except OSError as error:
+            print_notice(f"cannot run {self._command[0]}: {error.strerror}; give the command after --")
+            self._status = 127 if error.errno == errno.ENOENT else 126
 
     def _start_sidecar(self) -> dict[str, str]:
         """Start the sidecar, and return the command's environment, with no additions if the sidecar did not start."""
@@ -170,29 +184,37 @@ class Supervisor:
                     self._sidecar_pid, found = None, True
         return found
 
-    def _wait_for_sidecar(self) -> int | None:
-        """Wait for the sidecar to exit, and return the exit status for its verdict, if it has one.
+    def _wait_for_sidecar(self, probe: SignalProbe) -> bool:
+        """Wait for the sidecar to exit, or to ask for a restart. Return whether to run the command again.
 
         The sidecar stays while any rank outlives the command, and until the other nodes know how the command ended.
         """
-        outcome = None
+        was_signalled = False
         while self._sidecar is not None and (message := self._sidecar.receive(_SILENT_S)) is not None:
-            outcome = message.get("outcome", outcome)
+            self._outcome = message.get("outcome", self._outcome)
             self._reap()
-            self._forward_to_sidecar()
+            was_signalled |= self._forward_to_sidecar()
+            if message.get("restart") and was_signalled:
+                self._send(command=None)
+            elif message.get("restart"):
+                # These were meant for the last run. The next has no handlers yet, so they would kill it.
+                while (info := signal.sigtimedwait(OTHER_SIGNALS, 0)) is not None:
+                    probe.also_received(info.si_signo)
+                return True
         self._reap()
         self._kill_sidecar()
         self._forward_to_sidecar()
-        return outcome
+        return False
 
-    def _forward_to_sidecar(self) -> None:
-        """Report a pending SIGTERM, SIGINT, SIGHUP or SIGQUIT to the sidecar. Used after the command has exited."""
+    def _forward_to_sidecar(self) -> bool:
+        """Report a pending SIGTERM, SIGINT, SIGHUP or SIGQUIT to the sidecar, and return whether there was one."""
         if (info := signal.sigtimedwait(ENDING_SIGNALS, 0)) is not None:
             message = self._hold.receive(info.si_signo, time.monotonic()) if self._hold.is_holding else None
             self._send(**{"signalled": info.si_signo} if message is None else message)
             if info.si_signo == signal.SIGINT:
                 self._interrupted = True
                 self._ctrl_c_after_command |= info.si_code == _SI_KERNEL
+        return info is not None
 
     def _kill_sidecar(self) -> None:
         if self._sidecar_pid is not None:

@@ -12,9 +12,9 @@ from watchdog.cli.client import Failure
 from watchdog.cli.views import Json
 from watchdog.common.durations import parse_duration
 from watchdog.core import fmt
-from watchdog.core.verdicts import KIND_NAMES, Trait, blamed_nodes, kinds_with
+from watchdog.core.failures import FaultOf, fault_of_kind
+from watchdog.core.verdicts import KIND_NAMES, blamed_nodes
 
-_KINDS_THAT_BLAME_NO_NODE = kinds_with(Trait.NOT_THE_NODE)
 _MAX_NODES = 10
 
 
@@ -64,7 +64,8 @@ def blamed_repeatedly(incidents: list[Json]) -> list[Json]:
     """
     by_node = defaultdict(list)
     for incident in incidents:
-        if incident["kind"] not in _KINDS_THAT_BLAME_NO_NODE and incident.get("severity") != "silent":
+        fault_of = incident.get("fault_of") or fault_of_kind(incident["kind"], incident.get("severity", ""))
+        if fault_of == FaultOf.NODE and incident.get("severity") != "silent":
             for node in _nodes_blamed_by(incident):
                 by_node[node].append(incident)
     found: list[Json] = [

@@ -134,6 +134,8 @@ def show_explanation(incident: Json) -> None:
     line(*_incident_line(incident))  # The notes give the last save.
     for note in (*incident["notes"], *incident["aftermath"]):
         line(f"  {note}")
+    if fault_of := incident.get("fault_of"):  # A daemon of an earlier release gives none.
+        line(f"  {fmt.fault_and_next(fault_of, incident['next_step']['text'])}")
     if incident["advice"]:
         line()
         line(("What to do: ", "bold"), incident["advice"])

@@ -4,7 +4,9 @@ import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from watchdog.core.failures import FaultOf
 from watchdog.core.hardware import Fault, FaultSeverity
+from watchdog.core.health import xids
 from watchdog.core.health.fault_log import FaultEntry
 from watchdog.core.verdicts import Kind
 
@@ -32,6 +34,13 @@ def is_critical(fault: Fault, ranks: Collection[LocalRank]) -> bool:
     if fault.severity is FaultSeverity.PROCESS:
         return any(rank.pid in fault.pids for rank in ranks)
     return fault.severity in (FaultSeverity.NODE, FaultSeverity.FABRIC)
+
+
+def fault_of(fault: Fault) -> str:
+    """Return `fault_of` for a fault's warning. Some Xids are the program's, and a port's fault may be a switch's."""
+    if fault.part == "link":
+        return FaultOf.NETWORK
+    return FaultOf.CODE if fault.advice == xids.DEBUG else FaultOf.NODE
 
 
 def is_covered_by_verdict(fault: Fault, verdict: Kind | None, ranks: Collection[LocalRank]) -> bool:

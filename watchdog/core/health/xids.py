@@ -16,7 +16,7 @@ WATCH = "If it recurs, run the maker's diagnostics on that node."
 LINKS = f"Take the node out of use, reset its GPUs and NVSwitches, and have its NVLinks checked. {_RELEASE}"
 _RESTART = "Restart the job; the node can stay in use. If it recurs on this GPU, have it checked."
 _RESTART_VM = "Restart the virtual machine that has the GPU."
-_DEBUG = "This is usually the program's own fault: run it with CUDA_LAUNCH_BLOCKING=1, or under compute-sanitizer."
+DEBUG = "This is usually the program's own fault: run it with CUDA_LAUNCH_BLOCKING=1, or under compute-sanitizer."
 _POWER = "Take the node out of use, and have the GPU's power cables checked."
 _SMOOTHING = "Running work can go on. Check the GPU's cooling, and tell its supplier if this lasts."
 
@@ -34,9 +34,9 @@ FATAL = (OFF_THE_BUS, 95)  # No running work survives these. The others may need
 _NVLINK_ERRORS = (74, *range(144, 151))  # The kernel log's text says whether they were fatal.
 _COPY_ENGINE_ERRORS = (39, 40, 41, 70, 71, 72, 75, 76, 77, 85, *range(126, 136))
 _ROWS: tuple[tuple[tuple[int, ...], FaultSeverity, str, str], ...] = (
-    ((13,), FaultSeverity.WARNING, "a kernel raised an exception", _DEBUG),
-    ((31,), FaultSeverity.WARNING, "a kernel made a bad memory access", _DEBUG),
-    ((11, 25, 32, 69, 80), FaultSeverity.WARNING, "it was sent damaged or illegal commands", _DEBUG),
+    ((13,), FaultSeverity.WARNING, "a kernel raised an exception", DEBUG),
+    ((31,), FaultSeverity.WARNING, "a kernel made a bad memory access", DEBUG),
+    ((11, 25, 32, 69, 80), FaultSeverity.WARNING, "it was sent damaged or illegal commands", DEBUG),
     ((8,), FaultSeverity.PROCESS, "its work stopped advancing", _RESTART),
     (_COPY_ENGINE_ERRORS, FaultSeverity.PROCESS, "a copy engine failed", _RESTART),
     ((60, 68, 82, 83, 84, 86, 88, 89, *range(96, 106), 139), FaultSeverity.PROCESS, "a media engine failed", _RESTART),

@@ -83,11 +83,11 @@ class LocalAttempt:
 class Attempts:
     """The recent attempts of one job on this node, oldest first."""
 
-    def __init__(self, new_random_id: Callable[[], str]) -> None:
+    def __init__(self, new_random_id: Callable[[], str], first_number: int = 1) -> None:
         self._new_random_id = new_random_id
         self.history: list[LocalAttempt] = []
         self._last_freeze = (0.0, -math.inf)  # When this daemon last stopped running, and when it had caught up.
-        self.open(1)
+        self.open(first_number)
 
     @property
     def current(self) -> LocalAttempt:

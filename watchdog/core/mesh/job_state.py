@@ -17,11 +17,12 @@ from watchdog.core.verdicts import Finding, Verdict
 class JobState:
     """A job's attempts and their verdicts, its member nodes, its directives and its mode."""
 
-    def __init__(self, world_size: int, node: str, rng: random.Random) -> None:
+    def __init__(self, world_size: int, node: str, rng: random.Random, restarts: int = 0, attempt: int = 1) -> None:
+        """`restarts` is this node's `--restarts`, and `attempt` the number of the first attempt."""
         self.world_size, self.rng = world_size, rng
         self.member_id = f"{rng.getrandbits(64):016x}"  # This node's id in the job's mesh.
-        self.attempts = Attempts(self.new_id)
-        self.members = Members(Member(self.member_id, 0, node))
+        self.attempts = Attempts(self.new_id, attempt)
+        self.members = Members(Member(self.member_id, 0, node, restarts=restarts))
         self.directives = Directives()
         self.new_verdicts: list[LocalAttempt] = []  # Attempts whose new or better verdict the daemon has yet to act on.
         self.beats = 0  # Merged across nodes by maximum, so it rises whenever any rank of the job beats.

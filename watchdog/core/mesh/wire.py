@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from watchdog.core import unknown_values
 from watchdog.core.limits import MAX_WORLD_SIZE
+from watchdog.core.retries.votes import Vote
 from watchdog.core.samples import NodeStatus, RankReport
 from watchdog.core.saves.orders import SaveOrder
 from watchdog.core.startup.launcher_table import Launcher
@@ -71,6 +72,7 @@ class Member(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     state: MemberState = MemberState.ALIVE
     accuser: Name = ""  # The id of the member that declared it suspect or lost.
     cancelled: bool = False  # Its sidecar was recently signalled to end the job.
+    restarts: Count = 0  # Its `meshdog run --restarts`.
 
     @property
     def present(self) -> bool:
@@ -265,9 +267,18 @@ class OrderSave(Request, frozen=True, tag="OrderSave"):
     order: SaveOrder
 
 
+class RestartVote(Request, frozen=True, tag="RestartVote"):
+    """Sent to the leader, again and again, by each `meshdog run` after a verdict. The answer is a `VoteReply`."""
+
+    restart: Count  # The number of the restart.
+    seq: Count  # Rises with each of the sender's votes.
+    vote: Vote
+    hold_s: Annotated[float, Meta(ge=0)] = 0  # How long the leader may wait for a decision before it answers.
+
+
 _JobRequest = RollCall | FetchEvidence | AnnounceWarnings | FetchMembers | Handoff | AskForSave | OrderSave
 _DiagnosticRequest = FindJob | CompareRanks | DescribeNode | TryTargets | Echo
-AnyRequest = _JobRequest | _DiagnosticRequest | CheckIn | LeaseRequest
+AnyRequest = _JobRequest | _DiagnosticRequest | CheckIn | LeaseRequest | RestartVote
 
 
 def seal(message: object, keys: Sequence[bytes], context: bytes = b"") -> bytes:

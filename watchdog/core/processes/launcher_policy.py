@@ -141,8 +141,7 @@ def failure_to_record(state: LauncherState, me: Launcher, reply: CheckInReply | 
         return None
     if reply is not None and reply.finding is not None:
         return reply.finding, reply.incident
-    is_elastic = state.launch.min_launchers != state.launch.max_launchers
-    return (me.finding, me.incident) if me.finding and not is_elastic else None
+    return (me.finding, me.incident) if me.finding and not state.launch.is_elastic else None
 
 
 def _format_exit(state: LauncherState) -> str:

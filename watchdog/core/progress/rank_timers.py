@@ -264,6 +264,7 @@ class RankTimers:
             groups_destroyed=heartbeat.groups_destroyed,
             between_tasks=heartbeat.between_tasks,
             is_parent=self.is_parent,
+            sleeps=heartbeat.asleep_s > 0,
         )
 
     def _still_s(self, now: float) -> float | None:

@@ -4,6 +4,7 @@ import math
 
 from watchdog.common.save_protocol import WAIT_PHASE
 from watchdog.core import fmt
+from watchdog.core.failures import FaultOf
 from watchdog.core.limits import variable
 from watchdog.core.samples import Activity, RankReport
 from watchdog.core.states import JobStatus
@@ -136,6 +137,8 @@ def node_lost(view: View, lost: list[Absence], notes: tuple[str, ...], cause: Ca
         notes=notes,
         advice=f"{advice} To wait longer, raise {variable('node_lost')}." if cause is Cause.TIMEOUT else advice,
         cause=cause,
+        # If most nodes seem to be lost at once, it is more likely that this one has been cut off from them.
+        fault_of=FaultOf.NETWORK if len(names) > len(view.answered) else FaultOf.NODE,
     )
 
 

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from watchdog.core import fmt, mismatches
 from watchdog.core.grouping import group_by
+from watchdog.core.rules import causes
 from watchdog.core.rules.suspects import how_to_allow, minority, only_one, unfinished_exception
 from watchdog.core.samples import Group, RankReport
 from watchdog.core.states import JobStatus
@@ -169,7 +170,7 @@ def _disagreement(view: View, wait: Wait, traits: Mapping[int, Hashable]) -> Fin
     problem = f"collective #{wait.issued[min(wait.waiters)].seq}{of_group(wait.group)} differs between ranks"
     advice = mismatches.advice(wait.issued, members)
     finding = _desync(culprits or guessed, members, f"{problem} ({operations})", notes[:_MAX_NOTES], advice)
-    return replace(finding, sure=not guessed)
+    return causes.with_mismatch(replace(finding, sure=not guessed), members, [c.site for c in wait.issued.values()])
 
 
 def _left_the_loop(members: list[RankReport], wait: Wait) -> list[RankReport]:
@@ -215,4 +216,5 @@ def _desync(
         problem = f"{fmt.ranks(rank.rank for rank in culprits)} are out of step; {problem}"
     exceptions = [line for rank in members for line in unfinished_exception(rank)][:2]
     suspects = () if culprits else tuple(rank.rank for rank in members)
-    return Finding(Kind.DESYNC, problem, blame(*culprits), suspects, notes=(*exceptions, *notes), advice=advice)
+    finding = Finding(Kind.DESYNC, problem, blame(*culprits), suspects, notes=(*exceptions, *notes), advice=advice)
+    return causes.with_mismatch(finding, members)

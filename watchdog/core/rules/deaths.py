@@ -8,7 +8,7 @@ communication, which another rank has probably caused.
 from msgspec.structs import replace
 
 from watchdog.core import fmt, nccl_errors
-from watchdog.core.rules import absences, deadlocks, savers
+from watchdog.core.rules import absences, causes, deadlocks, savers
 from watchdog.core.rules.hardware import gpu_fault
 from watchdog.core.rules.suspects import describe_rank, how_to_allow, unfinished_exception, without_spinners
 from watchdog.core.samples import Exit, RankReport
@@ -102,14 +102,14 @@ def _raised(rank: RankReport, cause: Cause) -> Finding:
         advice="Its whole traceback is in that rank's own output, and in the details.",
         cause=cause,
     )
-    return _with_nccl_notes(finding, nccl_errors.explain(rank, {}))
+    return _with_nccl_notes(causes.with_exception(finding, rank, error), nccl_errors.explain(rank, {}))
 
 
 def _with_nccl_notes(finding: Finding, explained: nccl_errors.Explanation | None) -> Finding:
     if explained is None:
         return finding
     finding = replace(finding, notes=(*explained.notes, *finding.notes), advice=explained.advice)
-    return replace(finding, infrastructure=explained.infrastructure)
+    return causes.with_nccl_error(replace(finding, infrastructure=explained.infrastructure), explained)
 
 
 def _died(rank: RankReport, exit: Exit, cause: Cause) -> Finding:
@@ -125,7 +125,8 @@ def _died(rank: RankReport, exit: Exit, cause: Cause) -> Finding:
     else:
         advice = "Look at the end of that rank's own output."
     headline = f"{fmt.who(rank)} {fmt.exit_text(exit)} {fmt.at_step(rank)}"
-    return _marked_if_signalled(Finding(Kind.CRASH, headline, blame(rank), advice=advice, cause=cause), exit)
+    finding = Finding(Kind.CRASH, headline, blame(rank), advice=advice, cause=cause)
+    return _marked_if_signalled(causes.with_exit(finding, rank, exit), exit)
 
 
 def _marked_if_signalled(finding: Finding, exit: Exit) -> Finding:
@@ -180,7 +181,9 @@ def left_early(ranks: list[RankReport], notes: tuple[str, ...], advice: str, cau
         advice=f"{fix} {advice}".strip(),
         cause=cause,
     )
-    return _marked_if_signalled(finding, first.exit)
+    if first.thread_error:
+        return _marked_if_signalled(causes.with_exception(finding, first, first.thread_error), first.exit)
+    return _marked_if_signalled(causes.with_exit(finding, first, first.exit), first.exit)
 
 
 def bad_exits(view: View) -> list[RankReport]:
@@ -235,14 +238,15 @@ def _explain_victims(view: View, graph: Graph, victims: list[RankReport]) -> Fin
     if mismatched := [(rank, found) for rank, found in explained if found.blames == "mismatch"]:
         rank, found = mismatched[0]
         headline = f"{fmt.who(rank)} and a peer passed tensors of different sizes {fmt.at_step(rank)}"
-        return _with_nccl_notes(Finding(Kind.DESYNC, headline, notes=(note,), cause=Cause.INFERRED), found)
+        finding = Finding(Kind.DESYNC, headline, notes=(note,), cause=Cause.INFERRED)
+        return _with_nccl_notes(causes.with_mismatch(finding, [rank]), found)
     roots = without_spinners([rank for rank in view.live if rank.rank in graph.roots], graph)
     if len(roots) == 1 and not graph.roots & view.unwatched:
         awaited, nccl_notes = roots[0], explained[0][1].notes if explained else ()
         headline = f"{fmt.who(awaited)} hung {fmt.at_step(awaited)}, until a rank that waited for it gave up"
         notes = (*describe_rank(awaited, working=awaited.activity_age_s < awaited.quiet_s), note, *nccl_notes)
         advice = "If this wait is expected, raise timeout= of init_process_group() and new_group()."
-        return Finding(Kind.HANG, headline, blame(awaited), notes=notes, advice=advice)
+        return causes.with_hang(Finding(Kind.HANG, headline, blame(awaited), notes=notes, advice=advice), [awaited])
     suspects = tuple(sorted(graph.roots - {rank.rank for rank in victims}))
     finding = _unexplained(first, suspects, (note,))
     if any(wait.missing for wait in graph.waits):  # No network fault explains a collective that was never issued.
@@ -266,7 +270,7 @@ def _failed_nodes(view: View, failures: list[tuple[RankReport, nccl_errors.Expla
     where = f"{fmt.names(nodes, 3)} ({fmt.ranks(culprit.rank for culprit in culprits)})"
     headline = f"NCCL failed on {where} {fmt.at_step(first)}, for a reason of that node's own"
     finding = Finding(Kind.CRASH, headline, culprits, detail=fmt.exception(first.error), cause=Cause.EXCEPTION)
-    return _with_nccl_notes(finding, found)
+    return _with_nccl_notes(causes.with_exception(finding, first, first.error), found)
 
 
 def _unexplained(first: RankReport, suspects: tuple[int, ...], notes: tuple[str, ...]) -> Finding:

@@ -1,6 +1,7 @@
 """The rule for ranks that are in a debugger or at a prompt."""
 
 from watchdog.core import fmt
+from watchdog.core.failures import FaultOf
 from watchdog.core.limits import variable
 from watchdog.core.rules.suspects import busy_or_longer_phase
 from watchdog.core.states import JobStatus
@@ -25,5 +26,5 @@ def judge_debugger(view: View) -> Decision | None:
     headline = f"{fmt.who(first)} hung {fmt.at_step(first)}, in a debugger that has neither a terminal nor a client"
     notes = (f"rank {first.rank} stopped in {fmt.stack(first.stack)}",) if first.stack else ()
     advice = f"Remove the breakpoint, or set PYTHONBREAKPOINT=0. To wait longer, raise {variable('busy')}."
-    finding = Finding(Kind.HANG, headline, blame(*debugged), notes=notes, advice=advice)
+    finding = Finding(Kind.HANG, headline, blame(*debugged), notes=notes, advice=advice, fault_of=FaultOf.CODE)
     return Decision(JobStatus.HELD, f"{summary}, with neither a terminal nor a client", finding, budget)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from watchdog.core import fmt
+from watchdog.core.failures import FaultOf
 from watchdog.core.hardware import Fault, FaultSeverity
 from watchdog.core.samples import RankReport
 from watchdog.core.states import JobStatus
@@ -146,7 +147,7 @@ def with_hardware(finding: Finding, view: View) -> Finding:
         if links and transport:
             headline = f"{finding.headline}; {links[0][0]}"
             advice = f"{links[0][1].advice} {finding.advice}"
-            finding = replace(finding, headline=headline, advice=advice, infrastructure=True)
+            finding = replace(finding, headline=headline, advice=advice, infrastructure=True, fault_of=FaultOf.NETWORK)
             notes.remove(links[0][0])
     return replace(finding, notes=(*finding.notes, *notes)) if notes else finding
 
@@ -166,12 +167,13 @@ def _with_silent_gpus(finding: Finding, silent: list[RankReport]) -> Finding:
     first = silent[0]
     finding = replace(finding, advice=f"{_fault_of(first).advice} {finding.advice}", infrastructure=True)
     if finding.culprits:
-        return finding
+        return replace(finding, fault_of=FaultOf.NODE)
     if len(silent) > 1:
         return replace(finding, suspects=tuple(rank.rank for rank in silent))
     headline = f"{fmt.who(first)} hung {fmt.at_step(first)}, and its GPU does not answer"
     notes = (finding.headline, *finding.notes)
-    return replace(finding, headline=headline, culprits=blame(first), suspects=(), notes=notes, sure=False)
+    finding = replace(finding, headline=headline, culprits=blame(first), suspects=(), notes=notes, sure=False)
+    return replace(finding, fault_of=FaultOf.NODE)
 
 
 def _gpu_notes(view: View, ranks: list[RankReport]) -> list[str]:

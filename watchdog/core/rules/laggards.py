@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 from watchdog.core import fmt
+from watchdog.core.rules import causes
 from watchdog.core.rules.suspects import describe_rank, how_to_allow, minority, phase_budget
 from watchdog.core.samples import RankReport
 from watchdog.core.states import JobStatus
@@ -43,7 +44,7 @@ def judge_laggard(view: View, graph: Graph) -> Decision | None:
     )
     kind = Kind.DESYNC if worst.phase is None else Kind.HANG
     finding = Finding(kind, headline, blame(*culprits), notes=tuple(describe_rank(worst)), advice=how_to_allow(budget))
-    return Decision(JobStatus.UNEVEN, headline, finding, budget)
+    return Decision(JobStatus.UNEVEN, headline, causes.with_hang(finding, [worst]), budget)
 
 
 def _budget(view: View, rank: RankReport) -> Budget:

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from watchdog.core import fmt
-from watchdog.core.rules import absences, deadlocks, deaths
+from watchdog.core.rules import absences, causes, deadlocks, deaths
 from watchdog.core.rules.suspects import describe_rank, how_to_allow, may_spin, phase_budget, pick_culprit, work_age_s
 from watchdog.core.samples import RankReport
 from watchdog.core.states import JobStatus
@@ -168,7 +168,7 @@ def _finding(view: View, graph: Graph, roots: list[RankReport], budget: Budget) 
         advice = f"Look for a kernel that never ends (CUDA_LAUNCH_BLOCKING=1 shows which), then at that GPU. {advice}"
     elif not (culprits or suspects):
         advice = f"{_advice_with_no_suspect(view, graph)} {advice}"
-    return Finding(
+    finding = Finding(
         kind,
         _headline(view, graph, kind, culprits, suspects, budget),
         blame(*culprits),
@@ -179,6 +179,7 @@ def _finding(view: View, graph: Graph, roots: list[RankReport], budget: Budget) 
         sure=sure,
         infrastructure=kind is Kind.HANG and not (culprits or suspects) and _is_transport_stuck(graph),
     )
+    return finding if finishing else causes.with_hang(finding, culprits, bool(graph.stuck_gpus))
 
 
 def _unproved_desync(view: View, graph: Graph) -> Finding | None:

@@ -18,3 +18,7 @@ class Launch(Struct, frozen=True):
     port: int | None = None  # The port of torchrun's rendezvous.
     is_local: bool = False  # The job certainly has no other node.
     warning: str = ""  # A mistake in how the job was started, to print on stderr.
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.min_launchers != self.max_launchers

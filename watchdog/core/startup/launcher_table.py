@@ -45,6 +45,7 @@ class CheckInReply(Struct, frozen=True, omit_defaults=True):
     checks: tuple[Check, ...] | None = None  # The result of `meshdog doctor`, once it is complete.
     observe: bool = False  # Some node is in observe mode, so all must be.
     addresses: tuple[tuple[str, int], ...] = ()  # Some launchers' addresses, for electing the sender of an alert.
+    coordinator: Launcher | None = None
 
 
 class LauncherTable:

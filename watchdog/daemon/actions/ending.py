@@ -9,18 +9,20 @@ import math
 
 from msgspec.structs import replace
 
+from watchdog.core.failures import NextStep
 from watchdog.core.hardware import RasReport
 from watchdog.core.incident import Incident
 from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.mesh.wire import FetchEvidence, Message, Purpose
 from watchdog.core.report import evidence
 from watchdog.core.report.evidence import Evidence
-from watchdog.core.rules import local
+from watchdog.core.retries.decision import with_next_step
+from watchdog.core.rules import causes, local
 from watchdog.core.rules.hardware import with_hardware
-from watchdog.core.states import Action
 from watchdog.core.verdicts import SETTLE_S, Finding, Trait, Verdict
 from watchdog.core.view import NodeReport, View
 from watchdog.daemon.actions import gpu_memory_check, nccl_report, stack_dump
+from watchdog.daemon.actions.ended_attempt import EndedAttempt
 from watchdog.daemon.actions.kill import end_launchers, end_ranks, let_exit, retry_on_os_error
 from watchdog.daemon.base.tasks import clock, log_failure, may_fail, spawn, until
 from watchdog.daemon.job import roll_call
@@ -61,7 +63,10 @@ class Ending:
         attempt.observed = self.observed
         self.before_kill: NodeReport | None = None  # This node's ranks as they were before any signal.
         self.bundle: EvidenceBundle | None = None
+        self.facts = EndedAttempt(job, attempt)
+        self.printed_next_step = ""
         self._job, self._view = job, view
+        self._next_step: NextStep | None = None
         self._incident: Incident | None = None
         self._printed: Finding | None = None
         self._refined: dict[str, Finding] = {}  # By verdict tag: the finding as judged again with the stacks.
@@ -83,8 +88,31 @@ class Ending:
 
     @property
     def reason(self) -> str:
-        opening = f"ending job {self._job.name}"
-        return stderr_writer.format_finding(opening, self.finding, self.verdict.attempt.random_id)
+        return stderr_writer.format_incident(f"ending job {self._job.name}", self._describe(self.finding))
+
+    @property
+    def incident(self) -> Incident:
+        """The incident as it now stands, without its evidence, and with no regard to the job's earlier failures."""
+        bundle = self.bundle if self.has_evidence else None
+        return self.facts.incident(bundle.finding if bundle else self.finding, self.verdict, self.observed)
+
+    @property
+    def has_evidence(self) -> bool:
+        return self.bundle is not None and self.bundle.tag == self.verdict.tag
+
+    @property
+    def is_gathering(self) -> bool:
+        """Whether the other nodes' evidence is still to come, which may change the finding."""
+        return self._settling is None or not self._settling.done()
+
+    def set_next_step(self, step: NextStep) -> None:
+        """Record what `meshdog run` does after this verdict, in place of the plan."""
+        self._next_step = step
+        self._record()
+
+    def _describe(self, finding: Finding) -> Incident:
+        incident = self.facts.incident(finding, self.verdict, self.observed)
+        return with_next_step(incident, self._next_step or self.facts.plan(incident))
 
     @property
     def busy(self) -> bool:
@@ -214,8 +242,9 @@ class Ending:
     async def _print_reason(self, ranks: list[Rank], opening: str) -> None:
         name = self._job.name + (" (it is only observed)" if self.observed else "")
         with may_fail("write the reason to a job's stderr"):
-            text = stderr_writer.format_finding(f"{opening} {name}", self.finding, self.verdict.attempt.random_id)
-            await stderr_writer.write(ranks, text)
+            incident = self._describe(self.finding)
+            self.printed_next_step = incident.next_step.text
+            await stderr_writer.write(ranks, stderr_writer.format_incident(f"{opening} {name}", incident))
 
     def revise(self) -> None:
         """Act on a verdict that is new, or that has replaced a worse one."""
@@ -249,7 +278,7 @@ class Ending:
 
     async def settled_evidence(self) -> EvidenceBundle | None:
         """Return the evidence bundle for a peer. Wait up to SETTLE_S for the bundle of the latest verdict."""
-        await until(lambda: self.bundle is not None and self.bundle.tag == self.verdict.tag, SETTLE_S)
+        await until(lambda: self.has_evidence, SETTLE_S)
         return self.bundle
 
     async def _compile(self, verdict: Verdict) -> EvidenceBundle:
@@ -259,7 +288,7 @@ class Ending:
             await asyncio.sleep(_SPREAD_S)
             others = await roll_call.call_others(self._job, self.attempt, Purpose.EVIDENCE)
             view = roll_call.view_of(self._job, [*others.values(), *filter(None, [self.before_kill])])
-            finding = with_hardware(finding, view)
+            finding = causes.with_other_ranks(with_hardware(finding, view), view.ranks.values())
         elif verdict.waits_for_evidence:
             if stack_dump.is_wanted(finding, view):
                 with may_fail("take a job's stacks"):
@@ -315,9 +344,7 @@ class Ending:
         if bundle is None or bundle.tag != verdict.tag:
             seen_here = self._view or roll_call.view_of(self._job, [self.before_kill] if self.before_kill else [])
             bundle = EvidenceBundle(verdict.tag, self.finding, _evidence(seen_here, self.finding))
-        action = Action.OBSERVED if self.observed else Action.KILLED
-        incident = self._job.new_incident(verdict.attempt.random_id, bundle.finding, action, self.attempt)
-        incident = replace(incident, evidence=bundle.evidence, kill_notes=tuple(self._kill_notes))
+        incident = replace(self._describe(bundle.finding), evidence=bundle.evidence, kill_notes=tuple(self._kill_notes))
         if before is not None:
             aliases = tuple(sorted({*before.aliases, before.id} - {incident.id}))
             incident = replace(incident, time=before.time, aliases=aliases)

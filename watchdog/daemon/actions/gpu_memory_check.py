@@ -13,12 +13,12 @@ from watchdog.daemon.ranks.rank import Rank
 _RELEASE_S = 5.0  # The driver frees a large CUDA context only some time after its process has exited.
 _UNOWNED_BYTES = 1 << 30  # An idle GPU shows some hundreds of MiB on older drivers.
 _MAX_LISTED = 4
+_AGAIN_S = 0.1  # Between readings while a restart waits for the memory.
 
 
 async def still_held(ranks: list[Rank], monitor: HardwareMonitor) -> list[str]:
     """Wait a short time for the ranks' GPUs to be freed. Return a kill note for each GPU that is not."""
-    uuids = {uuid for rank in ranks for uuid in rank.gpus.uuids}
-    indices = sorted(gpu.index for gpu in monitor.state.gpus.values() if gpu.uuid in uuids)
+    indices = _indices(ranks, monitor)
     deadline, lines = time.monotonic() + _RELEASE_S, []
     while indices:
         answered = await _read_again(indices, monitor, deadline)
@@ -28,6 +28,33 @@ async def still_held(ranks: list[Rank], monitor: HardwareMonitor) -> list[str]:
             break
         await asyncio.sleep(0.5)
     return lines
+
+
+async def wait_until_freed(ranks: list[Rank], monitor: HardwareMonitor, timeout_s: float) -> Gpu | None:
+    """Wait until the GPUs of ranks that have exited no longer hold their memory. Return a GPU that still does."""
+    indices, deadline = _indices(ranks, monitor), time.monotonic() + timeout_s
+    while indices:
+        answered = await _read_again(indices, monitor, time.monotonic())
+        indices = [index for index in answered if _holds_freed_memory(monitor.state.gpus[index], monitor)]
+        if indices and time.monotonic() >= deadline:
+            return monitor.state.gpus[indices[0]]
+        await asyncio.sleep(_AGAIN_S if indices else 0)
+    return None
+
+
+def _holds_freed_memory(gpu: Gpu, monitor: HardwareMonitor) -> bool:
+    """Return whether the GPU holds memory that is no live process's, and that it did not hold before the job."""
+    first = monitor.state.first_gpus[gpu.index]
+    if not gpu.processes:
+        return (gpu.value("memory_used_bytes") or 0) - (first.value("memory_used_bytes") or 0) > _UNOWNED_BYTES
+    new = {listed.pid for listed in gpu.processes} - {listed.pid for listed in first.processes or ()}
+    found = (processes.find(pid) if monitor.sees_host_pids else None for pid in new)
+    return any(process is None or not process.is_alive() for process in found)
+
+
+def _indices(ranks: list[Rank], monitor: HardwareMonitor) -> list[int]:
+    uuids = {uuid for rank in ranks for uuid in rank.gpus.uuids}
+    return sorted(gpu.index for gpu in monitor.state.gpus.values() if gpu.uuid in uuids)
 
 
 async def _read_again(indices: list[int], monitor: HardwareMonitor, deadline: float) -> list[int]:

@@ -61,4 +61,4 @@ class JobWarnings:
                     incident = replace(incident, evidence=evidence.of_hardware({here.node: here.hardware}, here.ranks))
                 self._open[warning.id] = (warning, incident)
                 job.record(incident)
-                stderr_writer.print_warning(job.ranks_of(job.current), job.name, warning.finding, warning.id)
+                stderr_writer.print_warning(job.ranks_of(job.current), incident)

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from watchdog.core import fmt
+from watchdog.core.failures import FaultOf, NextStep
 from watchdog.core.incident import Incident
 from watchdog.core.samples import LastSave
 from watchdog.core.states import Action
@@ -44,6 +45,8 @@ class Alert(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     last_save: LastSave | None = None
     next_action: str
+    fault_of: str = FaultOf.UNKNOWN
+    next_step: NextStep = NextStep()
     restart: bool = True
     node: str  # The node that sends the alert.
     time: float
@@ -84,6 +87,8 @@ def alert_of(incident: Incident) -> Alert:
         notes=tuple(fmt.printable(note, _MAX_NOTE_CHARS) for note in incident.notes[:_MAX_NOTES]),
         last_save=incident.last_save,
         next_action=fmt.printable(advice, _MAX_TEXT_CHARS),
+        fault_of=fmt.printable(incident.fault_of, 32),
+        next_step=replace(incident.next_step, text=fmt.printable(incident.next_step.text, _MAX_TEXT_CHARS)),
         restart=incident.restart,
         node=incident.node,
         time=incident.time,

@@ -47,7 +47,8 @@ def _lines(alert: Alert) -> list[str]:
         details = "" if alert.test else f"Details: meshdog explain {alert.id}, on {alert.node}"
         # The last save is also the last note, unless notes were cut short or left out.
         save = fmt.last_save(alert.last_save) if alert.last_save else ""
-        lines += [loop, *(note for note in alert.notes if note != save), save, f"Next: {alert.next_action}", details]
+        lines += [loop, *(note for note in alert.notes if note != save), save]
+        lines += [fmt.fault_and_next(alert.fault_of, alert.next_step.text), f"What to do: {alert.next_action}", details]
     return [line for line in lines if line]
 
 
@@ -121,6 +122,8 @@ def _alertmanager(alert: Alert, webhook: Webhook, now: float) -> object:
         "summary": _sentence(alert),
         "description": "\n".join([_title(alert), *_lines(alert)]),
         "next_action": alert.next_action,
+        "fault_of": alert.fault_of,
+        "next_step": alert.next_step.text,
         "culprit_nodes": ", ".join(alert.culprit_nodes),
         "repeats": str(alert.repeats),
     }

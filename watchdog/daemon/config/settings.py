@@ -78,7 +78,9 @@ _PORTLESS: dict[str, Parser] = {
     "peers": partial(parse_peers, default_port=0),
 }
 _VARIABLES = {name: variable(name.partition(".")[2]) if "." in name else f"MESHDOG_{name.upper()}" for name in _PARSERS}
-_OTHER_VARIABLES = ("MESHDOG_CONFIG", "MESHDOG_JOB", "MESHDOG_DISABLE", "MESHDOG_KEY", "MESHDOG_TERMINATION_LOG")
+_OTHER_VARIABLES = tuple(
+    f"MESHDOG_{name}" for name in ("CONFIG", "JOB", "DISABLE", "KEY", "TERMINATION_LOG", "RESTART_COUNT")
+)
 
 
 def load_settings(

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from watchdog.core.hardware import Fault, FaultSeverity
-from watchdog.core.health.affected_jobs import LocalRank, affects_job, is_covered_by_verdict, is_critical
+from watchdog.core.health.affected_jobs import LocalRank, affects_job, fault_of, is_covered_by_verdict, is_critical
 from watchdog.core.health.fault_log import FaultEntry
 from watchdog.core.incident import Incident
 from watchdog.core.report import evidence
@@ -73,11 +73,12 @@ class HardwareWarnings:
         kind, headline = WARNING_KINDS[fault.part], f"on {node}, {fault.text}"
         critical = is_critical(fault, _facts(ranks))
         finding = Finding(kind, headline, blame(*on_that_gpu), advice=fault.advice, infrastructure=critical)
+        finding = replace(finding, fault_of=fault_of(fault))
         if job is None:
             incident = incident_of(incident_id, finding, Action.WARNED, node, os.geteuid())
         else:
             incident = job.new_incident(incident_id, finding, Action.WARNED, job.current)
-            stderr_writer.print_warning(ranks, job.name, finding, incident_id)
+            stderr_writer.print_warning(ranks, incident)
             if critical and fault.part == "gpu" and job.saves.is_used:
                 job.saves.requests.add("hardware", stop=False)  # The job may well train on, so it is not stopped.
         hardware = evidence.of_hardware({node: self._host.hardware.report(now)}, on_that_gpu)

@@ -81,7 +81,7 @@ class JobController(Job):
         # A node has no ranks between attempts. If it keeps the job, it need not join the mesh again.
         rankless_s = _CONDEMNED_LINGER_S if len(self.state.attempts.history) > 1 else 0
         deserted = not self.ranks and now - self._had_ranks_at >= rankless_s
-        is_busy = any(ending.busy for ending in self.endings.values())
+        is_busy = any(ending.busy or self.host.keeps_ended_jobs for ending in self.endings.values())
         return (deserted or now - self._alive_at > linger_s) and not is_busy
 
     def leave(self) -> None:

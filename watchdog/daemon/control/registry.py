@@ -37,7 +37,7 @@ MAX_RANKS_PER_USER = 4096  # Exited ranks count too, until their job is forgotte
 _NO_MEMORY = "this rank is not watched yet: its shared memory did not arrive; raise the daemon's limit on open files"
 _TOO_LARGE = f"this rank is not watched: its world size is over {MAX_WORLD_SIZE}; correct WORLD_SIZE"
 _FAILED_READ = "no job is ended for that, and a new rank waits to be watched. Check the daemon's limits and /proc"
-_CANCELLED_FOR_S = 600  # If a job still runs this long after its sidecar was signalled, it was not cancelled.
+CANCELLED_FOR_S = 600  # If a job still runs this long after its sidecar was signalled, it was not cancelled.
 
 
 @dataclass
@@ -159,7 +159,7 @@ class Registry:
 
     def mark_cancelled(self) -> None:
         """Record that the sidecar has been signalled to end, so that verdicts are marked cancelled and page nobody."""
-        self._cancelled_until = time.monotonic() + _CANCELLED_FOR_S
+        self._cancelled_until = time.monotonic() + CANCELLED_FOR_S
         self.tick()
 
     def tick(self) -> None:
@@ -315,7 +315,8 @@ class Registry:
         return choice.is_rank
 
     def _new_job(self, key: JobKey, rank: Rank) -> JobController:
-        state = JobState(key.world_size, self.host.node, random.SystemRandom())
+        restarts = self.host.restarts
+        state = JobState(key.world_size, self.host.node, random.SystemRandom(), restarts.allowed, restarts.used + 1)
         name, identity = job_name(rank.hook.identity, rank.process), rank.hook.identity
         gossip = JobGossip(key.label, state, time.monotonic())
         scheduler_job = printable(identity.scheduler_job or identity.scheduler, 200)

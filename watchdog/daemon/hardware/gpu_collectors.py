@@ -91,6 +91,7 @@ class NvmlCollector(NodeCollector):
     def _record_gpu(self, gpu: Gpu) -> None:
         now = time.monotonic()
         self.state.gpus[gpu.index], self.state.gpu_read_at[gpu.index] = gpu, now - gpu.age_s
+        self.state.first_gpus.setdefault(gpu.index, gpu)
         self.state.gpu_health.update(gpu, now)
 
     def _gpus(self, now: float) -> tuple[Gpu, ...]:

@@ -27,6 +27,7 @@ class HardwareState:
         self.fault_log = FaultLog()
         self.gpu_health = GpuHealth(self.fault_log)
         self.gpus: dict[int, Gpu] = {}  # Each GPU's last answer from NVML, by index, however old.
+        self.first_gpus: dict[int, Gpu] = {}  # Each GPU's first answer. For a sidecar, that is from before its job.
         self.gpu_read_at: dict[int, float] = {}
 
     def record_xid(self, event: XidEvent) -> None:

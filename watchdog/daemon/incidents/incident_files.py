@@ -11,6 +11,7 @@ import msgspec
 
 from watchdog.core import fmt
 from watchdog.core.incident import Incident
+from watchdog.core.retries.decision import decide, with_next_step
 from watchdog.core.states import Action
 from watchdog.core.verdicts import Finding
 from watchdog.daemon.base.errors import RequestError
@@ -23,7 +24,7 @@ _ID = re.compile(r"[0-9a-f]{6,32}")
 
 def incident_of(incident_id: str, finding: Finding, action: Action, node: str, uid: int) -> Incident:
     """Return a new incident for a finding. The caller fills in the job, if there is one."""
-    return Incident(
+    incident = Incident(
         format=FORMAT,
         id=incident_id,
         job="",
@@ -42,7 +43,10 @@ def incident_of(incident_id: str, finding: Finding, action: Action, node: str, u
         time=time.time(),
         uid=uid,
         node=node,
+        fault_of=finding.fault_of,
+        failure=finding.failure,
     )
+    return with_next_step(incident, decide(incident))
 
 
 def find(incidents: list[Incident], wanted: str | None) -> Incident:

@@ -34,6 +34,7 @@ class RankIdentity(Struct, frozen=True):
     in_pool: bool = False  # It is the worker of a process pool, and the only rank of its job.
     slurm_job: Short = ""  # SLURM_JOB_ID.
     slurm_end_time: Short = ""  # SLURM_JOB_END_TIME, which Slurm sets since 23.02.
+    store_file: Annotated[str, Meta(max_length=4096)] = ""  # The path of torch's store, if that is a FileStore.
 
 
 class UnixMessage(Struct, frozen=True, tag_field="type"):

@@ -18,6 +18,7 @@ from watchdog.core.mesh.attempts import Assignment
 from watchdog.core.processes.exit_status import exit_of, imminent_exit
 from watchdog.core.processes.oom import OomKills
 from watchdog.core.progress.rank_timers import RankTimers
+from watchdog.core.retries.history import RestartHistory
 from watchdog.core.samples import Exit, Heartbeat, RankReport, Stack
 from watchdog.daemon.hardware.monitor import HardwareMonitor
 from watchdog.daemon.net.unix_messages import Hello
@@ -45,6 +46,8 @@ class Host:
     rank_processes: set[Process] = field(default_factory=set)  # These never count as another rank's workers.
     time_limit_at: float = math.inf  # From `meshdog run --time-limit`.
     holds_signals: bool = False  # The daemon is a sidecar of `meshdog run`, which saves before it passes SIGTERM on.
+    restarts: RestartHistory = field(default_factory=RestartHistory)  # A sidecar's, under `meshdog run --restarts`.
+    keeps_ended_jobs: bool = False  # Set while the nodes vote on a restart, since a node that leaves its job is out.
     on_can_save: Callable[[], None] = lambda: None  # Called as soon as a job is first seen to call `should_save()`.
 
 

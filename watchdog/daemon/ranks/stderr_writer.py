@@ -7,7 +7,7 @@ from functools import partial
 
 from watchdog.core import fmt
 from watchdog.core.fmt import printable
-from watchdog.core.verdicts import Finding
+from watchdog.core.incident import Incident
 from watchdog.daemon.base.tasks import in_thread, may_fail, spawn, until
 from watchdog.daemon.ranks.rank import Rank
 
@@ -18,16 +18,17 @@ _WRITING = "write to a job's stderr"
 _backlogs: dict[tuple[int, str], bytes] = {}  # By uid and file: the text still to write to each stderr in use.
 
 
-def format_finding(opening: str, finding: Finding, incident: str) -> str:
-    """Return the lines that announce a finding, with any control characters in users' text escaped."""
-    lines = [*fmt.notes(finding), finding.advice, f"Details: meshdog explain {incident}"]
+def format_incident(opening: str, incident: Incident) -> str:
+    """Return the lines that announce an incident, with any control characters in users' text escaped."""
+    outlook = fmt.fault_and_next(incident.fault_of, incident.next_step.text)
+    lines = [*incident.notes, incident.advice, outlook, f"Details: meshdog explain {incident.id}"]
     body = "".join(f"  {printable(line)}\n" for line in lines if line)
-    return f"meshdog: {printable(f'{opening}: {finding.summary}').rstrip('.')}.\n{body}"
+    return f"meshdog: {printable(f'{opening}: {incident.summary}').rstrip('.')}.\n{body}"
 
 
-def print_warning(ranks: Iterable[Rank], job_name: str, finding: Finding, incident: str) -> None:
+def print_warning(ranks: Iterable[Rank], incident: Incident) -> None:
     """Write a warning to these ranks' stderr, in the background."""
-    spawn(write(ranks, format_finding(f"warning for job {job_name} ({finding.kind_name})", finding, incident)))
+    spawn(write(ranks, format_incident(f"warning for job {incident.job} ({incident.kind})", incident)))
 
 
 async def write(ranks: Iterable[Rank], text: str) -> None:

@@ -122,7 +122,7 @@ class JobSaves:
             incident = job.new_incident(job.state.new_id(), finding, Action.WARNED, job.current)
             self._warnings[subject] = incident
             job.recorder.record(incident)
-            stderr_writer.print_warning(job.ranks_of(job.current), job.name, finding, incident.id)
+            stderr_writer.print_warning(job.ranks_of(job.current), incident)
 
     @property
     def warnings(self) -> list[Incident]:

@@ -1,0 +1,101 @@
+"""Adds to a finding whose fault it is, and the signature by which a repeat of it is recognised."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from watchdog.core.failures import Failure, FaultOf
+from watchdog.core.nccl_errors import Explanation
+from watchdog.core.samples import Error, Exit, RankReport, Stack
+from watchdog.core.verdicts import Finding
+
+_NATIVE_CRASHES = (-4, -6, -7, -8, -11)  # SIGILL, SIGABRT, SIGBUS, SIGFPE and SIGSEGV.
+# Errors that a broken GPU, driver or disk can give. A tensor on the wrong device also mentions CUDA, but is not one.
+_HARDWARE_ERROR = re.compile(
+    r"(CUDA|HIP|cuDNN)( driver| runtime| unknown)? (error|failure|initialization)"
+    r"|(CUBLAS|CUDNN|CUSOLVER|CUSPARSE)_STATUS"
+    r"|\bNCCL\b|\bECC\b|NVML|Triton Error|No CUDA GPUs|no NVIDIA driver|\[Errno (5|6|19|28|30|107|116|121)\]"
+    r"|killed by signal: (Bus error|Segmentation fault|Illegal instruction)",
+    re.I,
+)
+_CODE_ERROR = re.compile("device-side assert|invalid configuration argument|invalid device ordinal")
+
+
+def _signature(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:10]
+
+
+def _place(stack: Stack) -> tuple[tuple[str, int], ...]:
+    """Return a stack's innermost lines. Folders are left out, because they may differ between nodes."""
+    return tuple((file.rpartition("/")[2], line) for file, line, _ in stack[:8])
+
+
+def _of_error(error: Error) -> str:
+    """Return an exception's signature. The message is left out, because it may hold an address, a size or a time."""
+    return _signature(error.type, _place(error.stack))
+
+
+def step_of(rank: RankReport) -> int | None:
+    """Return the rank's step, or its count of beats if it gives no step, or None before its first beat."""
+    return None if not rank.beats else rank.beats if rank.step is None else rank.step
+
+
+def with_exception(finding: Finding, rank: RankReport, error: Error) -> Finding:
+    """A rank's own exception is the code's fault, unless broken hardware could raise it too."""
+    is_own = error.origin == "own"
+    is_hardware = bool(_HARDWARE_ERROR.search(error.message)) and not _CODE_ERROR.search(error.message)
+    failure = Failure(_of_error(error), step_of(rank), not is_own, is_hardware)
+    return replace(finding, failure=failure, fault_of=FaultOf.CODE if is_own and not is_hardware else FaultOf.UNKNOWN)
+
+
+def with_other_ranks(finding: Finding, ranks: Iterable[RankReport]) -> Finding:
+    """Return the finding as the code's fault, if its exception was raised at the same place on several nodes."""
+    signature = finding.failure.signature
+    nodes = {rank.node for rank in ranks if rank.error and _of_error(rank.error) == signature}
+    if len(nodes) < 2 or finding.failure.may_pass or finding.infrastructure:
+        return finding
+    return replace(finding, fault_of=FaultOf.CODE, failure=replace(finding.failure, may_be_hardware=False))
+
+
+def with_nccl_error(finding: Finding, explained: Explanation) -> Finding:
+    if explained.blames == "mismatch":
+        return replace(finding, fault_of=FaultOf.CODE, failure=replace(finding.failure, may_pass=False))
+    if explained.blames == "rank":
+        failure = replace(finding.failure, may_pass=False, may_be_hardware=True)
+        return replace(finding, fault_of=FaultOf.NODE if explained.infrastructure else FaultOf.UNKNOWN, failure=failure)
+    return replace(finding, fault_of=FaultOf.NETWORK) if explained.infrastructure else finding
+
+
+def with_exit(finding: Finding, rank: RankReport, exit: Exit) -> Finding:
+    """A signal that came from outside may pass. An exit that the rank chose, or a crash in native code, may repeat."""
+    is_native = exit.status in _NATIVE_CRASHES
+    is_code = exit.out_of_memory or (exit.orderly if exit.status is None else 0 <= exit.status <= 128)
+    failure = Failure(_signature(exit.status), step_of(rank), not (is_native or is_code), is_native)
+    return replace(finding, failure=failure, fault_of=FaultOf.CODE if is_code else FaultOf.UNKNOWN)
+
+
+def with_mismatch(finding: Finding, members: list[RankReport], sites: Iterable[Stack] = ()) -> Finding:
+    """`sites` are where the members issued the collectives that differ. By default, use where they wait."""
+    places = sorted({_place(stack) for stack in sites or (rank.stack for rank in members)})
+    step = max((step for rank in members if (step := step_of(rank)) is not None), default=None)
+    return replace(finding, failure=Failure(_signature(places), step, may_pass=False))
+
+
+def with_hang(finding: Finding, culprits: list[RankReport], has_stuck_gpu: bool = False) -> Finding:
+    """A hang is the code's fault if its culprit sleeps, runs Python, or blocks on no device or service."""
+    if not culprits:
+        return replace(finding, fault_of=FaultOf.NETWORK if finding.infrastructure else FaultOf.UNKNOWN)
+    rank = culprits[0]
+    is_hardware = has_stuck_gpu or _may_wait_for_a_device(rank)
+    is_code = not (is_hardware or rank.stopped or rank.has_waited_outside)
+    failure = Failure(_signature(_place(rank.stack)), step_of(rank), may_be_hardware=is_hardware)
+    return replace(finding, failure=failure, fault_of=FaultOf.CODE if is_code else FaultOf.UNKNOWN)
+
+
+def _may_wait_for_a_device(rank: RankReport) -> bool:
+    if any(process.state == "disk-sleep" for process in filter(None, (rank.process, *rank.workers))):
+        return True
+    runs_python = rank.still_s is not None and rank.still_s < rank.quiet_s / 2
+    return rank.gpu is not None and bool(rank.gpu.uuids) and not (rank.sleeps or runs_python or rank.stopped)
