@@ -11,12 +11,14 @@ from typing import Any
 import click
 
 from watchdog.cli.client import Failure, ask, ask_daemons, fetch, parse_seconds, read_incidents, read_status
+from watchdog.cli.demo_command import demo
 from watchdog.cli.install import install
+from watchdog.cli.nodes import nodes
+from watchdog.cli.requeue import requeue
 from watchdog.daemon.base.errors import ConfigError, RequestError
 from watchdog.own_collectors import use_own_collectors
 
 _LONGEST_PAUSE_S = 30 * 86400  # Limits `pause` and `release-gpus`, which must expire in case they are forgotten.
-_FAULTS = click.Choice(["hang", "crash", "kill", "stop", "abort", "desync", "preempt", "none"])
 _RESTARTS = click.IntRange(0, 1_000_000)
 _config = click.option("--config", metavar="FILE", help="The TOML config file. Default: MESHDOG_CONFIG.")
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
@@ -59,7 +61,10 @@ def main() -> None:
     use_own_collectors()
 
 
+main.add_command(demo)
 main.add_command(install)
+main.add_command(nodes)
+main.add_command(requeue)
 
 
 @main.command()
@@ -373,20 +378,3 @@ def keygen(file: str) -> None:
     except OSError as error:
         raise Failure(f"cannot write {file}: {error.strerror}; name a file in a folder that you can write") from None
     click.echo(f"Wrote {file}. Copy it to every node, and start each daemon with --key-file.")
-
-
-@main.command()
-@click.option("--fault", type=_FAULTS, default="hang", show_default=True, help="The fault to inject on the last rank.")
-@click.option("--nodes", type=click.IntRange(1, 8), default=2, show_default=True, help="How many nodes to run.")
-@click.option("--plain", is_flag=True, help="Run ranks that do not use torch. Default: only if torch is not installed.")
-def demo(fault: str, nodes: int, plain: bool) -> None:
-    """Break a small job on this machine, and watch meshdog end it.
-
-    Each simulated node has a real daemon and two ranks. The last rank sleeps (hang), raises an exception (crash), gets
-    SIGKILL (kill) or SIGSTOP (stop), calls watchdog.abort() (abort), or calls the wrong collective (desync).
-
-    With preempt, the last node gets SIGTERM. Every rank then saves at the same step, and the job stops.
-    """
-    from watchdog.cli.demo import run_demo
-
-    run_demo(fault, nodes, plain)

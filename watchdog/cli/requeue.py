@@ -1,0 +1,8 @@
+"""The command `meshdog requeue`."""
+
+import click
+
+
+@click.command()
+def requeue() -> None:
+    raise NotImplementedError
