@@ -120,6 +120,11 @@ def fetch(host: str, name: str) -> Any:
         raise Failure(f"--host: no daemon answers at {host}: {error}; give the daemon's --http address") from None
 
 
+def usual_state_dirs() -> list[str]:
+    """Return this user's state folder, and then the one that sidecars use if they cannot write there."""
+    return [unquote(os.environ.get("MESHDOG_STATE_DIR", "")) or default_state_dir(), f"{sockets.user_folder()}/state"]
+
+
 def read_incidents(socket_path: str | None, state_dir: str | None, name: str, target: str | None = None) -> Any:
     """Return the result of the command `name`, which is `incidents` or `explain`.
 
@@ -130,8 +135,7 @@ def read_incidents(socket_path: str | None, state_dir: str | None, name: str, ta
         return _read_stored([state_dir], name, target)
     if socket_path:
         return ask(socket_path, name, target=target)
-    usual = [unquote(os.environ.get("MESHDOG_STATE_DIR", "")) or default_state_dir(), f"{sockets.user_folder()}/state"]
-    stored = [path for path in usual if os.path.isdir(incident_folder(path)) or _sidecar_folders(path)]
+    stored = [path for path in usual_state_dirs() if os.path.isdir(incident_folder(path)) or _sidecar_folders(path)]
     try:
         answer = ask(None, name, target=target)
     except Failure:
