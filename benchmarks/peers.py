@@ -50,7 +50,7 @@ def record(trial: Trial, results: Results, path: Path) -> None:
 def measure(bed: Testbed, options: argparse.Namespace) -> Results:
     results = Results({}, {}, options.cold)
     for name in options.contenders:
-        if reason := CONTENDERS[name].lacks(bed):
+        if reason := CONTENDERS[name].skip_reason(bed):
             print(f"{name} is skipped: {reason}", file=sys.stderr)
         else:
             results.labels[name] = CONTENDERS[name].label
