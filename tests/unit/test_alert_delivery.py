@@ -122,7 +122,9 @@ def test_a_spool_file_keeps_the_keys_of_format_1():
     file = msgspec.convert(stored, SpoolFile)
     assert file.notifications[0].order == SenderOrder(1, (("10.0.0.2", 9846),))
     for parcel in stored["parcels"]:
-        parcel["alert"]["last_save"] = None  # The one key that has been added since.
+        # The keys that have been added since.
+        no_step = {"action": "", "text": "", "exclude": [], "silent_nodes": [], "delay_s": 0, "final": False}
+        parcel["alert"] |= {"last_save": None, "fault_of": "unknown", "next_step": no_step}
     assert json.loads(msgspec.json.encode(file)) == stored
 
 

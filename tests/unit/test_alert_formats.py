@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from standardwebhooks import Webhook as Verifier
 from standardwebhooks import WebhookVerificationError
 
+from watchdog.core.failures import NextStep
 from watchdog.core.incident import Incident
 from watchdog.core.samples import LastSave
 from watchdog.core.verdicts import Culprit
@@ -200,3 +201,11 @@ def test_a_wrong_target_is_reported_with_its_fix_and_no_secret(tmp_path, config,
     with pytest.raises(ConfigError, match=message) as error:
         settings(tmp_path, config)
     assert TOKEN.lower() not in str(error.value).lower()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format_says_whose_fault_it_is_and_what_happens_next(format):
+    incident = replace(INCIDENT, fault_of="network", next_step=NextStep("restart", "it restarts, because it may pass"))
+    text = json.dumps(body(format, incident, details=False))
+    assert re.search(r'(Fault of: |"fault_of": ")network', text)
+    assert "it restarts, because it may pass" in text

@@ -76,7 +76,7 @@ def test_a_daemon_observes_too_if_its_own_variable_is_misspelt():
     assert "did you mean MESHDOG_MODE? Using the mode observe" in unknown_variables(env)[0]
 
 
-@pytest.mark.parametrize("name", ["NODES", "COLOUR", "SOCKETS", "COLECT_TIMEOUT", "RESTART_COUNT", "STATE", "KEYFILE"])
+@pytest.mark.parametrize("name", ["NODES", "COLOUR", "SOCKETS", "COLECT_TIMEOUT", "RETRY_COUNT", "STATE", "KEYFILE"])
 def test_other_unknown_variables_only_get_a_warning(name):
     limits, observe, warnings = job_settings(Settings(), {f"MESHDOG_{name}": "9999"})
     assert (changed_limits(limits), observe, len(warnings)) == ({}, False, 1)

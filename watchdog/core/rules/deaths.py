@@ -8,6 +8,7 @@ communication, which another rank has probably caused.
 from msgspec.structs import replace
 
 from watchdog.core import fmt, nccl_errors
+from watchdog.core.failures import FaultOf
 from watchdog.core.rules import absences, causes, deadlocks, savers
 from watchdog.core.rules.hardware import gpu_fault
 from watchdog.core.rules.suspects import describe_rank, how_to_allow, unfinished_exception, without_spinners
@@ -131,8 +132,9 @@ def _died(rank: RankReport, exit: Exit, cause: Cause) -> Finding:
 
 def _marked_if_signalled(finding: Finding, exit: Exit) -> Finding:
     """Mark the finding if the rank was asked to end. `preemption.instead_of` rewrites one that is `preempted`."""
-    new_kind = PREEMPTED if exit.status in _TERMINATED else ""
-    return replace(finding, cancelled=exit.status in CANCEL_STATUSES, new_kind=new_kind)
+    if exit.status in _TERMINATED:
+        finding = replace(finding, new_kind=PREEMPTED, fault_of=FaultOf.SCHEDULER)
+    return replace(finding, cancelled=exit.status in CANCEL_STATUSES)
 
 
 def terminated(ranks: list[RankReport]) -> Finding | None:
@@ -246,7 +248,8 @@ def _explain_victims(view: View, graph: Graph, victims: list[RankReport]) -> Fin
         headline = f"{fmt.who(awaited)} hung {fmt.at_step(awaited)}, until a rank that waited for it gave up"
         notes = (*describe_rank(awaited, working=awaited.activity_age_s < awaited.quiet_s), note, *nccl_notes)
         advice = "If this wait is expected, raise timeout= of init_process_group() and new_group()."
-        return causes.with_hang(Finding(Kind.HANG, headline, blame(awaited), notes=notes, advice=advice), [awaited])
+        finding = causes.with_hang(Finding(Kind.HANG, headline, blame(awaited), notes=notes, advice=advice), [awaited])
+        return causes.with_nccl_error(finding, explained[0][1]) if explained else finding
     suspects = tuple(sorted(graph.roots - {rank.rank for rank in victims}))
     finding = _unexplained(first, suspects, (note,))
     if any(wait.missing for wait in graph.waits):  # No network fault explains a collective that was never issued.

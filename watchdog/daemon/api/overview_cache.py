@@ -149,7 +149,7 @@ async def summarise(job: JobController, view: View) -> JobOverview:
 
 def brief_incident(incident: Incident, private: bool) -> dict[str, Any]:
     """Return an incident without its culprits and suspects, which may be thousands. Its summary names a few."""
-    names = ("id", "job", "node", "kind", "action", "severity", "scheduler_job", "time", "resolved", "advice")
+    names = ["id", "job", "node", "kind", "action", "severity", "scheduler_job", "time", "resolved", "advice"]
+    names += ["last_save", "fault_of", "next_step"]
     summary = incident.summary if private else incident.headline
-    last_save = msgspec.to_builtins(incident.last_save)
-    return {name: getattr(incident, name) for name in names} | {"summary": summary, "last_save": last_save}
+    return {name: msgspec.to_builtins(getattr(incident, name)) for name in names} | {"summary": summary}

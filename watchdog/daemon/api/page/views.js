@@ -14,6 +14,8 @@ const badge = (word, style = tone(word)) => h("span", { class: `badge ${style}` 
 const muted = (...children) => h("span", { class: "muted" }, children);
 const dotted = (...parts) => parts.filter(Boolean).join(" · ");
 const notice = (label, text) => h("p", { class: "notice" }, badge(label, "warn"), " ", text);
+const faultAndNext = ({ fault_of, next_step }) =>
+  h("p", { class: "muted" }, `Fault of: ${fault_of}.`, next_step.text && ` Next: ${next_step.text}.`);
 const advice = (text) => text && h("p", { class: "advice" }, h("b", {}, "What to do: "), text);
 const meter = (value, max, name) => h("progress", { value, max, "aria-label": name });
 
@@ -309,6 +311,7 @@ function incidents({ incidents, incidents_stored, time }) {
       ),
       h("p", {}, incident.summary),
       incident.last_save && lastSave(incident.last_save, "earlier"),
+      incident.action !== "warned" && faultAndNext(incident),
       advice(incident.advice),
     );
   const note =
