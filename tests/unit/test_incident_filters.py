@@ -6,6 +6,7 @@ from datetime import datetime
 
 import pytest
 from click.testing import CliRunner
+from harness.incidents import gpu_fault, gpu_warning, lost, repeat, verdict
 
 from watchdog.cli.main import main
 from watchdog.core.incident import Incident
@@ -77,8 +78,37 @@ def test_a_preemption_is_not_listed_as_a_kill(listed):
     assert observed.endswith("  observed  preempted  t5: s")
 
 
-def test_repeatedly_blamed_nodes_are_listed_with_hardware_faults_first(listed):
-    blamed = json.loads(listed("--blamed", "--json").stdout)
-    assert [(row["node"], row["incidents"], row["jobs"]) for row in blamed] == [("gpu-02", 3, 2), ("gpu-01", 2, 1)]
-    assert "gpu-01: 2 crash; in 1 job;" in listed().stdout
-    assert "gpu-02" not in listed("--since", "1d", "--blamed").stdout
+def blamed(folder, incidents, *flags):
+    for incident in incidents:
+        incident_files.write(str(folder / "incidents"), incident)
+    return CliRunner().invoke(main, ["incidents", "--state-dir", str(folder), *flags]).stdout
+
+
+def test_repeatedly_blamed_nodes_are_listed_with_hardware_faults_first(tmp_path):
+    old = [gpu_fault("gpu-02", job="a", age=900), gpu_warning("gpu-02", age=800), lost("gpu-02", job="b", age=700)]
+    repeats = [repeat("gpu-01", age=2), repeat("gpu-01", age=1)]
+    rows = json.loads(blamed(tmp_path, [*old, *repeats, gpu_fault("gpu-03")], "--blamed", "--json"))
+    kinds = {"gpu_fault": 1, "gpu_warning": 1, "node_lost": 1}
+    assert rows == [
+        {"node": "gpu-02", "incidents": 3, "critical": 3, "jobs": 2, "kinds": kinds, "latest": old[-1].id},
+        {"node": "gpu-01", "incidents": 2, "critical": 0, "jobs": 1, "kinds": {"crash": 2}, "latest": repeats[-1].id},
+    ]
+    assert "gpu-01: 2 crash; in 1 job;" in blamed(tmp_path, [])
+    assert "`meshdog nodes`" in blamed(tmp_path, [])
+    assert "gpu-02" not in blamed(tmp_path, [], "--since", "1d", "--blamed")
+
+
+def test_only_a_nodes_own_faults_count_as_blame(tmp_path):
+    twice = [
+        incident
+        for _ in range(2)
+        for incident in (
+            verdict("a", kind="hang", fault_of="code"),
+            verdict("a", signature="unexplained"),
+            gpu_warning("a", severity="warning"),
+            lost("a", fault_of="network"),
+            repeat("a", signature="moved"),
+        )
+    ]
+    assert blamed(tmp_path, [*twice, verdict("b", signature="moved")], "--blamed", "--json") == "[]\n"
+    assert "Nodes blamed" not in blamed(tmp_path, [])

@@ -9,10 +9,11 @@ from collections import Counter, defaultdict
 from datetime import datetime
 
 from watchdog.cli.client import Failure
+from watchdog.cli.node_incidents import parse_incidents
 from watchdog.cli.views import Json
 from watchdog.common.durations import parse_duration
 from watchdog.core import fmt
-from watchdog.core.failures import FaultOf, fault_of_kind
+from watchdog.core.retries.node_evidence import faults_of_nodes, latest_versions
 from watchdog.core.verdicts import KIND_NAMES, blamed_nodes
 
 _MAX_NODES = 10
@@ -57,25 +58,24 @@ def select(incidents: list[Json], job: str | None, node: str | None, since: floa
 
 
 def blamed_repeatedly(incidents: list[Json]) -> list[Json]:
-    """Return a row for each node that was blamed more than once.
+    """Return a row for each node that was blamed more than once, for incidents that were its own fault.
 
+    Those are the incidents that `meshdog nodes` counts singly, but here they never expire and are never forgiven.
     Nodes with critical incidents, which are hardware faults, come first. Then come the nodes that broke the most
     different jobs, because repeated failures of one job may be that job's own bug.
     """
     by_node = defaultdict(list)
-    for incident in incidents:
-        fault_of = incident.get("fault_of") or fault_of_kind(incident["kind"], incident.get("severity", ""))
-        if fault_of == FaultOf.NODE and incident.get("severity") != "silent":
-            for node in _nodes_blamed_by(incident):
-                by_node[node].append(incident)
+    for incident, _ in faults_of_nodes(latest_versions(parse_incidents(incidents))):
+        for node in incident.blamed_nodes:
+            by_node[node].append(incident)
     found: list[Json] = [
         {
             "node": node,
             "incidents": len(blaming),
-            "critical": sum(incident.get("severity") == "critical" for incident in blaming),
-            "jobs": len({(incident["uid"], incident["job"]) for incident in blaming if incident["job"]}),
-            "kinds": dict(Counter(incident["kind"] for incident in blaming).most_common()),
-            "latest": max(blaming, key=lambda incident: incident["time"])["id"],
+            "critical": sum(incident.severity == "critical" for incident in blaming),
+            "jobs": len({(incident.uid, incident.job) for incident in blaming if incident.job}),
+            "kinds": dict(Counter(incident.kind for incident in blaming).most_common()),
+            "latest": max(blaming, key=lambda incident: incident.time).id,
         }
         for node, blaming in by_node.items()
         if len(blaming) > 1
@@ -92,3 +92,4 @@ def show_blamed(nodes: list[Json], limit: int | None = _MAX_NODES) -> None:
         line("  ", (row["node"], "bold"), f": {kinds}; in {fmt.count(row['jobs'], 'job')}; latest {row['latest']}")
     if limit is not None and len(nodes) > limit:
         line(f"  and {len(nodes) - limit} more; --blamed lists them all")
+    line("For the nodes that are suspects now, run `meshdog nodes`.")

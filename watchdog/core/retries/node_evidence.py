@@ -42,7 +42,9 @@ def faults_of_nodes(incidents: Sequence[Incident]) -> list[tuple[Incident, Reaso
             if not any(_shows_a_split(incident, other) for other in losses):
                 found.setdefault(incident.id, (incident, Reason.LOST))
         elif _rests_on_a_repeat(incident):
-            if not any(_has_moved(incident, other) for other in incidents):
+            # The nodes share one next step, which may name another node than this copy of the verdict does.
+            is_named = set(incident.blamed_nodes) <= set(incident.next_step.exclude)
+            if is_named and not any(_has_moved(incident, other) for other in incidents):
                 found.setdefault(incident.id, (incident, Reason.REPEAT))
         elif _is_hardware(incident):
             found.setdefault(incident.id, (incident, Reason.HARDWARE))
@@ -63,7 +65,7 @@ def _is_loss(incident: Incident) -> bool:
 
 def _shows_a_split(loss: Incident, other: Incident) -> bool:
     """Return whether `other` shows that a lost node was up, with as good a claim that its peers were the lost ones."""
-    is_same_event = other.id == loss.id or (job_of(other) == job_of(loss) and abs(other.time - loss.time) <= _SPLIT_S)
+    is_same_event = other.id == loss.id or (_is_same_job(other, loss) and abs(other.time - loss.time) <= _SPLIT_S)
     if not is_same_event or other.node not in loss.blamed_nodes:
         return False
     # If the split healed in time, both sides settled on one verdict. Between equal sides that choice is arbitrary.
@@ -92,8 +94,13 @@ def _has_moved(repeat: Incident, other: Incident) -> bool:
 
 
 def job_of(incident: Incident) -> tuple[int, str]:
-    """Return what all attempts of a job share, even if it is submitted again."""
-    return incident.uid, incident.job
+    """Return what all attempts of a job share. A name that is made from an address may change with each requeue."""
+    return incident.uid, incident.scheduler_job or incident.job
+
+
+def _is_same_job(one: Incident, other: Incident) -> bool:
+    """Return whether two incidents are of one job, even if that was submitted again."""
+    return job_of(one) == job_of(other) or (one.uid, one.job) == (other.uid, other.job)
 
 
 def unexplained_failures(incidents: Sequence[Incident]) -> dict[str, list[Incident]]:
@@ -122,7 +129,7 @@ def independent(verdicts: Iterable[Incident]) -> list[Incident]:
     for verdict in verdicts:
         ranks = tuple(culprit.rank for culprit in verdict.culprits)
         earlier = by_ranks[ranks]
-        if not any(0 in ranks or job_of(other) == job_of(verdict) or is_alike(other, verdict) for other in earlier):
+        if not any(0 in ranks or _is_same_job(other, verdict) or is_alike(other, verdict) for other in earlier):
             earlier.append(verdict)
     return [verdict for kept in by_ranks.values() for verdict in kept]
 
