@@ -68,6 +68,8 @@ class Automatic:
     def _before_rendezvous(self, url: str, rank: int = -1, world_size: int = -1, **options: object) -> None:
         recorder_settings.turn_on_here()
         self._join((rank, world_size) if 0 <= rank < world_size else None)
+        if (client := calls.current_client()) is not None:
+            client.identity.set_init_method(url)
 
     def _on_default_group(self, group: Any) -> None:
         if group is not None:

@@ -42,6 +42,18 @@ class IdentityResolver:
         self._given = self._given | {key: value for key, value in given.items() if value is not None}
         self._overrides += 1
 
+    def set_init_method(self, url: str) -> None:
+        """Note a `file://` store before torch opens it, because a rank that waits there leaves keys in it too."""
+        import urllib.parse  # torch has imported it. A script without torch need not.
+
+        if (parts := urllib.parse.urlparse(url)).scheme == "file" and parts.path:
+            self._set_store_file(parts.path)
+            self._overrides += 1
+
+    def _set_store_file(self, path: str) -> None:
+        path = path and os.path.abspath(path)
+        self._store_file = path if _text(path, 1000) == path else ""  # A changed path names another file.
+
     @property
     def world_size(self) -> int:
         """Return the job's number of ranks at the last `resolve`."""
@@ -117,9 +129,8 @@ class IdentityResolver:
                 store = store.underlying_store
             found = (store.host, str(store.port)) if hasattr(store, "host") else ("", store.path)
             if found != self._store:
-                self._store, self._store_file = found, ""
-                path = "" if hasattr(store, "host") else os.path.abspath(store.path)
-                self._store_file = path if _text(path, 1000) == path else ""  # A changed path names another file.
+                self._store = found
+                self._set_store_file("" if hasattr(store, "host") else store.path)
 
     def _rank_and_size(self, env: launcher_env.Env) -> tuple[int, int] | None:
         found: tuple[Any, Any] = self._from_torch or self.hint or launcher_env.rank_and_size(env) or (None, None)

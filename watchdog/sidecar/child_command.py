@@ -8,10 +8,15 @@ from functools import partial
 
 from collectors.families import ProcessTable, ProcessTree
 from collectors.processes import Process, find, read_usage
+from watchdog.core.failures import NextStep
+from watchdog.core.processes.command_lines import is_launcher
 from watchdog.core.progress.meters import WorkMeter
+from watchdog.core.retries.decision import exit_because
+from watchdog.daemon.actions.ending import Ending
 from watchdog.daemon.actions.kill import retry_on_os_error
 from watchdog.daemon.base.tasks import clock, until
-from watchdog.daemon.control.registry import CANCELLED_FOR_S
+from watchdog.daemon.control.registry import CANCELLED_FOR_S, Registry
+from watchdog.sidecar import leftovers
 from watchdog.sidecar.launch_spec import is_multi_node_torchrun
 
 _MEASURE_S = 0.25  # The shortest time between readings of usage, because each one scans /proc.
@@ -23,7 +28,8 @@ _KILL_AGAIN_S = 0.02  # Short, to catch children that were forked since the last
 class ChildCommand:
     """The command's processes: every descendant of the supervisor, except `excluded` and their descendants."""
 
-    def __init__(self, pid: int, supervisor: Process, excluded: set[Process], now: float) -> None:
+    def __init__(self, pid: int, supervisor: Process, excluded: set[Process], registry: Registry) -> None:
+        self._registry, now = registry, clock()
         self.process = find(pid) if pid else None
         self.status: int | None = None
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -72,6 +78,13 @@ class ChildCommand:
                 self.reset_idle_time(now)
         return self._torchruns
 
+    def is_only_a_launcher(self) -> bool:
+        """Return whether the command is torchrun or the like, and has no other process."""
+        with contextlib.suppress(OSError):
+            if self.process is not None and is_launcher(self.process.arguments()):
+                return self._living() == [self.process]
+        return False
+
     def reset_idle_time(self, now: float) -> None:
         self._active_at = now
 
@@ -101,6 +114,13 @@ class ChildCommand:
             while await retry_on_os_error(self._kill) and clock() < deadline:
                 await asyncio.sleep(_KILL_AGAIN_S)
         return next(iter(await retry_on_os_error(self._living)), None)
+
+    async def clear(self, ending: Ending | None, grace_s: float) -> NextStep | None:
+        """Remove all that is left of the run. Return the step that ends the job, if something could not be removed."""
+        if (survivor := await self.end(grace_s)) is not None:
+            node = self._registry.host.node
+            return exit_because(f"pid {survivor.pid} on {node} outlived SIGKILL", [node], [node])
+        return await leftovers.remove(self._registry, ending, grace_s)
 
     def _all_exited(self) -> bool:
         with contextlib.suppress(OSError):

@@ -10,22 +10,26 @@ from msgspec.structs import replace
 
 from collectors.families import ProcessTable
 from collectors.processes import Process
-from watchdog.common import shm_layout, termination_message
+from watchdog.common import shm_layout, stderr, termination_message
 from watchdog.common.stderr import print_notice
+from watchdog.core import fmt
 from watchdog.core.failures import Next
+from watchdog.core.incident import Incident
 from watchdog.core.mesh.wire import RestartVote
-from watchdog.core.retries.decision import exit_because
+from watchdog.core.retries.decision import exit_because, with_next_step
 from watchdog.core.startup.launch import Launch
 from watchdog.daemon.actions.kill import retry_on_os_error
-from watchdog.daemon.base.tasks import clock, spawn
+from watchdog.daemon.base.tasks import spawn
 from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.control.tick_interval import TICK_S
 from watchdog.daemon.main import Daemon
 from watchdog.daemon.restarts.voting import Leader, Voting
 from watchdog.sidecar.child_command import ChildCommand
+from watchdog.sidecar.command_verdicts import CommandVerdicts
 from watchdog.sidecar.held_signals import HeldSignals
 from watchdog.sidecar.launcher_monitor import LauncherMonitor
 from watchdog.sidecar.restarter import Restarter
+from watchdog.sidecar.startup_monitor import StartupMonitor
 
 _KEEPALIVE_S = 0.1  # The supervisor looks for signals at each one, and a signal must forestall a restart.
 
@@ -47,35 +51,63 @@ class CommandRuns:
         self._excluded = set(ProcessTable().children(supervisor))  # These are no part of the command.
         self._voting = Voting(node.mesh)
         self._tasks: list[asyncio.Task[None]] = []
+        self._leader: Leader | None = None  # It decided on the latest restart.
+        self._place = 0  # This node's number among the job's nodes, in the order of their ranks.
         node.handlers[RestartVote] = self._voting.serve
 
     async def run(self) -> None:
         """Return when the command has ended for the last time, and the supervisor has its exit status."""
-        history, pid = self._node.registry.host.restarts, await self._next_command()
-        leader: Leader | None = None
+        pid = await self._next_command()
         while pid is not None:
-            command, monitor = self._watch(pid)
-            restarter = Restarter(self._node, self._voting, monitor, command, leader)
-            step, leader = await restarter.run(), restarter.leader
-            if step is None or monitor.incident is None or monitor.outcome is None:
-                if monitor.was_preempted_alone:
-                    self._send(outcome=shm_layout.EXIT_RETRY)
-                return
-            pid = None
-            if step.action == Next.RESTART:
-                self.close()
-                await asyncio.wait(self._tasks)  # Only one task at a time can read from the supervisor.
-                print_notice(f"restarting job {monitor.incident.job} (restart {history.used + 1})")
-                self._send(restart=True)
-                if (pid := await self._next_command()) is None:
-                    step = exit_because(f"it was told to stop on {self._node.name}")
-            monitor.record_next_step(step)
-            if pid is None:
-                self._send(outcome=shm_layout.EXIT_FINAL if step.forbids_retry else shm_layout.EXIT_RETRY)
-                termination_message.write_for_kubernetes(monitor.outcome.reason)
-            else:
-                history.add(monitor.incident)
-                history.used += 1
+            pid = await self._watch(pid)
+
+    async def _watch(self, pid: int) -> int | None:
+        """Watch one run of the command, and return the pid of the next if there is one."""
+        node, settings, history = self._node, self._settings, self._node.registry.host.restarts
+        command = ChildCommand(pid, self._supervisor, self._excluded, node.registry)
+        held = HeldSignals(node, self._send, command)
+        self._tasks = [spawn(self._follow_supervisor(command, held)), spawn(self._send_keepalives(command))]
+        verdicts = CommandVerdicts(node.registry.host, node.registry.jobs, settings.limits)
+        launch, peers, leader = self._launch, settings.peers, self._leader
+        if leader is not None:
+            launch = launch.restarted(history.used, leader.id, leader.size, self._place)
+            verdicts.had_peers = leader.size > 1
+            if launch.max_launchers != self._launch.max_launchers:
+                peers = (leader.address,)
+        startup = StartupMonitor(node, settings, launch, peers, command, verdicts)
+        monitor = LauncherMonitor(node, command, verdicts, startup, settings.limits.grace)
+        restarter = Restarter(
+            self._voting, verdicts, command, launch, startup.leader, leader, startup.node_without_restarts
+        )
+        step = await restarter.run(monitor.run())
+        incident, outcome = verdicts.incident, verdicts.outcome
+        if step is None or incident is None or outcome is None:
+            if monitor.was_preempted_alone:
+                self._send(outcome=shm_layout.EXIT_RETRY)
+            return None
+        next_pid = await self._restart(incident.job) if step.action == Next.RESTART else None
+        if next_pid is None and step.action == Next.RESTART:
+            step = exit_because(f"it was told to stop on {node.name}")
+        _record_next_step(with_next_step(incident, replace(step, final=True)), verdicts, startup)
+        if next_pid is None:
+            self._send(outcome=shm_layout.EXIT_FINAL if step.forbids_retry else shm_layout.EXIT_RETRY)
+            termination_message.write_for_kubernetes((verdicts.outcome or outcome).reason)
+            return None
+        history.add(incident)
+        history.used += 1
+        self._leader = restarter.leader
+        if verdicts.ending is not None and verdicts.ending.facts.has_all_ranks:
+            me, *others = verdicts.ending.facts.members
+            self._place = sum((other.ranks, other.id) < (me.ranks, me.id) for other in others)
+        return next_pid
+
+    async def _restart(self, job: str) -> int | None:
+        """Ask the supervisor to run the command again. Return its pid, or None if a signal has prevented that."""
+        self.close()
+        await asyncio.wait(self._tasks)  # Only one task at a time can read from the supervisor.
+        print_notice(f"restarting job {job} (restart {self._node.registry.host.restarts.used + 1})")
+        self._send(restart=True)
+        return await self._next_command()
 
     def close(self) -> None:
         for task in self._tasks:
@@ -89,16 +121,6 @@ class CommandRuns:
                     pid: int | None = message["command"]
                     return pid
         return None
-
-    def _watch(self, pid: int) -> tuple[ChildCommand, LauncherMonitor]:
-        node, launch = self._node, self._launch
-        if restart := node.registry.host.restarts.used:  # The launchers of each run check in afresh.
-            launch = replace(launch, label=f"{launch.label}-{restart}")
-        command = ChildCommand(pid, self._supervisor, self._excluded, clock())
-        monitor = LauncherMonitor(node, self._settings, launch, command)
-        held = HeldSignals(node, self._send, command)
-        self._tasks = [spawn(self._follow_supervisor(command, held)), spawn(self._send_keepalives(command))]
-        return command, monitor
 
     async def _follow_supervisor(self, command: ChildCommand, held: HeldSignals) -> None:
         """Apply the supervisor's messages: the signals that it has received, and the command's exit status."""
@@ -132,3 +154,17 @@ class CommandRuns:
         while True:
             await asyncio.sleep(_KEEPALIVE_S)
             self._send()
+
+
+def _record_next_step(incident: Incident, verdicts: CommandVerdicts, startup: StartupMonitor) -> None:
+    """Store the incident with its final next step, and print that unless it is what the verdict's message said."""
+    step, planned = incident.next_step, verdicts.incident
+    if verdicts.ending is not None:
+        printed = verdicts.ending.printed_next_step
+        verdicts.ending.set_next_step(step)
+    else:
+        printed = planned.next_step.text if planned else ""
+        startup.store(incident, planned)
+    if step.text != printed:
+        outlook = fmt.fault_and_next(incident.fault_of, step.text)
+        stderr.write(fmt.printable(f"meshdog: job {incident.job}, incident {incident.id}. {outlook}") + "\n")

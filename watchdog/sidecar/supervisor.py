@@ -102,7 +102,7 @@ class Supervisor:
                 if count >= self._restarts:
                     probe.close()
                 self._send(status=self._status)
-                if not self._wait_for_sidecar(probe):
+                if not self._wait_for_sidecar(probe, count < self._restarts):
                     break
         assert self._status is not None
         outcome = self._outcome
@@ -154,6 +154,7 @@ class Supervisor:
         if self._reap():
             print_notice("the sidecar has ended, so the command runs on without it")
             self._sidecar = None
+            inheritance.release_descriptors()
             self._hold.update({"release": True})
         if self._hold.take_due(time.monotonic()) and self._pid is not None:
             self._send(signalled=signal.SIGTERM)
@@ -184,12 +185,12 @@ class Supervisor:
                     self._sidecar_pid, found = None, True
         return found
 
-    def _wait_for_sidecar(self, probe: SignalProbe) -> bool:
+    def _wait_for_sidecar(self, probe: SignalProbe, has_restarts: bool) -> bool:
         """Wait for the sidecar to exit, or to ask for a restart. Return whether to run the command again.
 
         The sidecar stays while any rank outlives the command, and until the other nodes know how the command ended.
         """
-        was_signalled = False
+        was_signalled, was_interrupted = False, self._interrupted
         while self._sidecar is not None and (message := self._sidecar.receive(_SILENT_S)) is not None:
             self._outcome = message.get("outcome", self._outcome)
             self._reap()
@@ -200,10 +201,13 @@ class Supervisor:
                 # These were meant for the last run. The next has no handlers yet, so they would kill it.
                 while (info := signal.sigtimedwait(OTHER_SIGNALS, 0)) is not None:
                     probe.also_received(info.si_signo)
+                self._interrupted = False
                 return True
         self._reap()
         self._kill_sidecar()
         self._forward_to_sidecar()
+        # Whoever interrupts the wait for a restart wants no retry either, even without a terminal.
+        self._ctrl_c_after_command |= has_restarts and bool(self._outcome) and self._interrupted and not was_interrupted
         return False
 
     def _forward_to_sidecar(self) -> bool:

@@ -17,6 +17,8 @@ from watchdog.core.startup.launch import Launch
 from watchdog.core.startup.launcher_table import CheckInReply, Launcher
 from watchdog.core.verdicts import Cause, Culprit, Finding, Kind, blame
 
+BRIEF_S = 0.3  # How long a launcher with no workers may idle before a restart, and then how long it gets to exit.
+
 
 class Outcome(Struct, frozen=True):
     """The verdict that decides the exit status of `meshdog run`."""
@@ -77,16 +79,24 @@ def has_gone_on(ranks: Iterable[RankAfterVerdict], may_restart: bool) -> bool:
 
 
 def idle_timeout_s(
-    limits: Limits, may_restart: bool, has_launcher: bool, is_launcher: bool, has_restarts_left: bool
+    limits: Limits,
+    may_restart: bool,
+    has_launcher: bool,
+    is_launcher: bool,
+    has_restarts_left: bool,
+    delays_a_restart: bool = False,
 ) -> float | None:
     """Return how long the command may idle after its ranks were killed, or None if it must be ended at once.
 
     `has_launcher`: a known launcher, such as torchrun, started the ranks. `is_launcher`: the command is that launcher.
+    `delays_a_restart`: it has no workers left, and `meshdog run` may restart the job once it has exited.
     """
     if not may_restart:
         return None
     if has_launcher and has_restarts_left:
         return limits.startup  # The launcher waits at its rendezvous for the other nodes.
+    if is_launcher and delays_a_restart:
+        return BRIEF_S  # It may wait in vain for the other nodes, as torchrun does after its ranks have exited with 0.
     return limits.grace + 1 if is_launcher else limits.stall
 
 

@@ -1,6 +1,7 @@
 """What a sidecar knows about its job before any rank runs."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 
 class Launch(Struct, frozen=True):
@@ -22,3 +23,12 @@ class Launch(Struct, frozen=True):
     @property
     def is_elastic(self) -> bool:
         return self.min_launchers != self.max_launchers
+
+    def restarted(self, restart: int, leader_id: str, nodes: int, place: int) -> "Launch":
+        """Return the launch after a restart on which `nodes` nodes have agreed. Its launchers check in afresh.
+
+        If the command line does not show the other launchers, the last attempt has. `place` is this one's number.
+        """
+        if self.max_launchers > 1 or nodes == 1:
+            return replace(self, label=f"{self.label}-{restart}")
+        return Launch(self.name, f"{leader_id}-{restart}", (), nodes, nodes, place)

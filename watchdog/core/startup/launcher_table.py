@@ -27,6 +27,7 @@ class Launcher(Struct, frozen=True, omit_defaults=True):
     incident: _Text = ""
     checks: tuple[Check, ...] = ()  # Only `meshdog doctor` sends these.
     observe: bool = False
+    has_restarts: bool = False  # It was started with `--restarts`.
 
     @property
     def key(self) -> _Key:
@@ -46,6 +47,7 @@ class CheckInReply(Struct, frozen=True, omit_defaults=True):
     observe: bool = False  # Some node is in observe mode, so all must be.
     addresses: tuple[tuple[str, int], ...] = ()  # Some launchers' addresses, for electing the sender of an alert.
     coordinator: Launcher | None = None
+    without_restarts: _Text = ""  # The node of a launcher that allows no restart. Sent only to those that do.
 
 
 class LauncherTable:
@@ -62,6 +64,7 @@ class LauncherTable:
         self._running_ids: dict[_Key, set[str]] = {}
         self._not_notified: set[_Key] = set()  # Launchers that have not checked in since the failure.
         self._replacement_ids: set[str] = set()
+        self._without_restarts = ""
         self._training = self._observed = False  # Whether any launcher has reported training, or observe mode.
 
     @property
@@ -79,13 +82,16 @@ class LauncherTable:
             self.launchers[key] = launcher
         self._training |= launcher.state == "training"
         self._observed |= launcher.observe
+        if not (launcher.has_restarts or self._without_restarts):
+            self._without_restarts = launcher.node
         if self._count_failure(launcher) and self.failure is None:
             self.failure = launcher
             self._not_notified = {other.key for other in self.launchers.values() if other.state == "waiting"}
         self._not_notified.discard(key)
         if self.checks is not None:
             self.ids_sent_checks.add(launcher.id)
-        return replace(self._reply_to(launcher), observe=self._observed, checks=self.checks)
+        reply = replace(self._reply_to(launcher), observe=self._observed, checks=self.checks)
+        return replace(reply, without_restarts=self._without_restarts) if launcher.has_restarts else reply
 
     def _count_failure(self, launcher: Launcher) -> bool:
         """Update which launchers have failed, and return whether this one's failure leaves the job too few.

@@ -1,17 +1,20 @@
 """Checks after a kill which of the job's GPUs still have memory in use, and which processes hold it."""
 
 import asyncio
+import contextlib
 import time
+from collections.abc import Iterable
 
 from collectors import processes
 from watchdog.core import fmt
 from watchdog.core.hardware import Gpu, GpuProcess
+from watchdog.core.health import freed_memory
+from watchdog.core.health.freed_memory import UNOWNED_BYTES, GpuHistory
 from watchdog.daemon.base.tasks import until
 from watchdog.daemon.hardware.monitor import HardwareMonitor
 from watchdog.daemon.ranks.rank import Rank
 
 _RELEASE_S = 5.0  # The driver frees a large CUDA context only some time after its process has exited.
-_UNOWNED_BYTES = 1 << 30  # An idle GPU shows some hundreds of MiB on older drivers.
 _MAX_LISTED = 4
 _AGAIN_S = 0.1  # Between readings while a restart waits for the memory.
 
@@ -30,26 +33,33 @@ async def still_held(ranks: list[Rank], monitor: HardwareMonitor) -> list[str]:
     return lines
 
 
-async def wait_until_freed(ranks: list[Rank], monitor: HardwareMonitor, timeout_s: float) -> Gpu | None:
+async def wait_until_freed(
+    ranks: list[Rank], monitor: HardwareMonitor, before_kill: Iterable[Gpu], timeout_s: float
+) -> Gpu | None:
     """Wait until the GPUs of ranks that have exited no longer hold their memory. Return a GPU that still does."""
     indices, deadline = _indices(ranks, monitor), time.monotonic() + timeout_s
+    earlier, state = {gpu.index: gpu for gpu in before_kill}, monitor.state
+
+    def is_held(gpu: Gpu) -> bool:
+        pids = frozenset(rank.process.pid for rank in ranks if gpu.uuid in rank.gpus.uuids)
+        history = GpuHistory(state.first_gpus[gpu.index], earlier.get(gpu.index), pids)
+        return freed_memory.is_held(gpu, history, _has_exited if monitor.sees_host_pids else None)
+
     while indices:
         answered = await _read_again(indices, monitor, time.monotonic())
-        indices = [index for index in answered if _holds_freed_memory(monitor.state.gpus[index], monitor)]
+        indices = [index for index in answered if is_held(state.gpus[index])]
         if indices and time.monotonic() >= deadline:
-            return monitor.state.gpus[indices[0]]
+            return state.gpus[indices[0]]
         await asyncio.sleep(_AGAIN_S if indices else 0)
     return None
 
 
-def _holds_freed_memory(gpu: Gpu, monitor: HardwareMonitor) -> bool:
-    """Return whether the GPU holds memory that is no live process's, and that it did not hold before the job."""
-    first = monitor.state.first_gpus[gpu.index]
-    if not gpu.processes:
-        return (gpu.value("memory_used_bytes") or 0) - (first.value("memory_used_bytes") or 0) > _UNOWNED_BYTES
-    new = {listed.pid for listed in gpu.processes} - {listed.pid for listed in first.processes or ()}
-    found = (processes.find(pid) if monitor.sees_host_pids else None for pid in new)
-    return any(process is None or not process.is_alive() for process in found)
+def _has_exited(pid: int) -> bool:
+    """Return whether a process has exited. /proc may hide another user's, and a failed read shows nothing."""
+    with contextlib.suppress(OSError):
+        process = processes.find(pid)
+        return not (processes.Process(pid, 0).is_hidden() if process is None else process.is_alive())
+    return False
 
 
 def _indices(ranks: list[Rank], monitor: HardwareMonitor) -> list[int]:
@@ -76,7 +86,7 @@ def _describe_gpu(gpu: Gpu, ranks: list[Rank], monitor: HardwareMonitor, answere
         listed = "; ".join(_describe_process(process, ranks, monitor) for process in largest[:_MAX_LISTED])
         more = f"; {len(largest) - _MAX_LISTED} more" if len(largest) > _MAX_LISTED else ""
         return f"{gpu.title} still has memory held: {listed}{more}"
-    if used is not None and used > _UNOWNED_BYTES:
+    if used is not None and used > UNOWNED_BYTES:
         return f"{gpu.title} still has {fmt.size(used)} in use, by no process that NVML shows; it may need a reset"
     return None
 

@@ -91,7 +91,7 @@ class Commands:
             return self._drain(command.request_id, uid)
         if command.name not in ("pause", "resume", "kill", "save"):
             raise RequestError(f"this daemon has no command {command.name!r}; upgrade and restart it")
-        job, *others = self._find_jobs(command.target, uid)
+        job, *others = self._find_jobs(command.target, uid, restarting_too=command.name == "kill")
         if others:
             names = ", ".join(f"{match.name} ({id_of(match)})" for match in (job, *others))
             raise RequestError(f"several jobs match: {names}; name one, or give its id")
@@ -128,12 +128,13 @@ class Commands:
             raise RequestError("the GPUs are still open, because NVML is slow or hung; try again, or else reboot")
         return {"node": self._host.node}
 
-    def _find_jobs(self, target: str | None, uid: int) -> list[JobController]:
+    def _find_jobs(self, target: str | None, uid: int, restarting_too: bool = False) -> list[JobController]:
         """Return the running jobs that `uid` may control, with the name or id `target` if one is given.
 
         Raise RequestError if there are none.
         """
-        running = [j for j in self._registry.jobs.values() if j.current.living() or j.state.others_alive]
+        jobs, ended = self._registry.jobs.values(), self._host.awaits_restart if restarting_too else None
+        running = [job for job in jobs if job.current.living() or job.state.others_alive or job.current is ended]
         named = [job for job in running if target in (None, job.name, id_of(job))]
         own = [job for job in named if uid in (0, job.key.uid)]
         if not named:

@@ -14,7 +14,7 @@ from collectors.families import ProcessTable, ProcessTree
 from collectors.processes import Process
 from collectors.traffic import SocketTable, Traffic
 from watchdog.core.limits import Limits
-from watchdog.core.mesh.attempts import Assignment
+from watchdog.core.mesh.attempts import Assignment, LocalAttempt
 from watchdog.core.processes.exit_status import exit_of, imminent_exit
 from watchdog.core.processes.oom import OomKills
 from watchdog.core.progress.rank_timers import RankTimers
@@ -48,6 +48,7 @@ class Host:
     holds_signals: bool = False  # The daemon is a sidecar of `meshdog run`, which saves before it passes SIGTERM on.
     restarts: RestartHistory = field(default_factory=RestartHistory)  # A sidecar's, under `meshdog run --restarts`.
     keeps_ended_jobs: bool = False  # Set while the nodes vote on a restart, since a node that leaves its job is out.
+    awaits_restart: LocalAttempt | None = None  # The attempt that they vote on. `meshdog kill` can still end its job.
     on_can_save: Callable[[], None] = lambda: None  # Called as soon as a job is first seen to call `should_save()`.
 
 

@@ -5,7 +5,9 @@ Every Python from 3.8 on that starts under `meshdog run` runs this file, even on
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import gc
 import importlib
 import importlib.machinery
 import importlib.util
@@ -15,6 +17,7 @@ from types import ModuleType
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
+_LAUNCHERS = ("/torchrun", "/torch/distributed/run.py", "/accelerate", "/accelerate-launch")
 
 
 def _is_users_module(spec: importlib.machinery.ModuleSpec) -> bool:
@@ -51,7 +54,19 @@ def _hold_signals(multiprocessing_api: object) -> None:
             signals.hold_in_torchrun(multiprocessing_api)
 
 
-_AFTER_IMPORT = {"torch": _watch, "torch.distributed.elastic.multiprocessing.api": _hold_signals}
+def _exit_quickly_if_ranks_failed() -> None:
+    """Skip a launcher's last garbage collections. They take most of the time of its exit, and delay a restart."""
+    has_failed = type(getattr(sys, "last_value", None)).__name__ == "ChildFailedError"
+    if has_failed and "".join(sys.argv[:1]).endswith(_LAUNCHERS):
+        gc.freeze()
+
+
+def _prepare_launcher(multiprocessing_api: object) -> None:
+    _hold_signals(multiprocessing_api)
+    atexit.register(_exit_quickly_if_ranks_failed)
+
+
+_AFTER_IMPORT = {"torch": _watch, "torch.distributed.elastic.multiprocessing.api": _prepare_launcher}
 
 
 class _AfterTorch:
