@@ -8,6 +8,9 @@ from harness.jobs import SHORT, UNTIL_TOLD, Job
 from harness.processes import clean_env
 from harness.sidecars import UNCHANGED, Launch
 
+from watchdog.cli.nodes import suspect_names
+from watchdog.common import sockets
+
 
 def test_a_script_that_sleeps_makes_no_suspect_however_often_it_runs(folder):
     state = folder / "state"
@@ -26,7 +29,7 @@ def test_a_script_that_sleeps_makes_no_suspect_however_often_it_runs(folder):
     assert "Nodes blamed" not in meshdog("incidents", "--state-dir", state).stdout
 
 
-def test_a_gpu_fault_makes_a_suspect_until_it_is_forgiven_and_throttling_does_not(folder, machines):
+def test_a_gpu_fault_makes_a_suspect_until_it_is_forgiven_and_throttling_does_not(folder, machines, monkeypatch):
     service = machines[0].daemon
 
     def nodes(*flags):
@@ -43,6 +46,10 @@ def test_a_gpu_fault_makes_a_suspect_until_it_is_forgiven_and_throttling_does_no
     (suspect,) = json.loads(nodes("--json", "--socket", service.socket))
     assert (suspect["node"], [item["id"] for item in suspect["evidence"]]) == ("node1", [fault["id"]])
     assert nodes("--exclude", "--host", service.http) == "node1\n"
+    monkeypatch.setenv("MESHDOG_SOCKET", service.socket)
+    monkeypatch.setenv("MESHDOG_STATE_DIR", str(folder / "own"))
+    monkeypatch.setattr(sockets, "user_folder", lambda: str(folder / "user"))
+    assert suspect_names(None, None) == ["node1"]
 
     assert "Forgave node1" in nodes("--forgive", "node1", "--socket", service.socket)
     assert nodes("--exclude", "--socket", service.socket) == ""

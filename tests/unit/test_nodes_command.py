@@ -107,6 +107,15 @@ def test_a_fault_on_every_node_excludes_half_and_says_so(state, capfd):
     assert nodes().count("Not in --exclude, because too many nodes are suspects") == 2
 
 
+def test_nodes_that_ran_jobs_without_incidents_count_towards_that_half(state):
+    for node in "ab":
+        store(state, gpu_fault(node, node_count=1), on=node)
+    assert nodes("--exclude") == "a\n"
+    for node in "cd":
+        (state / "nodes" / node).mkdir()
+    assert nodes("--exclude") == "a,b\n"
+
+
 def test_a_strange_name_is_shown_as_text_and_never_excluded(state):
     store(state, gpu_fault(name := "../[red]\x1b[2J,b"))
     assert nodes("--exclude") == ""
