@@ -26,6 +26,7 @@ def test_the_demo_shows_progress_the_verdict_and_each_nodes_end(folder, flags, k
     for node in ("node-0", "node-1"):
         assert f"{node}: verdict {kind}, blaming rank 3 " in done.stdout
         assert re.search(rf"{node}: ranks \d-\d ended \d+\.\d\d s after the fault", done.stdout)
+    assert "--restarts 1" in done.stdout.splitlines()[-1]
     assert (descendants(), list(folder.iterdir())) == (before, [])
 
 
@@ -42,7 +43,50 @@ def test_the_demo_of_a_preemption_saves_at_one_step_and_blames_nobody(folder, fl
 
 
 @pytest.mark.parametrize(
-    ("flags", "moment"), [([], "Starting 4 ranks"), (["--plain", "--fault=stop"], "Fault injected")]
+    ("flags", "kind"),
+    [(["--plain"], "hang"), pytest.param(["--fault=kill"], "crash", marks=pytest.mark.slow)],
+)
+def test_the_demo_of_a_restart_resumes_from_the_checkpoint_and_finishes(folder, flags, kind):
+    before = descendants()
+    done = meshdog("demo", "--restarts=1", *flags, env=clean_env(TMPDIR=folder), timeout=170)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.findall(r"Restart (\d): every rank resumed at step (\d+)", done.stdout) == [("1", "31")]
+    for node in ("node-0", "node-1"):
+        assert done.stdout.count(f"{node}: verdict {kind}, blaming rank 3 ") == 1
+        assert f"{node}: `meshdog run` exited with status 0\n" in done.stdout
+    assert (descendants(), list(folder.iterdir())) == (before, [])
+
+
+def test_the_demo_of_a_repeating_crash_stops_as_a_bug_with_restarts_left(folder):
+    flags = ["--plain", "--fault=crash", "--restarts=3", "--repeat"]
+    done = meshdog("demo", *flags, env=clean_env(TMPDIR=folder), timeout=170)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("Fault injected on rank 3") == 2
+    assert re.search(r"After 2 attempts, .*this is a bug", done.stdout)
+    assert done.stdout.count("exited with status 76\n") == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "fix"),
+    [
+        (["--repeat"], "add --restarts"),
+        (["--fault=preempt", "--restarts=1"], "leave out --restarts"),
+        (["--fault=none", "--restarts=1", "--repeat"], "--fault crash"),
+    ],
+)
+def test_the_demo_refuses_options_that_contradict_each_other(flags, fix):
+    done = meshdog("demo", *flags)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert fix in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "moment"),
+    [
+        ([], "Starting 4 ranks"),
+        (["--plain", "--fault=stop"], "Fault injected"),
+        (["--plain", "--fault=kill", "--restarts=1"], "Restart 1"),
+    ],
 )
 def test_the_demo_leaves_nothing_running_after_ctrl_c(folder, flags, moment):
     before = descendants()

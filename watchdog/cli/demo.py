@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import importlib.util
 import os
 import re
 import signal
@@ -18,30 +17,27 @@ from typing import Any, TypeVar
 import psutil
 
 from collectors.processes import find, read_text
-from watchdog.cli.client import Failure, ask, read_incidents
+from watchdog.cli.client import Failure, ask
 from watchdog.cli.views.text_views import line
-from watchdog.common.shm_layout import EXIT_RETRY
 from watchdog.core import fmt
 from watchdog.core.states import Action, JobStatus
 from watchdog.daemon.config.keys import write_key
 
 T = TypeVar("T")
 _RANKS_PER_NODE = 2
-_FAULT_STEP, _LAST_STEP = 40, 80
-_TIMEOUTS = {"MESHDOG_TIMEOUT_STALL": "3s", "MESHDOG_TIMEOUT_DEADLOCK": "2s", "MESHDOG_TIMEOUT_GRACE": "2s"}
-_TORCH_VARIABLES = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+FAULT_STEP, LAST_STEP = 40, 80
+TIMEOUTS = {"MESHDOG_TIMEOUT_STALL": "3s", "MESHDOG_TIMEOUT_DEADLOCK": "2s", "MESHDOG_TIMEOUT_GRACE": "2s"}
+ABOUT_TIMEOUTS = "Timeouts are shortened for the demo: stall 3s, deadlock 2s."
+TORCH_VARIABLES = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 _WAIT_S = 180  # The timeout of each stage. It is long because up to 24 processes import torch at once.
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
-def run_demo(fault: str, nodes: int, plain: bool) -> None:
-    if not plain and importlib.util.find_spec("torch") is None:
-        line("torch is not installed, so the ranks are plain Python processes.")
-        plain = True
-    if plain and fault == "desync":
-        raise Failure("--fault desync needs torch; install it and leave out --plain, or choose another fault")
+@contextlib.contextmanager
+def demo_folder() -> Iterator[Path]:
+    """Yield a folder for one demo. When the block ends, nothing of that demo is left."""
     with tempfile.TemporaryDirectory(prefix="meshdog-") as folder, _killing_descendants_on_exit():
-        (_PreemptionDemo if fault == "preempt" else _Demo)(Path(folder), fault, nodes, plain).run()
+        yield Path(folder)
 
 
 @contextlib.contextmanager
@@ -66,12 +62,12 @@ def _killing_descendants_on_exit() -> Iterator[None]:
             psutil.wait_procs(ours, timeout=0.2)
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
 
 
-class _Demo:
+class Demo:
     """One run of the demo. Its sockets, logs and marker files are in `folder`."""
 
     def __init__(self, folder: Path, fault: str, nodes: int, plain: bool) -> None:
@@ -84,13 +80,14 @@ class _Demo:
     def run(self) -> None:
         workload = "plain ranks" if self._plain else "torchrun training a small DDP model"
         line((f"{fmt.count(len(self._nodes), 'node')} on this machine, each with a daemon and {workload}.", "bold"))
-        line("Timeouts are shortened for the demo: stall 3s, deadlock 2s.")
+        line(ABOUT_TIMEOUTS)
         self._start_daemons()
         self._start_job()
         if self._fault == "none":
             self._watch_job_finish()
         else:
             self._watch_job_fail()
+            line("To see the job come back after its fault, add --restarts 1.")
 
     def _socket(self, node: str) -> str:
         return str(self._folder / f"{node}.sock")
@@ -139,14 +136,14 @@ class _Demo:
             peers = peers or ["--peer", ready[1]]
 
     def _start_job(self) -> None:
-        port, script = _free_port(), self._script(0 if self._fault == "none" else _FAULT_STEP, _LAST_STEP)
+        port, script = free_port(), self._script(0 if self._fault == "none" else FAULT_STEP, LAST_STEP)
         for node in self._nodes:
-            env = _TIMEOUTS | {"MESHDOG_JOB": "demo", "MESHDOG_SOCKET": self._socket(node)}
+            env = TIMEOUTS | {"MESHDOG_JOB": "demo", "MESHDOG_SOCKET": self._socket(node)}
             if self._plain:
                 for rank in self._ranks_on(node):
                     self._start(f"{node}.job", script, RANK=str(rank), WORLD_SIZE=str(self._world_size), **env)
                 continue
-            self._start(f"{node}.job", self._torchrun(node, port) + script, **_TORCH_VARIABLES, **env)
+            self._start(f"{node}.job", self._torchrun(node, port) + script, **TORCH_VARIABLES, **env)
         line(f"Starting {self._world_size} ranks...")
 
     def _script(self, fault_step: int, last_step: int) -> list[str]:
@@ -180,7 +177,7 @@ class _Demo:
     def _watch_job_fail(self) -> None:
         def fault_time() -> str:
             self._show_status()
-            return self._read("fault")
+            return self._read("fault-0")
 
         fault_at = float(self._wait("the fault", fault_time))
         line((f"Fault injected on rank {self._world_size - 1}: {self._fault}", "bold red"))
@@ -196,7 +193,8 @@ class _Demo:
             return len(ended_s) == len(self._nodes)
 
         self._wait("the ranks to end", all_ended, may_exit=True)
-        self._show_verdict()
+        self._show_notice()
+        self._show_verdicts()
         for node, seconds in sorted(ended_s.items()):
             first, *_, last = self._ranks_on(node)
             line((f"{node}: ranks {first}-{last} ended {seconds:.2f} s after the fault", "bold green"))
@@ -204,73 +202,19 @@ class _Demo:
     def _incidents(self, node: str) -> Any:
         return ask(self._socket(node), "incidents")
 
-    def _show_verdict(self) -> None:
-        def notice() -> re.Match[str] | None:
-            return re.search(r"meshdog: ending job.*?Details: .*?\n", self._read(f"{self._nodes[0]}.job"), re.DOTALL)
+    def _show_notice(self, attempt: int = 0) -> None:
+        def notices() -> list[str]:
+            stderr = self._read(f"{self._nodes[0]}.job")
+            return re.findall(r"meshdog: ending job.*?Details: .*?\n", stderr, re.DOTALL)[attempt:]
 
+        notice = self._wait("the verdict", notices, may_exit=True)[0]
         line(f"The job's stderr on {self._nodes[0]}:")
-        for text in self._wait("the verdict", notice, may_exit=True)[0].splitlines():
+        for text in notice.splitlines():
             line((f"  {text}", "yellow"))
+
+    def _show_verdicts(self) -> None:
         for node in self._nodes:
             for incident in self._incidents(node):
                 if incident["action"] == Action.KILLED:
                     blamed = ", ".join(f"rank {culprit['rank']}" for culprit in incident["culprits"]) or "nobody"
                     line(f"{node}: verdict {incident['kind']}, blaming {blamed} (incident {incident['id']})")
-
-
-class _PreemptionDemo(_Demo):
-    """The demo of a preemption. Each node runs `meshdog run`, because only that can hold a SIGTERM back for a save."""
-
-    def __init__(self, folder: Path, fault: str, nodes: int, plain: bool) -> None:
-        super().__init__(folder, fault, nodes, plain)
-        if plain:  # With no launcher, each `meshdog run` has one rank.
-            self._world_size = nodes
-
-    def run(self) -> None:
-        workload = "a plain rank" if self._plain else "torchrun training a small DDP model"
-        nodes = fmt.count(len(self._nodes), "node")
-        line((f"{nodes} on this machine, each with `meshdog run` and {workload}.", "bold"))
-        line("The script calls watchdog.should_save() in every step.")
-        self._start_job()
-        self._wait("the job to train", self._has_trained)
-        runs = {node: self._started[f"{node}.job"][0] for node in self._nodes}
-        runs[self._nodes[-1]].terminate()
-        line((f"Fault injected on {self._nodes[-1]} alone: SIGTERM to `meshdog run`", "bold red"))
-        self._wait("the job to stop", lambda: all(run.poll() is not None for run in runs.values()), may_exit=True)
-        self._show_verdict()
-        steps = [self._read(f"checkpoint-{rank}") for rank in range(self._world_size)]
-        for rank, step in enumerate(steps):
-            line((f"rank {rank}: saved at step {step}", "bold green") if step else f"rank {rank}: saved nothing")
-        for node, run in runs.items():
-            line(f"{node}: `meshdog run` exited with status {run.returncode}")
-        if not all(steps) or any(run.returncode != EXIT_RETRY for run in runs.values()):
-            raise Failure("the demo failed: the job did not save and stop; the lines above say what happened instead")
-
-    def _start_job(self) -> None:
-        write_key(str(self._folder / "key"))
-        port, script = _free_port(), self._script(0, sys.maxsize)
-        for index, node in enumerate(self._nodes):
-            run = ["-m", "watchdog.cli", "run", "--node", node, "--bind", "127.0.0.1", "--key-file", "key"]
-            run += ["--socket", self._socket(node), "--state-dir", node, "--", sys.executable]
-            if self._plain:
-                rank = {"RANK": str(index), "WORLD_SIZE": str(self._world_size)}
-                rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}  # By this the sidecars meet.
-                self._start(f"{node}.job", run + script, MESHDOG_JOB="demo", **rank, **rendezvous)
-            else:
-                command = run + self._torchrun(node, port) + script
-                self._start(f"{node}.job", command, MESHDOG_JOB="demo", **_TORCH_VARIABLES)
-        line(f"Starting {fmt.count(self._world_size, 'rank')}...")
-
-    def _has_trained(self) -> bool:
-        """Return whether every sidecar sees the whole job, and the job has reached the step of the fault."""
-        time.sleep(0.1)  # Each status is a roll call.
-        try:
-            self._show_status()
-            jobs = [job for node in self._nodes for job in ask(self._socket(node), "status")["jobs"]]
-        except Failure:  # A sidecar has not started yet.
-            return False
-        whole = [job for job in jobs if job["can_save"] and job["ranks_seen"] == self._world_size]
-        return len(whole) == len(self._nodes) and (whole[0]["step"] or 0) >= _FAULT_STEP
-
-    def _incidents(self, node: str) -> Any:
-        return read_incidents(None, str(self._folder / node), "incidents")  # The sidecar has exited with its job.

@@ -1,4 +1,4 @@
-"""The demo's training script: `demo_trainer.py FAULT FAULT_STEP LAST_STEP torch|plain`."""
+"""The demo's training script: `demo_trainer.py FAULT FAULT_STEP LAST_STEP torch|plain [repeat]`."""
 
 import gc
 import os
@@ -11,6 +11,8 @@ from pathlib import Path
 import watchdog
 
 RANK, WORLD_SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+ATTEMPT = int(os.environ.get("MESHDOG_RESTART_COUNT", 0))
+STEPS_PER_CHECKPOINT = 15
 
 
 def ddp_step() -> Callable[[int], None]:
@@ -34,8 +36,8 @@ def ddp_step() -> Callable[[int], None]:
 
 def wait_for_the_others(step: int) -> None:
     """Wait until every rank has reached this step. It is a barrier made of files, for ranks without torch."""
-    Path(f"step-{step}-{RANK}").touch()
-    while not all(Path(f"step-{step}-{rank}").exists() for rank in range(WORLD_SIZE)):
+    Path(f"step-{ATTEMPT}-{step}-{RANK}").touch()
+    while not all(Path(f"step-{ATTEMPT}-{step}-{rank}").exists() for rank in range(WORLD_SIZE)):
         time.sleep(0.02)
 
 
@@ -43,7 +45,7 @@ def load_batch(fault: str) -> None:
     time.sleep(0.05)
     if not fault:
         return
-    Path("fault").write_text(str(time.monotonic()))
+    Path(f"fault-{ATTEMPT}").write_text(str(time.monotonic()))
     if fault == "hang":
         time.sleep(3600)
     elif fault == "stop":
@@ -61,13 +63,20 @@ def load_batch(fault: str) -> None:
 
 
 def main() -> None:
-    fault, fault_step, last_step, backend = sys.argv[1:]
+    fault, fault_step, last_step, backend, *repeat = sys.argv[1:]
+    is_faulty = RANK == WORLD_SIZE - 1 and (ATTEMPT == 0 or bool(repeat))
+    first_step = int(Path("checkpoint").read_text()) + 1 if Path("checkpoint").exists() else 1
     train = ddp_step() if backend == "torch" else wait_for_the_others
     Path(f"pid-{RANK}").write_text(str(os.getpid()))
-    for step in range(1, int(last_step) + 1):
-        load_batch(fault if step == int(fault_step) and RANK == WORLD_SIZE - 1 else "")
+    for step in range(first_step, int(last_step) + 1):
+        load_batch(fault if step == int(fault_step) and is_faulty else "")
         train(step)
         watchdog.beat(step)
+        if step == first_step:
+            Path(f"trained-{ATTEMPT}-{RANK}").write_text(f"{step} {time.monotonic()}")
+        if RANK == 0 and step % STEPS_PER_CHECKPOINT == 0:
+            Path("checkpoint.part").write_text(str(step))
+            os.replace("checkpoint.part", "checkpoint")
         if fault == "preempt" and (request := watchdog.should_save()):
             with request:  # After a SIGTERM, leaving this block exits once every rank has saved.
                 Path(f"checkpoint-{RANK}").write_text(str(step))
