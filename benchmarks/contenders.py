@@ -14,15 +14,10 @@ from harness.slurm import Slurm, needs_slurm
 
 HERE = Path(__file__).resolve().parent
 NODES = 2
-_TORCHRUN, _FT_LAUNCHER = "torch.distributed.run", "nvidia_resiliency_ext.fault_tolerance.launcher"
-_SIZE_FLAGS = [f"--nnodes={NODES}", "--nproc-per-node=2"]
-_NVRX_TIGHT = (
-    "--ft-rank-heartbeat-timeout=1",
-    "--ft-rank-section-timeouts=step:1,pause:60",
-    "--ft-workload-check-interval=0.1",
-    "--monitor-interval=0.1",
-    "--workers-stop-timeout=1",
-)
+TORCHRUN, _FT_LAUNCHER = "torch.distributed.run", "nvidia_resiliency_ext.fault_tolerance.launcher"
+SIZE_FLAGS = [f"--nnodes={NODES}", "--nproc-per-node=2"]
+NVRX_QUICK = ("--ft-workload-check-interval=0.1", "--monitor-interval=0.1", "--workers-stop-timeout=1")
+_NVRX_TIGHT = ("--ft-rank-heartbeat-timeout=1", "--ft-rank-section-timeouts=step:1,pause:60", *NVRX_QUICK)
 # NVRx releases that lack the exception hook need this policy to end the other nodes without restarting the job.
 _NVRX_HOOK, _NVRX_POLICY = "--ft-install-exception-hook", "--ft-restart-policy=min-healthy"
 # NVRx's flags differ between releases, so only those in its --help are passed.
@@ -83,7 +78,12 @@ def spawn(command: list[str], log: Path, env: dict[str, str]) -> None:
 
 
 def _torchrun() -> list[str]:
-    return [_TORCHRUN, *_SIZE_FLAGS, "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return [TORCHRUN, *SIZE_FLAGS, "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+
+
+def c10d_flags(port: int, node: int) -> list[str]:
+    endpoint = [f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
+    return ["--rdzv-backend=c10d", *endpoint, f"--rdzv-conf=is_host={int(node == 0)}"]
 
 
 @dataclass(frozen=True)
@@ -143,12 +143,12 @@ class Nvrx(Contender):
         return {"NVRx": subprocess.check_output([bed.nvrx_python, "-c", _NVRX_VERSION], text=True).strip()}
 
     def start(self, bed: Testbed, folder: Path, trainer: list[str]) -> None:
-        rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
+        port = free_port()
         known = [flag for flag in (*_NVRX_ALWAYS, *self.flags) if flag.partition("=")[0] in bed.nvrx_help]
         if self.flags:
             known.append(f"{_NVRX_HOOK}=true" if _NVRX_HOOK in bed.nvrx_help else _NVRX_POLICY)
         for node in range(NODES):
-            flags = [*_SIZE_FLAGS, *rendezvous, f"--rdzv-conf=is_host={int(node == 0)}", *known]
+            flags = [*SIZE_FLAGS, *c10d_flags(port, node), *known]
             env = {"NVRX_ENABLE_MULTI_LAUNCHERS_PER_NODE": 1}
             bed.launch(bed.nvrx_python, [_FT_LAUNCHER, *flags, *trainer], folder, node, env)
 
