@@ -2,6 +2,9 @@
 
 After a verdict, each node keeps sending its vote to one leader. The leader decides once, and gives every node that same
 answer. It allows a restart only if it has a recent `ready` vote from every node, so no old rank is left anywhere.
+
+A node that misses that answer gives up, and the others start an attempt that cannot train. To make this rare, the
+leader of a small job asks every node to vote once more when the last one is ready, and only then decides.
 """
 
 import math
@@ -11,7 +14,7 @@ from typing import Annotated, Final, NamedTuple
 from msgspec import Meta, Struct
 
 from watchdog.core import fmt
-from watchdog.core.failures import NextStep
+from watchdog.core.failures import Next, NextStep
 from watchdog.core.retries.decision import combine, exit_because
 
 HOLD_S = 1.0  # The leader delays its answer for up to this long, so that a decision reaches the nodes at once.
@@ -19,6 +22,7 @@ _MAX_HELD = 100  # With more nodes than this it answers at once, because each he
 _S_PER_NODE = 0.002  # Votes are sent less often in a large job, so that the load on the leader does not grow.
 _SHORTEST_SILENCE_S, _LONGEST_SILENCE_S = 10, 300
 _MAX_VOTES = 1 << 17
+_SCAN_S = 0.25  # Between two searches for silent nodes, each of which reads every vote.
 
 
 class VoteState:
@@ -42,6 +46,7 @@ class VoteReply(Struct, frozen=True, omit_defaults=True):
 
     decision: NextStep | None = None
     is_awaited: bool = False  # Some node is ready, and waits for the rest.
+    again: bool = False  # The node is to vote again at once.
 
 
 class Timing(NamedTuple):
@@ -78,47 +83,78 @@ class VoteCount:
         self._votes: dict[str, _Received] = {}
         self._told: set[str] = set()
         self._ready: set[str] = set()
-        self._first_ready_at = math.inf
+        self._unconfirmed: set[str] | None = None  # Once all are ready: the nodes that have not voted again since.
+        self._waits_since = math.inf  # When the first node was ready.
+        self._counted_at = self._scanned_at = -math.inf
+
+    def lead(self, voters: Mapping[str, str] | None, timing: Timing) -> None:
+        """Take the voters and the times from the leader's own vote. Other nodes' votes may have come before it."""
+        self.voters, self.timing = voters, timing
+        if voters is not None:
+            self._ready &= voters.keys()
 
     @property
     def is_awaited(self) -> bool:
         return bool(self._ready)
 
+    @property
+    def stage(self) -> tuple[bool, bool, bool]:
+        """A value that changes whenever the answers that are being held back must be sent."""
+        return self.is_awaited, self._unconfirmed is not None, self.decision is not None
+
     def record(self, voter: str, vote: Vote, seq: int, now: float) -> None:
-        """Count a vote, unless a later one of that node has overtaken it."""
+        """Count a vote, unless a later one of that node has overtaken it, and take the decision if it is due."""
         known = self._votes.get(voter)
         if (len(self._votes) >= _MAX_VOTES) if known is None else seq <= known.seq:
             return
         self._votes[voter] = _Received(vote, seq, now)
-        if self.voters is not None and voter not in self.voters:
+        if self.decision is not None or (self.voters is not None and voter not in self.voters):
             return
-        was_ready = voter in self._ready
-        self._ready.discard(voter)
-        if vote.state == VoteState.LEAVING and self.decision is None:
-            self.decision = vote.step
-        elif vote.state == VoteState.READY:
+        if vote.state == VoteState.LEAVING:
+            step = exit_because("one of its nodes is leaving") if vote.step.action == Next.RESTART else vote.step
+            self.decision = combine([step, *self._steps()])
+            return
+        # A leader that was frozen has heard nobody meanwhile, and may now be reading old votes. So it starts again.
+        if self.timing is not None and now - self._counted_at > self.timing.recent_s:
+            self._ready, self._unconfirmed, self._waits_since = set(), None, math.inf
+        self._counted_at = now
+        if vote.state == VoteState.READY:
             self._ready.add(voter)
-            self._first_ready_at = min(self._first_ready_at, now)
-            if not was_ready and len(self._ready) >= len(self.voters or ()):
-                self.decide(now)
+        else:
+            self._ready.discard(voter)
+        self._waits_since = min(self._waits_since, now) if self._ready else math.inf
+        if self.timing is not None:
+            self.decision = self._for_all_ready(voter, self.timing, now) or self._for_silent_nodes(self.timing, now)
 
-    def decide(self, now: float) -> None:
-        """Take the decision, if every node is ready or some node has been silent for too long."""
-        if self.decision is not None or self.timing is None or not self._ready:
-            return
-        voters, silence_s = self.voters or {}, self.timing.silence_s
-        steps = [self._votes[voter].vote.step for voter in self._ready if not voters or voter in voters]
-        age_s = {voter: now - self._votes[voter].at if voter in self._votes else math.inf for voter in voters}
-        if voters and self._ready.issuperset(voters) and max(age_s.values()) <= self.timing.recent_s:
-            self.decision = combine(steps)
-        elif now - self._first_ready_at < silence_s:
-            return
-        elif not voters:
-            self.decision = combine([*steps, exit_because("not all of its nodes were found")])
-        elif silent := [voter for voter in voters if age_s[voter] >= silence_s]:
-            self.decision = combine([*steps, self._without(silent, voters, silence_s)])
+    def must_confirm(self, voter: str) -> bool:
+        """Return whether all are ready, and this node has yet to vote once more."""
+        return voter in (self._unconfirmed or ())
 
-    def _without(self, silent: list[str], voters: Mapping[str, str], silence_s: float) -> NextStep:
+    def _steps(self) -> list[NextStep]:
+        return [self._votes[voter].vote.step for voter in self._ready]
+
+    def _for_all_ready(self, voter: str, timing: Timing, now: float) -> NextStep | None:
+        if not self.voters or len(self._ready) < len(self.voters):
+            self._unconfirmed = None
+            return None
+        if self._unconfirmed is None:
+            self._unconfirmed = set(self._ready) if timing.hold_s else set()
+        else:
+            self._unconfirmed.discard(voter)
+        if self._unconfirmed or any(now - self._votes[other].at > timing.recent_s for other in self._ready):
+            return None
+        return combine(self._steps())
+
+    def _for_silent_nodes(self, timing: Timing, now: float) -> NextStep | None:
+        if now - self._waits_since < timing.silence_s or now - self._scanned_at < _SCAN_S:
+            return None
+        self._scanned_at, since = now, now - timing.silence_s
+        if not self.voters:
+            return combine([*self._steps(), exit_because("not all of its nodes were found")])
+        silent = {voter for voter in self.voters if voter not in self._votes or self._votes[voter].at <= since}
+        return combine([*self._steps(), self._without(silent, self.voters, timing.silence_s)]) if silent else None
+
+    def _without(self, silent: set[str], voters: Mapping[str, str], silence_s: float) -> NextStep:
         if any(voter in self._votes and self._votes[voter].vote.state == VoteState.TRAINING for voter in silent):
             return exit_because("its launcher has gone on without some nodes")
         nodes = sorted({voters[voter] for voter in silent})
@@ -131,7 +167,7 @@ class VoteCount:
     def reply_to(self, voter: str) -> VoteReply:
         """Return the answer for a node. One that was not in the ended attempt may not restart."""
         if self.decision is None:
-            return VoteReply(is_awaited=self.is_awaited)
+            return VoteReply(is_awaited=self.is_awaited, again=self.must_confirm(voter))
         self._told.add(voter)
         if self.voters is not None and voter not in self.voters:
             return VoteReply(combine([self.decision, exit_because("this node had none of its ranks")]))

@@ -26,6 +26,7 @@ class EndedAttempt:
         self.uses_gpus = any(rank.gpus.uuids for rank in ranks)
         self._members: list[Member] = []
         self._has_all_ranks, self._node_count = False, 1
+        self._table_version: tuple[int, int] | None = None  # That of the member table when it was last read.
         self._find_members()
 
     @property
@@ -44,6 +45,9 @@ class EndedAttempt:
         if self._has_all_ranks or (self._members and self._attempt is not self._job.current):
             return
         table, is_complete = self._job.state.members, not self._job.state.incomplete
+        if (version := (table.digest, len(table.by_id))) == self._table_version:  # A vote asks many times a second.
+            return
+        self._table_version = version
         others = [member for member in table.by_id.values() if member.ranks and (member.present or not is_complete)]
         self._members = [table.me, *others]
         self._node_count = len({member.node for member in self._members})

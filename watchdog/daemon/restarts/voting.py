@@ -1,10 +1,14 @@
 """Sends this node's votes on a restart, and answers the other nodes' if it is their leader."""
 
 import asyncio
+import contextlib
 import itertools
+import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from watchdog.core import fmt
 from watchdog.core.failures import Next, NextStep
@@ -17,7 +21,7 @@ from watchdog.daemon.base.tasks import clock, until
 from watchdog.daemon.net.mesh_transport import MeshTransport
 
 _NETWORK_S = 1.5  # For one call, besides the time for which the leader holds it.
-_POLL_S = 0.02  # Every such wait delays the restart.
+_POLLS_WHEN_ENDING, _POLLS_WHEN_READY = 25, 4  # In each `HOLD_S`, or between the votes of a larger job.
 _MAX_COUNTS = 8
 
 
@@ -54,87 +58,125 @@ class Voter:
     agreed_with: Leader | None = None  # Set by `agree` to the leader that decided.
 
 
+@dataclass
+class _Count:
+    """A count that this node leads."""
+
+    votes: VoteCount = field(default_factory=VoteCount)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)  # Set, and replaced, at each new stage.
+
+
 class Voting:
     """One node's part in the votes on its job's restarts."""
 
     def __init__(self, mesh: MeshTransport) -> None:
         self._mesh, self._seq = mesh, itertools.count()
-        self._counts: dict[tuple[str, int], VoteCount] = {}
+        self._counts: dict[tuple[str, int], _Count] = {}
 
     async def serve(self, request: Request) -> VoteReply | None:
         """Count a vote, and answer it. There is no answer until this node has voted too."""
         assert isinstance(request, RestartVote)
         count = self._count(request.to, request.restart)
-        count.record(request.sender, request.vote, request.seq, clock())
-        if request.vote.state in (VoteState.ENDING, VoteState.READY):
-            was_awaited, hold_s = count.is_awaited, min(request.hold_s, votes.HOLD_S)
-            await until(lambda: count.decision or count.is_awaited != was_awaited, hold_s, _POLL_S)
-        return count.reply_to(request.sender) if count.timing or count.decision else None
+        stage, is_news = count.votes.stage, False
+        count.votes.record(request.sender, request.vote, request.seq, clock())
+        if count.votes.stage != stage:
+            count.changed.set()
+            count.changed = asyncio.Event()
+        is_waiting = request.vote.state in (VoteState.ENDING, VoteState.READY) and count.votes.decision is None
+        if request.hold_s and is_waiting and not count.votes.must_confirm(request.sender):
+            with contextlib.suppress(asyncio.TimeoutError):
+                is_news = await asyncio.wait_for(count.changed.wait(), min(request.hold_s, votes.HOLD_S))
+        if count.votes.timing is None and count.votes.decision is None:
+            return None
+        reply = count.votes.reply_to(request.sender)
+        return replace(reply, again=True) if is_news else reply
 
-    def _count(self, leader_id: str, restart: int) -> VoteCount:
-        if (leader_id, restart) not in self._counts and len(self._counts) >= _MAX_COUNTS:
-            del self._counts[next(iter(self._counts))]
-        return self._counts.setdefault((leader_id, restart), VoteCount())
+    def _count(self, leader_id: str, restart: int) -> _Count:
+        if (leader_id, restart) not in self._counts:
+            if len(self._counts) >= _MAX_COUNTS:
+                del self._counts[next(iter(self._counts))]
+            self._counts[leader_id, restart] = _Count()
+        return self._counts[leader_id, restart]
 
     async def agree(self, voter: Voter) -> NextStep | None:
         """Vote until there is a decision, and return it. Return None if the job trains again without one."""
-        answered_at = clock()
+        answered_at = awake_at = clock()
         while True:
             vote, leaders, began = voter.vote(), voter.leaders(), clock()
             timing = votes.timing(leaders[0].size if leaders else 1, voter.node_lost_s)
             replies = await self._send(voter, vote, leaders, timing)
             if vote.state == VoteState.TRAINING:
                 return None
+            # After a long freeze the others may have given up, and the job may have been started elsewhere.
+            was_frozen, awake_at = clock() - awake_at >= timing.silence_s, clock()
             for leader, reply in replies:
-                if reply.decision is not None and (leader is leaders[0] or reply.decision.action == Next.RESTART):
+                if reply.decision and (
+                    not was_frozen if reply.decision.action == Next.RESTART else leader is leaders[0]
+                ):
                     voter.agreed_with = leader
                     return reply.decision
                 voter.is_awaited |= reply.is_awaited
             if vote.state == VoteState.LEAVING:
                 return vote.step
+            if vote.state == VoteState.READY and was_frozen:
+                return combine([vote.step, exit_because("meshdog was frozen here while the nodes voted on a restart")])
             if vote.state != VoteState.READY or any(leader is leaders[0] for leader, _ in replies):
                 answered_at = clock()
             elif clock() - answered_at >= timing.silence_s:
                 return combine([vote.step, _without_a_leader(leaders, timing)])
-            left_s = began + (timing.interval_s if replies else timing.interval_s / 4) - clock()
-            await until(lambda vote=vote: voter.vote() != vote, left_s, _POLL_S)  # type: ignore[misc]
+            if not any(reply.again for _, reply in replies):
+                left_s = began + _pause_s(timing, leaders, bool(replies), began) - clock()
+                await until(lambda vote=vote: voter.vote() != vote, left_s, _poll_s(vote, timing))  # type: ignore[misc]
 
     async def _send(
         self, voter: Voter, vote: Vote, leaders: Sequence[Leader], timing: Timing
     ) -> list[tuple[Leader, VoteReply]]:
-        """Send a vote to each leader, and return the answers. Stop waiting for them if the vote changes."""
-        calls = [asyncio.ensure_future(self._call(leader, voter.restart, vote, timing)) for leader in leaders]
-
-        def replies() -> list[tuple[Leader, VoteReply]]:
-            done = ((leader, call.result()) for leader, call in zip(leaders, calls, strict=True) if call.done())
-            return [(leader, reply) for leader, reply in done if reply is not None]
-
-        def is_over() -> bool:
-            has_decision = any(reply.decision for _, reply in replies())
-            return has_decision or all(call.done() for call in calls) or voter.vote() != vote
-
-        began = clock()
+        """Send a vote to each leader, and return the answers. Stop waiting at any news, or if the vote changes."""
+        calls = {asyncio.ensure_future(self._call(leader, voter.restart, vote, timing)): leader for leader in leaders}
+        replies, pending = [], set(calls)
         try:
-            await until(is_over, float("inf"), _POLL_S)
-            # After a freeze, an answer may be so old that the job has been started elsewhere since.
-            return replies() if clock() - began < timing.silence_s else []
+            while pending:
+                _, pending = await asyncio.wait(
+                    pending, timeout=_poll_s(vote, timing), return_when=asyncio.FIRST_COMPLETED
+                )
+                replies = [
+                    (leader, reply) for call, leader in calls.items() if call.done() and (reply := call.result())
+                ]
+                if any(reply.decision or reply.again for _, reply in replies) or voter.vote() != vote:
+                    break
         finally:
-            for call in calls:
+            for call in pending:
                 call.cancel()
+        return replies
 
     async def _call(self, leader: Leader, restart: int, vote: Vote, timing: Timing) -> VoteReply | None:
         request = RestartVote(leader.id, leader.my_id, "", restart, next(self._seq), vote, timing.hold_s)
         if leader.id != leader.my_id:
             return await self._mesh.call(leader.address, request, VoteReply, timing.hold_s + _NETWORK_S)
-        count = self._count(leader.id, restart)
-        count.voters, count.timing = leader.voters, timing
-        count.record(request.sender, vote, request.seq, clock())
-        count.decide(clock())
+        self._count(leader.id, restart).votes.lead(leader.voters, timing)
         return await self.serve(request)
 
     async def tell_the_rest(self) -> None:
         """Wait until the nodes that still vote here have the decision. Call this before the node exits."""
-        await until(lambda: all(count.has_told_all(clock()) for count in self._counts.values()), 60, _POLL_S)
+        await until(lambda: all(count.votes.has_told_all(clock()) for count in self._counts.values()), 60)
+
+
+def _poll_s(vote: Vote, timing: Timing) -> float:
+    """Return how often to check whether the vote has changed. Once the node is ready, this delays no restart."""
+    polls = _POLLS_WHEN_READY if vote.state == VoteState.READY else _POLLS_WHEN_ENDING
+    return max(timing.interval_s, votes.HOLD_S) / polls
+
+
+def _pause_s(timing: Timing, leaders: Sequence[Leader], was_answered: bool, now: float) -> float:
+    """Return the time from one vote to the next.
+
+    In a large job, a leader that does not answer may be overloaded. So the nodes spread out, and do not vote faster.
+    """
+    if was_answered:
+        return timing.interval_s
+    if timing.hold_s:
+        return timing.interval_s / 4
+    return timing.interval_s * random.Random(f"{leaders[0].my_id} {now}").uniform(0.5, 1.5)
 
 
 def _without_a_leader(leaders: Sequence[Leader], timing: Timing) -> NextStep:
