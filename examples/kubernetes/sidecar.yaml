@@ -18,6 +18,7 @@ spec:
   completionMode: Indexed
   completions: 2
   parallelism: 2
+  # The trainer exits with torchrun's status, never with 75 or 76. For a podFailurePolicy on those, see restarts.yaml.
   backoffLimit: 0
   template:
     spec:
