@@ -152,16 +152,18 @@ groups:
           next_action: "Check that port's cable, transceiver and switch port."
 
       - alert: MeshdogNodeBlamedRepeatedly
-        # Every node of a job exports the same incident, so count distinct ids. A hang may be the job's own bug,
-        # which each restart repeats, so count all hangs of one job as one.
+        # Every node of a job exports the same incident, so count distinct ids. A daemon of an earlier release does
+        # not say whose fault a verdict was, but a GPU's is always the node's.
         expr: |
           count by (culprit_node) (
-            group by (culprit_node, id) (last_over_time(meshdog_incident_culprit_info{kind=~"gpu_fault|node_lost"}[1d]))
-            or
-            group by (culprit_node, job_key) (last_over_time(meshdog_incident_culprit_info{kind="hang"}[1d]))
+            group by (culprit_node, id) (
+              last_over_time(meshdog_incident_node_at_fault[1d]) == 1
+              or
+              last_over_time(meshdog_incident_culprit_info{kind="gpu_fault"}[1d])
+            )
           ) >= 3
         labels:
           severity: warning
         annotations:
-          summary: "The node {{ $labels.culprit_node }} was blamed {{ $value }} times within a day."
-          next_action: "Drain the node, and compare the verdicts that blame it in `meshdog incidents`."
+          summary: "The node {{ $labels.culprit_node }} was at fault {{ $value }} times within a day."
+          next_action: "Drain the node, and read the evidence against it in `meshdog nodes`."

@@ -198,7 +198,8 @@ def test_a_job_is_one_although_its_first_node_spells_the_rendezvous_localhost(sc
 def test_an_incident_that_both_nodes_hold_is_shown_once(scenario):
     assert values(scenario.views["fleet"].panel("Verdicts")) == [1]
     (blamed,) = scenario.views["fleet"].panel("Nodes blamed")
-    assert (blamed["metric"]["instance"], values([blamed])) == (scenario.nodes[1].http, [1])
+    # The first column counts the node's own faults, and a sleep in the script is not one.
+    assert (blamed["metric"]["instance"], values([blamed])) == (scenario.nodes[1].http, [0])
     for view in scenario.views.values():
         ((at, labels),) = view.marks("Verdicts")
         assert at == pytest.approx(scenario.verdict["time"], abs=STALL_S / 2)

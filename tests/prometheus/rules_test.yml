@@ -206,32 +206,32 @@ tests:
           - labels: '{alertname="MeshdogLinkDown", instance="a", link="cut", severity="warning", also_by_webhook="true"}'
             value: 1
 
-  - name: a node blamed three times fires a warning, but copies of one incident, a restart loop or crashes do not
+  - name: a node at fault three times fires a warning, but copies of one incident or the faults of jobs do not
     interval: 1m
     input_series:
       - *up
       - series: 'meshdog_incident_culprit_info{instance="a", id="1", job_key="j", kind="gpu_fault", culprit_node="bad"}'
         values: 1x9
-      - series: 'meshdog_incident_culprit_info{instance="a", id="2", job_key="j", kind="node_lost", culprit_node="bad"}'
+      - series: 'meshdog_incident_node_at_fault{instance="a", id="2", job_key="j", kind="node_lost", culprit_node="bad"}'
         values: _x20 1x9
-      - series: 'meshdog_incident_culprit_info{instance="a", id="3", job_key="k", kind="hang", culprit_node="bad"}'
+      - series: 'meshdog_incident_node_at_fault{instance="a", id="3", job_key="k", kind="hang", culprit_node="bad"}'
         values: _x40 1x9
-      - series: 'meshdog_incident_culprit_info{instance="a", id="4", job_key="l", kind="gpu_fault", culprit_node="once"}'
+      - series: 'meshdog_incident_node_at_fault{instance="a", id="4", job_key="l", kind="gpu_fault", culprit_node="once"}'
         values: 1x9
-      - series: 'meshdog_incident_culprit_info{instance="b", id="4", job_key="l", kind="gpu_fault", culprit_node="once"}'
+      - series: 'meshdog_incident_node_at_fault{instance="b", id="4", job_key="l", kind="gpu_fault", culprit_node="once"}'
         values: 1x9
-      - series: 'meshdog_incident_culprit_info{instance="c", id="4", job_key="l", kind="gpu_fault", culprit_node="once"}'
+      - series: 'meshdog_incident_node_at_fault{instance="c", id="4", job_key="l", kind="gpu_fault", culprit_node="once"}'
         values: 1x9
-      - series: 'meshdog_incident_culprit_info{instance="a", id="5", job_key="m", kind="hang", culprit_node="loop"}'
-        values: 1x9
-      - series: 'meshdog_incident_culprit_info{instance="a", id="6", job_key="m", kind="hang", culprit_node="loop"}'
-        values: 1x9
-      - series: 'meshdog_incident_culprit_info{instance="a", id="7", job_key="m", kind="hang", culprit_node="loop"}'
-        values: 1x9
-      - series: 'meshdog_incident_culprit_info{instance="a", id="8", job_key="n", kind="crash", culprit_node="loop"}'
-        values: 1x9
-      - series: 'meshdog_incident_culprit_info{instance="a", id="9", job_key="o", kind="crash", culprit_node="loop"}'
-        values: 1x9
+      - series: 'meshdog_incident_node_at_fault{instance="a", id="5", job_key="m", kind="hang", culprit_node="asleep"}'
+        values: 0x9
+      - series: 'meshdog_incident_node_at_fault{instance="a", id="6", job_key="p", kind="hang", culprit_node="asleep"}'
+        values: 0x9
+      - series: 'meshdog_incident_node_at_fault{instance="a", id="7", job_key="q", kind="hang", culprit_node="asleep"}'
+        values: 0x9
+      - series: 'meshdog_incident_node_at_fault{instance="a", id="8", job_key="n", kind="crash", culprit_node="asleep"}'
+        values: 0x9
+      - series: 'meshdog_incident_node_at_fault{instance="a", id="9", job_key="o", kind="crash", culprit_node="asleep"}'
+        values: 0x9
     promql_expr_test:
       - { expr: *firing, eval_time: 35m, exp_samples: [] }
       - expr: *firing

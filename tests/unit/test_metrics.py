@@ -49,6 +49,8 @@ def test_an_incident_is_shown_once_settled_is_not_pushed_out_by_warnings_and_exp
             ("000002", "ranks 0-499 on node000, node001, node002 and 497 more")
         ]
         assert len(shown(2, "meshdog_incident_culprit_info")) == 8
+        (at_fault,) = (family for family in metrics.collect() if family.name == "meshdog_incident_node_at_fault")
+        assert [sample.value for sample in at_fault.samples] == [1] * 8
         for number in range(10, 20 + MAX_SHOWN):
             put(number, "stall", "warned")
         assert [labels["kind"] for labels in shown(at=3)] == ["node_lost"] + ["stall"] * MAX_SHOWN

@@ -20,10 +20,17 @@ _BUSY_UNWATCHED = "(meshdog_gpu_utilization_ratio > bool 0.5) * (1 - meshdog_gpu
 _CULPRITS = f"group by (id, kind, culprit_node) (last_over_time(meshdog_incident_culprit_info{RANGE}))"
 _BLAMES = f"count by (culprit_node, kind) ({_CULPRITS})"
 _BLAMED = f'label_replace(topk(50, {_BLAMES}), "node_name", "$1", "culprit_node", "(.*)")'
+_AT_FAULT = f"max by (id, kind, culprit_node) (last_over_time(meshdog_incident_node_at_fault{RANGE}))"
+_OWN_FAULTS = f'label_replace(sum by (culprit_node, kind) ({_AT_FAULT}), "node_name", "$1", "culprit_node", "(.*)")'
 _INSTANCES = f"topk by (node_name) (1, last_over_time(meshdog_node_info{RANGE}))"
 _JOB_STATE = "topk by (job_key) (1, count by (job_key, state) (meshdog_job_state == 1))"
 _JOB_OWNER = "topk by (job_key) (1, count by (job_key, job_name, owner, scheduler_job, mode) (meshdog_job_info)) ^ 0"
 _JOB_AGE = "min by (job_key) (meshdog_rank_beat_age_seconds)"
+
+
+def _with_instance(by_node: str) -> str:
+    """Add the `instance` label to a query by node and kind, for the nodes that Prometheus has scraped."""
+    return f"{by_node} * on (node_name) group_left (instance) {_INSTANCES} or on (node_name, kind) {by_node}"
 
 
 def _count_problem(what: str, query: str) -> str:
@@ -103,13 +110,11 @@ FLEET = dashboard(
         incident_table(),
         table(
             "Nodes blamed",
-            "Verdicts in the time range whose culprit ran on the node. The cause may be the job's own bug.",
+            "Verdicts in the time range whose culprit ran on the node. Only its own faults count against it.",
             ["node_name", "instance", "kind"],
             [
-                Column(
-                    "Verdicts",
-                    f"{_BLAMED} * on (node_name) group_left (instance) {_INSTANCES} or on (node_name, kind) {_BLAMED}",
-                )
+                Column("Its own fault", _with_instance(f"({_OWN_FAULTS} and on (node_name, kind) {_BLAMED})")),
+                Column("Verdicts", _with_instance(_BLAMED)),
             ],
         ),
         table(

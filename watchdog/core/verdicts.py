@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from enum import Enum, Flag, IntEnum, auto
+from functools import cache
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
@@ -69,6 +70,7 @@ class Kind(str, Enum):
 KIND_NAMES = (*(kind.value for kind in Kind), PREEMPTED, SAVE_WARNING)  # Every kind that users see.
 
 
+@cache
 def kinds_with(traits: Trait) -> tuple[Kind, ...]:
     """Return the kinds that have any of these traits. A kind equals its name, so `name in kinds_with(...)` works."""
     return tuple(kind for kind in Kind if kind.has(traits))

@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from watchdog.core import fmt
+from watchdog.core.failures import FaultOf
 from watchdog.core.incident import Incident
 from watchdog.core.states import Action
 from watchdog.core.verdicts import KIND_NAMES, SAVE_WARNING, SETTLE_S, Trait, kinds_with
@@ -75,6 +76,8 @@ class IncidentMetrics(Collector):
         times = GaugeMetricFamily("meshdog_incident_timestamp_seconds", "When a recent incident began.", labels=_LABELS)
         blamed_help = "A node that a recent verdict blames."
         blamed = GaugeMetricFamily("meshdog_incident_culprit_info", blamed_help, labels=_BLAMED_LABELS)
+        fault_help = "1 if a recent verdict is the fault of this node, and 0 if its culprit only ran there."
+        at_fault = GaugeMetricFamily("meshdog_incident_node_at_fault", fault_help, labels=_BLAMED_LABELS)
         # A series cannot be corrected, so a verdict appears only after its id, kind and culprits have settled.
         settled = (recent for recent in self._verdicts.values() if now - recent.seen_at >= SETTLE_S)
         for recent in (recent for recent in (*settled, *self._warnings.values()) if now - recent.seen_at < SHOWN_S):
@@ -83,8 +86,9 @@ class IncidentMetrics(Collector):
             labels = (incident.kind, incident.action, incident.severity, _culprit_label(incident, nodes))
             times.add_metric([incident.id, fmt.printable(incident.job), recent.job_key, *labels], incident.time)
             for node in nodes[:_MAX_BLAMED] if not incident.is_warning else ():
-                blamed.add_metric([incident.id, recent.job_key, incident.kind, node], 1)
-        yield from (times, blamed)
+                blamed.add_metric(names := [incident.id, recent.job_key, incident.kind, node], 1)
+                at_fault.add_metric(names, incident.fault_of == FaultOf.NODE)
+        yield from (times, blamed, at_fault)
 
 
 def _culprit_label(incident: Incident, nodes: list[str]) -> str:
