@@ -2,24 +2,38 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
+#SBATCH --requeue
+#SBATCH --open-mode=append
 #
 # Runs train.py in a container, in one of three ways:
 #   sbatch containers.sbatch pyxis|apptainer|service IMAGE
 # meshdog must be installed in the image. The key is passed in a variable, because the container may not mount
 # your home folder.
 
-[ -e ~/mesh.key ] || meshdog keygen ~/mesh.key
+[ -e ~/mesh.key ] || (umask 077 && od -An -N32 -tx1 /dev/urandom | tr -d ' \n' > ~/mesh.key)
 MESHDOG_KEY=$(cat ~/mesh.key)
 export MESHDOG_KEY MESHDOG_STATE_DIR="$PWD/meshdog"
 
+# `meshdog requeue` runs outside the container, where Slurm's commands are. So it needs meshdog there too.
+launch=(srun --kill-on-bad-exit=0)
+if command -v meshdog > /dev/null; then
+  launch=(meshdog requeue -- "${launch[@]}")
+else
+  echo "meshdog is not installed outside the image, so this job will not be requeued after a failure." >&2
+fi
+
 case "$1" in
   pyxis)
-    srun --container-image="$2" --container-mounts="$PWD:$PWD" --container-workdir="$PWD" \
-      meshdog run -- python train.py ;;
+    exec "${launch[@]}" --container-image="$2" --container-mounts="$PWD:$PWD" --container-workdir="$PWD" \
+      meshdog run --restarts 3 -- python train.py ;;
   apptainer)
-    srun apptainer exec --nv "$2" meshdog run -- python train.py ;;
+    exec "${launch[@]}" apptainer exec --nv "$2" meshdog run --restarts 3 -- python train.py ;;
   service)
     # To use the node's meshdog service instead, mount the folder of its socket. train.py must call watchdog.beat().
-    srun --container-image="$2" --container-mounts="/run/meshdog:/run/meshdog,$PWD:$PWD" --container-workdir="$PWD" \
-      python train.py ;;
+    # Only `meshdog run` restarts a job in place, so here every retry is a requeue.
+    exec "${launch[@]}" --container-image="$2" --container-mounts="/run/meshdog:/run/meshdog,$PWD:$PWD" \
+      --container-workdir="$PWD" python train.py ;;
+  *)
+    echo "usage: sbatch containers.sbatch pyxis|apptainer|service IMAGE" >&2
+    exit 2 ;;
 esac

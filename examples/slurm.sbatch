@@ -2,11 +2,15 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
+#SBATCH --requeue
+#SBATCH --open-mode=append
 #
 # Checks the nodes, then runs one torchrun on each under meshdog: sbatch slurm.sbatch
+# After a failure the job is restarted in place, or requeued without the node at fault. train.py must resume by itself.
 
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -1)
 
 srun meshdog doctor || exit
-srun meshdog run -- torchrun --nnodes="$SLURM_NNODES" --nproc-per-node=gpu \
+exec meshdog requeue -- srun --kill-on-bad-exit=0 meshdog run --restarts 3 -- \
+  torchrun --nnodes="$SLURM_NNODES" --nproc-per-node=gpu \
   --rdzv-backend=c10d --rdzv-endpoint="$first:29400" --rdzv-id="$SLURM_JOB_ID" train.py

@@ -82,7 +82,8 @@ def test_slurm_requeues_a_hung_job_which_then_finishes(folder, tasks, command, r
         folder, script, **slurm.env, MESHDOG_JOB=None, MESHDOG_BIND=None, PATH=f"{BIN}:{os.environ['PATH']}"
     )
     flags = ["--nodes=2", f"--ntasks={tasks}", "--output=log0", "--job-name=trial"]
-    launch.start(*slurm.inside, "sbatch", *flags, EXAMPLES / "requeue.sbatch", *command.split(), node="any")
+    sbatch = [*slurm.inside, "sbatch", *flags, EXAMPLES / "requeue.sbatch"]
+    launch.start(*sbatch, *command.split(), node="any", RESTARTS_IN_PLACE=0)
     launch.wait(lambda: "Restarts=1" in slurm.ask("scontrol", "show", "job"), "the requeue")
     [incident] = launch.verdicts()
     assert (incident["job"], incident["kind"], incident["culprits"][0]["rank"]) == ("trial", "hang", ranks - 1)

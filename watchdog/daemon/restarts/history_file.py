@@ -1,7 +1,9 @@
 """The history file: the verdicts of a Slurm job's earlier runs, which `meshdog requeue` keeps for its next run."""
 
+import contextlib
 import os
 import re
+import time
 from collections.abc import Callable, Mapping
 
 import msgspec
@@ -14,6 +16,7 @@ from watchdog.core.retries.history import MAX_VERDICTS
 from watchdog.daemon.base.files import read_stored, write_stored
 
 FORMAT = 1
+_KEPT_S = 90 * 86400  # Far longer than a job waits in the queue and then runs.
 
 
 class _HistoryFile(Struct, frozen=True):
@@ -34,12 +37,25 @@ def read_runs(state_dir: str, env: Mapping[str, str], warn: Callable[[str], None
         return read_stored(path := path_of(state_dir, env), _HistoryFile, FORMAT).runs
     except FileNotFoundError:
         return []
-    except (OSError, ValueError, msgspec.DecodeError) as error:
+    except (OSError, ValueError, msgspec.DecodeError, RecursionError) as error:
         warn(f"cannot read {path}: {error}. The job's failures before this run are not taken into account.")
         return []
 
 
 def write_runs(state_dir: str, env: Mapping[str, str], runs: list[list[Incident]]) -> None:
-    """Store the latest runs' verdicts. Raises OSError."""
+    """Store the latest runs' verdicts, and remove the files of jobs that ended long ago. Raises OSError.
+
+    A damaged file is kept under another name. One of a later format is left as it is, which raises ValueError.
+    """
+    try:
+        read_stored(path := path_of(state_dir, env), _HistoryFile, FORMAT)
+    except FileNotFoundError:
+        pass
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        os.rename(path, f"{path}.{os.urandom(4).hex()}.damaged")
     kept = [[replace(verdict, evidence=None) for verdict in run[-MAX_VERDICTS:]] for run in runs[-MAX_VERDICTS:]]
-    write_stored(path_of(state_dir, env), msgspec.json.encode(_HistoryFile(FORMAT, kept)) + b"\n")
+    write_stored(path, msgspec.json.encode(_HistoryFile(FORMAT, kept)) + b"\n")
+    with contextlib.suppress(OSError), os.scandir(os.path.dirname(path)) as entries:
+        for entry in entries:
+            if entry.name.endswith(".json") and time.time() - entry.stat().st_mtime > _KEPT_S:
+                os.unlink(entry)
