@@ -6,6 +6,7 @@ import textwrap
 import pytest
 from harness.cuda_jobs import TIMEOUTS
 from harness.jobs import HERE
+from harness.restarts import run_with
 from harness.sidecars import RUN, UNCHANGED, Launch
 
 ON_A_GPU = """
@@ -42,6 +43,19 @@ def test_ddp_under_torchrun_on_two_nodes_with_the_recorder_on_whatever_the_torch
         assert "in all_reduce #" in incident["notes"][0]
     assert "cannot be read" not in launch.log()
     assert "BUFFER_SIZE" not in launch.log()  # A newer torch warns of the older name.
+
+
+def test_a_hang_is_restarted_in_place_and_the_job_finishes(folder, cuda_env):
+    script = """
+        os.environ["HANG"] = "" if os.environ["MESHDOG_RESTART_COUNT"] == "1" else "1"
+        train(ddp_step())
+    """
+    launch = prepare(folder, cuda_env, script)
+    for rank in range(2):
+        launch.rank(rank, command=(*run_with(1), cuda_env.python, "train.py"))
+    assert (launch.statuses(), len(list(launch.folder.glob("finished-*")))) == ([0, 0], 2), launch.log()
+    found = [(verdict["kind"], verdict["next_step"]["action"]) for verdict in launch.verdicts()]
+    assert found == [("hang", "restart")] * 2
 
 
 def test_steps_inside_a_cuda_graph_are_steps(folder, cuda_env):

@@ -11,7 +11,7 @@ from collectors.processes import Process, find, read_usage
 from watchdog.core.failures import NextStep
 from watchdog.core.processes.command_lines import is_launcher
 from watchdog.core.progress.meters import WorkMeter
-from watchdog.core.retries.decision import exit_because
+from watchdog.core.retries.node_state import outlived_sigkill
 from watchdog.daemon.actions.ending import Ending
 from watchdog.daemon.actions.kill import retry_on_os_error
 from watchdog.daemon.base.tasks import clock, until
@@ -118,8 +118,7 @@ class ChildCommand:
     async def clear(self, ending: Ending | None, grace_s: float) -> NextStep | None:
         """Remove all that is left of the run. Return the step that ends the job, if something could not be removed."""
         if (survivor := await self.end(grace_s)) is not None:
-            node = self._registry.host.node
-            return exit_because(f"pid {survivor.pid} on {node} outlived SIGKILL", [node], [node])
+            return outlived_sigkill(survivor.pid, self._registry.host.node)
         return await leftovers.remove(self._registry, ending, grace_s)
 
     def _all_exited(self) -> bool:

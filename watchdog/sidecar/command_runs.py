@@ -15,7 +15,7 @@ from watchdog.common.stderr import print_notice
 from watchdog.core import fmt
 from watchdog.core.failures import Next
 from watchdog.core.incident import Incident
-from watchdog.core.mesh.wire import RestartVote
+from watchdog.core.mesh.wire import Address, RestartVote
 from watchdog.core.retries.decision import exit_because, with_next_step
 from watchdog.core.startup.launch import Launch
 from watchdog.daemon.actions.kill import retry_on_os_error
@@ -23,6 +23,7 @@ from watchdog.daemon.base.tasks import spawn
 from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.control.tick_interval import TICK_S
 from watchdog.daemon.main import Daemon
+from watchdog.daemon.net.mesh_transport import MeshTransport
 from watchdog.daemon.restarts.voting import Leader, Voting
 from watchdog.sidecar.child_command import ChildCommand
 from watchdog.sidecar.command_verdicts import CommandVerdicts
@@ -73,12 +74,10 @@ class CommandRuns:
             launch = launch.restarted(history.used, leader.id, leader.size, self._place)
             verdicts.had_peers = leader.size > 1
             if launch.max_launchers != self._launch.max_launchers:
-                peers = (leader.address,)
+                peers = (leader.address if leader.id != leader.my_id else _own_address(node.mesh),)
         startup = StartupMonitor(node, settings, launch, peers, command, verdicts)
         monitor = LauncherMonitor(node, command, verdicts, startup, settings.limits.grace)
-        restarter = Restarter(
-            self._voting, verdicts, command, launch, startup.leader, leader, startup.node_without_restarts
-        )
+        restarter = Restarter(self._voting, verdicts, command, launch, startup.leader, leader, startup.latest_reply)
         step = await restarter.run(monitor.run())
         incident, outcome = verdicts.incident, verdicts.outcome
         if step is None or incident is None or outcome is None:
@@ -156,11 +155,15 @@ class CommandRuns:
             self._send()
 
 
+def _own_address(mesh: MeshTransport) -> Address:
+    return ("127.0.0.1", mesh.address[1]) if mesh.listens_everywhere else mesh.address
+
+
 def _record_next_step(incident: Incident, verdicts: CommandVerdicts, startup: StartupMonitor) -> None:
     """Store the incident with its final next step, and print that unless it is what the verdict's message said."""
     step, planned = incident.next_step, verdicts.incident
     if verdicts.ending is not None:
-        printed = verdicts.ending.printed_next_step
+        printed = verdicts.ending.printed_next_step if verdicts.ending.attempt.assignments else ""
         verdicts.ending.set_next_step(step)
     else:
         printed = planned.next_step.text if planned else ""

@@ -38,6 +38,12 @@ class CommandVerdicts:
         return self.on_ranks[1] if self.on_ranks is not None else None
 
     @property
+    def latest_ending(self) -> Ending | None:
+        """The latest verdict on the command's ranks, even if the command has gone on since."""
+        latest = self.on_ranks or self._superseded
+        return latest[1] if latest is not None else None
+
+    @property
     def outcome(self) -> Outcome | None:
         """The verdict that applies to the command now, if any."""
         if (ending := self.ending) is not None:
@@ -61,10 +67,15 @@ class CommandVerdicts:
             return None
         return self.host.restarts.decide(incident, self.ending.facts.members if self.ending else ())
 
-    def has_trained_since(self, moment: float) -> bool:
-        """Return whether a rank that has no verdict has stepped for the first time since `moment`."""
-        attempts = (job.current for job in self.jobs if job.current.verdict is None and job.current.advanced)
-        return any((rank.stepped_at or 0) > moment for attempt in attempts for rank in attempt.assignments.values())
+    def has_trained_again(self) -> bool:
+        """Return whether a rank that has no verdict has stepped for the first time since the latest verdict.
+
+        It does not count while a node of the job still has no new ranks: a rank may beat before it needs the others.
+        """
+        jobs = (job for job in self.jobs if job.current.verdict is None and not _lacks_a_node(job))
+        attempts = (job.current for job in jobs if job.current.advanced)
+        ranks = (rank for attempt in attempts for rank in attempt.assignments.values())
+        return any((rank.stepped_at or 0) > self._ended_at for rank in ranks)
 
     def give_up_launcher_restart(self) -> None:
         """Apply the last verdict to the command, even if its launcher has started new ranks since."""
@@ -104,3 +115,10 @@ class CommandVerdicts:
             for rank in job.ranks.values()
         )
         return launcher_policy.has_gone_on(ranks, ending.verdict.finding.launcher_may_restart)
+
+
+def _lacks_a_node(job: JobController) -> bool:
+    """Return whether some node has no live rank, and the other nodes do not have all of the job's ranks."""
+    members = (job.state.members.me, *job.state.members.present())
+    running = sum(high + 1 - low for member in members if member.running for low, high in member.ranks)
+    return running < job.key.world_size and not all(member.running for member in members)

@@ -1,6 +1,7 @@
-"""The sidecar's part in `--restarts`: agreeing with the other nodes what follows a verdict. It does no I/O itself."""
+"""The sidecar's part in `--restarts`: agreeing with the other nodes what follows a verdict."""
 
 import asyncio
+import contextlib
 import math
 from collections.abc import Awaitable, Callable
 from typing import Protocol
@@ -11,6 +12,7 @@ from watchdog.core.retries.decision import is_decided_by_verdict
 from watchdog.core.retries.node_state import NodeState
 from watchdog.core.retries.votes import Vote
 from watchdog.core.startup.launch import Launch
+from watchdog.core.startup.launcher_table import CheckInReply
 from watchdog.core.verdicts import SETTLE_S
 from watchdog.daemon.actions.ending import Ending
 from watchdog.daemon.base.tasks import clock, spawn, until
@@ -46,14 +48,15 @@ class Restarter:
         launch: Launch,
         launch_leader: Callable[[], Leader | None],
         last_leader: Leader | None,
-        node_without_restarts: Callable[[], str] = str,
+        check_in_reply: Callable[[], CheckInReply],
     ) -> None:
         """`last_leader` decided on the restart that began this run. The two functions ask the launchers' check-in."""
         self._voting, self._verdicts, self._command, self._launch = voting, verdicts, command, launch
-        self._launch_leader, self._node_without_restarts = launch_leader, node_without_restarts
+        self._launch_leader, self._check_in_reply = launch_leader, check_in_reply
         self._host = verdicts.host
         self.leader = last_leader
         self._needs_fallback = False  # The job's own mesh did not show all of its nodes at once.
+        self._gone_on_after: Ending | None = None  # The latest verdict after which the job has trained again.
         self._is_clear = False
         self._obstacle: NextStep | None = None
 
@@ -71,6 +74,9 @@ class Restarter:
     def _state(self, has_gone_on: bool = False) -> NodeState:
         verdicts, command = self._verdicts, self._command
         ending, incident = verdicts.ending, verdicts.incident
+        # Until every rank has registered, only the launchers' check-in knows of all the nodes.
+        reply = CheckInReply(0) if ending and ending.facts.has_all_ranks else self._check_in_reply()
+        departed = {*(ending.facts.departed() if ending else ()), reply.departed} - {""}
         return NodeState(
             self._host.node,
             verdicts.proposal(),
@@ -79,8 +85,8 @@ class Restarter:
             was_signalled=command.was_signalled_lately,
             is_orphaned=command.is_orphaned,
             is_past_time_limit=clock() >= self._host.time_limit_at,
-            departed=tuple(ending.facts.departed()) if ending and not self._launch.is_elastic else (),
-            without_restarts=self._node_without_restarts() if not (ending and ending.facts.has_all_ranks) else "",
+            departed=() if self._launch.is_elastic else tuple(sorted(departed)),
+            without_restarts=reply.without_restarts,
             obstacle=self._obstacle,
             is_clear=self._is_clear,
         )
@@ -93,28 +99,37 @@ class Restarter:
         return self._needs_a_vote()
 
     def _needs_a_vote(self) -> bool:
+        """Also vote if the launcher has restarted its ranks already, because another node's may have exited."""
         self._verdicts.update()
-        ending, incident = self._verdicts.ending, self._verdicts.incident
+        ending, incident = self._verdicts.latest_ending, self._verdicts.incident
+        if incident is None and ending is not None and ending is not self._gone_on_after:
+            incident = ending.incident
         allows_restarts = ending is None or all(member.restarts for member in ending.facts.members)
         return incident is not None and allows_restarts and not is_decided_by_verdict(incident)
 
     async def _vote(self, watching: "asyncio.Future[None]") -> NextStep | None:
         """Vote until there is a decision, or until the command has gone on by itself."""
         verdicts, host = self._verdicts, self._host
-        ending, began = verdicts.ending, clock()
+
+        def give_up_launcher_restart() -> None:
+            """End a command that would wait for the other nodes: to restart its ranks, or to start its first."""
+            ending = verdicts.latest_ending
+            waits = ending is not None and (ending.facts.launcher_has_restarts or not ending.attempt.assignments)
+            if waits and not self._launch.is_elastic:
+                verdicts.give_up_launcher_restart()
 
         def vote() -> Vote:
-            nonlocal ending
             verdicts.update()
-            ending = verdicts.ending or ending
-            has_gone_on = verdicts.incident is None and (watching.done() or verdicts.has_trained_since(began))
-            launcher_restarts = ending is not None and ending.facts.launcher_has_restarts
-            if voter.is_awaited and launcher_restarts and not (has_gone_on or self._launch.is_elastic):
-                verdicts.give_up_launcher_restart()  # Another node's launcher has exited, so this one's waits in vain.
+            has_gone_on = verdicts.incident is None and (watching.done() or verdicts.has_trained_again())
+            if has_gone_on:
+                self._gone_on_after = verdicts.latest_ending
+            if voter.is_awaited and not has_gone_on:
+                give_up_launcher_restart()  # Another node's launcher has exited, so this one's waits in vain.
             host.awaits_restart = verdicts.ending.attempt if verdicts.ending else None
             return node_state.vote(self._state(has_gone_on))
 
         def leaders() -> list[Leader]:
+            ending = verdicts.latest_ending
             of_job = leader_of(ending.facts) if ending is not None else None
             self._needs_fallback |= of_job is None
             fallback = self._fallback_leader() if self._needs_fallback else None
@@ -129,6 +144,8 @@ class Restarter:
             host.keeps_ended_jobs, host.awaits_restart = False, None
             clearing.cancel()
         self.leader = voter.agreed_with or self.leader
+        if decision is not None and decision.silent_nodes:
+            give_up_launcher_restart()
         return decision
 
     def _fallback_leader(self) -> Leader | None:
@@ -138,11 +155,24 @@ class Restarter:
     async def _clear(self) -> None:
         """Wait until nothing of the attempt is left, and then for any delay."""
         verdicts = self._verdicts
-        await until(self._has_ended, math.inf, _POLL_S)
+        await until(lambda: self._has_ended() or self._find_stuck_rank(), math.inf, _POLL_S)
+        if self._obstacle is not None:
+            return
         self._obstacle = await self._command.clear(verdicts.ending, verdicts.limits.grace)
         if self._obstacle is None and (step := verdicts.proposal()) is not None:
             await asyncio.sleep(step.delay_s)
         self._is_clear = self._obstacle is None
+
+    def _find_stuck_rank(self) -> bool:
+        """Return whether a rank has outlived its kill, and if so make it the obstacle. The command may never exit."""
+        if self._verdicts.on_ranks is None or self._verdicts.on_ranks[1].killing:
+            return False
+        job, ending = self._verdicts.on_ranks
+        for rank in job.ranks_of(ending.attempt):
+            with contextlib.suppress(OSError):
+                if rank.alive and rank.assignment.registered_at <= ending.began and rank.process.is_alive():
+                    self._obstacle = node_state.outlived_sigkill(rank.process.pid, self._host.node)
+        return self._obstacle is not None
 
     def _has_ended(self) -> bool:
         """Return whether the command has exited, the kill is over, and no better verdict is likely to come."""

@@ -14,7 +14,7 @@ from watchdog.core.mesh.wire import Address, CheckIn
 from watchdog.core.processes import launcher_policy
 from watchdog.core.processes.launcher_policy import LauncherState, Outcome
 from watchdog.core.startup.launch import Launch
-from watchdog.core.startup.launcher_table import Launcher
+from watchdog.core.startup.launcher_table import CheckInReply, Launcher
 from watchdog.core.states import Action
 from watchdog.core.verdicts import Finding
 from watchdog.daemon.base.tasks import clock, until
@@ -28,6 +28,7 @@ from watchdog.sidecar.child_command import ChildCommand
 from watchdog.sidecar.command_verdicts import CommandVerdicts
 from watchdog.sidecar.launcher_checkin import CheckInClient
 
+_PEERS_S = 120  # The longest wait for other tasks to import torch and join a process group.
 _NOT_ENDED = "This command is idle, but may not be waiting for the others, so it is not ended."
 
 
@@ -47,7 +48,7 @@ class StartupMonitor:
         self._command, self._verdicts = command, verdicts
         self._id = secrets.token_hex(5)
         self._checkin = CheckInClient(launch, peers, node.mesh, self._describe)
-        self._all_checked_in = self._has_own_verdict = False
+        self._all_checked_in = self._has_own_verdict = self._is_leaving = False
         self._other_failure = ""  # Another launcher's failure. Kept, as replies lose it if the coordinator exits.
         node.handlers[CheckIn] = self._checkin.serve
 
@@ -72,9 +73,8 @@ class StartupMonitor:
             return Leader(self._id, self._node.name, self._node.mesh.address, self._id, 1, {self._id: self._node.name})
         return self._checkin.leader(self._launch.min_launchers)
 
-    def node_without_restarts(self) -> str:
-        """Return the name of a node whose launcher has checked in without `--restarts`, if there is one."""
-        return self._checkin.reply.without_restarts if self._checkin.reply else ""
+    def latest_reply(self) -> CheckInReply:
+        return self._checkin.reply or CheckInReply(0)
 
     def check(self, now: float) -> bool:
         """Return whether to end the command now, recording a verdict if another launcher failed or is missing."""
@@ -141,8 +141,9 @@ class StartupMonitor:
     def _describe(self) -> Launcher:
         """Return this launcher's current check-in."""
         me = Launcher(self._id, self._node.name, self._node.mesh.address[1], self._launch.index)
-        me = replace(me, observe=self._observes(), has_restarts=bool(self._verdicts.host.restarts.allowed))
-        return launcher_policy.check_in(self.state, me, self._verdicts.outcome)
+        if self._verdicts.host.restarts.allowed:
+            me = replace(me, has_restarts=True, has_peers=self._verdicts.had_peers, is_leaving=self._is_leaving)
+        return launcher_policy.check_in(self.state, replace(me, observe=self._observes()), self._verdicts.outcome)
 
     async def keep_checking_in(self) -> None:
         """Check in, less and less often, and stop after the first check-in that reports training."""
@@ -167,7 +168,20 @@ class StartupMonitor:
         while await checkin.report() is None and clock() < deadline and self._describe().state == "failed":
             await asyncio.sleep(checkin.interval_s)
         if (me := self._describe()).state == "failed":
+            deadline += await self._wait_to_learn_of_peers()
             found = launcher_policy.failure_to_record(self.state, me, checkin.reply)
             if self._verdicts.outcome is None and found:
                 self._record(*found)
+            if me.has_restarts and self._verdicts.outcome is None:
+                self._is_leaving = True
+                await checkin.report()
             await until(lambda: checkin.table.failure is None or checkin.table.all_notified, deadline - clock())
+
+    async def _wait_to_learn_of_peers(self) -> float:
+        """Keep checking in while a restart may turn out to need this task. Return for how long that was."""
+        checkin, began = self._checkin, clock()
+        while launcher_policy.may_learn_of_peers(self.state, checkin.reply) and not self._observes():
+            await asyncio.sleep(checkin.interval_s)
+            if clock() - began >= min(self._settings.limits.stall, _PEERS_S) or await checkin.report() is None:
+                break
+        return clock() - began

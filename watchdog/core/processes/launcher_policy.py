@@ -141,13 +141,25 @@ def check_in(state: LauncherState, me: Launcher, outcome: Outcome | None) -> Lau
     return replace(me, state="waiting" if state.status is None else "gone")
 
 
+def _is_part_of_a_job(state: LauncherState, reply: CheckInReply | None) -> bool:
+    return state.launch.is_torchrun or state.had_peers or (reply is not None and reply.has_peers)
+
+
+def may_learn_of_peers(state: LauncherState, reply: CheckInReply | None) -> bool:
+    """Return whether a task that has failed should stay, because the others may yet show that they need it.
+
+    A task that fails at an import is usually gone before the others have joined a process group.
+    """
+    return state.has_failed and reply is not None and reply.may_have_peers and not _is_part_of_a_job(state, reply)
+
+
 def failure_to_record(state: LauncherState, me: Launcher, reply: CheckInReply | None) -> tuple[Finding, str] | None:
     """Return the finding and incident id for a launcher that failed before training and has no verdict yet.
 
     Prefer the coordinator's finding, so that all nodes record the same one. Return None for a task that may be
     independent, and for a node that an elastic job may not need.
     """
-    if not (state.launch.is_torchrun or state.had_peers):
+    if not _is_part_of_a_job(state, reply):
         return None
     if reply is not None and reply.finding is not None:
         return reply.finding, reply.incident

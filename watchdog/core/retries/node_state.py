@@ -74,6 +74,11 @@ def last_step(state: NodeState, decision: NextStep | None) -> NextStep | None:
     return why_leaving(state) or exit_because("it was ended too late for a restart")
 
 
+def outlived_sigkill(pid: int, node: str) -> NextStep:
+    """Return the step for a node with a process that is stuck in the kernel. Its task may never exit."""
+    return exit_because(f"pid {pid} on {node} outlived SIGKILL", [node], [node])
+
+
 def may_hide_a_gpu_fault(finding: Finding) -> bool:
     """Return whether this failure may be a GPU's. A rank's error often arrives before the driver's report."""
     is_victim = finding.failure.may_pass and finding.cause != Cause.SIGNAL

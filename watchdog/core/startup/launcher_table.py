@@ -28,6 +28,8 @@ class Launcher(Struct, frozen=True, omit_defaults=True):
     checks: tuple[Check, ...] = ()  # Only `meshdog doctor` sends these.
     observe: bool = False
     has_restarts: bool = False  # It was started with `--restarts`.
+    has_peers: bool = False  # It has restarts, and has started a rank of a job with several.
+    is_leaving: bool = False  # It has restarts, but has failed with no verdict, and so will not vote on one.
 
     @property
     def key(self) -> _Key:
@@ -47,7 +49,11 @@ class CheckInReply(Struct, frozen=True, omit_defaults=True):
     observe: bool = False  # Some node is in observe mode, so all must be.
     addresses: tuple[tuple[str, int], ...] = ()  # Some launchers' addresses, for electing the sender of an alert.
     coordinator: Launcher | None = None
-    without_restarts: _Text = ""  # The node of a launcher that allows no restart. Sent only to those that do.
+    # The rest is sent only to launchers that have restarts.
+    without_restarts: _Text = ""  # The node of a launcher that allows no restart.
+    departed: _Text = ""  # The node of a launcher that has left.
+    has_peers: bool = False  # Some launcher's ranks have peers, so the launchers are not independent.
+    may_have_peers: bool = False  # Some launcher is still starting, and no training has begun.
 
 
 class LauncherTable:
@@ -64,7 +70,9 @@ class LauncherTable:
         self._running_ids: dict[_Key, set[str]] = {}
         self._not_notified: set[_Key] = set()  # Launchers that have not checked in since the failure.
         self._replacement_ids: set[str] = set()
-        self._without_restarts = ""
+        self._without_restarts = self._departed = ""
+        self._has_peers = False
+        self._waiting: set[_Key] = set()
         self._training = self._observed = False  # Whether any launcher has reported training, or observe mode.
 
     @property
@@ -82,8 +90,7 @@ class LauncherTable:
             self.launchers[key] = launcher
         self._training |= launcher.state == "training"
         self._observed |= launcher.observe
-        if not (launcher.has_restarts or self._without_restarts):
-            self._without_restarts = launcher.node
+        self._note_restarts(launcher)
         if self._count_failure(launcher) and self.failure is None:
             self.failure = launcher
             self._not_notified = {other.key for other in self.launchers.values() if other.state == "waiting"}
@@ -91,7 +98,21 @@ class LauncherTable:
         if self.checks is not None:
             self.ids_sent_checks.add(launcher.id)
         reply = replace(self._reply_to(launcher), observe=self._observed, checks=self.checks)
-        return replace(reply, without_restarts=self._without_restarts) if launcher.has_restarts else reply
+        if not launcher.has_restarts:
+            return reply
+        is_starting = not self._training and (bool(self._waiting) or len(self.launchers) < self._min_launchers)
+        reply = replace(reply, has_peers=self._has_peers, may_have_peers=is_starting)
+        return replace(reply, without_restarts=self._without_restarts, departed=self._departed)
+
+    def _note_restarts(self, launcher: Launcher) -> None:
+        """Record what decides whether the launchers can restart together."""
+        self._has_peers |= launcher.has_peers
+        self._without_restarts = self._without_restarts or ("" if launcher.has_restarts else launcher.node)
+        self._departed = self._departed or (launcher.node if launcher.is_leaving else "")
+        if launcher.state == "waiting" and launcher.key in self.launchers:
+            self._waiting.add(launcher.key)
+        else:
+            self._waiting.discard(launcher.key)
 
     def _count_failure(self, launcher: Launcher) -> bool:
         """Update which launchers have failed, and return whether this one's failure leaves the job too few.
