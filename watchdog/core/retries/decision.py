@@ -35,9 +35,10 @@ class Restarts(Struct, frozen=True):
 def decide(incident: Incident, earlier: Sequence[Incident] = (), restarts: Restarts | None = None) -> NextStep:
     """Return what follows an incident. `earlier` are the job's earlier verdicts, oldest first."""
     restarts = restarts or Restarts()
+    if incident.is_warning:
+        return NextStep(Next.CONTINUE, "meshdog ends nothing for now, because this is only a warning")
     if incident.action != Action.KILLED:
-        why = "this is only a warning" if incident.is_warning else "this is only reported"
-        return NextStep(Next.CONTINUE, f"meshdog ends nothing, because {why}")
+        return NextStep(Next.CONTINUE, "meshdog ends nothing, because this is only reported")
     if not incident.restart:
         return NextStep(Next.STOP, f"the job is not retried, because {_NO_RETRY.get(incident.kind, 'it had finished')}")
     if incident.kind == PREEMPTED or incident.severity == "silent":
@@ -135,7 +136,7 @@ def _retry(incident: Incident, earlier: Sequence[Incident], restarts: Restarts) 
     if not restarts.allowed:
         if restarts.limited_by:
             return exit_because(f"{lowest} no restart; give every node the same --restarts and release of meshdog")
-        return exit_because("only `meshdog run --restarts N` restarts a job in place")
+        return exit_because("it was not run with `meshdog run --restarts N`")
     count = fmt.count(restarts.allowed, "restart")
     if restarts.used >= restarts.allowed:
         why = f"it has used the {count} that {lowest}" if restarts.limited_by else f"it has used its {count}"
