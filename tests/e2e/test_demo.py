@@ -42,28 +42,26 @@ def test_the_demo_of_a_preemption_saves_at_one_step_and_blames_nobody(folder, fl
     assert (descendants(), list(folder.iterdir())) == (before, [])
 
 
-@pytest.mark.parametrize(
-    ("flags", "kind"),
-    [(["--plain"], "hang"), pytest.param(["--fault=kill"], "crash", marks=pytest.mark.slow)],
-)
-def test_the_demo_of_a_restart_resumes_from_the_checkpoint_and_finishes(folder, flags, kind):
+def test_the_demo_of_a_restart_resumes_from_the_checkpoint_and_finishes(folder):
     before = descendants()
-    done = meshdog("demo", "--restarts=1", *flags, env=clean_env(TMPDIR=folder), timeout=170)
+    done = meshdog("demo", "--restarts=1", "--plain", env=clean_env(TMPDIR=folder), timeout=170)
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.findall(r"Restart (\d): every rank resumed at step (\d+)", done.stdout) == [("1", "31")]
     for node in ("node-0", "node-1"):
-        assert done.stdout.count(f"{node}: verdict {kind}, blaming rank 3 ") == 1
+        assert done.stdout.count(f"{node}: verdict hang, blaming rank 3 ") == 1
         assert f"{node}: `meshdog run` exited with status 0\n" in done.stdout
     assert (descendants(), list(folder.iterdir())) == (before, [])
 
 
-def test_the_demo_of_a_repeating_crash_stops_as_a_bug_with_restarts_left(folder):
-    flags = ["--plain", "--fault=crash", "--restarts=3", "--repeat"]
+@pytest.mark.parametrize(("flag", "nodes"), [("--plain", 2), pytest.param("--nodes=1", 1, marks=pytest.mark.slow)])
+def test_the_demo_of_a_repeating_crash_stops_as_a_bug_with_restarts_left(folder, flag, nodes):
+    flags = [flag, "--fault=crash", "--restarts=3", "--repeat"]
     done = meshdog("demo", *flags, env=clean_env(TMPDIR=folder), timeout=170)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("Fault injected on rank 3") == 2
+    assert done.stdout.count("Fault injected") == 2
+    assert done.stdout.count("restart 1 of 3") == 1
     assert re.search(r"After 2 attempts, .*this is a bug", done.stdout)
-    assert done.stdout.count("exited with status 76\n") == 2
+    assert done.stdout.count("exited with status 76\n") == nodes
 
 
 @pytest.mark.parametrize(

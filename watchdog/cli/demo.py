@@ -203,11 +203,12 @@ class Demo:
         return ask(self._socket(node), "incidents")
 
     def _show_notice(self, attempt: int = 0) -> None:
-        def notices() -> list[str]:
-            stderr = self._read(f"{self._nodes[0]}.job")
-            return re.findall(r"meshdog: ending job.*?Details: .*?\n", stderr, re.DOTALL)[attempt:]
+        def find_notice() -> re.Match[str] | None:
+            # Take the attempt's first, because torchrun quotes it again as it exits.
+            since = self._read(f"{self._nodes[0]}.job").split("meshdog: restarting job")[attempt:]
+            return re.search(r"meshdog: ending job.*?Details: .*?\n", "".join(since), re.DOTALL)
 
-        notice = self._wait("the verdict", notices, may_exit=True)[0]
+        notice = self._wait("the verdict", find_notice, may_exit=True)[0]
         line(f"The job's stderr on {self._nodes[0]}:")
         for text in notice.splitlines():
             line((f"  {text}", "yellow"))
