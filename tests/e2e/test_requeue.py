@@ -33,9 +33,11 @@ SCONTROL = """#!/bin/sh
 restarts=$SLURM_RESTART_COUNT excluded='old[1-2]'
 [ $# = 0 ] && exec /bin/cat >> asked
 [ "$2" = reservation ] && echo 'ReservationName=ours Nodes=n[0-1,3] NodeCnt=3' && exit
+[ "$2" = partition ] && echo "PartitionName=all PreemptMode={mode}" && exit
+[ "$2" = config ] && echo "PreemptType = preempt/{by}" && exit
 [ -e asked ] && restarts=$((restarts + 1)) excluded=$(/bin/sed -n 's/.*ExcNodeList=//p' asked)
 /bin/cat <<END
-{}
+{shown}
 END
 """
 LOST = NextStep("replace_node", "it ends, because it has lost a node", ("n1",), ("n1",), final=True)
@@ -52,12 +54,13 @@ class Script:
         (folder / "state").mkdir()
         self.show()
 
-    def show(self, spares=("idle",), **fields):
+    def show(self, spares=("idle",), mode="REQUEUE", by="partition_prio", **fields):
         usual = {"JobState": "RUNNING", "Reason": "None", "PreemptTime": "None", "Reservation": "(null)"}
         states = enumerate(("allocated", "allocated", *spares))
         nodes = "".join(f"n{index}|h{index}|{state}|8|100|gpu:8(S:{index})|(null)\n" for index, state in states)
         shown = SHOWN.format(**usual | {"StartTime": STARTED} | fields)
-        for name, text in {"scontrol": SCONTROL.format(shown), "sinfo": f"#!/bin/sh\necho '{nodes}'"}.items():
+        scontrol = SCONTROL.format(shown=shown, mode=mode, by=by)
+        for name, text in {"scontrol": scontrol, "sinfo": f"#!/bin/sh\necho '{nodes}'"}.items():
             (self.folder / name).write_text(text)
             (self.folder / name).chmod(0o755)
 
@@ -121,8 +124,11 @@ STATES = {
         {"JobState": "COMPLETING", "Reason": "TimeLimit", "spares": ()},
         "requeue 7\n",
     ),
-    "in preemption's grace time": ({"PreemptTime": STARTED + 50}, ""),
-    "preempted in an earlier run": ({"PreemptTime": STARTED - 50}, BOTH),
+    "preempted": ({"JobState": "COMPLETING", "PreemptTime": STARTED + 50}, ""),
+    "in the grace time before Slurm would requeue it": ({"PreemptTime": STARTED + 50}, BOTH),
+    "in the grace time before Slurm cancels it": ({"PreemptTime": STARTED + 50, "mode": "CANCEL"}, ""),
+    "its QOS may have another rule": ({"PreemptTime": STARTED + 50, "mode": "CANCEL", "by": "qos"}, BOTH),
+    "preempted in an earlier run": ({"PreemptTime": STARTED - 50, "mode": "CANCEL"}, BOTH),
     "no usable spare": ({"spares": ("idle*", "down", "drained", "draining", "reserved", "maint")}, ONLY_REQUEUE),
     "a spare that is powered down": ({"spares": ("idle~",)}, BOTH),
     "a spare outside its reservation": ({"Reservation": "ours"}, ONLY_REQUEUE),

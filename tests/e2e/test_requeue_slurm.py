@@ -147,6 +147,23 @@ def test_sigterm_to_the_batch_script_reaches_the_tasks_once_and_lets_them_finish
         assert why in decisions(job)[0]
 
 
+def test_a_job_that_stops_in_the_grace_time_of_a_preemption_gets_the_partitions_rule(folder):
+    config = """
+        PreemptType=preempt/partition_prio
+        PreemptMode=REQUEUE
+        PartitionName=requeues Nodes=n0 PriorityTier=0 GraceTime=300
+        PartitionName=cancels Nodes=n1 PriorityTier=0 GraceTime=300 PreemptMode=CANCEL
+    """
+    slurm = cluster(folder, config=config)
+    task = '[ -z "$SLURM_RESTART_COUNT" ] || exit 0; trap "exit 75" TERM; echo ready; sleep 3600 & wait'
+    jobs = [BatchJob(folder, slurm, script=f"exec meshdog requeue -- srun bash -c '{task}'") for _ in range(2)]
+    for job, partition in zip(jobs, ("requeues", "cancels"), strict=True):
+        job.submit("--nodes=1", f"--partition={partition}").wait(lambda job=job: "ready" in job.log(), "its task")
+    BatchJob(folder, slurm, script="true").submit("--nodes=3", "--exclusive")
+    assert [job.outcome() for job in jobs] == [("COMPLETED", 0, 1, []), ("FAILED", 75, 0, [])], jobs[0].log()
+    assert decisions(jobs[1])[0].endswith("it was preempted, and Slurm's own rules apply to that")
+
+
 def test_the_containers_example_with_a_node_service_and_without_meshdog_on_the_host(folder, slurm):
     """No container runtime is tested: `srun` drops pyxis's flags, and `apptainer` only adds to PATH."""
     example = (EXAMPLES / "containers.sbatch").read_text().replace("#SBATCH", "#")

@@ -39,7 +39,7 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0,bf_interval=1
 SlurmdParameters=config_overrides
 PartitionName=all Nodes=ALL Default=YES
 """
-# A node's init. It adopts all of the node's orphans (36 is PR_SET_CHILD_SUBREAPER), and Slurm waits for it to reap them.
+# A node's init. It adopts the node's orphans (36 is PR_SET_CHILD_SUBREAPER). Slurm waits until they are reaped.
 _INIT = """
 import ctypes, os, sys
 ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)
@@ -50,11 +50,11 @@ while True:
 
 
 class Slurm:
-    def __init__(self, folder, nodes=2, cpus=4, proctrack="linuxproc"):
+    def __init__(self, folder, nodes=2, cpus=4, proctrack="linuxproc", config=""):
         (folder := folder / "slurm").mkdir()
         hosts = {f"n{index}": f"127.0.0.{index + 1}" for index in range(nodes)}
         lines = [f"NodeName={name} NodeAddr={hosts[name]} Port={6820 + int(name[1:])} CPUs={cpus}\n" for name in hosts]
-        (folder / "slurm.conf").write_text("".join(lines) + _CONFIG.format(folder, proctrack))
+        (folder / "slurm.conf").write_text("".join(lines) + _CONFIG.format(folder, proctrack) + config)
         (folder / "munge.key").write_bytes(os.urandom(64))
         (folder / "munge.key").chmod(0o600)
         self.env = {"SLURM_CONF": folder / "slurm.conf"}

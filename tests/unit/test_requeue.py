@@ -79,7 +79,7 @@ STORIES = {
     "--no-requeue": ([[HANG]], {"state": JobState.NO_REQUEUE}, (False, 75, "", "sbatch --requeue")),
     "a signal to the script": ([[SAVED]], {"was_signalled": True}, (False, 75, "", "told to stop")),
     "saved at the limit": ([[SAVED]], {"state": JobState.TIMED_OUT, "was_signalled": True}, (True, 75, "", "allows")),
-    "cut off by the limit": ([[]], {"state": JobState.TIMED_OUT, "status": 143}, (False, 143, "", "no verdict")),
+    "cut off by the limit": ([[]], {"state": JobState.TIMED_OUT, "status": 143}, (False, 143, "", "time limit")),
     "the last requeue": ([[HANG]], {"requeues": 19}, (True, 75, "", "allows")),
     "one too many": ([[SAVED]], {"requeues": 20}, (False, 75, "", "--max-requeues is 20")),
     "two runs without progress": ([[HANG]] * 3, {}, (True, 75, "", "allows")),

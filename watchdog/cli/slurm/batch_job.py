@@ -1,5 +1,6 @@
 """Asks Slurm about the batch job that this process is in, and requeues it, with an ordinary user's commands."""
 
+import functools
 import os
 import re
 import subprocess
@@ -85,14 +86,16 @@ class BatchJob:
         self._fields = parse_job(_output("scontrol", "show", "job", self.name), env["SLURM_JOB_ID"])
         self.requeues = parse_count(env.get("SLURM_RESTART_COUNT")) or 0
 
-    @property
+    @functools.cached_property
     def state(self) -> JobState:
         fields = self._fields
         if (parse_count(fields.get("Restarts")) or 0) > self.requeues:
             return JobState.REQUEUED
-        if fields["JobState"] == "PREEMPTED" or self._time("PreemptTime") >= self._time("StartTime") > 0:
-            return JobState.PREEMPTED
         is_running = fields["JobState"] in _RUNNING
+        is_preempted = fields["JobState"] == "PREEMPTED" or self._time("PreemptTime") >= self._time("StartTime") > 0
+        # Slurm 22.05 takes an exit within the grace time for the job's own end, and does not requeue it.
+        if is_preempted and (not is_running or self._preemption_cancels()):
+            return JobState.PREEMPTED
         if not is_running and fields["JobState"] != "TIMEOUT" and fields.get("Reason") != "TimeLimit":
             return JobState.CANCELLED
         if "0" in (fields.get("Requeue"), fields.get("BatchFlag")):
@@ -110,6 +113,11 @@ class BatchJob:
         nodes = frozenset(expand_hosts(self._env.get("SLURM_JOB_NODELIST", ""))) | self._hosts("NodeList")
         excluded, required = self._hosts("ExcNodeList"), self._hosts("ReqNodeList")
         return Placement(nodes, excluded, required, _words(self._fields.get("Features", "")))
+
+    def _preemption_cancels(self) -> bool:
+        """Return whether Slurm is known to cancel this job when it is preempted. A QOS may have a rule of its own."""
+        partition = _output("scontrol", "show", "partition", self._fields.get("Partition", ""))
+        return "PreemptMode=CANCEL" in partition and "preempt/qos" not in _output("scontrol", "show", "config")
 
     def _time(self, name: str) -> int:
         return int(text) if (text := self._fields.get(name, "")).isdecimal() else 0

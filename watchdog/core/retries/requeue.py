@@ -15,10 +15,10 @@ RETRY, NO_RETRY = 75, 76  # The exit statuses of `meshdog run` after a verdict.
 
 
 class JobState(Enum):
-    """What Slurm has done with the job. Unless it runs or has timed out, the value says why it is not requeued."""
+    """What Slurm has done with the job. The values are for messages."""
 
     RUNNING = "it runs"
-    TIMED_OUT = "it has reached its time limit"
+    TIMED_OUT = "it reached its time limit without a stop after a save"
     CANCELLED = "it was cancelled, or Slurm has ended it"
     PREEMPTED = "it was preempted, and Slurm's own rules apply to that"
     REQUEUED = "it has been requeued already"
@@ -52,7 +52,7 @@ class Requeue(Struct, frozen=True):
 
 def decide_requeue(run: Run, earlier_runs: Sequence[Sequence[Incident]], limits: RequeueLimits) -> Requeue:
     """Return whether to requeue a job. `earlier_runs` are the verdicts of each of its earlier runs, oldest first."""
-    wanted = _from_verdicts(run, earlier_runs) if run.verdicts else _from_status(run.status)
+    wanted = _from_verdicts(run, earlier_runs) if run.verdicts else _from_status(run)
     if not wanted.is_wanted:
         return wanted
     if run.state not in (JobState.RUNNING, JobState.TIMED_OUT):
@@ -74,11 +74,12 @@ def silent_nodes(verdicts: Sequence[Incident]) -> tuple[str, ...]:
     return step.silent_nodes if step.final and step.action != Next.RESTART else ()
 
 
-def _from_status(status: int | None) -> Requeue:
+def _from_status(run: Run) -> Requeue:
     """With no verdict to read, go by the exit status. The job may store its incidents out of this node's reach."""
-    if status in (RETRY, NO_RETRY):
+    if (status := run.status) in (RETRY, NO_RETRY):
         return Requeue(status == RETRY, f"its command exited with {status}, and no verdict says more", status)
-    return Requeue(False, "no verdict ended it", status or 0)
+    is_ended = run.state not in (JobState.RUNNING, JobState.NO_REQUEUE)
+    return Requeue(False, run.state.value if is_ended else "no verdict ended it", status or 0)
 
 
 def _from_verdicts(run: Run, earlier_runs: Sequence[Sequence[Incident]]) -> Requeue:
