@@ -32,7 +32,7 @@ from watchdog.daemon.ranks.rank import Host
 _STACK = tuple((f"/env/lib/site-packages/library/module_{n * 7919 % 101}.py", n * 37, f"call_{n}") for n in range(24))
 _HUNG_STACK = (("data.py", 88, "__getitem__"), *_STACK[:8])
 _HOOK_ANSWERS_S = 0.02
-_NO_GPUS = HardwareMonitor(Settings())
+NO_GPUS = HardwareMonitor(Settings())
 
 
 class ProcessTree:
@@ -55,7 +55,7 @@ class Rank:
     uid = 0
     is_only_observed = wants_ras = may_be_needed = observe = False
     gpus = SimpleNamespace(uuids=())
-    identity = SimpleNamespace(slurm_job="", restarts_left=False)
+    identity = SimpleNamespace(slurm_job="", restarts_left=False, store_file="")
 
     def __init__(self, process, daemon):
         now = daemon.loop.time()
@@ -183,7 +183,7 @@ class Daemon:
         self.running, self.serving = True, 0
         self.jobs, self.ranks = {}, {}
         self.dropped, self.counts, self.incidents = Counter(), Counter(), {}
-        self._recorder = Recorder(self, lambda incident, senders: None)
+        self.recorder = Recorder(self, lambda incident, senders: None)
         self.mesh = MeshTransport(self, world.network)
         self.loop.call_later(self._rng.uniform(0, TICK_S), self._tick)
         for process in machine.processes:
@@ -243,12 +243,17 @@ class Daemon:
         if self.mesh.is_short:
             raise OSError(errno.EMFILE, "Too many open files")
 
+    def _new_state(self, spec):
+        """Return the `JobState` and the `Host` for a new job."""
+        host = Host(self.machine.name, NO_GPUS, events=None, processes=SimpleNamespace(expire=lambda: None))
+        return JobState(spec.world_size, self.machine.name, self._rng), host
+
     def _new_job(self, spec):
-        gossip = JobGossip(spec.label, JobState(spec.world_size, self.machine.name, self._rng), self.loop.time())
+        state, host = self._new_state(spec)
+        gossip = JobGossip(spec.label, state, self.loop.time())
         gossip.seeds, gossip.hosts = [seed for seed in spec.seeds if seed != self.machine.address], (spec.host,)
-        key, processes = JobKey(0, spec.label, spec.host, spec.world_size), SimpleNamespace(expire=lambda: None)
-        host = Host(self.machine.name, _NO_GPUS, events=None, processes=processes)
-        job = self.jobs[spec] = JobController(key, spec.label, gossip, host, self.mesh, self._recorder, spec.limits)
+        key = JobKey(0, spec.label, spec.host, spec.world_size)
+        job = self.jobs[spec] = JobController(key, spec.label, gossip, host, self.mesh, self.recorder, spec.limits)
         job.host_names.add(spec.host)
         return job
 

@@ -7,7 +7,7 @@ from collections import Counter, deque
 
 from watchdog.core.mesh import wire
 from watchdog.core.mesh.reachability import Reachability
-from watchdog.daemon.net.mesh_transport import MAX_SERVED
+from watchdog.daemon.net.mesh_transport import MAX_SERVED, caller_host
 
 KEYS = [b"k" * 32]
 _UDP_HEADERS, _TCP_HEADERS, _SEGMENT = 28, 52, 1448
@@ -71,6 +71,7 @@ class MeshTransport:
     def __init__(self, daemon, network):
         self._daemon, self._network, self._address = daemon, network, daemon.machine.address
         self._free_at = 0.0
+        self.address, self.ports, self.dropped = self._address, (self._address[1],), Counter()
         self.reachability = Reachability()
         self.is_short = False  # The daemon lacks descriptors and buffers, so it can send and receive nothing.
         self.queued = 0
@@ -83,6 +84,9 @@ class MeshTransport:
     def is_own_address(self, host):
         return False
 
+    def can_reach(self, host):
+        return True
+
     def _queue_s(self, cost_s):
         now = self._network.timeline.now
         self._free_at = max(self._free_at, now) + cost_s
@@ -91,6 +95,9 @@ class MeshTransport:
     def send(self, address, message):
         if self._daemon.running and self.works():
             self._network.send(self._address, address, wire.seal(message, KEYS), self._queue_s(_DATAGRAM_CPU_S))
+
+    async def exchange(self, address, request, kind):
+        return await self.call(address, request, kind, None)
 
     async def call(self, address, request, kind, timeout_s):
         network, here, answer = self._network, self._address, self._daemon.loop.create_future()
@@ -120,6 +127,7 @@ class MeshTransport:
 
         async def serve(server):
             server.serving += 1
+            caller_host.set(here[0])
             result = await server.answer(wire.unseal(asked, wire.AnyRequest, KEYS, b"ask"))
             server.serving -= 1
             packet = wire.seal(result, KEYS, b"answer")

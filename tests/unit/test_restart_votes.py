@@ -146,7 +146,7 @@ def test_the_replies_follow_the_stages_of_the_vote():
     assert [count.reply_to("a") for count in counts] == [
         VoteReply(),
         VoteReply(is_awaited=True),
-        VoteReply(is_awaited=True, again=True),
+        VoteReply(is_awaited=True, all_ready=True, again=True),
         VoteReply(RESTART),
     ]
     assert len({count.stage for count in counts}) == len(counts)
@@ -157,6 +157,11 @@ def test_a_large_job_does_not_vote_twice_but_needs_recent_votes():
     rounds = [(0, "c", READY), *each_second("a", 6), (6, "b", READY)]
     assert counted(rounds, timing=LARGE).decision is None
     assert counted([*rounds, (7, "c", READY)], timing=LARGE).decision == RESTART
+
+
+@pytest.mark.parametrize(("vote", "now", "is_outdated"), [(READY, 9, False), (READY, 10, True), (LEAVING, 10, False)])
+def test_a_leader_that_wakes_long_after_it_allowed_a_restart_must_not_act_on_it(vote, now, is_outdated):
+    assert counted([(0, "abc", vote), (0, "abc", vote), (now, "a", vote)]).is_outdated(now) is is_outdated
 
 
 def test_the_leader_stays_until_those_that_still_vote_have_the_decision():

@@ -46,6 +46,7 @@ class VoteReply(Struct, frozen=True, omit_defaults=True):
 
     decision: NextStep | None = None
     is_awaited: bool = False  # Some node is ready, and waits for the rest.
+    all_ready: bool = False  # The decision is about to be taken.
     again: bool = False  # The node is to vote again at once.
 
 
@@ -167,11 +168,16 @@ class VoteCount:
     def reply_to(self, voter: str) -> VoteReply:
         """Return the answer for a node. One that was not in the ended attempt may not restart."""
         if self.decision is None:
-            return VoteReply(is_awaited=self.is_awaited, again=self.must_confirm(voter))
+            return VoteReply(None, self.is_awaited, self._unconfirmed is not None, self.must_confirm(voter))
         self._told.add(voter)
         if self.voters is not None and voter not in self.voters:
             return VoteReply(combine([self.decision, exit_because("this node had none of its ranks")]))
         return VoteReply(self.decision)
+
+    def is_outdated(self, now: float) -> bool:
+        """Return whether a restart was decided so long ago that the other nodes may have given up waiting for it."""
+        is_restart = self.decision is not None and self.decision.action == Next.RESTART
+        return is_restart and self.timing is not None and now - self._counted_at >= self.timing.silence_s
 
     def has_told_all(self, now: float) -> bool:
         """Return whether every node that is still voting has been given the decision."""

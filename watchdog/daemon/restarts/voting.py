@@ -22,6 +22,9 @@ from watchdog.daemon.net.mesh_transport import MeshTransport
 
 _NETWORK_S = 1.5  # For one call, besides the time for which the leader holds it.
 _POLLS_WHEN_ENDING, _POLLS_WHEN_READY = 25, 4  # In each `HOLD_S`, or between the votes of a larger job.
+# Once all nodes were ready, a silent leader is waited for this many times as long. The others may have restarted, and
+# would then wait for this node until the `startup` timeout.
+_PATIENCE = 4
 _MAX_COUNTS = 8
 
 
@@ -100,30 +103,29 @@ class Voting:
 
     async def agree(self, voter: Voter) -> NextStep | None:
         """Vote until there is a decision, and return it. Return None if the job trains again without one."""
-        answered_at = awake_at = clock()
+        answered_at, all_ready = clock(), False
         while True:
             vote, leaders, began = voter.vote(), voter.leaders(), clock()
             timing = votes.timing(leaders[0].size if leaders else 1, voter.node_lost_s)
             replies = await self._send(voter, vote, leaders, timing)
             if vote.state == VoteState.TRAINING:
                 return None
-            # After a long freeze the others may have given up, and the job may have been started elsewhere.
-            was_frozen, awake_at = clock() - awake_at >= timing.silence_s, clock()
+            if clock() - began >= timing.silence_s:
+                # This node was frozen, and the job may have been started elsewhere since that answer. So ask again.
+                replies, answered_at = [], clock()
             for leader, reply in replies:
-                if reply.decision and (
-                    not was_frozen if reply.decision.action == Next.RESTART else leader is leaders[0]
-                ):
+                if reply.decision is not None and (leader is leaders[0] or reply.decision.action == Next.RESTART):
                     voter.agreed_with = leader
                     return reply.decision
                 voter.is_awaited |= reply.is_awaited
+                all_ready |= reply.all_ready
             if vote.state == VoteState.LEAVING:
                 return vote.step
-            if vote.state == VoteState.READY and was_frozen:
-                return combine([vote.step, exit_because("meshdog was frozen here while the nodes voted on a restart")])
+            wait_s = timing.silence_s * (_PATIENCE if all_ready else 1)
             if vote.state != VoteState.READY or any(leader is leaders[0] for leader, _ in replies):
                 answered_at = clock()
-            elif clock() - answered_at >= timing.silence_s:
-                return combine([vote.step, _without_a_leader(leaders, timing)])
+            elif clock() - answered_at >= wait_s:
+                return combine([vote.step, _without_a_leader(leaders, wait_s)])
             if not any(reply.again for _, reply in replies):
                 left_s = began + _pause_s(timing, leaders, bool(replies), began) - clock()
                 await until(lambda vote=vote: voter.vote() != vote, left_s, _poll_s(vote, timing))  # type: ignore[misc]
@@ -153,7 +155,10 @@ class Voting:
         request = RestartVote(leader.id, leader.my_id, "", restart, next(self._seq), vote, timing.hold_s)
         if leader.id != leader.my_id:
             return await self._mesh.call(leader.address, request, VoteReply, timing.hold_s + _NETWORK_S)
-        self._count(leader.id, restart).votes.lead(leader.voters, timing)
+        count = self._count(leader.id, restart).votes
+        count.lead(leader.voters, timing)
+        if count.is_outdated(clock()):
+            return VoteReply(exit_because(f"meshdog was frozen on {leader.node} as the nodes agreed on a restart"))
         return await self.serve(request)
 
     async def tell_the_rest(self) -> None:
@@ -179,8 +184,8 @@ def _pause_s(timing: Timing, leaders: Sequence[Leader], was_answered: bool, now:
     return timing.interval_s * random.Random(f"{leaders[0].my_id} {now}").uniform(0.5, 1.5)
 
 
-def _without_a_leader(leaders: Sequence[Leader], timing: Timing) -> NextStep:
+def _without_a_leader(leaders: Sequence[Leader], waited_s: float) -> NextStep:
     if not leaders:
         return exit_because("not all of its nodes were found")
     node = leaders[0].node
-    return exit_because(f"{node} did not agree to a restart within {fmt.duration(timing.silence_s)}", (), [node])
+    return exit_because(f"{node} did not agree to a restart within {fmt.duration(waited_s)}", (), [node])

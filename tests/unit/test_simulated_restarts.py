@@ -1,0 +1,126 @@
+"""`--restarts` in the seeded simulator, with the production sidecar around a simulated supervisor and command."""
+
+from collections import Counter
+from unittest import mock
+
+import pytest
+from simulator import restart_scale, restart_stories
+from simulator.allocations import Allocation, Shape
+from simulator.restart_stories import LIMITS, OVERLAP
+from simulator.sidecars import simulated_commands
+from simulator.world import simulation
+
+from watchdog.core.failures import NextStep
+from watchdog.core.retries import decision, votes
+from watchdog.core.retries.votes import VoteCount
+from watchdog.sidecar.restarter import Restarter
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_job_never_runs_twice_and_every_node_restarts_or_exits():
+    totals = Counter()
+    for seed in range(25):
+        _, counts, log = restart_stories.run(seed)
+        replay = f"Replay: PYTHONPATH=tests python -m simulator.restarts --seed {seed}"
+        assert not restart_stories.violations(counts), "\n".join([*log, replay])
+        totals += counts
+    assert all(totals[what] for what in ("restarts", "requeues", "finished", "stopped as a bug", "ended otherwise"))
+
+
+def test_a_seed_replays_exactly():
+    assert restart_stories.run(3) == restart_stories.run(3)
+
+
+def by_majority(count, voter, timing, now):
+    return decision.combine(count._steps()) if count.voters and 2 * len(count._ready) > len(count.voters) else None
+
+
+async def clear_at_once(restarter):
+    restarter._is_clear = True
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "flaw", "rule"),
+    [
+        (VoteCount, "_for_all_ready", by_majority, OVERLAP),
+        (Restarter, "_clear", clear_at_once, OVERLAP),
+        (VoteCount, "_for_silent_nodes", lambda *_: None, "liveness: a node neither exited nor restarted"),
+        (NextStep, "fault_of", lambda *_: "node", "safety: a healthy node was blamed"),
+    ],
+    ids=[
+        "a majority is enough",
+        "a node is ready before its ranks have gone",
+        "the leader waits for ever",
+        "every failure is the node's",
+    ],
+)
+def test_a_planted_flaw_is_found(owner, name, flaw, rule):
+    with mock.patch.object(owner, name, flaw):
+        found = (restart_stories.violations(restart_stories.run(seed)[1]) for seed in range(200))
+        assert any(rule in broken for rules in found for broken in rules)
+
+
+@pytest.fixture
+def job():
+    """A job on three nodes. Its last rank has crashed, and its first takes 3 s to exit, so the others are ready."""
+    with simulation(0, 3) as world, simulated_commands(world):
+        for machine in world.machines:
+            machine.kill_daemon()
+        job = Allocation(world, "job", world.machines, Shape(steps=40), LIMITS, [1] * 3)
+        first = job.attempts[0]
+        assert world.timeline.run(10, lambda: first.steps > 20)
+        first.processes[0].exit_s = 3
+        first.processes[2].end(-9)
+        world.timeline.run(2.9)
+        assert first.living()
+        yield job
+
+
+def statuses(job):
+    assert job.world.timeline.run(LIMITS.startup / 2, lambda: all(one.status is not None for one in job.supervisors))
+    return [supervisor.status for supervisor in job.supervisors]
+
+
+def at_the_decision(job, action):
+    """Return a patch that runs the action once, just before the leader's first answer with a decision is sent."""
+    reply_to, actions = VoteCount.reply_to, [action]
+
+    def act_and_reply(count, voter):
+        if count.decision is not None and actions:
+            actions.pop()()
+        return reply_to(count, voter)
+
+    return mock.patch.object(VoteCount, "reply_to", act_and_reply)
+
+
+def test_nobody_restarts_if_a_node_is_lost_just_after_it_was_ready(job):
+    job.world.cut(job.machines[2:])
+    assert (statuses(job), len(job.attempts)) == ([75] * 3, 1)
+
+
+@pytest.mark.parametrize("how", ["cut off", "frozen"])
+def test_a_node_that_misses_the_decision_for_a_while_still_joins_the_restart(job, how):
+    world, machine = job.world, job.machines[2]
+
+    def disturb():
+        undo = world.cut([machine]) if how == "cut off" else machine.freeze() or machine.thaw
+        world.timeline.after(2 * LIMITS.node_lost, undo)
+
+    with at_the_decision(job, disturb):
+        assert statuses(job) == [0] * 3
+
+
+def test_a_leader_that_was_frozen_as_it_decided_does_not_restart_alone(job):
+    leader = job.machines[0]
+    with at_the_decision(job, lambda: (leader.freeze(), job.world.cut([leader]))):
+        assert job.world.timeline.run(100, lambda: all(one.status == 75 for one in job.supervisors[1:]))
+    leader.thaw()
+    assert (statuses(job), len(job.attempts)) == ([75] * 3, 1)
+
+
+def test_a_job_too_large_for_held_answers_restarts():
+    with mock.patch.object(votes, "_MAX_HELD", 4), mock.patch.object(votes, "_S_PER_NODE", 0.25):
+        meter, _, attempts = restart_scale.restart_once(8)
+    assert not attempts[0].living()
+    assert max(meter.ready_at.values()) <= min(attempts[1].started_at.values())
