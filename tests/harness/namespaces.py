@@ -1,6 +1,7 @@
 """Two nodes in network namespaces of their own, joined by a cable that can drop packets."""
 
 import os
+import re
 import shutil
 import subprocess
 
@@ -38,17 +39,25 @@ class Cable:
 
     def drop(self, *only, sparing=()):
         """Silently, in both directions. With no argument, everything."""
-        rules = [f"{match} accept" for match in sparing] + [f"{match} drop" for match in only or [""]]
+        rules = [f"{match} accept" for match in sparing] + [f"{match} counter drop" for match in only or [""]]
         for side in range(2):
             self._run(side, "nft", "; ".join(f"add rule inet test in iifname wire {rule}" for rule in rules))
+
+    def dropped(self, side):
+        """Return how many packets each rule has dropped on their way to this side."""
+        listed = subprocess.check_output([*self._inside(side), "nft", "list chain inet test in"], text=True)
+        return [int(count) for count in re.findall(r"counter packets (\d+)", listed)]
 
     def fix(self):
         for side in range(2):
             self._run(side, "nft", "flush chain inet test in")
 
+    def meshdog(self, side, wrapper=()):
+        return [*self._inside(side), *wrapper, *MESHDOG]
+
     def daemons(self, folder, envs=(None, None)):
         """On the default port and every address, with nothing but MASTER_ADDR to find each other by."""
-        commands = [[*self._inside(side), *MESHDOG] for side in range(2)]
+        commands = [self.meshdog(side) for side in range(2)]
         nodes = [
             Daemon(folder, f"node{side}", host="[::]", port=7947, command=commands[side], env=envs[side])
             for side in range(2)
