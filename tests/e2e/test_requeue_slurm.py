@@ -136,7 +136,7 @@ def test_only_the_failed_task_of_an_array_is_requeued_and_no_requeue_is_obeyed(f
 
 
 def test_sigterm_to_the_batch_script_reaches_the_tasks_once_and_lets_them_finish(folder, slurm):
-    task = 'trap "echo got TERM" TERM; echo ready; sleep 3600 & wait; sleep 1; echo saved; exit 75'
+    task = 'trap "echo got TERM" TERM; sleep 3600 & echo ready; wait; sleep 1; echo saved; exit 75'
     jobs = [BatchJob(folder, slurm, script=f"exec meshdog requeue -- srun bash -c '{task}'").submit() for _ in "ab"]
     for job, flags in zip(jobs, (["--batch", "--signal=TERM"], []), strict=True):
         job.wait(lambda job=job: job.log().count("ready") == 2, "the tasks")
