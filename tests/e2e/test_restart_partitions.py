@@ -115,7 +115,7 @@ def test_a_leader_that_is_cut_off_after_the_verdict_does_not_restart_beside_a_ra
     launch = start(folder, cable, node_lost=10)
     split_after_the_verdict(launch, cable)
     launch.wait(lambda: launch.processes[0].poll() is not None or len(times(launch, "start")) > 2, "the leader")
-    assert times(launch, "end").keys() == {(0, 0)}, launch.log()
+    assert (len(times(launch, "start")), times(launch, "end").keys()) == (2, {(0, 0)}), launch.log()
     (launch.folder / "release").touch()
     assert_no_restart(launch)
     for side in range(2):
