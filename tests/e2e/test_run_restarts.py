@@ -68,7 +68,7 @@ def test_a_teardown_that_hangs_is_not_restarted(folder):
 
 def test_meshdog_kill_ends_a_later_attempt_for_good(folder):
     job = RestartingLaunch(folder, "run(die, fails=True, rank=1 + COUNT)").ranks(5, 5)
-    job.read("trains-0-1-0"), job.read("trains-1-1-0")
+    job.read("trains-0-1"), job.read("trains-1-1")
     assert job.meshdog("kill", job.name).returncode == 0
     job.assert_ran([0, 1], [76, 76], ["restart", "stop"])
 
@@ -88,7 +88,7 @@ def test_a_later_attempt_saves_on_sigusr1_and_saves_and_stops_on_sigterm(folder)
         die()
     """
     job = RestartingLaunch(folder, body, PATIENT | {"grace": 5}).ranks(5, 5)
-    job.read("trains-0-1-0"), job.read("trains-1-1-0")
+    job.read("trains-0-1"), job.read("trains-1-1")
     job.wait(lambda: job.meshdog("save", job.name).returncode == 0, "a save")
     (job.folder / "saved-0-1-False").unlink()
     job.processes[1].send_signal(signal.SIGUSR1)
@@ -143,11 +143,35 @@ def test_a_rank_that_crashes_while_another_still_imports_blames_no_silent_node(f
     job.assert_ran([0, 1, 2], [0, 0], ["restart", "restart"])
 
 
+def test_a_rank_that_a_launcher_restarted_in_vain_is_no_part_of_the_next_attempt(folder):
+    """Only the first node's launcher has a restart. After that of `meshdog run`, the other node's rank is first."""
+    body = """
+        import watchdog
+        if os.environ.get("AGAIN"):
+            for _ in range(30):
+                watchdog.beat(), time.sleep(0.03)
+            write("in-vain"), train()
+        if COUNT:  # Rank 1 waits for longer than `deadlock`, which would apply if rank 0 counted as dead.
+            wait_for("alone") if RANK == 0 else (watchdog.init(), time.sleep(2), write("alone"))
+        run(die)
+    """
+    job, python = RestartingLaunch(folder, body, PATIENT | {"deadlock": 0.3}), f"{sys.executable} train.py"
+    job.rank(0, 2, (*run_with(1), "sh", "-c", f"{python} || AGAIN=1 {python}"), TORCHELASTIC_MAX_RESTARTS=1)
+    job.rank(1, 2, (*run_with(1), "sh", "-c", f"{python}; until [ -e in-vain ]; do sleep 0.05; done"))
+    assert (job.statuses(), job.counts(0), job.counts(1)) == ([0, 0], [0, 0, 1], [0, 1]), job.log()
+    assert [verdict["kind"] for verdict in job.verdicts()] == ["crash", "crash"]
+
+
 def test_a_task_of_srun_that_dies_before_it_registers_is_restarted(folder):
     body = """
         import watchdog
         if COUNT == 0:
-            (watchdog.init(), write("up"), time.sleep(3600)) if RANK == 0 else (wait_for("up"), 1 / 0)
+            if RANK == 1:
+                write("failed", os.getpid()), __import__("no_such_module")
+            wait_for("failed")
+            while os.path.exists(f"/proc/{open('failed').read()}"):
+                time.sleep(0.02)
+            watchdog.init(), time.sleep(3600)
         run(None, fails=False)
     """
     job = RestartingLaunch(folder, body, SLURM_STEP_NUM_TASKS=2)

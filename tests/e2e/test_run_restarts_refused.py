@@ -57,7 +57,7 @@ def test_a_signal_to_one_node_between_attempts(folder, number, status):
     job.wait(lambda: job.processes[0].poll() is not None, "the signalled node")
     job.touch("go")
     job.assert_ran([0], [status, 75], ["exit"])
-    assert all("it was told to stop on node0" in job.log(index) for index in range(2))
+    assert "it was told to stop on node0" in job.log(0)
 
 
 def test_sigterm_to_every_process_between_attempts(folder):
@@ -87,7 +87,7 @@ def test_meshdog_run_is_killed_between_attempts(folder):
     job.wait(lambda: not is_running(sidecar.pid), "its sidecar to exit")
     job.touch("go")
     job.assert_ran([0], [-signal.SIGKILL, 75], ["exit"])
-    assert "`meshdog run` was killed on node0" in job.log(1)
+    assert "`meshdog run` was killed on node0" in job.log(0)
 
 
 def test_nodes_that_do_not_return(folder):
@@ -174,7 +174,7 @@ def kill_on_a_gpu(folder, nvml_library, grace_s):
         write("finished-0") if COUNT else die()
     """
     job = RestartingLaunch(folder, body, PATIENT | {"grace": grace_s}, **machine.env).start(*run_with(1), *PYTHON)
-    job.read("trains-0-0-0")
+    job.read("trains-0-0")
     socket = job.read("socket")
     job.wait(lambda: len(ask(socket, "status").get("gpus", ())) == 3, "the first reading")
     machine.gpu(0, processes=f"{job.starts()[0]['pid']} {8 * GIB}", memory=f"{8 * GIB} {80 * GIB}")

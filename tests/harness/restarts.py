@@ -19,7 +19,7 @@ PRELUDE = """
 import json, os, signal, subprocess, sys, time
 RANK = int(os.environ.get("RANK") or os.environ.get("OMPI_COMM_WORLD_RANK") or 0)
 COUNT = int(os.environ["MESHDOG_RESTART_COUNT"])
-ATTEMPT = (COUNT, int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))
+SIZE = int(os.environ.get("WORLD_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE") or 1)
 with open("starts", "a") as file:
     file.write(json.dumps({"rank": RANK, "count": COUNT, "pid": os.getpid(), "time": time.time()}) + "\\n")
 
@@ -32,20 +32,25 @@ def wait_for(name):
     while not os.path.exists(name):
         time.sleep(0.02)
 
-def train(until=lambda: False):
-    '''Beat until `until()`, but at least until this node's sidecar has seen every rank step.'''
-    import watchdog
+def all_are_seen():
+    '''Return whether every rank's sidecar has seen the whole job train, since the last rank's latest start.'''
     from watchdog.cli.client import ask
+    attempt = str(open("starts").read().count(f'"rank": {SIZE - 1},'))
+    for job in ask(os.environ["MESHDOG_SOCKET"], "status")["jobs"]:
+        pids = [rank["pid"] for node in job["node_details"] for rank in node["ranks"]]
+        if job["ranks_seen"] == SIZE and job["step"] and os.getpid() in pids:
+            write(f"trains-{RANK}-{COUNT}", attempt)
+    paths = [f"trains-{rank}-{COUNT}" for rank in range(SIZE)]
+    return all(os.path.exists(path) and open(path).read() == attempt for path in paths)
+
+def train(until=lambda: False):
+    '''Beat until `until()`, but at least until all ranks are seen.'''
+    import watchdog
     step, seen = 0, False
     while not (seen and until()):
         watchdog.beat(step := min(step + 1, 5))  # So that no attempt gets further than another.
         time.sleep(0.03)
-        if step == 5 and not seen:
-            jobs = ask(os.environ["MESHDOG_SOCKET"], "status")["jobs"]
-            size = int(os.environ.get("WORLD_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE") or 1)
-            if any(job["ranks_seen"] == size and job["step"] for job in jobs):
-                write(f"trains-{RANK}-{ATTEMPT[0]}-{ATTEMPT[1]}")
-            seen = all(os.path.exists(f"trains-{rank}-{ATTEMPT[0]}-{ATTEMPT[1]}") for rank in range(size))
+        seen = seen or (step == 5 and all_are_seen())
 
 def run(fault, fails=COUNT == 0, rank=1):
     '''In an attempt that `fails`, one rank calls `fault` and the rest train on. In any other, all finish.'''

@@ -19,7 +19,7 @@ from watchdog.core.mesh.wire import Address, RestartVote
 from watchdog.core.retries.decision import exit_because, with_next_step
 from watchdog.core.startup.launch import Launch
 from watchdog.daemon.actions.kill import retry_on_os_error
-from watchdog.daemon.base.tasks import spawn
+from watchdog.daemon.base.tasks import clock, spawn
 from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.control.tick_interval import TICK_S
 from watchdog.daemon.main import Daemon
@@ -104,6 +104,8 @@ class CommandRuns:
         """Ask the supervisor to run the command again. Return its pid, or None if a signal has prevented that."""
         self.close()
         await asyncio.wait(self._tasks)  # Only one task at a time can read from the supervisor.
+        for ended in self._node.registry.jobs.values():
+            ended.state.attempts.close(clock())  # It has no verdict if it was ended because of a launcher.
         print_notice(f"restarting job {job} (restart {self._node.registry.host.restarts.used + 1})")
         self._send(restart=True)
         return await self._next_command()

@@ -25,7 +25,8 @@ class CommandVerdicts:
         self.on_ranks: tuple[JobController, Ending] | None = None  # The latest verdict on a job, while it applies.
         self.is_given_up = False  # The verdict applies, whatever the command starts after it.
         self._superseded: tuple[JobController, Ending] | None = None  # The last one that the command went on after.
-        self._earlier = {job.current for job in jobs.values() if job.current.closed_at is not None}  # Before a restart.
+        closed = [job for job in jobs.values() if job.current.closed_at is not None]
+        self._earlier = {attempt for job in closed for attempt in job.state.attempts.history}  # From before a restart.
         self._ended_at = max((ending.began for job in jobs.values() for ending in job.endings.values()), default=0.0)
 
     @property
@@ -87,7 +88,7 @@ class CommandVerdicts:
             self.has_trained |= job.current.advanced
             self.had_peers |= job.key.world_size > 1
             for ending in job.endings.values():
-                if not ending.observed and ending.began > self._ended_at:
+                if not ending.observed and ending.began > self._ended_at and ending.attempt not in self._earlier:
                     self._supersede()
                     self._ended_at, self.on_ranks = ending.began, (job, ending)
         if self.on_ranks is not None and not self.on_ranks[1].killing and self._has_gone_on(*self.on_ranks):

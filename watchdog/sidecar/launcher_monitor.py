@@ -18,6 +18,7 @@ from watchdog.sidecar.command_verdicts import CommandVerdicts
 from watchdog.sidecar.startup_monitor import StartupMonitor
 
 _TRAINING_TICK_S = 1.0  # While the job trains there is nothing to do here but notice a verdict.
+_MARK_S = 0.005  # Far less than a rank takes from registering to being judged.
 
 
 class LauncherMonitor:
@@ -51,9 +52,29 @@ class LauncherMonitor:
         while self._command.status is None:
             verdicts.update()
             if self._should_end_command(clock()):
-                await self._command.end(launcher_policy.BRIEF_S if self._only_delays_a_restart() else self._grace_s)
+                await self._end_command()
             is_training = verdicts.has_trained and verdicts.ending is None
             await asyncio.wait([self._command.ended], timeout=_TRAINING_TICK_S if is_training else TICK_S)
+
+    async def _end_command(self) -> None:
+        grace_s = launcher_policy.BRIEF_S if self._only_delays_a_restart() else self._grace_s
+        marking = spawn(self._mark_ranks())
+        try:
+            await asyncio.sleep(0)  # So that the marks come before the first signal.
+            await self._command.end(grace_s)
+        finally:
+            marking.cancel()
+
+    async def _mark_ranks(self) -> None:
+        """Mark the ranks that are ended with no verdict on their job, so that their exit is no new incident.
+
+        This goes on while the command is being ended, because a rank may register late.
+        """
+        while self._verdicts.is_given_up or self._verdicts.on_launcher is not None:
+            for rank in shutdown.live_ranks(self._node):
+                if not rank.was_signalled:
+                    rank.mark_condemned()
+            await asyncio.sleep(_MARK_S)
 
     def _should_end_command(self, now: float) -> bool:
         if self._verdicts.on_ranks is not None:

@@ -132,8 +132,13 @@ class Restarter:
             ending = verdicts.latest_ending
             of_job = leader_of(ending.facts) if ending is not None else None
             self._needs_fallback |= of_job is None
-            fallback = self._fallback_leader() if self._needs_fallback else None
-            return [leader for leader in (of_job, None if fallback == of_job else fallback) if leader is not None]
+            fallback = self._fallback_leader() if self._needs_fallback or not verdicts.has_trained else None
+            if of_job is None or fallback is None or fallback == of_job:
+                return list(filter(None, [of_job or fallback]))
+            # Before training, some nodes may know only of a launcher's failure, and so only of the fallback.
+            if not verdicts.has_trained and fallback.size == of_job.size:
+                return [fallback, of_job]
+            return [of_job, fallback] if self._needs_fallback else [of_job]
 
         voter = Voter(host.restarts.used + 1, vote, leaders, verdicts.limits.node_lost)
         self._is_clear, self._obstacle, host.keeps_ended_jobs = False, None, True

@@ -74,7 +74,10 @@ class StartupMonitor:
         return self._checkin.leader(self._launch.min_launchers)
 
     def latest_reply(self) -> CheckInReply:
-        return self._checkin.reply or CheckInReply(0)
+        """Return the coordinator's latest reply. The coordinator itself knows more, once it has stopped checking in."""
+        reply = self._checkin.reply or CheckInReply(0)
+        is_coordinator = reply.coordinator is not None and reply.coordinator.id == self._id
+        return self._checkin.table.add_restart_facts(reply) if is_coordinator else reply
 
     def check(self, now: float) -> bool:
         """Return whether to end the command now, recording a verdict if another launcher failed or is missing."""

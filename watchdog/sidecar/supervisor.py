@@ -66,6 +66,11 @@ class _Sidecar:
                 return dict(json.loads(line))
         return None
 
+    def next_message(self) -> dict[str, Any] | None:
+        """Wait up to `_SILENT_S` for a message, a second at a time, so that a freeze of the node does not count."""
+        messages = (self.receive(1) for _ in range(_SILENT_S))
+        return next((message for message in messages if message is not None), None)
+
 
 class Supervisor:
     """The parent of the command and the sidecar. It forwards signals, reaps orphans and chooses the exit status."""
@@ -79,7 +84,7 @@ class Supervisor:
         self._outcome: int | None = None  # The exit status for the sidecar's verdict.
         self._sidecar_pid: int | None = None
         self._interrupted = False  # This process has received a SIGINT.
-        self._ctrl_c_after_command = False
+        self._interrupted_after_command = False
         self._missed: set[int] = set()  # Signals that arrived before the command had started.
         self._hold = SignalHold()
 
@@ -108,7 +113,7 @@ class Supervisor:
         outcome = self._outcome
         # Ctrl-C on every rank may be judged a crash, but whoever pressed it wants no retry.
         died_of_sigint = self._status == -signal.SIGINT and (self._interrupted or not outcome)
-        if died_of_sigint or self._ctrl_c_after_command:
+        if died_of_sigint or self._interrupted_after_command:
             _die_of_sigint()
         return outcome or (self._status if self._status >= 0 else 128 - self._status)
 
@@ -191,7 +196,7 @@ class Supervisor:
         The sidecar stays while any rank outlives the command, and until the other nodes know how the command ended.
         """
         was_signalled, was_interrupted = False, self._interrupted
-        while self._sidecar is not None and (message := self._sidecar.receive(_SILENT_S)) is not None:
+        while self._sidecar is not None and (message := self._sidecar.next_message()) is not None:
             self._outcome = message.get("outcome", self._outcome)
             self._reap()
             was_signalled |= self._forward_to_sidecar()
@@ -207,7 +212,8 @@ class Supervisor:
         self._kill_sidecar()
         self._forward_to_sidecar()
         # Whoever interrupts the wait for a restart wants no retry either, even without a terminal.
-        self._ctrl_c_after_command |= has_restarts and bool(self._outcome) and self._interrupted and not was_interrupted
+        if has_restarts and self._outcome and self._interrupted and not was_interrupted:
+            self._interrupted_after_command = True
         return False
 
     def _forward_to_sidecar(self) -> bool:
@@ -217,7 +223,7 @@ class Supervisor:
             self._send(**{"signalled": info.si_signo} if message is None else message)
             if info.si_signo == signal.SIGINT:
                 self._interrupted = True
-                self._ctrl_c_after_command |= info.si_code == _SI_KERNEL
+                self._interrupted_after_command |= info.si_code == _SI_KERNEL
         return info is not None
 
     def _kill_sidecar(self) -> None:

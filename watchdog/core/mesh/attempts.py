@@ -191,6 +191,11 @@ class Attempts:
         if self.current.closed_at is None and self.current.assignments and not self.current.living():
             self.current.closed_at = self._earliest(now)
 
+    def close(self, now: float) -> None:
+        """Keep later processes out of the current attempt. It may have had processes only on other nodes."""
+        if self.current.closed_at is None and not self.current.living():
+            self.current.closed_at = now
+
     def merge(self, theirs: AttemptId, closed: bool, closed_after: float | None) -> None:
         """Reconcile the current attempt with a peer's. If theirs is `closed`, it closed after `closed_after`."""
         current = self.current

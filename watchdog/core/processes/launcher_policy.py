@@ -17,7 +17,7 @@ from watchdog.core.startup.launch import Launch
 from watchdog.core.startup.launcher_table import CheckInReply, Launcher
 from watchdog.core.verdicts import Cause, Culprit, Finding, Kind, blame
 
-BRIEF_S = 0.3  # How long a launcher with no workers may idle before a restart, and then how long it gets to exit.
+BRIEF_S = 0.2  # How long a launcher with no workers may idle before a restart, and then how long it gets to exit.
 
 
 class Outcome(Struct, frozen=True):

@@ -98,8 +98,10 @@ class LauncherTable:
         if self.checks is not None:
             self.ids_sent_checks.add(launcher.id)
         reply = replace(self._reply_to(launcher), observe=self._observed, checks=self.checks)
-        if not launcher.has_restarts:
-            return reply
+        return self.add_restart_facts(reply) if launcher.has_restarts else reply
+
+    def add_restart_facts(self, reply: CheckInReply) -> CheckInReply:
+        """Return the reply with the fields that are sent only to launchers that have restarts."""
         is_starting = not self._training and (bool(self._waiting) or len(self.launchers) < self._min_launchers)
         reply = replace(reply, has_peers=self._has_peers, may_have_peers=is_starting)
         return replace(reply, without_restarts=self._without_restarts, departed=self._departed)

@@ -95,7 +95,8 @@ class JobController(Job):
 
     def _record_if_terminated(self) -> None:
         """Store a `preempted` incident if SIGTERM ended the ranks all at once, which leaves nothing for a verdict."""
-        if any(rank.may_be_needed or rank.observe for rank in self.ranks_of(self.current)) or self.saves.has_stored:
+        ranks = self.ranks_of(self.current)
+        if any(rank.may_be_needed or rank.observe or rank.was_signalled for rank in ranks) or self.saves.has_stored:
             return
         if (finding := terminated(list(self.report(self.current).ranks))) is not None:
             self.saves.store_without_verdict(preemption.instead_of(finding, False, self.state.is_saving))

@@ -56,7 +56,7 @@ def _hold_signals(multiprocessing_api: object) -> None:
 
 def _exit_quickly_if_ranks_failed() -> None:
     """Skip a launcher's last garbage collections. They take most of the time of its exit, and delay a restart."""
-    has_failed = type(getattr(sys, "last_value", None)).__name__ == "ChildFailedError"
+    has_failed = type(getattr(sys, "last_value", None)).__name__ in ("ChildFailedError", "SignalException")
     if has_failed and "".join(sys.argv[:1]).endswith(_LAUNCHERS):
         gc.freeze()
 
