@@ -81,6 +81,9 @@ DECIDED = {
         merged(each_second("ab", 15), each_second("c", 5, ENDING)), NODES, Next.EXIT, "within 10.0s", "c", "c",
     ),
     "most are silent, so the leader may be cut off": (each_second("ab", 10), FIVE, Next.EXIT, "gpu-c", "", "cde"),
+    "the leader is cut off, and one node's time runs out first": (
+        [(0, "abc", READY), (0.5, "c", READY), *each_second("a", 10, first=1)], NODES, Next.EXIT, "gpu-b did", "", "b",
+    ),
     "half are silent": (each_second("a", 10), {"a": "gpu-a", "b": "gpu-b"}, Next.EXIT, "gpu-b", "", "b"),
     "another task answers on the silent task's node": (each_second("abc", 10), TWO_TASKS, Next.EXIT, "gpu-c", "", ""),
     "the leader's launcher has gone on without a node": (

@@ -149,21 +149,25 @@ class VoteCount:
     def _for_silent_nodes(self, timing: Timing, now: float) -> NextStep | None:
         if now - self._waits_since < timing.silence_s or now - self._scanned_at < _SCAN_S:
             return None
-        self._scanned_at, since = now, now - timing.silence_s
+        self._scanned_at = now
         if not self.voters:
             return combine([*self._steps(), exit_because("not all of its nodes were found")])
-        silent = {voter for voter in self.voters if voter not in self._votes or self._votes[voter].at <= since}
-        return combine([*self._steps(), self._without(silent, self.voters, timing.silence_s)]) if silent else None
+        age_s = {voter: now - self._votes[voter].at if voter in self._votes else math.inf for voter in self.voters}
+        if max(age_s.values()) < timing.silence_s:
+            return None
+        return combine([*self._steps(), self._without_silent_nodes(age_s, self.voters, timing)])
 
-    def _without(self, silent: set[str], voters: Mapping[str, str], silence_s: float) -> NextStep:
+    def _without_silent_nodes(self, age_s: Mapping[str, float], voters: Mapping[str, str], timing: Timing) -> NextStep:
+        silent = {voter for voter in voters if age_s[voter] >= timing.silence_s}
         if any(voter in self._votes and self._votes[voter].vote.state == VoteState.TRAINING for voter in silent):
             return exit_because("its launcher has gone on without some nodes")
         nodes = sorted({voters[voter] for voter in silent})
-        answering = {node for voter, node in voters.items() if voter not in silent}
-        # A node on which another task answers is up. If most are silent, the leader may be the one that is cut off.
-        down = [node for node in nodes if node not in answering]
-        why = f"{fmt.names(nodes, 4)} did not agree to a restart within {fmt.duration(silence_s)}"
-        return exit_because(why, down if len(down) < len(answering) else (), down)
+        down = set(nodes) - {node for voter, node in voters.items() if voter not in silent}  # No task answers there.
+        # Unless most nodes have voted just now, the leader may be the one that is cut off.
+        answering = {node for voter, node in voters.items() if age_s[voter] <= timing.recent_s}
+        has_majority = 2 * len(answering) > len(set(voters.values()))
+        why = f"{fmt.names(nodes, 4)} did not agree to a restart within {fmt.duration(timing.silence_s)}"
+        return exit_because(why, down if has_majority else (), down)
 
     def reply_to(self, voter: str) -> VoteReply:
         """Return the answer for a node. One that was not in the ended attempt may not restart."""
