@@ -117,6 +117,12 @@ def test_a_command_that_fails_with_no_verdict_keeps_its_status(folder):
     job.assert_ran([0], [3], [], ranks=1)
 
 
+def test_ranks_that_all_catch_an_error_and_exit_with_1_are_restarted(folder):
+    job = RestartingLaunch(folder, "run(lambda: sys.exit(1), rank=RANK)", PATIENT | {"deadlock": 120}).ranks(1, 1)
+    job.assert_restarted_once()
+    assert [(verdict["kind"], verdict["culprits"]) for verdict in job.verdicts()] == [("crash", [])] * 2
+
+
 def test_a_rank_that_dies_at_import_in_a_later_attempt_is_restarted_without_waiting_for_startup(folder):
     body = """
         if COUNT == 1:  # Rank 0 is still importing when rank 1 fails.
@@ -178,6 +184,27 @@ def test_a_task_of_srun_that_dies_before_it_registers_is_restarted(folder):
     for rank in range(2):
         job.rank(rank, 2, (*run_with(1), *PYTHON), SLURM_PROCID=rank)
     job.assert_restarted_once()
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "actions", "exclude"),
+    [
+        ("ImportError('no module named x')", 76, ["restart", "bug"], []),
+        ("RuntimeError('No CUDA GPUs are available')", 75, ["restart", "replace_node"], ["node1"]),
+        ("ConnectionRefusedError('by the data store')", 75, ["restart", "exit"], []),
+    ],
+)
+def test_an_exception_that_repeats_before_the_rank_has_registered(folder, error, status, actions, exclude):
+    job = RestartingLaunch(folder, f"time.sleep(3600) if RANK == 0 else None\nraise {error}")
+    for index in range(2):
+        options = {"PET_NNODES": 2, "PET_NODE_RANK": index, "PET_MASTER_PORT": job.port, "RANK": index}
+        job.start(*run_with(1), *PYTHON, **options)
+    assert job.statuses() == [status] * 2, job.log()
+    for node in ("node0", "node1"):
+        verdicts = sorted((found for found in job.verdicts() if found["node"] == node), key=lambda found: found["time"])
+        assert [verdict["next_step"]["action"] for verdict in verdicts] == actions, job.log()
+        assert verdicts[-1]["next_step"]["exclude"] == exclude
+        assert error.partition("(")[0] in verdicts[-1]["summary"]
 
 
 def test_a_shell_wrapper_finishes_its_own_lines_before_the_restart(folder):

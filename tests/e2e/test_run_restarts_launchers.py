@@ -63,6 +63,12 @@ def test_a_rank_that_dies_at_import_under_torchrun(folder):
     job.assert_restarted_once()
 
 
+def test_a_syntax_error_under_torchrun_is_a_bug(folder):
+    job = RestartingLaunch(folder, "def (").torchruns(5, [], [])
+    assert job.statuses() == [76, 76], job.log()
+    assert "before training began: SyntaxError" in job.log(0)
+
+
 def test_a_torchrun_that_waits_for_the_others_after_its_rank_left_early_is_not_waited_for(folder):
     body = UNCHANGED.replace("die()", "os._exit(0)")
     job = RestartingLaunch(folder, body, PATIENT | {"grace": 3600, "deadlock": 1}).torchruns(1, [], [])

@@ -44,7 +44,7 @@ class Sidecar(Daemon):
         super().__init__(supervisor.machine, world)
         self.name, self.registry, self.limits = self.machine.name, self, supervisor.limits
         self.host = Host(self.name, NO_GPUS, None, SimpleNamespace(expire=lambda: None), restarts=history)
-        self.handlers, self.alerts = {}, SimpleNamespace()
+        self.handlers, self.command_handlers, self.alerts = {}, {}, SimpleNamespace()
         self.reader = asyncio.StreamReader(loop=self.loop)
         self._supervisor, self._is_cancelled = supervisor, False
         self.loop.create_task(self._serve())

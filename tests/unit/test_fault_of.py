@@ -29,6 +29,7 @@ from watchdog.core.states import Action
 from watchdog.daemon.incidents import incident_files
 
 ON_GPU = {"gpu": GpuUse(("GPU-0",)), "still_s": 121}
+IN_QUEUE, IN_TORCH = (("/lib/threading.py", 1, "wait"), *HERE), (("/lib/torch/cuda/memory.py", 1, "empty_cache"),)
 CUDA = "CUDA error: an illegal memory access was encountered"
 
 
@@ -54,6 +55,13 @@ CASES = {
     "tensors on two devices": (raises("found at least two devices, cuda:0 and cpu!"), BUG),
     "a kernel's assertion": (raises("CUDA error: device-side assert triggered"), BUG),
     "a missing file": (raises("[Errno 2] No such file or directory", "FileNotFoundError"), BUG),
+    "a path that mentions NCCL": (raises("No such file: '/data/nccl-tuning/ECC/a.pt'", "FileNotFoundError"), BUG),
+    "a wrong argument called timeout": (raises("unexpected keyword argument 'timeout'", "TypeError"), BUG),
+    "urllib's refused connection": (raises("<urlopen error [Errno 111] Connection refused>", "URLError"), UNKNOWN),
+    "a client library's timeout": (raises("", "ReadTimeoutError"), UNKNOWN),
+    "an overloaded service": (raises("503 Server Error: for url", "HTTPError"), UNKNOWN),
+    "a wrong address": (raises("404 Client Error: Not Found for url", "HTTPError"), BUG),
+    "a kernel that times out": (raises("CUDA error: the launch timed out and was terminated"), HARDWARE),
     "a CUDA error": (raises(CUDA), HARDWARE),
     "a cuBLAS error": (raises("CUBLAS_STATUS_EXECUTION_FAILED when calling cublasSgemm"), HARDWARE),
     "an I/O error": (raises("[Errno 5] Input/output error", "OSError"), HARDWARE),
@@ -73,7 +81,9 @@ CASES = {
     "a sleep": (view(121, waits(), absent(sleeps=True)), PASSING_CODE),
     "a sleep on a GPU's rank": (view(121, waits(), absent(sleeps=True, **ON_GPU)), PASSING_CODE),
     "an endless loop": (view(1801, waits(), absent(**WORKS, **ON_GPU | {"still_s": 0})), PASSING_CODE),
-    "a native call on a GPU's rank": (view(121, waits(), absent(**ON_GPU)), PASSING_HARDWARE),
+    "a queue on a GPU's rank": (view(121, waits(), absent(stack=IN_QUEUE, **ON_GPU)), PASSING_CODE),
+    "a native call on a GPU's rank": (view(121, waits(), absent(**ON_GPU)), UNKNOWN),
+    "a call of torch on a GPU's rank": (view(121, waits(), absent(stack=IN_TORCH, **ON_GPU)), PASSING_HARDWARE),
     "a read that hangs": (view(601, waits(), absent(process=ProcessState(1, "disk-sleep"))), PASSING_HARDWARE),
     "a worker's read": (view(601, waits(), absent(workers=(ProcessState(2, "disk-sleep"),))), PASSING_HARDWARE),
     "a service that never replies": (view(601, waits(), absent(**OUTSIDE)), UNKNOWN),
@@ -100,6 +110,11 @@ def test_whose_fault_it_is(seen, expected):
 )
 def test_a_signature_has_the_type_and_the_place_but_not_the_message_or_the_node(other, is_same):
     assert (incident(other).failure.signature == incident(raises("at 0x7f01")).failure.signature) == is_same
+
+
+def test_exits_with_one_status_are_alike_only_at_one_step():
+    first, same, other = (incident(view(6, waits(), dead(1, True, step=step))).failure for step in (5, 5, 4))
+    assert first.signature == same.signature != other.signature
 
 
 @pytest.mark.parametrize(("fields", "step"), [({}, 5), ({"step": None, "beats": 8}, 8), ({"beats": 0}, None)])

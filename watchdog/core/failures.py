@@ -37,7 +37,8 @@ class Failure(Struct, frozen=True):
     """What is needed to compare a verdict with the job's earlier ones."""
 
     signature: _Name = ""  # A hash of how and where it failed, but not of the rank or the step. Empty if not known.
-    step: int | None = None  # The step at which it failed, or the count of beats if the script gives no step.
+    step: int | None = None  # The step at which it failed. None before the first.
+    is_counted: bool = False  # meshdog counted `step` itself, from the start of the attempt, and perhaps not exactly.
     may_pass: bool = True  # As a hang or a broken connection may. Such a failure is never taken for a bug.
     may_be_hardware: bool = False
     trained_s: float = 0  # From the attempt's first step to its verdict.

@@ -8,20 +8,24 @@ from functools import partial
 
 from collectors.families import ProcessTable, ProcessTree
 from collectors.processes import Process, find, read_usage
+from watchdog.common.launcher_env import parse_count
 from watchdog.core.failures import NextStep
 from watchdog.core.processes.command_lines import is_launcher
+from watchdog.core.processes.launcher_policy import EarlyError
 from watchdog.core.progress.meters import WorkMeter
-from watchdog.core.retries.node_state import outlived_sigkill
+from watchdog.core.retries.node_state import GRACES_TO_EXIT, outlived_sigkill
 from watchdog.daemon.actions.ending import Ending
 from watchdog.daemon.actions.kill import retry_on_os_error
 from watchdog.daemon.base.tasks import clock, until
 from watchdog.daemon.control.registry import CANCELLED_FOR_S, Registry
+from watchdog.daemon.net.unix_messages import CliRequest
 from watchdog.sidecar import leftovers
 from watchdog.sidecar.launch_spec import is_multi_node_torchrun
 
 _MEASURE_S = 0.25  # The shortest time between readings of usage, because each one scans /proc.
 _SEARCH_S = 1  # Searching for torchrun reads every descendant's command line, so the result is reused.
 _VERIFY_S = 5  # Give up on SIGKILL after this: a process that is stuck in the kernel may never exit.
+_ERROR_S = 40  # An older exception did not end the command. torchrun takes up to 30 s to end its other ranks.
 _KILL_AGAIN_S = 0.02  # Short, to catch children that were forked since the last scan.
 
 
@@ -35,7 +39,8 @@ class ChildCommand:
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.signals: list[int] = []  # Those that `meshdog run` has received, and that ask the command to end.
         self.is_orphaned = False  # The supervisor has been killed.
-        self._signalled_at = -math.inf
+        self.early_error: EarlyError | None = None
+        self._signalled_at = self._error_at = -math.inf
         self._table = ProcessTable()
         self._tree = ProcessTree(supervisor, self._table, excluded)  # The supervisor adopts the command's orphans.
         self._meter = WorkMeter()
@@ -57,9 +62,22 @@ class ChildCommand:
         self.signals.append(number)
         self._signalled_at = clock()
 
+    async def record_error(self, request: CliRequest, pid: int) -> bool:
+        """Note the exception of one of the command's processes. Keep the first, since later ones may follow from it."""
+        self._forget_an_old_error()
+        with contextlib.suppress(OSError):
+            if request.error and self.early_error is None and any(process.pid == pid for process in self._living()):
+                self.early_error, self._error_at = EarlyError(request.error, parse_count(request.target)), clock()
+        return True
+
+    def _forget_an_old_error(self) -> None:
+        if clock() - self._error_at > _ERROR_S:
+            self.early_error = None
+
     def set_status(self, status: int) -> None:
         if self.status is None:
             self.status = status
+            self._forget_an_old_error()
             self.ended.set_result(None)
 
     def _living(self) -> list[Process]:
@@ -117,7 +135,8 @@ class ChildCommand:
 
     async def clear(self, ending: Ending | None, grace_s: float) -> NextStep | None:
         """Remove all that is left of the run. Return the step that ends the job, if something could not be removed."""
-        if (survivor := await self.end(grace_s)) is not None:
+        survivor = await self.end(grace_s)
+        if survivor is not None and not await until(self._all_exited, GRACES_TO_EXIT * grace_s):
             return outlived_sigkill(survivor.pid, self._registry.host.node)
         return await leftovers.remove(self._registry, ending, grace_s)
 

@@ -66,6 +66,7 @@ class CommandRuns:
         """Watch one run of the command, and return the pid of the next if there is one."""
         node, settings, history = self._node, self._settings, self._node.registry.host.restarts
         command = ChildCommand(pid, self._supervisor, self._excluded, node.registry)
+        node.command_handlers["exception"] = command.record_error
         held = HeldSignals(node, self._send, command)
         self._tasks = [spawn(self._follow_supervisor(command, held)), spawn(self._send_keepalives(command))]
         verdicts = CommandVerdicts(node.registry.host, node.registry.jobs, settings.limits)

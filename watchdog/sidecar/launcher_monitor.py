@@ -44,6 +44,9 @@ class LauncherMonitor:
         self._verdicts.update()
         await asyncio.gather(shutdown.drain(self._node, self._is_in_a_hurry), self._startup.report_exit())
         self._verdicts.update()
+        if self._condemn_if_all_failed():
+            await shutdown.drain(self._node, self._is_in_a_hurry)
+            self._verdicts.update()
         if self._verdicts.outcome is not None:
             await self._command.end(self._grace_s)
 
@@ -143,3 +146,17 @@ class LauncherMonitor:
             finding = launcher_policy.orphaned_ranks(state, job.report(job.current).ranks)
             if finding and job.current.verdict is None and clock() >= job.state.paused_until:
                 job.condemn(finding, job.current)
+
+    def _condemn_if_all_failed(self) -> bool:
+        """Give a verdict on a job whose ranks all exited too soon for one, because a restart needs it."""
+        verdicts = self._verdicts
+        if not (verdicts.host.restarts.allowed and self._startup.state.has_failed) or verdicts.outcome:
+            return False
+        for job in verdicts.jobs[-1:]:  # An earlier one is a stage after which the command went on.
+            attempt, state = job.current, job.state
+            is_left_alone = state.observe or state.others_alive or clock() < state.paused_until
+            finding = launcher_policy.failed_together(job.report(attempt).ranks)
+            if finding and attempt.advanced and attempt.verdict is None and not is_left_alone:
+                job.condemn(finding, attempt)
+                return True
+        return False

@@ -58,6 +58,7 @@ class Restarter:
         self._needs_fallback = False  # The job's own mesh did not show all of its nodes at once.
         self._gone_on_after: Ending | None = None  # The latest verdict after which the job has trained again.
         self._is_clear = False
+        self._killing_at = 0.0  # When the kill was last seen to be under way.
         self._obstacle: NextStep | None = None
 
     async def run(self, watch: Awaitable[None]) -> NextStep | None:
@@ -171,8 +172,11 @@ class Restarter:
     def _find_stuck_rank(self) -> bool:
         """Return whether a rank has outlived its kill, and if so make it the obstacle. The command may never exit."""
         if self._verdicts.on_ranks is None or self._verdicts.on_ranks[1].killing:
+            self._killing_at = clock()
             return False
         job, ending = self._verdicts.on_ranks
+        if clock() - max(self._killing_at, ending.began) < node_state.GRACES_TO_EXIT * job.limits.grace:
+            return False
         for rank in job.ranks_of(ending.attempt):
             with contextlib.suppress(OSError):
                 if rank.alive and rank.assignment.registered_at <= ending.began and rank.process.is_alive():

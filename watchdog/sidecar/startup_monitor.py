@@ -65,6 +65,7 @@ class StartupMonitor:
             all_checked_in=self._all_checked_in,
             has_own_verdict=self._has_own_verdict,
             own_outcome=verdicts.on_launcher[0] if verdicts.on_launcher is not None else None,
+            early_error=self._command.early_error,
         )
 
     def leader(self) -> Leader | None:

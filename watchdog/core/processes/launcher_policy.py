@@ -9,14 +9,17 @@ from collections.abc import Collection, Iterable
 from msgspec import Struct
 from msgspec.structs import replace
 
+from watchdog.common.shm_layout import EXIT_FINAL, EXIT_RETRY
 from watchdog.core import fmt
 from watchdog.core.limits import Limits, variable
-from watchdog.core.rules.deaths import CANCEL_STATUSES
-from watchdog.core.samples import Exit, RankReport
+from watchdog.core.rules import causes
+from watchdog.core.rules.deaths import CANCEL_STATUSES, is_bad_exit
+from watchdog.core.samples import Error, Exit, RankReport
 from watchdog.core.startup.launch import Launch
 from watchdog.core.startup.launcher_table import CheckInReply, Launcher
 from watchdog.core.verdicts import Cause, Culprit, Finding, Kind, blame
 
+_DELIBERATE_STATUSES = (*CANCEL_STATUSES, EXIT_RETRY, EXIT_FINAL)
 BRIEF_S = 0.2  # How long a launcher with no workers may idle before a restart, and then how long it gets to exit.
 
 
@@ -26,6 +29,13 @@ class Outcome(Struct, frozen=True):
     finding: Finding
     incident: str  # The incident's id.
     reason: str  # The text that was written to stderr.
+
+
+class EarlyError(Struct, frozen=True):
+    """The exception that ended one of the command's processes before it became a rank."""
+
+    error: Error
+    rank: int | None = None  # The process's RANK, if it had one.
 
 
 class LauncherState(Struct, frozen=True):
@@ -40,6 +50,7 @@ class LauncherState(Struct, frozen=True):
     all_checked_in: bool = False  # At least `launch.min_launchers` launchers have checked in.
     has_own_verdict: bool = False  # The monitor has recorded a failed or missing launcher.
     own_outcome: Outcome | None = None  # The verdict about that launcher. None in observe mode.
+    early_error: EarlyError | None = None  # It came shortly before the command's exit.
 
     @property
     def has_failed(self) -> bool:
@@ -126,6 +137,20 @@ def orphaned_ranks(state: LauncherState, ranks: Iterable[RankReport]) -> Finding
     return Finding(Kind.CRASH, headline, blame(*orphans), advice=advice, cause=Cause.STATUS)
 
 
+def failed_together(ranks: Iterable[RankReport]) -> Finding | None:
+    """Return the finding for a job whose ranks have all exited during training, if one on this node gave an error.
+
+    A framework such as Hydra turns every exception into status 1, the victims' too. So no rank is blamed.
+    """
+    for rank in ranks:
+        is_error = rank.exit is not None and is_bad_exit(rank.exit) and rank.exit.status not in _DELIBERATE_STATUSES
+        if rank.exit is not None and is_error and not (rank.done or rank.groups_destroyed):
+            headline = f"every rank has exited, and {fmt.who(rank)} {fmt.exit_text(rank.exit)} {fmt.at_step(rank)}"
+            finding = Finding(Kind.CRASH, headline, advice="Look for the first error in the ranks' output.")
+            return causes.with_exit(finding, rank, rank.exit)
+    return None
+
+
 def check_in(state: LauncherState, me: Launcher, outcome: Outcome | None) -> Launcher:
     """Return the check-in `me`, with this launcher's state and any failure filled in."""
     if state.has_trained:
@@ -137,8 +162,19 @@ def check_in(state: LauncherState, me: Launcher, outcome: Outcome | None) -> Lau
         culprits = tuple(Culprit(rank, state.node) for rank in state.launch.ranks)
         headline, advice = f"{_format_exit(state)} before training began", "Look at the end of that launcher's output."
         finding = Finding(Kind.CRASH, headline, culprits, advice=advice, cancelled=state.status in CANCEL_STATUSES)
-        return replace(me, state="failed", finding=finding, incident=me.id)
+        return replace(me, state="failed", finding=_with_early_error(finding, state), incident=me.id)
     return replace(me, state="waiting" if state.status is None else "gone")
+
+
+def _with_early_error(finding: Finding, state: LauncherState) -> Finding:
+    """Return a launcher's failure with the exception behind it, by which a repeat can be recognised."""
+    if (early := state.early_error) is None or finding.cancelled:
+        return finding
+    rank = state.launch.index if early.rank is None and not state.launch.is_torchrun else early.rank
+    culprits = finding.culprits if rank is None else (Culprit(rank, state.node),)
+    notes = (f"raised in {fmt.stack(early.error.stack)}",) if early.error.stack else ()
+    finding = replace(finding, culprits=culprits, detail=fmt.exception(early.error), notes=notes)
+    return causes.with_exception(finding, RankReport(0), early.error)
 
 
 def _is_part_of_a_job(state: LauncherState, reply: CheckInReply | None) -> bool:

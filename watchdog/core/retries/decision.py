@@ -12,6 +12,7 @@ from watchdog.core.states import Action
 from watchdog.core.verdicts import PREEMPTED, Kind
 
 _BRIEF_S = 600  # An attempt that trained for longer may have passed the earlier failure: see `has_passed`.
+_COUNT_ERROR = 1.2  # Compiled steps and collectives are counted by sampling, so equal runs give different counts.
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 2, 60
 _BY_CHANCE = 0.25  # Blame follows a node if chance would give it that many failures in a row no more often than this.
 _PRECEDENCE = (Next.STOP, Next.BUG, Next.REPLACE_NODE, Next.EXIT, Next.LAUNCHER_RESTART, Next.RESTART)
@@ -78,12 +79,16 @@ def _for_a_broken_node(incident: Incident) -> NextStep | None:
 def has_passed(later: Incident, earlier: Incident) -> bool:
     """Return whether the later attempt got further than the earlier one.
 
-    Steps may be counted from the start of an epoch or of the attempt. So a lower step shows nothing after a long run.
+    A script's steps may start again with each epoch, so after a long run a lower step shows nothing. meshdog's own
+    count starts again with each attempt, so then an equal one shows nothing either.
     """
     step, before = later.failure.step, earlier.failure.step
     if step is None or before is None:
         return step is not None
-    return step > before or (step < before and later.failure.trained_s > _BRIEF_S)
+    is_long = later.failure.trained_s > _BRIEF_S
+    if later.failure.is_counted:
+        return is_long or step > before * _COUNT_ERROR + 2
+    return step > before or (is_long and step < before)
 
 
 def without_progress(incident: Incident, earlier: Sequence[Incident]) -> list[Incident]:
@@ -119,7 +124,9 @@ def _on_the_same_node(incident: Incident, earlier: Sequence[Incident]) -> list[I
     """Return the unbroken run of unexplained failures, up to this one, that all blame one and the same node."""
     found = []
     for verdict in (incident, *reversed(earlier)) if len(incident.blamed_nodes) == 1 else ():
-        if verdict.fault_of != FaultOf.UNKNOWN or verdict.blamed_nodes != incident.blamed_nodes:
+        # A launcher's failure with no signature names only the first node that failed. All may have.
+        is_unexplained = verdict.fault_of == FaultOf.UNKNOWN and verdict.failure.signature
+        if not is_unexplained or verdict.blamed_nodes != incident.blamed_nodes:
             break
         found.append(verdict)
     return found

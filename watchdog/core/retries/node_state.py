@@ -8,6 +8,9 @@ from watchdog.core.retries.decision import combine, exit_because
 from watchdog.core.retries.votes import Vote, VoteState
 from watchdog.core.verdicts import Cause, Finding, Kind
 
+# A process with much pinned memory is slow to exit, even after SIGKILL. It gets this many times `grace` for that.
+GRACES_TO_EXIT = 6
+
 
 class NodeState(Struct, frozen=True):
     """What a node knows after a run of its command has failed."""

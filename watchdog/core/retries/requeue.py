@@ -101,11 +101,10 @@ def _from_verdicts(run: Run, earlier_runs: Sequence[Sequence[Incident]]) -> Requ
 
 def _went_on(verdict: Incident, status: int | None) -> bool:
     """Return whether the job went on after its last verdict."""
-    step = verdict.next_step
-    if step.final:
-        return step.action == Next.RESTART
-    # A script's own loop may start the ranks again, which no plan foresees. Ranks that save and stop may exit with 0.
-    return step.action == Next.LAUNCHER_RESTART or (status == 0 and verdict.kind != PREEMPTED)
+    # A script's own loop or fallback may have finished the job. But ranks that save and stop may exit with 0 too.
+    if status == 0 and verdict.kind != PREEMPTED:
+        return True
+    return verdict.next_step.action == (Next.RESTART if verdict.next_step.final else Next.LAUNCHER_RESTART)
 
 
 def _runs_without_progress(runs: Sequence[Sequence[Incident]]) -> int:

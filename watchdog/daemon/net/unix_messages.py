@@ -92,6 +92,7 @@ class CliRequest(UnixMessage, frozen=True, tag="command"):
     request_id: Annotated[str, Meta(max_length=32)] = ""  # For `save`, which is sent again until it has a result.
     stop: bool = False
     signal: int = 0
+    error: Error | None = None  # For `exception`, from a process that has failed before it became a rank.
 
 
 AnyMessage = Hello | IdentityChanged | SnapshotTaken | SocketTableOpened | Crashed | Aborted | CliRequest

@@ -105,6 +105,16 @@ def _run_shadowed_sitecustomize(boots: set[str]) -> None:
         spec.loader.exec_module(sys.modules["sitecustomize"])
 
 
+def _report_exception(socket_path: str) -> None:
+    """At exit, tell the sidecar of an uncaught exception. Whatever goes wrong, the process ends as it would have."""
+    if (error := getattr(sys, "last_value", None)) is not None:
+        with contextlib.suppress(Exception):
+            spec = importlib.util.spec_from_file_location("_meshdog_exception", f"{_HERE}/_meshdog_exception.py")
+            assert spec is not None and spec.loader is not None
+            spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+            module.report(socket_path, error)
+
+
 def _boot() -> None:
     installed = (finder.meshdog_boots for finder in sys.meta_path if hasattr(finder, "meshdog_boots"))
     boots: set[str] | None = next(installed, None)
@@ -112,6 +122,7 @@ def _boot() -> None:
         finder = _AfterTorch()
         sys.meta_path.insert(0, finder)  # type: ignore[arg-type]
         boots = finder.meshdog_boots
+        atexit.register(_report_exception, os.environ.get("MESHDOG_SOCKET", ""))
     if _HERE not in boots:
         boots.add(_HERE)
         _run_shadowed_sitecustomize(boots)
