@@ -10,7 +10,7 @@ PYTEST := TEST_CUDA_ENV=$(CUDA_ENV) $(BIN)/pytest
 IN_PARALLEL := -n 3 --dist worksteal
 
 .PHONY: demo check test test-all test-nccl test-gpu lint simulate setup
-.PHONY: bench bench-overhead bench-recorder bench-latency bench-scale bench-daemons bench-saves
+.PHONY: bench bench-overhead bench-recorder bench-latency bench-scale bench-daemons bench-saves bench-restarts
 
 demo: setup
 	$(BIN)/meshdog demo $(ARGS)
@@ -58,6 +58,10 @@ bench-recorder: $(CUDA_ENV)/stand-in/libcuda.so.1
 
 bench-latency: setup
 	$(BIN)/python benchmarks/latency.py $(ARGS)
+
+bench-restarts: setup
+	$(BIN)/python benchmarks/restarts.py $(ARGS)
+	$(BIN)/python benchmarks/retries.py
 
 bench-saves: setup $(CUDA_ENV)/stand-in/libcuda.so.1
 	TEST_CUDA_ENV=$(CUDA_ENV) $(BIN)/python benchmarks/saves.py $(ARGS)
