@@ -73,10 +73,13 @@ class CheckInClient:
         voters = {launcher.id: launcher.node for launcher in launchers} if knows_all else None
         return Leader(coordinator.id, coordinator.node, self._coordinator, me.id, min_launchers, voters)
 
-    async def report(self) -> CheckInReply | None:
-        """Check in with the coordinator, and return its reply, or None if no coordinator answers."""
+    async def report(self, search: bool = False) -> CheckInReply | None:
+        """Check in with the coordinator, and return its reply, or None if no coordinator answers.
+
+        With `search`, look for the coordinator afresh.
+        """
         me = self._me()
-        reply = await self._call(self._coordinator, me) if self._coordinator is not None else None
+        reply = await self._call(self._coordinator, me) if self._coordinator is not None and not search else None
         # Search again while launchers are missing: they may have found a coordinator that is earlier in the order.
         if reply is None or reply.missing or reply.nodes:
             reply = await self._search(me) if self._hosts else self._reply_to(me)

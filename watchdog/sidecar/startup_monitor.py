@@ -179,7 +179,24 @@ class StartupMonitor:
             if me.has_restarts and self._verdicts.outcome is None:
                 self._is_leaving = True
                 await checkin.report()
-            await until(lambda: checkin.table.failure is None or checkin.table.all_notified, deadline - clock())
+            await self._wait_until_all_know(deadline)
+
+    async def _wait_until_all_know(self, deadline: float) -> None:
+        """If this sidecar has the failure as a coordinator, wait until it has reached every other launcher."""
+        checkin = self._checkin
+
+        def all_know() -> bool:
+            return checkin.table.failure is None or checkin.table.all_notified
+
+        # After a restart, this launcher may have failed before the real coordinator had begun the new run. In a first
+        # run, a coordinator that appears later may belong to the job's next launch, and so must not be told.
+        while self._verdicts.host.restarts.used and clock() < deadline:
+            if await until(all_know, checkin.interval_s):
+                return
+            reply = await checkin.report(search=True)
+            if reply is not None and reply.coordinator is not None and reply.coordinator.id != self._id:
+                return
+        await until(all_know, deadline - clock())
 
     async def _wait_to_learn_of_peers(self) -> float:
         """Keep checking in while a restart may turn out to need this task. Return for how long that was."""

@@ -107,7 +107,8 @@ def _run_shadowed_sitecustomize(boots: set[str]) -> None:
 
 def _report_exception(socket_path: str) -> None:
     """At exit, tell the sidecar of an uncaught exception. Whatever goes wrong, the process ends as it would have."""
-    if (error := getattr(sys, "last_value", None)) is not None:
+    # Not after Ctrl-C: an import may make Python forget that it must die of SIGINT.
+    if isinstance(error := getattr(sys, "last_value", None), Exception):
         with contextlib.suppress(Exception):
             spec = importlib.util.spec_from_file_location("_meshdog_exception", f"{_HERE}/_meshdog_exception.py")
             assert spec is not None and spec.loader is not None

@@ -13,11 +13,11 @@ import traceback
 
 _WAIT_S = 0.5  # For the sidecar's answer, so that it has the exception before it learns of the exit.
 # These only pass on another process's failure, or somebody's request to stop.
-_NOT_A_CAUSE = {"ChildFailedError", "SignalException", "CalledProcessError", "ProcessException", "KeyboardInterrupt"}
+_NOT_A_CAUSE = {"ChildFailedError", "SignalException", "CalledProcessError", "ProcessException"}
 _CONNECTION_ERRORS = {"ConnectionError", "EOFError", "TimeoutError", "gaierror", "DistError", "RendezvousError"}
 
 
-def report(socket_path: str, error: BaseException) -> None:
+def report(socket_path: str, error: Exception) -> None:
     names, calls = {base.__name__ for base in type(error).__mro__}, sys.modules.get("watchdog.hook.calls")
     if names & _NOT_A_CAUSE or (calls is not None and calls.current_client() is not None):  # A rank's hook reports it.
         return
