@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sys
+import time
 
 import pytest
 from harness.batch_jobs import EXAMPLES, BatchJob
@@ -98,6 +99,10 @@ def test_a_dead_node_does_not_hold_up_the_requeue(folder, slurm):
     assert len(processes) > 3
     assert {process.status() for process in processes} == {"stopped"}
     assert f"not waiting for the tasks on {dead}" in job.log()
+    # The next run may start as soon as the node is down. Slurm refuses it in the second in which the last was ended.
+    job.wait(lambda: "DUE TO JOB REQUEUE" in job.log(), "the end of the first run")
+    ended = int(time.time())
+    job.wait(lambda: int(time.time()) > ended + 1, "a later second")
     slurm.ask("scontrol", "update", f"NodeName={dead}", "State=DOWN", "Reason=dead")  # As after SlurmdTimeout.
     assert job.outcome() == ("COMPLETED", 0, 1, [dead]), job.log()
     assert list(job.attempts()) == [(0, 0), (1, 0)]
