@@ -67,18 +67,16 @@ class Automatic:
 
     def _before_rendezvous(self, url: str, rank: int = -1, world_size: int = -1, **options: object) -> None:
         recorder_settings.turn_on_here()
-        self._join((rank, world_size) if 0 <= rank < world_size else None)
-        if (client := calls.current_client()) is not None:
-            client.identity.set_init_method(url)
+        self._join((rank, world_size) if 0 <= rank < world_size else None, init_method=url)
 
     def _on_default_group(self, group: Any) -> None:
         if group is not None:
             self._join((group.rank(), group.size()))
 
-    def _join(self, rank_and_size: tuple[int, int] | None, forked_too: bool = True) -> None:
+    def _join(self, rank_and_size: tuple[int, int] | None, forked_too: bool = True, init_method: str = "") -> None:
         """Start the hook with this rank and world size, and turn automatic beats on if there has been no beat."""
         is_worker = calls.current_client() is None and _looks_like_a_worker()
-        if (client := calls.join(rank_and_size, forked_too, is_worker)) is not None:
+        if (client := calls.join(rank_and_size, forked_too, is_worker, init_method)) is not None:
             client.on_tick = self._tick
             if not client.cells[shm_layout.BEATS]:
                 client.cells[shm_layout.AUTOMATIC] = 1

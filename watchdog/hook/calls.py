@@ -166,15 +166,18 @@ def init(job: str | None = None, rank: int | None = None, world_size: int | None
             _record_calling_thread()
 
 
-def join(rank_and_size: tuple[int, int] | None, forked_too: bool = True, is_worker: bool = False) -> HookClient | None:
+def join(
+    rank_and_size: tuple[int, int] | None, forked_too: bool = True, is_worker: bool = False, init_method: str = ""
+) -> HookClient | None:
     """Start the hook for an integration or for automatic beats, and return its client if it runs.
 
     `rank_and_size` is a hint, which torch.distributed and the arguments of `init()` override. With `forked_too`, the
     forked child of a rank becomes a rank too. `is_worker` says that the process may be a pool's worker.
+    `init_method` is the URL at which the ranks are about to meet.
     """
     if forked_too:
         _reactivate()
-    _start({"hint": rank_and_size, "is_worker": is_worker})
+    _start({"hint": rank_and_size, "is_worker": is_worker, "init_method": init_method})
     if not _beats:
         _record_calling_thread()
     return _client

@@ -40,15 +40,17 @@ class IdentityResolver:
         """Apply the arguments of a later `init()` or `join()`."""
         self.hint = given.get("hint", self.hint)
         self._given = self._given | {key: value for key, value in given.items() if value is not None}
+        if url := given.get("init_method"):
+            self._note_init_method(url)
         self._overrides += 1
 
-    def set_init_method(self, url: str) -> None:
+    def _note_init_method(self, url: str) -> None:
         """Note a `file://` store before torch opens it, because a rank that waits there leaves keys in it too."""
         import urllib.parse  # torch has imported it. A script without torch need not.
 
-        if (parts := urllib.parse.urlparse(url)).scheme == "file" and parts.path:
-            self._set_store_file(parts.path)
-            self._overrides += 1
+        with contextlib.suppress(ValueError, OSError):  # torch reports a bad URL itself.
+            if (parts := urllib.parse.urlparse(url)).scheme == "file" and parts.path:
+                self._set_store_file(parts.path)
 
     def _set_store_file(self, path: str) -> None:
         path = path and os.path.abspath(path)
