@@ -8,6 +8,8 @@ import signal
 import subprocess
 from collections.abc import Iterable
 
+from watchdog.common.stderr import print_notice
+
 
 def fill_closed_streams() -> None:
     """Open /dev/null in place of a closed stdin, stdout or stderr. The command still finds the stream closed.
@@ -52,6 +54,12 @@ def start_command(
             raise
     shell = ["/bin/sh", shutil.which(command[0]) or command[0], *command[1:]]  # As execvp does for a missing #!.
     return subprocess.Popen(shell, env=env, close_fds=False, preexec_fn=restore_signals)
+
+
+def report_failed_start(program: str, error: OSError) -> int:
+    """Say why the command could not be started, and return the exit status that a shell gives for that."""
+    print_notice(f"cannot run {program}: {error.strerror}; give the command after --")
+    return 127 if error.errno == errno.ENOENT else 126
 
 
 def release_descriptors() -> None:

@@ -122,8 +122,8 @@ async def _watch_command(channel: socket.socket) -> None:
 
 def _restart_history(flags: Mapping[str, Any]) -> RestartHistory:
     """Return the restarts that are allowed, with the verdicts from before the job was last requeued."""
-    if not (allowed := flags.get("restarts", 0)):
-        return RestartHistory()
+    if not (allowed := flags.get("restarts", 0)) or not history_file.was_requeued(os.environ):
+        return RestartHistory(allowed)
     state_dir = load_settings(flags, os.environ, lambda warning: None).state_dir
     runs = history_file.read_runs(state_dir, os.environ, print_notice)
     return RestartHistory(allowed, verdicts=[verdict for run in runs for verdict in run])

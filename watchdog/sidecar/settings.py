@@ -16,13 +16,18 @@ from watchdog.daemon.config_check import check_http
 from watchdog.sidecar.launch_spec import candidate_ports
 
 
+def settings_in_job(flags: Mapping[str, object], warn: Callable[[str], None]) -> Settings:
+    """Return the settings as they were given, with Slurm's name for this node as the default name."""
+    env = os.environ
+    slurm_default = {"MESHDOG_NODE": env["SLURMD_NODENAME"]} if env.get("SLURMD_NODENAME") else {}
+    return load_settings(flags, {**slurm_default, **env}, warn)
+
+
 def sidecar_settings(
     flags: Mapping[str, object], is_local: bool, warn: Callable[[str], None], rendezvous: int | None = None
 ) -> Settings:
     """Return a sidecar's settings. `is_local` means that the job has one node, and `rendezvous` is a port to avoid."""
-    env = os.environ
-    slurm_default = {"MESHDOG_NODE": env["SLURMD_NODENAME"]} if env.get("SLURMD_NODENAME") else {}
-    settings = load_settings(flags, {**slurm_default, **env}, warn)
+    env, settings = os.environ, settings_in_job(flags, warn)
     if not (settings.keyed or is_local):
         settings = _with_key_file(settings, home_key_file, warn)
     elif (path := settings.key_file) is not None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import errno
 import itertools
 import json
 import os
@@ -123,8 +122,7 @@ class Supervisor:
             self._process = inheritance.start_command(self._command, env, blocked, ignored)
             self._pid = self._process.pid
         except OSError as error:
-            print_notice(f"cannot run {self._command[0]}: {error.strerror}; give the command after --")
-            self._status = 127 if error.errno == errno.ENOENT else 126
+            self._status = inheritance.report_failed_start(self._command[0], error)
 
     def _start_sidecar(self) -> dict[str, str]:
         """Start the sidecar, and return the command's environment, with no additions if the sidecar did not start."""

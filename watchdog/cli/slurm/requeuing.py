@@ -14,8 +14,8 @@ from watchdog.common.stderr import print_notice
 from watchdog.core import fmt
 from watchdog.core.retries.exclusions import choose_exclusions
 from watchdog.core.retries.requeue import JobState, Requeue, RequeueLimits, Run, decide_requeue, silent_nodes
-from watchdog.daemon.config.settings import load_settings
 from watchdog.daemon.restarts import history_file
+from watchdog.sidecar.settings import settings_in_job
 from watchdog.sidecar.signals import ENDING_SIGNALS
 
 _TRIES = 3  # The controller may be restarting, and the job may reach its time limit between the question and the act.
@@ -29,8 +29,7 @@ class Requeuing:
         self._env = env = os.environ
         if not env.get("SLURM_JOB_ID", "").isdecimal():
             raise Failure("this is not a Slurm job, as SLURM_JOB_ID has no job's id; submit the script with sbatch")
-        node = {"MESHDOG_NODE": env["SLURMD_NODENAME"]} if env.get("SLURMD_NODENAME") else {}
-        self._settings = load_settings(flags, {**node, **env}, lambda warning: None)  # `meshdog run` prints them.
+        self._settings = settings_in_job(flags, lambda warning: None)  # `meshdog run` prints them.
         self._verdicts = RunVerdicts(env["SLURM_JOB_ID"], self._settings.state_dir, self._settings.node)
         self._limits, self._name, self._began = limits, job_name(env), time.time()
         self._command: WrappedCommand | None = None

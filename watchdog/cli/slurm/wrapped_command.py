@@ -1,7 +1,6 @@
 """Runs the command of `meshdog requeue -- COMMAND`, and passes signals on to it."""
 
 import contextlib
-import errno
 import math
 import os
 import signal
@@ -30,8 +29,7 @@ class WrappedCommand:
         try:
             self._process = inheritance.start_command([*command], inheritance.original_environment(), blocked, ignored)
         except OSError as error:
-            print_notice(f"cannot run {command[0]}: {error.strerror}; give the command after --")
-            self.status = 127 if error.errno == errno.ENOENT else 126
+            self.status = inheritance.report_failed_start(command[0], error)
         self._missed = signal.sigpending()  # They may have come before the command started.
 
     def wait(self, silent_nodes: Callable[[], Sequence[str]], grace_s: float) -> None:

@@ -5,13 +5,12 @@ from enum import Enum
 
 from msgspec import Struct
 
+from watchdog.common.shm_layout import EXIT_FINAL, EXIT_RETRY
 from watchdog.core import fmt
 from watchdog.core.failures import Next, NextStep
 from watchdog.core.incident import Incident
 from watchdog.core.retries.decision import combine, decide, with_next_step, without_progress
 from watchdog.core.verdicts import PREEMPTED
-
-RETRY, NO_RETRY = 75, 76  # The exit statuses of `meshdog run` after a verdict.
 
 
 class JobState(Enum):
@@ -76,8 +75,8 @@ def silent_nodes(verdicts: Sequence[Incident]) -> tuple[str, ...]:
 
 def _from_status(run: Run) -> Requeue:
     """With no verdict to read, go by the exit status. The job may store its incidents out of this node's reach."""
-    if (status := run.status) in (RETRY, NO_RETRY):
-        return Requeue(status == RETRY, f"its command exited with {status}, and no verdict says more", status)
+    if (status := run.status) in (EXIT_RETRY, EXIT_FINAL):
+        return Requeue(status == EXIT_RETRY, f"its command exited with {status}, and no verdict says more", status)
     is_ended = run.state not in (JobState.RUNNING, JobState.NO_REQUEUE)
     return Requeue(False, run.state.value if is_ended else "no verdict ended it", status or 0)
 
@@ -93,10 +92,10 @@ def _from_verdicts(run: Run, earlier_runs: Sequence[Sequence[Incident]]) -> Requ
     verdicts = (*before, with_next_step(last, step))
     reason = step.text.partition(", because ")[2] or step.text
     if step.forbids_retry:
-        return Requeue(False, f"{reason}; see {incident}", NO_RETRY, verdicts=verdicts)
+        return Requeue(False, f"{reason}; see {incident}", EXIT_FINAL, verdicts=verdicts)
     exclude = dict.fromkeys(node for verdict in reversed(verdicts) for node in verdict.next_step.exclude)
     why = f"{reason}; see {incident}" if step.exclude else f"{incident} allows a retry"
-    return Requeue(True, why, RETRY, tuple(exclude), verdicts)
+    return Requeue(True, why, EXIT_RETRY, tuple(exclude), verdicts)
 
 
 def _went_on(verdict: Incident, status: int | None) -> bool:

@@ -29,9 +29,13 @@ def path_of(state_dir: str, env: Mapping[str, str]) -> str:
     return os.path.join(state_dir, "requeues", re.sub(r"[^\w-]", "_", name) + ".json")
 
 
+def was_requeued(env: Mapping[str, str]) -> bool:
+    return bool(parse_count(env.get("SLURM_RESTART_COUNT")))
+
+
 def read_runs(state_dir: str, env: Mapping[str, str], warn: Callable[[str], None]) -> list[list[Incident]]:
     """Return the verdicts of each earlier run. A job that was never requeued has none, even if its id is reused."""
-    if not parse_count(env.get("SLURM_RESTART_COUNT")):
+    if not was_requeued(env):
         return []
     try:
         return read_stored(path := path_of(state_dir, env), _HistoryFile, FORMAT).runs
