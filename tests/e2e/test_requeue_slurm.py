@@ -26,6 +26,8 @@ BUG = "raise ValueError('a bug')"
 CUDA_ERROR = "raise RuntimeError('CUDA error: an illegal memory access was encountered')"
 BAD_NODE = f"if is_bad_node(): {CUDA_ERROR}"
 BARE = 'srun meshdog run --restarts "${RESTARTS_IN_PLACE:-1}" -- "$@"\nmeshdog requeue\nexit'
+# Slurm signals a task's processes one by one, so a shell's sleep can end before the shell has its own SIGTERM.
+UNTIL_SIGTERM = 'trap "echo got TERM; got=1" TERM; echo ready; until [ "$got" ]; do sleep 0.1; done'
 
 
 def cluster(folder, nodes=3, **options):
@@ -141,7 +143,7 @@ def test_only_the_failed_task_of_an_array_is_requeued_and_no_requeue_is_obeyed(f
 
 
 def test_sigterm_to_the_batch_script_reaches_the_tasks_once_and_lets_them_finish(folder, slurm):
-    task = 'trap "echo got TERM" TERM; sleep 3600 & echo ready; wait; sleep 1; echo saved; exit 75'
+    task = f"{UNTIL_SIGTERM}; sleep 1; echo saved; exit 75"
     jobs = [BatchJob(folder, slurm, script=f"exec meshdog requeue -- srun bash -c '{task}'").submit() for _ in "ab"]
     for job, flags in zip(jobs, (["--batch", "--signal=TERM"], []), strict=True):
         job.wait(lambda job=job: job.log().count("ready") == 2, "the tasks")
@@ -160,12 +162,13 @@ def test_a_job_that_stops_in_the_grace_time_of_a_preemption_gets_the_partitions_
         PartitionName=cancels Nodes=n1 PriorityTier=0 GraceTime=300 PreemptMode=CANCEL
     """
     slurm = cluster(folder, config=config)
-    task = '[ -z "$SLURM_RESTART_COUNT" ] || exit 0; trap "exit 75" TERM; echo ready; sleep 3600 & wait'
+    task = f'[ -z "$SLURM_RESTART_COUNT" ] || exit 0; {UNTIL_SIGTERM}; exit 75'
     jobs = [BatchJob(folder, slurm, script=f"exec meshdog requeue -- srun bash -c '{task}'") for _ in range(2)]
     for job, partition in zip(jobs, ("requeues", "cancels"), strict=True):
         job.submit("--nodes=1", f"--partition={partition}").wait(lambda job=job: "ready" in job.log(), "its task")
     BatchJob(folder, slurm, script="true").submit("--nodes=3", "--exclusive")
-    assert [job.outcome() for job in jobs] == [("COMPLETED", 0, 1, []), ("FAILED", 75, 0, [])], jobs[0].log()
+    assert jobs[0].outcome() == ("COMPLETED", 0, 1, []), jobs[0].log()
+    assert jobs[1].outcome() == ("FAILED", 75, 0, []), jobs[1].log()
     assert decisions(jobs[1])[0].endswith("it was preempted, and Slurm's own rules apply to that")
 
 
