@@ -212,6 +212,13 @@ def test_a_launcher_that_dies_before_any_rank_ends_the_others(folder, dying):
     assert f"the launcher on node{dying} exited with status 2 before training began" in incident["summary"]
 
 
+def test_a_launcher_that_dies_before_the_coordinator_has_started_ends_the_others(folder):
+    launch = Launch(folder, timeouts=SHORT | {"stall": 600, "startup": 600, "deadlock": 30})
+    with launch.first_port_taken():
+        fake_torchrun(launch, 1, "exit 2").wait(lambda: "ending job" in launch.log(), "its verdict")
+    fake_torchrun(launch, 0, "sleep 600").assert_ended("crash", [2, 3])
+
+
 def test_an_elastic_job_that_can_do_without_a_dead_launcher_is_left_alone(folder):
     launch = fake_torchrun(Launch(folder), 0, "touch up; until [ -e finish ]; do sleep 0.1; done", nodes="1:2")
     launch.wait((launch.folder / "up").exists, "the first node")

@@ -168,7 +168,8 @@ def test_a_rank_that_a_launcher_restarted_in_vain_is_no_part_of_the_next_attempt
     assert [verdict["kind"] for verdict in job.verdicts()] == ["crash", "crash"]
 
 
-def test_a_task_of_srun_that_dies_before_it_registers_is_restarted(folder):
+@pytest.mark.parametrize("is_before_the_coordinator", [False, True])
+def test_a_task_of_srun_that_dies_before_it_registers_is_restarted(folder, is_before_the_coordinator):
     body = """
         import watchdog
         if COUNT == 0:
@@ -181,7 +182,13 @@ def test_a_task_of_srun_that_dies_before_it_registers_is_restarted(folder):
         run(None, fails=False)
     """
     job = RestartingLaunch(folder, body, SLURM_STEP_NUM_TASKS=2)
-    for rank in range(2):
+    ranks = [0, 1]
+    if is_before_the_coordinator:
+        with job.first_port_taken():
+            job.rank(ranks.pop(), 2, (*run_with(1), *PYTHON), SLURM_PROCID=1)
+            pid = int(job.read("failed"))
+            job.wait(lambda: not is_running(pid), "the task's end")
+    for rank in ranks:
         job.rank(rank, 2, (*run_with(1), *PYTHON), SLURM_PROCID=rank)
     job.assert_restarted_once()
 

@@ -1,7 +1,9 @@
 """Jobs under `meshdog run`, or with `init(daemon=True)`: no daemon is started for them."""
 
+import contextlib
 import itertools
 import json
+import socket
 import subprocess
 import sys
 import textwrap
@@ -10,6 +12,7 @@ from pathlib import Path
 from harness.daemons import MESHDOG
 from harness.jobs import SHORT
 from harness.processes import clean_env, free_port, wait_for
+from watchdog.sidecar.launch_spec import candidate_ports
 
 RUN = [*MESHDOG, "run", "--"]
 BIN = Path(sys.executable).parent
@@ -65,6 +68,14 @@ class Launch:
     def rank(self, rank, size=2, command=(*RUN, sys.executable, "train.py"), **env):
         variables = {"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self.port}
         return self.start(*command, **variables | env)
+
+    @contextlib.contextmanager
+    def first_port_taken(self):
+        """Keep the first port for a later sidecar, which will then be the coordinator, as one on the first host is."""
+        with socket.socket(type=socket.SOCK_DGRAM) as holder:
+            with contextlib.suppress(OSError):  # Another test's sidecar has it.
+                holder.bind(("127.0.0.1", candidate_ports(self.env)[0]))
+            yield
 
     def log(self, index="*"):
         return "".join(path.read_text(errors="replace") for path in sorted(self.folder.glob(f"log{index}")))

@@ -98,7 +98,7 @@ class _NodeDoctor:
 
     def _missing_nodes(self) -> Check:
         fix = "Run the doctor on every node with the same key and --peer FIRST_NODE, and open TCP ports 21000-21511."
-        return Check("nodes", "problem", self._checkin.format_missing(self._launch.min_launchers), fix)
+        return Check("nodes", "problem", self._checkin.format_missing(), fix)
 
     async def _coordinate(self, wait_s: float) -> None:
         """Wait for the other nodes, check the network and store the result. Only the coordinator does so."""

@@ -38,7 +38,7 @@ class CheckInClient:
         self.reply: CheckInReply | None = None  # The coordinator's latest reply.
         self._other_key: Address | None = None  # The address of a daemon that refused our key.
         self.interval_s = max(0.25, launch.max_launchers * _S_PER_LAUNCHER)
-        self._label, self._mesh, self._me = launch.label, mesh, me
+        self._label, self._min_launchers, self._mesh, self._me = launch.label, launch.min_launchers, mesh, me
         self._hosts = [*((host, 0) for host in launch.hosts), *peers]  # Port 0 means: try the job's candidate ports.
         self._port_count = _FIRST_PORTS
         self._coordinator: Address | None = None
@@ -63,25 +63,24 @@ class CheckInClient:
         others = (*filter(None, [self._coordinator]), *self.addresses.values(), *from_reply)
         return SenderOrder(0 if self.addresses else 1 + (self._me().index or 0), tuple(dict.fromkeys(others)))
 
-    def leader(self, min_launchers: int) -> Leader | None:
+    def leader(self) -> Leader | None:
         """Return the coordinator as the leader of a vote on a restart, if one has answered."""
         me, coordinator = self._me(), self.reply.coordinator if self.reply else None
         if coordinator is None or self._coordinator is None:
             return None
         launchers = self.table.launchers.values()
-        knows_all = coordinator.id == me.id and len(launchers) >= min_launchers
+        knows_all = coordinator.id == me.id and len(launchers) >= self._min_launchers
         voters = {launcher.id: launcher.node for launcher in launchers} if knows_all else None
-        return Leader(coordinator.id, coordinator.node, self._coordinator, me.id, min_launchers, voters)
+        return Leader(coordinator.id, coordinator.node, self._coordinator, me.id, self._min_launchers, voters)
 
-    async def report(self, search: bool = False) -> CheckInReply | None:
-        """Check in with the coordinator, and return its reply, or None if no coordinator answers.
-
-        With `search`, look for the coordinator afresh.
-        """
+    async def report(self) -> CheckInReply | None:
+        """Check in with the coordinator, and return its reply, or None if no coordinator answers."""
         me = self._me()
-        reply = await self._call(self._coordinator, me) if self._coordinator is not None and not search else None
+        reply = await self._call(self._coordinator, me) if self._coordinator is not None else None
         # Search again while launchers are missing: they may have found a coordinator that is earlier in the order.
-        if reply is None or reply.missing or reply.nodes:
+        # A reply with a failure names no missing launchers, but the launcher that failed has yet to reach them.
+        has_more_to_tell = reply is not None and me.state == "failed" and reply.present < self._min_launchers
+        if reply is None or reply.missing or reply.nodes or has_more_to_tell:
             reply = await self._search(me) if self._hosts else self._reply_to(me)
         self.reply = reply or self.reply
         return reply
@@ -117,9 +116,9 @@ class CheckInClient:
     def has_met_another_key(self) -> bool:
         return bool(self._other_key or self._mesh.dropped["key"])
 
-    def format_missing(self, min_launchers: int) -> str:
+    def format_missing(self) -> str:
         """Return a phrase that says which launchers have not checked in, according to the latest reply."""
-        reply = self.reply
+        reply, min_launchers = self.reply, self._min_launchers
         if reply is None:
             hosts = ", ".join(dict.fromkeys(host for host, _ in self._hosts))
             key = f"; a daemon with another key answered at {self._other_key[0]}" if self._other_key else ""

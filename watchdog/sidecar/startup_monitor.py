@@ -72,7 +72,7 @@ class StartupMonitor:
         """Return the leader for a vote among all of the launchers, if it is known how many there are."""
         if self._launch.is_local:
             return Leader(self._id, self._node.name, self._node.mesh.address, self._id, 1, {self._id: self._node.name})
-        return self._checkin.leader(self._launch.min_launchers)
+        return self._checkin.leader()
 
     def latest_reply(self) -> CheckInReply:
         """Return the coordinator's latest reply. The coordinator itself knows more, once it has stopped checking in."""
@@ -109,7 +109,7 @@ class StartupMonitor:
         # Once a rank has registered there is a job, and the judge times its start-up.
         if self._all_checked_in or self._verdicts.jobs or self._command.idle_s(startup_s, now) < startup_s:
             return None
-        finding = launcher_policy.missing_launchers(launch, checkin.format_missing(launch.min_launchers))
+        finding = launcher_policy.missing_launchers(launch, checkin.format_missing())
         has_workers = self._command.torchruns(now).values()
         if launcher_policy.is_at_rendezvous(launch, has_workers, checkin.has_met_another_key):
             return finding, checkin.reply.incident if checkin.reply else self._id
@@ -188,12 +188,14 @@ class StartupMonitor:
         def all_know() -> bool:
             return checkin.table.failure is None or checkin.table.all_notified
 
-        # After a restart, this launcher may have failed before the real coordinator had begun the new run. In a first
-        # run, a coordinator that appears later may belong to the job's next launch, and so must not be told.
-        while self._verdicts.host.restarts.used and clock() < deadline:
+        # This launcher may have failed before the real coordinator had started. After a signal it stops looking,
+        # because whoever sent that may be about to launch the job again.
+        while clock() < deadline:
             if await until(all_know, checkin.interval_s):
                 return
-            reply = await checkin.report(search=True)
+            if self._command.signalled:
+                break
+            reply = await checkin.report()
             if reply is not None and reply.coordinator is not None and reply.coordinator.id != self._id:
                 return
         await until(all_know, deadline - clock())
