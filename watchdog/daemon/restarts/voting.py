@@ -25,7 +25,7 @@ _POLLS_WHEN_ENDING, _POLLS_WHEN_READY = 25, 4  # In each `HOLD_S`, or between th
 # Once all nodes were ready, a silent leader is waited for this many times as long. The others may have restarted, and
 # would then wait for this node until the `startup` timeout.
 _PATIENCE = 4
-_MAX_COUNTS = 8
+_MAX_COUNTS, _MAX_LEADERS = 8, 4
 
 
 class Leader(NamedTuple):
@@ -104,8 +104,9 @@ class Voting:
     async def agree(self, voter: Voter) -> NextStep | None:
         """Vote until there is a decision, and return it. Return None if the job trains again without one."""
         answered_at, all_ready = clock(), False
+        leaders: list[Leader] = []
         while True:
-            vote, leaders, began = voter.vote(), voter.leaders(), clock()
+            vote, leaders, began = voter.vote(), _with_earlier(voter.leaders(), leaders), clock()
             timing = votes.timing(leaders[0].size if leaders else 1, voter.node_lost_s)
             replies = await self._send(voter, vote, leaders, timing)
             if vote.state == VoteState.TRAINING:
@@ -164,6 +165,16 @@ class Voting:
     async def tell_the_rest(self) -> None:
         """Wait until the nodes that still vote here have the decision. Call this before the node exits."""
         await until(lambda: all(count.votes.has_told_all(clock()) for count in self._counts.values()), 60)
+
+
+def _with_earlier(leaders: Sequence[Leader], earlier: Sequence[Leader]) -> list[Leader]:
+    """Return the leaders, followed by those that were asked earlier in this vote.
+
+    One of those may have allowed the restart, and its answer been lost. Once the others have restarted, it is no longer
+    found: its check-in belongs to the new run, and the next attempt's verdict may have replaced the one voted on.
+    """
+    ids = {leader.id for leader in leaders}
+    return [*leaders, *(leader for leader in earlier if leader.id not in ids)][:_MAX_LEADERS]
 
 
 def _poll_s(vote: Vote, timing: Timing) -> float:
