@@ -28,6 +28,16 @@ def test_a_job_never_runs_twice_and_every_node_restarts_or_exits():
     assert all(totals[what] for what in ("restarts", "requeues", "finished", "stopped as a bug", "ended otherwise"))
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [40, 1385],
+    ids=["the next verdict comes before the answer to a vote", "meshdog's own SIGTERM is not a request to stop"],
+)
+def test_a_rare_order_of_events(seed):
+    _, counts, log = restart_stories.run(seed)
+    assert not restart_stories.violations(counts), "\n".join(log)
+
+
 def test_a_seed_replays_exactly():
     assert restart_stories.run(3) == restart_stories.run(3)
 

@@ -88,11 +88,16 @@ class CommandVerdicts:
             self.has_trained |= job.current.advanced
             self.had_peers |= job.key.world_size > 1
             for ending in job.endings.values():
-                if not ending.observed and ending.began > self._ended_at and ending.attempt not in self._earlier:
+                if self._is_new_failure(ending):
                     self._supersede()
                     self._ended_at, self.on_ranks = ending.began, (job, ending)
         if self.on_ranks is not None and not self.on_ranks[1].killing and self._has_gone_on(*self.on_ranks):
             self._supersede()
+
+    def _is_new_failure(self, ending: Ending) -> bool:
+        if self.on_launcher is not None and ending.finding.cancelled:
+            return False  # It reports the SIGTERM with which the sidecars are ending their commands.
+        return not ending.observed and ending.began > self._ended_at and ending.attempt not in self._earlier
 
     def _supersede(self) -> None:
         if self.on_ranks is not None:
