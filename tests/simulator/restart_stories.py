@@ -76,7 +76,11 @@ class RestartStory:
         if self.fails_at:
             attempt.on_step = lambda: attempt.steps == self.fails_at and self._fail(attempt, slot)
         else:
-            attempt.on_register = lambda rank: rank.slot == slot and self.after(delay_s, self._fail, attempt, slot)
+            attempt.on_register = lambda rank: rank.slot == slot and self._fail_early(attempt, slot, delay_s)
+
+    def _fail_early(self, attempt, slot, delay_s):
+        attempt.broken = True  # It takes no step meanwhile, which would be progress.
+        self.after(delay_s, self._fail, attempt, slot)
 
     def _is_over_for_bad_node(self):
         return self._has_failed and self.fault != "bad GPU"
