@@ -181,7 +181,12 @@ def test_a_frozen_daemon_fails_the_request_and_a_later_one_succeeds(folder, gloo
 
 def test_a_stop_needs_no_daemon_once_the_ranks_are_saving(folder, gloo):
     nodes = start_nodes(folder)
-    body = "train_and_save(save=lambda: (mark(f'saving-{RANK}'), wait_for('go')))"
+    body = """
+    try:
+        train_and_save(save=lambda: (mark(f"saving-{RANK}"), wait_for("go"), time.sleep(0.2 * (RANK == 0))))
+    except SystemExit as stop:
+        os._exit(stop.code)  # So rank 0, which is the last to save, takes torch's store with it at once.
+    """
     job = training(gloo(body, nodes=nodes, timeouts=PATIENT))
     command = [*MESHDOG, "save", "--stop", "--socket", nodes[0].socket]
     asking = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=clean_env())

@@ -74,7 +74,8 @@ class Saves:
     """Waits in `should_save()` while a round needs this rank to, and makes the request."""
 
     def __init__(self, cells: memoryview, phases: Phases, world_size: Callable[[], int]) -> None:
-        self.rounds, self.phases, self._cells = Rounds(cells, StoreVotes(world_size)), phases, cells
+        self._votes = StoreVotes(world_size)
+        self.rounds, self.phases, self._cells = Rounds(cells, self._votes), phases, cells
         signals.hold_in_rank()
 
     @property
@@ -106,10 +107,18 @@ class Saves:
         """Wait until it is known whether every rank has saved, and return whether the job stops."""
         limit_s = order.timeout_s + 3 * order.wait_s
         try:
-            return bool(self._wait(lambda waited_s: self.rounds.should_stop(order, waited_s), None, limit_s))
+            if stops := bool(self._wait(lambda waited_s: self.rounds.should_stop(order, waited_s), None, limit_s)):
+                self._keep_store_open(order)
+            return stops
         except BaseException:  # Such as Ctrl-C. If the script catches it, later rounds must not find this rank busy.
             self.rounds.report(order.round, SaveState.SAVED)
             raise
+
+    def _keep_store_open(self, order: Order) -> None:
+        """Wait while other ranks may need this one's store. It is how a rank with no daemon learns of the stop."""
+        counter, wait_s, may_exit = f"{order.round}/stopping", order.wait_s, self._votes.may_exit
+        if not may_exit(counter, 1, wait_s):
+            self._wait(lambda waited_s: waited_s >= wait_s or may_exit(counter, 0, wait_s), False, wait_s)
 
     def _wait(self, decide: Callable[[float], T], undecided: object, limit_s: float) -> T:
         """Call `decide` with the time waited so far until it decides. A phase keeps the wait from being a stall."""

@@ -29,6 +29,16 @@ class StoreVotes:
         """Add to a counter, and return whether it is known to have reached the world size."""
         return bool(_call(lambda store: store.add(f"meshdog/{counter}", add) >= self._world_size(), timeout_s))
 
+    def may_exit(self, counter: str, add: int, timeout_s: float) -> bool:
+        """Add to a count of the ranks that are done with the store. Rank 0 may be its host, so it must be the last."""
+        if (dist := distributed()) is None:
+            return True
+
+        def is_needed(store: Any) -> bool:
+            return bool(store.add(f"meshdog/{counter}", add) < dist.get_world_size() and dist.get_rank() == 0)
+
+        return not _call(is_needed, timeout_s)
+
 
 def _call(operation: Callable[[Any], Any], timeout_s: float) -> Any:
     """Return the result of an operation on the store, or None. It runs on a thread, as the store may block for long."""
