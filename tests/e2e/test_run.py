@@ -269,10 +269,20 @@ def test_an_unknown_config_key_and_a_taken_http_port_do_not_affect_other_setting
     assert "Serving no HTTP" in launch.log()
 
 
-def test_a_launcher_that_works_is_not_ended_for_a_missing_node(folder):
-    busy = f"{PYTHON} -c 'import time\nend = time.time() + 4\nwhile time.time() < end: pass'"
-    launch = fake_torchrun(Launch(folder, timeouts=SHORT | {"startup": 1}), 0, busy)
-    assert (launch.statuses(), launch.verdicts()) == ([0], [])
+@pytest.mark.parametrize("is_starved", [False, True])
+def test_a_launcher_that_works_is_not_ended_for_a_missing_node(folder, is_starved):
+    busy = f"""
+        import os, sys, time
+        os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}])
+        end, _ = time.time() + 4, os.nice(int(sys.argv[1]))
+        while time.time() < end:
+            pass
+    """
+    launch = Launch(folder, busy, SHORT | {"startup": 1})
+    if is_starved:
+        launch.start(PYTHON, "train.py", 0)
+    fake_torchrun(launch, 0, f"{PYTHON} train.py {19 * is_starved}")
+    assert (launch.statuses()[-1], launch.verdicts()) == (0, []), launch.log()
 
 
 def test_keys_that_differ_are_reported_on_both_nodes_stderr(folder):

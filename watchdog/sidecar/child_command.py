@@ -6,13 +6,15 @@ import math
 import signal
 from functools import partial
 
+from msgspec.structs import replace
+
 from collectors.families import ProcessTable, ProcessTree
-from collectors.processes import Process, find, read_usage
+from collectors.processes import Process, find, read_thread_states, read_usage
 from watchdog.common.launcher_env import parse_count
 from watchdog.core.failures import NextStep
 from watchdog.core.processes.command_lines import is_launcher
 from watchdog.core.processes.launcher_policy import EarlyError
-from watchdog.core.progress.meters import WorkMeter
+from watchdog.core.progress.meters import RunnableMeter, WorkMeter
 from watchdog.core.retries.node_state import GRACES_TO_EXIT, outlived_sigkill
 from watchdog.daemon.actions.ending import Ending
 from watchdog.daemon.actions.kill import retry_on_os_error
@@ -43,7 +45,7 @@ class ChildCommand:
         self._signalled_at = self._error_at = -math.inf
         self._table = ProcessTable()
         self._tree = ProcessTree(supervisor, self._table, excluded)  # The supervisor adopts the command's orphans.
-        self._meter = WorkMeter()
+        self._meter, self._runnable = WorkMeter(), RunnableMeter()
         self._usage, self._measured_at, self._active_at = read_usage(()), now, now
         self._torchruns: dict[Process, bool] = {}
         self._search_at = now
@@ -110,10 +112,13 @@ class ChildCommand:
         """Return how long the command has been idle. Its usage is read about 20 times per `limit_s`, the timeout."""
         if now - self._measured_at >= min(max(_MEASURE_S, limit_s / 20), 5):
             try:
-                usage = read_usage(self._living())
+                living = self._living()
+                usage, threads = read_usage(living), read_thread_states(living)
             except OSError:  # If /proc cannot be read, assume that the command is working.
                 self.reset_idle_time(now)
                 return 0
+            self._runnable.add(now - self._measured_at, False, threads.runnable, threads.hook_is_runnable)
+            usage = replace(usage, runnable_s=self._runnable.total_s)
             self._meter.add(self._usage, usage, now - self._measured_at, limit_s, now)
             self._usage, self._measured_at = usage, now
         return self._measured_at - max(self._active_at, self._meter.worked_at)
