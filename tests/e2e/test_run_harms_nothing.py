@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 from harness.jobs import SHORT
+from harness.namespaces import Island, needs_namespaces
 from harness.processes import is_running
 from harness.sidecars import BIN, RUN, Launch
 
@@ -123,11 +124,14 @@ def test_a_process_that_the_shell_started_before_it_execed_meshdog_outlives_a_ve
     assert is_running(int(launch.read("other")))
 
 
+@needs_namespaces
 @pytest.mark.parametrize("name", ["MASTER_PORT", "PET_MASTER_PORT"])
 def test_the_jobs_own_port_is_left_to_it(folder, name):
     launch = Launch(folder, "import socket, sys; socket.create_server(('127.0.0.1', int(sys.argv[1])))")
     port = candidate_ports({"MESHDOG_JOB": launch.name})[0]
-    assert launch.start(*RUN, PYTHON, "train.py", port, PET_NNODES=1, **{name: port}).statuses() == [0], launch.log()
+    alone = Island(folder, "n0").inside  # Another test's sidecar could take the port.
+    launch.start(*alone, *RUN, PYTHON, "train.py", port, PET_NNODES=1, **{name: port})
+    assert launch.statuses() == [0], launch.log()
 
 
 def test_a_signal_for_every_process_called_meshdog_reaches_the_command(folder):
