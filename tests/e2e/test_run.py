@@ -232,7 +232,7 @@ def test_an_elastic_job_that_can_do_without_a_dead_launcher_is_left_alone(folder
     ("present", "words"), [([0, 1], "1 of 3 never checked in (number 2)"), ([], "no meshdog process of this")]
 )
 def test_a_node_that_never_comes_is_a_startup_verdict(folder, present, words):
-    launch = Launch(folder, timeouts=SHORT | {"startup": 3})
+    launch = Launch(folder, timeouts=SHORT | {"startup": 3}).on_own_address()
     for index in present:
         fake_torchrun(launch, index, "sleep 600", nodes="3")
     if not present:
@@ -241,7 +241,8 @@ def test_a_node_that_never_comes_is_a_startup_verdict(folder, present, words):
 
 
 def test_a_node_that_expects_more_nodes_than_the_first_stores_and_counts_its_verdict(folder):
-    launch, http = Launch(folder, timeouts=SHORT | {"startup": 3, "grace": 600}), f"127.0.0.1:{free_port()}"
+    launch = Launch(folder, timeouts=SHORT | {"startup": 3, "grace": 600}).on_own_address()
+    http = f"127.0.0.1:{free_port()}"
     options = {"PET_NNODES": 2, "PET_NODE_RANK": 0, "PET_MASTER_PORT": launch.port}
     launch.start(*RUN, "sh", "-c", "echo up > up; sleep 600", **options, MESHDOG_TIMEOUT_STARTUP=600).read("up")
     ignores_sigterm = ["sh", "-c", "trap '' TERM; sleep 600"]

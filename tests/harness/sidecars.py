@@ -69,6 +69,12 @@ class Launch:
         variables = {"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self.port}
         return self.start(*command, **variables | env)
 
+    def on_own_address(self):
+        """Keep other tests' sidecars from trying this job's ports. They have other keys, which holds a verdict back."""
+        host = f"127.9.{self.port // 256}.{self.port % 256}"
+        self.env |= {"MESHDOG_BIND": host, "PET_MASTER_ADDR": host}
+        return self
+
     @contextlib.contextmanager
     def first_port_taken(self):
         """Keep the first port for a later sidecar, which will then be the coordinator, as one on the first host is."""
