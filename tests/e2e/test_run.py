@@ -283,7 +283,7 @@ def test_a_launcher_that_works_is_not_ended_for_a_missing_node(folder, is_starve
     if is_starved:
         launch.start(PYTHON, "train.py", 0)
     fake_torchrun(launch, 0, f"{PYTHON} train.py {19 * is_starved}")
-    assert (launch.statuses()[-1], launch.verdicts()) == (0, []), launch.log()
+    assert (launch.statuses(), launch.verdicts()) == ([0] * len(launch.processes), []), launch.log()
 
 
 def test_keys_that_differ_are_reported_on_both_nodes_stderr(folder):
