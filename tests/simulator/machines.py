@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from simulator.loops import Loop
 from simulator.network import KEYS, MeshTransport
+from watchdog.core.checks.readings import RankReadings
 from watchdog.core.mesh import wire
 from watchdog.core.mesh.attempts import Assignment
 from watchdog.core.mesh.gossip import JobGossip
@@ -52,7 +53,7 @@ class Rank:
     """Stands in for the daemon's `Rank`, and for its `HookSession` too."""
 
     stderr_fd = new_identity = shares_memory = snapshot = None
-    uid = 0
+    uid, end_on = 0, ()
     is_only_observed = wants_ras = may_be_needed = observe = False
     gpus = SimpleNamespace(uuids=())
     identity = SimpleNamespace(slurm_job="", restarts_left=False, store_file="")
@@ -61,7 +62,7 @@ class Rank:
         now = daemon.loop.time()
         self.process, self.daemon, self.limits = process, daemon, process.launch.spec.limits
         self.assignment = Assignment(process.slot, now - (daemon.timeline.now - process.started_at))
-        self.timers = RankTimers(now)
+        self.timers, self.readings = RankTimers(now), RankReadings()
         self.exit = self.error = self.abort = None
         self.has_beaten = self.was_signalled = self.is_assigned = self.was_worker = False
         self.tree, self.ancestors = ProcessTree(process), process.ancestors

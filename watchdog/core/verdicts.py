@@ -14,6 +14,8 @@ from watchdog.core.states import JobStatus
 SETTLE_S = 2.0  # For this long a verdict may be replaced by a better one. Gossip needs far less to reach every node.
 PREEMPTED = "preempted"  # A `new_kind`. See `core/saves/preemption.py`.
 SAVE_WARNING = "save_warning"  # A `new_kind`: a save failed, or will not fit the time that there will be.
+# These `new_kind`s are warnings that a job trains wrongly, or verdicts if `end_on` has them. See `core/checks`.
+CHECK_KINDS = DIVERGED, SAME_DATA, NONFINITE = "diverged", "same_data", "nonfinite"
 SEVERITIES = ("critical", "warning", "info", "silent")
 
 
@@ -67,7 +69,7 @@ class Kind(str, Enum):
         return bool(self._traits & traits)
 
 
-KIND_NAMES = (*(kind.value for kind in Kind), PREEMPTED, SAVE_WARNING)  # Every kind that users see.
+KIND_NAMES = (*(kind.value for kind in Kind), PREEMPTED, SAVE_WARNING, *CHECK_KINDS)  # Every kind that users see.
 
 
 @cache

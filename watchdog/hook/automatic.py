@@ -14,6 +14,7 @@ from typing import Any
 
 from watchdog.common import shm_layout, sockets
 from watchdog.hook import calls
+from watchdog.hook.checks import torch_hooks
 from watchdog.hook.collectives import recorder_settings
 from watchdog.hook.saves import signals
 
@@ -26,6 +27,7 @@ class Automatic:
     """Beats at optimizer steps, or at collectives if no optimizer has stepped, until the script itself beats."""
 
     def __init__(self, torch: Any) -> None:
+        self._torch = torch
         self._is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)  # Since torch 2.3.
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._has_stepped = self._stepped_compiled = False
@@ -35,10 +37,11 @@ class Automatic:
         self._stepping_graphs: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
     def install(self) -> None:
-        """Hook into torch's optimizer steps, process group set-up, CUDA graphs and loader workers."""
+        """Hook into torch's optimizer steps, models, process group set-up, CUDA graphs and loader workers."""
         signals.hold_in_relatives()
         with contextlib.suppress(ImportError, AttributeError):
             sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(self._after_step)
+        torch_hooks.install(self._torch).watches_all = True
         # init_process_group() looks these two names up when it runs, so patching works even if it is already imported.
         c10d = sys.modules.get("torch.distributed.distributed_c10d")
         for name, callback in (("rendezvous", self._before_rendezvous), ("_update_default_pg", self._on_default_group)):

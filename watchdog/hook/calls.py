@@ -31,6 +31,7 @@ _beats = 0  # A copy of the BEATS cell, because reading a cell is slow.
 _save_cells: Any = None  # The same as `_cells`, or None before the first call of `should_save`.
 _save_calls = 0  # A copy of the SAVE_CALLS cell.
 _every: object = None  # The latest `every` that was given to `should_save`.
+after_beat: Callable[[], None] | None = None  # Set by `check_calls`. It never raises.
 _client: HookClient | None = None
 _starting = _thread.allocate_lock()
 _is_inert = False  # True in a forked child of a job with several ranks. Its calls have no effect.
@@ -51,14 +52,19 @@ def beat(step: object = None) -> None:
         if type(step) is int:
             _fast_cells[STEP] = step
         elif step is not None:
-            _fast_cells[STEP] = _label(step)
+            _fast_cells[STEP] = label_of(step)
         _fast_cells[BEATS] = _beats = _beats + 1
-        return
     except (TypeError, ValueError):  # `_fast_cells` is None to ask for the slow path, or the step exceeds 64 bits.
         pass
+    else:
+        if after_beat is not None:
+            after_beat()
+        return
     _start()
     count_beat(step)
     _record_calling_thread()
+    if after_beat is not None:
+        after_beat()
 
 
 def count_beat(step: object) -> None:
@@ -66,7 +72,7 @@ def count_beat(step: object) -> None:
     global _beats, _fast_cells
     if (cells := _cells) is not None:
         if step is not None:
-            label = _label(step)
+            label = label_of(step)
             cells[STEP] = label if abs(label) < 2**63 else shm_layout.NO_STEP
         cells[BEATS] = _beats = _beats + 1
         if _beats >= _SLOW_BEATS:
@@ -84,7 +90,7 @@ def _force_slow_beat() -> None:
     _fast_cells = None
 
 
-def _label(step: Any) -> int:
+def label_of(step: Any) -> int:
     """Return the step as an integer, or NO_STEP if it cannot be converted cheaply."""
     # Convert only known types: int() of a GPU tensor would wait for the GPU.
     try:
@@ -184,6 +190,13 @@ def join(
 
 
 def current_client() -> HookClient | None:
+    return _client
+
+
+def started_client() -> HookClient | None:
+    """Start the hook if this is the first call, and return its client if it runs."""
+    if _cells is None:
+        _start()
     return _client
 
 

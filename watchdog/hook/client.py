@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from watchdog.common import shm_layout, sockets, termination_message
 from watchdog.common.shm_layout import TICK_S
@@ -22,19 +22,20 @@ from watchdog.hook.saves import signals
 from watchdog.hook.saves.requests import Saves
 from watchdog.hook.shared_memory import SharedMemory
 
+if TYPE_CHECKING:
+    from watchdog.hook.checks.checks import Checks
+
 _TICKS_PER_SYNC = 3  # How often to reconnect, and to check whether the identity has changed.
 _VERDICT_WAIT_S = 0.5  # A failing rank delays its exit this long at most, so the daemon can read the other ranks.
 _SAVE_SUPPORT_TICKS = 50  # Ample time for a daemon to say that it can ask for saves.
+_ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 _NO_SAVE_SUPPORT = "should_save() stays false: this node's daemon is frozen, or too old for it; upgrade and restart it"
 
 
 def start_client(given: dict[str, Any], daemon: bool, force_slow_beat: Callable[[], None]) -> "HookClient | None":
     """Start the hook and return it. Return None if it is disabled, or if this process is a DataLoader worker."""
-    disable = os.environ.get("MESHDOG_DISABLE", "").strip().strip("\"'").lower()
-    if disable in ("1", "true", "yes", "on"):
+    if _is_set("MESHDOG_DISABLE"):
         return None
-    if disable not in ("", "0", "false", "no", "off"):
-        print_notice_once(f"MESHDOG_DISABLE: {disable!r} is neither 1 nor 0. Using 0.")
     worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
     if worker_info is not None and worker_info() is not None:
         return None
@@ -46,6 +47,13 @@ def start_client(given: dict[str, Any], daemon: bool, force_slow_beat: Callable[
     except BaseException:
         memory.close()
         raise
+
+
+def _is_set(variable: str) -> bool:
+    value = os.environ.get(variable, "").strip().strip("\"'").lower()
+    if value not in (*_ON, *_OFF):
+        print_notice_once(f"{variable}: {value!r} is neither 1 nor 0. Using 0.")
+    return value in _ON
 
 
 def _ensure_sidecar() -> None:
@@ -64,6 +72,7 @@ class HookClient:
         self.cells[shm_layout.REASON_UNWRITTEN] = 1
         self.called_init = False
         self.on_tick: Callable[[], None] = lambda: None
+        self.existing_checks: Checks | None = None
         self.identity = IdentityResolver(given)
         self.phases = Phases(memory.bytes, self.cells)
         self.sampler = TrainerSampler(self.cells, self.identity, self._report_thread_error)
@@ -73,6 +82,8 @@ class HookClient:
         self._connection = DaemonConnection()
         self._saves: Saves | None = None
         self._save_support_due: int | None = None  # The tick by which a new connection's daemon should have said so.
+        self._are_checks_off: bool | None = None
+        self._daemon_takes_readings = False  # An older daemon would drop the connection if it were sent any.
         self._sending = thread.RLock()
         self._sent_identity: dict[str, Any] = {}
         self._end_message: dict[str, Any] | None = None  # The first crash or abort, sent once on every connection.
@@ -113,6 +124,30 @@ class HookClient:
         self._saves = self._saves or Saves(self.cells, self.phases, lambda: self.identity.world_size)
         return self._saves
 
+    def checks(self) -> "Checks | None":
+        """Return what serves `watch()` and `log_loss()`, or None if the user has turned that off."""
+        if self._are_checks_off is None:
+            self._are_checks_off = _is_set("MESHDOG_DISABLE_CHECKS")
+            if not self._are_checks_off:
+                from watchdog.hook.checks.checks import Checks
+
+                self.existing_checks = Checks(self.cells)
+        return self.existing_checks
+
+    def _take_readings(self) -> dict[str, Any] | None:
+        """Return the readings that the daemon has yet to be sent, if it takes any."""
+        if self.existing_checks is not None:
+            with self._sending, contextlib.suppress(Exception):
+                self.existing_checks.finish_readings()
+                if self._daemon_takes_readings and self._connection.is_open:
+                    return self.existing_checks.outbox.take()
+        return None
+
+    def _send_readings(self) -> None:
+        with self._sending:
+            if (readings := self._take_readings()) is not None:
+                self._send({"type": "readings", "readings": readings})
+
     def report_abort(self, reason: str, restart: bool) -> None:
         self._report_end({"type": "abort", "reason": stacks.clean(reason, 4000), "restart": restart})
 
@@ -151,6 +186,8 @@ class HookClient:
 
     def _at_exit(self) -> None:
         self.sampler.stop()
+        if self.existing_checks is not None:
+            self._send_readings()
         self._warn_if_no_daemon()
         self._status.at_exit(self._exit_handlers.has_failed)
 
@@ -169,6 +206,7 @@ class HookClient:
             return False
         try:
             self._sent_identity, self._must_send_end = self.identity.resolve(), True
+            self._daemon_takes_readings = False
             self._save_support_due = self.cells[shm_layout.TICKS] + _SAVE_SUPPORT_TICKS
             hello = {
                 "type": "hello",
@@ -232,6 +270,7 @@ class HookClient:
             self._status.forbid_success()
         if self.cells[shm_layout.TICKS] % _TICKS_PER_SYNC == 0:
             self._sync_with_daemon()
+            self._send_readings()
             if self._saves is not None:
                 self._check_save_support()
 
@@ -266,7 +305,8 @@ class HookClient:
     def _handle_message(self, message: dict[str, Any]) -> None:
         if message["type"] == "snapshot":
             self.cells[shm_layout.HOOK_BUSY] = 1
-            self._send({"type": "snapshot", "snapshot": self.sampler.snapshot(message["collectives"])})
+            snapshot = self.sampler.snapshot(message["collectives"])
+            self._send({"type": "snapshot", "snapshot": snapshot, "readings": self._take_readings()})
         elif message["type"] == "notice":
             print_notice_once(message["text"])
         elif message["type"] == "note_exit_status":
@@ -276,6 +316,11 @@ class HookClient:
                 self._connection.send_socket_table()
         elif message["type"] == "supports_saves":
             self._save_support_due = None
+        elif message["type"] == "takes_readings":
+            with self._sending:
+                self._daemon_takes_readings = True
+                if self.existing_checks is not None:
+                    self.existing_checks.outbox.send_again()
         elif message["type"] == "release_signals":
             signals.release()
         elif message["type"] == "verdict":

@@ -4,6 +4,7 @@ import random
 
 from msgspec.structs import replace
 
+from watchdog.core.checks.bad_saves import BadSaves
 from watchdog.core.fmt import spans
 from watchdog.core.mesh.attempts import Assignment, Attempts, LocalAttempt
 from watchdog.core.mesh.directives import PAUSE, Directives
@@ -30,6 +31,7 @@ class JobState:
         self.trained = False  # A rank of the current attempt on this node has beaten.
         self.status = NodeStatus()  # What this node's ranks are doing. Every gossip message carries it.
         self.last_save: LastSave | None = None  # In the current attempt.
+        self.bad_saves = BadSaves()  # In the current attempt.
         self.can_save = False  # A rank of the current attempt on this node has called `should_save()`.
         self.is_saving = False  # A rank on this node is in a save that has yet to be confirmed.
 

@@ -15,6 +15,8 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from watchdog.core import unknown_values
+from watchdog.core.checks.readings import NodeReadings, Series
+from watchdog.core.checks.warnings import CheckWarning
 from watchdog.core.limits import MAX_WORLD_SIZE
 from watchdog.core.retries.votes import Vote
 from watchdog.core.samples import NodeStatus, RankReport
@@ -276,9 +278,41 @@ class RestartVote(Request, frozen=True, tag="RestartVote"):
     hold_s: Annotated[float, Meta(ge=0)] = 0  # How long the leader may wait for a decision before it answers.
 
 
+class SendReadings(Request, frozen=True, tag="SendReadings"):
+    """Sent to the node of the next rank in a check's group, with new readings to compare. The answer is True."""
+
+    series: tuple[Series, ...]
+
+
+class FetchReadings(Request, frozen=True, tag="FetchReadings"):
+    """Sent to all members by a node that has seen readings which call for a warning. The answer is `ReadingsReport`."""
+
+
+class ReadingsReport(Message, frozen=True):
+    """All that a node keeps of its ranks' readings, and its latest warnings about readings."""
+
+    readings: NodeReadings
+    warnings: tuple[CheckWarning, ...] = ()
+
+
+class FetchHashes(Request, frozen=True, tag="FetchHashes"):
+    """Sent to two nodes whose readings differ, to name the parameters. The answer is that reading's `Hashes`."""
+
+    rank: int
+    check: str
+    index: int
+
+
+class AnnounceChecks(Request, frozen=True, tag="AnnounceChecks"):
+    """Sent to all members by a node that has raised or resolved a warning about readings. The answer is True."""
+
+    warnings: tuple[CheckWarning, ...]
+
+
+CheckRequest = SendReadings | FetchReadings | FetchHashes | AnnounceChecks
 _JobRequest = RollCall | FetchEvidence | AnnounceWarnings | FetchMembers | Handoff | AskForSave | OrderSave
 _DiagnosticRequest = FindJob | CompareRanks | DescribeNode | TryTargets | Echo
-AnyRequest = _JobRequest | _DiagnosticRequest | CheckIn | LeaseRequest | RestartVote
+AnyRequest = _JobRequest | _DiagnosticRequest | CheckIn | LeaseRequest | RestartVote | CheckRequest
 
 
 def seal(message: object, keys: Sequence[bytes], context: bytes = b"") -> bytes:

@@ -87,7 +87,8 @@ def common_fields(job: JobController, view: View) -> tuple[dict[str, Any], Findi
     warned = any(warning.kind is Kind.STALL for warning in open_warnings)
     suspected = overview.suspected_finding(view, decision, warned) if decision else None
     warnings = [{"kind": warning.kind_name, "summary": warning.headline} for warning in open_warnings]
-    warnings += [{"kind": warning.kind, "summary": warning.headline} for warning in job.saves.warnings]
+    incidents = (*job.checks.warnings.incidents.values(), *job.saves.warnings)
+    warnings += [{"kind": incident.kind, "summary": incident.headline} for incident in incidents]
     fields = {
         "job": job.name,
         "id": id_of(job),

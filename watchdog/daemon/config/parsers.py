@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 from watchdog.common.durations import parse_duration, unquote
 from watchdog.core.mesh.wire import Address
+from watchdog.core.verdicts import CHECK_KINDS
 
 Parser = Callable[[object], Any]
 MESH_PORT, HTTP_PORT = 7947, 9847
@@ -66,6 +67,14 @@ def some_of(*choices: str) -> Parser:
         return tuple(map(one_of(*choices), as_list(value)))
 
     return parse
+
+
+def parse_end_on(value: object) -> tuple[str, ...]:
+    """Parse a list of kinds of warning, or a text with commas or spaces between them. "off" or "none" means none."""
+    words = [word for item in as_list(value) for word in re.split(r"""[][\s,'"]+""", _word(item)) if word]
+    if len(words) == 1 and words[0] in (*_OFF, "none"):
+        return ()
+    return tuple(dict.fromkeys(map(one_of(*CHECK_KINDS), words)))
 
 
 def parse_mode(value: object) -> str:

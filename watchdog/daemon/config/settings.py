@@ -53,6 +53,7 @@ class Settings:
     collect_timeout: Annotated[float, parsers.parse_period] = 10
     mode: Annotated[str, parsers.parse_mode, _RELOADS, _PER_JOB] = "enforce"
     nccl_ras: Annotated[bool, parsers.parse_switch, _RELOADS, _PER_JOB] = False
+    end_on: Annotated[tuple[str, ...], parsers.parse_end_on, _RELOADS, _PER_JOB] = ()
     limits: Annotated[Limits, _RELOADS] = field(default_factory=Limits)  # Each field of `Limits` is a setting.
     webhooks: Annotated[tuple[AlertTarget, ...], _RELOADS] = ()  # Only from the file.
     commands: Annotated[tuple[AlertTarget, ...], _RELOADS] = ()  # Only from the file.
@@ -79,7 +80,8 @@ _PORTLESS: dict[str, Parser] = {
 }
 _VARIABLES = {name: variable(name.partition(".")[2]) if "." in name else f"MESHDOG_{name.upper()}" for name in _PARSERS}
 _OTHER_VARIABLES = tuple(
-    f"MESHDOG_{name}" for name in ("CONFIG", "JOB", "DISABLE", "KEY", "TERMINATION_LOG", "RESTART_COUNT")
+    f"MESHDOG_{name}"
+    for name in ("CONFIG", "JOB", "DISABLE", "DISABLE_CHECKS", "KEY", "TERMINATION_LOG", "RESTART_COUNT")
 )
 
 
@@ -131,6 +133,14 @@ def wants_ras(settings: Settings, env: Mapping[str, str]) -> bool:
         return parsers.parse_switch(env.get("MESHDOG_NCCL_RAS"))
     except ValueError:
         return settings.nccl_ras
+
+
+def end_on(settings: Settings, env: Mapping[str, str]) -> tuple[str, ...]:
+    """Return the `end_on` of a job with these variables. If its own is invalid, no warning ends it."""
+    try:
+        return parsers.parse_end_on(env["MESHDOG_END_ON"]) if env.get("MESHDOG_END_ON") else settings.end_on
+    except ValueError:
+        return ()
 
 
 def unknown_variables(env: Mapping[str, str]) -> list[str]:

@@ -1,5 +1,6 @@
 """The loop for one job on this node: sample the ranks, gossip, run the judge, and act on verdicts."""
 
+from watchdog.core.checks.bad_saves import BadSaves
 from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.mesh.directives import PAUSE
 from watchdog.core.mesh.wire import Address, FetchMembers, Gossip, Member
@@ -14,6 +15,7 @@ from watchdog.daemon.actions import nccl_report, stack_dump
 from watchdog.daemon.actions.ending import Ending
 from watchdog.daemon.actions.job_warnings import JobWarnings
 from watchdog.daemon.base.tasks import clock, may_fail, spawn
+from watchdog.daemon.checks.job_checks import JobChecks
 from watchdog.daemon.control.judge_loop import JudgeLoop
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks.rank import Rank
@@ -33,7 +35,8 @@ class JobController(Job):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.warnings = JobWarnings(self)
-        self.judge_loop = JudgeLoop(self, self.warnings, self.update, self.condemn)
+        self.checks = JobChecks(self, self.condemn)
+        self.judge_loop = JudgeLoop(self, self.warnings, self.update, self.condemn, lambda: self.checks)
         self.saves = JobSaves(self, self.condemn)
         self.endings: dict[LocalAttempt, Ending] = {}
         self.host_names: set[str] = set()  # The names for the rendezvous host that are accepted from peers.
@@ -87,6 +90,7 @@ class JobController(Job):
     def leave(self) -> None:
         """Resolve the job's warnings, and announce that this node leaves its mesh."""
         self.warnings.adopt(())
+        self.checks.warnings.close()
         self.saves.close()
         with may_fail("record that a job was told to stop"):
             self._record_if_terminated()
@@ -107,6 +111,8 @@ class JobController(Job):
         self.gossip.tick(now)
         with may_fail("follow a job's saves"):
             self.saves.tick(now)
+        with may_fail("check a job's readings"):
+            self.checks.tick(now)
         if self.host.hardware.fault_log.entries:
             self._check_gpus(now)
         self.react()
@@ -197,12 +203,16 @@ class JobController(Job):
             else:
                 self.endings[attempt] = Ending(self, attempt, view)
                 self.warnings.adopt(())
+                if attempt is self._attempt:
+                    self.checks.warnings.close()
         self._new_attempt_if_recovered(now)
         if self.current is not self._attempt:
             self._attempt = self.current
             self.claims = RankConflicts()
             self.judge_loop.begin_attempt()
             self.saves.begin_attempt()
+            self.checks.warnings.close()
+            self.checks, self.state.bad_saves = JobChecks(self, self.condemn), BadSaves()
             self.warnings.adopt(())
 
     def _handle_failures(self, failed: list[Rank], now: float) -> None:

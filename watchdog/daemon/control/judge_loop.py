@@ -16,6 +16,7 @@ from watchdog.core.view import View
 from watchdog.core.warning_rules import WarningRules
 from watchdog.daemon.actions.job_warnings import JobWarnings
 from watchdog.daemon.base.tasks import REST_PER_WORK, clock, may_fail, spawn
+from watchdog.daemon.checks.job_checks import JobChecks
 from watchdog.daemon.job import roll_call, startup_checks
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.job.roll_call import RollCallResult
@@ -29,7 +30,15 @@ Condemn = Callable[[Finding, LocalAttempt, View | None], None]
 class JudgeLoop:
     """One job's roll calls from this node. At most one runs at a time."""
 
-    def __init__(self, job: Job, warnings: JobWarnings, sample: Callable[[], float], condemn: Condemn) -> None:
+    def __init__(
+        self,
+        job: Job,
+        warnings: JobWarnings,
+        sample: Callable[[], float],
+        condemn: Condemn,
+        checks: Callable[[], JobChecks],
+    ) -> None:
+        self._checks = checks  # Returns those of the current attempt.
         self.own_freezes = 0  # How many times this daemon has been frozen.
         self._job, self._warnings, self._sample, self._condemn = job, warnings, sample, condemn
         self._schedule = RollCallSchedule(job.state.member_id, clock())
@@ -113,6 +122,7 @@ class JudgeLoop:
             judged = self._judge(result, attempt, freezes)
         if judged is not None:
             self._act(*judged, result.warning_ids, diagnosis)
+            self._checks().record_roll_call(result.answers)
 
     def _judge(self, result: RollCallResult, attempt: LocalAttempt, freezes: int) -> tuple[View, Decision] | None:
         """Return the view and the judge's decision, or None if the roll call can no longer be trusted.

@@ -29,6 +29,8 @@ async def answer(job: JobController, request: Request) -> object:
         return await job.saves.requests.answer(request)
     if isinstance(request, wire.OrderSave) and attempt is job.current:
         return await local_ranks.obey(job, request.order)
+    if isinstance(request, wire.CheckRequest) and attempt is job.current:
+        return await job.checks.answer(request)
     if isinstance(request, wire.Handoff):
         handoff.store(job, attempt, request.ranks)
         return True
@@ -48,6 +50,8 @@ async def _answer_roll_call(job: JobController, attempt: LocalAttempt, call: wir
         if call.purpose is not Purpose.STACKS_BY_SIGNAL:
             return ending.before_kill  # A later report would show our own kills as crashes.
     report = await roll_call.local_report(job, attempt, call.purpose, call.urgent)
+    if call.purpose is Purpose.JUDGE and not call.urgent and attempt is job.current:
+        report = job.checks.add_to(report)
     return replace(
         report,
         ranks=(*handoff.received_reports(job, attempt), *report.ranks),

@@ -19,7 +19,7 @@ from watchdog.core.mesh.job_state import JobState
 from watchdog.core.processes import rank_assignment
 from watchdog.core.processes.rank_assignment import Candidate
 from watchdog.daemon.base.setup_problems import SetupProblems
-from watchdog.daemon.config.settings import Settings, job_settings, wants_ras
+from watchdog.daemon.config.settings import Settings, end_on, job_settings, wants_ras
 from watchdog.daemon.control.discovery import Discovery
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.control.pools import Pools
@@ -274,6 +274,7 @@ class Registry:
     def _apply_settings(self, rank: Rank) -> None:
         rank.limits, rank.observe, warnings = job_settings(self._settings, rank.hook.identity.settings)
         rank.wants_ras = wants_ras(self._settings, rank.hook.identity.settings)
+        rank.end_on = end_on(self._settings, rank.hook.identity.settings)
         for warning in warnings:
             rank.hook.warn_once(warning)
 

@@ -60,6 +60,12 @@ class Job:
         """The current attempt's ranks on this node that have not exited."""
         return [rank for rank in self.ranks_of(self.current) if rank.alive]
 
+    @property
+    def save_calls(self) -> int:
+        """The most calls of `should_save()` that a rank of the current attempt here had made at the last sample."""
+        cells = (rank.timers.heartbeat.save for rank in self.ranks_of(self.current))
+        return max((save.calls for save in cells if save is not None), default=0)
+
     def request_header(self, peer: Member, attempt: LocalAttempt) -> tuple[str, str, str]:
         """Return the first fields of a request to a peer about an attempt: the ids of recipient, sender and attempt."""
         return peer.id, self.state.member_id, self.gossip.random_id_for(peer.id, attempt)

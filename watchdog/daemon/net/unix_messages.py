@@ -5,6 +5,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from watchdog.core.checks.readings import HookReadings
 from watchdog.core.samples import Error, Snapshot
 
 Short = Annotated[str, Meta(max_length=1200)]
@@ -62,6 +63,13 @@ class SnapshotTaken(UnixMessage, frozen=True, tag="snapshot"):
 
     snapshot: Snapshot
     thread_error: Error | None = None
+    readings: HookReadings | None = None
+
+
+class ReadingsTaken(UnixMessage, frozen=True, tag="readings"):
+    """New readings of the rank's weights and losses. A hook sends them only after the daemon's `takes_readings`."""
+
+    readings: HookReadings
 
 
 class SocketTableOpened(UnixMessage, frozen=True, tag="socket_table"):
@@ -95,7 +103,9 @@ class CliRequest(UnixMessage, frozen=True, tag="command"):
     error: Error | None = None  # For `exception`, from a process that has failed before it became a rank.
 
 
-AnyMessage = Hello | IdentityChanged | SnapshotTaken | SocketTableOpened | Crashed | Aborted | CliRequest
+AnyMessage = (
+    Hello | IdentityChanged | SnapshotTaken | ReadingsTaken | SocketTableOpened | Crashed | Aborted | CliRequest
+)
 _DECODER = msgspec.json.Decoder(AnyMessage)
 
 

@@ -9,6 +9,7 @@ from functools import partial
 from collectors import heartbeats, stacks
 from collectors.processes import Process, can_ask_for_statuses
 from collectors.traffic import SocketTable, Traffic, shares_our_network
+from watchdog.core.checks.readings import RankReadings
 from watchdog.core.progress.rank_timers import RankTimers
 from watchdog.core.samples import Abort, Error, Heartbeat, Snapshot, Stack
 from watchdog.daemon.base.tasks import in_thread_when_possible, spawn
@@ -42,6 +43,7 @@ class HookSession:
         self.new_identity: unix_messages.RankIdentity | None = None  # Received, and not yet adopted by the registry.
         self.error: Error | None = None
         self.abort: Abort | None = None
+        self.readings = RankReadings()
         self.has_beaten = False  # The rank has sent a beat since `JobController` last reset this flag.
         self.stderr_fd = fds[2] if len(fds) > 2 else None
         self._memory_fd, self._dump_fd = fds[:2]
@@ -53,7 +55,9 @@ class HookSession:
         self._snapshot: tuple[Snapshot, float] | None = None  # With the time of the rank's last progress before it.
         self._thread_error: tuple[Error, int] | None = None  # With the count of beats when it was reported.
         self._open_requests = 0
-        self._first_requests = ["supports_saves"] if can_ask_for_statuses() else ["supports_saves", "note_exit_status"]
+        self._first_requests = ["supports_saves", "takes_readings"]
+        if not can_ask_for_statuses():
+            self._first_requests.append("note_exit_status")
         if not shares_our_network(process):
             self._first_requests.append("open_socket_table")
 
@@ -107,7 +111,11 @@ class HookSession:
         if isinstance(message, unix_messages.SocketTableOpened):
             for fd in self._connection.take_fds() if self._connection is not None else ():
                 self._traffic.use_table(SocketTable.from_descriptor(fd))
+        elif isinstance(message, unix_messages.ReadingsTaken):
+            self.readings.add(message.readings)
         elif isinstance(message, unix_messages.SnapshotTaken):
+            if message.readings is not None:
+                self.readings.add(message.readings)
             if message.thread_error is not None:
                 self._thread_error = (message.thread_error, self._timers.heartbeat.beats)
             self._open_requests = max(0, self._open_requests - 1)

@@ -63,6 +63,7 @@ class Rank:
         self.process, self.uid, self._host = process, uid, host
         self.assignment = Assignment(0, now - process.least_age_s() if process.stat() else now)
         self.limits, self.observe, self.wants_ras = Limits(), False, False
+        self.end_on: tuple[str, ...] = ()  # The kinds of warning that end its job.
         self.parent: Process | None = None  # The nearest ancestor that has beaten, if this is a job of one rank.
         self.pool_idle_since: float | None = None  # Set by `Pools` while the rest of this worker's pool is idle.
         self.gpus = RankGpus(process, self.assignment.started_at, host.hardware)

@@ -1,0 +1,97 @@
+"""Decides, from the readings of some nodes or of all, which warnings to raise and which to resolve."""
+
+import hashlib
+from collections.abc import Container, Iterable, Sequence
+from functools import cached_property
+
+from watchdog.common.check_protocol import CheckKind
+from watchdog.core.checks import comparisons, findings
+from watchdog.core.checks.comparisons import WEIGHT_KINDS, Comparison
+from watchdog.core.checks.readings import NodeReadings
+from watchdog.core.checks.warnings import CheckWarning
+from watchdog.core.verdicts import DIVERGED, NONFINITE, SAME_DATA
+
+_CLEAN_COMPARISONS = 2  # Of every rank, in a row, before a warning is resolved.
+
+
+class Review:
+    """What a set of readings shows."""
+
+    def __init__(self, readings: Iterable[NodeReadings]) -> None:
+        reports = list(readings)
+        self._series = [series for report in reports for series in report.series]
+        self._nonfinite = [loss for report in reports for loss in report.nonfinite]
+        self._nodes = {one.rank: report.node for report in reports for one in report.series}
+        self._nodes |= {loss.rank: report.node for report in reports for loss in report.nonfinite}
+        self.first_nonfinite = comparisons.first_nonfinite(self._nonfinite)
+
+    @cached_property
+    def divergences(self) -> list[comparisons.Divergence]:
+        return comparisons.divergences(self._series)
+
+    @cached_property
+    def same_data(self) -> list[comparisons.SameData]:
+        return comparisons.same_data(self._series)
+
+    def new_kinds(self, open_kinds: Container[str]) -> list[str]:
+        """Return the kinds of warning that the readings call for, and that are not open.
+
+        While a loss is nonfinite there is no other, since copies may then differ only because of it.
+        """
+        if self.first_nonfinite or NONFINITE in open_kinds:
+            return [] if NONFINITE in open_kinds else [NONFINITE]
+        found = {DIVERGED: self.divergences, SAME_DATA: self.same_data}
+        return [kind for kind, evidence in found.items() if evidence and kind not in open_kinds]
+
+    def is_complete(self, kind: str) -> bool:
+        """Return whether the evidence for this kind has every rank's reading, so that waiting would not improve it."""
+        if kind == DIVERGED:
+            return all(divergence.first.is_complete for divergence in self.divergences)
+        return kind != SAME_DATA or all(same.comparison.is_complete for same in self.same_data)
+
+    def shows_recovery_from(self, kind: str) -> bool:
+        """Return whether there is positive evidence that a fault is over. A lack of readings is none."""
+        if kind == NONFINITE:
+            return bool(self._nonfinite) and not self.first_nonfinite
+        if kind == DIVERGED:
+            checks = list(comparisons.by_check(self._series, (CheckKind.WEIGHTS, CheckKind.WEIGHTS_AT_BEAT)))
+            is_clean = any(_ends_clean(check, equal=True) for check in checks)
+            return is_clean and not self.divergences and not any(map(_ends_unequal, self._weight_checks()))
+        checks = list(comparisons.by_check(self._series, (CheckKind.LOSSES,)))
+        return bool(checks) and not self.same_data and all(_ends_clean(check, equal=False) for check in checks)
+
+    def _weight_checks(self) -> Iterable[list[Comparison]]:
+        return comparisons.by_check(self._series, WEIGHT_KINDS)
+
+    def warning(self, kind: str, serial: int, attempt: str, world_size: int, parameters: Sequence[str]) -> CheckWarning:
+        """Return a warning of one of the `new_kinds`. Two nodes that raise it at once give it the same id.
+
+        `parameters` are those that differ in the first divergence.
+        """
+        good_save_calls: int | None = None
+        if kind == NONFINITE:
+            affected = (loss.rank for loss in self._nonfinite if not loss.is_over)
+            finding = findings.nonfinite(self.first_nonfinite, affected, world_size, self._nodes)
+            good_save_calls = min(loss.save_calls for loss in self.first_nonfinite)
+        elif kind == DIVERGED:
+            finding = findings.diverged(self.divergences, parameters, self._nodes)
+            good_save_calls = _good_save_calls(self.divergences[0].agreed)
+        else:
+            finding = findings.same_data(self.same_data, world_size, self._nodes)
+        digest = hashlib.sha256(ascii((attempt, kind, serial, finding.failure.step)).encode())
+        return CheckWarning(digest.hexdigest()[:10], finding, serial, good_save_calls=good_save_calls)
+
+
+def _good_save_calls(agreed: Comparison | None) -> int:
+    return min(reading.save_calls for reading in agreed.by_rank.values()) if agreed else 0
+
+
+def _ends_clean(check: Sequence[Comparison], equal: bool) -> bool:
+    """Return whether a check's last comparisons of every rank have digests that are all equal, or all different."""
+    last = [comparison for comparison in check if comparison.is_complete][-_CLEAN_COMPARISONS:]
+    clean = [comparison for comparison in last if len(comparison.alike) == (1 if equal else len(comparison.by_rank))]
+    return len(clean) == _CLEAN_COMPARISONS
+
+
+def _ends_unequal(check: Sequence[Comparison]) -> bool:
+    return any(len(comparison.alike) > 1 for comparison in check[-_CLEAN_COMPARISONS:])

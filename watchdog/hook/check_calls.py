@@ -1,0 +1,79 @@
+"""The calls of the trainer API that check whether a job trains rightly: `watch` and `log_loss`.
+
+Importing this module must stay cheap, as with `calls`.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from watchdog.common.shm_layout import NO_STEP
+from watchdog.hook import calls
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from watchdog.hook.checks.checks import Checks
+
+
+def watch(model: object, group: object = None) -> None:
+    """Warn if copies of the model's parameters that should be equal come to differ. Optional.
+
+    Call it once, on every rank, when the weights have been loaded. DDP's process group and DTensor placements say
+    which ranks hold copies. It never raises, adds no collective, and never waits for the GPU.
+
+    Args:
+        model: A `torch.nn.Module`, or a list of them. If DDP wraps it, pass the wrapper or the module.
+        group: A process group whose ranks hold copies of the parameters that neither DDP nor DTensor describes.
+    """
+    try:
+        if not _is_compiling() and (checks := _checks()) is not None:
+            if (torch := sys.modules.get("torch")) is not None:
+                from watchdog.hook.checks import torch_hooks
+
+                torch_hooks.install(torch)
+            checks.watch(model, group)
+    except Exception:
+        pass
+
+
+def log_loss(loss: object, step: object = None) -> None:
+    """Warn if the loss is NaN or infinite, or is the very same as another data-parallel rank's. Optional.
+
+    It never raises, and never waits for the GPU. In compiled code and in a graph capture it does nothing.
+
+    Args:
+        loss: This rank's own loss, before it is averaged over ranks or scaled by a gradient scaler: a number or a
+            tensor. Of several values, the mean is used. None is ignored.
+        step: The step to name in a warning. By default it is that of the beat in the same pass of the loop.
+    """
+    if loss is None or _is_compiling():
+        return
+    try:
+        if (checks := _checks()) is not None:
+            label = NO_STEP if step is None else calls.label_of(step)
+            checks.log_loss(loss, label if abs(label) < 2**63 else None)
+    except Exception:
+        pass
+
+
+def _is_compiling() -> bool:
+    compiler = sys.modules.get("torch.compiler")
+    return bool(getattr(compiler, "is_compiling", bool)())
+
+
+def _checks() -> Checks | None:
+    client = calls.started_client()
+    checks = None if client is None else client.checks()
+    if checks is not None:
+        calls.after_beat = _after_beat
+    return checks
+
+
+def _after_beat() -> None:
+    if _is_compiling():
+        return
+    try:
+        if (client := calls.current_client()) is not None and client.existing_checks is not None:
+            client.existing_checks.after_beat()
+    except Exception:
+        pass

@@ -1,0 +1,77 @@
+"""Turns a set of parameters into a reading: a hash for each, started on their device and finished later."""
+
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from watchdog.common.check_protocol import HASH_CHARS, MAX_NAMED_PARAMETERS
+from watchdog.hook.checks import hashing
+from watchdog.hook.checks.copies import ParameterSet
+from watchdog.hook.checks.outbox import Json, Outbox, digest_of
+from watchdog.hook.checks.transfers import Transfers, is_plain
+from watchdog.hook.introspection.stacks import clean
+
+_FEW = 4
+_MAX_NAME_CHARS = 120
+_VARIETY_ELEMENTS = 4096  # A shard is taken for a constant one if this many of its first values are equal.
+
+
+def few_of(parameters: ParameterSet) -> ParameterSet:
+    """Return a few parameters, spread through the set, with the last one among them."""
+    chosen = slice(None, None, -max(1, -(-len(parameters.names) // _FEW)))
+    lists = (parameters.names[chosen], parameters.parameters[chosen], parameters.tensors[chosen])
+    return ParameterSet(parameters.ranks, parameters.source, parameters.process_group, *lists)
+
+
+class Fingerprint:
+    """A reading whose hashes are being computed. `fields` has all of the reading that is known at once."""
+
+    def __init__(self, torch: Any, parameters: ParameterSet, fields: Json) -> None:
+        self._torch, self._fields, self._names = torch, fields, parameters.names
+        self._few = few_of(parameters)
+        self._order, self._hashes = hashing.hash_tensors(torch, parameters.tensors)
+        self._needs_variety = False
+
+    def add_gradients(self) -> None:
+        """Hash a few gradients too. If copies differ, these show whether gradients are being exchanged."""
+        gradients = []
+        for parameter in self._few.parameters:
+            gradient = parameter.grad
+            if getattr(gradient, "placements", None) == getattr(parameter, "placements", None):
+                gradient = getattr(gradient, "_local_tensor", gradient)
+                if gradient is not None and is_plain(self._torch, gradient) and gradient.device == self._hashes.device:
+                    gradients.append(gradient)
+        if gradients:
+            self._hashes = self._torch.cat([self._hashes, hashing.hash_tensors(self._torch, gradients)[1]])
+
+    def require_variety(self, tensors: list[Any]) -> None:
+        """Drop the reading unless one of these tensors has different values in it. Constant shards may be equal."""
+        heads = [tensor.view(-1)[:_VARIETY_ELEMENTS] for tensor in tensors if tensor.is_contiguous()]
+        counts = [(head != head[:1]).sum().reshape(1) for head in heads]
+        self._hashes, self._needs_variety = self._torch.cat([self._hashes, *counts]), True
+
+    def send(self, transfers: Transfers, outbox: Outbox) -> None:
+        finish = _finisher(self._fields, self._names, self._order, self._needs_variety, outbox)
+        transfers.add_tensor(self._torch, self._hashes, finish)
+
+
+def _finisher(
+    fields: Json, names: list[str], order: list[int], needs_variety: bool, outbox: Outbox
+) -> Callable[[bytes], None]:
+    """Return what completes the reading on the hook's thread. It refers to no tensor, so that thread frees none."""
+
+    def finish(data: bytes) -> None:
+        known, *values = struct.unpack(f"{len(data) // 8}q", data)
+        hashes, extra = values[: len(order)], values[len(order) :]
+        if known != hashing.KNOWN_VALUE or (needs_variety and not any(extra)):
+            return
+        end = 8 * (1 + len(order))
+        by_name = [value for _, value in sorted(zip(order, hashes, strict=True))][:MAX_NAMED_PARAMETERS]
+        reading = fields | {
+            "digest": digest_of(data[:end]),
+            "gradient": digest_of(data[end:]) if extra and not needs_variety else 0,
+            "hashes": "".join(f"{(value ^ value >> 32) & 0xFFFFFFFF:0{HASH_CHARS}x}" for value in by_name),
+        }
+        outbox.add(reading, [clean(name, _MAX_NAME_CHARS) for name in names[:MAX_NAMED_PARAMETERS]])
+
+    return finish

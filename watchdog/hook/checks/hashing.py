@@ -1,0 +1,87 @@
+"""Hashes tensors on their own device, with no random numbers and without waiting for the device.
+
+A hash is a sum of the tensor's bits, read as integers, each times a fixed number for its position. So it changes with
+the order and the scale of the values. Integer sums are exact, so it does not depend on the GPU or the thread count.
+"""
+
+import math
+from typing import Any
+
+# The first value that `hash_tensors` returns. A device that gives another has not run the kernels.
+KNOWN_VALUE = 774087489640879285
+_MULTIPLIERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)
+_MAX_READ_BYTES = {"cpu": 16 << 20, "cuda": 4 << 30}  # A few milliseconds' worth. Of more, an even spread is read.
+_UNFOLDED_WORDS = 1024
+_STACKED_WORDS = 1 << 14  # Tensors up to this size are copied into batches, because each call costs more than a copy.
+_BATCH_WORDS = 1 << 18  # Keeps temporary memory to a few megabytes.
+_MAX_WIDTH = 1 << 16
+
+
+def hash_tensors(torch: Any, tensors: list[Any]) -> tuple[list[int], Any]:
+    """Hash dense tensors that are on one device. Call it under `torch.no_grad()`.
+
+    Return the order in which they were hashed, as indexes, and an int64 tensor of `KNOWN_VALUE` and then their hashes.
+    """
+    alike: dict[tuple[Any, Any], list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        alike.setdefault((tensor.shape, tensor.dtype), []).append(index)
+    batches, device = [[tensors[index] for index in indexes] for indexes in alike.values()], tensors[0].device
+    thinning = math.ceil(sum(batch[0].nbytes * len(batch) for batch in batches) / _MAX_READ_BYTES[device.type])
+    multipliers = _multipliers(torch, max(_fold_shape(_words(batch[0]), thinning)[2] for batch in batches), device)
+    hashes = [multipliers[:1]]
+    for batch in batches:
+        hashes += _hash_alike(torch, batch, thinning, multipliers)
+    return [index for indexes in alike.values() for index in indexes], torch.cat(hashes)
+
+
+def _multipliers(torch: Any, count: int, device: Any) -> Any:
+    """Return a fixed, random-looking odd number for each position. Copying them to a GPU would wait for it."""
+    values = torch.arange(1, count + 1, dtype=torch.int64, device=device)
+    for multiplier in _MULTIPLIERS:
+        values *= multiplier
+        values ^= values >> 29
+    return values | 1
+
+
+def _words(tensor: Any) -> int:
+    """Return how many integers a tensor is read as: one for each value, or for each 4 bytes of a wider one."""
+    return int(tensor.numel() * max(1, tensor.element_size() // 4))
+
+
+def _hash_alike(torch: Any, tensors: list[Any], thinning: int, multipliers: Any) -> list[Any]:
+    """Return the hashes of tensors of one shape and type, in one or more batches."""
+    word, words = {1: torch.uint8, 2: torch.int16}.get(tensors[0].element_size(), torch.int32), _words(tensors[0])
+    rows, stride, width = _fold_shape(words, thinning)
+    is_small = words <= _STACKED_WORDS
+    batch_size, hashes = max(1, _BATCH_WORDS // (words if is_small else width)), []
+    for start in range(0, len(tensors), batch_size):
+        batch = tensors[start : start + batch_size]
+        if is_small:
+            stacked = torch.stack(batch).reshape(-1).view(word)
+            folded = stacked.as_strided((len(batch), rows, width), (words, stride, 1)).sum(1, dtype=word)
+        else:
+            views = (_dense(tensor).view(-1).view(word).as_strided((rows, width), (stride, 1)) for tensor in batch)
+            folded = torch.stack([view.sum(0, dtype=word) for view in views])
+        hashes.append((folded * multipliers[:width]).sum(1))
+    return hashes
+
+
+def _fold_shape(words: int, thinning: int) -> tuple[int, int, int]:
+    """Return the count, spacing and width of the rows that a tensor is cut into, to be added up before hashing.
+
+    That takes one pass and no copy. Rows overlap slightly, to reach the last word. Their count is odd, so that the same
+    change to every value, such as its sign, cannot overflow to nothing. Their spacing is odd, so that it seldom lines
+    up with the tensor's own rows.
+    """
+    if words <= _UNFOLDED_WORDS:
+        return 1, words, words
+    rows = max(math.isqrt(words) // 8, 2 * words // _MAX_WIDTH) | 1
+    stride = (words // rows - 1) | 1
+    return rows, stride, min(math.ceil((words - (rows - 1) * stride) / thinning), _MAX_WIDTH)
+
+
+def _dense(tensor: Any) -> Any:
+    """Return the tensor with its dimensions in memory order. A transposed or channels-last one is not copied."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))).contiguous()

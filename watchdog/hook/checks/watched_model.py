@@ -1,0 +1,121 @@
+"""One model's steps and beats, and the fingerprints that are due at them."""
+
+import itertools
+import weakref
+from collections import defaultdict
+from typing import Any
+
+from watchdog.common import shm_layout
+from watchdog.common.check_protocol import MAX_CHECKS, CheckKind, Source
+from watchdog.hook.checks import copies
+from watchdog.hook.checks.copies import ParameterSet
+from watchdog.hook.checks.fingerprints import Fingerprint, few_of
+from watchdog.hook.checks.outbox import id_of
+from watchdog.hook.checks.schedule import Schedule
+from watchdog.hook.collectives import groups
+
+_STEPS_TO_TAKE_OVER = 16  # Another optimizer is counted once it has made this many steps while the first made none.
+_numbers: defaultdict[str, "itertools.count[int]"] = defaultdict(itertools.count)  # To tell alike models apart.
+
+
+class WatchedModel:
+    """A DDP model, an FSDP2 model, or the rest of a model that was passed to `watch`. It holds only weak references.
+
+    Fingerprints are taken just before a step of one optimizer, where every copy must be up to date, and are indexed by
+    its steps. Beats would not do: a rank may beat while it evaluates alone. They serve only if no step is seen.
+    """
+
+    def __init__(self, module: Any, cells: memoryview) -> None:
+        self.module = weakref.ref(module)
+        self.skipped: weakref.WeakSet[Any] = weakref.WeakSet()  # Submodules that are watched as models of their own.
+        self.group: weakref.ref[Any] | None = None  # The `group` argument of `watch`.
+        self.is_given = False  # It was passed to `watch`, so it is ready to be compared at a beat.
+        self._cells = cells
+        self._optimizer: weakref.ref[Any] | None = None
+        self._updates = self._other_steps = self._beats = self._updates_at_last_fingerprint = 0
+        self._step_schedule, self._beat_schedule = Schedule(), Schedule()
+        self._check_ids: dict[tuple[Any, ...], str] = {}
+        self._differs_on_purpose = False
+
+    def is_trained_by(self, optimizer: Any) -> bool:
+        trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        parameters = copies.trainable_parameters(self.module(), set(self.skipped))
+        return any(id(parameter) in trained for _, parameter in parameters)
+
+    def count_step(self, optimizer: Any, now: float) -> bool:
+        """Count a step that one of its optimizers is about to make, and return whether fingerprints are due."""
+        if self._optimizer is None or self._other_steps >= _STEPS_TO_TAKE_OVER:
+            self._optimizer = weakref.ref(optimizer)
+        if self._optimizer() is not optimizer:
+            self._other_steps += 1
+            return False
+        self._updates, self._other_steps = self._updates + 1, 0
+        return self._step_schedule.is_due(self._updates - 1, now)
+
+    def count_beat(self, now: float) -> bool:
+        """Count a beat, and return whether fingerprints are due."""
+        self._beats += self.is_given
+        return self.is_given and self._beat_schedule.is_due(self._beats, now)
+
+    def before_step(self, torch: Any) -> list[Fingerprint]:
+        """Start the fingerprints of the copied parameters."""
+        return [self._start(torch, CheckKind.WEIGHTS, self._updates - 1, found) for found in self._sets(torch)]
+
+    def first_shards(self, torch: Any) -> list[Fingerprint]:
+        """Before the first step, start one fingerprint of the largest set of sharded matrices.
+
+        Single matrices, or a smaller set such as experts that are made by copying, may rightly have equal shards.
+        """
+        sets = self._sets(torch, shards=True) if self._updates == 1 else []
+        if (largest := max(sets, key=lambda found: len(found.names), default=None)) is None:
+            return []
+        fingerprint = self._start(torch, CheckKind.SHARDS, 0, largest)
+        fingerprint.require_variety([tensor for tensor in largest.tensors if tensor.dim() > 1][:16])
+        return [fingerprint]
+
+    def at_beat(self, torch: Any) -> list[Fingerprint]:
+        """Start a fingerprint of a few parameters, and of all of them if no step has been seen since the last."""
+        has_stepped = self._updates != self._updates_at_last_fingerprint
+        self._updates_at_last_fingerprint, started = self._updates, []
+        for found in self._sets(torch):
+            if found.source != Source.GUESSED:
+                started.append(self._start(torch, CheckKind.FEW_AT_BEAT, self._beats, few_of(found)))
+            if not has_stepped:
+                started.append(self._start(torch, CheckKind.WEIGHTS_AT_BEAT, self._beats, found))
+        return started
+
+    def _sets(self, torch: Any, shards: bool = False) -> list[ParameterSet]:
+        if (module := self.module()) is None:
+            return []
+        self._differs_on_purpose = self._differs_on_purpose or copies.differs_on_purpose(module)
+        if self._differs_on_purpose:
+            return []
+        return copies.find_sets(torch, module, set(self.skipped), self.group and self.group(), shards)
+
+    def _start(self, torch: Any, kind: str, index: int, parameters: ParameterSet) -> Fingerprint:
+        ranks, step = parameters.ranks, self._cells[shm_layout.STEP]
+        fields = {
+            "check": self._check_id(kind, parameters),
+            "kind": kind,
+            "source": parameters.source,
+            "rank": ranks.rank,
+            "size": ranks.size,
+            "next_rank": ranks.next_rank,
+            "index": index,
+            "step": None if step == shm_layout.NO_STEP else step,
+            "collectives": groups.issued(parameters.process_group) or 0,
+            "updates": 0 if kind in (CheckKind.WEIGHTS, CheckKind.SHARDS) else self._updates,
+            "save_calls": self._cells[shm_layout.SAVE_CALLS],
+        }
+        return Fingerprint(torch, parameters, fields)
+
+    def _check_id(self, kind: str, parameters: ParameterSet) -> str:
+        """Return an id that two ranks share only if their hashes are of the same parameters, laid out alike."""
+        layout = tuple((tensor.shape, tensor.stride(), tensor.dtype) for tensor in parameters.tensors)
+        device = parameters.tensors[0].device.type
+        key = (kind, parameters.ranks.id, parameters.source, device, tuple(parameters.names), layout)
+        if (check := self._check_ids.get(key)) is None:
+            if len(self._check_ids) >= MAX_CHECKS:
+                del self._check_ids[next(iter(self._check_ids))]
+            check = self._check_ids[key] = id_of(alike := id_of(key), next(_numbers[alike]))
+        return check
