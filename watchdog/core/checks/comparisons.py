@@ -9,7 +9,7 @@ from watchdog.common.check_protocol import CheckKind, Source
 from watchdog.core.checks.readings import Nonfinite, Reading, Series
 from watchdog.core.grouping import group_by
 
-WEIGHT_KINDS = (CheckKind.WEIGHTS, CheckKind.WEIGHTS_AT_BEAT, CheckKind.FEW_AT_BEAT)
+_WEIGHT_KINDS = (CheckKind.WEIGHTS, CheckKind.WEIGHTS_AT_BEAT, CheckKind.FEW_AT_BEAT)
 _BITS_PER_LOSS = 10  # Two ranks' precise losses are taken to be equal by chance once in 2 to this power.
 _SAFETY_BITS = 20  # Equal losses are reported only if chance would explain them less than once in 2 to this power.
 
@@ -106,11 +106,11 @@ def _should_be_equal(comparison: Comparison, agreed: Sequence[Comparison]) -> bo
 
 def divergences(series: Iterable[Series]) -> list[Divergence]:
     """Return each check's divergence. The earliest comes first, and one of a whole model before one of a few parts."""
-    found = filter(None, map(divergence_in, by_check(series, WEIGHT_KINDS)))
+    found = filter(None, map(divergence_in, by_check(series, _WEIGHT_KINDS)))
 
     def order(divergence: Divergence) -> tuple[int, int, str]:
         first = divergence.first
-        return WEIGHT_KINDS.index(first.series.kind), first.index, first.series.check
+        return _WEIGHT_KINDS.index(first.series.kind), first.index, first.series.check
 
     return sorted(found, key=order)
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from watchdog.common.check_protocol import CheckKind
 from watchdog.core.checks import comparisons, findings
-from watchdog.core.checks.comparisons import WEIGHT_KINDS, Comparison
+from watchdog.core.checks.comparisons import Comparison
 from watchdog.core.checks.readings import NodeReadings
 from watchdog.core.checks.warnings import CheckWarning
 from watchdog.core.verdicts import DIVERGED, NONFINITE, SAME_DATA
@@ -54,14 +54,10 @@ class Review:
         if kind == NONFINITE:
             return bool(self._nonfinite) and not self.first_nonfinite
         if kind == DIVERGED:
-            checks = list(comparisons.by_check(self._series, (CheckKind.WEIGHTS, CheckKind.WEIGHTS_AT_BEAT)))
-            is_clean = any(_ends_clean(check, equal=True) for check in checks)
-            return is_clean and not self.divergences and not any(map(_ends_unequal, self._weight_checks()))
+            weights = comparisons.by_check(self._series, (CheckKind.WEIGHTS, CheckKind.WEIGHTS_AT_BEAT))
+            return not self.divergences and any(_ends_clean(check, equal=True) for check in weights)
         checks = list(comparisons.by_check(self._series, (CheckKind.LOSSES,)))
         return bool(checks) and not self.same_data and all(_ends_clean(check, equal=False) for check in checks)
-
-    def _weight_checks(self) -> Iterable[list[Comparison]]:
-        return comparisons.by_check(self._series, WEIGHT_KINDS)
 
     def warning(self, kind: str, serial: int, attempt: str, world_size: int, parameters: Sequence[str]) -> CheckWarning:
         """Return a warning of one of the `new_kinds`. Two nodes that raise it at once give it the same id.
@@ -91,7 +87,3 @@ def _ends_clean(check: Sequence[Comparison], equal: bool) -> bool:
     last = [comparison for comparison in check if comparison.is_complete][-_CLEAN_COMPARISONS:]
     clean = [comparison for comparison in last if len(comparison.alike) == (1 if equal else len(comparison.by_rank))]
     return len(clean) == _CLEAN_COMPARISONS
-
-
-def _ends_unequal(check: Sequence[Comparison]) -> bool:
-    return any(len(comparison.alike) > 1 for comparison in check[-_CLEAN_COMPARISONS:])
