@@ -69,7 +69,7 @@ class Checks:
         # An automatic beat may come in the middle of a step, from an optimizer inside another.
         if cells[shm_layout.AUTOMATIC] != cells[shm_layout.BEATS]:
             for model in self.models.all():
-                if model.count_beat(time.monotonic()):
+                if model.count_beat(sys.modules["torch"], time.monotonic()):
                     self._send(self._start(model, WatchedModel.at_beat))
 
     @staticmethod

@@ -1,15 +1,17 @@
 """Works out which of a model's parameters have copies, or other shards, on which ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from watchdog.common.check_protocol import Source
 from watchdog.hook.checks import rank_groups
-from watchdog.hook.checks.instances import ddp_class, loaded_class
+from watchdog.hook.checks.instances import ddp_class, instances_of, loaded_class
 from watchdog.hook.checks.rank_groups import RankGroup
 from watchdog.hook.checks.transfers import is_plain
 from watchdog.hook.collectives import groups
+
+_Holders = tuple[RankGroup | None, str, Any]  # The ranks, if there are others; a `Source`; and one of their groups.
 
 
 @dataclass
@@ -42,6 +44,16 @@ def differs_on_purpose(module: Any) -> bool:
     return module._join_config.enable or any(isinstance(state, local_sgd or ()) for _, state in hooks)
 
 
+def has_model_averager() -> bool:
+    """Return whether the script has one of torch's averagers for local SGD. This may read the whole heap."""
+    return bool(instances_of(loaded_class("torch.distributed.algorithms.model_averaging.averagers", "ModelAverager")))
+
+
+def is_training(torch: Any, module: Any) -> bool:
+    """Return whether the script is training the model, as opposed to evaluating it."""
+    return bool(torch.is_grad_enabled() and (module.module if is_ddp(module) else module).training)
+
+
 def data_parallel_groups(module: Any) -> list[Any]:
     """Return the process groups whose ranks should each have other data, if this is a DDP or FSDP2 model."""
     if is_ddp(module):
@@ -61,52 +73,62 @@ def trainable_parameters(module: Any, skipped: set[Any]) -> Iterator[tuple[str, 
         for own_name, parameter in part._parameters.items():
             if parameter is not None and parameter.requires_grad and id(parameter) not in seen:
                 seen.add(id(parameter))
-                if (name := f"{prefix}.{own_name}" if prefix else own_name) not in ignored:
+                name = f"{prefix}.{own_name}"  # DDP's reducer keeps the dot even before the root's own parameters.
+                if name not in ignored and (name := name.removeprefix(".")) not in ignored:
                     yield name, parameter
 
 
 def find_sets(torch: Any, module: Any, skipped: set[Any], given_group: Any, shards: bool = False) -> list[ParameterSet]:
     """Return the sets of parameters that other ranks have copies of, or with `shards` other shards of."""
     dtensor: Any = loaded_class("torch.distributed.tensor", "DTensor") or ()
+    parameters = list(trainable_parameters(module, skipped))
+    meshes = list(dict.fromkeys(parameter.device_mesh for _, parameter in parameters if isinstance(parameter, dtensor)))
+    holders: dict[Any, list[_Holders]] = {}  # By mesh and placements, or by None for plain parameters.
     sets: dict[tuple[Any, ...], ParameterSet] = {}
-    meshes: dict[Any, None] = {}
-    plain = []
-
-    def add(ranks: RankGroup, source: str, group: Any, name: str, parameter: Any, tensor: Any) -> None:
-        if is_plain(torch, tensor):
-            if (found := sets.get(key := (ranks.id, source, tensor.device))) is None:
-                found = sets[key] = ParameterSet(ranks, source, group)
-            found.names.append(name)
-            found.parameters.append(parameter)
-            found.tensors.append(tensor)
-
-    placed: dict[tuple[int, Any], tuple[RankGroup, Any] | None] = {}
-    for name, parameter in trainable_parameters(module, skipped):
-        if not isinstance(parameter, dtensor):
-            plain.append((name, parameter))
-            continue
-        mesh, placements = parameter.device_mesh, parameter.placements
-        if (id(mesh), placements) not in placed:
-            meshes[mesh], placed[id(mesh), placements] = None, _ranks_by_placement(mesh, placements, shards)
-        if (place := placed[id(mesh), placements]) is not None:
-            add(place[0], Source.DTENSOR, place[1], name, parameter, parameter._local_tensor)
-    ranks, source, group = _copies_of_plain(module, list(meshes), given_group)
-    if ranks is not None and not shards:
-        for name, parameter in plain:
-            add(ranks, source, group, name, parameter, parameter)
+    for name, parameter in parameters:
+        place, tensor = None, parameter
+        if isinstance(parameter, dtensor):
+            place, tensor = (id(parameter.device_mesh), parameter.placements), parameter._local_tensor
+        if (known := holders.get(place)) is None:
+            if place is None:
+                known = [] if shards else [_copies_of_plain(module, meshes, given_group)]
+            else:
+                known = _holders_of_dtensor(parameter, meshes, shards)
+            holders[place] = known
+        for ranks, source, group in known:
+            if ranks is not None and is_plain(torch, tensor):
+                if (found := sets.get(key := (ranks.id, source, tensor.device))) is None:
+                    found = sets[key] = ParameterSet(ranks, source, group)
+                found.names.append(name)
+                found.parameters.append(parameter)
+                found.tensors.append(tensor)
     return list(sets.values())
 
 
-def _ranks_by_placement(mesh: Any, placements: Any, shards: bool) -> tuple[RankGroup, Any] | None:
-    """Return the ranks with copies of a DTensor's local part, or with other shards, and one of their process groups."""
+def _along(mesh: Any, dims: Iterable[int], source: str) -> _Holders:
+    ranks = rank_groups.along(mesh, chosen) if (chosen := tuple(dims)) else None
+    return ranks, source, ranks and mesh.get_group(chosen[0])
+
+
+def _holders_of_dtensor(parameter: Any, meshes: list[Any], shards: bool) -> list[_Holders]:
+    """Return the ranks with copies of a DTensor's local part, or with other shards.
+
+    A layer that tensor parallelism leaves alone, and FSDP2 then shards, lacks the tensor-parallel dimension of the
+    model's other parameters. It is guessed to have copies along that.
+    """
+    mesh, placements = parameter.device_mesh, parameter.placements
     chosen = (not (p.is_replicate() or p.is_partial()) if shards else p.is_replicate() for p in placements)
-    dims = tuple(dim for dim, is_chosen in enumerate(chosen) if is_chosen)
-    ranks = rank_groups.along(mesh, dims) if dims else None
-    return None if ranks is None else (ranks, mesh.get_group(dims[0]))
+    found = [_along(mesh, (dim for dim, is_chosen in enumerate(chosen) if is_chosen), Source.DTENSOR)]
+    names = set(mesh.mesh_dim_names or ())
+    wider = next((other for other in meshes if names < set(other.mesh_dim_names or ())), None)
+    if names and wider is not None and not shards:
+        lacking = (dim for dim, name in enumerate(wider.mesh_dim_names) if name not in names)
+        found.append(_along(wider, lacking, Source.GUESSED))
+    return found
 
 
-def _copies_of_plain(module: Any, meshes: list[Any], given_group: Any) -> tuple[RankGroup | None, str, Any]:
-    """Return the ranks that hold copies of the parameters that are not DTensors, how that is known, and their group."""
+def _copies_of_plain(module: Any, meshes: list[Any], given_group: Any) -> _Holders:
+    """Return the ranks that hold copies of the parameters that are not DTensors."""
     if is_ddp(module):
         return rank_groups.of_process_group(module.process_group), Source.DDP, module.process_group
     if is_fsdp(module):  # It ignores these parameters, or has gathered them for a moment.
@@ -114,6 +136,6 @@ def _copies_of_plain(module: Any, meshes: list[Any], given_group: Any) -> tuple[
     if given_group is not None:
         return rank_groups.of_process_group(given_group), Source.GIVEN, given_group
     if len(meshes) == 1:
-        return rank_groups.along(meshes[0], tuple(range(meshes[0].ndim))), Source.GUESSED, meshes[0].get_group(0)
+        return _along(meshes[0], range(meshes[0].ndim), Source.GUESSED)
     world = groups.distributed().group.WORLD
     return rank_groups.of_process_group(world), Source.GUESSED, world

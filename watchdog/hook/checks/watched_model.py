@@ -15,6 +15,7 @@ from watchdog.hook.checks.schedule import Schedule
 from watchdog.hook.collectives import groups
 
 _STEPS_TO_TAKE_OVER = 16  # Another optimizer is counted once it has made this many steps while the first made none.
+_BEATS_TO_TAKE_OVER = 256  # After so many beats with no step, whole fingerprints are taken at beats again.
 _numbers: defaultdict[str, "itertools.count[int]"] = defaultdict(itertools.count)  # To tell alike models apart.
 
 
@@ -32,10 +33,11 @@ class WatchedModel:
         self.is_given = False  # It was passed to `watch`, so it is ready to be compared at a beat.
         self._cells = cells
         self._optimizer: weakref.ref[Any] | None = None
-        self._updates = self._other_steps = self._beats = self._updates_at_last_fingerprint = 0
+        self._updates = self._other_steps = self._beats = self._beats_at_last_step = 0
         self._step_schedule, self._beat_schedule = Schedule(), Schedule()
         self._check_ids: dict[tuple[Any, ...], str] = {}
         self._differs_on_purpose = False
+        self._has_averager: bool | None = None
 
     def is_trained_by(self, optimizer: Any) -> bool:
         trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
@@ -49,13 +51,18 @@ class WatchedModel:
         if self._optimizer() is not optimizer:
             self._other_steps += 1
             return False
-        self._updates, self._other_steps = self._updates + 1, 0
+        self._updates, self._other_steps, self._beats_at_last_step = self._updates + 1, 0, self._beats
         return self._step_schedule.is_due(self._updates - 1, now)
 
-    def count_beat(self, now: float) -> bool:
-        """Count a beat, and return whether fingerprints are due."""
-        self._beats += self.is_given
-        return self.is_given and self._beat_schedule.is_due(self._beats, now)
+    def count_beat(self, torch: Any, now: float) -> bool:
+        """Count a beat, and return whether fingerprints are due.
+
+        Beats during an evaluation do not count: one rank may make them alone, and with other weights swapped in.
+        """
+        if not self.is_given or (module := self.module()) is None or not copies.is_training(torch, module):
+            return False
+        self._beats += 1
+        return self._beat_schedule.is_due(self._beats, now)
 
     def before_step(self, torch: Any) -> list[Fingerprint]:
         """Start the fingerprints of the copied parameters."""
@@ -66,17 +73,17 @@ class WatchedModel:
 
         Single matrices, or a smaller set such as experts that are made by copying, may rightly have equal shards.
         """
-        sets = self._sets(torch, shards=True) if self._updates == 1 else []
-        if (largest := max(sets, key=lambda found: len(found.names), default=None)) is None:
+        sets = filter(_matrices, self._sets(torch, shards=True) if self._updates == 1 else [])
+        if (largest := max(sets, key=lambda found: len(_matrices(found)), default=None)) is None:
             return []
         fingerprint = self._start(torch, CheckKind.SHARDS, 0, largest)
-        fingerprint.require_variety([tensor for tensor in largest.tensors if tensor.dim() > 1][:16])
+        fingerprint.require_variety(_matrices(largest)[:16])
         return [fingerprint]
 
     def at_beat(self, torch: Any) -> list[Fingerprint]:
-        """Start a fingerprint of a few parameters, and of all of them if no step has been seen since the last."""
-        has_stepped = self._updates != self._updates_at_last_fingerprint
-        self._updates_at_last_fingerprint, started = self._updates, []
+        """Start a fingerprint of a few parameters, and of all of them if no optimizer is seen to step."""
+        has_stepped = self._updates > 0 and self._beats - self._beats_at_last_step < _BEATS_TO_TAKE_OVER
+        started = []
         for found in self._sets(torch):
             if found.source != Source.GUESSED:
                 started.append(self._start(torch, CheckKind.FEW_AT_BEAT, self._beats, few_of(found)))
@@ -90,7 +97,10 @@ class WatchedModel:
         self._differs_on_purpose = self._differs_on_purpose or copies.differs_on_purpose(module)
         if self._differs_on_purpose:
             return []
-        return copies.find_sets(torch, module, set(self.skipped), self.group and self.group(), shards)
+        sets = copies.find_sets(torch, module, set(self.skipped), self.group and self.group(), shards)
+        if self._has_averager is None and any(found.source == Source.GUESSED for found in sets):
+            self._has_averager = copies.has_model_averager()
+        return [found for found in sets if not (self._has_averager and found.source == Source.GUESSED)]
 
     def _start(self, torch: Any, kind: str, index: int, parameters: ParameterSet) -> Fingerprint:
         ranks, step = parameters.ranks, self._cells[shm_layout.STEP]
@@ -119,3 +129,8 @@ class WatchedModel:
                 del self._check_ids[next(iter(self._check_ids))]
             check = self._check_ids[key] = id_of(alike := id_of(key), next(_numbers[alike]))
         return check
+
+
+def _matrices(parameters: ParameterSet) -> list[Any]:
+    """Return the weights of linear layers and convolutions. One with three dimensions may be a stack of experts."""
+    return [tensor for tensor in parameters.tensors if tensor.dim() == 2 or tensor.dim() > 3]
