@@ -14,7 +14,6 @@ from typing import Any
 
 from watchdog.common import shm_layout, sockets
 from watchdog.hook import calls
-from watchdog.hook.checks import torch_hooks
 from watchdog.hook.collectives import recorder_settings
 from watchdog.hook.saves import signals
 
@@ -37,11 +36,10 @@ class Automatic:
         self._stepping_graphs: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
     def install(self) -> None:
-        """Hook into torch's optimizer steps, models, process group set-up, CUDA graphs and loader workers."""
+        """Hook into torch's optimizer steps, process group set-up, CUDA graphs and loader workers."""
         signals.hold_in_relatives()
         with contextlib.suppress(ImportError, AttributeError):
             sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(self._after_step)
-        torch_hooks.install(self._torch).watches_all = True
         # init_process_group() looks these two names up when it runs, so patching works even if it is already imported.
         c10d = sys.modules.get("torch.distributed.distributed_c10d")
         for name, callback in (("rendezvous", self._before_rendezvous), ("_update_default_pg", self._on_default_group)):
@@ -75,6 +73,16 @@ class Automatic:
     def _on_default_group(self, group: Any) -> None:
         if group is not None:
             self._join((group.rank(), group.size()))
+            if group.size() > 1:
+                self._watch_all_models()
+
+    def _watch_all_models(self) -> None:
+        """Watch every DDP and FSDP2 model from now on. None can have been made before the first process group."""
+        if (client := calls.current_client()) is not None and (checks := client.checks()) is not None:
+            from watchdog.hook.checks import torch_hooks
+
+            checks.models.watch_all()
+            torch_hooks.install(self._torch)
 
     def _join(self, rank_and_size: tuple[int, int] | None, forked_too: bool = True, init_method: str = "") -> None:
         """Start the hook with this rank and world size, and turn automatic beats on if there has been no beat."""

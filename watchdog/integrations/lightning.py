@@ -1,11 +1,13 @@
 """meshdog's callback for Lightning. Use it as `Trainer(callbacks=[MeshdogCallback()])`."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import watchdog
 from watchdog.hook import calls
 from watchdog.integrations import lightning_checkpoints
+from watchdog.integrations.checks import CheckCalls
 from watchdog.integrations.phases import Switch, Timeout, in_phase
 from watchdog.integrations.saves import Interval, SaveCalls
 
@@ -44,7 +46,7 @@ class _SaveBeforeBatch:
 
 
 class MeshdogCallback(Callback):  # type: ignore[misc]
-    """Beats at every batch, saves on request, and puts evaluation, checkpoints and resuming in phases.
+    """Beats at every batch, saves on request, checks weights and losses, and puts the slow parts in phases.
 
     Args:
         evaluation_timeout: The timeout for each batch of evaluation or prediction.
@@ -54,6 +56,8 @@ class MeshdogCallback(Callback):  # type: ignore[misc]
         save_every: Also save when this much time has passed since the last save, as `every` of `watchdog.should_save`.
         save_on_request: Whether to save when meshdog asks. The checkpoint is last-meshdog.ckpt in the folder of
             `ModelCheckpoint`, where `ckpt_path="last"` finds it, or without that callback in `default_root_dir`.
+        log_loss: Whether to pass the loss from `training_step` to `watchdog.log_loss`. Turn it off if every rank
+            rightly computes the same loss, as from gathered features, which would be reported as `same_data`.
 
     Each timeout is seconds, a duration such as "20m", "off", or None for the job's `busy` timeout.
     """
@@ -65,11 +69,13 @@ class MeshdogCallback(Callback):  # type: ignore[misc]
         resume_timeout: Timeout = "off",
         save_every: Interval = None,
         save_on_request: bool = True,
+        log_loss: bool = True,
     ) -> None:
-        self._saves = SaveCalls(save_every, save_on_request)
+        self._saves, self._checks = SaveCalls(save_every, save_on_request), CheckCalls(log_loss)
         self._resume = Switch(watchdog.phase("resume", resume_timeout))
         self._evaluation = Switch(watchdog.phase("evaluation", evaluation_timeout))
         self._checkpoint = watchdog.phase("checkpoint", checkpoint_timeout, protect=True)
+        self._step = 0  # The trainer's `global_step` during the current batch, which is how its loggers count.
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         calls.join((trainer.global_rank, trainer.world_size))
@@ -92,19 +98,30 @@ class MeshdogCallback(Callback):  # type: ignore[misc]
             self._resume.on()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._checks.begin(trainer.model, trainer.world_size)
         self._saves.begin()
         if self._saves.is_on and _stand_in(trainer) is None:
             trainer.fit_loop.epoch_loop.advance = _SaveBeforeBatch(trainer, self, self._saves)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._checks.end(trainer.model)
         self._end_saves(trainer)
 
     def on_train_batch_start(self, trainer: Any, *arguments: Any, **options: Any) -> None:
         self._resume.off()
+        self._step = trainer.global_step
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any = None, outputs: Any = None, *arguments: Any, **options: Any
+    ) -> None:
+        # `on_before_backward` would get the loss only after a gradient scaler has multiplied it.
+        self._checks.log_loss(outputs.get("loss") if isinstance(outputs, Mapping) else outputs, self._step)
+        watchdog.beat(trainer.global_step)
 
     def on_exception(self, trainer: Any, *arguments: Any) -> None:
         self._evaluation.off()
         self._resume.off()
+        self._checks.end(trainer.model)
         self._end_saves(trainer)
 
     def _end_saves(self, trainer: Any) -> None:
@@ -113,9 +130,6 @@ class MeshdogCallback(Callback):  # type: ignore[misc]
             if stand_in.replaced:
                 trainer.fit_loop.epoch_loop.advance = stand_in.replaced
             self._saves.end()
-
-    def _beat(self, trainer: Any, *arguments: Any, **options: Any) -> None:
-        watchdog.beat(trainer.global_step)
 
     def _beat_in_evaluation(self, trainer: Any, *arguments: Any, **options: Any) -> None:
         if not trainer.sanity_checking:  # The sanity check is part of start-up, which the first beat would end.
@@ -129,7 +143,6 @@ class MeshdogCallback(Callback):  # type: ignore[misc]
     def _end_evaluation(self, *arguments: Any) -> None:
         self._evaluation.off()
 
-    on_train_batch_end = _beat
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _beat_in_evaluation
     on_validation_start = on_test_start = on_predict_start = _begin_evaluation
     on_validation_end = on_test_end = on_predict_end = _end_evaluation

@@ -7,6 +7,8 @@ from transformers import TrainerCallback
 import watchdog
 from watchdog.common.stderr import print_notice_once
 from watchdog.hook.saves.requests import SaveRequest
+from watchdog.integrations import transformers_losses
+from watchdog.integrations.checks import CheckCalls
 from watchdog.integrations.phases import Switch, Timeout
 from watchdog.integrations.saves import Interval, SaveCalls
 
@@ -17,7 +19,7 @@ _NOT_SAVED = (
 
 
 class MeshdogCallback(TrainerCallback):  # type: ignore[misc]
-    """Beats at every step, saves on request, and puts evaluation, checkpoints and resuming in phases.
+    """Beats at every step, saves on request, checks weights and losses, and puts the slow parts in phases.
 
     Args:
         evaluation_timeout: The timeout for each batch of evaluation or prediction.
@@ -27,6 +29,8 @@ class MeshdogCallback(TrainerCallback):  # type: ignore[misc]
         save_every: Also save when this much time has passed since the last save, as `every` of `watchdog.should_save`.
         save_on_request: Whether to save when meshdog asks. The checkpoint is the trainer's usual checkpoint-STEP,
             whatever `save_strategy` is, and counts towards `save_total_limit`.
+        log_loss: Whether to pass the loss from `training_step` to `watchdog.log_loss`. Turn it off if every rank
+            rightly computes the same loss, as from gathered features, which would be reported as `same_data`.
 
     Each timeout is seconds, a duration such as "20m", "off", or None for the job's `busy` timeout.
     """
@@ -38,8 +42,9 @@ class MeshdogCallback(TrainerCallback):  # type: ignore[misc]
         resume_timeout: Timeout = "off",
         save_every: Interval = None,
         save_on_request: bool = True,
+        log_loss: bool = True,
     ) -> None:
-        self._saves = SaveCalls(save_every, save_on_request)
+        self._saves, self._checks = SaveCalls(save_every, save_on_request), CheckCalls(log_loss)
         self._resume = Switch(watchdog.phase("resume", resume_timeout))
         self._evaluation = Switch(watchdog.phase("evaluation", evaluation_timeout))
         self._checkpoint = Switch(watchdog.phase("checkpoint", checkpoint_timeout, protect=True))
@@ -55,6 +60,9 @@ class MeshdogCallback(TrainerCallback):  # type: ignore[misc]
         self._leave_request(has_saved=False)  # An exception may have ended an earlier `train()` in a save.
         self._saves.begin()
         self._training = True
+        if (trainer := transformers_losses.calling_trainer(state)) is not None:
+            self._checks.begin(trainer.model_wrapped, args.world_size)
+            transformers_losses.begin(trainer, self._checks)
         if state.global_step > 0 and not args.ignore_data_skip:
             self._resume.on()
 
@@ -104,6 +112,9 @@ class MeshdogCallback(TrainerCallback):  # type: ignore[misc]
         self._training = False
         self._resume.off()
         self._set_phases(evaluation=False, checkpoint=False)
+        if (trainer := transformers_losses.calling_trainer(state)) is not None:
+            self._checks.end(trainer.model_wrapped)
+            transformers_losses.end(trainer)
         self._saves.end()
         self._finish_request()
 

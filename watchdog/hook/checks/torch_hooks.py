@@ -1,4 +1,4 @@
-"""Connects the checks to torch's optimizer steps, to the construction of DDP models, and to beats."""
+"""Connects the checks to torch's optimizer steps, and to the construction of DDP models."""
 
 import contextlib
 import sys
@@ -11,7 +11,6 @@ class TorchHooks:
     """Global hooks, so that nothing is added to the script's own models and optimizers, which it may pickle."""
 
     def __init__(self, torch: Any) -> None:
-        self.watches_all = False  # Set under `meshdog run`.
         self._torch = torch
         self._is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)  # Since torch 2.3.
         self._has_compiled_steps = False
@@ -23,21 +22,11 @@ class TorchHooks:
             optimizers.register_optimizer_step_post_hook(self._after_step)
             self._torch.nn.modules.module.register_module_module_registration_hook(self._on_submodule)
 
-    def _checks(self) -> Any:
-        """Return the rank's checks. They are created here only under `meshdog run`, in a job of several ranks."""
-        if (client := calls.current_client()) is None:
-            return None
-        if not (self.watches_all and self._torch.distributed.is_initialized()):
-            return client.existing_checks
-        if (checks := client.checks()) is not None:
-            checks.models.watch_all()
-        return checks
-
     def _on_submodule(self, parent: Any, name: str, child: Any) -> None:
         if name == "module" and isinstance(parent, self._torch.nn.parallel.DistributedDataParallel):
             with contextlib.suppress(Exception):
-                if (checks := self._checks()) is not None:
-                    checks.models.add_ddp(parent)
+                if (checks := _checks()) is not None:
+                    checks.models.add_ddp(parent, child)
 
     def _before_step(self, optimizer: Any, *arguments: object) -> None:
         if self._is_compiling():
@@ -47,7 +36,7 @@ class TorchHooks:
         try:
             # In a backward pass, some parameters have been updated and others have not.
             is_countable = not self._has_compiled_steps and self._torch._C._current_graph_task_id() < 0
-            if is_countable and (checks := self._checks()) is not None:
+            if is_countable and (checks := _checks()) is not None:
                 checks.before_step(optimizer)
         except Exception:
             pass
@@ -56,18 +45,23 @@ class TorchHooks:
         if self._is_compiling():
             return
         try:
-            if (client := calls.current_client()) is not None and client.existing_checks is not None:
-                client.existing_checks.after_step()
+            if (checks := _checks()) is not None:
+                checks.after_step()
         except Exception:
             pass
+
+
+def _checks() -> Any:
+    """Return the rank's checks, or None, as in a forked child, which inherits the hooks."""
+    client = calls.current_client()
+    return None if client is None else client.existing_checks
 
 
 _installed: list[TorchHooks] = []
 
 
-def install(torch: Any) -> TorchHooks:
-    """Return the process's hooks, which are installed by the first call."""
+def install(torch: Any) -> None:
+    """Install the hooks, if this is the process's first call."""
     if not _installed:
         _installed.append(TorchHooks(torch))
         _installed[0].install()
-    return _installed[0]
