@@ -99,6 +99,7 @@ def save_cells(cells: Sequence[int]) -> SaveCells | None:
         confirmed_beats=cells[shm_layout.CONFIRMED_BEATS],
         confirmed_at=cells[shm_layout.CONFIRMED_AT_MS] / 1000 or None,
         is_last_call=cells[shm_layout.LAST_SAVE_CALL] == cells[shm_layout.SAVE_CALLS],
+        call=cells[shm_layout.SAVE_CALL],
     )
 
 

@@ -115,6 +115,19 @@ groups:
           summary: "An alert to {{ $labels.target }} was rejected or dropped, and will not be retried."
           next_action: "Run `meshdog alert-test` on a node, and read `meshdog incidents` for what you missed."
 
+  - name: meshdog-jobs
+    rules:
+      - alert: MeshdogJobTrainsWrongly
+        # Every node of a job exports the same warning. Unless `end_on` has its kind, nothing ends such a job.
+        expr: max by (job_name, job_key, kind) (meshdog_job_warning{kind=~"diverged|same_data|nonfinite"}) == 1
+        for: 15m
+        labels:
+          severity: warning
+          also_by_webhook: "true"
+        annotations:
+          summary: "The job {{ $labels.job_name }} has trained for 15 minutes with a {{ $labels.kind }} warning."
+          next_action: "Tell its owner. `meshdog incidents --kind {{ $labels.kind }}` on one of its nodes gives the cause."
+
   - name: meshdog-hardware
     rules:
       - alert: MeshdogBusyGpusUnwatched

@@ -206,6 +206,24 @@ tests:
           - labels: '{alertname="MeshdogLinkDown", instance="a", link="cut", severity="warning", also_by_webhook="true"}'
             value: 1
 
+  - name: a job that keeps training wrongly fires one warning, but a job that recovers or a straggler does not
+    interval: 1m
+    input_series:
+      - *up
+      - { series: 'meshdog_job_warning{instance="a", job_name="nan", job_key="j", kind="nonfinite"}', values: 1x20 }
+      - { series: 'meshdog_job_warning{instance="b", job_name="nan", job_key="j", kind="nonfinite"}', values: 1x20 }
+      - { series: 'meshdog_job_warning{instance="a", job_name="nan", job_key="j", kind="diverged"}', values: 0x20 }
+      - { series: 'meshdog_job_warning{instance="a", job_name="over", job_key="k", kind="diverged"}', values: 1x17 0x2 }
+      - { series: 'meshdog_job_warning{instance="a", job_name="slow", job_key="l", kind="straggler"}', values: 1x20 }
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - labels: >-
+              {alertname="MeshdogJobTrainsWrongly", job_name="nan", job_key="j", kind="nonfinite", severity="warning",
+              also_by_webhook="true"}
+            value: 1
+
   - name: a node at fault three times fires a warning, but copies of one incident or the faults of jobs do not
     interval: 1m
     input_series:

@@ -80,7 +80,7 @@ def test_the_last_save_is_given_once_even_if_notes_are_cut_short_or_left_out(oth
     incident = replace(INCIDENT, notes=(*["a note"] * other_notes, note), last_save=LastSave(120, 250, 31))
     assert body("slack", incident, details=details)["text"].count(note) == 1
     sent = body("json", incident, details=details)["data"]
-    assert sent["last_save"] == {"step": 120, "age_s": 250, "steps_since": 31}
+    assert sent["last_save"] == {"step": 120, "age_s": 250, "steps_since": 31, "bad_saves_since": 0}
 
 
 @pytest.mark.parametrize("action", ["killed", "observed"])

@@ -9,6 +9,7 @@ from watchdog.core.retries.decision import Restarts, decide, with_next_step
 from watchdog.core.retries.exclusions import ClusterNode, Placement, choose_exclusions
 from watchdog.core.retries.requeue import JobState, RequeueLimits, Run, decide_requeue, silent_nodes
 from watchdog.core.samples import LastSave
+from watchdog.core.saves.preemption import BAD_SAVE
 from watchdog.core.verdicts import Culprit
 
 LIMITS = RequeueLimits(requeues=20, runs_without_progress=3)
@@ -95,6 +96,16 @@ STORIES = {
     ),
     "each run saves at its own step 10": ([[SAVED]] * 9, {}, (True, 75, "", "allows")),
     "no run ever saves": ([[UNSAVED]] * 4, {}, (False, 75, "", "no progress")),
+    "every run saves only NaN weights": (
+        [[verdict("preempted", step, failure=Failure(BAD_SAVE))] for step in (10, 20, 30, 40)],
+        {},
+        (False, 75, "", "no progress"),
+    ),
+    "each run has a good save before its bad one": (
+        [[replace(SAVED, failure=Failure(BAD_SAVE))]] * 9,
+        {},
+        (True, 75, "", "allows"),
+    ),
     "a save in between": ([[HANG]] * 3 + [[SAVED], [HANG]], {}, (True, 75, "", "allows")),
     "one bad node after another": (
         [[verdict("gpu_fault", node=f"n{index}")] for index in range(5)],

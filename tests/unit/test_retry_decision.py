@@ -32,6 +32,10 @@ def cuda_error(**fields):
     return verdict("crash", "unknown", **{"signature": "line 9", "may_pass": False, "may_be_hardware": True} | fields)
 
 
+def nan(**fields):
+    return replace(cuda_error(**fields), kind="nonfinite")
+
+
 def mismatch(**fields):
     return verdict("desync", **{"signature": "two sites", "may_pass": False} | fields)
 
@@ -79,6 +83,8 @@ CASES = {
     "an exception around an earlier hang": ([raised(), slept(step=45), raised()], BUG),
     "an exception around a failed start": ([raised(), transport(step=None), raised()], BUG),
     "verdicts of an earlier release, with no signature": ([raised(signature="")] * 2, RESTART),
+    "a NaN twice on one rank": ([nan(), nan()], BUG),
+    "NaNs on several ranks of one node": ([nan(rank=rank, step=rank * 100) for rank in (1, 2, 3)], RESTART),
     "a first CUDA error": ([cuda_error()], RESTART),
     "a CUDA error twice on one node": ([cuda_error(), cuda_error()], LEAVE_B),
     "a CUDA error on two nodes": ([cuda_error(), cuda_error(rank=0, node="a")], BUG),

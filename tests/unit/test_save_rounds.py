@@ -12,6 +12,7 @@ from watchdog.common import shm_layout
 from watchdog.common.save_protocol import SaveState, Stage
 from watchdog.core.samples import Heartbeat, LastSave
 from watchdog.core.saves import orders
+from watchdog.core.saves.history import SaveHistory
 from watchdog.core.saves.orders import RecentRounds, SaveOrder
 from watchdog.hook.saves import votes
 from watchdog.hook.saves.rounds import Order, Rounds
@@ -158,7 +159,9 @@ def test_the_steps_since_the_last_save(last, step, expected):
     rank = Rank(HOLD, SAVE)
     rank.rounds.at_call(CALL, 0)
     rank.give(order(last))
-    assert orders.last_save(rank.heartbeat(beats=CALL + 4, step=step), now=58) == expected
+    history, heartbeat = SaveHistory(), rank.heartbeat(beats=CALL + 4, step=step)
+    history.record(heartbeat.save)
+    assert history.last_good(heartbeat, now=58) == expected
 
 
 GO_ON, WAIT, SAVES = "go on", "wait", "saves"

@@ -52,6 +52,7 @@ NOT_THE_NODE = {
     for fault_of in ("code", "network", "scheduler", "of a later release")
 } | {
     "cancelled jobs": (on_ranks("a", range(9), severity="silent"), {}),
+    "NaNs that end_on made verdicts": (on_ranks("a", range(9), kind="nonfinite"), {}),
     "stall warnings": (on_ranks("a", range(9), kind="stall", action="warned"), {}),
     "a rank that no daemon saw": (on_ranks(None, range(9)), {}),
 }

@@ -103,7 +103,7 @@ JOB = dashboard(
         row("Saves"),
         graph(
             "Time since last save",
-            "The age of the last save that every rank confirmed. It is empty unless the job calls should_save().",
+            "The age of the last good save that every rank confirmed. It is empty unless the job calls should_save().",
             {"age": f"min({_job_metric('job_last_save_age_seconds')})"},
             "s",
         ),

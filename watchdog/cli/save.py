@@ -52,4 +52,6 @@ def _finish(document: object, results: list[dict[str, Any]], as_json: bool, has_
         elif not as_json:
             stopped = ", and is stopping" if result["stopped"] else ""
             click.echo(f"Job {fmt.printable(result['job'])} {fmt.saved(result['step'])}{stopped}.")
+        if result.get("caution"):
+            print_notice(f"job {result['job']}: {result['caution']}")
     sys.exit(int(has_failed or not all(result["saved"] for result in results)))

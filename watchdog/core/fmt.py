@@ -13,6 +13,7 @@ _SIGNALS = (
     " URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS"
 )
 _LAST_ERROR = re.compile(r"(?:NCCL )?Last [Ee]rror:\s*(\S[^\n]*)")
+NO_GOOD_SAVE = "no save of this attempt is known to be good"
 _LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/", "/lib/python", "<frozen")
 
 
@@ -104,7 +105,23 @@ def saved(step: int | None) -> str:
 def last_save(save: LastSave) -> str:
     """Return "31 steps since the last save, at step 120, 4m10s ago"."""
     step = "" if save.step is None else f" at step {save.step},"
-    return f"{count(save.steps_since, 'step')} since the last save,{step} {duration(save.age_s)} ago"
+    later = f"; {count(save.bad_saves_since, 'later save')} may hold bad weights" if save.bad_saves_since else ""
+    return f"{steps_since(save)},{step} {duration(save.age_s)} ago{later}"
+
+
+def steps_since(save: LastSave) -> str:
+    return f"{count(save.steps_since, 'step')} since the last {'good ' if save.bad_saves_since else ''}save"
+
+
+def bad_save(kind: str, last_good: LastSave | None) -> str:
+    """Return why a save that has just been made does not count, and which one does."""
+    if last_good is None:
+        instead = NO_GOOD_SAVE
+    elif last_good.step is None:
+        instead = f"the last good save was made {duration(last_good.age_s)} ago"
+    else:
+        instead = f"the last good save is at step {last_good.step}"
+    return f"that save may hold bad weights, because of the {kind} warning; {instead}"
 
 
 def notes(finding: Finding) -> tuple[str, ...]:

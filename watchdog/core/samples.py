@@ -75,14 +75,16 @@ class SaveCells(Sample, frozen=True):
     confirmed_beats: int
     confirmed_at: float | None
     is_last_call: bool = False
+    call: int = 0  # The call that was chosen in the latest round.
 
 
 class LastSave(Sample, frozen=True, omit_defaults=False):
-    """The latest save that every rank confirmed."""
+    """The latest save that every rank confirmed, not counting those that may hold bad weights."""
 
     step: int | None  # None if the script gives `beat()` no step.
     age_s: float
     steps_since: int
+    bad_saves_since: int = 0  # How many later saves may hold weights that have diverged or are NaN.
 
 
 class Heartbeat(Sample, frozen=True):

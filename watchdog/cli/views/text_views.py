@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
+import msgspec
 from rich.console import Console
 from rich.text import Text
 
@@ -54,14 +55,23 @@ def action_badge(incident: Json) -> tuple[str, str]:
 def last_save_text(job: Json) -> str:
     """Describe a job's last save, or return "" if the job does not call `should_save()`."""
     if save := job.get("last_save"):
-        return fmt.last_save(LastSave(save["step"], save["age_s"], save["steps_since"]))
+        return fmt.last_save(msgspec.convert(save, LastSave))
+    if job.get("has_bad_save"):
+        return fmt.NO_GOOD_SAVE
     return "no save in this attempt" if job.get("can_save") else ""
 
 
 def steps_since_save_text(incident: Json) -> str:
     """Return " (31 steps since the last save)", to follow an incident's summary, or "" if there was no save."""
     save = incident.get("last_save")
-    return f" ({fmt.count(save['steps_since'], 'step')} since the last save)" if save else ""
+    return f" ({fmt.steps_since(msgspec.convert(save, LastSave))})" if save else ""
+
+
+def _check_text(check: Json) -> str:
+    """Return "weights (ddp) of ranks 0-1 at step 120"."""
+    source = f" ({check['source']})" if check["source"] else ""
+    step = "" if check["step"] is None else f" at step {check['step']}"
+    return f"{check['reads']}{source} of {ranks_text(check['ranks'])}{step}"
 
 
 def ranks_text(numbers: str) -> str:
@@ -88,6 +98,8 @@ def show_status(status: Json) -> None:
         line(f"  {size}, attempt {job['attempt']} ({job['id']}), mode {job['mode']}{scheduler_job}")
         if save := last_save_text(job):
             line(f"  {save}")
+        if checks := job.get("checks"):
+            line(f"  last read for checks: {'; '.join(map(_check_text, checks))}")
         if job["budget"] and job["state"] != JobStatus.RUNNING:
             line(f"  {budget_text(job['budget'])}")
         for warning in job["warnings"][:_MAX_ROWS]:

@@ -25,4 +25,8 @@ class BadSaves:
 
     def has(self, call: int) -> bool:
         """Return whether the save at this call may be bad."""
-        return any(good < call <= last_bad for good, last_bad in self._ranges.values())
+        return bool(self.kind_at(call))
+
+    def kind_at(self, call: int) -> str:
+        """Return the kind of a warning because of which the save at this call may be bad, or "" if there is none."""
+        return next((kind for (kind, _), (good, last_bad) in self._ranges.items() if good < call <= last_bad), "")

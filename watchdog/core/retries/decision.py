@@ -9,7 +9,7 @@ from watchdog.core import fmt
 from watchdog.core.failures import MAX_NAMED_NODES, FaultOf, Next, NextStep
 from watchdog.core.incident import Incident
 from watchdog.core.states import Action
-from watchdog.core.verdicts import PREEMPTED, Kind
+from watchdog.core.verdicts import CHECK_KINDS, PREEMPTED, Kind
 
 _BRIEF_S = 600  # An attempt that trained for longer may have passed the earlier failure: see `has_passed`.
 _COUNT_ERROR = 1.2  # Compiled steps and collectives are counted by sampling, so equal runs give different counts.
@@ -105,11 +105,16 @@ def is_alike(one: Incident, other: Incident) -> bool:
     return bool(one.failure.signature) and (one.kind, one.failure.signature) == (other.kind, other.failure.signature)
 
 
+def may_be_the_nodes(incident: Incident) -> bool:
+    """Return whether repeats may show a node to be at fault. A bad batch gives a NaN on the same rank every time."""
+    return incident.kind not in CHECK_KINDS
+
+
 def _for_a_repeat(incident: Incident, earlier: Sequence[Incident]) -> NextStep | None:
     failure, nodes = incident.failure, incident.blamed_nodes
     repeats = [verdict for verdict in without_progress(incident, earlier) if is_alike(verdict, incident)]
     has_moved = any(is_alike(verdict, incident) and verdict.blamed_nodes != nodes for verdict in earlier)
-    if repeats and failure.may_be_hardware and len(nodes) == 1 and not has_moved:
+    if repeats and failure.may_be_hardware and may_be_the_nodes(incident) and len(nodes) == 1 and not has_moved:
         return _replace_nodes("it failed there in the same way again, which hardware could cause", nodes)
     if repeats and not failure.may_pass:
         where = "before its first step" if failure.step is None else f"by step {failure.step}"
@@ -125,7 +130,7 @@ def _on_the_same_node(incident: Incident, earlier: Sequence[Incident]) -> list[I
     found = []
     for verdict in (incident, *reversed(earlier)) if len(incident.blamed_nodes) == 1 else ():
         # A launcher's failure with no signature names only the first node that failed. All may have.
-        is_unexplained = verdict.fault_of == FaultOf.UNKNOWN and verdict.failure.signature
+        is_unexplained = verdict.fault_of == FaultOf.UNKNOWN and verdict.failure.signature and may_be_the_nodes(verdict)
         if not is_unexplained or verdict.blamed_nodes != incident.blamed_nodes:
             break
         found.append(verdict)

@@ -6,7 +6,7 @@ from enum import Enum
 
 from watchdog.core.failures import FaultOf, Next
 from watchdog.core.incident import Incident
-from watchdog.core.retries.decision import is_alike
+from watchdog.core.retries.decision import is_alike, may_be_the_nodes
 from watchdog.core.verdicts import Kind
 
 _SPLIT_S = 600  # Each side of a split reaches its verdict by its own timeout, and dates it by its own clock.
@@ -114,7 +114,12 @@ def unexplained_failures(incidents: Sequence[Incident]) -> dict[str, list[Incide
         if verdict.fault_of != FaultOf.UNKNOWN or verdict.is_warning or verdict.severity == "silent":
             continue
         is_bug = any(bug.uid == verdict.uid and is_alike(bug, verdict) for bug in bugs)
-        if len(verdict.blamed_nodes) == 1 and verdict.failure.node_count > 1 and not is_bug:
+        if (
+            len(verdict.blamed_nodes) == 1
+            and verdict.failure.node_count > 1
+            and may_be_the_nodes(verdict)
+            and not is_bug
+        ):
             found[verdict.blamed_nodes[0]].append(verdict)
     return dict(found)
 

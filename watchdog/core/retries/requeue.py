@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from enum import Enum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from watchdog.common.shm_layout import EXIT_FINAL, EXIT_RETRY
 from watchdog.core import fmt
 from watchdog.core.failures import Next, NextStep
 from watchdog.core.incident import Incident
 from watchdog.core.retries.decision import combine, decide, with_next_step, without_progress
+from watchdog.core.saves.preemption import BAD_SAVE
 from watchdog.core.verdicts import PREEMPTED
 
 
@@ -106,14 +108,21 @@ def _went_on(verdict: Incident, status: int | None) -> bool:
     return verdict.next_step.action == (Next.RESTART if verdict.next_step.final else Next.LAUNCHER_RESTART)
 
 
+def _without_lost_steps(verdict: Incident) -> Incident:
+    """Return a stop whose run has no good save as one before the first step, because all its steps must be repeated."""
+    is_lost = verdict.failure.signature == BAD_SAVE and verdict.last_save is None
+    return replace(verdict, failure=replace(verdict.failure, step=None)) if is_lost else verdict
+
+
 def _runs_without_progress(runs: Sequence[Sequence[Incident]]) -> int:
     """Return how many runs in a row, up to the last, have not got past an earlier run's last verdict.
 
-    A run that stopped with a save has made progress. One that names a new node to leave out deserves another try.
+    A run that stopped, and has a good save, has made progress. One that names a new node to leave out deserves another
+    try.
     """
     counted: list[Sequence[Incident]] = []
     named: set[str] = set()
-    for verdicts in runs:
+    for verdicts in ([_without_lost_steps(verdict) for verdict in run] for run in runs):
         nodes = {node for verdict in verdicts for node in verdict.next_step.exclude}
         if not verdicts or (verdicts[-1].kind == PREEMPTED and verdicts[-1].last_save is not None):
             counted = []

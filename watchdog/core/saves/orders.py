@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from watchdog.common import shm_layout
 from watchdog.common.save_protocol import REASONS, SaveState, Stage, pack, unpack
-from watchdog.core.samples import Heartbeat, LastSave, Sample, SaveCells
+from watchdog.core.samples import Heartbeat, Sample, SaveCells
 
 _LONGEST_MS = 10**15  # Stands for "off" in a cell.
 _ROUNDS_KEPT = 64  # More than can begin while TCP is still resending one call.
@@ -126,13 +126,3 @@ def rank_save(rank: int, heartbeat: Heartbeat, alive: bool, order: SaveOrder) ->
         has_ended=has_ended,
         step=cells.step,
     )
-
-
-def last_save(heartbeat: Heartbeat, now: float) -> LastSave | None:
-    """Return the last confirmed save as one rank knows it. Steps are counted by label, or failing that by beat."""
-    if (cells := heartbeat.save) is None or cells.confirmed_at is None:
-        return None
-    step, steps_since = cells.confirmed_step, heartbeat.beats - cells.confirmed_beats
-    if step is not None and heartbeat.step is not None and 0 <= heartbeat.step - step < 2**62:
-        steps_since = heartbeat.step - step
-    return LastSave(step, round(max(0, now - cells.confirmed_at), 2), steps_since)

@@ -3,10 +3,12 @@
 from msgspec.structs import replace
 
 from watchdog.core import fmt
+from watchdog.core.failures import Failure
 from watchdog.core.saves.time_limits import ALLOW_LONGER
 from watchdog.core.verdicts import PREEMPTED, Cause, Finding, Kind
 
 CAUSE = Cause.REQUEST  # Of a stop. It wins over the exits and broken connections that follow from it.
+BAD_SAVE = "bad_save"  # The signature of a stop whose save may hold bad weights.
 _WHY = {
     "signal": "after a SIGTERM",
     "time_limit": "before its time limit",
@@ -17,11 +19,19 @@ _SAVE_FIRST = "To save before such a stop, call watchdog.should_save() in every 
 _NO_ERROR = "If the job's output shows no error, the save had too little time."
 
 
-def stopped(reason: str, step: int | None) -> Finding:
-    """Return the finding for a job whose ranks have all saved, and are exiting."""
+def stopped(reason: str, step: int | None, caution: str = "") -> Finding:
+    """Return the finding for a job whose ranks have all saved, and are exiting. Its `failure.step` is the save's.
+
+    `caution` says why that save may hold bad weights, if it may.
+    """
     headline = f"every rank {fmt.saved(step)}, to stop {_WHY.get(reason, 'on request')}"
     advice = "Start the job again to resume from that save."
-    return Finding(Kind.ABORT, headline, advice=advice, cause=CAUSE, cancelled=True, new_kind=PREEMPTED)
+    if caution:
+        headline, advice = f"{headline}, but {caution}", "Resume from an earlier save, not from the one at the stop."
+    failure = Failure(BAD_SAVE if caution else "", step)
+    return Finding(
+        Kind.ABORT, headline, advice=advice, cause=CAUSE, cancelled=True, new_kind=PREEMPTED, failure=failure
+    )
 
 
 def unconfirmed(node: str, problem: str = "") -> Finding:

@@ -272,7 +272,7 @@ class Ending:
 
     async def _print_better_reason(self) -> None:
         printed, finding = self._printed, self.finding
-        if printed is not None and (printed.kind, printed.culprits) != (finding.kind, finding.culprits):
+        if printed is not None and (printed.kind_name, printed.culprits) != (finding.kind_name, finding.culprits):
             self._printed = finding
             await self._print_reason(self._job.ranks_of(self.attempt), "a better reason for ending job")
 

@@ -4,10 +4,9 @@ from msgspec.structs import replace
 
 from watchdog.core.incident import Incident
 from watchdog.core.mesh.wire import AnnounceWarnings, Member, OpenWarning
-from watchdog.core.report import evidence
 from watchdog.core.states import Action
 from watchdog.core.verdicts import Finding
-from watchdog.daemon.base.tasks import may_fail, spawn
+from watchdog.daemon.base.tasks import spawn
 from watchdog.daemon.job import roll_call
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks import stderr_writer
@@ -55,10 +54,7 @@ class JobWarnings:
             job.recorder.resolve(self._open.pop(resolved)[1], job.state.members.sender_order)
         for warning in warnings:
             if warning.id not in self._open:
-                incident = job.new_incident(warning.id, warning.finding, Action.WARNED, job.current)
-                with may_fail("take the evidence for a warning"):
-                    here = job.report(job.current)
-                    incident = replace(incident, evidence=evidence.of_hardware({here.node: here.hardware}, here.ranks))
+                incident = job.with_hardware(job.new_incident(warning.id, warning.finding, Action.WARNED, job.current))
                 self._open[warning.id] = (warning, incident)
                 job.record(incident)
                 stderr_writer.print_warning(job.ranks_of(job.current), incident)

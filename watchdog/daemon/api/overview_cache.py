@@ -81,7 +81,8 @@ class OverviewCache:
     async def _latest(self, job: JobController) -> JobOverview | None:
         """Return the cached overview, after refreshing it if that is due. A new verdict or warning makes it due."""
         now, verdict = time.monotonic(), job.current.verdict
-        events = (id_of(job), verdict and verdict.tag, job.warnings.ids, now < job.state.paused_until)
+        warning_ids = (*job.warnings.ids, *job.checks.warnings.ids)
+        events = (id_of(job), verdict and verdict.tag, warning_ids, now < job.state.paused_until)
         due = now >= self._rest_until and (now >= self._due_at or events != self._events)
         if due and (self._refreshing is None or self._refreshing.done()):
             self._events, self._refreshing = events, spawn(self._refresh(job))

@@ -42,6 +42,7 @@ def _describe(requests: list[tuple[dict[str, str], SaveRequest]]) -> list[dict[s
             "step": result and result.step,
             "stopped": result is not None and result.stopped,
             "problem": (result and result.problem) or None,
+            "caution": request.caution or None,
         }
-        for name, result in ((name, request.result) for name, request in requests)
+        for name, request, result in ((name, request, request.result) for name, request in requests)
     ]

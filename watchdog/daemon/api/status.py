@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from watchdog.core import fmt
+from watchdog.core.checks.activity import activities
 from watchdog.core.grouping import group_by
 from watchdog.core.hardware import Hardware, is_healthy
 from watchdog.core.judge import judge
@@ -19,6 +20,7 @@ from watchdog.core.states import JobStatus, RankStatus
 from watchdog.core.verdicts import Finding, Kind
 from watchdog.core.view import View
 from watchdog.daemon.base.tasks import REST_PER_WORK, spawn
+from watchdog.daemon.checks import local_readings
 from watchdog.daemon.control.hardware_warnings import WARNING_KINDS
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.control.shown_save import last_save
@@ -105,6 +107,7 @@ def common_fields(job: JobController, view: View) -> tuple[dict[str, Any], Findi
         "budget": budget and {"name": budget.name, "limit_s": _round(budget.limit_s), "used_s": _round(budget.used_s)},
         "warnings": warnings + _hardware_warnings(view),
         "can_save": job.state.can_save,
+        "has_bad_save": bool(job.bad_save_kind),
         "last_save": msgspec.to_builtins(last_save(job, time.monotonic())),
     }
     return fields, ending.verdict.finding if ending else suspected
@@ -121,6 +124,7 @@ async def job_status(job: JobController, view: View) -> dict[str, Any]:
         "unseen_ranks": fmt.ranges(view.unwatched),
         "silent_ranks": fmt.ranges(number for absence in view.absences for number in absence.ranks),
         "ranks": msgspec.to_builtins(evidence.ranks_by_state(view)),
+        "checks": msgspec.to_builtins(activities(local_readings.current(job, last=1).series)),
         "node_details": await _node_details(view),
     }
 

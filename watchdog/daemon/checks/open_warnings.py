@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Container, Iterable
 
+from msgspec.structs import replace
+
+from watchdog.core import fmt
 from watchdog.core.checks import findings
 from watchdog.core.checks.warnings import CheckWarning, CheckWarnings
 from watchdog.core.incident import Incident
@@ -25,14 +28,23 @@ class OpenWarnings:
         self.incidents: dict[str, Incident] = {}  # The open ones, by kind.
         self._job, self._condemn = job, condemn
 
+    @property
+    def ids(self) -> tuple[str, ...]:
+        return tuple(incident.id for incident in self.incidents.values())
+
     def adopt(self, warnings: Iterable[CheckWarning]) -> bool:
         """Merge these warnings, record and print the changes, and return whether there were any."""
         job, adopted = self._job, self.state.merge(warnings)
         for warning in adopted:
             job.state.bad_saves.record(warning, job.save_calls)
+        if adopted:
+            job.update_last_save(clock())
+        for warning in adopted:
             if (known := self.incidents.get(warning.kind)) and (warning.is_resolved or known.id != warning.id):
                 self._resolve(warning.kind)
-            if not (warning.is_resolved or job.current.verdict or self._ends_the_job(warning.kind)):
+            if warning.kind in self.incidents:
+                self._correct(warning)
+            elif not (warning.is_resolved or job.current.verdict or self._ends_the_job(warning.kind)):
                 self._open(warning)
         self.end_if_asked()
         return bool(adopted)
@@ -43,13 +55,34 @@ class OpenWarnings:
         It does not become the attempt's verdict, because the job goes on, and must still be judged if it hangs.
         """
         job = self._job
-        if job.state.observe and self._is_in_end_on(warning.kind):
-            incident = job.new_incident(warning.id, findings.as_verdict(warning.finding), Action.OBSERVED, job.current)
-        else:
-            incident = job.new_incident(warning.id, warning.finding, Action.WARNED, job.current)
-        self.incidents[warning.kind] = incident
+        is_observed = job.state.observe and self._is_in_end_on(warning.kind)
+        incident = self.incidents[warning.kind] = job.with_hardware(self._incident(warning, is_observed))
         job.record(incident)
         stderr_writer.print_warning(job.ranks_of(job.current), incident)
+
+    def _correct(self, warning: CheckWarning) -> None:
+        """Record a better version of an open warning. It stays one incident, which is counted and alerted once."""
+        job, earlier = self._job, self.incidents[warning.kind]
+        incident = self._incident(warning, is_observed=not earlier.is_warning)
+        incident = self.incidents[warning.kind] = replace(incident, time=earlier.time, evidence=earlier.evidence)
+        job.record(incident, earlier)
+        if incident.headline != earlier.headline:
+            stderr_writer.print_warning(job.ranks_of(job.current), incident)
+
+    def _incident(self, warning: CheckWarning, is_observed: bool) -> Incident:
+        job, finding = self._job, self._with_last_save(warning)
+        if is_observed:
+            return job.new_incident(warning.id, findings.as_verdict(finding), Action.OBSERVED, job.current)
+        return job.new_incident(warning.id, finding, Action.WARNED, job.current)
+
+    def _with_last_save(self, warning: CheckWarning) -> Finding:
+        """Return the warning's finding with the save to resume from, unless the fault leaves the weights usable."""
+        job, finding = self._job, warning.finding
+        if warning.good_save_calls is None:
+            return finding
+        if job.state.last_save is None and job.state.can_save:
+            return replace(finding, notes=(*finding.notes, fmt.NO_GOOD_SAVE))
+        return replace(finding, last_save=job.state.last_save)
 
     def announce(self, only: Container[str] | None = None) -> None:
         """Send the state to the other nodes, or to those in `only`."""
@@ -71,7 +104,7 @@ class OpenWarnings:
         """Issue a verdict if an open warning's kind is in `end_on`. A pause only delays that."""
         for kind, warning in self.state.open.items():
             if self._job.current.verdict is None and self._ends_the_job(kind):
-                self._condemn(findings.as_verdict(warning.finding), self._job.current)
+                self._condemn(findings.as_verdict(self._with_last_save(warning)), self._job.current)
 
     def close(self) -> None:
         """Resolve the incidents, because the attempt is over on this node."""

@@ -1,7 +1,8 @@
 """What replaces an invalid setting when meshdog must keep running, as in a sidecar or for a job's own variables.
 
 A mistake must not end a job that the intended setting would have left alone. So an invalid mode becomes `observe`,
-and a timeout only ever gets longer. For an unknown name, this module guesses which setting was meant.
+an invalid `end_on` becomes empty, and a timeout only ever gets longer. For an unknown name, this module guesses which
+setting was meant.
 """
 
 import difflib
@@ -24,9 +25,10 @@ _SIMILAR, _VERY_SIMILAR = 0.7, 0.8  # Cutoffs for difflib's ratio.
 
 @dataclass(frozen=True)
 class Fallback:
-    """The change that is made because of one invalid setting: switch to `observe`, or raise some limits."""
+    """The change that is made because of one invalid setting: switch to `observe`, empty `end_on`, or raise limits."""
 
     observe: bool = False
+    empties_end_on: bool = False
     extended: tuple[str, ...] = ()  # The fields of `Limits` that are raised to at least `minimum`.
     minimum: float = math.inf
 
@@ -43,6 +45,8 @@ class Fallback:
         """Return the last sentence of the warning, which says what is used instead."""
         if self.observe:
             return "Using the mode observe, which ends nothing."
+        if self.empties_end_on:
+            return "Treating end_on as off, so no warning ends the job."
         names = "every timeout" if self.extended == TIMEOUTS else " and ".join(self.extended)
         if math.isinf(least := max(map(self._minimum_of, self.extended))):
             return f"Treating {names} as off."
@@ -53,17 +57,21 @@ def for_wrong_value(setting: str) -> Fallback | None:
     """Return the fallback for a known setting whose value is invalid, or None if ignoring the value does no harm."""
     if setting == "mode":
         return Fallback(observe=True)
+    if setting == "end_on":
+        return Fallback(empties_end_on=True)
     if setting.startswith("timeouts.") or setting == "max_step_skew":
         return Fallback(extended=(setting.removeprefix("timeouts."),))
     return None
 
 
 def for_unknown_name(name: str, value: object) -> Fallback | None:
-    """Return the fallback for an unknown key or variable, or None if it looks like neither the mode nor a limit."""
+    """Return the fallback for an unknown key or variable, or None if it looks like no setting that ends jobs."""
     subject = _subject(name)
     spellings, says_timeout = [subject, *subject.split("_")], subject != "_".join(_words(name))
     if any(map(_is_about_the_mode, spellings)) or _closest(str(value)[:_MAX_NAME_CHARS].lower(), ["observe"]):
         return Fallback(observe=True)
+    if _closest(subject.replace("_", ""), ["endon"], _VERY_SIMILAR) or "_end_on_" in f"_{subject}_":
+        return Fallback(empties_end_on=True)
     if any(_closest(spelling, ["max_step_skew", "skew"]) for spelling in spellings):
         extended: tuple[str, ...] = ("max_step_skew",)
     else:

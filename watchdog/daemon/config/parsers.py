@@ -71,10 +71,15 @@ def some_of(*choices: str) -> Parser:
 
 def parse_end_on(value: object) -> tuple[str, ...]:
     """Parse a list of kinds of warning, or a text with commas or spaces between them. "off" or "none" means none."""
-    words = [word for item in as_list(value) for word in re.split(r"""[][\s,'"]+""", _word(item)) if word]
+    words = [word for item in as_list(value) for word in re.findall(r"""[^][\s,;|'"]+""", _word(item))]
     if len(words) == 1 and words[0] in (*_OFF, "none"):
         return ()
-    return tuple(dict.fromkeys(map(one_of(*CHECK_KINDS), words)))
+    kinds = {kind.replace("_", ""): kind for kind in CHECK_KINDS}  # People also write same-data and non-finite.
+    for word in words:
+        if re.sub("[-_]", "", word) not in kinds:
+            fix = f"write any of {', '.join(CHECK_KINDS)}, or only off"
+            raise ValueError(f"{_quote_if_short(word)} is not a warning that can end a job; {fix}")
+    return tuple(dict.fromkeys(kinds[re.sub("[-_]", "", word)] for word in words))
 
 
 def parse_mode(value: object) -> str:

@@ -136,11 +136,11 @@ def wants_ras(settings: Settings, env: Mapping[str, str]) -> bool:
 
 
 def end_on(settings: Settings, env: Mapping[str, str]) -> tuple[str, ...]:
-    """Return the `end_on` of a job with these variables. If its own is invalid, no warning ends it."""
-    try:
-        return parsers.parse_end_on(env["MESHDOG_END_ON"]) if env.get("MESHDOG_END_ON") else settings.end_on
-    except ValueError:
-        return ()
+    """Return the `end_on` of a job with these variables. If its own is invalid or misspelt, no warning ends it."""
+    reader = _Reader(settings.limits, lambda _: None)  # `job_settings` gives the warnings.
+    reader.read_variables(_JOB_PARSERS, env)
+    kinds: tuple[str, ...] = reader.values.get("end_on", settings.end_on)
+    return kinds
 
 
 def unknown_variables(env: Mapping[str, str]) -> list[str]:
@@ -248,6 +248,8 @@ class _Reader:
             self.limits = fallback.raise_limits(self.limits)
             if fallback.observe:
                 self.values["mode"] = "observe"
+            if fallback.empties_end_on:
+                self.values["end_on"] = ()
 
 
 def _unknown_variables(env: Mapping[str, str]) -> list[tuple[str, Fallback | None]]:

@@ -17,6 +17,7 @@ from msgspec import Struct
 from collectors import heartbeats
 from collectors.processes import Process
 from watchdog.core.progress.rank_timers import SavedTimers
+from watchdog.core.saves.history import ConfirmedSave, SaveHistory
 from watchdog.daemon.base.files import write_stored
 from watchdog.daemon.base.tasks import in_thread
 from watchdog.daemon.control.registry import Registry
@@ -39,6 +40,7 @@ class SavedRank(Struct, frozen=True):
     hello: Hello
     paused_until: float = 0
     timers: SavedTimers | None = None
+    saves: tuple[ConfirmedSave, ...] = ()
 
 
 class SavedRanks(Struct, frozen=True):
@@ -88,6 +90,8 @@ class RankSaver:
             unless_adopted.pop_all()
         rank.sample(now := time.monotonic())
         job = self._registry.adopt(rank)
+        if job is not None and saved.saves:
+            job.save_histories[rank] = SaveHistory(saved.saves)
         if job is not None and saved.paused_until > max(now, job.state.paused_until + 1):
             job.pause(saved.paused_until - now)
         if saved.timers is not None:
@@ -117,4 +121,5 @@ def _saved(rank: Rank, job: Job, now: float) -> SavedRank:
     is_quiet = now - rank.timers.progress_at > min(rank.limits.stall / 8, _LONGEST_UNSAVED_S)
     hello = msgspec.structs.replace(rank.hook.hello, identity=rank.hook.identity)
     paused_until = job.state.paused_until if now < job.state.paused_until < math.inf else 0
-    return SavedRank(rank.process, rank.uid, hello, paused_until, rank.timers.save(now) if is_quiet else None)
+    timers, saves = rank.timers.save(now) if is_quiet else None, tuple(job.save_history(rank).saves)
+    return SavedRank(rank.process, rank.uid, hello, paused_until, timers, saves)

@@ -11,7 +11,9 @@ from watchdog.core.mesh.attempts import Assignment, LocalAttempt
 from watchdog.core.mesh.directives import PAUSE
 from watchdog.core.mesh.gossip import JobGossip
 from watchdog.core.mesh.wire import Address, Gossip, Member, fit
-from watchdog.core.samples import RankReport
+from watchdog.core.report import evidence
+from watchdog.core.samples import Heartbeat, RankReport
+from watchdog.core.saves.history import SaveHistory
 from watchdog.core.startup.rank_conflicts import RankConflicts
 from watchdog.core.states import Action
 from watchdog.core.verdicts import Finding
@@ -47,6 +49,9 @@ class Job:
         self.claims = RankConflicts()  # Duplicate ranks and differing world sizes, found while the job starts.
         self.duplicates: WeakSet[Rank] = WeakSet()  # Processes here whose rank is assigned to another process.
         self.other_keys: dict[Address, float] = {}  # When we last replied to each daemon with another mesh key.
+        # By process and not by attempt, because the same processes go on after an observed verdict.
+        self.save_histories: WeakKeyDictionary[Rank, SaveHistory] = WeakKeyDictionary()
+        self.bad_save_kind = ""  # The kind of warning because of which the newest save may hold bad weights.
 
     @property
     def current(self) -> LocalAttempt:
@@ -65,6 +70,20 @@ class Job:
         """The most calls of `should_save()` that a rank of the current attempt here had made at the last sample."""
         cells = (rank.timers.heartbeat.save for rank in self.ranks_of(self.current))
         return max((save.calls for save in cells if save is not None), default=0)
+
+    def save_history(self, rank: Rank) -> SaveHistory:
+        return self.save_histories.setdefault(rank, SaveHistory())
+
+    def update_last_save(self, now: float) -> None:
+        """Work out the current attempt's last good save, from the last sample and the warnings."""
+        histories = []
+        for rank in self.ranks_of(self.current):
+            if (cells := rank.timers.heartbeat.save) is not None:
+                (history := self.save_history(rank)).record(cells)
+                history.mark(self.state.bad_saves)
+                histories.append((history, rank.timers.heartbeat))
+        history, heartbeat = max(histories, key=lambda pair: pair[0].newest_call, default=(SaveHistory(), Heartbeat()))
+        self.state.last_save, self.bad_save_kind = history.last_good(heartbeat, now), history.bad_kind
 
     def request_header(self, peer: Member, attempt: LocalAttempt) -> tuple[str, str, str]:
         """Return the first fields of a request to a peer about an attempt: the ids of recipient, sender and attempt."""
@@ -116,6 +135,13 @@ class Job:
         incident = incident_of(incident_id, finding, action, self.host.node, self.key.uid)
         incident = replace(incident, attempt=attempt.id.number, world_size=self.key.world_size)
         return replace(incident, job=self.name, scheduler_job=self.scheduler_job)
+
+    def with_hardware(self, warning: Incident) -> Incident:
+        """Return a warning with this node's GPUs and links as its evidence, if they can be read."""
+        with may_fail("take the evidence for a warning"):
+            here = self.report(self.current)
+            return replace(warning, evidence=evidence.of_hardware({here.node: here.hardware}, here.ranks))
+        return warning
 
     def record(self, incident: Incident, earlier: Incident | None = None) -> None:
         """Record an incident. Every node of the job records it, so the nodes elect one of them to send its alerts."""

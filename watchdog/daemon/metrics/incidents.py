@@ -11,7 +11,7 @@ from watchdog.core import fmt
 from watchdog.core.failures import FaultOf
 from watchdog.core.incident import Incident
 from watchdog.core.states import Action
-from watchdog.core.verdicts import KIND_NAMES, SAVE_WARNING, SETTLE_S, Trait, kinds_with
+from watchdog.core.verdicts import CHECK_KINDS, KIND_NAMES, SAVE_WARNING, SETTLE_S, Trait, kinds_with
 from watchdog.daemon.control.registry import Registry
 from watchdog.daemon.incidents.store import Store
 from watchdog.daemon.metrics.jobs import key_of
@@ -22,7 +22,7 @@ _MAX_BLAMED = 8
 _WARNINGS = (*kinds_with(Trait.JOB_WARNING | Trait.HARDWARE_WARNING), SAVE_WARNING)
 _COUNTED = [
     (kind, action.value) for kind in KIND_NAMES for action in Action if (action is Action.WARNED) == (kind in _WARNINGS)
-]
+] + [(kind, Action.WARNED.value) for kind in CHECK_KINDS]  # With `end_on` they are verdicts, and otherwise warnings.
 _LABELS = ["id", "job_name", "job_key", "kind", "action", "severity", "culprit"]
 _BLAMED_LABELS = ["id", "job_key", "kind", "culprit_node"]
 
@@ -61,7 +61,7 @@ class IncidentMetrics(Collector):
         wanted = (incident.job, incident.uid)
         jobs = [job for key, job in self._registry.jobs.items() if (job.name, key.uid) == wanted]
         own = [job for job in jobs if incident.id in job.warnings.ids or job.state.attempts.find(incident.id)]
-        own += [job for job in jobs if incident in job.saves.warnings]
+        own += [job for job in jobs if incident in job.saves.warnings or incident.id in job.checks.warnings.ids]
         return key_of((own or jobs)[0]) if jobs else ""
 
     def collect(self) -> Iterator[Metric]:

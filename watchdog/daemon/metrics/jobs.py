@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from watchdog.core.mesh.wire import MemberState
 from watchdog.core.states import MOVING_S, JobStatus, RankStatus, rank_status
-from watchdog.core.verdicts import SAVE_WARNING, Kind, Trait, kinds_with
+from watchdog.core.verdicts import CHECK_KINDS, SAVE_WARNING, Kind, Trait, kinds_with
 from watchdog.daemon.alerts.alert import user_name
 from watchdog.daemon.base.tasks import in_thread, spawn
 from watchdog.daemon.control.job_controller import JobController
@@ -34,7 +34,7 @@ _FAMILIES = {
     "job_warning": ("Whether a warning of this kind is open.", (*_JOB, "kind")),
     "job_attempt": ("The current attempt's number.", _JOB),
     "job_attempt_start_timestamp_seconds": ("When the attempt's first process on this node started.", _JOB),
-    "job_last_save_step": ("The step of the last save that every rank confirmed.", _JOB),
+    "job_last_save_step": ("The step of the last good save that every rank confirmed.", _JOB),
     "job_last_save_age_seconds": ("Time since the last save was confirmed.", _JOB),
     "job_steps_since_last_save": ("Steps that the job has made since the last save.", _JOB),
     "job_world_size": ("Ranks that the job should have.", _JOB),
@@ -123,6 +123,7 @@ def _job_series(job: JobController, owner: str, account: JobAccount, now: float)
     yield from (("job_local_ranks", (option,), states[option]) for option in RANK_STATES)
     yield from (("job_warning", (kind.value,), kind in warnings) for kind in kinds_with(Trait.JOB_WARNING))
     yield "job_warning", (SAVE_WARNING,), bool(job.saves.warnings)
+    yield from (("job_warning", (kind,), kind in job.checks.warnings.incidents) for kind in CHECK_KINDS)
     yield "job_attempt", (), job.current.id.number
     if ranks:
         age_s = now - min(rank.assignment.started_at for rank in ranks)

@@ -8,12 +8,11 @@ from watchdog.common.save_protocol import SaveState, Stage, unpack
 from watchdog.core import fmt
 from watchdog.core.incident import Incident
 from watchdog.core.mesh.attempts import LocalAttempt
-from watchdog.core.samples import LastSave
 from watchdog.core.saves import orders, preemption
 from watchdog.core.saves.orders import SaveResult
 from watchdog.core.states import Action
 from watchdog.core.verdicts import SAVE_WARNING, Finding, Kind
-from watchdog.daemon.base.tasks import spawn
+from watchdog.daemon.base.tasks import clock, spawn
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks import stderr_writer
 from watchdog.daemon.saves import local_ranks
@@ -33,6 +32,7 @@ class JobSaves:
         self._job, self._condemn = job, condemn
         self._triggers: SaveTriggers | None = None
         self._printed: SaveResult | None = None  # Every request of a round gets the same result.
+        self._was_bad = False  # The last save was. Of an interval's bad saves, only the first is printed.
         self._warnings: dict[str, Incident] = {}  # The open ones, by subject.
 
     @property
@@ -41,7 +41,7 @@ class JobSaves:
         return bool(local_ranks.saving_ranks(self._job))
 
     def begin_attempt(self) -> None:
-        self._triggers, self.has_stored = None, False
+        self._triggers, self.has_stored, self._was_bad = None, False, False
         self.resolve_warnings()
 
     def close(self) -> None:
@@ -53,8 +53,10 @@ class JobSaves:
     def sample(self, now: float) -> None:
         """Put the last save, and whether one is under way, in the job's state, for verdicts and for `status`."""
         state, saving = self._job.state, local_ranks.saving_ranks(self._job)
-        known = filter(None, (orders.last_save(rank.timers.heartbeat, now) for rank, _ in saving))
-        state.last_save = min(known, key=lambda save: save.age_s, default=None)
+        for rank, cells in saving:
+            if orders.state_in(cells) is SaveState.STOPPING:
+                self._job.save_history(rank).record_stop(cells, now)
+        self._job.update_last_save(now)
         states = [(orders.state_in(cells), unpack(cells.order)[1]) for _, cells in saving]
         if saving and not state.can_save:
             self._job.host.on_can_save()
@@ -65,8 +67,7 @@ class JobSaves:
         job, saving = self._job, local_ranks.saving_ranks(self._job)
         stopping = next((cells for _, cells in saving if orders.state_in(cells) is SaveState.STOPPING), None)
         if stopping is not None and not self._has_stopped:
-            job.state.last_save = LastSave(stopping.step, 0, 0)
-            self._condemn(preemption.stopped(orders.reason_in(stopping), stopping.step), job.current)
+            self._condemn(preemption.stopped(orders.reason_in(stopping), stopping.step, self._caution()), job.current)
         stop = self._stop_result()
         for rank, cells in saving:
             if stop and rank.alive:
@@ -89,21 +90,30 @@ class JobSaves:
         verdict = self._job.current.verdict
         if verdict is None or not verdict.finding.is_stop:
             return None
-        save = verdict.finding.last_save
-        return SaveResult(step=None if save is None else save.step, stopped=True)
+        return SaveResult(step=verdict.finding.failure.step, stopped=True)
+
+    def _caution(self) -> str:
+        """Return why the save that has just been made may hold bad weights, or "" if nothing says so."""
+        job = self._job
+        job.update_last_save(clock())
+        kind = job.bad_save_kind or job.state.bad_saves.kind_at(job.save_calls)  # Its confirmation may be yet to come.
+        return fmt.bad_save(kind, job.state.last_save) if kind else ""
 
     def _report(self, request: SaveRequest, result: SaveResult) -> None:
         """Print a request's result on the job's stderr. A failure is a warning too, on the leader alone."""
         job = self._job
         if self._triggers is not None:
             self._triggers.record_result(request.reason, result)
+        request.caution = "" if result.problem else self._caution()
         if request.attempt.verdict is not None or not self.is_used:
             return
         if not result.problem:
             self.resolve_warnings(_FAILED)
-            if request.reason != "interval" and not result.stopped and result is not self._printed:
-                self._printed = result
-                self.print(f"every rank {fmt.saved(result.step)} (reason: {request.reason})")
+            is_news = request.reason != "interval" or (request.caution and not self._was_bad)
+            self._was_bad = bool(request.caution)
+            if is_news and not result.stopped and result is not self._printed:
+                self._printed, but = result, f", but {request.caution}" if request.caution else ""
+                self.print(f"every rank {fmt.saved(result.step)} (reason: {request.reason}){but}")
         elif result.has_ended and request.reason in ("interval", "time_limit", "hardware"):
             return  # Nobody waits for this save, and the job is finishing.
         elif not self.requests.is_leader:

@@ -31,6 +31,9 @@ async def obey(job: Job, order: SaveOrder) -> tuple[RankSave, ...]:
             if rank.alive and (cells := rank.hook.read_heartbeat().save) is not None:
                 for write in orders.writes_for(order, cells, job.limits.busy, clock()):
                     rank.hook.write_cells(*write)
+        # The next round may replace the chosen call before the next sample.
+        if order.stage is Stage.CONFIRMED and (cells := _heartbeat(rank).save) is not None:
+            job.save_history(rank).record(cells)
     if order.stage is Stage.HOLD:
         await asyncio.sleep(_COUNT_ARRIVES_S)
 

@@ -39,6 +39,7 @@ class SaveRequest:
     deadline: float
     tries: int = 0
     result: SaveResult | None = None
+    caution: str = ""  # Why its save may hold bad weights, and which is the last good one.
 
 
 class SaveRequests:

@@ -130,13 +130,17 @@ function blame(job) {
 
 function lastSave(save, when) {
   const step = save.step == null ? "" : ` at step ${save.step},`;
-  const text = `${count(save.steps_since, "step")} since the last save,${step} ${duration(save.age_s)} ${when}`;
+  const bad = save.bad_saves_since;
+  const since = `${count(save.steps_since, "step")} since the last ${bad ? "good " : ""}save`;
+  const later = bad ? `; ${count(bad, "later save")} may hold bad weights` : "";
+  const text = `${since},${step} ${duration(save.age_s)} ${when}${later}`;
   return h("p", { class: "muted last-save" }, text);
 }
 
 function jobSave(job) {
   if (job.last_save) return lastSave(job.last_save, "ago");
-  return job.can_save && h("p", { class: "muted last-save" }, "no save in this attempt");
+  const text = job.has_bad_save ? "no save of this attempt is known to be good" : "no save in this attempt";
+  return job.can_save && h("p", { class: "muted last-save" }, text);
 }
 
 function budget({ budget, state, mode }) {
