@@ -43,7 +43,7 @@ def series(history, kind=CheckKind.WEIGHTS, source=Source.DDP, ranks=None, size=
 
 
 def review(found=(), nonfinite=()):
-    return Review([NodeReadings("node0", tuple(found), tuple(nonfinite))])
+    return Review([NodeReadings("node0", tuple(found), tuple(nonfinite))], is_of_whole_job=True)
 
 
 def warning(kind, found=(), nonfinite=(), world_size=4, parameters=("fc.weight",)):
@@ -92,12 +92,16 @@ def test_copies_that_differ(history, expected, when):
     ("history", "options", "is_found"),
     [
         ("aaab cccd", {"collectives": by_rank}, False),  # The ranks began to watch at different steps.
-        ("aaaa cccd", {"collectives": by_rank}, True),
+        ("aaaa cccd", {"collectives": by_rank}, False),  # The same, with a learning rate that starts at 0.
+        ("aaaa bbbb cccd", {"collectives": by_rank}, True),
+        ("aaaa cccd", {"collectives": later_on_last_rank}, True),
         ("abcd efgh", {"source": Source.GUESSED}, False),
         ("aaaa bcde", {"source": Source.GUESSED}, False),  # Such as pipeline stages with one seed.
         ("aaaa aaaa bcde", {"source": Source.GUESSED}, False),  # The same, with a learning rate that starts at 0.
-        ("aaaa bbbb cccd", {"source": Source.GUESSED}, True),
-        ("aa.. bb.. ccdd", {"source": Source.GUESSED}, False),
+        ("aaaa bbbb cdef", {"source": Source.GUESSED}, False),  # The same, with only weight decay at first.
+        ("aaaa bbbb cccc ddde", {"source": Source.GUESSED}, True),
+        ("aaa. bbb. ccc. def.", {"source": Source.GUESSED}, False),
+        ("aa.. bb.. cc.. ddee", {"source": Source.GUESSED}, False),
         ("aaab", {"kind": CheckKind.WEIGHTS_AT_BEAT}, True),
         ("aaaa bbbc", {"kind": CheckKind.WEIGHTS_AT_BEAT, "collectives": later_on_last_rank}, False),
         ("aaaa bbbc", {"kind": CheckKind.WEIGHTS_AT_BEAT, "step": later_on_last_rank}, False),
@@ -249,7 +253,6 @@ def test_nodes_settle_on_one_warning_in_any_order():
             for one in order:
                 state.merge([one])
             assert state.latest == {"diverged": expected}
-            assert state.are_ahead_of([first]) and not state.are_ahead_of([expected])
     assert CheckWarnings().merge([replace(first, finding=replace(finding, new_kind="later"))]) == []
 
 

@@ -10,6 +10,7 @@ from watchdog.core.checks.readings import Nonfinite, Reading, Series
 from watchdog.core.grouping import group_by
 
 _WEIGHT_KINDS = (CheckKind.WEIGHTS, CheckKind.WEIGHTS_AT_BEAT, CheckKind.FEW_AT_BEAT)
+_CHANGES_OF_GUESSED_COPIES = 2  # One may be weight decay alone, before any gradient has reached them.
 _BITS_PER_LOSS = 10  # Two ranks' precise losses are taken to be equal by chance once in 2 to this power.
 _SAFETY_BITS = 20  # Equal losses are reported only if chance would explain them less than once in 2 to this power.
 
@@ -95,13 +96,15 @@ def divergence_in(comparisons: Sequence[Comparison]) -> Divergence | None:
 
 def _should_be_equal(comparison: Comparison, agreed: Sequence[Comparison]) -> bool:
     """Return whether there is positive evidence that these readings are of copies at the same step."""
+    rank = next(iter(comparison.by_rank))
+    changes_together = len({equal.by_rank[rank].digest for equal in agreed}) - 1
     if comparison.series.source == Source.GUESSED:
-        rank = next(iter(comparison.by_rank))
-        return len({equal.by_rank[rank].digest for equal in agreed}) > 1
+        return changes_together >= _CHANGES_OF_GUESSED_COPIES
     if comparison.series.kind == CheckKind.FEW_AT_BEAT:  # Otherwise the readings before their steps are the judge.
         return comparison.differ_in("updates")
-    # Ranks that began to watch the model at different steps count its steps differently.
-    return bool(agreed) or not comparison.differ_in("collectives")
+    # Ranks that began to watch the model at different steps count its steps differently. While the learning rate is 0,
+    # their readings are equal even so.
+    return changes_together > 0 or any(not one.differ_in("collectives") for one in (comparison, *agreed))
 
 
 def divergences(series: Iterable[Series]) -> list[Divergence]:

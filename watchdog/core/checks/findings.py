@@ -52,9 +52,9 @@ def _finding(kind: str, headline: str, culprits: Iterable[int], suspects: Iterab
     return Finding(Kind.STEP_SKEW, headline, blamed, unblamed, cause=Cause.INFERRED, new_kind=kind)
 
 
-def _failure(step: int | None, index: int, may_be_hardware: bool, *place: object) -> Failure:
+def _failure(step: int | None, index: int, *place: object) -> Failure:
     signature = hashlib.sha256(ascii(place).encode()).hexdigest()[:10]
-    return Failure(signature, index if step is None else step, step is None, False, may_be_hardware)
+    return Failure(signature, index if step is None else step, step is None, may_pass=False)
 
 
 def _step_of(comparison: Comparison) -> int | None:
@@ -111,7 +111,7 @@ def diverged(divergences: Sequence[Divergence], parameters: Sequence[str], nodes
         notes=tuple(notes),
         advice=advice,
         fault_of=FaultOf.CODE if is_code else FaultOf.UNKNOWN,
-        failure=_failure(_step_of(agreed or first), (agreed or first).index, not is_code, cause, names[:1]),
+        failure=_failure(_step_of(agreed or first), (agreed or first).index, cause, names[:1]),
     )
 
 
@@ -129,15 +129,14 @@ def same_data(found: Sequence[SameData], world_size: int, nodes: Nodes) -> Findi
         up_to = f"loss number {first.index}" if (step := _step_of(first)) is None else f"step {step}"
         headline = f"{fmt.ranks(ranks)} had the very same loss as another rank for several steps, up to {up_to}"
         headline += "; likely cause: they have the same seed or sampler, and so train on the same data"
-        advice = (
-            "Use DistributedSampler, or add the rank to the data's seed. Give log_loss() the loss before averaging."
-        )
+        advice = "Use DistributedSampler, or add the rank to the data's seed. Log the loss before it is averaged."
+        advice += " If all ranks rightly compute one loss, do not log it: give the callbacks log_loss=False."
     return replace(
         _finding(SAME_DATA, headline, ranks if len(ranks) < world_size else (), ranks, nodes),
         notes=notes,
         advice=advice,
         fault_of=FaultOf.CODE,
-        failure=_failure(_step_of(first), first.index, False, first.series.kind),
+        failure=_failure(_step_of(first), first.index, first.series.kind),
     )
 
 
@@ -158,7 +157,7 @@ def nonfinite(first: Sequence[Nonfinite], affected: Iterable[int], world_size: i
         notes=(f"it then reached {fmt.ranks(later)}",) if later else (),
         advice=advice,
         fault_of=FaultOf.UNKNOWN,
-        failure=_failure(loss.step, loss.index, not is_everywhere, NONFINITE),
+        failure=_failure(loss.step, loss.index, NONFINITE),
     )
 
 

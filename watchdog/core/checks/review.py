@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Container, Iterable, Sequence
 from functools import cached_property
 
-from watchdog.common.check_protocol import CheckKind
+from watchdog.common.check_protocol import CheckKind, Source
 from watchdog.core.checks import comparisons, findings
 from watchdog.core.checks.comparisons import Comparison
 from watchdog.core.checks.readings import NodeReadings
@@ -15,10 +15,10 @@ _CLEAN_COMPARISONS = 2  # Of every rank, in a row, before a warning is resolved.
 
 
 class Review:
-    """What a set of readings shows."""
+    """What a set of readings shows. `is_of_whole_job` says that every node was asked for its own."""
 
-    def __init__(self, readings: Iterable[NodeReadings]) -> None:
-        reports = list(readings)
+    def __init__(self, readings: Iterable[NodeReadings], is_of_whole_job: bool = False) -> None:
+        reports, self._is_of_whole_job = list(readings), is_of_whole_job
         self._series = [series for report in reports for series in report.series]
         self._nonfinite = [loss for report in reports for loss in report.nonfinite]
         self._nodes = {one.rank: report.node for report in reports for one in report.series}
@@ -27,7 +27,11 @@ class Review:
 
     @cached_property
     def divergences(self) -> list[comparisons.Divergence]:
-        return comparisons.divergences(self._series)
+        found = comparisons.divergences(self._series)
+        if not self._is_of_whole_job:
+            return found
+        # If some of a group's ranks have other parameters, it was a wrong guess that the group holds copies.
+        return [one for one in found if one.first.is_complete or one.first.series.source != Source.GUESSED]
 
     @cached_property
     def same_data(self) -> list[comparisons.SameData]:

@@ -14,9 +14,10 @@ class CheckWarning(Sample, frozen=True):
 
     id: Annotated[str, Meta(pattern="^[0-9a-f]{10}$")]  # Its incident's.
     finding: Finding
-    serial: Annotated[int, Meta(ge=0, lt=2**62)] = 0  # How many of this kind came before it in the attempt.
+    serial: Annotated[int, Meta(ge=0, lt=2**62)] = 0  # Rises with each incident of this kind. See `outcomes`.
     is_resolved: bool = False
     good_save_calls: int | None = None  # Saves at later calls of `should_save()` may hold bad weights.
+    last_bad_save_call: int | None = None  # Once it is resolved: saves at later calls count again.
 
     @property
     def kind(self) -> str:
@@ -49,8 +50,3 @@ class CheckWarnings:
             if warning.kind in CHECK_KINDS and (known is None or warning.version > known.version):
                 self.latest[warning.kind] = adopted[warning.kind] = warning
         return list(adopted.values())
-
-    def are_ahead_of(self, warnings: Iterable[CheckWarning]) -> bool:
-        """Return whether a node that has these warnings lacks any of ours."""
-        theirs = {warning.kind: warning.version for warning in warnings}
-        return any(kind not in theirs or theirs[kind] < ours.version for kind, ours in self.latest.items())
