@@ -1,12 +1,15 @@
 """Checks of the Transformers callback that need one process and no daemon. `test_framework_saves.py` runs them."""
 
+import inspect
 import os
+import pickle
 
 import pytest
 import torch
 import transformers
 from harness.frameworks.requests_by_call import Requests
 
+import watchdog
 from watchdog.integrations.transformers import MeshdogCallback
 
 DATA = [{"x": torch.tensor([index, 1.0]).cos(), "labels": torch.ones(1)} for index in range(7)]
@@ -78,3 +81,39 @@ def test_a_stop_that_raised_does_not_end_a_second_training(tmp_path, monkeypatch
     with pytest.raises(OSError, match="the upload failed"):
         trainer.train()
     assert (trainer.train().global_step, requests.results) == (12, ["failed"])
+
+
+class Pickles(transformers.TrainerCallback):
+    """Pickles what the callback has added to the trainer, and records the signature that libraries would see."""
+
+    def on_step_end(self, args, state, control, model, **options):
+        self.signature = inspect.signature(self.trainer.training_step)
+        pickle.dumps((model, self.trainer.callback_handler.callbacks[1]))
+
+
+def test_each_loss_is_logged_with_the_step_of_the_trainers_log(tmp_path, monkeypatch):
+    logged, pickles = {}, Pickles()
+    monkeypatch.setattr(watchdog, "log_loss", lambda loss, step: logged.setdefault(step, []).append(loss.item()))
+    trainer = pickles.trainer = trainer_for(tmp_path, pickles, logging_steps=1, eval_strategy="epoch")
+    trainer.train()
+    shown = {entry["step"]: entry["loss"] for entry in trainer.state.log_history if "loss" in entry}
+    assert {step: sum(losses) for step, losses in logged.items()} == pytest.approx(shown, abs=1e-4)
+    assert sum(map(len, logged.values())) == 3 * len(DATA)
+    assert "training_step" not in vars(trainer)
+    assert pickles.signature == inspect.signature(trainer.training_step)
+
+
+def test_another_stand_in_is_kept_and_an_exception_leaves_nothing_that_logs(tmp_path, monkeypatch):
+    logged, steps, trainer = [], [], trainer_for(tmp_path, Raises(), save_strategy="epoch")
+    monkeypatch.setattr(watchdog, "log_loss", lambda loss, step: logged.append(step))
+    own = trainer.training_step = lambda *given, step=trainer.training_step: steps.append(None) or step(*given)
+    for _ in range(2):
+        with pytest.raises(OSError, match="the upload failed"):
+            trainer.train()
+    assert len(logged) == len(steps) == 2 * len(DATA)
+    trainer.remove_callback(Raises)
+    trainer.remove_callback(MeshdogCallback)
+    trainer.train()
+    trainer.add_callback(MeshdogCallback(log_loss=False))
+    trainer.train()
+    assert (len(logged), trainer.training_step) == (2 * len(DATA), own)

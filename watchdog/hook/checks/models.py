@@ -95,17 +95,19 @@ class Models:
         self._recently_trained.append(models := self._by_optimizer[optimizer])
         return models
 
-    def _wrappers(self) -> dict[Any, set[Any]]:
-        """Return every DDP model and outermost FSDP2 module, each with the set of its modules."""
+    def _wrappers(self) -> list[Any]:
+        """Return every DDP model and outermost FSDP2 module."""
         sharded = [module for reference in _modules_with_states() if copies.is_fsdp(module := reference())]
-        parts = {module: set(module.modules()) for module in sharded if module is not None}
-        inner = {part for module in parts for part in parts[module] if part is not module}
+        inner: set[Any] = set()
+        for module in reversed(sharded):  # A module is sharded after its parts, so this lists each part once.
+            if module is not None and module not in inner:
+                inner.update(part for part in module.modules() if part is not module)
         # A constructor that has failed leaves no reducer.
-        ddps = {ddp: set(ddp.modules()) for ddp, in_use in self._ddps.items() if in_use and "reducer" in vars(ddp)}
-        return {module: modules for module, modules in (ddps | parts).items() if module not in inner}
+        ddps = [ddp for ddp, is_in_use in self._ddps.items() if is_in_use and "reducer" in vars(ddp)]
+        return [module for module in (*ddps, *sharded) if module not in inner]
 
     def _search(self) -> list[WatchedModel]:
-        wrappers = self._wrappers()
+        wrappers = {wrapper: set(wrapper.modules()) for wrapper in self._wrappers()}
         given = {module: entry.group for module, entry in self._given.items()}
         in_given = {part: place for place, part in enumerate(part for module in given for part in module.modules())}
         is_given = {wrapper: not parts.isdisjoint(in_given) for wrapper, parts in wrappers.items()}
@@ -141,14 +143,15 @@ class Models:
             trained = [model for model in models if any(model in step for step in self._recently_trained)]
             models = trained or [model for model in models if model.is_given]
         elif not self._given:
-            return list(self._wrappers())
+            return self._wrappers()
         modules = {module: model for model in models if (module := model.module()) is not None}
         # What is left of a model around a wrapper gets the same data as the wrapper.
         return [module for module, model in modules.items() if not self._surrounds_a_wrapper(module, model)]
 
     @staticmethod
     def _surrounds_a_wrapper(module: Any, model: WatchedModel) -> bool:
-        return not copies.is_ddp(module) and not model.skipped.isdisjoint(module.modules())
+        is_wrapper = copies.is_ddp(module) or copies.is_fsdp(module)
+        return bool(model.skipped) and not is_wrapper and not model.skipped.isdisjoint(module.modules())
 
 
 def uncompiled(module: Any) -> Any:

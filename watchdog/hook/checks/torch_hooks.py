@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from watchdog.hook import calls
@@ -37,7 +38,7 @@ class TorchHooks:
             # In a backward pass, some parameters have been updated and others have not.
             is_countable = not self._has_compiled_steps and self._torch._C._current_graph_task_id() < 0
             if is_countable and (checks := _checks()) is not None:
-                checks.before_step(optimizer)
+                call_uncompiled(self._torch, checks.before_step, optimizer)
         except Exception:
             pass
 
@@ -46,9 +47,23 @@ class TorchHooks:
             return
         try:
             if (checks := _checks()) is not None:
-                checks.after_step()
+                call_uncompiled(self._torch, checks.after_step)
         except Exception:
             pass
+
+
+def call_uncompiled(torch: Any, call: Callable[..., None], *arguments: object) -> None:
+    """Call a function, and keep `torch.compile` from compiling anything that it calls.
+
+    Where the compiler gives up on a function, such as an optimizer's step, it still compiles that function's callees.
+    This does what `torch.compiler.disable` does, but without importing the compiler.
+    """
+    set_callback = torch._C._dynamo.eval_frame.set_eval_frame
+    callback = set_callback(None)
+    try:
+        call(*arguments)
+    finally:
+        set_callback(callback)
 
 
 def _checks() -> Any:
