@@ -12,6 +12,8 @@ from watchdog.hook import calls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from watchdog.hook.checks.checks import Checks
 
 
@@ -31,7 +33,7 @@ def watch(model: object, group: object = None) -> None:
                 from watchdog.hook.checks import torch_hooks
 
                 torch_hooks.install(torch)
-            checks.watch(model, group)
+            _call_uncompiled(checks.watch, model, group)
     except Exception:
         pass
 
@@ -51,7 +53,7 @@ def log_loss(loss: object, step: object = None) -> None:
     try:
         if (checks := _checks()) is not None:
             label = NO_STEP if step is None else calls.label_of(step)
-            checks.log_loss(loss, label if abs(label) < 2**63 else None)
+            _call_uncompiled(checks.log_loss, loss, label if abs(label) < 2**63 else None)
     except Exception:
         pass
 
@@ -59,6 +61,15 @@ def log_loss(loss: object, step: object = None) -> None:
 def _is_compiling() -> bool:
     compiler = sys.modules.get("torch.compiler")
     return bool(getattr(compiler, "is_compiling", bool)())
+
+
+def _call_uncompiled(call: Callable[..., None], *arguments: object) -> None:
+    if "torch._dynamo" not in sys.modules:
+        call(*arguments)
+        return
+    from watchdog.hook.checks.torch_hooks import call_uncompiled
+
+    call_uncompiled(sys.modules["torch"], call, *arguments)
 
 
 def _checks() -> Checks | None:
@@ -74,6 +85,6 @@ def _after_beat() -> None:
         return
     try:
         if (client := calls.current_client()) is not None and client.existing_checks is not None:
-            client.existing_checks.after_beat()
+            _call_uncompiled(client.existing_checks.after_beat)
     except Exception:
         pass

@@ -1,17 +1,19 @@
 """Serves `watch` and `log_loss`, and takes the readings that are due at each optimizer step and beat."""
 
 import contextlib
+import itertools
 import sys
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from watchdog.common import shm_layout
 from watchdog.common.stderr import print_notice_once
-from watchdog.hook.checks import loss_values
+from watchdog.hook.checks import copies, loss_values
 from watchdog.hook.checks.fingerprints import Fingerprint
 from watchdog.hook.checks.losses import LoggedLoss, Losses
-from watchdog.hook.checks.models import Models
+from watchdog.hook.checks.models import Models, uncompiled
 from watchdog.hook.checks.outbox import Outbox
 from watchdog.hook.checks.schedule import Schedule
 from watchdog.hook.checks.transfers import Transfers, is_capturing
@@ -21,6 +23,7 @@ from watchdog.hook.isolation.unpatched import time
 
 _FIRST_COMPARED_LOSS = 3  # The schedule would skip it, and it is the first with enough losses before it.
 _MAX_AWAITING_STEP = 4096
+_FRAMES_TO_SCALER = 16  # How far above an optimizer's hook a gradient scaler's step is sought.
 
 
 class Checks:
@@ -34,6 +37,8 @@ class Checks:
         self._loss_schedule, self._loss_count = Schedule(), 0
         self._logs_before_beat = False  # The script's loop logs a step's loss before it beats with that step.
         self._awaiting_step: list[LoggedLoss] = []
+        self._has_trained = False  # Since the last call of `watch`.
+        self._graph_nodes = 0  # How many autograd had made by that call.
 
     def watch(self, model: Any, group: Any) -> None:
         torch = sys.modules.get("torch")
@@ -42,14 +47,18 @@ class Checks:
             group = None
         for module in model if isinstance(model, (list, tuple)) else [model]:
             if torch is not None and isinstance(module, torch.nn.Module):
-                self.models.add(module._modules.get("_orig_mod", module), group)  # Without torch.compile's wrapper.
+                self.models.add(uncompiled(module), group)
+                self._has_trained, self._graph_nodes = False, _graph_nodes(torch)
             else:
                 print_notice_once(f"watch() ignores a value of type {type(module).__name__}; pass a torch.nn.Module")
+        self.models.all()  # Now, while the script still holds the wrappers.
 
     def before_step(self, optimizer: Any) -> None:
-        now = time.monotonic()
+        now, self._has_trained = time.monotonic(), True
         for model in self.models.trained_by(optimizer):
             if model.count_step(optimizer, now):
+                if _is_in_a_scalers_step():  # It may have been freed by the time the hook's thread sees an overflow.
+                    self._losses.record_scaler()
                 self._send(self._start(model, WatchedModel.first_shards))
                 self._in_step += self._start(model, WatchedModel.before_step)
 
@@ -58,7 +67,7 @@ class Checks:
         if self._in_step:
             started, self._in_step = self._in_step, []
             for fingerprint in started:
-                _run_eagerly(fingerprint.add_gradients)
+                _without_autograd(fingerprint.add_gradients)
             self._send(started)
 
     def after_beat(self) -> None:
@@ -67,27 +76,37 @@ class Checks:
             logged = self._awaiting_step.pop()
             logged.step, logged.awaits_step = self._step(), False
         # An automatic beat may come in the middle of a step, from an optimizer inside another.
-        if cells[shm_layout.AUTOMATIC] != cells[shm_layout.BEATS]:
-            for model in self.models.all():
-                if model.count_beat(sys.modules["torch"], time.monotonic()):
+        is_scripts = cells[shm_layout.AUTOMATIC] != cells[shm_layout.BEATS]
+        if is_scripts and (models := self.models.all()) and self._is_training(sys.modules["torch"], models):
+            for model in models:
+                if model.count_beat(time.monotonic()):
                     self._send(self._start(model, WatchedModel.at_beat))
+
+    def _is_training(self, torch: Any, models: list[WatchedModel]) -> bool:
+        """Return whether a beat is part of training. While a script loads weights or evaluates, copies may differ."""
+        if not self._has_trained:
+            # Loading an FSDP2 model adds to autograd's graph too.
+            is_sharded = any(copies.is_fsdp(model.module()) for model in models)
+            has_run_forward = not is_sharded and _graph_nodes(torch) != self._graph_nodes
+            self._has_trained = has_run_forward or any(model.has_a_gradient() for model in models)
+        return self._has_trained and bool(torch.is_grad_enabled())
 
     @staticmethod
     def _start(model: WatchedModel, start: Callable[[WatchedModel, Any], list[Fingerprint]]) -> list[Fingerprint]:
         torch = sys.modules["torch"]
         if groups.distributed() is None or is_capturing(torch):
             return []
-        return _run_eagerly(partial(start, model, torch)) or []
+        return _without_autograd(partial(start, model, torch)) or []
 
     def _send(self, fingerprints: list[Fingerprint]) -> None:
         for fingerprint in fingerprints:
-            _run_eagerly(partial(fingerprint.send, self._transfers, self.outbox))
+            _without_autograd(partial(fingerprint.send, self._transfers, self.outbox))
 
     def _step(self) -> int | None:
         return None if (step := self._cells[shm_layout.STEP]) == shm_layout.NO_STEP else step
 
     def log_loss(self, loss: Any, step: int | None) -> None:
-        self._loss_count += 1
+        self._loss_count, self._has_trained = self._loss_count + 1, True
         index, now = self._loss_count, time.monotonic()
         if index == 1:
             self._logs_before_beat = self._step() is None
@@ -108,9 +127,18 @@ class Checks:
         self._losses.report_nonfinite(time.monotonic())
 
 
-def _run_eagerly(call: Callable[[], Any]) -> Any:
-    """Return the result of a call that is hidden from autograd and `torch.compile`, or None if it fails."""
-    torch = sys.modules["torch"]
-    with contextlib.suppress(Exception), torch.no_grad():
-        return torch._dynamo.disable(call)() if "torch._dynamo" in sys.modules else call()
+def _graph_nodes(torch: Any) -> int:
+    """Return how many nodes autograd has made on this thread, or 0 if this torch does not tell."""
+    return int(getattr(torch.autograd, "_get_sequence_nr", int)())
+
+
+def _is_in_a_scalers_step() -> bool:
+    callers = itertools.islice(traceback.walk_stack(sys._getframe()), _FRAMES_TO_SCALER)
+    return any(frame.f_code.co_name == "_maybe_opt_step" for frame, _ in callers)
+
+
+def _without_autograd(call: Callable[[], Any]) -> Any:
+    """Return the result of a call that is hidden from autograd, or None if it fails."""
+    with contextlib.suppress(Exception), sys.modules["torch"].no_grad():
+        return call()
     return None

@@ -1,6 +1,6 @@
 """Works out which of a model's parameters have copies, or other shards, on which ranks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,23 +35,14 @@ def is_fsdp(module: Any) -> bool:
     return isinstance(module, loaded_class("torch.distributed.fsdp", "FSDPModule") or ())
 
 
-def differs_on_purpose(module: Any) -> bool:
-    """Return whether this is a DDP model under `join()` or with torch's hook for local SGD."""
-    if not is_ddp(module):
-        return False
+def has_local_sgd_hook(ddp: Any) -> bool:
     local_sgd = loaded_class("torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook", "PostLocalSGDState")
-    hooks = vars(module).get("_comm_hooks", ())
-    return module._join_config.enable or any(isinstance(state, local_sgd or ()) for _, state in hooks)
+    return any(isinstance(state, local_sgd or ()) for _, state in vars(ddp).get("_comm_hooks", ()))
 
 
 def has_model_averager() -> bool:
     """Return whether the script has one of torch's averagers for local SGD. This may read the whole heap."""
     return bool(instances_of(loaded_class("torch.distributed.algorithms.model_averaging.averagers", "ModelAverager")))
-
-
-def is_training(torch: Any, module: Any) -> bool:
-    """Return whether the script is training the model, as opposed to evaluating it."""
-    return bool(torch.is_grad_enabled() and (module.module if is_ddp(module) else module).training)
 
 
 def data_parallel_groups(module: Any) -> list[Any]:
@@ -65,9 +56,8 @@ def data_parallel_groups(module: Any) -> list[Any]:
     return [group for group in found if group is not None]
 
 
-def trainable_parameters(module: Any, skipped: set[Any]) -> Iterator[tuple[str, Any]]:
-    """Yield the parameters that are neither frozen, nor ignored by DDP, nor in the `skipped` submodules."""
-    ignored, root = (module.parameters_to_ignore, module.module) if is_ddp(module) else ((), module)
+def trainable_parameters(root: Any, skipped: set[Any], ignored: Container[str]) -> Iterator[tuple[str, Any]]:
+    """Yield the parameters that are neither frozen, nor `ignored` by DDP, nor in the `skipped` submodules."""
     seen = set()
     for prefix, part in root.named_modules(skipped - {root}):
         for own_name, parameter in part._parameters.items():
@@ -78,10 +68,25 @@ def trainable_parameters(module: Any, skipped: set[Any]) -> Iterator[tuple[str, 
                     yield name, parameter
 
 
-def find_sets(torch: Any, module: Any, skipped: set[Any], given_group: Any, shards: bool = False) -> list[ParameterSet]:
-    """Return the sets of parameters that other ranks have copies of, or with `shards` other shards of."""
+def parameters_named(root: Any, names: list[str]) -> Iterator[tuple[str, Any]]:
+    """Yield those of these parameters that still exist and are not frozen, without walking the whole model."""
+    for name in names:
+        *path, own_name = name.split(".")
+        part = root
+        for key in path:
+            part = None if part is None else part._modules.get(key)
+        if part is not None and (parameter := part._parameters.get(own_name)) is not None and parameter.requires_grad:
+            yield name, parameter
+
+
+def find_sets(
+    torch: Any, module: Any, parameters: list[tuple[str, Any]], known_group: tuple[Any, str], shards: bool = False
+) -> list[ParameterSet]:
+    """Return the sets of the module's parameters that other ranks have copies of, or with `shards` other shards of.
+
+    `known_group` is the process group that holds copies of the plain parameters, or None, and its `Source`.
+    """
     dtensor: Any = loaded_class("torch.distributed.tensor", "DTensor") or ()
-    parameters = list(trainable_parameters(module, skipped))
     meshes = list(dict.fromkeys(parameter.device_mesh for _, parameter in parameters if isinstance(parameter, dtensor)))
     holders: dict[Any, list[_Holders]] = {}  # By mesh and placements, or by None for plain parameters.
     sets: dict[tuple[Any, ...], ParameterSet] = {}
@@ -91,7 +96,7 @@ def find_sets(torch: Any, module: Any, skipped: set[Any], given_group: Any, shar
             place, tensor = (id(parameter.device_mesh), parameter.placements), parameter._local_tensor
         if (known := holders.get(place)) is None:
             if place is None:
-                known = [] if shards else [_copies_of_plain(module, meshes, given_group)]
+                known = [] if shards else [_copies_of_plain(module, meshes, *known_group)]
             else:
                 known = _holders_of_dtensor(parameter, meshes, shards)
             holders[place] = known
@@ -127,14 +132,12 @@ def _holders_of_dtensor(parameter: Any, meshes: list[Any], shards: bool) -> list
     return found
 
 
-def _copies_of_plain(module: Any, meshes: list[Any], given_group: Any) -> _Holders:
+def _copies_of_plain(module: Any, meshes: list[Any], group: Any, source: str) -> _Holders:
     """Return the ranks that hold copies of the parameters that are not DTensors."""
-    if is_ddp(module):
-        return rank_groups.of_process_group(module.process_group), Source.DDP, module.process_group
-    if is_fsdp(module):  # It ignores these parameters, or has gathered them for a moment.
+    if source != Source.DDP and is_fsdp(module):  # It ignores these parameters, or has gathered them for a moment.
         return None, "", None
-    if given_group is not None:
-        return rank_groups.of_process_group(given_group), Source.GIVEN, given_group
+    if group is not None:
+        return rank_groups.of_process_group(group), source, group
     if len(meshes) == 1:
         return _along(meshes[0], range(meshes[0].ndim), Source.GUESSED)
     world = groups.distributed().group.WORLD

@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from watchdog.common import shm_layout
@@ -24,6 +25,7 @@ class WatchedModel:
 
     Fingerprints are taken just before a step of one optimizer, where every copy must be up to date, and are indexed by
     its steps. Beats would not do: a rank may beat while it evaluates alone. They serve only if no step is seen.
+    It outlives its DDP wrapper, because `model = model.module` frees that, and no gradients are exchanged afterwards.
     """
 
     def __init__(self, module: Any, cells: memoryview) -> None:
@@ -36,16 +38,37 @@ class WatchedModel:
         self._updates = self._other_steps = self._beats = self._beats_at_last_step = 0
         self._step_schedule, self._beat_schedule = Schedule(), Schedule()
         self._check_ids: dict[tuple[Any, ...], str] = {}
-        self._differs_on_purpose = False
+        # The few parameters that are read at beats. They are names, as `swap_tensors` refuses a weakly referenced one.
+        self._few_names: list[str] = []
+        self._differs_on_purpose = self._has_been_in_training_mode = False
         self._has_averager: bool | None = None
+        self._inner = self.module  # Without DDP's wrapper.
+        self._ddp_group: weakref.ref[Any] | None = None
+        self._ignored: frozenset[str] = frozenset()
+        if copies.is_ddp(module):
+            self._read_wrapper(module)
+
+    def _read_wrapper(self, ddp: Any) -> None:
+        self._inner, self._ddp_group = weakref.ref(ddp.module), weakref.ref(ddp.process_group)
+        self._ignored = frozenset(ddp.parameters_to_ignore)
+        self._differs_on_purpose |= ddp._join_config.enable or copies.has_local_sgd_hook(ddp)
+
+    def _parameters(self) -> Iterator[tuple[str, Any]]:
+        inner = self._inner()
+        return iter(()) if inner is None else copies.trainable_parameters(inner, set(self.skipped), self._ignored)
+
+    def has_a_gradient(self) -> bool:
+        """Return whether its first parameter has a gradient."""
+        return any(parameter.grad is not None for _, parameter in itertools.islice(self._parameters(), 1))
 
     def is_trained_by(self, optimizer: Any) -> bool:
         trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        parameters = copies.trainable_parameters(self.module(), set(self.skipped))
-        return any(id(parameter) in trained for _, parameter in parameters)
+        return any(id(parameter) in trained for _, parameter in self._parameters())
 
     def count_step(self, optimizer: Any, now: float) -> bool:
         """Count a step that one of its optimizers is about to make, and return whether fingerprints are due."""
+        if self._ddp_group is not None and (ddp := self.module()) is not None:
+            self._differs_on_purpose |= ddp._join_config.enable  # The wrapper may be gone by the next fingerprint.
         if self._optimizer is None or self._other_steps >= _STEPS_TO_TAKE_OVER:
             self._optimizer = weakref.ref(optimizer)
         if self._optimizer() is not optimizer:
@@ -54,19 +77,28 @@ class WatchedModel:
         self._updates, self._other_steps, self._beats_at_last_step = self._updates + 1, 0, self._beats
         return self._step_schedule.is_due(self._updates - 1, now)
 
-    def count_beat(self, torch: Any, now: float) -> bool:
+    def count_beat(self, now: float) -> bool:
         """Count a beat, and return whether fingerprints are due.
 
         Beats during an evaluation do not count: one rank may make them alone, and with other weights swapped in.
+        Some scripts never call `train()`, so eval mode shows an evaluation only once the other mode has been seen.
         """
-        if not self.is_given or (module := self.module()) is None or not copies.is_training(torch, module):
+        if not self.is_given or (inner := self._inner()) is None:
+            return False
+        if self._updates and self.module() is None:  # With another optimizer, each rank may now train its own.
+            return False
+        if inner.training:
+            self._has_been_in_training_mode = True
+        elif self._has_been_in_training_mode:
             return False
         self._beats += 1
         return self._beat_schedule.is_due(self._beats, now)
 
     def before_step(self, torch: Any) -> list[Fingerprint]:
         """Start the fingerprints of the copied parameters."""
-        return [self._start(torch, CheckKind.WEIGHTS, self._updates - 1, found) for found in self._sets(torch)]
+        sets = self._sets(torch)
+        self._few_names = [name for found in sets if found.source != Source.GUESSED for name in few_of(found).names]
+        return [self._start(torch, CheckKind.WEIGHTS, self._updates - 1, found) for found in sets]
 
     def first_shards(self, torch: Any) -> list[Fingerprint]:
         """Before the first step, start one fingerprint of the largest set of sharded matrices.
@@ -84,20 +116,22 @@ class WatchedModel:
         """Start a fingerprint of a few parameters, and of all of them if no optimizer is seen to step."""
         has_stepped = self._updates > 0 and self._beats - self._beats_at_last_step < _BEATS_TO_TAKE_OVER
         started = []
-        for found in self._sets(torch):
+        for found in self._sets(torch, names=self._few_names if has_stepped else None):
             if found.source != Source.GUESSED:
-                started.append(self._start(torch, CheckKind.FEW_AT_BEAT, self._beats, few_of(found)))
+                few = found if has_stepped else few_of(found)
+                started.append(self._start(torch, CheckKind.FEW_AT_BEAT, self._beats, few))
             if not has_stepped:
                 started.append(self._start(torch, CheckKind.WEIGHTS_AT_BEAT, self._beats, found))
         return started
 
-    def _sets(self, torch: Any, shards: bool = False) -> list[ParameterSet]:
-        if (module := self.module()) is None:
+    def _sets(self, torch: Any, shards: bool = False, names: list[str] | None = None) -> list[ParameterSet]:
+        if self._ddp_group is not None and (ddp := self.module()) is not None:
+            self._read_wrapper(ddp)
+        if (inner := self._inner()) is None or self._differs_on_purpose:
             return []
-        self._differs_on_purpose = self._differs_on_purpose or copies.differs_on_purpose(module)
-        if self._differs_on_purpose:
-            return []
-        sets = copies.find_sets(torch, module, set(self.skipped), self.group and self.group(), shards)
+        parameters = self._parameters() if names is None else copies.parameters_named(inner, names)
+        group, source = (self.group, Source.GIVEN) if self._ddp_group is None else (self._ddp_group, Source.DDP)
+        sets = copies.find_sets(torch, inner, list(parameters), (group and group(), source), shards)
         if self._has_averager is None and any(found.source == Source.GUESSED for found in sets):
             self._has_averager = copies.has_model_averager()
         return [found for found in sets if not (self._has_averager and found.source == Source.GUESSED)]
