@@ -11,6 +11,7 @@ IN_PARALLEL := -n 3 --dist worksteal
 
 .PHONY: demo check test test-all test-nccl test-gpu lint simulate setup
 .PHONY: bench bench-overhead bench-recorder bench-latency bench-scale bench-daemons bench-saves bench-restarts
+.PHONY: bench-checks bench-wrong-training
 
 demo: setup
 	$(BIN)/meshdog demo $(ARGS)
@@ -52,6 +53,12 @@ bench: setup
 
 bench-overhead: setup
 	$(BIN)/python benchmarks/overhead.py $(ARGS)
+
+bench-checks: setup
+	$(BIN)/python benchmarks/checks.py $(ARGS)
+
+bench-wrong-training: setup
+	$(BIN)/python benchmarks/wrong_training.py $(ARGS)
 
 bench-recorder: $(CUDA_ENV)/stand-in/libcuda.so.1
 	LD_PRELOAD=$(abspath $<) PYTHONPATH=. $(CUDA_ENV)/bin/python benchmarks/recorder.py

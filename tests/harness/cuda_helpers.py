@@ -1,4 +1,4 @@
-"""What training scripts on NCCL get from `trainer`. All but `cuda_calls` work on both a real GPU and the stand-in."""
+"""What training scripts on NCCL get from `trainer`. All but the two counts work on a real GPU and on the stand-in."""
 
 import contextlib
 import ctypes
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-__all__ = ["cuda_calls", "gpu_work", "hooks_thread", "illegal_access", "vector"]
+__all__ = ["cuda_calls", "cuda_waits", "gpu_work", "hooks_thread", "illegal_access", "vector"]
 
 
 def choose_gpu(rank, world_size):
@@ -55,3 +55,8 @@ def _name_of(task):
 def cuda_calls(native_thread_id):
     """Return how many CUDA calls a thread of this process has made. Only the stand-in counts them."""
     return ctypes.CDLL(None).stand_in_gpu_calls(native_thread_id)
+
+
+def cuda_waits(native_thread_id):
+    """Return how many of a thread's CUDA calls were of a kind that waits for the GPU. Only the stand-in counts them."""
+    return ctypes.CDLL(None).stand_in_gpu_waits(native_thread_id)

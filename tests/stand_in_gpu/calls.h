@@ -10,6 +10,9 @@ inline std::atomic<cudaError_t> sticky_error{cudaSuccess};
 
 void count_call();
 
+// Counts a call that waits for the GPU, even if the GPU has nothing left to do.
+void count_wait();
+
 // Keeps an error for this thread's next cudaGetLastError, and returns it.
 cudaError_t remember(cudaError_t result);
 

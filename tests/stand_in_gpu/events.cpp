@@ -122,6 +122,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   return in_context([&] {
     Record record = event_of(event)->get();
     if (auto error = check_host_may_look(record)) return error;
+    count_wait();
     spin_until([&] { return record.complete() || sticky_error; });
     return sticky_error.load();
   });

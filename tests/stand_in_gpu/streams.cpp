@@ -65,11 +65,13 @@ cudaError_t enqueue(cudaStream_t stream, Task task) {
 cudaError_t synchronize_stream(cudaStream_t stream) {
   if (auto capture = capture_of(stream)) return capture->invalidate(cudaErrorStreamCaptureUnsupported);
   if (auto error = check_unsafe_call()) return error;
+  count_wait();
   stream_of(stream)->synchronize();
   return sticky_error;
 }
 
 cudaError_t synchronize_device() {
+  count_wait();
   std::unique_lock held(streams_lock);
   auto streams = all_streams;
   held.unlock();

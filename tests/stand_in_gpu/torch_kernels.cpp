@@ -146,6 +146,7 @@ Task kernel_task(std::string_view name, dim3 grid, void** arguments) {
   if (named("FillFunctorIhE")) return fill_kernel<uint8_t>(arguments);
   if (named("FillFunctorIiE")) return fill_kernel<int32_t>(arguments);
   if (named("FillFunctorIlE")) return fill_kernel<int64_t>(arguments);
+  if (named("FillFunctorIN3c104HalfE") || named("FillFunctorIN3c108BFloat16E")) return fill_kernel<uint16_t>(arguments);
   if (named("FillFunctorIfE")) return fill_kernel<float>(arguments);
   if (named("FillFunctorIdE")) return fill_kernel<double>(arguments);
   if (named("BinaryFunctorIiii") && named("MulFunctorIiE")) return multiply_kernel(arguments);

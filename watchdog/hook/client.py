@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from watchdog.hook.checks.checks import Checks
 
 _TICKS_PER_SYNC = 3  # How often to reconnect, and to check whether the identity has changed.
+# Readings are collected at every sync at first. After that many ticks, less often, because each time costs CPU time.
+_EARLY_READING_TICKS, _TICKS_PER_READING = 100, 3 * _TICKS_PER_SYNC
 _VERDICT_WAIT_S = 0.5  # A failing rank delays its exit this long at most, so the daemon can read the other ranks.
 _SAVE_SUPPORT_TICKS = 50  # Ample time for a daemon to say that it can ask for saves.
 _ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
@@ -83,6 +85,7 @@ class HookClient:
         self._saves: Saves | None = None
         self._save_support_due: int | None = None  # The tick by which a new connection's daemon should have said so.
         self._are_checks_off: bool | None = None
+        self._early_readings_end = 0  # A count of ticks.
         self._daemon_takes_readings = False  # An older daemon would drop the connection if it were sent any.
         self._sending = thread.RLock()
         self._sent_identity: dict[str, Any] = {}
@@ -131,6 +134,7 @@ class HookClient:
             if not self._are_checks_off:
                 from watchdog.hook.checks.checks import Checks
 
+                self._early_readings_end = self.cells[shm_layout.TICKS] + _EARLY_READING_TICKS
                 self.existing_checks = Checks(self.cells)
         return self.existing_checks
 
@@ -268,9 +272,10 @@ class HookClient:
             self._send_end_message(crash)
         if self.cells[shm_layout.CONDEMNED]:
             self._status.forbid_success()
-        if self.cells[shm_layout.TICKS] % _TICKS_PER_SYNC == 0:
+        if (ticks := self.cells[shm_layout.TICKS]) % _TICKS_PER_SYNC == 0:
             self._sync_with_daemon()
-            self._send_readings()
+            if ticks < self._early_readings_end or ticks % _TICKS_PER_READING == 0:
+                self._send_readings()
             if self._saves is not None:
                 self._check_save_support()
 

@@ -4,15 +4,14 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from watchdog.common.check_protocol import HASH_CHARS, MAX_NAMED_PARAMETERS
+from watchdog.common.check_protocol import MAX_NAMED_PARAMETERS, CheckKind
 from watchdog.hook.checks import hashing
 from watchdog.hook.checks.copies import ParameterSet
 from watchdog.hook.checks.outbox import Json, Outbox, digest_of
 from watchdog.hook.checks.transfers import Transfers, is_plain
-from watchdog.hook.introspection.stacks import clean
 
 _FEW = 4
-_MAX_NAME_CHARS = 120
+_FEW_SHARE = 1 / 64  # Of the bytes that a whole model's fingerprint may read.
 _VARIETY_ELEMENTS = 4096  # A shard is taken for a constant one if this many of its first values are equal.
 
 
@@ -29,7 +28,8 @@ class Fingerprint:
     def __init__(self, torch: Any, parameters: ParameterSet, fields: Json) -> None:
         self._torch, self._fields, self._names = torch, fields, parameters.names
         self._few = few_of(parameters)
-        self._order, self._hashes = hashing.hash_tensors(torch, parameters.tensors)
+        share = _FEW_SHARE if fields["kind"] == CheckKind.FEW_AT_BEAT else 1.0
+        self._order, self._hashes = hashing.hash_tensors(torch, parameters.tensors, share)
         self._needs_variety = False
 
     def add_gradients(self) -> None:
@@ -42,7 +42,7 @@ class Fingerprint:
                 if gradient is not None and is_plain(self._torch, gradient) and gradient.device == self._hashes.device:
                     gradients.append(gradient)
         if gradients:
-            self._hashes = self._torch.cat([self._hashes, hashing.hash_tensors(self._torch, gradients)[1]])
+            self._hashes = self._torch.cat([self._hashes, hashing.hash_tensors(self._torch, gradients, _FEW_SHARE)[1]])
 
     def require_variety(self, tensors: list[Any]) -> None:
         """Drop the reading unless one of these tensors has different values in it. Constant shards may be equal."""
@@ -51,8 +51,9 @@ class Fingerprint:
         self._hashes, self._needs_variety = self._torch.cat([self._hashes, *counts]), True
 
     def send(self, transfers: Transfers, outbox: Outbox) -> None:
-        finish = _finisher(self._fields, self._names, self._order, self._needs_variety, outbox)
-        transfers.add_tensor(self._torch, self._hashes, finish)
+        if is_plain(self._torch, self._hashes):  # Under `FakeTensorMode`, it has no memory to read.
+            finish = _finisher(self._fields, self._names, self._order, self._needs_variety, outbox)
+            transfers.add_tensor(self._torch, self._hashes, finish)
 
 
 def _finisher(
@@ -66,12 +67,15 @@ def _finisher(
         if known != hashing.KNOWN_VALUE or (needs_variety and not any(extra)):
             return
         end = 8 * (1 + len(order))
-        by_name = [value for _, value in sorted(zip(order, hashes, strict=True))][:MAX_NAMED_PARAMETERS]
+        by_name = [0] * len(order)
+        for index, value in zip(order, hashes, strict=True):
+            by_name[index] = (value ^ value >> 32) & 0xFFFFFFFF
+        del by_name[MAX_NAMED_PARAMETERS:]
         reading = fields | {
             "digest": digest_of(data[:end]),
             "gradient": digest_of(data[end:]) if extra and not needs_variety else 0,
-            "hashes": "".join(f"{(value ^ value >> 32) & 0xFFFFFFFF:0{HASH_CHARS}x}" for value in by_name),
+            "hashes": struct.pack(f">{len(by_name)}I", *by_name).hex(),
         }
-        outbox.add(reading, [clean(name, _MAX_NAME_CHARS) for name in names[:MAX_NAMED_PARAMETERS]])
+        outbox.add(reading, names[:MAX_NAMED_PARAMETERS])
 
     return finish

@@ -5,32 +5,35 @@ the order and the scale of the values. Integer sums are exact, so it does not de
 """
 
 import math
+from collections import defaultdict
 from typing import Any
 
 # The first value that `hash_tensors` returns. A device that gives another has not run the kernels.
 KNOWN_VALUE = 774087489640879285
 _MULTIPLIERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)
-_MAX_READ_BYTES = {"cpu": 16 << 20, "cuda": 4 << 30}  # A few milliseconds' worth. Of more, an even spread is read.
+_MAX_READ_BYTES = {"cpu": 64 << 20, "cuda": 2 << 30}  # A few milliseconds' worth. Of more, an even spread is read.
 _UNFOLDED_WORDS = 1024
-_STACKED_WORDS = 1 << 14  # Tensors up to this size are copied into batches, because each call costs more than a copy.
-_BATCH_WORDS = 1 << 18  # Keeps temporary memory to a few megabytes.
-_MAX_WIDTH = 1 << 16
+_STACKED_WORDS = 1 << 13  # Tensors up to this size are copied into batches, because each call costs more than a copy.
+_BATCH_WORDS = {"cpu": 1 << 16, "cuda": 1 << 18}  # This bounds the temporary memory, which on a CPU is slow to get.
 
 
-def hash_tensors(torch: Any, tensors: list[Any]) -> tuple[list[int], Any]:
+def hash_tensors(torch: Any, tensors: list[Any], share: float = 1.0) -> tuple[list[int], Any]:
     """Hash dense tensors that are on one device. Call it under `torch.no_grad()`.
 
     Return the order in which they were hashed, as indexes, and an int64 tensor of `KNOWN_VALUE` and then their hashes.
+    `share` is how much of the limit on bytes read this call may use.
     """
-    alike: dict[tuple[Any, Any], list[int]] = {}
+    alike: defaultdict[tuple[Any, Any], list[int]] = defaultdict(list)
     for index, tensor in enumerate(tensors):
-        alike.setdefault((tensor.shape, tensor.dtype), []).append(index)
+        alike[tensor.shape, tensor.dtype].append(index)
     batches, device = [[tensors[index] for index in indexes] for indexes in alike.values()], tensors[0].device
-    thinning = math.ceil(sum(batch[0].nbytes * len(batch) for batch in batches) / _MAX_READ_BYTES[device.type])
+    total_bytes = sum(batch[0].nbytes * len(batch) for batch in batches)
+    thinning = math.ceil(total_bytes / (share * _MAX_READ_BYTES[device.type]))
     multipliers = _multipliers(torch, max(_fold_shape(_words(batch[0]), thinning)[2] for batch in batches), device)
     hashes = [multipliers[:1]]
-    for batch in batches:
-        hashes += _hash_alike(torch, batch, thinning, multipliers)
+    with torch._C._DisableAutocast():  # On a CPU, autocast refuses to stack the other 16-bit type.
+        for batch in batches:
+            hashes += _hash_alike(torch, batch, thinning, multipliers)
     return [index for indexes in alike.values() for index in indexes], torch.cat(hashes)
 
 
@@ -53,16 +56,16 @@ def _hash_alike(torch: Any, tensors: list[Any], thinning: int, multipliers: Any)
     word, words = {1: torch.uint8, 2: torch.int16}.get(tensors[0].element_size(), torch.int32), _words(tensors[0])
     rows, stride, width = _fold_shape(words, thinning)
     is_small = words <= _STACKED_WORDS
-    batch_size, hashes = max(1, _BATCH_WORDS // (words if is_small else width)), []
+    batch_size, hashes = max(1, _BATCH_WORDS[multipliers.device.type] // (words if is_small else width)), []
     for start in range(0, len(tensors), batch_size):
         batch = tensors[start : start + batch_size]
         if is_small:
             stacked = torch.stack(batch).reshape(-1).view(word)
             folded = stacked.as_strided((len(batch), rows, width), (words, stride, 1)).sum(1, dtype=word)
         else:
-            views = (_dense(tensor).view(-1).view(word).as_strided((rows, width), (stride, 1)) for tensor in batch)
+            views = (_as_words(tensor, word).as_strided((rows, width), (stride, 1)) for tensor in batch)
             folded = torch.stack([view.sum(0, dtype=word) for view in views])
-        hashes.append((folded * multipliers[:width]).sum(1))
+        hashes.append(folded.long().mul_(multipliers[:width]).sum(1))
     return hashes
 
 
@@ -75,13 +78,13 @@ def _fold_shape(words: int, thinning: int) -> tuple[int, int, int]:
     """
     if words <= _UNFOLDED_WORDS:
         return 1, words, words
-    rows = max(math.isqrt(words) // 8, 2 * words // _MAX_WIDTH) | 1
+    rows = math.isqrt(words) // 8 | 1
     stride = (words // rows - 1) | 1
-    return rows, stride, min(math.ceil((words - (rows - 1) * stride) / thinning), _MAX_WIDTH)
+    return rows, stride, math.ceil((words - (rows - 1) * stride) / thinning)
 
 
-def _dense(tensor: Any) -> Any:
-    """Return the tensor with its dimensions in memory order. A transposed or channels-last one is not copied."""
-    if tensor.is_contiguous():
-        return tensor
-    return tensor.permute(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))).contiguous()
+def _as_words(tensor: Any, word: Any) -> Any:
+    """Return the tensor's bits with no gaps, in memory order. A transposed or channels-last one is not copied."""
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))).contiguous()
+    return (tensor.view(-1) if tensor.element_size() > 4 else tensor).view(word)

@@ -8,7 +8,6 @@ from typing import Any
 
 from watchdog.hook.checks.transfers import Transfers, is_capturing, is_plain
 
-_DOUBLE = struct.Struct("d")
 _FORMATS = {"torch.float64": "d", "torch.float32": "f", "torch.float16": "e", "torch.bfloat16": "f"}
 
 
@@ -16,7 +15,10 @@ def transfer(loss: Any, transfers: Transfers, receiver: Callable[[float], None])
     """Queue a loss's value, or the mean of its values, for `receiver`. Return False if it is no number or tensor."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(loss, torch.Tensor):
-        _transfer_tensor(torch, getattr(loss, "_local_tensor", loss), transfers, receiver)
+        if type(loss) is torch.Tensor and loss.is_cpu and not loss.ndim and type(value := loss.item()) is float:
+            transfers.add(value, receiver)  # The usual case, with the fewest calls.
+        else:
+            _transfer_tensor(torch, getattr(loss, "_local_tensor", loss), transfers, receiver)
         return True
     if type(loss).__module__ == "numpy" and loss.dtype.kind in "fiu":
         loss = loss.ravel().tolist()
@@ -24,7 +26,7 @@ def transfer(loss: Any, transfers: Transfers, receiver: Callable[[float], None])
     if not all(isinstance(value, (int, float)) for value in values):
         return False
     if values:
-        transfers.add_bytes(_DOUBLE.pack(sum(values) / len(values)), partial(_decode, "d", receiver))
+        transfers.add(sum(values) / len(values), receiver)
     return True
 
 
@@ -34,7 +36,7 @@ def _transfer_tensor(torch: Any, tensor: Any, transfers: Transfers, receiver: Ca
     if tensor.numel() > 1 or str(tensor.dtype) not in _FORMATS:
         tensor = tensor.detach().mean(dtype=torch.float32)
     if tensor.is_cpu:
-        transfers.add_bytes(_DOUBLE.pack(tensor.item()), partial(_decode, "d", receiver))
+        transfers.add(tensor.item(), receiver)
     else:
         transfers.add_tensor(torch, tensor.detach().view(1), partial(_decode, _FORMATS[str(tensor.dtype)], receiver))
 

@@ -64,9 +64,15 @@ class Losses:
         if logged.groups:
             self._add_readings(logged, logged.groups)
 
+    def record_scaler(self) -> None:
+        """Record that the script uses a gradient scaler, which a later search may miss. Any thread may call this."""
+        self._has_scaler = True
+
     def _uses_scaler(self, now: float) -> bool:
         if not self._has_scaler and now - self._searched_at > _SCALER_SEARCH_S:
-            self._has_scaler, self._searched_at = may_have_a_scaler(), now
+            self._searched_at = now
+            if may_have_a_scaler():
+                self.record_scaler()
         return self._has_scaler
 
     def _add_readings(self, logged: LoggedLoss, groups: list[RankGroup]) -> None:

@@ -4,9 +4,11 @@ import hashlib
 from typing import Any
 
 from watchdog.common import check_protocol
+from watchdog.hook.introspection.stacks import clean
 
 Json = dict[str, Any]
 _MAX_MESSAGE_PARAMETERS = 2 * check_protocol.MAX_NAMED_PARAMETERS  # Keeps a message under the daemon's limit.
+_MAX_NAME_CHARS = 120
 
 
 def digest_of(data: bytes) -> int:
@@ -52,10 +54,14 @@ class Outbox:
         for check, kept in self._kept.items():
             for reading in kept:
                 if room > 0 and reading["index"] > self._sent_up_to.get(check, -1):
-                    readings.append(reading if check in self._sent_up_to else reading | {"names": self._names[check]})
+                    readings.append(reading if check in self._sent_up_to else self._with_names(reading))
                     self._sent_up_to[check] = reading["index"]
                     room -= len(self._names[check])
         if not readings and self._is_nonfinite_sent:
             return None
         self._is_nonfinite_sent = True
         return {"readings": readings, "nonfinite": self._nonfinite}
+
+    def _with_names(self, reading: Json) -> Json:
+        names = (clean(name, _MAX_NAME_CHARS) for name in self._names[reading["check"]])
+        return reading | {"names": [name[:_MAX_NAME_CHARS] for name in names]}  # Escapes may have made it longer.

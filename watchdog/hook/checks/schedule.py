@@ -10,13 +10,12 @@ class Schedule:
     """
 
     def __init__(self) -> None:
-        self._multiple_at: dict[int, float] = {}  # By exponent: when the count was last a multiple of that power.
+        self._multiple_at: list[float] = []  # By exponent: when the count was last a multiple of that power.
 
     def is_due(self, count: int, now: float) -> bool:
         """Return whether to take a reading. Call this for every count, in order."""
         power = count & -count
-        exponent = power.bit_length()
-        began = self._multiple_at.get(exponent, now)
-        for lower in range(1, exponent + 1):
-            self._multiple_at[lower] = now
+        powers = power.bit_length()  # How many powers of two the count is a multiple of.
+        began = self._multiple_at[powers - 1] if 0 < powers <= len(self._multiple_at) else now
+        self._multiple_at[:powers] = [now] * powers
         return count == power or now - began > _LONGEST_S / 2

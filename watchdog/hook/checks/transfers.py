@@ -11,7 +11,7 @@ from typing import Any
 
 from watchdog.hook.isolation.unpatched import thread
 
-Receiver = Callable[[bytes], None]
+Receiver = Callable[[Any], None]
 _CELL_BYTES = 8
 _MARKER = b"\xa5\xff" * 4  # As a 16-bit or 32-bit float, this is a NaN that no GPU produces.
 _BUFFER_BYTES = 1 << 19
@@ -22,21 +22,22 @@ class Transfers:
     """A queue of values, some of them still on their way from a GPU. If it is full, a value is dropped."""
 
     def __init__(self) -> None:
-        self._waiting: deque[tuple[bytes | range, Receiver]] = deque()  # A range is a part of the buffer.
+        self._waiting: deque[tuple[bytes | float | range, Receiver]] = deque()  # A range is a part of the buffer.
         self._pinned: Any = None
         self._memory = memoryview(b"")
         self._written = self._read = 0  # Positions in the ring buffer, which only rise.
         self._lock = thread.allocate_lock()
 
-    def add_bytes(self, value: bytes, receiver: Receiver) -> None:
+    def add(self, value: bytes | float, receiver: Receiver) -> None:
+        """Queue a value that is known already."""
         if len(self._waiting) < _MAX_WAITING:
             self._waiting.append((value, receiver))
 
     def add_tensor(self, torch: Any, tensor: Any, receiver: Receiver) -> None:
-        """Queue a contiguous tensor of one dimension, which is on the CPU or on a CUDA device."""
+        """Queue the bytes of a contiguous tensor of one dimension, which is on the CPU or on a CUDA device."""
         size = tensor.numel() * tensor.element_size()
         if tensor.is_cpu:
-            self.add_bytes(ctypes.string_at(tensor.data_ptr(), size), receiver)
+            self.add(ctypes.string_at(tensor.data_ptr(), size), receiver)
         elif len(self._waiting) < _MAX_WAITING and self._lock.acquire(blocking=False):
             try:
                 self._copy_from_gpu(torch, tensor, size, receiver)
@@ -71,10 +72,10 @@ class Transfers:
             value, receiver = self._waiting[0]
             if isinstance(value, range):
                 offset, padded = value.start % _BUFFER_BYTES, len(value) + -len(value) % _CELL_BYTES
-                data = self._memory[offset : offset + padded].tobytes()
-                if any(data.startswith(_MARKER, cell) for cell in range(0, padded, _CELL_BYTES)):
+                if _MARKER in self._memory[offset : offset + padded].tobytes():
                     return
-                self._read, value = value.start + padded, data[: len(value)]
+                # Read it again, since the GPU may have written a cell in the middle of that read.
+                value, self._read = self._memory[offset : offset + len(value)].tobytes(), value.start + padded
             self._waiting.popleft()
             receiver(value)
 
