@@ -46,7 +46,7 @@ def _parameters(command):
 def calls(modules):
     """Return the parameters of the modules' public functions, and of their public classes' methods."""
     for framework in ("lightning", "lightning.pytorch", "transformers"):  # Optional, and slow to import.
-        sys.modules[framework] = types.SimpleNamespace(Callback=object, TrainerCallback=object)
+        sys.modules[framework] = types.SimpleNamespace(Callback=object, Trainer=object, TrainerCallback=object)
     found = {}
     for module in map(importlib.import_module, modules):
         defined = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]

@@ -21,12 +21,12 @@ def confirmed(call, /, **fields):
     return replace(CELLS, **saved | {"calls": call + 3, "call": call, "order": pack(7, Stage.CONFIRMED)} | fields)
 
 
-def warning(good, kind="nonfinite", **fields):
-    return CheckWarning("0" * 10, Finding(Kind.STEP_SKEW, "", new_kind=kind), good_save_calls=good, **fields)
+def warning(good, kind="nonfinite", number=0, **fields):
+    return CheckWarning(f"{number:010}", Finding(Kind.STEP_SKEW, "", new_kind=kind), good_save_calls=good, **fields)
 
 
-def resolved(good, **fields):
-    return warning(good, is_resolved=True, **fields)
+def resolved(good, last=25, number=0):
+    return warning(good, number=number, is_resolved=True, last_bad_save_call=last)
 
 
 # A number is a save at that call. A pair is a warning, and the calls by the time that this node learns of it.
@@ -42,13 +42,17 @@ STORIES = {
     "same_data spoils no save": ([10, (warning(None, "same_data"), 12), 20], (20, 0)),
     "a bad save stays bad": ([10, (warning(15), 16), 20, (resolved(15), 25)], (10, 1)),
     "a save after the recovery": ([10, (warning(15), 16), 20, (resolved(15), 25), 30], (30, 0)),
+    "a node that learns of the recovery late": ([10, 20, 30, (resolved(15), 50)], (30, 0)),
+    "a node that has missed a recovery": ([10, (warning(15), 16), 20, (resolved(22, number=1), 26), 30], (30, 0)),
+    "a warning that is corrected": ([10, 14, (warning(15), 16), (warning(12, serial=1), 17), 20], (10, 2)),
+    "a corrected warning is resolved": ([(warning(5), 6), (warning(4, serial=1), 7), (resolved(4), 25), 30], (30, 0)),
     "another kind is still open": (
         [10, (warning(15), 16), (warning(12, "diverged"), 17), (resolved(15), 25), 30],
         (10, 1),
     ),
-    "a second fault": ([10, (warning(15), 16), 20, (resolved(15), 25), 30, 40, (warning(35, serial=1), 45)], (30, 1)),
+    "a second fault": ([10, (warning(15), 16), 20, (resolved(15), 25), 30, 40, (warning(35, number=1), 45)], (30, 1)),
     "a warning that reaches further back": (
-        [10, 20, (warning(25), 26), 30, (resolved(25), 35), 40, (warning(15, "diverged"), 45)],
+        [10, 20, (warning(25), 26), 30, (resolved(25, last=35), 35), 40, (warning(15, "diverged"), 45)],
         (10, 3),
     ),
 }

@@ -1,6 +1,6 @@
 """One attempt's `diverged`, `same_data` and `nonfinite` warnings on this node: their incidents, and `end_on`."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
@@ -17,7 +17,7 @@ from watchdog.daemon.job import roll_call
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks import stderr_writer
 
-_ANNOUNCE_TIMEOUT_S = 2  # Short, because the next roll call shows which nodes missed the announcement.
+_ANNOUNCE_TIMEOUT_S = 2  # Short, because a node that misses the announcement sees that in gossip.
 
 
 class OpenWarnings:
@@ -34,7 +34,7 @@ class OpenWarnings:
 
     def adopt(self, warnings: Iterable[CheckWarning]) -> bool:
         """Merge these warnings, record and print the changes, and return whether there were any."""
-        job, adopted = self._job, self.state.merge(warnings)
+        job, adopted = self._job, self.state.merge(map(self._with_last_bad_save, warnings))
         for warning in adopted:
             job.state.bad_saves.record(warning, job.save_calls)
         if adopted:
@@ -48,6 +48,11 @@ class OpenWarnings:
                 self._open(warning)
         self.end_if_asked()
         return bool(adopted)
+
+    def _with_last_bad_save(self, warning: CheckWarning) -> CheckWarning:
+        """Note where the bad saves end in a warning that was just resolved, for nodes that learn of that later."""
+        is_just_resolved = warning.is_resolved and warning.last_bad_save_call is None
+        return replace(warning, last_bad_save_call=self._job.save_calls) if is_just_resolved else warning
 
     def _open(self, warning: CheckWarning) -> None:
         """Record and print a warning. In observe mode, one that would end the job is recorded as an observed verdict.
@@ -84,14 +89,14 @@ class OpenWarnings:
             return replace(finding, notes=(*finding.notes, fmt.NO_GOOD_SAVE))
         return replace(finding, last_save=job.state.last_save)
 
-    def announce(self, only: Container[str] | None = None) -> None:
-        """Send the state to the other nodes, or to those in `only`."""
+    def announce(self) -> None:
+        """Send the state to the other nodes."""
         job, attempt, warnings = self._job, self._job.current, tuple(self.state.latest.values())
 
         def request(peer: Member) -> AnnounceChecks:
             return AnnounceChecks(*job.request_header(peer, attempt), warnings)
 
-        spawn(roll_call.ask_all(job, request, bool, _ANNOUNCE_TIMEOUT_S, only=only))
+        spawn(roll_call.ask_all(job, request, bool, _ANNOUNCE_TIMEOUT_S))
 
     def _is_in_end_on(self, kind: str) -> bool:
         return any(kind in rank.end_on for rank in self._job.live_ranks)
