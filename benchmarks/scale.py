@@ -1,18 +1,25 @@
-"""Simulates 2 to 2,048 nodes of 8 ranks, and measures traffic, verdicts, roll calls and nodes wrongly declared lost."""
+"""Simulates 2 to 2,048 nodes of 8 ranks, and measures traffic, verdicts, roll calls and nodes wrongly declared lost.
+
+The ranks send readings. With --checks, it measures what those cost, and how soon a divergence is found.
+"""
 
 import argparse
 import gc
+import itertools
 import multiprocessing
 import sys
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from matplotlib.figure import Figure
+from simulator.readings import Layout, ReadingLaunch
 from simulator.scale import Cluster
 from simulator.world import simulation
 
 LOSS = 0.3
+_FIRST_STEPS = 6  # Their readings are sent at once, which is not steady traffic.
 HEADINGS = {
     "nodes": "Nodes",
     "formed_s": "Mesh formed, s",
@@ -27,6 +34,18 @@ HEADINGS = {
     "suspected": "Suspected at 30 % loss",
     "lost": "Lost at 30 % loss",
 }
+CHECK_HEADINGS = (
+    "Ranks",
+    "Layout",
+    "Step, s",
+    "Busiest node, kB/s",
+    "Ranks that diverge",
+    "Warning on every node, s",
+    "Of that, until the fingerprint",
+    "Reviews",
+    "Reviewing node, MB",
+    "Its CPU, real s",
+)
 PANELS = (
     ("Traffic of the busiest node, kB/s", "kb_per_s", (5,)),
     ("Verdict on every node, s", "verdict_s", (1, 5)),
@@ -39,19 +58,45 @@ def measure(nodes: int) -> dict[str, float]:
     row: dict[str, float] = {"nodes": nodes}
     with simulation(nodes, nodes) as world:
         cluster = Cluster(world)
-        row["formed_s"] = cluster.form()
+        row["formed_s"] = cluster.form(launch=ReadingLaunch)
+        cluster.wait(_FIRST_STEPS)
         row["kb_per_s"] = cluster.steady_traffic(20) / 1000
         row["roll_s"], reached, row["judging_s"] = cluster.stalled_roll_call()
         assert reached == 1
         row["verdict_s"] = cluster.crash()
         cluster.wait(2)
-        cluster.form()
+        cluster.form(launch=ReadingLaunch)
+        cluster.wait(_FIRST_STEPS)
         world.network.loss = LOSS
         row["suspected"], row["lost"] = cluster.accusations(max(40, 40_000 / nodes))
         row["lossy_kb_per_s"] = cluster.steady_traffic(10) / 1000
         row["lossy_roll_s"], row["lossy_reached"], _ = cluster.stalled_roll_call()
         row["lossy_verdict_s"] = cluster.crash()
     return row
+
+
+def measure_checks(nodes: int, case: tuple[int, float, str]) -> str:
+    """Return a row of the table for a number of shards, a step time and the ranks that diverge."""
+    gc.set_threshold(100_000, 50, 1000)
+    shards, step_s, ranks = case
+    with simulation(nodes, nodes) as world:
+        cluster = Cluster(world)
+        cluster.form(step_s, partial(ReadingLaunch, layout=Layout(shards)))
+        cluster.wait(max(5, _FIRST_STEPS * step_s))
+        traffic, size = cluster.steady_traffic(20), cluster.spec.world_size
+        gc.disable()  # A collection would scan every simulated daemon's objects, in the time of one.
+        found = cluster.diverge([world.rng.randrange(size)] if ranks == "one" else range(size))
+    cells = [size, "DDP" if shards == 1 else f"HSDP, {shards} shards", step_s, f"{traffic / 1000:.2f}", ranks]
+    cells += [f"{found.seconds:.1f}", f"{found.waited_s:.1f}", found.reviews, f"{found.reviewer_bytes / 1e6:.2f}"]
+    return f"| {' | '.join(map(str, cells))} | {found.reviewer_cpu_s:.2f} |"
+
+
+def print_checks(sizes: list[int], cases: list[tuple[int, float, str]]) -> None:
+    print(f"| {' | '.join(CHECK_HEADINGS)} |\n{'|---' * len(CHECK_HEADINGS)}|", flush=True)
+    with multiprocessing.Pool(maxtasksperchild=1) as pool:
+        for nodes in sizes:
+            for row in pool.imap(partial(measure_checks, nodes), cases):
+                print(row, flush=True)
 
 
 def plot(rows: list[dict[str, float]], path: str) -> None:
@@ -81,7 +126,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", type=int, nargs="+", default=[2, 8, 32, 128, 512, 2048])
     parser.add_argument("--plot", metavar="FILE")
+    parser.add_argument("--checks", action="store_true", help="measure the checks for wrong training instead")
+    parser.add_argument("--shards", type=int, nargs="+", default=[1, 8], help="with --checks: 1 is DDP, more is HSDP")
+    parser.add_argument(
+        "--steps", type=float, nargs="+", default=[0.05, 0.32, 0.62, 1.24, 5.1, 10], help="with --checks"
+    )
+    parser.add_argument("--diverging", nargs="+", choices=["one", "all"], default=["one", "all"], help="with --checks")
     options = parser.parse_args()
+    if options.checks:
+        print_checks(options.sizes, list(itertools.product(options.shards, options.steps, options.diverging)))
+        return
     with multiprocessing.Pool(maxtasksperchild=1) as pool:
         rows = pool.map(measure, sorted(options.sizes, reverse=True), chunksize=1)[::-1]
     for key, heading in HEADINGS.items():

@@ -4,13 +4,14 @@ import argparse
 import multiprocessing
 import sys
 import traceback
+from functools import partial
 
-from simulator import stories
+from simulator import check_stories, stories
 
 
-def failure(seed):
+def failure(run, seed):
     try:
-        stories.run(seed)
+        run(seed)
     except AssertionError as error:
         return f"seed {seed}: {str(error).splitlines()[-2].strip()[:200]}"
     return None
@@ -21,21 +22,23 @@ def main():
     parser.add_argument("--seed", type=int, help="replay this seed, and print its events")
     parser.add_argument("--seeds", type=int, default=5000, help="how many seeds to run")
     parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--checks", action="store_true", help="run the stories of a job that trains wrongly")
     options = parser.parse_args()
+    run = check_stories.run if options.checks else stories.run
     if options.seed is not None:
         try:
-            print(*stories.run(options.seed), sep="\n")
+            print(*run(options.seed), sep="\n")
         except AssertionError as error:
             traceback.print_exception(error.__cause__)
             sys.exit(str(error))
         return
-    failed = 0
+    failed, seeds = 0, range(options.first, options.first + options.seeds)
     with multiprocessing.Pool() as pool:
-        for line in filter(None, pool.imap(failure, range(options.first, options.first + options.seeds), 5)):
+        for line in filter(None, pool.imap(partial(failure, run), seeds, 5)):
             print(line, flush=True)
             failed += 1
     print(f"{options.seeds - failed} of {options.seeds} seeds passed")
-    sys.exit(failed and "Replay one with: make simulate ARGS='--seed N'")
+    sys.exit(failed and f"Replay one with: make simulate ARGS='{'--checks ' if options.checks else ''}--seed N'")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import heapq
 import itertools
+import time
 
 
 class Timeline:
@@ -50,6 +51,7 @@ class Loop(asyncio.AbstractEventLoop):
         self._backlog = None
         self._tasks = {}
         self.errors = []
+        self.cpu_s = None  # Once this is set to 0, the real CPU time of the callbacks is added up in it.
 
     def time(self):
         return self._timeline.now + self._offset_s
@@ -94,10 +96,13 @@ class Loop(asyncio.AbstractEventLoop):
             self._backlog.append(handle)
         elif handle.callback is not None:
             asyncio._set_running_loop(self)
+            began = None if self.cpu_s is None else time.process_time()
             try:
                 handle.context.run(handle.callback, *handle.arguments)
             finally:
                 asyncio._set_running_loop(None)
+                if began is not None:
+                    self.cpu_s += time.process_time() - began
 
     @property
     def frozen(self):

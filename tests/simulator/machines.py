@@ -53,7 +53,7 @@ class Rank:
     """Stands in for the daemon's `Rank`, and for its `HookSession` too."""
 
     stderr_fd = new_identity = shares_memory = snapshot = None
-    uid, end_on = 0, ()
+    uid = 0
     is_only_observed = wants_ras = may_be_needed = observe = False
     gpus = SimpleNamespace(uuids=())
     identity = SimpleNamespace(slurm_job="", restarts_left=False, store_file="")
@@ -67,6 +67,9 @@ class Rank:
         self.has_beaten = self.was_signalled = self.is_assigned = self.was_worker = False
         self.tree, self.ancestors = ProcessTree(process), process.ancestors
         self._answered_at, self._has_stacks = now, False
+        self.end_on, self._sender = process.end_on, None if daemon.machine.is_released else process.hook
+        if self._sender is not None:
+            self._sender.connect(self)
 
     @property
     def alive(self):
@@ -131,6 +134,8 @@ class Rank:
 
     def request_snapshot(self, collectives):
         self._answered_at = self.daemon.loop.time() + _HOOK_ANSWERS_S
+        if self._sender is not None:
+            self._sender.send()
 
     @property
     def has_open_request(self):
@@ -290,6 +295,7 @@ class Machine:
     def __init__(self, number, world):
         self.name, self.address = f"gpu-{number:04}", (f"10.1.{number // 250}.{number % 250 + 1}", 7947)
         self.processes, self.frozen, self.daemon = [], False, None
+        self.is_released = False  # Its daemon is of the last release, which knows nothing of readings.
         self._world = world
         world.network.machines[self.address] = self
         self.start_daemon()

@@ -13,6 +13,7 @@ KEYS = [b"k" * 32]
 _UDP_HEADERS, _TCP_HEADERS, _SEGMENT = 28, 52, 1448
 _EMPTY_SEGMENTS = 5  # Each way: to open, to acknowledge and to close.
 _FRAMING = 20
+_REFUSED = object()
 BACKLOG = 16  # Far fewer connections than a real kernel queues for a frozen daemon, so that stories fill the queue.
 _SYN_RETRY_S, _DATA_RETRY_S = 1.0, 0.2
 # The CPU time that a daemon spends on one datagram and on one call, so that sending to many peers takes time.
@@ -97,9 +98,15 @@ class MeshTransport:
             self._network.send(self._address, address, wire.seal(message, KEYS), self._queue_s(_DATAGRAM_CPU_S))
 
     async def exchange(self, address, request, kind):
-        return await self.call(address, request, kind, None)
+        if (answer := await self._call(address, request, kind, None)) is _REFUSED:
+            raise wire.Refused("key")
+        return answer
 
     async def call(self, address, request, kind, timeout_s):
+        answer = await self._call(address, request, kind, timeout_s)
+        return None if answer is _REFUSED else answer
+
+    async def _call(self, address, request, kind, timeout_s):
         network, here, answer = self._network, self._address, self._daemon.loop.create_future()
         asked, is_roll_call = wire.seal(request, KEYS, b"ask"), isinstance(request, wire.RollCall)
 
@@ -126,6 +133,10 @@ class MeshTransport:
                 answer.set_result(result if shared else wire.unseal(packet, kind | None, KEYS, b"answer"))
 
         async def serve(server):
+            if server.machine.is_released and isinstance(request, wire.CheckRequest):
+                server.dropped["malformed"] += 1
+                loop.call_later(network.stream_s(address, here, len(wire.refusal())), settle, None, _REFUSED)
+                return
             server.serving += 1
             caller_host.set(here[0])
             result = await server.answer(wire.unseal(asked, wire.AnyRequest, KEYS, b"ask"))

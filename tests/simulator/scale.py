@@ -1,18 +1,47 @@
 """One job of many nodes with the default settings, and what its mesh costs."""
 
+import contextlib
+import math
 import time
 from collections import Counter
+from typing import NamedTuple
 from unittest import mock
 
 from simulator.training import JobSpec, Launch
+from watchdog.core.checks.review_plan import sample_interval_s
 from watchdog.core.judge import judge
 from watchdog.core.limits import Limits
 from watchdog.core.mesh.failure_detector import FailureDetector
 from watchdog.core.mesh.roll_call_plan import routine_interval_s
 from watchdog.core.mesh.wire import MemberState, Purpose
+from watchdog.core.verdicts import DIVERGED
+from watchdog.daemon.checks.gathering import Gathering
 from watchdog.daemon.job import roll_call
 
 RANKS_PER_NODE = 8
+
+
+class Detection(NamedTuple):
+    """What it took to find a divergence."""
+
+    seconds: float  # From the fault until every node has the warning.
+    waited_s: float  # Of those, until the next fingerprint.
+    reviews: int
+    reviewer_bytes: int  # Sent and received, from that fingerprint on.
+    reviewer_cpu_s: float  # Real time, which passes in no simulated time.
+
+
+@contextlib.contextmanager
+def recorded_reviews(on_review):
+    """Call `on_review` with the job, on its own daemon, at the start of each review."""
+    run = Gathering.run
+
+    def record(gathering, *arguments):
+        on_review(gathering._job)
+        return run(gathering, *arguments)
+
+    with mock.patch.object(Gathering, "run", record):
+        yield
 
 
 class Cluster:
@@ -59,20 +88,52 @@ class Cluster:
         return max(totals[False].values()) / seconds, max((totals[True] + totals[False]).values()) / seconds
 
     def steady_traffic(self, seconds):
-        """Return the bytes a second of gossip, plus those of one routine roll call divided by their interval.
+        """Return the bytes a second of gossip and readings, plus those of routine roll calls divided by their interval.
 
-        A large job's roll calls are further apart than `seconds`, so this runs one itself.
+        A large job's roll calls are further apart than `seconds`, so this runs one with readings and one without.
         """
-        gossip, _ = self.traffic(seconds)
-        self.network.bytes.clear()
-        self.call_roll(urgent=False)
-        roll_call_bytes = self.network.bytes[self.world.machines[-1].address, True]
-        return gossip + roll_call_bytes / routine_interval_s(self.spec.limits, len(self.world.machines))
+        others, _ = self.traffic(seconds)
+        nodes, sizes = len(self.world.machines), []
+        for with_readings in (False, True):
+            self.network.bytes.clear()
+            self.call_roll(False, with_readings)
+            sizes.append(self.network.bytes[self.world.machines[-1].address, True])
+        interval_s = routine_interval_s(self.spec.limits, nodes)
+        calls_per_sample = max(1, math.ceil(sample_interval_s(nodes) / interval_s))
+        return others + (sizes[0] + (sizes[1] - sizes[0]) / calls_per_sample) / interval_s
 
-    def call_roll(self, urgent=True):
+    def diverge(self, ranks):
+        """Give these ranks of a `ReadingLaunch` their own weights just after a fingerprint, which is the worst time."""
+        launch, timeline, reviewers = self.launch, self.world.timeline, []
+
+        def wait_for_a_fingerprint():
+            last = launch.weights_taken_at
+            return self.seconds_until(lambda: launch.weights_taken_at > last + launch.step_s / 2, 60)
+
+        def on_review(job):
+            reviewers.append(daemon := next(one.daemon for one in self.world.machines if one.name == job.host.node))
+            daemon.loop.cpu_s = daemon.loop.cpu_s or 0.0
+
+        def all_are_warned():
+            return all(DIVERGED in job.checks.warnings.incidents for job in jobs)
+
+        wait_for_a_fingerprint()
+        self.wait(launch.skew_s)
+        launch.drifting, began, jobs = ranks, timeline.now, self.jobs
+        with recorded_reviews(on_review):
+            waited_s = wait_for_a_fingerprint()
+            self.network.bytes.clear()
+            self.seconds_until(all_are_warned, 120)
+            seconds, cpu_s = timeline.now - began, reviewers[0].loop.cpu_s
+            size = self.network.bytes[reviewers[0].machine.address, False]
+            self.wait(3)  # In case another review follows.
+        return Detection(seconds, waited_s, len(reviewers), size, cpu_s)
+
+    def call_roll(self, urgent=True, with_readings=False):
         """Run a roll call. Return its simulated seconds, the share of ranks reached, and the judge's CPU seconds."""
         daemon = self.world.machines[-1].daemon
-        call = daemon.loop.create_task(roll_call.call_roll(daemon.jobs[self.spec], Purpose.JUDGE, urgent))
+        job = daemon.jobs[self.spec]
+        call = daemon.loop.create_task(roll_call.call_roll(job, Purpose.JUDGE, urgent, with_readings=with_readings))
         seconds, view = self.seconds_until(call.done, 60), call.result().view
         began = time.process_time()
         judge(view)

@@ -47,6 +47,8 @@ class Process:
     closed_at: float | None = None  # When its peers saw its connections close.
     ended_by: tuple | None = None  # A daemon, and the attempt that it had condemned.
     trainer: object = None  # Its `savers.Trainer`, if it calls `should_save()`.
+    hook: object = None  # Its `readings.Hook`, if it takes readings.
+    end_on: tuple = ()
 
     @property
     def holds_up(self):

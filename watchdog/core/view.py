@@ -8,7 +8,6 @@ from functools import cached_property
 import msgspec
 
 from watchdog.core.checks.readings import NodeReadings
-from watchdog.core.checks.warnings import CheckWarning
 from watchdog.core.hardware import Hardware
 from watchdog.core.limits import Limits
 from watchdog.core.samples import LastStatus, RankReport, Sample
@@ -39,8 +38,7 @@ class NodeReport(Sample, frozen=True):
     paused_s: float = 0  # What is left of a `meshdog pause`, which may not have reached the caller by gossip yet.
     has_workers: bool = False  # A rank on this node has child processes.
     checks: tuple[NodeCheck, ...] = ()  # One for each member that does not answer the caller.
-    readings: NodeReadings | None = None  # In a routine roll call: the last few, by which its ranks are compared.
-    warned: tuple[CheckWarning, ...] = ()  # In a routine roll call: its latest warning of each kind about readings.
+    readings: NodeReadings | None = None  # The last few, if the caller asked for them.
 
 
 @dataclass(frozen=True)

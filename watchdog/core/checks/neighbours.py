@@ -10,91 +10,101 @@ from msgspec.structs import replace
 
 from watchdog.common import check_protocol
 from watchdog.common.check_protocol import CheckKind
-from watchdog.core.checks.readings import Series
+from watchdog.core.checks.readings import Reading, Series
 
-_MAX_RECEIVED = 4096  # Series.
+_MAX_SERIES = 4096
 _FIRST_STEPS = 4  # Readings up to this index are sent at once, so that a fault from the start is found early.
-_GATHER_S, _SEND_INTERVAL_S = 0.35, 2.5  # Later ones wait for the node's other ranks, and share a message.
-_TURN_S = 0.3  # Time for one node's review to reach the next in the order, so that it need not start its own.
-_TURN_S_PER_NODE = 0.001
-_REST_S, _REST_S_PER_NODE = 1.0, 0.005  # After a review. It doubles with each that changes nothing.
+_GATHER_S = 1.0  # Later ones wait this long at most for the node's other ranks, to share a message.
+_SEND_INTERVAL_S = 5.0  # On average. Most of a message's cost is its connection. Fingerprints come no more often.
+_PROMPT_KINDS = (CheckKind.WEIGHTS, CheckKind.WEIGHTS_AT_BEAT)  # The last readings of a step. The others go with them.
+_RETRY_S = (0.5, 30.0)  # The shortest and longest wait after a failed call.
+_REFUSED_S = 600.0  # The wait after a refusal, which is what a daemon of an earlier release always answers.
 
 
-class NeighbourReadings:
-    """What this node has sent to its neighbours, and what it has received from them."""
+def brief(series: Series, readings: Iterable[Reading]) -> Series:
+    """Return a series with these readings, less the fields that only explain a fault. A review fetches those."""
+    return replace(series, readings=tuple(replace(reading, save_calls=0, gradient=0) for reading in readings))
+
+
+def by_neighbour(series: Sequence[Series], next_member: Callable[[Series], str | None]) -> dict[str, list[Series]]:
+    """Return the series that each neighbour compares with its own, by member id.
+
+    `next_member` gives the member with the next rank in a series' group, or None if that is this node. Losses go
+    there from all the group's ranks here, since ranks that seed by their local rank match only on other nodes.
+    """
+    members = {(one.check, one.rank): next_member(one) for one in series}
+    for_losses = {one.check: member for one in series if (member := members[one.check, one.rank])}
+    found: dict[str, list[Series]] = {}
+    for one in series:
+        if member := for_losses.get(one.check) if one.kind == CheckKind.LOSSES else members[one.check, one.rank]:
+            found.setdefault(member, []).append(one)
+    return found
+
+
+class Neighbour:
+    """What this node has sent to one neighbour, and when it may send more."""
 
     def __init__(self) -> None:
-        self._received: dict[tuple[str, int], Series] = {}
-        self._sent: dict[str, dict[tuple[str, int], int]] = {}  # By member id, check and rank: the last index.
-        self._sent_at = -math.inf
+        self._sent: dict[tuple[str, int], int] = {}  # By check and rank: the last index.
+        self._waiting_since: dict[bool, float] = {}  # Of the unsent readings, by whether they are of a prompt kind.
+        self._free_at = self._retry_at = -math.inf
+        self._retry_s = 0.0
+
+    def unsent(self, series: Iterable[Series]) -> list[Series]:
+        found = []
+        for one in series:
+            if one.readings[-1].index > (sent := self._sent.get((one.check, one.rank), -1)):
+                found.append(brief(one, (reading for reading in one.readings if reading.index > sent)))
+        return found
+
+    def send_at(self, series: Sequence[Series], now: float) -> float:
+        """Return when to send what is unsent of these series. Call this whenever they change.
+
+        Fingerprints may go one interval early, so that other readings never hold them up.
+        """
+        unsent = self.unsent(series)
+        if any(one.readings[0].index <= _FIRST_STEPS for one in unsent):
+            return max(now, self._retry_at)
+        prompt = sum(one.kind in _PROMPT_KINDS for one in unsent)
+        has_all = prompt == sum(one.kind in _PROMPT_KINDS for one in series)
+        due_at = math.inf
+        if prompt:
+            ready_at = now if has_all else self._waiting_since.setdefault(True, now) + _GATHER_S
+            due_at = max(ready_at, self._free_at - _SEND_INTERVAL_S)
+        elif unsent:
+            due_at = max(self._waiting_since.setdefault(False, now) + _GATHER_S, self._free_at)
+        return max(due_at, self._retry_at)
+
+    def record_sent(self, series: Sequence[Series], now: float) -> None:
+        self._sent |= {(one.check, one.rank): one.readings[-1].index for one in series}
+        while len(self._sent) > _MAX_SERIES:
+            del self._sent[next(iter(self._sent))]
+        self._waiting_since, self._retry_s = {}, 0
+        if all(one.readings[0].index > _FIRST_STEPS for one in series):
+            self._free_at = max(self._free_at, now) + _SEND_INTERVAL_S
+
+    def record_failure(self, is_refused: bool, now: float) -> None:
+        self._retry_s = min(max(2 * self._retry_s, _RETRY_S[0]), _RETRY_S[1])
+        self._retry_at = now + (_REFUSED_S if is_refused else self._retry_s)
+
+
+class ReceivedReadings:
+    """What this node's neighbours have sent."""
+
+    def __init__(self) -> None:
+        self._series: dict[tuple[str, int], Series] = {}
 
     @property
-    def received(self) -> tuple[Series, ...]:
-        return tuple(self._received.values())
+    def series(self) -> tuple[Series, ...]:
+        return tuple(self._series.values())
 
-    def receive(self, series: Iterable[Series]) -> None:
+    def add(self, series: Iterable[Series]) -> None:
         for new in series:
-            known = self._received.pop((new.check, new.rank), None)
+            known = self._series.pop((new.check, new.rank), None)
             readings = list(known.readings) if known else []
             for reading in new.readings:
                 if not readings or reading.index > readings[-1].index:
                     check_protocol.keep(readings, reading)
-            self._received[new.check, new.rank] = replace(new, readings=tuple(readings))
-            if len(self._received) > _MAX_RECEIVED:
-                del self._received[next(iter(self._received))]
-
-    def send_at(self, series: Iterable[Series], now: float) -> float:
-        """Return when to send, given that this node's series have just changed."""
-        is_early = all(one.readings[-1].index <= _FIRST_STEPS for one in series)
-        return now if is_early else max(now + _GATHER_S, self._sent_at + _SEND_INTERVAL_S)
-
-    def unsent(self, series: Sequence[Series], next_member: Callable[[Series], str | None]) -> dict[str, list[Series]]:
-        """Return the new readings for each neighbour, by member id.
-
-        `next_member` gives the member with the next rank in a series' group, or None if that is this node. Losses go
-        there from all the group's ranks here, since ranks that seed by their local rank match only on other nodes.
-        """
-        members = {(one.check, one.rank): next_member(one) for one in series}
-        for_losses = {one.check: member for one in series if (member := members[one.check, one.rank])}
-        found: dict[str, list[Series]] = {}
-        for one in series:
-            if member := for_losses.get(one.check) if one.kind == CheckKind.LOSSES else members[one.check, one.rank]:
-                sent = self._sent.get(member, {}).get((one.check, one.rank), -1)
-                if readings := tuple(reading for reading in one.readings if reading.index > sent):
-                    found.setdefault(member, []).append(replace(one, readings=readings))
-        return found
-
-    def record_sent(self, member: str, series: Iterable[Series], now: float) -> None:
-        sent, self._sent_at = self._sent.setdefault(member, {}), now
-        sent |= {(one.check, one.rank): one.readings[-1].index for one in series}
-        while len(sent) > _MAX_RECEIVED:
-            del sent[next(iter(sent))]
-
-
-class ReviewSchedule:
-    """Decides when this node reviews the whole job. Many nodes see the same fault, so they take turns."""
-
-    def __init__(self) -> None:
-        self.due_at = math.inf
-        self._rest_until = -math.inf
-        self._fruitless = 0  # Reviews in a row that changed no warning.
-
-    def want(self, nodes: int, position: int, now: float) -> None:
-        """Plan a review, unless one is planned. `position` is this node's place in the order."""
-        if self.due_at == math.inf:
-            turn_s = max(_TURN_S, nodes * _TURN_S_PER_NODE)
-            self.due_at = max(now, self._rest_until) + turn_s * math.log2(1 + position)
-
-    def cancel(self) -> None:
-        self.due_at = math.inf
-
-    def record_review(self, nodes: int, now: float) -> None:
-        """Record that this node or another has begun a review. It counts as fruitless until `record_change`."""
-        self.due_at = math.inf
-        if now >= self._rest_until:
-            self._rest_until = now + (_REST_S + nodes * _REST_S_PER_NODE) * 2 ** min(self._fruitless, 10)
-            self._fruitless += 1
-
-    def record_change(self, now: float) -> None:
-        """Record that a warning has been raised or resolved."""
-        self._fruitless, self._rest_until = 0, min(self._rest_until, now + _REST_S)
+            self._series[new.check, new.rank] = replace(new, readings=tuple(readings))
+            if len(self._series) > _MAX_SERIES:
+                del self._series[next(iter(self._series))]

@@ -150,6 +150,12 @@ class Attempts:
                 if earlier.assignments.get(assignment.rank) is assignment:
                     del earlier.assignments[assignment.rank]
 
+    def may_be_left_over(self, assignment: Assignment) -> bool:
+        """Return whether a process of the current attempt is in an earlier one too."""
+        if assignment.origin is not None:
+            return True
+        return any(earlier.assignments.get(assignment.rank) is assignment for earlier in self.history[:-1])
+
     def isolate(self, assignments: list[Assignment]) -> None:
         """Give these processes a made-up earlier attempt as their origin, so that their failure ends only them.
 

@@ -227,6 +227,9 @@ class JobGossip:
             self._spread(attempt, [other for other in self.detector.sample(_FORWARD_FANOUT) if other != sender_id], now)
         if message.sender.state is MemberState.LEFT:
             return
+        is_same_attempt = message.attempt.random_id in self._attempts.current.random_ids
+        if is_same_attempt and message.warnings_digest not in (0, self.state.warnings_digest):
+            self.state.other_warnings = (self._members.by_id[sender_id], message.warnings_digest)
         must_ask = self._agreement.must_ask(message, now)
         verdict = self._agreement.verdict_to_send(message, now)
         request = message if message.wants_answer else None
@@ -301,5 +304,6 @@ class JobGossip:
             origin=next((assignment.origin.id.random_id for assignment in living if assignment.origin), ""),
             pause=(pause.serial, pause.left_s) if pause else (0, 0),
             directives=tuple(directives.values()),
+            warnings_digest=self.state.warnings_digest,
             **fields,  # type: ignore[arg-type]
         )

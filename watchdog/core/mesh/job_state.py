@@ -32,6 +32,8 @@ class JobState:
         self.status = NodeStatus()  # What this node's ranks are doing. Every gossip message carries it.
         self.last_save: LastSave | None = None  # In the current attempt.
         self.bad_saves = BadSaves()  # In the current attempt.
+        self.warnings_digest = 0  # Of the current attempt's warnings about readings. Every gossip message carries it.
+        self.other_warnings: tuple[Member, int] | None = None  # A peer with another digest, for the daemon to ask.
         self.can_save = False  # A rank of the current attempt on this node has called `should_save()`.
         self.is_saving = False  # A rank on this node is in a save that has yet to be confirmed.
 

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from watchdog.core import unknown_values
 from watchdog.core.checks.readings import NodeReadings, Series
+from watchdog.core.checks.review_plan import Reason
 from watchdog.core.checks.warnings import CheckWarning
 from watchdog.core.limits import MAX_WORLD_SIZE
 from watchdog.core.retries.votes import Vote
@@ -139,6 +140,7 @@ class Gossip(Message, frozen=True, array_like=True):
     former_id: Name = ""  # In a challenge: the `to` of the message that caused it. That id has left this address.
     pids: Pids | None = None  # The sender's live ranks. Sent only to a daemon on the same machine.
     directives: Annotated[tuple[Directive, ...], Meta(max_length=MAX_DIRECTIVES)] = ()  # All but the pause.
+    warnings_digest: Count = 0  # The checksum of the attempt's warnings about readings, or 0 if it has had none.
 
 
 class OpenWarning(Message, frozen=True):
@@ -177,6 +179,7 @@ class RollCall(Request, frozen=True, tag="RollCall"):
     purpose: Purpose
     urgent: bool = False  # A rank has just failed, so report in full even on ranks that made progress a moment ago.
     missing: tuple[str, ...] = ()  # The ids of silent members, whose last status and reachability the caller wants.
+    with_readings: bool = False  # The caller wants the last few readings too.
 
 
 class FetchEvidence(Request, frozen=True, tag="FetchEvidence"):
@@ -284,15 +287,25 @@ class SendReadings(Request, frozen=True, tag="SendReadings"):
     series: tuple[Series, ...]
 
 
+class AskForReview(Request, frozen=True, tag="AskForReview"):
+    """Sent to an earlier node in the order of ids, which reviews the job or passes it on. The answer is if it will."""
+
+    reasons: tuple[Reason, ...]
+
+
 class FetchReadings(Request, frozen=True, tag="FetchReadings"):
-    """Sent to all members by a node that has seen readings which call for a warning. The answer is `ReadingsReport`."""
+    """Sent to all members by the node that reviews the job. The answer is a `ReadingsReport`."""
+
+    reasons: tuple[Reason, ...]
+    warnings_digest: Count  # As in `Gossip`.
 
 
 class ReadingsReport(Message, frozen=True):
-    """All that a node keeps of its ranks' readings, and its latest warnings about readings."""
+    """All that a node keeps of its ranks' readings."""
 
     readings: NodeReadings
-    warnings: tuple[CheckWarning, ...] = ()
+    ranks: tuple[tuple[_Rank, _Rank], ...] = ()  # The ranks that it speaks for, whether or not they have readings.
+    warnings: tuple[CheckWarning, ...] = ()  # Its latest of each kind, unless the caller has the same.
 
 
 class FetchHashes(Request, frozen=True, tag="FetchHashes"):
@@ -309,7 +322,11 @@ class AnnounceChecks(Request, frozen=True, tag="AnnounceChecks"):
     warnings: tuple[CheckWarning, ...]
 
 
-CheckRequest = SendReadings | FetchReadings | FetchHashes | AnnounceChecks
+class FetchWarnings(Request, frozen=True, tag="FetchWarnings"):
+    """Sent to a node whose gossip has another `warnings_digest`. The answer is its `CheckWarning` of each kind."""
+
+
+CheckRequest = SendReadings | AskForReview | FetchReadings | FetchHashes | AnnounceChecks | FetchWarnings
 _JobRequest = RollCall | FetchEvidence | AnnounceWarnings | FetchMembers | Handoff | AskForSave | OrderSave
 _DiagnosticRequest = FindJob | CompareRanks | DescribeNode | TryTargets | Echo
 AnyRequest = _JobRequest | _DiagnosticRequest | CheckIn | LeaseRequest | RestartVote | CheckRequest

@@ -1,28 +1,31 @@
 """One attempt's checks on this node: comparing with neighbours, and reviewing the whole job if they differ."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+import math
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 
 from msgspec.structs import replace
 
-from watchdog.core.checks.neighbours import NeighbourReadings, ReviewSchedule
-from watchdog.core.checks.readings import Hashes, NodeReadings
+from watchdog.core.checks.neighbours import ReceivedReadings
+from watchdog.core.checks.outcomes import is_partial, outcome
+from watchdog.core.checks.readings import NodeReadings
 from watchdog.core.checks.review import Review
+from watchdog.core.checks.review_plan import Reason, ReviewSchedule, positions_to_ask, sample_interval_s
 from watchdog.core.checks.warnings import CheckWarning
 from watchdog.core.mesh import wire
 from watchdog.core.mesh.attempts import LocalAttempt
-from watchdog.core.verdicts import DIVERGED, NONFINITE, Finding
+from watchdog.core.verdicts import CHECK_KINDS, DIVERGED, SAME_DATA, Finding
 from watchdog.core.view import NodeReport
 from watchdog.daemon.base.tasks import clock, may_fail, spawn
-from watchdog.daemon.checks import local_readings
+from watchdog.daemon.checks import gathering, local_readings, peers
 from watchdog.daemon.checks.open_warnings import OpenWarnings
-from watchdog.daemon.checks.sender import Sender, member_of
-from watchdog.daemon.job import roll_call
+from watchdog.daemon.checks.sender import Sender
 from watchdog.daemon.job.job import Job
 
-_CALL_S = 2.0
-_PATIENCE_S, _ASK_AGAIN_S = 3.0, 0.3  # A review waits for ranks that have yet to take the reading that differs.
-_IN_ROLL_CALL = 3  # How many of each series' last readings a routine roll call carries.
+_IN_ROLL_CALL = 2  # How many of each series' last readings a roll call carries: as many as show a recovery.
+_REMEMBERED_DIGESTS = 16
 
 
 class JobChecks:
@@ -31,12 +34,16 @@ class JobChecks:
     def __init__(self, job: Job, condemn: Callable[[Finding, LocalAttempt], None]) -> None:
         self.warnings = OpenWarnings(job, condemn)
         self._job, self._attempt = job, job.current
-        self._neighbours, self._schedule = NeighbourReadings(), ReviewSchedule()
-        self._sender = Sender(job, self._neighbours)
-        self._changes = 0
+        self._sender, self._received, self._schedule = Sender(job), ReceivedReadings(), ReviewSchedule()
+        self._changes, self._here = 0, NodeReadings()
         self._has_news = False  # Something has changed since this node last compared with its neighbours.
-        self._has_recovered = False  # The last comparison showed that the losses here are finite again.
+        self._suspected: list[Reason] = []  # By that comparison.
+        self._seen_kinds: set[str] = set()  # The faults that any such comparison has shown.
+        self._sampled_at = -math.inf  # When a roll call from this node last brought readings.
+        self._fetched: deque[int] = deque(maxlen=_REMEMBERED_DIGESTS)  # Peers with these digests have nothing new.
         self._review: asyncio.Task[None] | None = None
+        self._fetch: asyncio.Task[None] | None = None
+        job.state.warnings_digest, job.state.other_warnings = 0, None
 
     @property
     def _is_judged(self) -> bool:
@@ -46,120 +53,153 @@ class JobChecks:
         if not self._is_judged:
             return
         job = self._job
-        if (changes := sum(rank.hook.readings.changes for rank in job.ranks_of(job.current))) != self._changes:
-            self._changes, self._has_news = changes, True
-            self._sender.record_change(local_readings.current(job, last=1).series, now)
-        self._sender.tick(now)
-        self.warnings.end_if_asked()
-        if self._review is not None and not self._review.done():
-            return
+        if self._changes or any(rank.hook.readings.changes for rank in job.ranks.values()):
+            self._read_own_ranks()
+            self._sender.tick(now)
+        if job.state.other_warnings is not None:
+            self._start_fetch(*job.state.other_warnings)
+        if self.warnings.state.latest:
+            self.warnings.end_if_asked()
+            self._schedule.want(() if job.state.incomplete else self._corrections(), now)
         if self._has_news:
             self._has_news = False
             self._compare_with_neighbours(now)
-        if now >= self._schedule.due_at:
-            self._review = spawn(self._run_review())
+        if not self._schedule.is_idle and self._is_judged and (self._review is None or self._review.done()):
+            self._start_review_if_due(now)
+
+    def _read_own_ranks(self) -> None:
+        if (changes := sum(rank.hook.readings.changes for rank in local_readings.ranks(self._job))) != self._changes:
+            self._changes, self._here, self._has_news = changes, local_readings.current(self._job), True
+            self._sender.record_change(self._here.series)
 
     def _compare_with_neighbours(self, now: float) -> None:
-        review = Review([local_readings.current(self._job), NodeReadings(series=self._neighbours.received)])
-        open_kinds, had_recovered = self.warnings.state.open, self._has_recovered
-        self._has_recovered = review.shows_recovery_from(NONFINITE)
-        if review.new_kinds(open_kinds) or (NONFINITE in open_kinds and self._has_recovered and not had_recovered):
-            self._want_review(now)
+        review = Review([self._here, NodeReadings(series=self._received.series)])
+        faults = {kind for kind, found in ((DIVERGED, review.divergences), (SAME_DATA, review.same_data)) if found}
+        self._seen_kinds |= faults
+        earlier, self._suspected = self._suspected, self._reasons(review, self._seen_kinds - faults)
+        self._schedule.withdraw(reason for reason in earlier if reason not in self._suspected)
+        self._schedule.want(self._suspected, now)
 
-    def _want_review(self, now: float) -> None:
-        members = self._job.state.members
-        self._schedule.want(members.nodes_with_ranks, members.position, now)
+    def _reasons(self, review: Review, gone: Iterable[str] = ()) -> list[Reason]:
+        """Return the reasons that some nodes' readings give to review all. The faults in `gone` have ended there."""
+        open_kinds = self.warnings.state.open
+        over = [kind for kind in open_kinds if kind in gone or review.shows_recovery_from(kind)]
+        reasons = [Reason(kind, False) for kind in review.new_kinds(open_kinds)]
+        return reasons + [Reason(kind, True) for kind in over if not self._job.state.incomplete]
+
+    def _corrections(self) -> list[Reason]:
+        return [Reason(kind, True) for kind, warning in self.warnings.state.open.items() if is_partial(warning)]
+
+    def wants_sample(self, now: float) -> bool:
+        """Return whether a roll call should carry readings, by which ranks that are not neighbours are compared."""
+        return now - self._sampled_at >= sample_interval_s(self._job.state.members.nodes_with_ranks)
 
     def add_to(self, report: NodeReport) -> NodeReport:
-        """Return an answer to a routine roll call, with the warnings and the last few readings."""
+        """Return an answer to a roll call, with the last few readings."""
         readings = local_readings.current(self._job, _IN_ROLL_CALL)
-        warnings = tuple(self.warnings.state.latest.values())
-        return replace(report, readings=readings if readings.series or readings.nonfinite else None, warned=warnings)
+        return replace(report, readings=readings) if readings.series or readings.nonfinite else report
 
     def record_roll_call(self, answers: Mapping[str, NodeReport]) -> None:
-        """Use a routine roll call to compare ranks that are not neighbours, and to bring all nodes up to date."""
-        if not self._is_judged:
-            return
-        self._adopt([warning for report in answers.values() for warning in report.warned])
-        state = self.warnings.state
-        if behind := {key for key, report in answers.items() if report.readings and state.are_ahead_of(report.warned)}:
-            self.warnings.announce(behind)
-        theirs = (report.readings for report in answers.values() if report.readings)
-        review = Review([local_readings.current(self._job, _IN_ROLL_CALL), *theirs])
-        if review.new_kinds(state.open) or any(map(review.shows_recovery_from, state.open)):
-            self._want_review(clock())
-
-    def _adopt(self, warnings: list[CheckWarning]) -> bool:
-        if has_changed := self.warnings.adopt(warnings):
-            self._schedule.cancel()
-            self._schedule.record_change(clock())
-            self._has_news = True  # A fault of another kind may still need a review.
-        return has_changed
+        if self._is_judged and (theirs := [report.readings for report in answers.values() if report.readings]):
+            self._sampled_at = clock()
+            review = Review([local_readings.current(self._job, _IN_ROLL_CALL), *theirs])
+            self._schedule.want(self._reasons(review), clock())
 
     async def answer(self, request: wire.CheckRequest) -> object:
         """Return the answer to another node's request."""
-        job = self._job
+        job, now = self._job, clock()
         if isinstance(request, wire.FetchHashes):
             return local_readings.hashes(job, request.rank, request.check, request.index)
+        if isinstance(request, wire.FetchWarnings):
+            return self._shared_warnings()
         if isinstance(request, wire.FetchReadings):
-            self._schedule.record_review(job.state.members.nodes_with_ranks, clock())
-            self._has_news = True  # That node may fail before it has finished.
-            return wire.ReadingsReport(await local_readings.fresh(job), tuple(self.warnings.state.latest.values()))
+            self._record_review(self._that_hold(request.reasons), now)
+            is_alike = request.warnings_digest == job.state.warnings_digest
+            return await gathering.report(job, request.reasons, () if is_alike else self._shared_warnings())
         if isinstance(request, wire.SendReadings):
-            self._neighbours.receive(request.series)
+            self._received.add(request.series)
             self._has_news = True
+        elif isinstance(request, wire.AskForReview):
+            if not local_readings.ranks(job):
+                return False
+            self._schedule.want(self._that_hold(request.reasons), now)
         else:
-            self._adopt(list(request.warnings))
+            self._adopt(request.warnings)
+            return True
+        self.tick(now)
         return True
 
-    async def _run_review(self) -> None:
-        with may_fail("compare the ranks' readings"):
-            self._schedule.record_review(self._job.state.members.nodes_with_ranks, clock())
-            deadline, state = clock() + _PATIENCE_S, self.warnings.state
-            while True:
-                review, has_every_node = await self._gather()
-                is_complete = has_every_node and all(map(review.is_complete, review.new_kinds(state.open)))
-                if is_complete or clock() >= deadline or not self._is_judged:
-                    break
-                await asyncio.sleep(_ASK_AGAIN_S)
-            parameters = await self._differing_parameters(review) if DIVERGED in review.new_kinds(state.open) else []
-            if self._is_judged:
-                self._act_on(review, parameters, has_every_node)
+    def _that_hold(self, reasons: Iterable[Reason]) -> list[Reason]:
+        """Return those of a peer's reasons that fit this node's warnings."""
+        open_kinds = self.warnings.state.open
+        return [one for one in reasons if one.kind in CHECK_KINDS and one.is_open == (one.kind in open_kinds)]
 
-    async def _gather(self) -> tuple[Review, bool]:
-        """Return a review of all readings that can be had, and whether every node of the job gave its own."""
-        job, members = self._job, self._job.state.members
+    def _shared_warnings(self) -> tuple[CheckWarning, ...]:
+        """Return the warnings, unless they may be those of an earlier launch, whose ranks are left over here."""
+        return tuple(self.warnings.state.latest.values()) if local_readings.ranks(self._job) else ()
 
-        def request(peer: wire.Member) -> wire.FetchReadings:
-            return wire.FetchReadings(*job.request_header(peer, self._attempt))
+    def _adopt(self, warnings: Iterable[CheckWarning]) -> bool:
+        state, before = self.warnings.state, dict(self.warnings.state.latest)
+        if not (self._is_judged and self.warnings.adopt(warnings)):
+            return False
+        changed = [kind for kind, warning in state.latest.items() if warning != before.get(kind)]
+        self._schedule.record_change(changed)
+        self._seen_kinds -= {kind for kind in changed if kind not in state.open}
+        self._has_news = True  # A fault of another kind may still need a review.
+        if self._job.current is self._attempt:
+            versions = sorted((kind, warning.version) for kind, warning in state.latest.items())
+            self._job.state.warnings_digest = zlib.crc32(ascii(versions).encode()) or 1
+        return True
 
-        here, answers = await asyncio.gather(
-            local_readings.fresh(job), roll_call.ask_all(job, request, wire.ReadingsReport, _CALL_S)
-        )
-        if self._is_judged:
-            self._adopt([warning for answer in answers.values() for warning in answer.warnings])
-        has_all = not job.state.incomplete and all(peer.id in answers for peer in members.present() if peer.ranks)
-        return Review([here, *(answer.readings for answer in answers.values())]), has_all
-
-    async def _differing_parameters(self, review: Review) -> list[str]:
-        """Return the parameters that differ between two ranks in the first divergence, or none if that is unknown."""
-        first = review.divergences[0].first
-        fetches = (self._hashes(ranks[0], first.series.check, first.index) for ranks in first.alike[:2])
-        one, other = await asyncio.gather(*fetches)
-        return one.differing_from(other) if one and other else []
-
-    async def _hashes(self, rank: int, check: str, index: int) -> Hashes | None:
+    def _start_fetch(self, peer: wire.Member, digest: int) -> None:
+        """Fetch the warnings of a peer whose gossip shows other ones. So they reach a node that missed them."""
         job = self._job
-        if (found := local_readings.hashes(job, rank, check, index)) or (peer := member_of(job, rank)) is None:
-            return found
-        request = wire.FetchHashes(*job.request_header(peer, self._attempt), rank, check, index)
-        return await job.mesh.call(peer.address, request, Hashes, _CALL_S)
+        job.state.other_warnings = None
 
-    def _act_on(self, review: Review, parameters: list[str], has_every_node: bool) -> None:
-        """Raise and resolve warnings. A node that did not answer may still have the fault, so it blocks the latter."""
-        state, size, attempt = self.warnings.state, self._job.key.world_size, self._attempt.id.random_id
-        over = [warning for kind, warning in state.open.items() if has_every_node and review.shows_recovery_from(kind)]
-        new = review.new_kinds(state.open)
-        raised = [review.warning(kind, state.next_serial(kind), attempt, size, parameters) for kind in new]
-        if self._adopt([*(replace(warning, is_resolved=True) for warning in over), *raised]):
-            self.warnings.announce()
+        async def fetch() -> None:
+            request = wire.FetchWarnings(*job.request_header(peer, self._attempt))
+            if warnings := await job.mesh.call(peer.address, request, tuple[CheckWarning, ...], peers.CALL_S):
+                self._fetched.append(digest)
+                self._adopt(warnings)
+
+        is_new = digest != job.state.warnings_digest and digest not in self._fetched
+        if is_new and (self._fetch is None or self._fetch.done()):
+            self._fetch = spawn(fetch())
+
+    def _start_review_if_due(self, now: float) -> None:
+        members = self._job.state.members
+        if not local_readings.ranks(self._job):
+            return
+        if reasons := self._schedule.due(members.nodes_with_ranks, members.position, now):
+            reasons = tuple(dict.fromkeys([*reasons, *self._corrections()]))  # Any review of all ranks corrects those.
+            self._record_review(reasons, now)
+            self._review = spawn(self._run_review(reasons))
+        elif reasons := self._schedule.take_requests(now):
+            spawn(self._ask_for_review(reasons))
+
+    def _record_review(self, reasons: Iterable[Reason], now: float) -> None:
+        self._schedule.record_review(list(reasons), self._job.state.members.nodes_with_ranks, now)
+        self._has_news = True  # So that another is planned, in case this one is cut short.
+
+    async def _ask_for_review(self, reasons: tuple[Reason, ...]) -> None:
+        job, earlier = self._job, peers.in_order(self._job)
+        for peer in (earlier[position] for position in positions_to_ask(len(earlier))):
+            request = wire.AskForReview(*job.request_header(peer, self._attempt), reasons)
+            if await job.mesh.call(peer.address, request, bool, peers.CALL_S):
+                return
+
+    async def _run_review(self, reasons: tuple[Reason, ...]) -> None:
+        """Gather every rank's readings, and raise, correct or resolve the warnings."""
+        with may_fail("compare the ranks' readings"):
+            job, state = self._job, self.warnings.state
+            known, answers = dict(state.latest), gathering.Gathering(job, reasons)
+            settled = {kind for kind, warning in state.open.items() if not is_partial(warning)}
+            review = await answers.run(settled)
+            is_wanted = DIVERGED in review.new_kinds(settled)
+            parameters = await answers.differing_parameters(review) if is_wanted else []
+            self._adopt(answers.warnings)
+            # If the warnings have changed meanwhile, that may have been for later readings than these.
+            if known == state.latest:
+                attempt, size = self._attempt.id.random_id, job.key.world_size
+                if self._adopt(outcome(review, state, attempt, size, parameters, answers.has_every_rank)):
+                    self.warnings.announce()

@@ -1,21 +1,29 @@
 """This node's readings, as it reports them to another node or to itself."""
 
-from msgspec.structs import replace
-
+from watchdog.core.checks.neighbours import brief
 from watchdog.core.checks.readings import Hashes, NodeReadings
 from watchdog.daemon.base.tasks import until
 from watchdog.daemon.job.job import Job
+from watchdog.daemon.ranks.rank import Rank
 
 _HOOKS_ANSWER_S = 1.0
 
 
+def ranks(job: Job) -> list[Rank]:
+    """Return the ranks that surely belong to the current attempt.
+
+    A process that is left over from an earlier launch has the same checks and indexes as a new one, and other weights.
+    """
+    return [rank for rank in job.ranks_of(job.current) if not job.state.attempts.may_be_left_over(rank.assignment)]
+
+
 def current(job: Job, last: int | None = None) -> NodeReadings:
-    """Return the readings that the hooks have sent. With `last`, return only so many of each series."""
-    ranks = [(rank.assignment.rank, rank.hook.readings) for rank in job.ranks_of(job.current)]
-    series = [one for number, readings in ranks for one in readings.series(number)]
-    nonfinite = tuple(filter(None, (readings.nonfinite(number) for number, readings in ranks)))
+    """Return the readings that the hooks have sent. With `last`, return only so many of each series, in brief."""
+    kept = [(rank.assignment.rank, rank.hook.readings) for rank in ranks(job)]
+    series = [one for number, readings in kept for one in readings.series(number)]
+    nonfinite = tuple(filter(None, (readings.nonfinite(number) for number, readings in kept)))
     if last is not None:
-        series = [replace(one, readings=one.readings[-last:]) for one in series]
+        series = [brief(one, one.readings[-last:]) for one in series]
     return NodeReadings(job.host.node, tuple(series), nonfinite)
 
 
@@ -24,13 +32,13 @@ async def fresh(job: Job) -> NodeReadings:
 
     Otherwise a NaN could seem to have begun on the rank whose hook happened to report first.
     """
-    ranks = job.live_ranks
-    for rank in ranks:
+    asked = job.live_ranks
+    for rank in asked:
         rank.hook.request_snapshot(collectives=False)  # A hook adds its unsent readings to each snapshot.
-    await until(lambda: not any(rank.alive and rank.hook.has_open_request for rank in ranks), _HOOKS_ANSWER_S)
+    await until(lambda: not any(rank.alive and rank.hook.has_open_request for rank in asked), _HOOKS_ANSWER_S)
     return current(job)
 
 
 def hashes(job: Job, rank_number: int, check: str, index: int) -> Hashes | None:
-    ranks = (rank for rank in job.ranks_of(job.current) if rank.assignment.rank == rank_number)
-    return next((rank.hook.readings.hashes(check, index) for rank in ranks), None)
+    having = (rank for rank in ranks(job) if rank.assignment.rank == rank_number)
+    return next((rank.hook.readings.hashes(check, index) for rank in having), None)

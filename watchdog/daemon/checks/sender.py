@@ -1,75 +1,80 @@
 """Sends this node's new readings to the nodes of its ranks' neighbours."""
 
-import asyncio
 import math
 
-from watchdog.core.checks.neighbours import NeighbourReadings
+from watchdog.core.checks.neighbours import Neighbour, by_neighbour
 from watchdog.core.checks.readings import Series
-from watchdog.core.mesh.wire import Member, SendReadings
+from watchdog.core.mesh.wire import Member, MemberState, SendReadings
 from watchdog.daemon.base.tasks import clock, spawn
-from watchdog.daemon.checks import local_readings
+from watchdog.daemon.checks import local_readings, peers
 from watchdog.daemon.job.job import Job
 
-_CALL_S = 2.0
-_RETRY_S = (0.5, 600.0)  # The shortest and longest wait after a failure. A daemon of an earlier release always refuses.
-
-
-def member_of(job: Job, rank: int) -> Member | None:
-    """Return the other node that runs this rank, if it is known."""
-    members = job.state.members.present()
-    having = (member for member in members if any(low <= rank <= high for low, high in member.ranks))
-    return max(having, key=lambda member: member.running, default=None)
+_LOOK_AGAIN_S = 0.5  # For the node of a rank that is on no known one.
 
 
 class Sender:
-    """Sends one attempt's readings. At most one round of calls runs at a time."""
+    """Sends one attempt's readings. At most one call to each neighbour runs at a time."""
 
-    def __init__(self, job: Job, neighbours: NeighbourReadings) -> None:
-        self._job, self._neighbours = job, neighbours
+    def __init__(self, job: Job) -> None:
+        self._job, self._attempt = job, job.current
+        self._series: tuple[Series, ...] = ()
+        self._next_ranks: dict[tuple[str, int], int] = {}  # By check and rank, if that next rank is on another node.
         self._due_at = math.inf
-        self._task: asyncio.Task[None] | None = None
-        self._members: dict[int, Member | None] = {}  # By rank. It holds while the member table's digest does.
-        self._digest = -1
-        self._retries: dict[str, tuple[float, float]] = {}  # By member id: when to try again, and the last wait.
+        self._neighbours: dict[str, Neighbour] = {}  # By member id.
+        self._calling: set[str] = set()
+        self._member_ids: dict[int, str] = {}  # By rank, so that a large job's member table is seldom searched.
+        self._searched: tuple[int, set[int]] = (-1, set())  # The table's digest, and the ranks that it lacks.
 
-    def record_change(self, series: tuple[Series, ...], now: float) -> None:
-        if series and self._job.key.world_size > len(self._job.current.assignments):
-            self._due_at = min(self._due_at, self._neighbours.send_at(series, now))
+    def record_change(self, series: tuple[Series, ...]) -> None:
+        """Take all this node's series, of which some have new readings."""
+        readings = {rank.assignment.rank: rank.hook.readings for rank in local_readings.ranks(self._job)}
+        next_ranks = {(one.check, one.rank): readings[one.rank].next_rank(one.check) for one in series}
+        self._next_ranks = {key: rank for key, rank in next_ranks.items() if rank not in self._attempt.assignments}
+        self._series, self._due_at = series, -math.inf
 
     def tick(self, now: float) -> None:
-        if now >= self._due_at and (self._task is None or self._task.done()):
-            self._due_at = math.inf
-            self._task = spawn(self._send_all())
-
-    async def _send_all(self) -> None:
-        job = self._job
-        readings = {rank.assignment.rank: rank.hook.readings for rank in job.ranks_of(job.current)}
-        if self._digest != job.state.members.digest:
-            self._members, self._digest = {}, job.state.members.digest
+        if now < self._due_at:
+            return
+        members = {rank: self._member_of(rank) for rank in dict.fromkeys(self._next_ranks.values())}
+        self._due_at = now + _LOOK_AGAIN_S if None in members.values() else math.inf
 
         def next_member(series: Series) -> str | None:
-            if (rank := readings[series.rank].next_rank(series.check)) in readings:
-                return None
-            if rank not in self._members:
-                self._members[rank] = member_of(job, rank)
-            if (member := self._members[rank]) is None:  # Its node may not have joined yet.
-                self._due_at = min(self._due_at, clock() + 1)
-                return None
-            return member.id
+            member = members.get(self._next_ranks.get((series.check, series.rank), -1))
+            return member.id if member else None
 
-        unsent = self._neighbours.unsent(local_readings.current(job).series, next_member)
-        await asyncio.gather(*(self._send(member_id, series) for member_id, series in unsent.items()))
+        routes = by_neighbour(self._series, next_member)
+        self._neighbours = {key: self._neighbours.get(key) or Neighbour() for key in routes}
+        for member_id in (key for key in routes if key not in self._calling):
+            neighbour, series = self._neighbours[member_id], routes[member_id]
+            if now >= (send_at := neighbour.send_at(series, now)):
+                self._calling.add(member_id)
+                spawn(self._send(self._job.state.members.by_id[member_id], neighbour, neighbour.unsent(series)))
+            else:
+                self._due_at = min(self._due_at, send_at)
 
-    async def _send(self, member_id: str, series: list[Series]) -> None:
-        job = self._job
-        retry_at, wait_s = self._retries.get(member_id, (-math.inf, 0))
-        if clock() >= retry_at and (peer := job.state.members.by_id.get(member_id)) is not None:
-            request = SendReadings(*job.request_header(peer, job.current), tuple(series))
-            if await job.mesh.call(peer.address, request, bool, _CALL_S):
-                self._neighbours.record_sent(member_id, series, clock())
-                self._retries.pop(member_id, None)
-                return
-            wait_s = min(max(2 * wait_s, _RETRY_S[0]), _RETRY_S[1])
-            retry_at = clock() + wait_s
-            self._retries[member_id] = (retry_at, wait_s)
-        self._due_at = min(self._due_at, max(retry_at, clock() + _RETRY_S[0]))
+    def _member_of(self, rank: int) -> Member | None:
+        members = self._job.state.members
+        known = members.by_id.get(self._member_ids.get(rank, ""))
+        if known and known.state is MemberState.ALIVE and known.running and peers.has_rank(known, rank):
+            return known
+        if self._searched[0] != members.digest:
+            self._searched = (members.digest, set())
+        if rank in self._searched[1] or (member := peers.member_of(self._job, rank)) is None:
+            self._searched[1].add(rank)
+            return None
+        self._member_ids |= {other: member.id for other in self._next_ranks.values() if peers.has_rank(member, other)}
+        return member
+
+    async def _send(self, peer: Member, neighbour: Neighbour, series: list[Series]) -> None:
+        job, began = self._job, clock()
+        try:
+            request = SendReadings(*job.request_header(peer, self._attempt), tuple(series))
+            is_taken, is_refused = await peers.call(job, peer, request, bool)
+        finally:
+            self._calling.discard(peer.id)
+            self._due_at = -math.inf
+        if is_taken:
+            neighbour.record_sent(series, began)
+        else:
+            neighbour.record_failure(is_refused, clock())
+            self._member_ids.clear()  # Its daemon may have restarted, with another id.

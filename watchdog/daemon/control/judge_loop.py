@@ -104,7 +104,8 @@ class JudgeLoop:
         """
         job = self._job
         attempt, freezes = job.current, self.own_freezes
-        result = await roll_call.call_roll(job, Purpose.JUDGE, urgent, self._sample)
+        with_readings = not urgent and self._checks().wants_sample(clock())
+        result = await roll_call.call_roll(job, Purpose.JUDGE, urgent, self._sample, with_readings=with_readings)
         if result.newly_silent and any(is_victim(rank) for rank in result.view.ranks.values()):
             await asyncio.sleep(SILENT_S + 0.1)  # The broken connection may be to a node that has gone.
             result = await roll_call.call_roll(job, Purpose.JUDGE, True, self._sample)

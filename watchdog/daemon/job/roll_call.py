@@ -127,7 +127,12 @@ async def ask_all(
 
 
 async def call_others(
-    job: Job, attempt: LocalAttempt, purpose: Purpose, urgent: bool = False, only: Container[str] | None = None
+    job: Job,
+    attempt: LocalAttempt,
+    purpose: Purpose,
+    urgent: bool = False,
+    only: Container[str] | None = None,
+    with_readings: bool = False,
 ) -> dict[str, NodeReport]:
     """Return the other nodes' reports on an attempt, by member id."""
     members = job.state.members
@@ -138,7 +143,7 @@ async def call_others(
     missing = tuple(dict.fromkeys(not_alive[: _MAX_MISSING // 2] + only_missed + not_alive))[:_MAX_MISSING]
 
     def request(peer: Member) -> RollCall:
-        return RollCall(*job.request_header(peer, attempt), purpose, urgent, missing)
+        return RollCall(*job.request_header(peer, attempt), purpose, urgent, missing, with_readings)
 
     retry_for_s = _RETRY_FOR_S if purpose is Purpose.JUDGE and only is None else 0
     return await ask_all(job, request, NodeReport, timeout_s, retry_for_s, only)
@@ -150,6 +155,7 @@ async def call_roll(
     urgent: bool = False,
     sample: Callable[[], object] = lambda: None,
     earlier: RollCallResult | None = None,
+    with_readings: bool = False,
 ) -> RollCallResult:
     """Ask every node about its ranks. `sample` is called to read this node's ranks after the peers have answered.
 
@@ -158,7 +164,7 @@ async def call_roll(
     attempt, gossip, began = job.current, job.gossip, clock()
     here, others, _ = await asyncio.gather(
         local_report(job, attempt, purpose, urgent),
-        call_others(job, attempt, purpose, urgent, earlier.answers if earlier else None),
+        call_others(job, attempt, purpose, urgent, earlier.answers if earlier else None, with_readings),
         silent_nodes.probe_kernels(job) if purpose is Purpose.JUDGE and earlier is None else asyncio.sleep(0),
     )
     others = earlier.answers | others if earlier else others
