@@ -93,8 +93,9 @@ def test_a_neighbour_that_fails_or_refuses_is_called_less_often(failures, wait_s
 
 def test_received_readings_are_kept_once_and_are_bounded():
     received = ReceivedReadings()
-    for sent in ([0, 1, 2], [1, 2, 4], range(8, 100)):
-        received.add([series("w", 5, *sent)])
+    received.add([series("w", 5, 0, 1, 2), series("w", 5, 1, 2, 4)])
+    assert indexes_in(received.series) == [("w", 5, [0, 1, 2, 4])]
+    received.add([series("w", 5, *range(8, 100))])
     assert indexes_in(received.series) == [("w", 5, [0, 1, 2, *range(92, 100)])]
     received.add(series("l", rank, 8) for rank in range(5000))
     assert (len(received.series), received.series[-1].rank) == (4096, 4999)

@@ -29,17 +29,18 @@ def outcome(
     found = []
     for kind in review.new_kinds(known.open):
         number = (known.next_serial(kind) + 1) // 2  # How many incidents of this kind the attempt has had.
-        warning = review.warning(kind, 2 * number + has_every_rank, attempt, world_size, parameters)
+        # The id depends on no reading, so that reviews on both sides of a partition agree on it.
+        incident = hashlib.sha256(ascii((attempt, kind, number)).encode()).hexdigest()[:10]
+        warning = review.warning(kind, 2 * number + has_every_rank, incident, world_size, parameters)
         if not has_every_rank:
             warning = replace(warning, finding=replace(warning.finding, notes=(*warning.finding.notes, PARTIAL_NOTE)))
-        # The id depends on no reading, so that reviews on both sides of a partition agree on it.
-        found.append(replace(warning, id=hashlib.sha256(ascii((attempt, kind, number)).encode()).hexdigest()[:10]))
+        found.append(warning)
     for kind, warning in known.open.items() if has_every_rank else ():
         serial = warning.serial + is_partial(warning)
         if review.shows_recovery_from(kind):
             found.append(replace(warning, serial=serial, is_resolved=True))
         elif is_partial(warning):
             is_shown = kind in review.new_kinds(())
-            better = review.warning(kind, serial, attempt, world_size, parameters) if is_shown else warning
-            found.append(replace(better, id=warning.id, serial=serial))
+            better = review.warning(kind, serial, warning.id, world_size, parameters) if is_shown else warning
+            found.append(replace(better, serial=serial))
     return found

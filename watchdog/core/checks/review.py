@@ -1,6 +1,5 @@
 """Decides, from the readings of some nodes or of all, which warnings to raise and which to resolve."""
 
-import hashlib
 from collections.abc import Container, Iterable, Sequence
 from functools import cached_property
 
@@ -63,8 +62,10 @@ class Review:
         checks = list(comparisons.by_check(self._series, (CheckKind.LOSSES,)))
         return bool(checks) and not self.same_data and all(_ends_clean(check, equal=False) for check in checks)
 
-    def warning(self, kind: str, serial: int, attempt: str, world_size: int, parameters: Sequence[str]) -> CheckWarning:
-        """Return a warning of one of the `new_kinds`. Two nodes that raise it at once give it the same id.
+    def warning(
+        self, kind: str, serial: int, incident: str, world_size: int, parameters: Sequence[str]
+    ) -> CheckWarning:
+        """Return a warning of one of the `new_kinds`, with `incident` as its id.
 
         `parameters` are those that differ in the first divergence.
         """
@@ -78,8 +79,7 @@ class Review:
             good_save_calls = _good_save_calls(self.divergences[0].agreed)
         else:
             finding = findings.same_data(self.same_data, world_size, self._nodes)
-        digest = hashlib.sha256(ascii((attempt, kind, serial, finding.failure.step)).encode())
-        return CheckWarning(digest.hexdigest()[:10], finding, serial, good_save_calls=good_save_calls)
+        return CheckWarning(incident, finding, serial, good_save_calls=good_save_calls)
 
 
 def _good_save_calls(agreed: Comparison | None) -> int:
