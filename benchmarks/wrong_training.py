@@ -70,7 +70,8 @@ def measure(job: TrainingJob, kind: str, culprits: list[int]) -> str:
     for process in job.running():
         with contextlib.suppress(ProcessLookupError):
             os.kill(process.pid, signal.SIGKILL)
-    return f"{seconds:.1f} s (steps of {float(job.read('step_s')):.3f} s){'' if is_right else ', WRONG'}"
+    cell = f"{seconds:.1f} s (steps of {float(job.read('step_s')):.3f} s)"
+    return cell if is_right else f"{cell}, wrong: {'; '.join(one['headline'] for one in job.nodes[0].incidents(job))}"
 
 
 def main() -> None:

@@ -22,6 +22,9 @@ from watchdog.hook.collectives import groups
 from watchdog.hook.isolation.unpatched import time
 
 _FIRST_COMPARED_LOSS = 3  # The schedule would skip it, and it is the first with enough losses before it.
+# A reading covers several losses, so one just after the data became the same shows nothing. If steps are slow, the
+# next that is due would come too late, so a few more are taken at once.
+_FOLLOWING_LOSSES, _SLOW_STEP_S = 2, 0.5
 _MAX_AWAITING_STEP = 4096
 _FRAMES_TO_SCALER = 16  # How far above an optimizer's hook a gradient scaler's step is sought.
 
@@ -35,6 +38,7 @@ class Checks:
         self._transfers, self._losses = Transfers(), Losses(self.outbox)
         self._in_step: list[Fingerprint] = []  # Started before the optimizer's step, and sent after it.
         self._loss_schedule, self._loss_count = Schedule(), 0
+        self._last_due_loss = (0, 0.0)  # Its index and time.
         self._logs_before_beat = False  # The script's loop logs a step's loss before it beats with that step.
         self._awaiting_step: list[LoggedLoss] = []
         self._has_trained = False  # Since the last call of `watch`.
@@ -114,12 +118,18 @@ class Checks:
         if step is None and self._logs_before_beat and len(self._awaiting_step) < _MAX_AWAITING_STEP:
             logged.step, logged.awaits_step = None if logged.step is None else logged.step + 1, True
             self._awaiting_step.append(logged)
-        is_due = self._loss_schedule.is_due(index, now) or index == _FIRST_COMPARED_LOSS
-        if is_due and index >= _FIRST_COMPARED_LOSS and groups.distributed() is not None:
+        if self._is_loss_due(index, now) and index >= _FIRST_COMPARED_LOSS and groups.distributed() is not None:
             with contextlib.suppress(Exception):
                 logged.groups = self.models.data_parallel_groups(search_heap=index == _FIRST_COMPARED_LOSS)
         if not loss_values.transfer(loss, self._transfers, partial(self._losses.add, logged)):
             print_notice_once(f"log_loss() ignores a value of type {type(loss).__name__}; pass a number or a tensor")
+
+    def _is_loss_due(self, index: int, now: float) -> bool:
+        if self._loss_schedule.is_due(index, now) or index == _FIRST_COMPARED_LOSS:
+            self._last_due_loss = index, now
+            return True
+        steps, seconds = index - self._last_due_loss[0], now - self._last_due_loss[1]
+        return steps <= _FOLLOWING_LOSSES and seconds > steps * _SLOW_STEP_S
 
     def finish_readings(self) -> None:
         """Put the readings whose values have arrived in the outbox."""
