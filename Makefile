@@ -11,7 +11,7 @@ IN_PARALLEL := -n 3 --dist worksteal
 
 .PHONY: demo check test test-all test-nccl test-gpu lint simulate setup
 .PHONY: bench bench-overhead bench-recorder bench-latency bench-scale bench-daemons bench-saves bench-restarts
-.PHONY: bench-checks bench-wrong-training
+.PHONY: bench-checks bench-checks-cuda bench-wrong-training
 
 demo: setup
 	$(BIN)/meshdog demo $(ARGS)
@@ -56,6 +56,9 @@ bench-overhead: setup
 
 bench-checks: setup
 	$(BIN)/python benchmarks/checks.py $(ARGS)
+
+bench-checks-cuda: setup $(CUDA_ENV)/stand-in/libcuda.so.1
+	TEST_CUDA_ENV=$(CUDA_ENV) $(BIN)/python benchmarks/checks.py --cuda $(ARGS)
 
 bench-wrong-training: setup
 	$(BIN)/python benchmarks/wrong_training.py $(ARGS)

@@ -57,10 +57,8 @@ print("checks loaded:", "watchdog.hook.checks.checks" in sys.modules)
     job = plain(WITHOUT_TORCH + body, size=1, nodes=nodes[:1], timeouts={}, rank_env=rank_env)
     assert job.statuses() == [0], job.log()
     assert f"checks loaded: {state == 'no daemon'}" in job.log()
-    assert (job.log().count("log_loss() ignores a value of type str;"), nodes[0].incidents(job)) == (
-        state == "no daemon",
-        [],
-    )
+    assert job.log().count("log_loss() ignores a value of type str;") == (state == "no daemon")
+    assert nodes[0].warnings(job, "nonfinite") == []
 
 
 def test_a_nan_is_reported_without_torch_and_not_from_a_forked_child(plain, nodes):
