@@ -63,6 +63,9 @@ def later_on_last_rank(number, place):
     return 1 + (number > 0 and place == 3)
 
 
+OUT_OF_STEP = {"collectives": by_rank, "step": by_rank}
+
+
 @pytest.mark.parametrize(
     ("history", "expected", "when"),
     [
@@ -91,9 +94,11 @@ def test_copies_that_differ(history, expected, when):
 @pytest.mark.parametrize(
     ("history", "options", "is_found"),
     [
-        ("aaab cccd", {"collectives": by_rank}, False),  # The ranks began to watch at different steps.
-        ("aaaa cccd", {"collectives": by_rank}, False),  # The same, with a learning rate that starts at 0.
-        ("aaaa bbbb cccd", {"collectives": by_rank}, True),
+        ("aaab cccd", OUT_OF_STEP, False),  # The ranks began to watch at different steps.
+        ("aaaa cccd", OUT_OF_STEP, False),  # The same, with a learning rate that starts at 0.
+        ("aaaa bbbb cccd", OUT_OF_STEP, True),
+        ("aaab cccd", {"collectives": by_rank, "step": None}, False),
+        ("aaab cccd", {"collectives": by_rank}, True),  # Their labels are equal.
         ("aaaa cccd", {"collectives": later_on_last_rank}, True),
         ("abcd efgh", {"source": Source.GUESSED}, False),
         ("aaaa bcde", {"source": Source.GUESSED}, False),  # Such as pipeline stages with one seed.

@@ -42,6 +42,12 @@ class Comparison:
         has_majority = 2 * len(self.alike[0]) > len(self.by_rank)
         return sorted(rank for ranks in self.alike[1:] for rank in ranks) if has_majority else []
 
+    @property
+    def is_at_one_step(self) -> bool:
+        """Whether the ranks have the same count of collectives, or else, as gloo also counts sends, the same label."""
+        has_labels = all(reading.step is not None for reading in self.by_rank.values())
+        return not self.differ_in("collectives") or (has_labels and not self.differ_in("step"))
+
     def differ_in(self, field: str) -> bool:
         return len({getattr(reading, field) for reading in self.by_rank.values()}) > 1
 
@@ -90,7 +96,10 @@ def divergence_in(comparisons: Sequence[Comparison]) -> Divergence | None:
         # Some ranks take a reading that others skip. One with more ranks shows the minority better.
         is_better = found is None or len(comparison.by_rank) > len(found.first.by_rank)
         if is_better and _should_be_equal(comparison, earlier):
-            found = Divergence(comparison, earlier[-1] if earlier else None)
+            # The first readings come before any label, so only later ones may show that the ranks are in step.
+            is_alike = comparisons[0].by_rank.keys() == comparison.by_rank.keys()
+            first = comparisons[0] if is_alike and not agreed and comparisons[0].index == 0 else comparison
+            found = Divergence(first, earlier[-1] if earlier else None)
     return found
 
 
@@ -104,7 +113,7 @@ def _should_be_equal(comparison: Comparison, agreed: Sequence[Comparison]) -> bo
         return comparison.differ_in("updates")
     # Ranks that began to watch the model at different steps count its steps differently. While the learning rate is 0,
     # their readings are equal even so.
-    return changes_together > 0 or any(not one.differ_in("collectives") for one in (comparison, *agreed))
+    return changes_together > 0 or any(one.is_at_one_step for one in (comparison, *agreed))
 
 
 def divergences(series: Iterable[Series]) -> list[Divergence]:

@@ -77,6 +77,8 @@ def _likely_cause(divergence: Divergence) -> tuple[str, str]:
     was_in_step = agreed is not None and not agreed.differ_in("collectives")
     if first.differ_in("updates") or (was_in_step and first.differ_in("collectives")):
         return _STEP_COUNTS
+    if first.minority and first.series.source == Source.DDP:  # The others agree, so they do exchange gradients.
+        return _UPDATES
     if not all(reading.gradient for reading in first.by_rank.values()):
         return _UNKNOWN if first.series.source == Source.DDP else _UPDATES
     if not first.differ_in("gradient"):
