@@ -33,7 +33,7 @@ def cuda_error(**fields):
 
 
 def nan(**fields):
-    return replace(cuda_error(**fields), kind="nonfinite")
+    return verdict("nonfinite", "unknown", signature="nan", may_pass=False, **fields)
 
 
 def mismatch(**fields):

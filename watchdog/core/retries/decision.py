@@ -114,7 +114,7 @@ def _for_a_repeat(incident: Incident, earlier: Sequence[Incident]) -> NextStep |
     failure, nodes = incident.failure, incident.blamed_nodes
     repeats = [verdict for verdict in without_progress(incident, earlier) if is_alike(verdict, incident)]
     has_moved = any(is_alike(verdict, incident) and verdict.blamed_nodes != nodes for verdict in earlier)
-    if repeats and failure.may_be_hardware and may_be_the_nodes(incident) and len(nodes) == 1 and not has_moved:
+    if repeats and failure.may_be_hardware and len(nodes) == 1 and not has_moved:
         return _replace_nodes("it failed there in the same way again, which hardware could cause", nodes)
     if repeats and not failure.may_pass:
         where = "before its first step" if failure.step is None else f"by step {failure.step}"
