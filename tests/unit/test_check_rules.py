@@ -127,6 +127,8 @@ def test_a_difference_needs_evidence_that_the_readings_are_of_copies_at_one_step
         ("aaaa bcde", {"gradient": by_rank}, "no gradients are being exchanged", "code"),
         ("aaaa bbbc", {"gradient": 1}, "or was not the same on all", "unknown"),
         ("aaaa bbbc", {"gradient": by_rank, "collectives": later_on_last_rank}, "on some ranks only", "code"),
+        ("aaaa bbbc", {"gradient": later_on_last_rank}, "or was not the same on all", "unknown"),
+        ("abcd efgh", {"collectives": by_rank, "step": lambda number, place: number or None}, "weights", "code"),
         ("aaaa bcde", {}, "no gradients are being exchanged, or an update", "code"),
         ("aaaa bcde", {"gradient": by_rank, "source": Source.DTENSOR}, "not being reduced", "code"),
         ("aaaa bbbc", {"gradient": later_on_last_rank, "source": Source.DTENSOR}, "not the same on all", "unknown"),
@@ -223,12 +225,6 @@ def test_what_follows_from_a_nan_raises_nothing_else():
 )
 def test_only_positive_evidence_resolves_a_warning(kind, found, nonfinite, has_recovered):
     assert review(found, nonfinite).shows_recovery_from(kind) == has_recovered
-
-
-def test_a_review_is_complete_once_every_rank_has_the_reading_that_differs():
-    assert not review(series("aaaa bb.x")).is_complete("diverged")
-    assert review(series("aaaa bbbx")).is_complete("diverged")
-    assert not review(series("aa..", CheckKind.LOSSES)).is_complete("same_data")
 
 
 def test_saves_are_good_up_to_the_last_sign_of_health():

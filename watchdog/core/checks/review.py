@@ -46,12 +46,6 @@ class Review:
         found = {DIVERGED: self.divergences, SAME_DATA: self.same_data}
         return [kind for kind, evidence in found.items() if evidence and kind not in open_kinds]
 
-    def is_complete(self, kind: str) -> bool:
-        """Return whether the evidence for this kind has every rank's reading, so that waiting would not improve it."""
-        if kind == DIVERGED:
-            return all(divergence.first.is_complete for divergence in self.divergences)
-        return kind != SAME_DATA or all(same.comparison.is_complete for same in self.same_data)
-
     def shows_recovery_from(self, kind: str) -> bool:
         """Return whether there is positive evidence that a fault is over. A lack of readings is none."""
         if kind == NONFINITE:
