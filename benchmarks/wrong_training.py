@@ -93,6 +93,7 @@ def main() -> None:
                     measuring[name] = pool.submit(measure, job, kind, culprits)
                 for name, cell in measuring.items():
                     cells[name].append(cell.result())
+                    print(f"{name}: {cells[name][-1]}", file=sys.stderr)
     print("| Fault |", " | ".join(f"Steps of {step_s} s" for step_s in options.steps), "|")
     print("|---" * (1 + len(options.steps)) + "|")
     for name in names:

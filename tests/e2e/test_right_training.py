@@ -10,7 +10,6 @@ from harness.training_jobs import TrainingJob
 from watchdog.core.checks import comparisons
 from watchdog.core.checks.readings import HookReadings, NodeReadings, RankReadings
 from watchdog.core.checks.review import Review
-from watchdog.core.verdicts import CHECK_KINDS
 
 KINDS = {"weights": "w", "weights at beats": "b", "shards": "s", "losses": "l"}
 ALL, NODES, ACROSS = ["0123"], ["01", "23"], ["02", "13"]
@@ -127,4 +126,4 @@ def test_healthy_runs_are_compared_raise_nothing_and_keep_their_weights(folder, 
     assert job.warned("same_data")["headline"].startswith("ranks 0-3 start with equal shards")
     job.touch("finish")
     job.assert_left_alone()
-    assert job.kinds() & set(CHECK_KINDS) == {"same_data"}, job.log()
+    assert job.kinds() == {"same_data"}, job.log()

@@ -32,7 +32,8 @@ BEFORE = "before the first step"
 # The script, the culprits, where and when the copies differ, and the likely cause.
 DIVERGED = {
     "bypassed wrapper": (
-        "model = DDP(Net()); fit(watched(model).module, START)",
+        # gloo counts this barrier's messages as collectives, of which rank 0 then has more.
+        "dist.monitored_barrier(); model = DDP(Net()); fit(watched(model).module, START)",
         *([], "norm.weight differs between ranks 0-3", AT_FIRST, NO_EXCHANGE),
     ),
     "wrapper replaced by its module": (
@@ -75,7 +76,7 @@ DIVERGED = {
     ),
     "no optimizer": (
         "model = watched(DDP(Net())); fit(model, START, update=lambda step: RANK == 1 or sgd_by_hand(model))",
-        *([1], "norm.weight differs on rank 1 ", AT_FIRST, f"{NO_EXCHANGE}, or {SKIPPED}"),
+        *([1], "norm.weight differs on rank 1 ", AT_FIRST, UNEQUAL),
     ),
     "replicated DTensor with an unreduced gradient": (
         "net = tensor_parallel(Net()); net.gain = replicated(torch.ones(2 * WIDTH // WORLD))\n"
@@ -130,7 +131,7 @@ def only_warning(job, kind, culprits):
     warning = job.warned(kind)
     expected = [{"rank": rank, "node": f"node{rank // 2}"} for rank in culprits]
     for node in job.nodes:
-        assert [(one["headline"], one["culprits"]) for one in node.incidents(job)] == [(warning["headline"], expected)]
+        assert [(one["headline"], one["culprits"]) for one in job.incidents(node)] == [(warning["headline"], expected)]
     job.touch("finish")
     job.assert_left_alone()
     assert job.kinds() == {kind}

@@ -4,6 +4,7 @@ import textwrap
 from pathlib import Path
 
 from harness.jobs import Job
+from watchdog.core.verdicts import CHECK_KINDS
 
 _IMPORTS = f"sys.path.append({str(Path(__file__).parent / 'training')!r})\nfrom small_models import *\n"
 _PATIENT = {"stall": 600, "deadlock": 600, "uneven": 600, "startup": 600}
@@ -27,6 +28,9 @@ class TrainingJob(Job):
 
         return self.wait(settled, f"a warning of {kind} on every node", timeout=timeout)
 
+    def incidents(self, node):
+        """Return the node's incidents of wrong training. On a busy machine, a rank may also be a straggler."""
+        return [incident for incident in node.incidents(self) if incident["kind"] in CHECK_KINDS]
+
     def kinds(self):
-        """Return the kinds of incident that any node has recorded."""
-        return {incident["kind"] for node in self.nodes for incident in node.incidents(self)}
+        return {incident["kind"] for node in self.nodes for incident in self.incidents(node)}
