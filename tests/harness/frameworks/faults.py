@@ -54,7 +54,10 @@ def assert_same_with_and_without(train):
     assert results[0][1] > 0
 
 
-def evaluate_other_weights(network, evaluate):
-    """Do what a script may rightly do after training: evaluate other weights on each rank."""
-    network[2].bias.data += dist.get_rank()
-    evaluate()
+def go_on_alone(network):
+    """Do what a script may rightly do after its trainer has finished: tune the model on each rank's own data."""
+    optimizer = torch.optim.SGD(network.parameters(), lr=0.01)
+    for _ in range(64):
+        optimizer.zero_grad()
+        loss_of(network, SAMPLES[dist.get_rank() :: 8]).backward()
+        optimizer.step()

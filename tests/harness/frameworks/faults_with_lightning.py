@@ -93,7 +93,8 @@ for epochs in (1, 2):
     trainer.save_checkpoint("saved")
 pickle.dumps((model, trainer.callbacks))
 trainer_for(max_epochs=3, accumulate_grad_batches=2).fit(model := Model(), loader(), ckpt_path="saved")
-faults.evaluate_other_weights(model.network, lambda: trainer_for().validate(model, loader(), verbose=False))
+faults.go_on_alone(model.network)
+trainer_for().validate(model, loader(), verbose=False)
 
 # The first scaled losses overflow.
 scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24)
