@@ -108,7 +108,7 @@ def measure(start: Callable[..., Job], seconds: float, width: int, batch: int, g
     return [
         f"{parameters / 1e6:.1f} M",
         f"{elapsed_ns / len(step_ns) / 1e6:.0f} ms",
-        f"{step_ns[len(step_ns) // 2] / 1e3:.0f} µs",
+        f"{step_ns[len(step_ns) // 4] / 1e3:.0f} µs",  # Not the median: half of all long steps have a reading.
         f"{step_ns[-1] / 1e6:.1f} ms",
         *(f"{100 * spent_ns / elapsed_ns:.3f} %" for spent_ns in (sum(step_ns), hook_ns, sum(step_ns) + hook_ns)),
         f"{start_ns / 1e6:.0f} ms",
@@ -121,7 +121,7 @@ def main() -> None:
     parser.add_argument("--cuda", action="store_true", help="use CUDA tensors; only the host's time is measured")
     parser.add_argument("--models", type=json.loads, help="a list of [width, batch size, seconds of GPU work]")
     options = parser.parse_args()
-    titles = ["Parameters", "Step", "Added to the median step", "Most added to a step", "Training thread"]
+    titles = ["Parameters", "Step", "Added to a step with no reading", "Most added to a step", "Training thread"]
     titles += ["Hook's thread", "Total", f"Once, in the first {_START_S:.0f} s"]
     print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
     with ending_what_is_started():

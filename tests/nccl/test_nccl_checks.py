@@ -172,25 +172,26 @@ sync()
 def test_losses_of_every_type_arrive_and_a_nan_is_reported(nccl):
     body = """
 dtype = [torch.float64, torch.float32, torch.float16, torch.bfloat16][RANK]
-values = [1 + RANK, -0.375, 1024, 0, math.nan if RANK else 2]
-watchdog.beat(0)
-wait_for("go")
-with calls.current_client()._sending:  # No rank reports its NaN before the others have theirs.
-    for step, value in enumerate(values):
-        watchdog.log_loss(on_gpu(value, dtype).view([1] * (step % 3)), step)
-    sync()
+values = [1 + RANK, -0.375, 1024, 0, math.nan]
+for step, value in enumerate(values):
+    if math.isnan(value) and not LAST:
+        wait_for("reported")
+    watchdog.log_loss(on_gpu(value, dtype).view([1] * (step % 3)))
+    watchdog.beat(step)
+outbox = calls.current_client().existing_checks.outbox
 wait_until(lambda: len(arrived_losses) == len(values))
 assert str(arrived_losses) == str(list(map(float, values))) and not swallowed, (arrived_losses, swallowed)
-wait_for("finish")
+wait_until(lambda: outbox._nonfinite)
+assert (outbox._nonfinite["step"], outbox._nonfinite["is_nan"]) == (4, True)
+wait_for("reported")
+sync()
 """
     job = nccl(PROBES + body, timeouts={})
-    job.watched(0), job.watched(1)
-    job.touch("go")
     found = warning(job, "nonfinite")
-    assert [culprit["rank"] for culprit in found["culprits"]] == [1, 2, 3]
+    assert [culprit["rank"] for culprit in found["culprits"]] == [3]
     assert "NaN" in found["summary"]
     assert "step 4" in found["summary"]
-    job.touch("finish")
+    job.touch("reported")
     job.assert_left_alone()
 
 

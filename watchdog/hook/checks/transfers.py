@@ -75,7 +75,9 @@ class Transfers:
                 if _MARKER in self._memory[offset : offset + padded].tobytes():
                     return
                 # Read it again, since the GPU may have written a cell in the middle of that read.
-                value, self._read = self._memory[offset : offset + len(value)].tobytes(), value.start + padded
+                end = value.start + padded
+                value = self._memory[offset : offset + len(value)].tobytes()
+                self._read = end
             self._waiting.popleft()
             receiver(value)
 
