@@ -16,6 +16,8 @@ from harness.daemons import start_nodes
 from harness.jobs import ForkServer, Job
 from harness.processes import ending_what_is_started
 
+from watchdog.core.verdicts import CHECK_KINDS
+
 # Comparing whole runs cannot resolve 0.1 %, so this adds up the CPU time inside every call and hook. Optimizer hooks
 # run in the order of their registration, so meshdog's are timed by one of ours on each side.
 TRAINING = """
@@ -99,7 +101,7 @@ def measure(start: Callable[..., Job], seconds: float, width: int, batch: int, g
         job = start(Path(folder), start_nodes(Path(folder)), body, size=2, timeouts={})
         job.wait(lambda: not job.running(), "the training", timeout=seconds + 300, interval=1)
         job.assert_left_alone()
-        assert {incident["kind"] for incident in job.nodes[0].incidents(job)} <= {"stall"}, job.log()
+        assert not any(job.nodes[0].warnings(job, kind) for kind in CHECK_KINDS), job.log()
         parameters, watch_ns, rows = json.loads(job.read("result-0"))
     first = next(index for index, (at, _, _) in enumerate(rows) if at > _START_S)
     step_ns = sorted(spent_ns for _, spent_ns, _ in rows[first + 1 :])

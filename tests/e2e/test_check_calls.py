@@ -5,6 +5,8 @@ from harness.daemons import Daemon
 from harness.last_release import last_release
 from harness.processes import wait_for
 
+from watchdog.core.verdicts import CHECK_KINDS
+
 WITHOUT_TORCH = """
 class Hostile:
     def __getattribute__(self, name):
@@ -148,7 +150,7 @@ wait_for("finish")
     found = warning(job, nodes[1], "nonfinite")
     assert [culprit["rank"] for culprit in found["culprits"]] == [1]
     assert "step 77" in found["summary"]
-    assert [incident["kind"] for incident in nodes[1].incidents(job) if incident["kind"] != "stall"] == ["nonfinite"]
+    assert [kind for kind in CHECK_KINDS if nodes[1].warnings(job, kind)] == ["nonfinite"]
     job.touch("finish")
     job.assert_left_alone()
 

@@ -3,6 +3,8 @@
 import pytest
 from harness.cuda_jobs import CudaJob
 
+from watchdog.core.verdicts import CHECK_KINDS
+
 # The hook swallows its own exceptions, and drops the stand-in's hashes. So the ranks record both.
 PROBES = """
 import contextlib, math
@@ -73,7 +75,7 @@ def hsdp():
 def assert_no_warning(job):
     job.assert_left_alone()
     assert "stand-in GPU: no " not in job.log()
-    assert {incident["kind"] for node in job.nodes for incident in node.incidents(job)} <= {"stall"}  # Under load.
+    assert not any(node.warnings(job, kind) for node in job.nodes for kind in CHECK_KINDS)
 
 
 def warning(job, kind):
