@@ -37,7 +37,7 @@ class CheckStory(Story):
         world.log(f"{size} ranks, {self.layout}, steps of {self.step_s} s, end_on {self.end_on}")
         world.log(f"without readings: {self.odd and self.odd.name}; released: {bool(self.released)}")
         world.recorded, self.on_review = self.record_incident, None
-        self.allowed_ids = set()
+        self.allowed_ids, self.attempt_id, self.strangers = set(), None, 0
         self.launch_anew()
 
     def launch_anew(self):
@@ -76,6 +76,8 @@ class CheckStory(Story):
     def record_review(self, job):
         self.world.log(f"{job.host.node} reviews")
         self.reviews += 1
+        # A restarted daemon that has reached no other draws an id for the attempt, and so for its incidents too.
+        self.strangers += self.attempt_id not in job.current.random_ids
         if not (self.faults or self.allowed_ids):
             self.world.fail(AssertionError("safety: a healthy job was reviewed"))
         if self.on_review:
@@ -175,12 +177,15 @@ class CheckStory(Story):
         assert self.reviews - reviews <= limit, f"safety: {self.reviews - reviews} reviews for one fault"
         return kind, end
 
+    def check_ids(self, kind):
+        assert 1 <= len(self.ids[kind]) <= 1 + self.strangers, f"safety: one fault has the ids {self.ids[kind]}"
+
     def check_warning(self, kind):
         def ids():
             return {incident and incident.id for incident in (self.open_on(one, kind) for one in self.checking)}
 
         assert self.wait(30, lambda: len(ids()) == 1), "liveness: the nodes keep different ids"
-        assert len(self.ids[kind]) == 1, f"safety: one fault has the ids {self.ids[kind]}"
+        self.check_ids(kind)
         if kind == DIVERGED and self.allowed_s() == FOUND_S:
             assert PARAMETERS[-1] in self.open_on(self.checking[0], kind).headline
 
@@ -205,7 +210,7 @@ class CheckStory(Story):
 
         assert self.wait(2 * _HEALED_S, lambda: all(map(is_resolved, self.checking))), f"liveness: {kind} stays open"
         self.settle()
-        assert len(self.ids[kind]) == 1, f"safety: one fault has the ids {self.ids[kind]}"
+        self.check_ids(kind)
 
     def relaunch_healthy(self):
         """Launch again, perhaps without a node that later wakes with its old ranks, readings and warnings."""
@@ -245,6 +250,7 @@ class CheckStory(Story):
             self.wait(self.rng.uniform(3, 20))
             late.start_daemon()
         self.settle()
+        self.attempt_id = self.machines[0].daemon.jobs[self.spec].current.id.random_id
         self.wait(self.rng.uniform(0, 15))
         if self.rng.random() < 0.5:
             self.do([self.healthy])

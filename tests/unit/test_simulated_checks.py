@@ -4,7 +4,7 @@ from functools import partial
 from unittest import mock
 
 import pytest
-from simulator import check_stories
+from simulator import check_stories, machines
 from simulator.readings import DDP, HSDP, Layout, ReadingLaunch
 from simulator.scale import Cluster, recorded_reviews
 from simulator.world import simulation
@@ -103,6 +103,24 @@ def test_a_restarted_daemon_learns_of_a_warning_without_a_review():
             world.machines[2].start_daemon()
             assert cluster.wait(5, lambda: have(cluster, DIVERGED))
         assert (len({incident for daemon in world.daemons for incident in daemon.incidents}), reviews) == (1, [])
+
+
+def test_a_warning_is_corrected_once_a_slow_hook_has_answered():
+    def blamed():
+        return [culprit.rank for culprit in cluster.job_on(1).checks.warnings.incidents[NONFINITE].culprits]
+
+    with simulation(0, 2) as world:
+        cluster = cluster_of(world)
+        slow = next(process for process in cluster.launch.processes if process.slot == 3)
+        is_open = machines.Rank.has_open_request.fget
+        unanswered = property(lambda rank: rank.process is slow or is_open(rank))
+        with mock.patch.object(slow.hook, "send"), mock.patch.object(machines.Rank, "has_open_request", unanswered):
+            cluster.launch.nan_rank = 3
+            assert cluster.wait(15, lambda: have(cluster, NONFINITE))
+            assert 3 not in blamed()
+            cluster.wait(1)
+        slow.hook.send()
+        assert cluster.wait(30, lambda: blamed() == [3])
 
 
 def test_a_job_without_readings_sends_and_compares_nothing():

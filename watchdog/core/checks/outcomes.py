@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from watchdog.core.checks.review import Review
 from watchdog.core.checks.warnings import CheckWarning, CheckWarnings
 
-PARTIAL_NOTE = "some ranks could not be compared, because no daemon answered for them"
+PARTIAL_NOTE = "some ranks could not be compared, because they or their daemons did not answer"
 
 
 def is_partial(warning: CheckWarning) -> bool:

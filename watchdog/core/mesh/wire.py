@@ -306,6 +306,7 @@ class ReadingsReport(Message, frozen=True):
     readings: NodeReadings
     ranks: tuple[tuple[_Rank, _Rank], ...] = ()  # The ranks that it speaks for, whether or not they have readings.
     warnings: tuple[CheckWarning, ...] = ()  # Its latest of each kind, unless the caller has the same.
+    is_late: bool = False  # A hook did not answer in time, so its last readings may be missing.
 
 
 class FetchHashes(Request, frozen=True, tag="FetchHashes"):

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Container, Iterator
+from functools import partial
 
 from watchdog.core.checks.comparisons import Comparison
 from watchdog.core.checks.readings import Hashes
@@ -23,8 +24,9 @@ _MAX_OPEN_CALLS = 512
 
 async def report(job: Job, reasons: tuple[Reason, ...], warnings: tuple[CheckWarning, ...] = ()) -> wire.ReadingsReport:
     """Return this node's answer to a review."""
-    readings = needed_for(reasons, await local_readings.fresh(job))
-    return wire.ReadingsReport(readings, spans(rank.assignment.rank for rank in local_readings.ranks(job)), warnings)
+    is_late = not await local_readings.refresh(job)
+    ranks = spans(rank.assignment.rank for rank in local_readings.ranks(job))
+    return wire.ReadingsReport(needed_for(reasons, local_readings.current(job)), ranks, warnings, is_late)
 
 
 def _ranks_in(ranges: wire.Spans) -> Iterator[int]:
@@ -61,7 +63,8 @@ class Gathering:
 
     @property
     def has_every_rank(self) -> bool:
-        parts = [answer.ranks for answer in self._usable.values()] + [peer.ranks for peer in self._refusers.values()]
+        parts = [answer.ranks for answer in self._usable.values() if not answer.is_late]
+        parts += [peer.ranks for peer in self._refusers.values()]
         return len({rank for part in parts for rank in _ranks_in(part)}) >= self._job.key.world_size
 
     async def run(self, open_kinds: Container[str]) -> Review:
@@ -77,7 +80,8 @@ class Gathering:
                 return review
             await asyncio.sleep(_ASK_AGAIN_S)
             if not has_every_rank:
-                behind |= {key for key, answer in self._answers.items() if not answer.ranks or key not in nodes}
+                behind |= {key for key, answer in self._answers.items() if answer.is_late or not answer.ranks}
+                behind |= self._answers.keys() - nodes.keys()
             silent = [peer for peer in members.present() if peer.ranks and peer.id not in self._answers]
             silent = [peer for peer in silent if peer.id not in self._refusers and not has_every_rank]
             await asyncio.gather(self._ask(behind), self._ask_again(silent))
@@ -118,4 +122,5 @@ class Gathering:
         if (found := local_readings.hashes(job, rank, check, index)) or (peer := peers.member_of(job, rank)) is None:
             return found
         request = wire.FetchHashes(*job.request_header(peer, self._attempt), rank, check, index)
-        return await job.mesh.call(peer.address, request, Hashes, peers.CALL_S)
+        fetch = partial(job.mesh.call, peer.address, request, Hashes, peers.CALL_S)
+        return await fetch() or await fetch()  # No later review adds the names, so one lost call should not cost them.

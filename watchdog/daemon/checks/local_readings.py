@@ -27,16 +27,15 @@ def current(job: Job, last: int | None = None) -> NodeReadings:
     return NodeReadings(job.host.node, tuple(series), nonfinite)
 
 
-async def fresh(job: Job) -> NodeReadings:
-    """Return the readings, after asking the hooks for any that they have yet to send.
+async def refresh(job: Job) -> bool:
+    """Ask the hooks for any readings that they have yet to send, and return whether all have answered.
 
     Otherwise a NaN could seem to have begun on the rank whose hook happened to report first.
     """
     asked = job.live_ranks
     for rank in asked:
         rank.hook.request_snapshot(collectives=False)  # A hook adds its unsent readings to each snapshot.
-    await until(lambda: not any(rank.alive and rank.hook.has_open_request for rank in asked), _HOOKS_ANSWER_S)
-    return current(job)
+    return await until(lambda: not any(rank.alive and rank.hook.has_open_request for rank in asked), _HOOKS_ANSWER_S)
 
 
 def hashes(job: Job, rank_number: int, check: str, index: int) -> Hashes | None:
