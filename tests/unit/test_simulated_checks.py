@@ -30,7 +30,7 @@ def have(cluster, kind):
     return all(job and kind in job.checks.warnings.incidents for job in jobs)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [*range(8), 2059])
 def test_only_faults_are_reported_and_every_node_learns_of_them(seed):
     assert any(" reviews" in line for line in check_stories.run(seed))
 

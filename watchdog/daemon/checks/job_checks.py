@@ -171,8 +171,6 @@ class JobChecks:
         if not local_readings.ranks(self._job):
             return
         if reasons := self._schedule.due(members.nodes_with_ranks, members.position, now):
-            reasons = tuple(dict.fromkeys([*reasons, *self._corrections()]))  # Any review of all ranks corrects those.
-            self._record_review(reasons, now)
             self._review = spawn(self._run_review(reasons))
         elif reasons := self._schedule.take_requests(now):
             spawn(self._ask_for_review(reasons))
@@ -192,6 +190,9 @@ class JobChecks:
         """Gather every rank's readings, and raise, correct or resolve the warnings."""
         with may_fail("compare the ranks' readings"):
             job, state = self._job, self.warnings.state
+            # Any review of all ranks corrects the partial warnings in `known`, so it must fetch their readings too.
+            reasons = tuple(dict.fromkeys([*reasons, *self._corrections()]))
+            self._record_review(reasons, clock())
             known, answers = dict(state.latest), gathering.Gathering(job, reasons)
             settled = {kind for kind, warning in state.open.items() if not is_partial(warning)}
             review = await answers.run(settled)
