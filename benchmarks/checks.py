@@ -82,7 +82,7 @@ TRAINING = """
     parameters = sum(parameter.numel() for parameter in model.parameters())
     Path(f"result-{{RANK}}").write_text(json.dumps([parameters, watch_ns, rows]))
 """
-_CPU_MODELS = [(64, 64), (64, 4096), (128, 2048), (256, 1024), (512, 256)]
+_CPU_MODELS = [(64, 64), (64, 4096), (128, 4096), (256, 1024), (256, 2048), (512, 512)]
 _CUDA_MODELS = [(128, 8, 0.1), (128, 8, 0.25), (128, 8, 1.0)]
 _START_S = 10.0  # Until then, readings are taken more often than in the rest of a run.
 

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from watchdog.hook.checks.checks import Checks
+    from watchdog.hook.checks.compiler import Compiler
+
+_compiler: Compiler | None = None  # Set once the script has imported torch's compiler.
 
 
 def watch(model: object, group: object = None) -> None:
@@ -59,17 +62,19 @@ def log_loss(loss: object, step: object = None) -> None:
 
 
 def _is_compiling() -> bool:
-    compiler = sys.modules.get("torch.compiler")
-    return bool(getattr(compiler, "is_compiling", bool)())
+    return bool(getattr(sys.modules.get("torch.compiler"), "is_compiling", bool)())
 
 
 def _call_uncompiled(call: Callable[..., None], *arguments: object) -> None:
-    if "torch._dynamo" not in sys.modules:
-        call(*arguments)
-        return
-    from watchdog.hook.checks.torch_hooks import call_uncompiled
+    global _compiler
+    if _compiler is None and "torch._dynamo" in sys.modules:
+        from watchdog.hook.checks.compiler import Compiler
 
-    call_uncompiled(sys.modules["torch"], call, *arguments)
+        _compiler = Compiler(sys.modules["torch"])
+    if _compiler is None:
+        call(*arguments)
+    else:
+        _compiler.call_uncompiled(call, *arguments)
 
 
 def _checks() -> Checks | None:

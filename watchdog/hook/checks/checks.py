@@ -36,7 +36,7 @@ class Checks:
         self.models, self.outbox = Models(cells), Outbox()
         self._cells = cells
         self._transfers, self._losses = Transfers(), Losses(self.outbox)
-        self._in_step: list[Fingerprint] = []  # Started before the optimizer's step, and sent after it.
+        self.in_step: list[Fingerprint] = []  # Started before the optimizer's step, and sent after it.
         self._loss_schedule, self._loss_count = Schedule(), 0
         self._last_due_loss = (0, 0.0)  # Its index and time.
         self._logs_before_beat = False  # The script's loop logs a step's loss before it beats with that step.
@@ -64,12 +64,12 @@ class Checks:
                 if _is_in_a_scalers_step():  # It may have been freed by the time the hook's thread sees an overflow.
                     self._losses.record_scaler()
                 self._send(self._start(model, WatchedModel.first_shards))
-                self._in_step += self._start(model, WatchedModel.before_step)
+                self.in_step += self._start(model, WatchedModel.before_step)
 
     def after_step(self) -> None:
         """Add the gradients now, because an optimizer that is given a closure has none before its step."""
-        if self._in_step:
-            started, self._in_step = self._in_step, []
+        if self.in_step:
+            started, self.in_step = self.in_step, []
             for fingerprint in started:
                 _without_autograd(fingerprint.add_gradients)
             self._send(started)

@@ -2,10 +2,10 @@
 
 import contextlib
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from watchdog.hook import calls
+from watchdog.hook.checks.compiler import Compiler
 
 
 class TorchHooks:
@@ -13,8 +13,8 @@ class TorchHooks:
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
-        self._is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)  # Since torch 2.3.
-        self._has_compiled_steps = False
+        self._compiler, self._backward_pass_id = Compiler(torch), torch._C._current_graph_task_id
+        self._has_compiled_steps = self._has_started_fingerprints = False
 
     def install(self) -> None:
         with contextlib.suppress(KeyError, AttributeError):
@@ -30,40 +30,28 @@ class TorchHooks:
                     checks.models.add_ddp(parent, child)
 
     def _before_step(self, optimizer: Any, *arguments: object) -> None:
-        if self._is_compiling():
+        if self._compiler.is_compiling():
             # Compiled steps cannot be counted. Any others would be numbered differently on ranks that compile fewer.
             self._has_compiled_steps = True
             return
         try:
             # In a backward pass, some parameters have been updated and others have not.
-            is_countable = not self._has_compiled_steps and self._torch._C._current_graph_task_id() < 0
+            is_countable = not self._has_compiled_steps and self._backward_pass_id() < 0
             if is_countable and (checks := _checks()) is not None:
-                call_uncompiled(self._torch, checks.before_step, optimizer)
+                self._compiler.call_uncompiled(checks.before_step, optimizer)
+                self._has_started_fingerprints = bool(checks.in_step)
         except Exception:
             pass
 
     def _after_step(self, *arguments: object) -> None:
-        if self._is_compiling():
+        if not self._has_started_fingerprints or self._compiler.is_compiling():
             return
+        self._has_started_fingerprints = False
         try:
             if (checks := _checks()) is not None:
-                call_uncompiled(self._torch, checks.after_step)
+                self._compiler.call_uncompiled(checks.after_step)
         except Exception:
             pass
-
-
-def call_uncompiled(torch: Any, call: Callable[..., None], *arguments: object) -> None:
-    """Call a function, and keep `torch.compile` from compiling anything that it calls.
-
-    Where the compiler gives up on a function, such as an optimizer's step, it still compiles that function's callees.
-    This does what `torch.compiler.disable` does, but without importing the compiler.
-    """
-    set_callback = torch._C._dynamo.eval_frame.set_eval_frame
-    callback = set_callback(None)
-    try:
-        call(*arguments)
-    finally:
-        set_callback(callback)
 
 
 def _checks() -> Any:
