@@ -26,9 +26,13 @@ TRAINING = """
     from watchdog.hook import calls
 
     clock, marks, hook_thread_ns = time.thread_time_ns, [], [0]
+    def mark():
+        if len(marks) % 2 == 0:
+            clock()  # A first call after other work is slower than the one that is subtracted below.
+        marks.append(clock())
     def add_timing_hooks():
         for register in (register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
-            register(lambda *arguments: marks.append(clock()))
+            register(lambda *arguments: mark())
 
     width, batch = {width}, {batch}
     blocks = [[torch.nn.Linear(width, width), torch.nn.LayerNorm(width), torch.nn.Tanh()] for _ in range(75)]
@@ -59,16 +63,17 @@ TRAINING = """
         loss = (model(inputs) - targets).square().mean()
         if is_stand_in:  # Its kernels compute nothing.
             loss.data.fill_(torch.rand(()).item())
-        marks[:] = [clock()]
+        marks.clear()
+        mark()
         watchdog.log_loss(loss)
-        marks.append(clock())
+        mark()
         loss.backward()
         optimizer.step()
         after_beat, calls.after_beat = calls.after_beat, None  # The part of a beat that is for the checks.
         watchdog.beat(len(rows))
-        marks.append(clock())
+        mark()
         after_beat()
-        marks.extend((clock(), clock(), clock()))  # The last pair shows what the clock itself adds to each pair.
+        mark(), mark(), mark()  # The last pair shows what the clock itself adds to each pair.
         *parts, clock_ns = (end - start for start, end in zip(marks[::2], marks[1::2], strict=True))
         rows.append((time.monotonic() - started_at, sum(parts) - len(parts) * clock_ns, hook_thread_ns[0]))
         if DEVICE.type == "cuda":

@@ -254,3 +254,12 @@ def test_the_value_of_a_loss(torch, source, expected):
         is_taken = loss_values.transfer(loss, transfers, received.append)
     transfers.deliver()
     assert (received if is_taken else REFUSED) == expected
+
+
+@pytest.mark.parametrize("shape", [(), *SHAPES], ids=str)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_samples_show_a_step_that_was_not_made(torch, shape, dtype):
+    before = torch.randn(shape).to(getattr(torch, dtype))
+    _, sums = hashing.sum_samples(torch, [before, before.clone(), before - 0.125])
+    known, first, same, stepped = sums.tolist()
+    assert known == hashing.KNOWN_VALUE and first == same != stepped

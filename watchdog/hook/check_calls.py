@@ -15,9 +15,6 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from watchdog.hook.checks.checks import Checks
-    from watchdog.hook.checks.compiler import Compiler
-
-_compiler: Compiler | None = None  # Set once the script has imported torch's compiler.
 
 
 def watch(model: object, group: object = None) -> None:
@@ -62,24 +59,27 @@ def log_loss(loss: object, step: object = None) -> None:
 
 
 def _is_compiling() -> bool:
-    return bool(getattr(sys.modules.get("torch.compiler"), "is_compiling", bool)())
+    return bool(getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", bool)())
 
 
-def _call_uncompiled(call: Callable[..., None], *arguments: object) -> None:
-    global _compiler
-    if _compiler is None and "torch._dynamo" in sys.modules:
-        from watchdog.hook.checks.compiler import Compiler
-
-        _compiler = Compiler(sys.modules["torch"])
-    if _compiler is None:
+def _call_plainly(call: Callable[..., None], *arguments: object) -> None:
+    """Serve as `_call_uncompiled` until the script has imported torch's compiler."""
+    global _call_uncompiled
+    if "torch._dynamo" not in sys.modules:
         call(*arguments)
-    else:
-        _compiler.call_uncompiled(call, *arguments)
+        return
+    from watchdog.hook.checks.compiler import Compiler
+
+    _call_uncompiled = Compiler(sys.modules["torch"]).call_uncompiled
+    _call_uncompiled(call, *arguments)
+
+
+_call_uncompiled: Callable[..., None] = _call_plainly
 
 
 def _checks() -> Checks | None:
     client = calls.started_client()
-    checks = None if client is None else client.checks()
+    checks = None if client is None else client.existing_checks or client.checks()
     if checks is not None:
         calls.after_beat = _after_beat
     return checks

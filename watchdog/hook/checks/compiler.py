@@ -8,8 +8,8 @@ class Compiler:
     """torch's functions are looked up once, because these calls come in every step, with cold caches."""
 
     def __init__(self, torch: Any) -> None:
-        # Since torch 2.3.
-        self.is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+        compiler = getattr(torch, "compiler", None)
+        self.is_compiling: Callable[[], bool] = getattr(compiler, "is_dynamo_compiling", bool)  # Since torch 2.3.
         self._set_callback = torch._C._dynamo.eval_frame.set_eval_frame
 
     def call_uncompiled(self, call: Callable[..., None], *arguments: object) -> None:

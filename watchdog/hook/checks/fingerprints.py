@@ -11,7 +11,6 @@ from watchdog.hook.checks.outbox import Json, Outbox, digest_of
 from watchdog.hook.checks.transfers import Transfers, is_plain
 
 _FEW = 4
-_FEW_SHARE = 1 / 64  # Of the bytes that a whole model's fingerprint may read.
 _VARIETY_ELEMENTS = 4096  # A shard is taken for a constant one if this many of its first values are equal.
 
 
@@ -28,12 +27,12 @@ class Fingerprint:
     def __init__(self, torch: Any, parameters: ParameterSet, fields: Json) -> None:
         self._torch, self._fields, self._names = torch, fields, parameters.names
         self._few = few_of(parameters)
-        share = _FEW_SHARE if fields["kind"] == CheckKind.FEW_AT_BEAT else 1.0
-        self._order, self._hashes = hashing.hash_tensors(torch, parameters.tensors, share)
+        read = hashing.sum_samples if fields["kind"] == CheckKind.FEW_AT_BEAT else hashing.hash_tensors
+        self._order, self._hashes = read(torch, parameters.tensors)
         self._needs_variety = False
 
     def add_gradients(self) -> None:
-        """Hash a few gradients too. If copies differ, these show whether gradients are being exchanged."""
+        """Sample a few gradients too. If copies differ, these show whether gradients are being exchanged."""
         gradients = []
         for parameter in self._few.parameters:
             gradient = parameter.grad
@@ -42,7 +41,7 @@ class Fingerprint:
                 if gradient is not None and is_plain(self._torch, gradient) and gradient.device == self._hashes.device:
                     gradients.append(gradient)
         if gradients:
-            self._hashes = self._torch.cat([self._hashes, hashing.hash_tensors(self._torch, gradients, _FEW_SHARE)[1]])
+            self._hashes = self._torch.cat([self._hashes, hashing.sum_samples(self._torch, gradients)[1]])
 
     def require_variety(self, tensors: list[Any]) -> None:
         """Drop the reading unless one of these tensors has different values in it. Constant shards may be equal."""

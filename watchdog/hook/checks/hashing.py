@@ -12,29 +12,42 @@ from typing import Any
 KNOWN_VALUE = 774087489640879285
 _MULTIPLIERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)
 _MAX_READ_BYTES = {"cpu": 64 << 20, "cuda": 2 << 30}  # A few milliseconds' worth. Of more, an even spread is read.
+_SAMPLED_VALUES = 251
 _UNFOLDED_WORDS = 1024
 _STACKED_WORDS = 1 << 13  # Tensors up to this size are copied into batches, because each call costs more than a copy.
 _BATCH_WORDS = {"cpu": 1 << 16, "cuda": 1 << 18}  # This bounds the temporary memory, which on a CPU is slow to get.
 
 
-def hash_tensors(torch: Any, tensors: list[Any], share: float = 1.0) -> tuple[list[int], Any]:
+def hash_tensors(torch: Any, tensors: list[Any]) -> tuple[list[int], Any]:
     """Hash dense tensors that are on one device. Call it under `torch.no_grad()`.
 
     Return the order in which they were hashed, as indexes, and an int64 tensor of `KNOWN_VALUE` and then their hashes.
-    `share` is how much of the limit on bytes read this call may use.
     """
     alike: defaultdict[tuple[Any, Any], list[int]] = defaultdict(list)
     for index, tensor in enumerate(tensors):
         alike[tensor.shape, tensor.dtype].append(index)
     batches, device = [[tensors[index] for index in indexes] for indexes in alike.values()], tensors[0].device
     total_bytes = sum(batch[0].nbytes * len(batch) for batch in batches)
-    thinning = math.ceil(total_bytes / (share * _MAX_READ_BYTES[device.type]))
+    thinning = math.ceil(total_bytes / _MAX_READ_BYTES[device.type])
     multipliers = _multipliers(torch, max(_fold_shape(_words(batch[0]), thinning)[2] for batch in batches), device)
     hashes = [multipliers[:1]]
     with torch._C._DisableAutocast():  # On a CPU, autocast refuses to stack the other 16-bit type.
         for batch in batches:
             hashes += _hash_alike(torch, batch, thinning, multipliers)
     return [index for indexes in alike.values() for index in indexes], torch.cat(hashes)
+
+
+def sum_samples(torch: Any, tensors: list[Any]) -> tuple[list[int], Any]:
+    """Do as `hash_tensors` does, but only add up a spread of each tensor's values. This takes far fewer calls.
+
+    It shows a change to most values, such as a step that was not made, and nothing finer.
+    """
+    sums = [torch.arange(KNOWN_VALUE, KNOWN_VALUE + 1, device=tensors[0].device)]
+    for tensor in tensors:
+        count = min(tensor.numel(), _SAMPLED_VALUES)
+        samples = tensor.as_strided((1, count), (0, tensor.numel() // count))
+        sums.append(samples.sum(1, dtype=torch.float64).view(torch.int64))
+    return list(range(len(tensors))), torch.cat(sums)
 
 
 def _multipliers(torch: Any, count: int, device: Any) -> Any:

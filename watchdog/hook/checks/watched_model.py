@@ -11,12 +11,15 @@ from watchdog.common.check_protocol import MAX_CHECKS, CheckKind, Source
 from watchdog.hook.checks import copies
 from watchdog.hook.checks.copies import ParameterSet
 from watchdog.hook.checks.fingerprints import Fingerprint, few_of
+from watchdog.hook.checks.known_sets import KnownSet
 from watchdog.hook.checks.outbox import id_of
 from watchdog.hook.checks.schedule import Schedule
 from watchdog.hook.collectives import groups
+from watchdog.hook.isolation.unpatched import time
 
 _STEPS_TO_TAKE_OVER = 16  # Another optimizer is counted once it has made this many steps while the first made none.
 _BEATS_TO_TAKE_OVER = 256  # After so many beats with no step, whole fingerprints are taken at beats again.
+_SEARCHED_STEPS, _SEARCH_INTERVAL_S = 4, 60  # After the first steps, a new or unfrozen parameter is found this late.
 _numbers: defaultdict[str, "itertools.count[int]"] = defaultdict(itertools.count)  # To tell alike models apart.
 
 
@@ -40,6 +43,8 @@ class WatchedModel:
         self._check_ids: dict[tuple[Any, ...], str] = {}
         # The few parameters that are read at beats. They are names, as `swap_tensors` refuses a weakly referenced one.
         self._few_names: list[str] = []
+        self._known_sets: list[KnownSet] = []
+        self._searched_at = 0.0
         self._differs_on_purpose = self._has_been_in_training_mode = False
         self._has_averager: bool | None = None
         self._inner = self.module  # Without DDP's wrapper.
@@ -96,9 +101,24 @@ class WatchedModel:
 
     def before_step(self, torch: Any) -> list[Fingerprint]:
         """Start the fingerprints of the copied parameters."""
-        sets = self._sets(torch)
+        index = self._updates - 1
+        if (ddp := self._ddp_group and self.module()) is not None:
+            self._read_wrapper(ddp)
+        if self._differs_on_purpose:
+            return []
+        is_recent = index > _SEARCHED_STEPS and time.monotonic() - self._searched_at < _SEARCH_INTERVAL_S
+        sets = [found for known in self._known_sets if is_recent and (found := known.read())]
+        if not sets or len(sets) < len(self._known_sets):
+            sets = self._search(torch)
+        checks = (known.check for known in self._known_sets)
+        return [self._start(torch, CheckKind.WEIGHTS, index, *both) for both in zip(sets, checks, strict=True)]
+
+    def _search(self, torch: Any) -> list[ParameterSet]:
+        """Walk the model, and return its sets of copied parameters. They are remembered for later steps."""
+        sets, self._searched_at = self._sets(torch), time.monotonic()
+        self._known_sets = [KnownSet(self._inner(), found, self._check_id(CheckKind.WEIGHTS, found)) for found in sets]
         self._few_names = [name for found in sets if found.source != Source.GUESSED for name in few_of(found).names]
-        return [self._start(torch, CheckKind.WEIGHTS, self._updates - 1, found) for found in sets]
+        return sets
 
     def first_shards(self, torch: Any) -> list[Fingerprint]:
         """Before the first step, start one fingerprint of the largest set of sharded matrices.
@@ -136,10 +156,10 @@ class WatchedModel:
             self._has_averager = copies.has_model_averager()
         return [found for found in sets if not (self._has_averager and found.source == Source.GUESSED)]
 
-    def _start(self, torch: Any, kind: str, index: int, parameters: ParameterSet) -> Fingerprint:
+    def _start(self, torch: Any, kind: str, index: int, parameters: ParameterSet, check: str = "") -> Fingerprint:
         ranks, step = parameters.ranks, self._cells[shm_layout.STEP]
         fields = {
-            "check": self._check_id(kind, parameters),
+            "check": check or self._check_id(kind, parameters),
             "kind": kind,
             "source": parameters.source,
             "rank": ranks.rank,
