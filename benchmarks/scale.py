@@ -1,6 +1,6 @@
 """Simulates 2 to 2,048 nodes of 8 ranks, and measures traffic, verdicts, roll calls and nodes wrongly declared lost.
 
-The ranks send readings. With --checks, it measures what those cost, and how soon a divergence is found.
+With --checks, the ranks send readings, and it measures what those cost, and how soon a divergence is found.
 """
 
 import argparse
@@ -58,15 +58,13 @@ def measure(nodes: int) -> dict[str, float]:
     row: dict[str, float] = {"nodes": nodes}
     with simulation(nodes, nodes) as world:
         cluster = Cluster(world)
-        row["formed_s"] = cluster.form(launch=ReadingLaunch)
-        cluster.wait(_FIRST_STEPS)
+        row["formed_s"] = cluster.form()
         row["kb_per_s"] = cluster.steady_traffic(20) / 1000
         row["roll_s"], reached, row["judging_s"] = cluster.stalled_roll_call()
         assert reached == 1
         row["verdict_s"] = cluster.crash()
         cluster.wait(2)
-        cluster.form(launch=ReadingLaunch)
-        cluster.wait(_FIRST_STEPS)
+        cluster.form()
         world.network.loss = LOSS
         row["suspected"], row["lost"] = cluster.accusations(max(40, 40_000 / nodes))
         row["lossy_kb_per_s"] = cluster.steady_traffic(10) / 1000

@@ -257,7 +257,8 @@ def test_the_value_of_a_loss(torch, source, expected):
 
 
 @pytest.mark.parametrize("shape", [(), *SHAPES], ids=str)
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "complex64"])
+@pytest.mark.filterwarnings("error")
 def test_samples_show_a_step_that_was_not_made(torch, shape, dtype):
     before = torch.randn(shape).to(getattr(torch, dtype))
     _, sums = hashing.sum_samples(torch, [before, before.clone(), before - 0.125])

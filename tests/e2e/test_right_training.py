@@ -38,6 +38,7 @@ JOBS = {
     "model parallel": {
         "fully_sharded": SHARDED,
         "hybrid_sharded": {"weights": ACROSS, "shards": NODES, "losses": NODES + ACROSS},
+        "resumed_from_shards": {"weights": ACROSS, "shards": NODES, "losses": NODES + ACROSS},
         "sharded_with_ignored_parameters": SHARDED,
         "sharded_from_constants": {"losses": ALL},
         "experts_made_by_copying": {"weights": ALL},

@@ -43,9 +43,10 @@ def test_healthy_models_are_silent_and_unchanged_and_then_a_drifting_replica_is_
     assert not any(results(launch)["freed"][1])
 
 
-def test_an_extra_optimizer_step_on_one_rank_is_found(folder):
-    warning = only_warning(start(folder, "extra_step"))
-    assert [culprit["rank"] for culprit in warning["culprits"]] == [1]
+@pytest.mark.parametrize(("case", "rank"), [("extra_step", 1), ("only_rank_0_steps", 0)])
+def test_an_optimizer_step_on_one_rank_is_found(folder, case, rank):
+    warning = only_warning(start(folder, case))
+    assert [culprit["rank"] for culprit in warning["culprits"]] == [rank]
     assert "an update was applied on some ranks only" in warning["summary"]
 
 

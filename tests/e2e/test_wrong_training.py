@@ -25,7 +25,7 @@ NO_EXCHANGE, INITIAL = "no gradients are being exchanged", "the ranks started fr
 SKIPPED = "an update was applied on some ranks only"
 UNEQUAL = "an update was applied on some ranks only, or was not the same on all"
 UNREDUCED = "the gradient of a replicated parameter is not being reduced over its ranks"
-AT_FIRST = "between the start and step 0"
+AT_FIRST = r"in the first step \(step 0\)"
 MID_RUN = "between step [7-9] and step 1[0-5]"  # Steps 7 and 15, unless steps are so slow that more are compared.
 BEFORE = "before the first step"
 
@@ -87,6 +87,12 @@ DIVERGED = {
     "replicated DTensor, later": (
         "net = watched(tensor_parallel(Net())); fit_with(net, nudge(net.down.bias), rank=1, seed=0)",
         *([1], "down.bias differs on rank 1 ", MID_RUN, UNEQUAL),
+    ),
+    "plain LayerNorm with an unreduced gradient": (
+        "net = tensor_parallel(Net())\n"
+        "net.norm.weight.register_hook(lambda gradient: gradient + RANK * (-1) ** RANK)\n"
+        "fit(watched(net), START, seed=0)",
+        *([], "norm.weight differs between ranks 0-3", AT_FIRST, UNREDUCED),
     ),
     "plain LayerNorm, later": (
         "net = watched(tensor_parallel(Net())); fit_with(net, nudge(net.norm.bias), rank=2, seed=0)",

@@ -111,7 +111,7 @@ assert watched == unwatched and watched[1] >= 7 and bool(watched[0]) == IS_STAND
 whole = {{("{source}", "w", index, 8 * 11) for index in (0, 1, 2, 4)}}
 few = {{("{source}", "f", index, 8 * 4) for index in (1, 2, 4)}}
 assert not swallowed, swallowed
-wait_until(lambda: len(arrived_losses) == 7)
+wait_until(lambda: len(arrived_losses) == 7 and readers_calls)
 assert whole | few <= set(arrived), arrived
 assert any(kind == "s" for _, kind, _, _ in arrived) == ("{model}" == "hsdp"), arrived
 assert set(readers_calls) == {{0}}, readers_calls

@@ -106,6 +106,8 @@ def test_copies_that_differ(history, expected, when):
         ("aaaa bbbb cdef", {"source": Source.GUESSED}, False),  # The same, with only weight decay at first.
         ("aaaa bbbb cccc ddde", {"source": Source.GUESSED}, True),
         ("aaa. bbb. ccc. def.", {"source": Source.GUESSED}, False),
+        ("abcd efgh", {"source": Source.MESH}, False),  # Such as experts.
+        ("aaaa bcde", {"source": Source.MESH}, True),
         ("aa.. bb.. cc.. ddee", {"source": Source.GUESSED}, False),
         ("aaab", {"kind": CheckKind.WEIGHTS_AT_BEAT}, True),
         ("aaaa bbbc", {"kind": CheckKind.WEIGHTS_AT_BEAT, "collectives": later_on_last_rank}, False),

@@ -30,6 +30,8 @@ class Source:
     DTENSOR: Final = "dtensor"
     GIVEN: Final = "given"  # The `group` argument of `watch`.
     GUESSED: Final = "guessed"  # They count as copies only once they have been seen to change together.
+    MESH: Final = "mesh"  # Tensor parallelism left them out. They count as copies once they have been seen to be equal.
+    UNSURE: Final = (GUESSED, MESH)
 
 
 def keep(readings: list[T], reading: T) -> None:

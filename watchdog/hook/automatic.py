@@ -79,9 +79,11 @@ class Automatic:
     def _watch_all_models(self) -> None:
         """Watch every DDP and FSDP2 model from now on. None can have been made before the first process group."""
         if (client := calls.current_client()) is not None and (checks := client.checks()) is not None:
+            from watchdog.hook import check_calls
             from watchdog.hook.checks import torch_hooks
 
             checks.models.watch_all()
+            calls.after_beat = check_calls.after_beat
             torch_hooks.install(self._torch)
 
     def _join(self, rank_and_size: tuple[int, int] | None, forked_too: bool = True, init_method: str = "") -> None:

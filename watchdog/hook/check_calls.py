@@ -81,11 +81,12 @@ def _checks() -> Checks | None:
     client = calls.started_client()
     checks = None if client is None else client.existing_checks or client.checks()
     if checks is not None:
-        calls.after_beat = _after_beat
+        calls.after_beat = after_beat
     return checks
 
 
-def _after_beat() -> None:
+def after_beat() -> None:
+    """Take the readings that are due at a beat. This never raises."""
     if _is_compiling():
         return
     try:

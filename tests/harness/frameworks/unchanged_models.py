@@ -9,6 +9,7 @@ import json
 import os
 import pickle
 import sys
+import time
 import weakref
 from pathlib import Path
 
@@ -164,6 +165,19 @@ def briefly_bypassed():
 
 def extra_step():
     train(DDP(layers(width=6)), FOR_EVER, lambda optimizer: dist.get_rank() == 1 and optimizer.step())
+
+
+def only_rank_0_steps():
+    import watchdog
+
+    model = DDP(layers(width=6))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(3):
+        model(torch.randn(4, model.module[0].in_features)).sum().backward()
+        if dist.get_rank() == 0:
+            optimizer.step()
+        watchdog.beat(step)
+    time.sleep(3600)
 
 
 def drifting_replica():

@@ -29,6 +29,7 @@ from small_models import (
     watched,
 )
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.tensor import DTensor, Shard
 from trainer import RANK
 
@@ -130,6 +131,16 @@ def resumed():
     fit(model, range(6, 12), optimizer)
     model.load_state_dict(weights)  # As after a spike in the loss.
     return fit(model, range(6, 9), optimizer)
+
+
+def resumed_from_shards():
+    """`get_state_dict` steps the optimizer, while each rank's weights are still its own."""
+    saved = [local(parameter).clone() for parameter in hsdp(Net()).parameters()]
+    model = watched(hsdp(Net(seed=RANK)))
+    get_state_dict(model, optimizer := adam(model))
+    for parameter, weights in zip(model.parameters(), saved, strict=True):
+        local(parameter).copy_(weights)
+    return fit(model, range(6, 12), optimizer)
 
 
 def frozen_and_ignored():

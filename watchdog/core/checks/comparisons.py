@@ -109,6 +109,8 @@ def _should_be_equal(comparison: Comparison, agreed: Sequence[Comparison]) -> bo
     changes_together = len({equal.by_rank[rank].digest for equal in agreed}) - 1
     if comparison.series.source == Source.GUESSED:
         return changes_together >= _CHANGES_OF_GUESSED_COPIES
+    if comparison.series.source == Source.MESH and not agreed:
+        return False
     if comparison.series.kind == CheckKind.FEW_AT_BEAT:  # Otherwise the readings before their steps are the judge.
         return comparison.differ_in("updates")
     # Ranks that began to watch the model at different steps count its steps differently. While the learning rate is 0,

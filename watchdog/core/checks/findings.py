@@ -100,6 +100,8 @@ def diverged(divergences: Sequence[Divergence], parameters: Sequence[str], nodes
     cause, advice = _likely_cause(divergences[0])
     if cause == _INITIAL_WEIGHTS[0]:
         when = "it did so before the first step"
+    elif first.index == 1 and (agreed is None or _step_of(agreed) is None):
+        when = f"that began in the first step ({_point(first)})"
     else:
         when = f"that began between {_point(agreed) if agreed else 'the start'} and {_point(first)}"
     notes: list[str] = []

@@ -30,7 +30,7 @@ class Review:
         if not self._is_of_whole_job:
             return found
         # If some of a group's ranks have other parameters, it was a wrong guess that the group holds copies.
-        return [one for one in found if one.first.is_complete or one.first.series.source != Source.GUESSED]
+        return [one for one in found if one.first.is_complete or one.first.series.source not in Source.UNSURE]
 
     @cached_property
     def same_data(self) -> list[comparisons.SameData]:

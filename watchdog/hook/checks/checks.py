@@ -26,7 +26,7 @@ _FIRST_COMPARED_LOSS = 3  # The schedule would skip it, and it is the first with
 # next that is due would come too late, so a few more are taken at once.
 _FOLLOWING_LOSSES, _SLOW_STEP_S = 2, 0.5
 _MAX_AWAITING_STEP = 4096
-_FRAMES_TO_SCALER = 16  # How far above an optimizer's hook a gradient scaler's step is sought.
+_MAX_CALLERS = 16  # How far above an optimizer's hook its caller is sought.
 
 
 class Checks:
@@ -58,10 +58,15 @@ class Checks:
         self.models.all()  # Now, while the script still holds the wrappers.
 
     def before_step(self, optimizer: Any) -> None:
+        if (models := self.models.known_to_be_trained_by(optimizer)) is None:
+            # torch's `get_state_dict` makes a step that changes nothing, often before the weights have been loaded.
+            if _is_called_by("_init_optim_state"):
+                return
+            models = self.models.trained_by(optimizer)
         now, self._has_trained = time.monotonic(), True
-        for model in self.models.trained_by(optimizer):
+        for model in models:
             if model.count_step(optimizer, now):
-                if _is_in_a_scalers_step():  # It may have been freed by the time the hook's thread sees an overflow.
+                if _is_called_by("_maybe_opt_step"):  # A scaler, which may be freed before its overflow is seen.
                     self._losses.record_scaler()
                 self._send(self._start(model, WatchedModel.first_shards))
                 self.in_step += self._start(model, WatchedModel.before_step)
@@ -142,9 +147,9 @@ def _graph_nodes(torch: Any) -> int:
     return int(getattr(torch.autograd, "_get_sequence_nr", int)())
 
 
-def _is_in_a_scalers_step() -> bool:
-    callers = itertools.islice(traceback.walk_stack(sys._getframe()), _FRAMES_TO_SCALER)
-    return any(frame.f_code.co_name == "_maybe_opt_step" for frame, _ in callers)
+def _is_called_by(function: str) -> bool:
+    callers = itertools.islice(traceback.walk_stack(sys._getframe()), _MAX_CALLERS)
+    return any(frame.f_code.co_name == function for frame, _ in callers)
 
 
 def _without_autograd(call: Callable[[], Any]) -> Any:

@@ -96,7 +96,7 @@ def find_sets(
             place, tensor = (id(parameter.device_mesh), parameter.placements), parameter._local_tensor
         if (known := holders.get(place)) is None:
             if place is None:
-                known = [] if shards else [_copies_of_plain(module, meshes, *known_group)]
+                known = [] if shards else [_copies_of_plain(module, parameters, meshes, *known_group)]
             else:
                 known = _holders_of_dtensor(parameter, meshes, shards)
             holders[place] = known
@@ -119,7 +119,7 @@ def _holders_of_dtensor(parameter: Any, meshes: list[Any], shards: bool) -> list
     """Return the ranks with copies of a DTensor's local part, or with other shards.
 
     A layer that tensor parallelism leaves alone, and FSDP2 then shards, lacks the tensor-parallel dimension of the
-    model's other parameters. It is guessed to have copies along that.
+    model's other parameters. It probably has copies along that.
     """
     mesh, placements = parameter.device_mesh, parameter.placements
     chosen = (not (p.is_replicate() or p.is_partial()) if shards else p.is_replicate() for p in placements)
@@ -128,17 +128,22 @@ def _holders_of_dtensor(parameter: Any, meshes: list[Any], shards: bool) -> list
     wider = next((other for other in meshes if names < set(other.mesh_dim_names or ())), None)
     if names and wider is not None and not shards:
         lacking = (dim for dim, name in enumerate(wider.mesh_dim_names) if name not in names)
-        found.append(_along(wider, lacking, Source.GUESSED))
+        found.append(_along(wider, lacking, Source.MESH))
     return found
 
 
-def _copies_of_plain(module: Any, meshes: list[Any], group: Any, source: str) -> _Holders:
+def _copies_of_plain(
+    module: Any, parameters: list[tuple[str, Any]], meshes: list[Any], group: Any, source: str
+) -> _Holders:
     """Return the ranks that hold copies of the parameters that are not DTensors."""
     if source != Source.DDP and is_fsdp(module):  # It ignores these parameters, or has gathered them for a moment.
         return None, "", None
     if group is not None:
         return rank_groups.of_process_group(group), source, group
     if len(meshes) == 1:
-        return _along(meshes[0], range(meshes[0].ndim), Source.GUESSED)
+        # A layer that is sharded by its inputs shows tensor parallelism. Experts are sharded by their first dimension.
+        placements = (placement for _, parameter in parameters for placement in getattr(parameter, "placements", ()))
+        is_tensor_parallel = any(placement.is_shard(1) for placement in placements)
+        return _along(meshes[0], range(meshes[0].ndim), Source.MESH if is_tensor_parallel else Source.GUESSED)
     world = groups.distributed().group.WORLD
     return rank_groups.of_process_group(world), Source.GUESSED, world

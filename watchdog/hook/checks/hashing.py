@@ -46,6 +46,7 @@ def sum_samples(torch: Any, tensors: list[Any]) -> tuple[list[int], Any]:
     for tensor in tensors:
         count = min(tensor.numel(), _SAMPLED_VALUES)
         samples = tensor.as_strided((1, count), (0, tensor.numel() // count))
+        samples = samples.real if samples.is_complex() else samples
         sums.append(samples.sum(1, dtype=torch.float64).view(torch.int64))
     return list(range(len(tensors))), torch.cat(sums)
 

@@ -83,16 +83,22 @@ class Models:
             self._list = self._search()
         return self._list
 
+    def known_to_be_trained_by(self, optimizer: Any) -> list[WatchedModel] | None:
+        """Return the models of an optimizer that is about to step, or None if `trained_by` has yet to find them."""
+        if self._list is None or (models := self._by_optimizer.get(optimizer)) is None:
+            return None
+        self._recently_trained.append(models)
+        return models
+
     def trained_by(self, optimizer: Any) -> list[WatchedModel]:
-        """Return the models of an optimizer that is about to step."""
-        if self._list is None or optimizer not in self._by_optimizer:
-            # Nothing reports a call of `fully_shard`, so look for one with each new optimizer.
-            if _modules_with_states() != self._searched_states:
-                self._list = None
-            models = [model for model in self.all() if model.module() is not None]
-            self._by_optimizer[optimizer] = []
-            self._by_optimizer[optimizer] = [model for model in models if model.is_trained_by(optimizer)]
-        self._recently_trained.append(models := self._by_optimizer[optimizer])
+        """Find the models of an optimizer that is about to step."""
+        # Nothing reports a call of `fully_shard`, so look for one with each new optimizer.
+        if _modules_with_states() != self._searched_states:
+            self._list = None
+        models = [model for model in self.all() if model.module() is not None]
+        self._by_optimizer[optimizer] = []  # If the search fails, it is not tried again at every step.
+        self._by_optimizer[optimizer] = models = [model for model in models if model.is_trained_by(optimizer)]
+        self._recently_trained.append(models)
         return models
 
     def _wrappers(self) -> list[Any]:

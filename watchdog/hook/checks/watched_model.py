@@ -35,7 +35,7 @@ class WatchedModel:
         self.module = weakref.ref(module)
         self.skipped: weakref.WeakSet[Any] = weakref.WeakSet()  # Submodules that are watched as models of their own.
         self.group: weakref.ref[Any] | None = None  # The `group` argument of `watch`.
-        self.is_given = False  # It was passed to `watch`, so it is ready to be compared at a beat.
+        self.is_given = False  # It was passed to `watch`, so all its weights should be equal at a beat.
         self._cells = cells
         self._optimizer: weakref.ref[Any] | None = None
         self._updates = self._other_steps = self._beats = self._beats_at_last_step = 0
@@ -88,7 +88,7 @@ class WatchedModel:
         Beats during an evaluation do not count: one rank may make them alone, and with other weights swapped in.
         Some scripts never call `train()`, so eval mode shows an evaluation only once the other mode has been seen.
         """
-        if not self.is_given or (inner := self._inner()) is None:
+        if (inner := self._inner()) is None:
             return False
         if self._updates and self.module() is None:  # With another optimizer, each rank may now train its own.
             return False
@@ -117,7 +117,7 @@ class WatchedModel:
         """Walk the model, and return its sets of copied parameters. They are remembered for later steps."""
         sets, self._searched_at = self._sets(torch), time.monotonic()
         self._known_sets = [KnownSet(self._inner(), found, self._check_id(CheckKind.WEIGHTS, found)) for found in sets]
-        self._few_names = [name for found in sets if found.source != Source.GUESSED for name in few_of(found).names]
+        self._few_names = [name for found in sets if found.source not in Source.UNSURE for name in few_of(found).names]
         return sets
 
     def first_shards(self, torch: Any) -> list[Fingerprint]:
@@ -137,10 +137,10 @@ class WatchedModel:
         has_stepped = self._updates > 0 and self._beats - self._beats_at_last_step < _BEATS_TO_TAKE_OVER
         started = []
         for found in self._sets(torch, names=self._few_names if has_stepped else None):
-            if found.source != Source.GUESSED:
+            if found.source not in Source.UNSURE:
                 few = found if has_stepped else few_of(found)
                 started.append(self._start(torch, CheckKind.FEW_AT_BEAT, self._beats, few))
-            if not has_stepped:
+            if self.is_given and not has_stepped:
                 started.append(self._start(torch, CheckKind.WEIGHTS_AT_BEAT, self._beats, found))
         return started
 
@@ -152,9 +152,9 @@ class WatchedModel:
         parameters = self._parameters() if names is None else copies.parameters_named(inner, names)
         group, source = (self.group, Source.GIVEN) if self._ddp_group is None else (self._ddp_group, Source.DDP)
         sets = copies.find_sets(torch, inner, list(parameters), (group and group(), source), shards)
-        if self._has_averager is None and any(found.source == Source.GUESSED for found in sets):
+        if self._has_averager is None and any(found.source in Source.UNSURE for found in sets):
             self._has_averager = copies.has_model_averager()
-        return [found for found in sets if not (self._has_averager and found.source == Source.GUESSED)]
+        return [found for found in sets if not (self._has_averager and found.source in Source.UNSURE)]
 
     def _start(self, torch: Any, kind: str, index: int, parameters: ParameterSet, check: str = "") -> Fingerprint:
         ranks, step = parameters.ranks, self._cells[shm_layout.STEP]
