@@ -1,6 +1,5 @@
 """Words what the comparisons show as findings, each with its likely cause and the fix."""
 
-import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
@@ -10,6 +9,7 @@ from watchdog.core import fmt
 from watchdog.core.checks.comparisons import Comparison, Divergence, SameData
 from watchdog.core.checks.readings import Nonfinite
 from watchdog.core.failures import Failure, FaultOf
+from watchdog.core.rules.causes import signature_of
 from watchdog.core.verdicts import DIVERGED, NONFINITE, SAME_DATA, Cause, Culprit, Finding, Kind
 
 Nodes = Mapping[int, str]  # The node of each rank.
@@ -53,8 +53,7 @@ def _finding(kind: str, headline: str, culprits: Iterable[int], suspects: Iterab
 
 
 def _failure(step: int | None, index: int, *place: object) -> Failure:
-    signature = hashlib.sha256(ascii(place).encode()).hexdigest()[:10]
-    return Failure(signature, index if step is None else step, step is None, may_pass=False)
+    return Failure(signature_of(*place), index if step is None else step, step is None, may_pass=False)
 
 
 def _step_of(comparison: Comparison) -> int | None:

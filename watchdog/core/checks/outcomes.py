@@ -4,13 +4,13 @@ A review that lacks some ranks may blame the wrong ones. Its warning is *partial
 from a review of every rank has the next serial and the same id, so on every node it corrects the same incident.
 """
 
-import hashlib
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from watchdog.core.checks.review import Review
 from watchdog.core.checks.warnings import CheckWarning, CheckWarnings
+from watchdog.core.rules.causes import signature_of
 
 PARTIAL_NOTE = "some ranks could not be compared, because they or their daemons did not answer"
 
@@ -30,7 +30,7 @@ def outcome(
     for kind in review.new_kinds(known.open):
         number = (known.next_serial(kind) + 1) // 2  # How many incidents of this kind the attempt has had.
         # The id depends on no reading, so that reviews on both sides of a partition agree on it.
-        incident = hashlib.sha256(ascii((attempt, kind, number)).encode()).hexdigest()[:10]
+        incident = signature_of(attempt, kind, number)
         warning = review.warning(kind, 2 * number + has_every_rank, incident, world_size, parameters)
         if not has_every_rank:
             warning = replace(warning, finding=replace(warning.finding, notes=(*warning.finding.notes, PARTIAL_NOTE)))

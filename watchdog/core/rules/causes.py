@@ -30,7 +30,8 @@ _OUTAGE = re.compile(
 _PYTHON_WAITS = ("threading.py", "queue.py", "queues.py", "selectors.py", "synchronize.py", "subprocess.py", "_base.py")
 
 
-def _signature(*parts: object) -> str:
+def signature_of(*parts: object) -> str:
+    """Return a short hash of these values, which is the same on every node."""
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:10]
 
 
@@ -41,7 +42,7 @@ def _place(stack: Stack) -> tuple[tuple[str, int], ...]:
 
 def _of_error(error: Error) -> str:
     """Return an exception's signature. The message is left out, because it may hold an address, a size or a time."""
-    return _signature(error.type, _place(error.stack))
+    return signature_of(error.type, _place(error.stack))
 
 
 def step_of(rank: RankReport) -> int | None:
@@ -86,7 +87,7 @@ def with_exit(finding: Finding, rank: RankReport, exit: Exit) -> Finding:
     is_native = exit.status in _NATIVE_CRASHES
     is_code = exit.out_of_memory or (exit.orderly if exit.status is None else 0 <= exit.status <= 128)
     # A script may exit with one status for every error. With no place to compare, it must be the very same step.
-    signature = _signature(exit.status, step_of(rank) if is_code else None)
+    signature = signature_of(exit.status, step_of(rank) if is_code else None)
     failure = _failure(rank, signature, not (is_native or is_code), is_native)
     return replace(finding, failure=failure, fault_of=FaultOf.CODE if is_code else FaultOf.UNKNOWN)
 
@@ -95,7 +96,7 @@ def with_mismatch(finding: Finding, members: list[RankReport], sites: Iterable[S
     """`sites` are where the members issued the collectives that differ. By default, use where they wait."""
     places = sorted({_place(stack) for stack in sites or (rank.stack for rank in members)})
     furthest = max(members, key=lambda rank: (bool(rank.beats), step_of(rank) or 0), default=RankReport(0))
-    return replace(finding, failure=_failure(furthest, _signature(places), may_pass=False))
+    return replace(finding, failure=_failure(furthest, signature_of(places), may_pass=False))
 
 
 def with_hang(finding: Finding, culprits: list[RankReport], has_stuck_gpu: bool = False) -> Finding:
@@ -107,7 +108,7 @@ def with_hang(finding: Finding, culprits: list[RankReport], has_stuck_gpu: bool 
     is_on_disk = any(process.state == "disk-sleep" for process in filter(None, (rank.process, *rank.workers)))
     is_hardware = has_stuck_gpu or is_on_disk or (in_native_call and _is_in_torch(rank))
     is_code = not (is_hardware or in_native_call or rank.stopped or rank.has_waited_outside)
-    failure = _failure(rank, _signature(_place(rank.stack)), True, is_hardware)
+    failure = _failure(rank, signature_of(_place(rank.stack)), True, is_hardware)
     return replace(finding, failure=failure, fault_of=FaultOf.CODE if is_code else FaultOf.UNKNOWN)
 
 
