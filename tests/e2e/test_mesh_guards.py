@@ -11,7 +11,7 @@ from harness.daemons import Daemon
 from harness.jobs import UNTIL_TOLD
 from harness.processes import free_port, wait_for
 
-from watchdog.core.mesh import wire
+from watchdog.core.mesh import packets, wire
 from watchdog.core.verdicts import Finding, Kind, Verdict
 from watchdog.daemon.config.settings import parse_address
 from watchdog.daemon.net.mesh_transport import MAX_SERVED
@@ -35,7 +35,7 @@ def test_spoilt_and_replayed_packets_are_dropped_and_counted_also_after_a_restar
         node = Daemon(folder, "node0", flags=["--peer", f"127.0.0.1:{peer.getsockname()[1]}"]).ready()
         job = plain(UNTIL_TOLD, nodes=[node], size=2, ranks=[0])
         keys = [OLD.encode()]
-        greeting = wire.unseal(peer.recv(2000), wire.Gossip, keys)
+        greeting = packets.unseal(peer.recv(2000), wire.Gossip, keys)
 
         def message(seq, **fields):
             card = wire.Member("peer", 1, "elsewhere", ((1, 1),), True)
@@ -49,21 +49,21 @@ def test_spoilt_and_replayed_packets_are_dropped_and_counted_also_after_a_restar
             wait_for(lambda: dropped(node, reason) == before + 1, reason)
 
         kill = message(1, verdict=Verdict(greeting.attempt, "peer", Finding(Kind.MANUAL, "told to")))
-        assert_dropped(wire.seal(kill, keys)[19:], "malformed")
-        assert_dropped(wire.seal(kill, [NEW.encode()]), "key")
-        assert_dropped(wire.seal(kill, keys)[:-1], "key")
-        assert_dropped(wire.seal(kill, keys) + bytes(1400), "oversized")
-        assert_dropped(wire.seal(kill, keys).replace(b"MD\x01", b"MD\x02"), "version")
+        assert_dropped(packets.seal(kill, keys)[19:], "malformed")
+        assert_dropped(packets.seal(kill, [NEW.encode()]), "key")
+        assert_dropped(packets.seal(kill, keys)[:-1], "key")
+        assert_dropped(packets.seal(kill, keys) + bytes(1400), "oversized")
+        assert_dropped(packets.seal(kill, keys).replace(b"MD\x01", b"MD\x02"), "version")
         assert (len(job.running()), node.verdicts(job)) == (1, [])
-        peer.sendto(wire.seal(kill, keys), parse_address(node.mesh))
+        peer.sendto(packets.seal(kill, keys), parse_address(node.mesh))
         job.statuses()
-        assert_dropped(wire.seal(kill, keys), "replay")
+        assert_dropped(packets.seal(kill, keys), "replay")
 
         node.process.kill()
         node.restart()
         job.start(ranks=[0])
         job.wait(lambda: node.status(job).get("step"), "the next run")
-        assert_dropped(wire.seal(kill, keys), "stale")
+        assert_dropped(packets.seal(kill, keys), "stale")
         job.advance(5)
         assert node.status(job)["id"] != greeting.attempt.random_id
         job.touch("finish")
@@ -120,7 +120,7 @@ def test_keys_are_rotated_under_a_running_job_and_a_bad_file_changes_nothing(pla
     first.key_file.write_text("short")
     wait_for(lambda: "The keys read before stay in use" in first.troubles(), "the trouble")
     with socket.socket(type=socket.SOCK_DGRAM) as stranger:
-        stranger.sendto(wire.seal("anything", [OLD.encode()]), parse_address(first.mesh))
+        stranger.sendto(packets.seal("anything", [OLD.encode()]), parse_address(first.mesh))
     wait_for(lambda: dropped(first, "key") == 1, "the old key to be refused")
     job.touch("hang")
     job.assert_ended("hang", [3])

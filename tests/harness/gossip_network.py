@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 
-from watchdog.core.mesh import wire
+from watchdog.core.mesh import packets, wire
 from watchdog.core.mesh.attempts import Assignment
 from watchdog.core.mesh.gossip import JobGossip
 from watchdog.core.mesh.job_state import JobState
@@ -47,7 +47,7 @@ class Network:
     def deliver(self, source, target, packet):
         if target in self.nodes and not {source, target} & self.cut and {source, target} != self.bad_link:
             try:
-                self.nodes[target].receive(wire.unseal(packet, wire.Gossip, KEYS), ("host", source), self.now)
+                self.nodes[target].receive(packets.unseal(packet, wire.Gossip, KEYS), ("host", source), self.now)
             except wire.Refused as refusal:
                 self.refused[str(refusal)] += 1
 
@@ -58,8 +58,8 @@ class Network:
                 node.tick(self.now)
                 outbox, node.outbox = node.outbox, []
                 for (_, target), message in outbox:
-                    self.sent.append((name, target, wire.seal(message, KEYS)))
-                    assert len(self.sent[-1][2]) <= wire.MAX_DATAGRAM
+                    self.sent.append((name, target, packets.seal(message, KEYS)))
+                    assert len(self.sent[-1][2]) <= packets.MAX_DATAGRAM
                     if self.rng.random() >= self.loss:
                         self.deliver(*self.sent[-1])
 

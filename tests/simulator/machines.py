@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from simulator.loops import Loop
 from simulator.network import KEYS, MeshTransport
 from watchdog.core.checks.readings import RankReadings
-from watchdog.core.mesh import wire
+from watchdog.core.mesh import packets, wire
 from watchdog.core.mesh.attempts import Assignment
 from watchdog.core.mesh.gossip import JobGossip
 from watchdog.core.mesh.job_state import JobState
@@ -266,7 +266,7 @@ class Daemon:
     def receive(self, packet, source):
         try:
             if self.running:
-                routing.deliver(self.jobs.values(), wire.unseal(packet, wire.Gossip, KEYS), source)
+                routing.deliver(self.jobs.values(), packets.unseal(packet, wire.Gossip, KEYS), source)
         except wire.Refused as refusal:
             self.dropped[str(refusal)] += 1
 

@@ -5,7 +5,7 @@ import contextlib
 import math
 from collections import Counter, deque
 
-from watchdog.core.mesh import wire
+from watchdog.core.mesh import packets, wire
 from watchdog.core.mesh.reachability import Reachability
 from watchdog.daemon.net.mesh_transport import MAX_SERVED, caller_host
 
@@ -38,7 +38,7 @@ class Network:
         return self.rng.uniform(*self.delay_s) + (self.rng.random() * 0.6 if self.rng.random() < self.straggling else 0)
 
     def send(self, source, target, packet, after_s=0):
-        assert len(packet) <= wire.MAX_DATAGRAM
+        assert len(packet) <= packets.MAX_DATAGRAM
         self.bytes[source, False] += len(packet) + _UDP_HEADERS
         self.recording.append((source, target, packet))
         for _ in range(1 + (self.rng.random() < self.duplication)):
@@ -95,7 +95,7 @@ class MeshTransport:
 
     def send(self, address, message):
         if self._daemon.running and self.works():
-            self._network.send(self._address, address, wire.seal(message, KEYS), self._queue_s(_DATAGRAM_CPU_S))
+            self._network.send(self._address, address, packets.seal(message, KEYS), self._queue_s(_DATAGRAM_CPU_S))
 
     async def exchange(self, address, request, kind):
         if (answer := await self._call(address, request, kind, None)) is _REFUSED:
@@ -108,7 +108,7 @@ class MeshTransport:
 
     async def _call(self, address, request, kind, timeout_s):
         network, here, answer = self._network, self._address, self._daemon.loop.create_future()
-        asked, is_roll_call = wire.seal(request, KEYS, b"ask"), isinstance(request, wire.RollCall)
+        asked, is_roll_call = packets.seal(request, KEYS, b"ask"), isinstance(request, wire.RollCall)
 
         loop, is_connected = self._daemon.loop, False
         began = loop.time()
@@ -130,18 +130,18 @@ class MeshTransport:
             if not answer.done():
                 # Member tables are shared and not decoded: 2,048 daemons' own copies would not fit in one process.
                 shared = packet is None or isinstance(request, wire.FetchMembers)
-                answer.set_result(result if shared else wire.unseal(packet, kind | None, KEYS, b"answer"))
+                answer.set_result(result if shared else packets.unseal(packet, kind | None, KEYS, b"answer"))
 
         async def serve(server):
             if server.machine.is_released and isinstance(request, wire.CheckRequest):
                 server.dropped["malformed"] += 1
-                loop.call_later(network.stream_s(address, here, len(wire.refusal())), settle, None, _REFUSED)
+                loop.call_later(network.stream_s(address, here, len(packets.refusal())), settle, None, _REFUSED)
                 return
             server.serving += 1
             caller_host.set(here[0])
-            result = await server.answer(wire.unseal(asked, wire.AnyRequest, KEYS, b"ask"))
+            result = await server.answer(packets.unseal(asked, wire.AnyRequest, KEYS, b"ask"))
             server.serving -= 1
-            packet = wire.seal(result, KEYS, b"answer")
+            packet = packets.seal(result, KEYS, b"answer")
             if server.running and network.passes(address, here):
                 answering_s = network.stream_s(address, here, len(packet), is_roll_call)
                 self._daemon.loop.call_later(answering_s, settle, packet, result)

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from watchdog.core.mesh import wire
+from watchdog.core.mesh import packets, wire
 from watchdog.core.mesh.attempts import Assignment
 from watchdog.core.mesh.gossip import JobGossip
 from watchdog.core.mesh.job_state import JobState
@@ -26,7 +26,7 @@ KEYS = [b"k" * 32]
 MEMBER = wire.Member("a" * 16, 3, "node", ((0, 7),), True, address=("10.0.0.1", 7947))
 VERDICT = Verdict(AttemptId(1, "b" * 10), "a" * 16, Finding(Kind.CRASH, "it crashed", (Culprit(1, "node"),)))
 GOSSIP = wire.Gossip("job", MEMBER, "to", 9, 1.5, VERDICT.attempt, broadcasts=(MEMBER,), verdict=VERDICT, former_id="x")
-PACKET = wire.seal(GOSSIP, KEYS)
+PACKET = packets.seal(GOSSIP, KEYS)
 LINES = [
     {"type": "hello", "protocol": 1, "memory_fd": 3, "identity": {"name": "job", "rank": 1, "world_size": 2}},
     {"type": "crash", "error": {"type": "E", "stack": [["f", 1, "g"]]}, "snapshot": {"groups": [{"name": "0"}]}},
@@ -50,27 +50,27 @@ def altered(draw, value):
 
 
 def signed(body, context=b""):
-    return PACKET[:3] + wire._mac(KEYS[0], context, body) + body
+    return PACKET[:3] + packets._mac(KEYS[0], context, body) + body
 
 
 @given(st.binary(max_size=1500) | st.binary().map(PACKET[:3].__add__))
 def test_unsigned_bytes_are_refused(packet):
     with pytest.raises(wire.Refused):
-        wire.unseal(packet, wire.Gossip, KEYS)
+        packets.unseal(packet, wire.Gossip, KEYS)
 
 
 @given(st.integers(0, len(PACKET) - 1), st.integers(1, 255))
 def test_a_packet_that_is_cut_short_or_has_any_byte_changed_is_refused(index, change):
-    assert wire.unseal(PACKET, wire.Gossip, [b"a newer key", *KEYS]) == GOSSIP
+    assert packets.unseal(PACKET, wire.Gossip, [b"a newer key", *KEYS]) == GOSSIP
     for damaged in (PACKET[:index], PACKET[:index] + bytes([PACKET[index] ^ change]) + PACKET[index + 1 :]):
         with pytest.raises(wire.Refused):
-            wire.unseal(damaged, wire.Gossip, KEYS)
+            packets.unseal(damaged, wire.Gossip, KEYS)
 
 
 @given(st.binary(max_size=200), st.sampled_from([b"", b"ask"]))
 def test_signed_rubbish_is_refused(body, context):
     with pytest.raises(wire.Refused, match="malformed"):
-        wire.unseal(signed(body, context), wire.AnyRequest, KEYS, context)
+        packets.unseal(signed(body, context), wire.AnyRequest, KEYS, context)
 
 
 @given(altered(msgspec.msgpack.decode(PACKET[19:])))
@@ -78,10 +78,10 @@ def test_any_message_that_decodes_is_handled_and_answered_in_one_datagram(docume
     node = JobGossip("job", JobState(16, "here", random.Random(0)), 0)
     node.state.attempts.assign(Assignment(8, -1), 0)
     with contextlib.suppress(wire.Refused):
-        message = wire.unseal(wire.seal(document, KEYS), wire.Gossip, KEYS)
+        message = packets.unseal(packets.seal(document, KEYS), wire.Gossip, KEYS)
         node.receive(replace(message, to=node.state.member_id, wants_answer=True), ("10.0.0.1", 7947), 0)
     node.tick(0.1)
-    assert all(len(wire.seal(message, KEYS)) <= wire.MAX_DATAGRAM for _, message in node.outbox)
+    assert all(len(packets.seal(message, KEYS)) <= packets.MAX_DATAGRAM for _, message in node.outbox)
 
 
 @given(st.text(max_size=3000), st.text(max_size=3000), st.integers(0, 3000), st.integers(0, 6))
@@ -91,20 +91,23 @@ def test_any_verdict_fits_a_datagram_beside_the_largest_member_entry(headline, n
     message = replace(
         GOSSIP, sender=member, broadcasts=(member,) * broadcasts, status=NodeStatus(phase=Phase("\U0001f600" * 24, 1))
     )
-    fitted = wire.fit(replace(message, verdict=replace(VERDICT, finding=finding), hosts=("h" * 40,) * 6))
-    assert wire.unseal(wire.seal(fitted, KEYS), wire.Gossip, KEYS).verdict.tag == replace(VERDICT, finding=finding).tag
+    fitted = packets.fit(replace(message, verdict=replace(VERDICT, finding=finding), hosts=("h" * 40,) * 6))
+    assert (
+        packets.unseal(packets.seal(fitted, KEYS), wire.Gossip, KEYS).verdict.tag
+        == replace(VERDICT, finding=finding).tag
+    )
 
 
 def test_fields_of_a_later_release_are_ignored():
     later = [*msgspec.msgpack.decode(PACKET[19:]), "a new field"]
-    assert wire.unseal(wire.seal(later, KEYS), wire.Gossip, KEYS) == GOSSIP
+    assert packets.unseal(packets.seal(later, KEYS), wire.Gossip, KEYS) == GOSSIP
 
 
 def test_a_stream_message_counts_only_under_its_own_challenge_and_within_the_limit():
     with pytest.raises(wire.Refused, match="key"):
-        wire.unseal(wire.seal(True, KEYS, b"ask1"), bool, KEYS, b"ask2")
+        packets.unseal(packets.seal(True, KEYS, b"ask1"), bool, KEYS, b"ask2")
     with pytest.raises(wire.Refused, match="oversized"):
-        wire.unseal(signed(zlib.compress(bytes(wire.MAX_UNPACKED_BYTES * 2), 1), b"ask"), bool, KEYS, b"ask")
+        packets.unseal(signed(zlib.compress(bytes(packets.MAX_UNPACKED_BYTES * 2), 1), b"ask"), bool, KEYS, b"ask")
 
 
 @given(st.binary() | st.sampled_from(LINES).flatmap(altered).map(lambda line: json.dumps(line).encode()))

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 from harness.gossip_network import KEYS, Network, formed
 
-from watchdog.core.mesh import wire
+from watchdog.core.mesh import packets, wire
 from watchdog.core.mesh.directives import PAUSE, Directives
 from watchdog.core.verdicts import Culprit, Finding, Kind
 
@@ -95,7 +95,7 @@ def test_a_pause_is_sent_and_read_in_its_released_field():
     assert message.directives == ()
     fields = msgspec.msgpack.decode(msgspec.msgpack.encode(message))
     assert fields[PAUSE_FIELD][1] == pytest.approx(60)
-    network.deliver(0, 1, wire.seal(fields[: PAUSE_FIELD + 1], KEYS))
+    network.deliver(0, 1, packets.seal(fields[: PAUSE_FIELD + 1], KEYS))
     assert network.nodes[1].state.paused_until == pytest.approx(network.now + 60)
 
 
@@ -111,7 +111,9 @@ def test_the_most_directives_and_the_largest_verdict_fit_one_datagram(letter, al
         node.start_directive(f"{number}{letter * 15}", 60, network.now, letter * 32)
     culprits = tuple(Culprit(rank, "n" * 64) for rank in range(5000))
     network.issue(0, Finding(Kind.STARTUP, "h" * 400, culprits, detail="é" * 900, notes=("x" * 900,) * 9))
-    received = wire.unseal(wire.seal(node.outbox[-1][1], KEYS), wire.Gossip, KEYS)  # This refuses an oversized one.
+    received = packets.unseal(
+        packets.seal(node.outbox[-1][1], KEYS), wire.Gossip, KEYS
+    )  # This refuses an oversized one.
     assert received.verdict.tag == node.state.attempts.current.verdict.tag
     assert received.pause[1] == pytest.approx(60)
     assert (len(received.directives) == wire.MAX_DIRECTIVES) == all_fit

@@ -3,7 +3,7 @@
 import pytest
 from harness.gossip_network import KEYS, Network, crash, formed
 
-from watchdog.core.mesh import members, wire
+from watchdog.core.mesh import members, packets, wire
 from watchdog.core.mesh.directives import PAUSE
 from watchdog.core.mesh.wire import MemberState
 from watchdog.core.verdicts import Cause, Culprit, Finding, Kind
@@ -95,7 +95,7 @@ def test_replaying_a_whole_condemned_run_to_restarted_daemons_does_nothing():
         network.deliver(*packet)
     assert not any(assignment.condemned for assignment in assignments)
     assert all(not node.state.members.by_id and node.state.paused_until < 0 for node in network.nodes.values())
-    join_requests = sum(not wire.unseal(packet, wire.Gossip, KEYS).to for *_, packet in recording)
+    join_requests = sum(not packets.unseal(packet, wire.Gossip, KEYS).to for *_, packet in recording)
     assert network.refused["stale"] == len(recording) - join_requests > 0
 
 

@@ -12,7 +12,7 @@ from simulator.world import simulation
 from watchdog.core.checks import review_plan
 from watchdog.core.checks.review import Review
 from watchdog.core.checks.review_plan import Reason
-from watchdog.core.mesh import wire
+from watchdog.core.mesh import packets, wire
 from watchdog.core.verdicts import DIVERGED, NONFINITE, SAME_DATA
 from watchdog.daemon.checks import job_checks, local_readings
 
@@ -124,14 +124,14 @@ def test_a_warning_is_corrected_once_a_slow_hook_has_answered():
 
 
 def test_a_job_without_readings_sends_and_compares_nothing():
-    seal, sent = wire.seal, set()
+    seal, sent = packets.seal, set()
 
     def record(message, *arguments):
         sent.add(type(message))
         return seal(message, *arguments)
 
     reviews = mock.patch.object(Review, "__init__", side_effect=AssertionError)
-    with simulation(0, 3) as world, mock.patch.object(wire, "seal", record), reviews:
+    with simulation(0, 3) as world, mock.patch.object(packets, "seal", record), reviews:
         cluster = Cluster(world)
         cluster.form()
         cluster.wait(10)

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 from msgspec import inspect
 
-from watchdog.core.mesh import wire
+from watchdog.core.mesh import packets, wire
 from watchdog.core.mesh.attempts import Assignment
 from watchdog.core.mesh.gossip import JobGossip
 from watchdog.core.mesh.job_state import JobState
@@ -26,7 +26,7 @@ MEMBER = wire.Member("a" * 16, 3, "node", ((0, 7),), True)
 
 
 def read(document, kind, context=b"answer"):
-    return wire.unseal(wire.seal(document, KEYS, context), kind, KEYS, context)
+    return packets.unseal(packets.seal(document, KEYS, context), kind, KEYS, context)
 
 
 def datagram(**finding):

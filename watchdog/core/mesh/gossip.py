@@ -18,8 +18,9 @@ from watchdog.core.mesh.failure_detector import FailureDetector
 from watchdog.core.mesh.indirect_probes import IndirectProbes
 from watchdog.core.mesh.job_state import JobState
 from watchdog.core.mesh.members import overlap
+from watchdog.core.mesh.packets import fit
 from watchdog.core.mesh.peer_history import PeerHistory
-from watchdog.core.mesh.wire import MAX_SPANS, Address, Directive, Gossip, Member, MemberState, Refused, fit
+from watchdog.core.mesh.wire import MAX_SPANS, Address, Directive, Gossip, Member, MemberState, Refused
 from watchdog.core.samples import Activity
 from watchdog.core.verdicts import Cause, Finding, Verdict
 

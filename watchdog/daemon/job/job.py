@@ -10,7 +10,8 @@ from watchdog.core.limits import Limits, longest_limits
 from watchdog.core.mesh.attempts import Assignment, LocalAttempt
 from watchdog.core.mesh.directives import PAUSE
 from watchdog.core.mesh.gossip import JobGossip
-from watchdog.core.mesh.wire import Address, Gossip, Member, fit
+from watchdog.core.mesh.packets import fit
+from watchdog.core.mesh.wire import Address, Gossip, Member
 from watchdog.core.report import evidence
 from watchdog.core.samples import Heartbeat, RankReport
 from watchdog.core.saves.history import SaveHistory

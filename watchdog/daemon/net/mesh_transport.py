@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from functools import lru_cache
 from typing import TypeVar
 
-from watchdog.core.mesh import wire
+from watchdog.core.mesh import packets
 from watchdog.core.mesh.reachability import Reachability
 from watchdog.core.mesh.wire import Address, AnyRequest, Gossip, Refused, Request, TryTargets
 from watchdog.daemon.base.errors import ConfigError
@@ -147,7 +147,7 @@ class MeshTransport:
         if self.can_reach(host):
             mapped = f"::ffff:{host}" if self._family == socket.AF_INET6 and ":" not in host else host
             try:
-                self._udp.sendto(wire.seal(message, self.keys), (mapped, port))
+                self._udp.sendto(packets.seal(message, self.keys), (mapped, port))
             except OverflowError:  # The port is out of range.
                 pass
             except OSError as error:
@@ -156,7 +156,7 @@ class MeshTransport:
     def _read_datagrams(self) -> None:
         for _ in range(_READS_PER_CALLBACK):
             try:
-                packet, source = self._udp.recvfrom(wire.MAX_DATAGRAM + 1)
+                packet, source = self._udp.recvfrom(packets.MAX_DATAGRAM + 1)
             except BlockingIOError:
                 return
             except OSError as error:
@@ -165,7 +165,7 @@ class MeshTransport:
                 return
             address = (_unmapped(source[0]), source[1])
             try:
-                self.on_gossip(wire.unseal(packet, Gossip, self.keys), address)
+                self.on_gossip(packets.unseal(packet, Gossip, self.keys), address)
             except Refused as refusal:
                 self._record_drop(str(refusal), address[0])
                 if str(refusal) == "key":
@@ -201,9 +201,9 @@ class MeshTransport:
                 # Each side signs the other's random challenge, so neither request nor answer can be replayed.
                 ours, theirs = os.urandom(_CHALLENGE_BYTES), await reader.readexactly(_CHALLENGE_BYTES)
                 self.reachability.record_answer(address, clock())
-                writer.write(ours + _framed(wire.seal(request, self.keys, b"ask" + theirs)))
+                writer.write(ours + _framed(packets.seal(request, self.keys, b"ask" + theirs)))
                 packet = await _read_frame(reader, MAX_ANSWER_BYTES)
-                return wire.unseal(packet, kind | None, self.keys, b"answer" + ours)  # type: ignore[arg-type]
+                return packets.unseal(packet, kind | None, self.keys, b"answer" + ours)  # type: ignore[arg-type]
         except OSError as error:
             self._record_local_error("call another node", error)
             raise
@@ -249,13 +249,13 @@ class MeshTransport:
             writer.write(ours)
             theirs = await reader.readexactly(_CHALLENGE_BYTES)
             packet = await _read_frame(reader, MAX_REQUEST_BYTES)
-            request: Request = wire.unseal(packet, AnyRequest, self.keys, b"ask" + ours)  # type: ignore[arg-type]
+            request: Request = packets.unseal(packet, AnyRequest, self.keys, b"ask" + ours)  # type: ignore[arg-type]
             self._unauthenticated.pop(writer, None)
             return request, theirs
 
         async def answer(request: Request, theirs: bytes) -> None:
             caller_host.set(host)
-            writer.write(_framed(wire.seal(await self._on_request(request), self.keys, b"answer" + theirs)))
+            writer.write(_framed(packets.seal(await self._on_request(request), self.keys, b"answer" + theirs)))
             await writer.drain()
 
         host = _unmapped((writer.get_extra_info("peername") or ("?",))[0])
@@ -272,7 +272,7 @@ class MeshTransport:
             await asyncio.wait_for(answer(request, theirs), timeout_s)
         except Refused as refusal:
             self._record_drop(str(refusal), host)
-            writer.write(_framed(wire.refusal()))
+            writer.write(_framed(packets.refusal()))
         except asyncio.IncompleteReadError as error:
             if error.partial:
                 self._record_drop("malformed", host)
