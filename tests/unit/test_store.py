@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import json
+import os
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -11,10 +12,11 @@ from msgspec.structs import replace
 
 from watchdog.core.incident import Incident
 from watchdog.daemon.api.commands import Commands
+from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.base.tasks import until
 from watchdog.daemon.incidents import incident_files
 from watchdog.daemon.incidents.incident_files import FORMAT
-from watchdog.daemon.incidents.store import Store
+from watchdog.daemon.incidents.store import Store, check_state_dir
 from watchdog.daemon.net.unix_messages import CliRequest
 
 
@@ -139,3 +141,25 @@ def test_a_fault_in_the_daemon_is_logged_and_not_shown_as_the_users(tmp_path, mo
     monkeypatch.setattr(Store, "all", lambda store: {}["a key"])
     assert "internal error" in asyncio.run(ask("explain"))["error"]
     assert "KeyError: 'a key'" in caplog.text
+
+
+def test_a_folder_that_another_sidecar_makes_during_the_check_is_usable(tmp_path, monkeypatch):
+    real_stat = os.stat
+
+    def stat_before_the_other_sidecar(path):
+        try:
+            return real_stat(path)
+        except FileNotFoundError:
+            os.mkdir(path)
+            raise
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "stat", stat_before_the_other_sidecar)
+        check_state_dir(str(tmp_path))
+    assert (tmp_path / "incidents").is_dir()
+
+
+def test_a_link_to_a_missing_folder_is_refused(tmp_path):
+    (tmp_path / "state").symlink_to(tmp_path / "gone")
+    with pytest.raises(ConfigError, match="No such file or directory"):
+        check_state_dir(str(tmp_path / "state"))

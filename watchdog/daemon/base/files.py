@@ -67,8 +67,8 @@ def check_writable(folder: str) -> None:
         try:
             is_folder = stat.S_ISDIR(os.stat(folder).st_mode)
             break
-        except FileNotFoundError:
-            if os.path.lexists(folder) or not (folder := os.path.dirname(folder)):
+        except FileNotFoundError:  # Only a broken link is an error. Another sidecar may just have made the folder.
+            if os.path.islink(folder) or not (folder := os.path.dirname(folder)):
                 raise
     if is_folder and os.access(folder, os.W_OK | os.X_OK):
         return
