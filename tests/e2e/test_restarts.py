@@ -1,6 +1,7 @@
 """torchrun's restarts and resizes: only the old attempt is ended."""
 
 import signal
+import sys
 
 import pytest
 from harness.daemons import start_nodes
@@ -22,6 +23,19 @@ RESIZED = """
         mark(f"world-{WORLD}")
         if os.path.exists("finish"):
             break
+"""
+
+# A stand-in for a torchrun that is always quicker to restart its rank than meshdog's SIGTERM is to arrive.
+QUICK_TORCHRUN = """
+import os, signal, subprocess, sys, time
+signals = []
+signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+subprocess.run([sys.executable, "train.py"])
+restarted = subprocess.Popen([sys.executable, "train.py", "restarted"])
+while not (signals and os.path.exists("restarted")):
+    time.sleep(0.02)
+restarted.terminate()
+sys.exit(restarted.wait())
 """
 
 
@@ -84,6 +98,23 @@ def test_kill_during_the_grace_of_another_verdict_still_stops_the_restart(plain)
     assert job.nodes[0].run("kill", job.name).returncode == 0
     assert 0 not in job.statuses()
     assert not (job.folder / "restarted").exists()
+
+
+def test_a_rank_that_a_launcher_restarted_just_before_it_was_ended_is_no_new_failure(folder, plain, nodes):
+    body = """
+        if "restarted" not in sys.argv:
+            train(lambda: watchdog.abort("NaN", restart=False))
+        signal.signal(signal.SIGTERM, lambda *_: 1 / 0)
+        warm_up()
+        mark("restarted")
+        sleep_for_ever()
+    """
+    (folder / "torchrun").write_text(QUICK_TORCHRUN)
+    job = plain(body, nodes=nodes[:1], size=1, python=(sys.executable, folder / "torchrun"), timeouts={"stall": 600})
+    job.statuses()
+    assert "ZeroDivisionError" in job.log()
+    statuses = [status for status in nodes[0].ask("status")["jobs"] if status["job"] == job.name]
+    assert [status["verdict"] for status in statuses if status["verdict"]] == ["abort"]
 
 
 def test_a_pause_does_not_outlast_the_run_that_it_was_given_for(plain):

@@ -140,6 +140,15 @@ def test_a_stop_ends_a_command_that_has_another_stage(folder):
     assert "SIGKILL" not in job.log()
 
 
+def test_a_stop_ends_ranks_that_the_command_started_as_it_exited(folder):
+    """torchrun leaves such a rank behind if its SIGTERM comes in the middle of a restart."""
+    job, train = SavingLaunch(folder, "train_and_save()"), f"{sys.executable} train.py"
+    for rank in range(2):
+        job.rank(rank, command=(*RUN, "sh", "-c", f"trap : TERM; {train}; {train} &"))
+    training(job).signal(signal.SIGTERM)
+    assert_stopped(job, "signal")
+
+
 def test_a_rank_that_dropped_its_sigterm_gets_it_again_if_the_save_fails(folder):
     job = in_a_shell(folder, SLOW_SAVE, "trap : TERM; TRAIN; exit $?", PATIENT | {"save": 2})
     signal_all_processes(job, signal.SIGTERM)

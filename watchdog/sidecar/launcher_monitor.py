@@ -1,6 +1,7 @@
 """Watching the command of `meshdog run` before, between and after its ranks. `launcher_policy` has the decisions."""
 
 import asyncio
+import math
 import signal
 
 from watchdog.common import stderr
@@ -32,23 +33,33 @@ class LauncherMonitor:
 
     async def run(self) -> None:
         """Watch until the command and its ranks have exited, and the other nodes know how they ended."""
+        ending_late_ranks = spawn(self._end_late_ranks())
+        try:
+            await self._watch_until_all_exit()
+            await self._wait_for_other_nodes()
+        finally:
+            ending_late_ranks.cancel()
+        if self._verdicts.outcome is not None:
+            await self._end_command()
+
+    async def _watch_until_all_exit(self) -> None:
         checking_in = spawn(self._startup.keep_checking_in())
         try:
             await self._watch_command()
             self._node.registry.catch_up()
             self._verdicts.update()
             self._condemn_orphans()
-            await until(lambda: not shutdown.live_ranks(self._node), float("inf"))
+            await until(lambda: not shutdown.live_ranks(self._node), math.inf)
         finally:
             checking_in.cancel()
+
+    async def _wait_for_other_nodes(self) -> None:
         self._verdicts.update()
         await asyncio.gather(shutdown.drain(self._node, self._is_in_a_hurry), self._startup.report_exit())
         self._verdicts.update()
         if self._condemn_if_all_failed():
             await shutdown.drain(self._node, self._is_in_a_hurry)
             self._verdicts.update()
-        if self._verdicts.outcome is not None:
-            await self._command.end(self._grace_s)
 
     async def _watch_command(self) -> None:
         verdicts = self._verdicts
@@ -59,7 +70,27 @@ class LauncherMonitor:
             is_training = verdicts.has_trained and verdicts.ending is None
             await asyncio.wait([self._command.ended], timeout=_TRAINING_TICK_S if is_training else TICK_S)
 
+    async def _end_late_ranks(self) -> None:
+        """End any rank that the command left behind after a verdict that allows it no new ranks.
+
+        A launcher loses track of a rank if it is ended in the middle of a restart.
+        """
+
+        def has_late_rank() -> bool:
+            verdicts = self._verdicts
+            verdicts.update()
+            if (ending := verdicts.ending) is None or ending.killing:
+                return False
+            may_restart = ending.verdict.finding.launcher_may_restart and not verdicts.is_given_up
+            return not may_restart and any(not rank.assignment.condemned for rank in shutdown.live_ranks(self._node))
+
+        await asyncio.wait([self._command.ended])
+        await until(has_late_rank, math.inf)
+        await self._end_command()
+
     async def _end_command(self) -> None:
+        if self._verdicts.on_ranks is not None:
+            self._verdicts.give_up_launcher_restart()
         grace_s = launcher_policy.BRIEF_S if self._only_delays_a_restart() else self._grace_s
         marking = spawn(self._mark_ranks())
         try:
@@ -73,7 +104,7 @@ class LauncherMonitor:
 
         This goes on while the command is being ended, because a rank may register late.
         """
-        while self._verdicts.is_given_up or self._verdicts.on_launcher is not None:
+        while True:
             for rank in shutdown.live_ranks(self._node):
                 if not rank.was_signalled:
                     rank.mark_condemned()

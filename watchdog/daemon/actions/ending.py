@@ -250,7 +250,7 @@ class Ending:
         """Act on a verdict that is new, or that has replaced a worse one."""
         if self._launchers_spared and not self.verdict.finding.launcher_may_restart:
             self._launchers_spared = False
-            end_launchers(self._job.ranks_of(self.attempt))
+            end_launchers(self._job.ranks_of(self.attempt), self._job.host)
         if self.before_kill is not None and (self._settling is None or self._settling.done()):
             self._settling = spawn(self._settle())
             self._tasks.append(self._settling)

@@ -36,7 +36,7 @@ async def end_ranks(ranks: list[Rank], host: Host, restart: Callable[[], bool]) 
         if (phase := rank.timers.heartbeat.phase) is not None
     ]
     if not restart():
-        await retry_on_os_error(lambda: _signal_launchers(ranks))
+        await retry_on_os_error(lambda: _signal_launchers(ranks, host))
     await retry_on_os_error(lambda: _scan_descendants(ranks, host))
     termination = _Termination(ranks, host)
     grace_s = max(rank.limits.grace for rank in ranks)
@@ -76,13 +76,14 @@ async def retry_on_os_error(call: Callable[[], T]) -> T:
         await asyncio.sleep(_RETRY_S)
 
 
-def end_launchers(ranks: list[Rank]) -> None:
-    spawn(retry_on_os_error(lambda: _signal_launchers(ranks)))
+def end_launchers(ranks: list[Rank], host: Host) -> None:
+    spawn(retry_on_os_error(lambda: _signal_launchers(ranks, host)))
 
 
-def _signal_launchers(ranks: list[Rank]) -> None:
+def _signal_launchers(ranks: list[Rank], host: Host) -> None:
     for launcher in {found for rank in ranks if (found := launcher_of(rank))}:
         launcher.send_signal(signal.SIGTERM)
+        host.ended_launchers.append(launcher)
 
 
 def launcher_of(rank: Rank) -> Process | None:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -32,6 +33,7 @@ from watchdog.daemon.ranks.worker_stacks import WorkerStacks
 _QUIET_S = 0.2  # Usage is read only after this long without progress, so a rank that steps costs one read a tick.
 _SCAN_INTERVAL_S = 1.0  # Between scans for child processes, which must be known before their parent dies.
 _STDERR_KEPT_S = 10  # A failed rank's stderr stays open this long, so that the verdict can still be written to it.
+_MAX_ENDED_LAUNCHERS = 64  # Each one exits within seconds, so only the latest matter.
 
 
 @dataclass
@@ -44,6 +46,7 @@ class Host:
     processes: ProcessTable = field(default_factory=ProcessTable)
     sockets: SocketTable = field(default_factory=SocketTable)
     rank_processes: set[Process] = field(default_factory=set)  # These never count as another rank's workers.
+    ended_launchers: deque[Process] = field(default_factory=lambda: deque(maxlen=_MAX_ENDED_LAUNCHERS))
     time_limit_at: float = math.inf  # From `meshdog run --time-limit`.
     holds_signals: bool = False  # The daemon is a sidecar of `meshdog run`, which saves before it passes SIGTERM on.
     restarts: RestartHistory = field(default_factory=RestartHistory)  # A sidecar's, under `meshdog run --restarts`.
@@ -116,6 +119,8 @@ class Rank:
 
         While a new identity waits for the registry, record nothing: the failure may belong to another job.
         """
+        # A launcher may restart its ranks just before the daemon's SIGTERM reaches it, and then passes that on.
+        self.was_signalled |= any(launcher in self.ancestors for launcher in self._host.ended_launchers)
         try:
             if self._last_reading is None and self._exit_watch.has_gone():
                 self._last_reading = self._exit_watch.status(), self.hook.read_heartbeat()
