@@ -22,7 +22,10 @@ def restart(node, number=signal.SIGKILL):
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 def test_a_hang_is_ended_although_no_daemon_lives_as_long_as_stall(gloo, folder, fault):
     node = Daemon(folder, "node0").ready()
-    job = gloo(f"train(lambda: {fault})", nodes=[node], timeouts=SHORT | {"stall": 8, "busy": 600})
+    # The fault repeats, because a daemon continues a rank to take its stack, and may be killed just after that.
+    job = gloo(
+        f"train(lambda: [{fault} for _ in range(100)])", nodes=[node], timeouts=SHORT | {"stall": 8, "busy": 600}
+    )
     job.read("fault")
     for number in (signal.SIGKILL, signal.SIGTERM) * 4:
         deadline = time.monotonic() + 4
