@@ -17,7 +17,13 @@ MESHDOG = [str(Path(sys.executable).parent / "meshdog")]
 
 def meshdog(*arguments, env=None, timeout=60, **options):
     command = [*MESHDOG, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=env or clean_env(), timeout=timeout, **options)
+    try:
+        return subprocess.run(
+            command, capture_output=True, text=True, env=env or clean_env(), timeout=timeout, **options
+        )
+    except subprocess.TimeoutExpired as expired:
+        output = b"".join(filter(None, [expired.stdout, expired.stderr])).decode(errors="replace")
+        raise AssertionError(f"{expired}; the end of its output:\n{output[-3000:]}") from None
 
 
 class Daemon:

@@ -1,5 +1,6 @@
 """Training jobs across the pretended nodes, and what the tests expect of them."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -11,6 +12,7 @@ import time
 from pathlib import Path
 
 from harness.processes import Child, clean_env, free_port, is_running, wait_for
+from watchdog.cli.client import Failure
 
 HERE = Path(__file__).parent
 SHORT = {"stall": 1, "deadlock": 1, "uneven": 2, "busy": 60, "startup": 60, "teardown": 30, "grace": 1}
@@ -119,9 +121,17 @@ class Job:
         return [process for process in self.processes if process.poll() is None]
 
     def statuses(self):
-        self.wait(lambda: not self.running(), "the job to end")
+        wait_for(lambda: not self.running(), lambda: f"the job to end; {self._summaries()}; its output:\n{self.log()}")
         self.ended_at = time.monotonic()
         return [process.returncode for process in self.processes]
+
+    def _summaries(self):
+        """What the daemons that still answer make of the job."""
+        statuses = []
+        for node in filter(None, self.nodes):
+            with contextlib.suppress(Failure):
+                statuses.append(node.status(self))
+        return [{key: status.get(key) for key in ("summary", "budget", "ranks_seen")} for status in statuses]
 
     def watched(self, node=0):
         """Wait until a node sees every rank at work."""
