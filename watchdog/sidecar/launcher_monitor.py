@@ -79,10 +79,9 @@ class LauncherMonitor:
         def has_late_rank() -> bool:
             verdicts = self._verdicts
             verdicts.update()
-            if (ending := verdicts.ending) is None or ending.killing:
+            if (ending := verdicts.ending) is None or ending.killing or self._launcher_may_restart(ending):
                 return False
-            may_restart = ending.verdict.finding.launcher_may_restart and not verdicts.is_given_up
-            return not may_restart and any(not rank.assignment.condemned for rank in shutdown.live_ranks(self._node))
+            return any(not rank.assignment.condemned for rank in shutdown.live_ranks(self._node))
 
         await asyncio.wait([self._command.ended])
         await until(has_late_rank, math.inf)
@@ -115,6 +114,9 @@ class LauncherMonitor:
             return self._has_outlived_verdict(*self._verdicts.on_ranks, now)
         return self._startup.check(now)
 
+    def _launcher_may_restart(self, ending: Ending) -> bool:
+        return ending.verdict.finding.launcher_may_restart and not self._verdicts.is_given_up
+
     def _only_delays_a_restart(self) -> bool:
         """Return whether restarts are left, and all that is left of the command is a launcher with no workers.
 
@@ -136,7 +138,7 @@ class LauncherMonitor:
         has_restarts_left = any(rank.hook.identity.restarts_left for rank in ranks)
         timeout_s = launcher_policy.idle_timeout_s(
             job.limits,
-            may_restart=ending.verdict.finding.launcher_may_restart and not self._verdicts.is_given_up,
+            may_restart=self._launcher_may_restart(ending),
             has_launcher=bool(launchers),
             is_launcher=self._command.process in launchers,
             has_restarts_left=has_restarts_left,

@@ -46,6 +46,7 @@ class Host:
     processes: ProcessTable = field(default_factory=ProcessTable)
     sockets: SocketTable = field(default_factory=SocketTable)
     rank_processes: set[Process] = field(default_factory=set)  # These never count as another rank's workers.
+    # The launchers to which the daemon has sent SIGTERM.
     ended_launchers: deque[Process] = field(default_factory=lambda: deque(maxlen=_MAX_ENDED_LAUNCHERS))
     time_limit_at: float = math.inf  # From `meshdog run --time-limit`.
     holds_signals: bool = False  # The daemon is a sidecar of `meshdog run`, which saves before it passes SIGTERM on.
