@@ -15,6 +15,7 @@ from watchdog.core.mesh.wire import Address, Gossip, Member
 from watchdog.core.report import evidence
 from watchdog.core.samples import Heartbeat, RankReport
 from watchdog.core.saves.history import SaveHistory
+from watchdog.core.slowdowns.slowdown import Slowdowns
 from watchdog.core.startup.rank_conflicts import RankConflicts
 from watchdog.core.states import Action
 from watchdog.core.verdicts import Finding
@@ -53,6 +54,7 @@ class Job:
         # By process and not by attempt, because the same processes go on after an observed verdict.
         self.save_histories: WeakKeyDictionary[Rank, SaveHistory] = WeakKeyDictionary()
         self.bad_save_kind = ""  # The kind of warning because of which the newest save may hold bad weights.
+        self.slowdowns: WeakKeyDictionary[LocalAttempt, Slowdowns] = WeakKeyDictionary()  # The same on every node.
 
     @property
     def current(self) -> LocalAttempt:
