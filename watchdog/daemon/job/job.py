@@ -13,6 +13,7 @@ from watchdog.core.mesh.gossip import JobGossip
 from watchdog.core.mesh.packets import fit
 from watchdog.core.mesh.wire import Address, Gossip, Member
 from watchdog.core.report import evidence
+from watchdog.core.runs.report import Seconds
 from watchdog.core.samples import Heartbeat, RankReport
 from watchdog.core.saves.history import SaveHistory
 from watchdog.core.slowdowns.slowdown import Slowdowns
@@ -55,6 +56,7 @@ class Job:
         self.save_histories: WeakKeyDictionary[Rank, SaveHistory] = WeakKeyDictionary()
         self.bad_save_kind = ""  # The kind of warning because of which the newest save may hold bad weights.
         self.slowdowns: WeakKeyDictionary[LocalAttempt, Slowdowns] = WeakKeyDictionary()  # The same on every node.
+        self.seconds: Seconds | None = None  # Where its time has gone, as `meshdog report` would say. Seconds old.
 
     @property
     def current(self) -> LocalAttempt:
