@@ -1,8 +1,6 @@
 """The `meshdog` command line. Each command imports its own modules, so that `status` starts quickly."""
 
-import json
 import logging
-import math
 import os
 import signal
 import sys
@@ -10,24 +8,21 @@ from typing import Any
 
 import click
 
-from watchdog.cli.client import Failure, ask, ask_daemons, fetch, parse_seconds, read_incidents, read_status
+from watchdog.cli.client import Failure, ask_daemons, parse_seconds, read_status
 from watchdog.cli.demo_command import demo
+from watchdog.cli.incident_commands import explain, incidents
 from watchdog.cli.install import install
+from watchdog.cli.job_commands import drain, kill, pause, resume, save, stacks
 from watchdog.cli.nodes import nodes
+from watchdog.cli.options import LONGEST_PAUSE_S, host_option, json_option, print_result, socket_option
 from watchdog.cli.requeue import requeue
 from watchdog.daemon.base.errors import ConfigError, RequestError
 from watchdog.own_collectors import use_own_collectors
 
-_LONGEST_PAUSE_S = 30 * 86400  # Limits `pause` and `release-gpus`, which must expire in case they are forgotten.
 _RESTARTS = click.IntRange(0, 1_000_000)
 _config = click.option("--config", metavar="FILE", help="The TOML config file. Default: MESHDOG_CONFIG.")
-_json = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
-_socket = click.option("--socket", metavar="PATH", help="The daemon's socket. Default: the node's and your sidecars'.")
-_host = click.option("--host", metavar="HOST[:PORT]", help="Ask the daemon on HOST over HTTP. Default port: 9847.")
-_state_dir = click.option("--state-dir", metavar="DIR", help="Read the incidents stored in DIR, and ask no daemon.")
 _store_in = click.option("--state-dir", metavar="DIR", help="Where to store incidents. Default: see above.")
 _mode = click.option("--mode", metavar="enforce|observe", help="observe only reports verdicts. Default: enforce.")
-_job = click.argument("job", required=False)
 # For `run` and `doctor`, which a launcher starts on each node of a job.
 _job_node = click.option(
     "--node", metavar="NAME", help="This node's name. Default: its name in Slurm, or the host name."
@@ -61,6 +56,8 @@ def main() -> None:
     use_own_collectors()
 
 
+for _command in (drain, explain, incidents, kill, pause, resume, save, stacks):
+    main.add_command(_command)
 main.add_command(demo)
 main.add_command(install)
 main.add_command(nodes)
@@ -151,7 +148,7 @@ def run(command: tuple[str, ...], auto: bool, time_limit: str | None, **flags: A
 @_job_bind
 @_job_key_file
 @_config
-@_json
+@json_option
 @click.option("--socket", metavar="PATH", help="The socket of the daemon to check. Default: the node's.")
 def doctor(nodes: int | None, wait: str, as_json: bool, **flags: Any) -> None:
     """Check that nodes are ready to run a watched job.
@@ -162,24 +159,14 @@ def doctor(nodes: int | None, wait: str, as_json: bool, **flags: Any) -> None:
     from watchdog.doctor.multi_node import examine
 
     report = examine(flags, nodes, parse_seconds("--wait", wait))
-    _print(report, as_json, "show_checks")
+    print_result(report, as_json, "show_checks")
     sys.exit(not report["ok"])
 
 
-def _print(result: Any, as_json: bool, view: str) -> None:
-    """Print a result as JSON, or with the function `view` of `text_views`, which is imported only if needed."""
-    if as_json:
-        click.echo(json.dumps(result, indent=2))
-    else:
-        from watchdog.cli.views import text_views
-
-        getattr(text_views, view)(result)
-
-
 @main.command()
-@_json
-@_socket
-@_host
+@json_option
+@socket_option
+@host_option
 @click.option("--watch", is_flag=True, help="Show a live view, until Ctrl-C.")
 @click.option("--interval", metavar="TIME", default="2s", show_default=True, help="How often --watch refreshes.")
 def status(as_json: bool, socket: str | None, host: str | None, watch: bool, interval: str) -> None:
@@ -193,42 +180,7 @@ def status(as_json: bool, socket: str | None, host: str | None, watch: bool, int
 
         watch_status(socket, host, interval, as_json)
     else:
-        _print(read_status(socket, host), as_json, "show_status")
-
-
-@main.command()
-@_json
-@_socket
-@_host
-@_state_dir
-@click.option("--job", metavar="NAME", help="Only this job: a name, a pattern such as 'llama-*', or a scheduler's id.")
-@click.option("--node", metavar="NAME", help="Only incidents that blame this node: a name or a pattern.")
-@click.option("--kind", metavar="KIND", multiple=True, help="Only this kind, such as hang or preempted. Repeatable.")
-@click.option("--since", metavar="TIME", help="Only incidents after this: an age (90m, 7d) or date (2025-03-01T14:00).")
-@click.option("--until", metavar="TIME", help="Only incidents before this: an age or a date, as for --since.")
-@click.option("--blamed", is_flag=True, help="List only the nodes that were blamed more than once.")
-def incidents(as_json: bool, socket: str | None, host: str | None, state_dir: str | None, **filters: Any) -> None:
-    """List verdicts and warnings, oldest first.
-
-    After them, it lists the nodes that were blamed more than once. For one incident's details, run `meshdog explain`.
-    """
-    from watchdog.cli.views import incident_views
-
-    since = incident_views.parse_time("--since", filters["since"]) if filters["since"] is not None else -math.inf
-    until = incident_views.parse_time("--until", filters["until"]) if filters["until"] is not None else math.inf
-    if since > until:
-        raise Failure("--since is later than --until; swap them")
-    found = fetch(host, "incidents") if host else read_incidents(socket, state_dir, "incidents")
-    found = incident_views.of_kinds(found, filters["kind"])
-    found = incident_views.select(found, filters["job"], filters["node"], since, until)
-    blamed = incident_views.blamed_repeatedly(found)
-    if filters["blamed"] and not as_json:
-        incident_views.show_blamed(blamed, None)
-        return
-    _print(blamed if filters["blamed"] else found, as_json, "show_incidents")
-    if blamed and not as_json:
-        click.echo()
-        incident_views.show_blamed(blamed)
+        print_result(read_status(socket, host), as_json, "show_status")
 
 
 @main.command("alert-test")
@@ -246,115 +198,16 @@ def alert_test(names: tuple[str, ...], config: str | None, severity: str) -> Non
     sys.exit(not send_samples(config, names, severity))
 
 
-@main.command()
-@click.argument("incident", metavar="[ID]", required=False)
-@_json
-@_socket
-@_state_dir
-def explain(incident: str | None, as_json: bool, socket: str | None, state_dir: str | None) -> None:
-    """Show an incident's evidence, and what to do about it.
-
-    ID is an id from `meshdog incidents`, or the start of one. The default is the latest verdict.
-    """
-    _print(read_incidents(socket, state_dir, "explain", incident), as_json, "show_explanation")
-
-
-@main.command()
-@_job
-@_json
-@_socket
-def stacks(job: str | None, as_json: bool, socket: str | None) -> None:
-    """Show the stack of every rank of a running job.
-
-    It does not disturb the job. JOB is a name or id from `meshdog status`. The default is all your jobs.
-    """
-    _print(ask(socket, "stacks", target=job), as_json, "show_stacks")
-
-
-@main.command()
-@_job
-@click.option("--for", "duration", metavar="TIME", default="1h", show_default=True, help="How long to pause.")
-@_socket
-def pause(job: str | None, duration: str, socket: str | None) -> None:
-    """Keep meshdog from ending a job for a while.
-
-    The job keeps running, and only watchdog.abort() or `meshdog kill` makes meshdog end it. The pause applies on every
-    node. TIME is a duration such as 90s, 30m or 2h.
-
-    JOB is a name or id from `meshdog status`. You can leave it out if you have only one job.
-    """
-    if not 0 < (seconds := parse_seconds("--for", duration)) <= _LONGEST_PAUSE_S:
-        raise Failure("--for: a pause must expire; give a time above 0 and up to 720h")
-    click.echo(f"Job {ask(socket, 'pause', target=job, seconds=seconds)['job']} will not be ended for {duration}.")
-
-
-@main.command()
-@_job
-@_socket
-def resume(job: str | None, socket: str | None) -> None:
-    """End a pause, and restart the job's timeouts from zero.
-
-    JOB is a name or id from `meshdog status`. You can leave it out if you have only one job.
-    """
-    click.echo(f"Job {ask(socket, 'resume', target=job)['job']} is judged again.")
-
-
-@main.command()
-@_job
-@click.option("--reason", default="", help="Text to print on the job's stderr and to store with the incident.")
-@_socket
-def kill(job: str | None, reason: str, socket: str | None) -> None:
-    """End a job on every node, with its torchrun launchers.
-
-    This works in observe mode too.
-
-    JOB is a name or id from `meshdog status`. You can leave it out if you have only one job.
-    """
-    answer = ask(socket, "kill", target=job, reason=reason[:1000].encode(errors="replace").decode())
-    click.echo(f"Ending job {answer['job']}. Details: meshdog explain {answer['id']}")
-
-
-@main.command()
-@_job
-@click.option("--stop", is_flag=True, help="Stop the job once every rank has saved. It exits with 75.")
-@_json
-@_socket
-def save(job: str | None, stop: bool, as_json: bool, socket: str | None) -> None:
-    """Have every rank of a job save a checkpoint at the same step.
-
-    The job must call watchdog.should_save(). This waits for the save, and prints its step. The exit status is 0 only if
-    every rank has confirmed it.
-
-    JOB is a name or id from `meshdog status`. You can leave it out if you have only one job.
-    """
-    from watchdog.cli.save import save_job
-
-    save_job(socket, job, stop, as_json)
-
-
-@main.command()
-@_json
-@_socket
-def drain(as_json: bool, socket: str | None) -> None:
-    """Save and stop every job on this node.
-
-    Each job is stopped on all of its nodes. One that cannot save is left running, and the exit status is then 1.
-    """
-    from watchdog.cli.save import drain_node
-
-    drain_node(socket, as_json)
-
-
 @main.command("release-gpus")
 @click.option("--for", "duration", metavar="TIME", default="10m", show_default=True, help="How long to release them.")
-@_socket
+@socket_option
 def release_gpus(duration: str, socket: str | None) -> None:
     """Make the daemon close this node's GPUs for a while.
 
     Use it before you reset a GPU, or change MIG or the driver. Only root and the daemon's user may run it.
     TIME is a duration such as 90s, 30m or 2h. `--for 0` ends a release.
     """
-    if (seconds := parse_seconds("--for", duration)) > _LONGEST_PAUSE_S:
+    if (seconds := parse_seconds("--for", duration)) > LONGEST_PAUSE_S:
         raise Failure("--for: a release must expire; give a time up to 720h")
     if isinstance(answer := next(ask_daemons(socket, "release-gpus", seconds=seconds)), Failure):
         raise answer

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from watchdog.cli.client import Failure, usual_state_dirs
+from watchdog.cli.options import host_option, json_option, socket_option, state_dir_option
 from watchdog.common.stderr import print_notice
 
 if TYPE_CHECKING:
@@ -15,10 +16,10 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of text.")
-@click.option("--socket", metavar="PATH", help="The daemon's socket. Default: the node's and your sidecars'.")
-@click.option("--host", metavar="HOST[:PORT]", help="Ask the daemon on HOST over HTTP. Default port: 9847.")
-@click.option("--state-dir", metavar="DIR", help="Read the incidents stored in DIR, and ask no daemon.")
+@json_option
+@socket_option
+@host_option
+@state_dir_option
 @click.option("--exclude", is_flag=True, help="Print only the names, with commas, or nothing if there is none.")
 @click.option("--forgive", metavar="NODE", help="Clear the evidence against NODE so far, as after a repair.")
 def nodes(
