@@ -194,6 +194,7 @@ class MadeUpJob:
         key = SimpleNamespace(world_size=view.world_size, uid=1207)
         self.name, self.key, self.current, self.scheduler_job = name, key, current, "881204"
         self.state = SimpleNamespace(observe=False, paused_until=0, last_save=None, can_save=False)
+        self.state.members, self.slowdowns = SimpleNamespace(by_id={}, not_alive_since={}), {}
         self.saves, self.bad_save_kind = SimpleNamespace(warnings=[]), ""
         self.checks = SimpleNamespace(warnings=SimpleNamespace(incidents={}, ids=()))
         self.host, self.ranks_of = SimpleNamespace(node=node_of(0)), lambda attempt: []

@@ -9,7 +9,7 @@ from enum import IntEnum
 from rich.cells import cell_len
 from rich.text import Text
 
-from watchdog.cli.views import Json
+from watchdog.cli.views import Json, job_lines
 from watchdog.cli.views.text_views import (
     Part,
     action_badge,
@@ -22,7 +22,8 @@ from watchdog.cli.views.text_views import (
     steps_since_save_text,
 )
 from watchdog.core import fmt
-from watchdog.core.states import JobStatus, RankStatus
+from watchdog.core.report.overview import urgency
+from watchdog.core.states import RankStatus
 
 _MARKED = "marked"  # A culprit or suspect. In the grid, this replaces the rank's status.
 _GLYPHS: dict[str, tuple[str, str, str]] = {  # A glyph, its replacement on terminals without Unicode, and a style.
@@ -98,7 +99,7 @@ def _short_name(text: str, width: int) -> str:
 
 def _rows(overview: Json, width: int, height: int | None, unicode: bool) -> Iterator[Row]:
     """Yield every row of the overview in screen order, each with its priority."""
-    jobs = sorted(overview["jobs"], key=lambda job: (job["state"] == JobStatus.ENDED, not job["marked"]))
+    jobs = sorted(overview["jobs"], key=lambda job: (urgency(job), not job["marked"]))
     about = f" on {overview['node']}, {fmt.count(len(jobs), 'job')}"
     yield Priority.TITLE + 0.5, [("meshdog", "bold"), about, (f"  {_clock(overview['time'])}", "dim")]
     for index, problem in enumerate(overview["troubles"]):
@@ -135,10 +136,15 @@ def _job(job: Json, width: int, grid_rows: int, unicode: bool) -> Iterator[Row]:
         yield Priority.TITLE, ["  ", (f" {title} ", _GLYPHS[_MARKED][2]), (f" {fmt.ranks(marked)}{where}", "bold")]
     for index, text in enumerate(_wrap(job["summary"], width - 2, 3)):
         yield Priority.DETAIL if index else Priority.FACT, [f"  {text}"]
-    if (budget := job["budget"]) and job["state"] != JobStatus.RUNNING:
+    if job_lines.shows_budget(job):
+        budget = job_lines.budget_now(job)
         yield Priority.FACT, [f"  {budget_text(budget)}  ", *_bar(budget["used_s"], budget["limit_s"], 20, unicode)]
+    if late := job_lines.late_text(job):
+        yield Priority.FACT, ["  ", badge("late"), f": {late}"]
     if save := last_save_text(job):
         yield Priority.DETAIL, [f"  {save}"]
+    if slowdowns := job_lines.slowdown_texts(job):
+        yield Priority.MORE, [f"  training time that could be won back: {'; '.join(slowdowns)}"]
     for index, warning in enumerate(job["warnings"][:4]):
         yield Priority.MORE + index, ["  ", badge(warning["kind"]), f": {warning['summary']}"]
     yield from _grid(job, marked, width, grid_rows, unicode)

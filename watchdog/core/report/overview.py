@@ -7,15 +7,17 @@ from typing import Any
 from watchdog.core import fmt
 from watchdog.core.grouping import group_by
 from watchdog.core.hardware import Gpu, Hardware, is_healthy
+from watchdog.core.report.shown_state import usual_wait_s
 from watchdog.core.samples import RankReport
 from watchdog.core.states import JobStatus, RankStatus
-from watchdog.core.verdicts import Decision, Finding
+from watchdog.core.verdicts import PREEMPTED, Decision, Finding
 from watchdog.core.view import View
 
 Json = dict[str, Any]
 LISTED_NODES = 8
 _SHORT_WAIT_S = 2.0  # A shorter wait still shows as running, so that the grid of a job with fast steps is steady.
 _BROKEN = (JobStatus.FAILED, JobStatus.FAILING, JobStatus.DEADLOCKED, JobStatus.SILENT)
+_CALM = (JobStatus.STARTING, JobStatus.RUNNING, JobStatus.FINISHING, JobStatus.FINISHED, JobStatus.ENDED)
 _QUIET = (RankStatus.WAITING, RankStatus.WORKING, RankStatus.IDLE)
 _WORST_FIRST = list(RankStatus)
 _READINGS = ("utilization_ratio", "memory_used_bytes", "memory_total_bytes", "temperature_celsius", "power_watts")
@@ -36,12 +38,26 @@ def suspected_finding(view: View, decision: Decision, warned: bool) -> Finding |
         return None
     if budget.name == "busy" or budget.phase is not None:  # The awaited rank is working or in a phase.
         return None
-    return finding if budget.used_s > 2 * max(rank.step_s for rank in view.ranks.values()) else None
+    return finding if budget.used_s > max(map(usual_wait_s, view.ranks.values())) else None
 
 
 def marked_ranks(culprits: Iterable[int], suspects: Collection[int], world_size: int) -> set[int]:
     """Return the ranks to highlight: the culprits, or else the suspects unless every rank is one."""
     return set(culprits) or (set(suspects) if len(suspects) < world_size else set())
+
+
+def urgency(job: Json) -> int:
+    """Return the place in a list of a job's entry in the status or the overview.
+
+    0 is a job that is broken or has a suspect, 1 one that stands still or has a warning, 2 one that has failed and
+    ended, 3 a healthy one, and 4 one that is over. A node that is only late changes nothing, so the order is steady.
+    """
+    has_failed = job.get("verdict") not in (None, PREEMPTED)
+    if job["state"] in (JobStatus.ENDED, JobStatus.FINISHED):
+        return 2 if has_failed else 4
+    if has_failed or job["state"] in _BROKEN or job.get("marked") or job.get("culprits"):
+        return 0
+    return 1 if job["state"] not in _CALM or job["warnings"] or job.get("silent_nodes") else 3
 
 
 def grid_statuses(view: View, statuses: Mapping[int, RankStatus], calm: bool) -> dict[int, RankStatus]:
@@ -63,7 +79,7 @@ def after_stop(statuses: Mapping[int, RankStatus]) -> dict[int, RankStatus]:
 
 
 def _is_in_mid_step(rank: RankReport) -> bool:
-    return rank.beats > 0 and rank.quiet_s < max(_SHORT_WAIT_S, 2 * rank.step_s)
+    return rank.beats > 0 and rank.quiet_s < max(_SHORT_WAIT_S, usual_wait_s(rank))
 
 
 def grid(statuses: Mapping[int, RankStatus]) -> dict[str, str]:

@@ -14,10 +14,14 @@ import msgspec
 from watchdog.core import fmt
 from watchdog.core.mesh.wire import Purpose
 from watchdog.core.report import evidence, overview
+from watchdog.core.report.shown_state import with_real_progress
 from watchdog.core.verdicts import Cause, Finding, Kind
-from watchdog.daemon.api.overview_cache import OverviewCache, brief_incident
+from watchdog.daemon.api.incident_list import IncidentList
+from watchdog.daemon.api.overview_cache import OverviewCache
 from watchdog.daemon.api.save_commands import SaveCommands
-from watchdog.daemon.api.status import StatusPoller, hardware_status, id_of, with_private_summary
+from watchdog.daemon.api.shown_view import ShownViews
+from watchdog.daemon.api.status import StatusPoller, hardware_status, id_of, with_private_text
+from watchdog.daemon.api.user_names import UserNames
 from watchdog.daemon.base.errors import RequestError
 from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import REST_PER_WORK
@@ -33,7 +37,6 @@ from watchdog.daemon.ranks.rank import Host
 log = logging.getLogger(__name__)
 ANYBODY = -1  # The uid used for HTTP clients. It owns no job, so it sees no private text.
 _JOBS_PER_YIELD = 4
-_LATEST_INCIDENTS = 20
 
 
 class Commands:
@@ -43,6 +46,8 @@ class Commands:
         self._host, self._registry, self._store, self._problems = host, registry, store, problems
         self._pollers: WeakKeyDictionary[JobController, StatusPoller] = WeakKeyDictionary()
         self._overviews: WeakKeyDictionary[JobController, OverviewCache] = WeakKeyDictionary()
+        self._views, self._names = ShownViews(), UserNames()
+        self.incident_list = IncidentList(store, self._names)
         self._saves = SaveCommands()
         self._user_locks: dict[tuple[int, bool], asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -146,24 +151,23 @@ class Commands:
 
     async def status(self, uid: int) -> dict[str, Any]:
         jobs = list(self._registry.jobs.values())
-        entries = await _read_jobs(jobs, uid, lambda job: self._pollers.setdefault(job, StatusPoller()).poll(job))
+        entries = await self._read_jobs(jobs, uid, lambda job: self._poller(job).poll(job))
         hardware = hardware_status(self._host.hardware.report(time.monotonic()))
         return {"node": self._host.node, "jobs": entries, "troubles": self._problems.current, **hardware}
 
     async def overview(self, uid: int) -> dict[str, Any]:
         """Return everything that a live view shows. It is small enough to be polled."""
         jobs = shown_jobs(self._registry.jobs.values())
-        entries = await _read_jobs(jobs, uid, lambda job: self._overviews.setdefault(job, OverviewCache()).read(job))
-        stored = self._store.all()
-        latest = stored[-_LATEST_INCIDENTS:]
+        entries = await self._read_jobs(jobs, uid, lambda job: self._overview(job).read(job))
+        latest = await self.incident_list.page(uid)
         return {
             "node": self._host.node,
             "time": time.time(),
             "jobs": entries,
             "troubles": self._problems.current,
             "machine": overview.machine(self._host.hardware.report(time.monotonic())),
-            "incidents": [brief_incident(incident, uid in (0, incident.uid)) for incident in latest],
-            "incidents_stored": len(stored),
+            "incidents": latest["incidents"],
+            "incidents_stored": latest["found"],
         }
 
     async def node(self, job_id: str, name: str) -> dict[str, Any]:
@@ -171,30 +175,36 @@ class Commands:
         job = next((job for job in self._registry.jobs.values() if id_of(job) == job_id), None)
         if job is None:
             raise RequestError("no job has that id here; api/v1/overview lists them")
-        return await self._overviews.setdefault(job, OverviewCache()).node(job, name)
+        return await self._overview(job).node(job, name)
 
     def incidents(self, uid: int) -> list[dict[str, Any]]:
         return [incident.to_dict(private=uid in (0, incident.uid)) for incident in self._store.all()]
 
+    def _poller(self, job: JobController) -> StatusPoller:
+        return self._pollers.setdefault(job, StatusPoller(self._views))
 
-async def _read_jobs(
-    jobs: list[JobController], uid: int, read: Callable[[JobController], Awaitable[dict[str, Any] | None]]
-) -> list[dict[str, Any]]:
-    """Return each job's entry as `uid` may see it, leaving out the jobs that could not be read.
+    def _overview(self, job: JobController) -> OverviewCache:
+        return self._overviews.setdefault(job, OverviewCache(self._views))
 
-    The jobs are read concurrently, but only a few start on each pass of the event loop, so that it keeps judging.
-    """
-    tasks = []
-    for count, job in enumerate(jobs, 1):
-        tasks.append(asyncio.ensure_future(read(job)))
-        if count % _JOBS_PER_YIELD == 0:
-            await asyncio.sleep(0)
-    entries = zip(jobs, await asyncio.gather(*tasks), strict=True)
-    return [with_private_summary(entry, job, uid) for job, entry in entries if entry is not None]
+    async def _read_jobs(
+        self, jobs: list[JobController], uid: int, read: Callable[[JobController], Awaitable[dict[str, Any] | None]]
+    ) -> list[dict[str, Any]]:
+        """Return each job's entry as `uid` may see it, leaving out the jobs that could not be read.
+
+        The jobs are read concurrently, but only a few start on each pass of the event loop, so that it keeps judging.
+        """
+        tasks = []
+        for count, job in enumerate(jobs, 1):
+            tasks.append(asyncio.ensure_future(read(job)))
+            if count % _JOBS_PER_YIELD == 0:
+                await asyncio.sleep(0)
+        names = await self._names.of(job.key.uid for job in jobs)
+        entries = zip(jobs, await asyncio.gather(*tasks), strict=True)
+        return [with_private_text(entry, job, uid) | {"owner": names[job.key.uid]} for job, entry in entries if entry]
 
 
 async def _stacks(job: JobController) -> dict[str, Any]:
-    view = (await roll_call.call_roll(job, Purpose.STACKS)).view
+    view = with_real_progress((await roll_call.call_roll(job, Purpose.STACKS)).view)
     return {"job": job.name, "id": id_of(job), "evidence": msgspec.to_builtins(evidence.gather(view))}
 
 

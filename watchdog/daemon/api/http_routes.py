@@ -1,6 +1,7 @@
 """The daemon's HTTP routes. They are read-only and need no login, so they never show stacks or exception text."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +19,7 @@ from watchdog.daemon.base.errors import RequestError
 from watchdog.daemon.base.tasks import REST_PER_WORK, spawn
 
 _CACHE_S = 0.5  # Each status costs a roll call, so anonymous clients must not trigger one with every request.
+_LONGEST_SEARCH = 200
 _PAGE = Path(__file__).with_name("page")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
@@ -45,6 +47,8 @@ class HttpRoutes(HttpServer):
         app.router.add_get("/api/v1/incidents", self._api_incidents)
         app.router.add_get("/api/v1/overview", self._api_overview)
         app.router.add_get("/api/v1/node", self._api_node)
+        app.router.add_get("/api/v1/history", self._api_history)
+        app.router.add_get("/api/v1/incident", self._api_incident)
         # Read the files now, or after an upgrade this daemon would serve a new page that does not match its routes.
         for file in _PAGE.iterdir():
             if file.suffix in _TYPES:
@@ -93,6 +97,24 @@ class HttpRoutes(HttpServer):
             found = await self._commands.node(request.query["job"], request.query["name"])
         except RequestError as error:
             raise web.HTTPNotFound(text=f"{error}\n") from None
+        return await _serve(msgspec.json.encode(found), "application/json", request)
+
+    async def _api_history(self, request: web.Request) -> web.Response:
+        page, find = request.query.get("page", "1"), request.query.get("find", "")
+        if not re.fullmatch(r"[1-9][0-9]{0,8}", page):
+            raise web.HTTPBadRequest(text="page must be a number, from 1 for the latest incidents\n")
+        if len(find) > _LONGEST_SEARCH:
+            raise web.HTTPBadRequest(text=f"find may have at most {_LONGEST_SEARCH} characters\n")
+        found = await self._commands.incident_list.page(ANYBODY, int(page), find)
+        return await _serve(msgspec.json.encode(found), "application/json", request)
+
+    async def _api_incident(self, request: web.Request) -> web.Response:
+        if not (wanted := request.query.get("id")):
+            raise web.HTTPBadRequest(text="give ?id=ID; api/v1/history lists the incidents\n")
+        try:
+            found = await self._commands.incident_list.one(ANYBODY, wanted)
+        except RequestError as error:
+            raise web.HTTPNotFound(text=f"{error}\n", headers=_HEADERS) from None
         return await _serve(msgspec.json.encode(found), "application/json", request)
 
 

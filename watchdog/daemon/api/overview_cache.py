@@ -6,24 +6,22 @@ Those views poll for as long as they are open, so the cache decides how often to
 import asyncio
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
 from watchdog.core import fmt
 from watchdog.core.hardware import Hardware
-from watchdog.core.incident import Incident
-from watchdog.core.mesh.wire import Purpose
 from watchdog.core.report import evidence, overview
+from watchdog.core.report.late_answers import LateNode
 from watchdog.core.states import JobStatus, RankStatus
 from watchdog.core.verdicts import Kind
 from watchdog.core.view import View
+from watchdog.daemon.api.shown_view import ShownViews
 from watchdog.daemon.api.status import common_fields, id_of, rank_details
 from watchdog.daemon.base.errors import RequestError
 from watchdog.daemon.base.tasks import spawn
 from watchdog.daemon.control.job_controller import JobController
-from watchdog.daemon.job import roll_call
 
 log = logging.getLogger(__name__)
 _INTERVAL_S = 1.0  # Between roll calls for a running job. Views refresh every 2 s, so each refresh has new data.
@@ -52,7 +50,8 @@ class JobOverview:
 class OverviewCache:
     """One job's latest overview, shared by all viewers and refreshed only on request."""
 
-    def __init__(self) -> None:
+    def __init__(self, views: ShownViews) -> None:
+        self._views = views
         self._cached: JobOverview | None = None
         self._refreshing: asyncio.Task[None] | None = None
         self._expiry: asyncio.TimerHandle | None = None
@@ -95,9 +94,10 @@ class OverviewCache:
         began, cpu_s = time.monotonic(), time.thread_time()
         interval_s = _INTERVAL_S
         try:
-            view = (await roll_call.call_roll(job, Purpose.STATUS)).view
-            self._cached = cached = await summarise(job, view)
-            if cached.entry["state"] != JobStatus.ENDING and any(rank.quiet_s >= _QUIET_S for rank in view.live):
+            view, late = await self._views.read(job)
+            self._cached = cached = await summarise(job, view, late)
+            changes_soon = late or cached.entry["state"] in (JobStatus.ENDING, JobStatus.PAUSED)
+            if not changes_soon and any(rank.quiet_s >= _QUIET_S for rank in view.live):
                 interval_s = _QUIET_INTERVAL_S
             interval_s = max(interval_s, len(cached.node_ranks) * _INTERVAL_S_PER_NODE)
         except Exception:  # An error in one job must not hide the other jobs.
@@ -115,10 +115,10 @@ class OverviewCache:
         self._cached = None
 
 
-async def summarise(job: JobController, view: View) -> JobOverview:
+async def summarise(job: JobController, view: View, late: Sequence[LateNode] = ()) -> JobOverview:
     """Build a job's overview. Yield between stages, so that the event loop keeps judging jobs."""
     taken_at = time.monotonic()
-    entry, finding = common_fields(job, view)
+    entry, finding = common_fields(job, view, late)
     await asyncio.sleep(0)
     statuses = evidence.rank_statuses(view)
     await asyncio.sleep(0)
@@ -145,12 +145,5 @@ async def summarise(job: JobController, view: View) -> JobOverview:
     }
     await asyncio.sleep(0)
     entry["hardware"] = overview.hardware_totals(view.hardware.values())
+    entry["urgency"] = overview.urgency(entry)
     return JobOverview(entry, view, statuses, grid_statuses, node_ranks, taken_at)
-
-
-def brief_incident(incident: Incident, private: bool) -> dict[str, Any]:
-    """Return an incident without its culprits and suspects, which may be thousands. Its summary names a few."""
-    names = ["id", "job", "node", "kind", "action", "severity", "scheduler_job", "time", "resolved", "advice"]
-    names += ["last_save", "fault_of", "next_step"]
-    summary = incident.summary if private else incident.headline
-    return {name: msgspec.to_builtins(getattr(incident, name)) for name in names} | {"summary": summary}

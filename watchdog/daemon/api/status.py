@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -13,18 +14,19 @@ from watchdog.core.checks.activity import activities
 from watchdog.core.grouping import group_by
 from watchdog.core.hardware import Hardware, is_healthy
 from watchdog.core.judge import judge
-from watchdog.core.mesh.wire import Purpose
 from watchdog.core.report import evidence, overview
+from watchdog.core.report.late_answers import LateNode
+from watchdog.core.report.shown_state import in_mid_step_as_running
 from watchdog.core.samples import RankReport
 from watchdog.core.states import JobStatus, RankStatus
 from watchdog.core.verdicts import Finding, Kind
 from watchdog.core.view import View
+from watchdog.daemon.api.shown_view import ShownViews
 from watchdog.daemon.base.tasks import REST_PER_WORK, spawn
 from watchdog.daemon.checks import local_readings
 from watchdog.daemon.control.hardware_warnings import WARNING_KINDS
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.control.shown_save import last_save
-from watchdog.daemon.job import roll_call
 
 log = logging.getLogger(__name__)
 _MIN_INTERVAL_S = 0.05  # Between two roll calls for one job. It limits a flood, and is too short for a user to notice.
@@ -34,7 +36,8 @@ _NODES_PER_YIELD = 64
 class StatusPoller:
     """Makes one job's roll calls for `status`. Concurrent requests share one, so they do not add load on the ranks."""
 
-    def __init__(self) -> None:
+    def __init__(self, views: ShownViews) -> None:
+        self._views = views
         self._next: asyncio.Task[dict[str, Any] | None] | None = None
         self._polling = asyncio.Lock()
         self._not_before = 0.0
@@ -49,9 +52,9 @@ class StatusPoller:
             await asyncio.sleep(self._not_before - time.monotonic())
             self._next = None
             try:
-                view = (await roll_call.call_roll(job, Purpose.STATUS)).view
+                view, late = await self._views.read(job)
                 began = time.monotonic()
-                status = await job_status(job, view)
+                status = await job_status(job, view, late)
             except Exception:  # An error in one job must not hide the other jobs.
                 log.exception("internal error in job %s", job.name)
                 return None
@@ -69,24 +72,46 @@ def _round(seconds: float) -> float | None:
     return round(seconds, 2) if math.isfinite(seconds) else None
 
 
-def with_private_summary(status: dict[str, Any], job: JobController, uid: int) -> dict[str, Any]:
-    """Return the status with the verdict's full summary if `uid` is root or the owner. It may quote an exception."""
-    ending = job.endings.get(job.current)
-    if ending is None or uid not in (0, job.key.uid) or status["id"] != id_of(job):
+def with_private_text(status: dict[str, Any], job: JobController, uid: int) -> dict[str, Any]:
+    """Return the status with what only root and the owner may see, if `uid` is one of them.
+
+    That is the verdict's full summary, which may quote an exception, and the places in the script where steps are slow.
+    """
+    if uid not in (0, job.key.uid) or status["id"] != id_of(job):
         return status
-    return status | {"summary": ending.finding.summary}
+    status = status | {"slowdowns": _slowdowns(job, private=True)}
+    ending = job.endings.get(job.current)
+    return status if ending is None else status | {"summary": ending.finding.summary}
 
 
-def common_fields(job: JobController, view: View) -> tuple[dict[str, Any], Finding | None]:
+def _slowdowns(job: JobController, private: bool) -> list[dict[str, Any]]:
+    known = job.slowdowns.get(job.current)
+    return [msgspec.to_builtins(found) | ({} if private else {"place": ""}) for found in known.found] if known else []
+
+
+def _late_fields(late: Sequence[LateNode]) -> dict[str, Any] | None:
+    """Return which nodes are late, and the age of the oldest answer shown for them, which is None if one has none."""
+    if not late:
+        return None
+    ages = [node.age_s for node in late if node.age_s is not None]
+    return {
+        "nodes": sorted(node.node for node in late)[: overview.LISTED_NODES],
+        "count": len(late),
+        "ranks": fmt.ranges(number for node in late for number in node.ranks),
+        "age_s": _round(max(ages)) if len(ages) == len(late) else None,
+    }
+
+
+def common_fields(job: JobController, view: View, late: Sequence[LateNode]) -> tuple[dict[str, Any], Finding | None]:
     """Return the fields that `status` and the overview share, and the finding that names the culprits or suspects."""
-    decision = judge(view) if view.ranks else None
+    open_warnings = [warning.finding for warning in job.warnings.active]
+    warned = any(warning.kind is Kind.STALL for warning in open_warnings)
+    decision = in_mid_step_as_running(view, judge(view), warned) if view.ranks else None
     state, summary = (decision.state, decision.summary) if decision else (JobStatus.STARTING, "no rank has registered")
     budget = decision and (decision.outer or decision.budget)
-    open_warnings = [warning.finding for warning in job.warnings.active]
     if (ending := job.endings.get(job.current)) is not None:
         summary, budget = ending.finding.headline, None
         state = JobStatus.OBSERVED if ending.observed else JobStatus.ENDING if view.live else JobStatus.ENDED
-    warned = any(warning.kind is Kind.STALL for warning in open_warnings)
     suspected = overview.suspected_finding(view, decision, warned) if decision else None
     warnings = [{"kind": warning.kind_name, "summary": warning.headline} for warning in open_warnings]
     incidents = (*job.checks.warnings.incidents.values(), *job.saves.warnings)
@@ -97,7 +122,7 @@ def common_fields(job: JobController, view: View) -> tuple[dict[str, Any], Findi
         "state": state.value,
         "summary": summary,
         "world_size": job.key.world_size,
-        "ranks_seen": len(view.ranks),
+        "ranks_seen": len(view.ranks.keys() - {number for node in late for number in node.ranks}),
         "step": max((rank.step for rank in view.ranks.values() if rank.step is not None), default=None),
         "attempt": job.current.id.number,
         "mode": "observe" if job.state.observe else "enforce",
@@ -109,13 +134,15 @@ def common_fields(job: JobController, view: View) -> tuple[dict[str, Any], Findi
         "can_save": job.state.can_save,
         "has_bad_save": bool(job.bad_save_kind),
         "last_save": msgspec.to_builtins(last_save(job, time.monotonic())),
+        "late": _late_fields(late),
+        "slowdowns": _slowdowns(job, private=False),
     }
     return fields, ending.verdict.finding if ending else suspected
 
 
-async def job_status(job: JobController, view: View) -> dict[str, Any]:
+async def job_status(job: JobController, view: View, late: Sequence[LateNode] = ()) -> dict[str, Any]:
     """Return the job's full entry in `status`, without private text."""
-    fields, finding = common_fields(job, view)
+    fields, finding = common_fields(job, view, late)
     return fields | {
         "culprits": msgspec.to_builtins(list(finding.culprits)) if finding else [],
         "suspects": list(finding.suspects) if finding else [],

@@ -1,0 +1,55 @@
+"""Makes the roll calls for `status` and the overview, and keeps a node whose answer is late in their views."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from watchdog.core.mesh.attempts import LocalAttempt
+from watchdog.core.mesh.wire import Purpose
+from watchdog.core.report.late_answers import USABLE_S, LastAnswers, LateNode, with_last_answers
+from watchdog.core.report.shown_state import with_real_progress
+from watchdog.core.view import NodeReport, View
+from watchdog.daemon.base.tasks import clock
+from watchdog.daemon.control.job_controller import JobController
+from watchdog.daemon.job import roll_call
+
+_MORE_TRIES = 4  # For a late node with no earlier answer to show. Together they take about a second.
+
+
+class ShownView(NamedTuple):
+    """A view of a job that is only for showing, and the nodes whose answer was late."""
+
+    view: View
+    late: Sequence[LateNode] = ()
+
+
+class ShownViews:
+    """Makes every job's status roll calls, and remembers their answers for as long as somebody keeps asking."""
+
+    def __init__(self) -> None:
+        self._last: dict[LocalAttempt, tuple[LastAnswers, asyncio.TimerHandle]] = {}
+
+    async def read(self, job: JobController) -> ShownView:
+        attempt = job.current
+        result = await roll_call.call_roll(job, Purpose.STATUS)
+        last = self._last_answers(attempt)
+        last.record(result.answers, clock())
+        members = job.state.members
+        late = last.late_nodes(result.view, members.by_id.values(), members.not_alive_since, clock())
+        answers: dict[str, NodeReport] = {}
+        for _ in range(_MORE_TRIES):
+            if unknown := {node.member_id for node in late if node.answer is None} - answers.keys():
+                answers |= await roll_call.call_others(job, attempt, Purpose.STATUS, only=unknown)
+        last.record(answers, clock())
+        late = [replace(node, answer=answers.get(node.member_id, node.answer)) for node in late]
+        view = with_real_progress(with_last_answers(result.view, late))
+        return ShownView(view, [node for node in late if node.member_id not in answers])
+
+    def _last_answers(self, attempt: LocalAttempt) -> LastAnswers:
+        """Return an attempt's last answers, and put off dropping them. A large job's take tens of megabytes."""
+        last, expiry = self._last.get(attempt, (LastAnswers(), None))
+        if expiry is not None:
+            expiry.cancel()
+        self._last[attempt] = last, asyncio.get_running_loop().call_later(USABLE_S, self._last.pop, attempt)
+        return last
