@@ -77,6 +77,9 @@ def read_heartbeat(fd: int) -> Heartbeat:
         shutting_down=cells[shm_layout.SHUTDOWN_AT] == beats + 1,
         exit_status=_exit_status(cells),
         save=save_cells(cells),
+        automatic_beats=max(0, cells[shm_layout.AUTOMATIC] - 1),
+        saves=cells[shm_layout.PROTECTED_PHASES] // shm_layout.SAVE_COUNT_UNIT,
+        protected_s=cells[shm_layout.PROTECTED_PHASES] % shm_layout.SAVE_COUNT_UNIT / 1000,
     )
 
 

@@ -19,9 +19,10 @@ import pytest
 from harness.daemons import MESHDOG
 from harness.processes import clean_env, wait_for
 from watchdog.core.hardware import Fault, FaultSeverity, Gpu, GpuReading, GpuUse, Hardware, IbPort
+from watchdog.core.mesh.wire import Member
 from watchdog.core.samples import Collective, Counters, Group, RankReport, Snapshot
 from watchdog.core.verdicts import AttemptId
-from watchdog.core.view import Absence, View
+from watchdog.core.view import Absence, NodeReport, View
 from watchdog.daemon.api.commands import Commands
 from watchdog.daemon.api.http_routes import HttpRoutes
 from watchdog.daemon.base.setup_problems import SetupProblems
@@ -84,6 +85,13 @@ class Browser:
         for name in ["mouseMoved", "mousePressed", "mouseReleased"] if click else ["mouseMoved"]:
             event = {"type": name, "x": x, "y": y, "button": "left" if click else "none", "clickCount": 1}
             self.session.execute_cdp_cmd("Input.dispatchMouseEvent", event)
+
+    def find(self, selector):
+        return self.session.find_element("css selector", selector)
+
+    def is_in_view(self, selector):
+        script = "const box = document.querySelector(arguments[0])?.getBoundingClientRect();"
+        return self.run(f"{script} return Boolean(box) && box.top >= 0 && box.bottom <= innerHeight", selector)
 
     def requests(self):
         return self.run("return performance.getEntriesByType('resource').map(e => e.toJSON())")
@@ -189,8 +197,10 @@ def large_view(size=16384, hung=9137, silent=(), unwatched=(), hot=None):
 class MadeUpJob:
     """A stand-in for a JobController, with only the attributes that the views read."""
 
-    def __init__(self, view, name):
-        current = mock.Mock(id=AttemptId(1, "0123456789"), verdict=None)
+    def __init__(self, view, name, job_id="0123456789"):
+        self.view, self.answers = view, {}  # What its roll calls give.
+        self.address = name
+        current = mock.Mock(id=AttemptId(1, job_id), verdict=None)
         key = SimpleNamespace(world_size=view.world_size, uid=1207)
         self.name, self.key, self.current, self.scheduler_job = name, key, current, "881204"
         self.state = SimpleNamespace(observe=False, paused_until=0, last_save=None, can_save=False)
@@ -200,23 +210,42 @@ class MadeUpJob:
         self.host, self.ranks_of = SimpleNamespace(node=node_of(0)), lambda attempt: []
         self.warnings, self.endings = SimpleNamespace(active=[], ids=()), {}
 
+    def change(self, view):
+        """Give a new view, with a change that makes the overview's cache read it at once."""
+        self.view, self.warnings.ids = view, (*self.warnings.ids, "changed")
+
+    def answer_from(self, node):
+        """Make the node a member that answers roll calls. Return the view that results if it does not."""
+        ranks = tuple(rank for rank in self.view.ranks.values() if rank.node == node)
+        self.state.members.by_id[node] = Member(node, 0, node, ((ranks[0].rank, ranks[-1].rank),))
+        self.answers[node] = NodeReport(node, self.view.limits, ranks)
+        return View(self.view.world_size, {n: rank for n, rank in self.view.ranks.items() if rank.node != node})
+
 
 @contextlib.contextmanager
 def serving(view, folder, name="pretrain-70b"):
     """Serve the view over HTTP with the real Commands and HttpRoutes. Only the job and its roll call are made up."""
-    served = SimpleNamespace(view=view, roll_calls=0, store=Store(str(folder)), problems=SetupProblems())
+    served = SimpleNamespace(job=MadeUpJob(view, name), roll_calls=0, store=Store(str(folder)))
+    served.problems, served.jobs = SetupProblems(), {name: served.job}
 
     async def call_roll(job, purpose):
         served.roll_calls += 1
-        return roll_call.RollCallResult(served.view, False, set())
+        return roll_call.RollCallResult(job.view, False, set(), job.answers)
 
     here = SimpleNamespace(report=lambda now: view.hardware.get(node_of(0), Hardware()))
-    registry = SimpleNamespace(jobs={name: MadeUpJob(view, name)})
-    served.commands = Commands(SimpleNamespace(node=node_of(0), hardware=here), registry, served.store, served.problems)
+    registry = SimpleNamespace(jobs=served.jobs)
+    served.commands = Commands(SimpleNamespace(node=node_of(0), hardware=here), registry, served.store, served.problems, None)
     web, loop = HttpRoutes(served.commands, None, lambda: True), asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     served.wait = lambda coroutine: asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+
+    async def store(*incidents):
+        for incident in incidents:
+            served.store.put(incident)
+        await served.store.flush(30)
+
+    served.add = lambda *incidents: served.wait(store(*incidents))
     with mock.patch.object(roll_call, "call_roll", call_roll):
         served.http = f"127.0.0.1:{served.wait(web.start(('127.0.0.1', 0)))[1]}"
         try:

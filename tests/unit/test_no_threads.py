@@ -107,7 +107,7 @@ async def test_explain_says_why_it_failed_and_works_later(tmp_path):
     store, stored = Store(str(tmp_path)), incident()
     store.put(stored)
     await store.flush(30)
-    commands, command = Commands(None, None, store, SetupProblems()), CliRequest("explain", stored.id)
+    commands, command = Commands(None, None, store, SetupProblems(), None), CliRequest("explain", stored.id)
     with no_threads():
         assert "no thread can be started" in (await commands.run(command, 0))["error"]
     assert (await commands.run(command, 0))["result"]["id"] == stored.id

@@ -134,7 +134,7 @@ def test_an_old_file_that_cannot_be_removed_for_lack_of_a_thread_is_no_internal_
 
 def test_a_fault_in_the_daemon_is_logged_and_not_shown_as_the_users(tmp_path, monkeypatch, caplog):
     async def ask(name):
-        return await Commands(None, None, Store(str(tmp_path)), None).run(CliRequest(name), 0)
+        return await Commands(None, None, Store(str(tmp_path)), None, None).run(CliRequest(name), 0)
 
     assert asyncio.run(ask("explain")) == {"error": "no incidents yet"}
     assert not caplog.text

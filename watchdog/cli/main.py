@@ -8,14 +8,16 @@ from typing import Any
 
 import click
 
-from watchdog.cli.client import Failure, ask_daemons, parse_seconds, read_status
+from watchdog.cli.client import Failure, NoDaemon, ask_daemons, parse_seconds, read_status
 from watchdog.cli.demo_command import demo
 from watchdog.cli.incident_commands import explain, incidents
 from watchdog.cli.install import install
 from watchdog.cli.job_commands import drain, kill, pause, resume, save, stacks
 from watchdog.cli.nodes import nodes
 from watchdog.cli.options import LONGEST_PAUSE_S, host_option, json_option, print_result, socket_option
+from watchdog.cli.report import report
 from watchdog.cli.requeue import requeue
+from watchdog.common.stderr import TIME_FORMAT
 from watchdog.daemon.base.errors import ConfigError, RequestError
 from watchdog.own_collectors import use_own_collectors
 
@@ -61,6 +63,7 @@ for _command in (drain, explain, incidents, kill, pause, resume, save, stacks):
 main.add_command(demo)
 main.add_command(install)
 main.add_command(nodes)
+main.add_command(report)
 main.add_command(requeue)
 
 
@@ -99,6 +102,8 @@ def daemon(check: bool, **flags: Any) -> None:
 
     from watchdog.daemon.main import serve
 
+    if "JOURNAL_STREAM" not in os.environ:  # systemd's journal adds the time itself.
+        logging.basicConfig(format="meshdog: %(message)s [%(asctime)s]", datefmt=TIME_FORMAT, force=True)
     logging.getLogger("watchdog").setLevel(logging.INFO)
     asyncio.run(serve(settings, lambda: load_settings(flags, os.environ)))
 
@@ -158,9 +163,9 @@ def doctor(nodes: int | None, wait: str, as_json: bool, **flags: Any) -> None:
     """
     from watchdog.doctor.multi_node import examine
 
-    report = examine(flags, nodes, parse_seconds("--wait", wait))
-    print_result(report, as_json, "show_checks")
-    sys.exit(not report["ok"])
+    checks = examine(flags, nodes, parse_seconds("--wait", wait))
+    print_result(checks, as_json, "show_checks")
+    sys.exit(not checks["ok"])
 
 
 @main.command()
@@ -179,8 +184,11 @@ def status(as_json: bool, socket: str | None, host: str | None, watch: bool, int
         from watchdog.cli.views.live import watch_status
 
         watch_status(socket, host, interval, as_json)
-    else:
+        return
+    try:
         print_result(read_status(socket, host), as_json, "show_status")
+    except NoDaemon as error:
+        raise Failure(f"{error.message}. For jobs that have ended, run `meshdog incidents`") from None
 
 
 @main.command("alert-test")

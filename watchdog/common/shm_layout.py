@@ -4,6 +4,12 @@ The constants up to CELLS are indexes. A cell that holds "the beat count plus on
 equals BEATS + 1, so the next beat clears it at no cost. A hook and a daemon of different releases share this layout.
 """
 
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:  # `import watchdog` imports this module, and must stay cheap.
+    from collections.abc import Sequence
+
 PROTOCOL = 1
 # The hook's average time between updates: short next to any timeout, yet it seldom takes the GIL from the trainer.
 TICK_S = 0.1
@@ -62,9 +68,11 @@ SAVE_PHASE_MS = 59  # The timeout of the phase in which the rank saves.
 CONFIRMED_STEP = 60  # SAVE_STEP of the last save that every rank confirmed. Kept here to outlast the daemon.
 CONFIRMED_BEATS = 61
 CONFIRMED_AT_MS = 62  # On the daemon's monotonic clock, or 0 if no save has been confirmed.
+PROTECTED_PHASES = 63  # The hook writes this: how many have ended well, times SAVE_COUNT_UNIT, plus the ms of all.
 CELLS = 64
 
 NO_STEP = -(2**63)
+SAVE_COUNT_UNIT = 2**36  # Milliseconds for two years.
 FINAL_STATUS_MARK = 0x330E
 NO_DEBUGGER = 0
 ATTENDED = 1  # A debugger or an interactive prompt, with a terminal or a client.
@@ -83,3 +91,8 @@ WAITS_FOR_A_TASK, MAY_HAVE_A_TASK = 1, 2  # The worker is idle; or it may be run
 
 EXIT_RETRY = 75  # The exit status of a job that should be restarted.
 EXIT_FINAL = 76  # The exit status of a job that should not be restarted.
+
+
+def beats_are_automatic(cells: Sequence[int]) -> bool:
+    """Return whether the script has never called `beat()`, so that STEP is the hook's own count."""
+    return cells[AUTOMATIC] == cells[BEATS] + 1

@@ -123,6 +123,9 @@ class Heartbeat(Sample, frozen=True):
     socket_ticks: int = 0  # Rises while the training thread waits on a socket.
     asleep_s: float = 0  # How long the training thread has been in one call of `sleep`.
     save: SaveCells | None = None  # None until the rank has called `should_save()`.
+    automatic_beats: int = 0  # How many of its beats came before the script's first call of `beat()`.
+    saves: int = 0  # How many protected phases have ended without an exception.
+    protected_s: float = 0  # The length of all the protected phases that have ended.
 
     @property
     def may_still_save(self) -> bool:
@@ -154,6 +157,14 @@ class TcpConnection(Sample, frozen=True):
     close_on_exec: bool = False
 
 
+class Thread(Sample, frozen=True):
+    """A thread other than the training thread, or several that have the same stack."""
+
+    stack: Stack
+    name: str = ""  # Empty if the stack was taken by signal.
+    count: Int64 = 1
+
+
 class ProcessState(Sample, frozen=True):
     """The kernel's state of one process, with its stack if one was taken."""
 
@@ -161,6 +172,16 @@ class ProcessState(Sample, frozen=True):
     state: str  # running, sleeping, disk-sleep, stopped, traced, frozen or zombie.
     wait_channel: str = ""  # The kernel function that it sleeps in.
     command: str = ""
+    stack: Stack = ()
+    program: str = ""  # The script or module that a rank's child runs, if that is not the rank's own.
+    threads: tuple[Thread, ...] = ()  # The other threads of a rank's child, if they do the job's own work.
+
+
+class GroupedError(Sample, frozen=True):
+    """An exception that was in the same exception group as an `Error`."""
+
+    type: str
+    message: str = ""
     stack: Stack = ()
 
 
@@ -171,6 +192,16 @@ class Error(Sample, frozen=True):
     message: str = ""
     stack: Stack = ()
     origin: Literal["own", "connection", "collective"] = "own"  # Another rank may be the cause, unless it is "own".
+    others: tuple[GroupedError, ...] = ()
+
+
+class ThreadError(Sample, frozen=True):
+    """An exception that ended a thread, or that a thread stored in a `concurrent.futures.Future`."""
+
+    thread: str  # Its name.
+    error: Error
+    beats: Int64 = 0  # How many times the rank had beaten by then.
+    in_future: bool = False
 
 
 class Collective(Sample, frozen=True):
@@ -234,6 +265,7 @@ class Snapshot(Sample, frozen=True):
     marks: tuple[tuple[Int64, Int64, Int64], ...] = ()  # For recent beats: beat count, step, and collectives issued.
     call: str = Call.OTHER
     groups_created: Int64 = 0  # Includes the groups that this rank is not a member of.
+    threads: tuple[Thread, ...] | None = None  # Only from a hook: the daemon moves them to `RankReport.threads`.
 
 
 class Abort(Sample, frozen=True):
@@ -251,6 +283,10 @@ class Exit(Sample, frozen=True):
     out_of_memory: bool = False
     waited_s: float = 0  # How long it had been stuck in communication.
     timeout_s: float = 600  # The shortest collective timeout of its process groups. The default is torch's for NCCL.
+
+    @property
+    def is_clean(self) -> bool:
+        return self.status == 0 or (self.status is None and self.orderly)
 
 
 class Counters(Sample, frozen=True):
@@ -321,6 +357,14 @@ class RankReport(Sample, frozen=True):
     is_parent: bool = False  # The rank has started a process that is a live rank of another job.
     thread_error: Error | None = None  # The exception that ended the thread that last beat.
     sleeps: bool = False  # Its training thread is in a call of `sleep`.
+    thread_errors: tuple[ThreadError, ...] = ()  # The latest first.
+    threads: tuple[Thread, ...] = ()  # Its other threads. Sent only for evidence.
+    command_line: str = ""  # With secrets masked.
+
+    @property
+    def step_is_counted(self) -> bool:
+        """Whether `step` is meshdog's own count of optimizer steps, and not a number that the script gave."""
+        return self.automatic and self.step is not None
 
     @property
     def idle_s(self) -> float:
@@ -354,6 +398,12 @@ class RankReport(Sample, frozen=True):
     @property
     def call(self) -> str:
         return self.snapshot.call if self.snapshot is not None else Call.OTHER
+
+    @property
+    def other_errors(self) -> list[ThreadError]:
+        """Its threads' exceptions, except those that are also its `error` or its `thread_error`."""
+        known = {(error.type, error.stack[:1]) for error in (self.error, self.thread_error) if error is not None}
+        return [other for other in self.thread_errors if (other.error.type, other.error.stack[:1]) not in known]
 
     @property
     def in_flight(self) -> Error | None:

@@ -33,6 +33,7 @@ from watchdog.daemon.metrics.stall_time import StallTime
 from watchdog.daemon.net.mesh_transport import MeshTransport
 from watchdog.daemon.net.unix_messages import AnyMessage, CliRequest, Hello
 from watchdog.daemon.net.unix_server import Connection, UnixServer
+from watchdog.daemon.runs.run_log import RunLog
 
 log = logging.getLogger(__name__)
 _UNHEALTHY_AFTER_S = 5  # /healthz fails after this long with no complete tick, which is many ticks even under load.
@@ -64,7 +65,8 @@ class Daemon:
         self._hardware_warnings = HardwareWarnings(self.registry.host, self.recorder)
         self.reloader = Reloader(settings, self._configure, self._problems, self._notifier)
         self._stall_time = StallTime()
-        self._commands = Commands(self.registry.host, self.registry, self.store, self._problems)
+        self.runs = RunLog(settings.state_dir)
+        self._commands = Commands(self.registry.host, self.registry, self.store, self._problems, self.runs)
         self._local = local
         self.rank_saver: RankSaver | None = None  # A sidecar has none, since it is never started again.
         self._ticked_at = time.monotonic()
@@ -84,6 +86,7 @@ class Daemon:
             stack.callback(self.mesh.close)
             stack.push_async_callback(self._hardware.close)
             stack.callback(spawn(self._hardware.run()).cancel)
+            stack.callback(spawn(self.store.follow_inherited(settings.node)).cancel)
             self.alerts.configure((*settings.webhooks, *settings.commands))
             stack.push_async_callback(self.alerts.close)
             if self.rank_saver is not None:
@@ -105,7 +108,7 @@ class Daemon:
                 job.leave()
             self._hardware_warnings.resolve_all()
             self.mesh.on_gossip = lambda message, address: None  # Ticks have stopped, so accept no more verdicts.
-            await self.store.flush(2)
+            await asyncio.gather(self.store.flush(2), self.runs.close())
             if self.alerts_wait_s:
                 await self.alerts.deliver_all(self.alerts_wait_s)
 
@@ -131,6 +134,7 @@ class Daemon:
             self.registry.tick()
             self._hardware_warnings.update(jobs, time.monotonic())
             self._stall_time.update(jobs, now := time.monotonic())
+            self.runs.update(jobs, now)
             self._ticked_at, rest_s = now, next_tick_s(jobs, now)
             self._notifier.on_tick(len(jobs), now)
             self.on_tick()

@@ -63,6 +63,8 @@ def beat(step: object = None) -> None:
     _start()
     count_beat(step)
     _record_calling_thread()
+    if _client is not None and _client.timing is not None and _client.timing.at_beat():
+        _force_slow_beat()
     if after_beat is not None:
         after_beat()
 
@@ -85,7 +87,7 @@ def _record_calling_thread() -> None:
 
 
 def _force_slow_beat() -> None:
-    """Send the next beat down the slow path, to find out whether another thread now does the training."""
+    """Send the next beat down the slow path, to time it, or to find out whether another thread now trains."""
     global _fast_cells
     _fast_cells = None
 
@@ -230,9 +232,10 @@ def abort(reason: object = "", restart: bool = True) -> NoReturn:
     """
     try:
         from watchdog.common import termination_message
-        from watchdog.common.stderr import flush_streams, print_notice
+        from watchdog.common.stderr import expect_job_output, flush_streams, print_notice
 
         flush_streams()
+        expect_job_output()
         print_notice(f"this rank aborts the job: {reason}")
         _start()
         if _client is not None:
@@ -286,9 +289,9 @@ class phase:
         if _client is not None:
             _client.phases.enter(self)
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object = None, *details: object) -> None:
         if _client is not None:
-            _client.phases.leave(self)
+            _client.phases.leave(self, has_failed=kind is not None and kind is not SystemExit)
 
     def __call__(self, function: F) -> F:
         from watchdog.hook.decorators import run_within
@@ -323,7 +326,8 @@ def _print_not_watched(error: Exception) -> None:
     """Print that the hook failed to start. This imports nothing, because an import may be what failed."""
     try:
         if sys.__stderr__ is not None and os.get_inheritable(2):
-            os.write(2, f"meshdog: this process is not watched: the hook failed: {error!a}\n".encode())
+            when = sys.modules["time"].strftime("%Y-%m-%d %H:%M:%S %Z")  # Python imports `time` as it starts.
+            os.write(2, f"meshdog: this process is not watched: the hook failed: {error!a} [{when}]\n".encode())
     except Exception:
         pass
 

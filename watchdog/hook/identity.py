@@ -7,7 +7,7 @@ import posix
 import sys
 from typing import Any
 
-from watchdog.common import gpu_devices, launcher_env
+from watchdog.common import gpu_devices, job_names, launcher_env
 from watchdog.common.stderr import print_notice_once
 from watchdog.hook.collectives.groups import distributed
 
@@ -29,6 +29,7 @@ class IdentityResolver:
         self._from_torch: tuple[int, int] | None = None  # Kept after the group is destroyed, as between two fits.
         self._store = ("", "")  # The host and port of torch's store, or no host and a FileStore's path.
         self._store_file = ""  # The same path, made absolute.
+        self._script = job_names.of_this_process()
         self._namespace = _pod_namespace()
         self._network = _network_namespace()
         self._gpu_minors = gpu_devices.permitted_minors()
@@ -89,6 +90,7 @@ class IdentityResolver:
         return {
             "name": _text(name),
             "nickname": _text(env.get("SLURM_JOB_NAME") or ("" if run_id == "none" else run_id)),
+            "default_name": _text(job_names.from_launcher(env) or self._script),
             "scheduler": _text(scheduler),
             "scheduler_job": _text(launcher_env.scheduler_job(env)),
             "slurm_job": _text(env.get("SLURM_JOB_ID", "")),
@@ -105,6 +107,8 @@ class IdentityResolver:
             "local_rank": local_rank,
             "local_size": local_size,
             "restarts_left": launcher_env.restarts_left(env),
+            "has_torchrun": "TORCHELASTIC_RUN_ID" in env,
+            "requeues": launcher_env.parse_count(env.get("SLURM_RESTART_COUNT")) or 0,
             "gpu_minors": self._gpu_minors,
             "variables": {_text(name): _text(env[name], 1000) for name in gpu_devices.variable_names(env)},
             "settings": {

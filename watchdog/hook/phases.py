@@ -31,7 +31,7 @@ class Phases:
             self._open.append(_OpenPhase(phase, thread.get_ident(), _budget_ms(phase), time.monotonic_ns()))
             self._publish()
 
-    def leave(self, phase: Any) -> None:
+    def leave(self, phase: Any, has_failed: bool = False) -> None:
         """Close the latest entry of this phase, preferring one that the calling thread opened."""
         with self.lock:
             matching = [index for index, entry in enumerate(self._open) if entry.phase is phase]
@@ -41,7 +41,14 @@ class Phases:
                 if phase.protect:  # It is taken to be a save, whose duration shows how early the next must begin.
                     took_ms = (time.monotonic_ns() - entry.began_ns) // 10**6 + 1
                     self._cells[shm_layout.LONGEST_SAVE_MS] = max(took_ms, self._cells[shm_layout.LONGEST_SAVE_MS])
+                    self._count_save(took_ms, has_failed)
             self._publish()
+
+    def _count_save(self, took_ms: int, has_failed: bool) -> None:
+        """Add a protected phase to the totals for `meshdog report`, unless it is a part of another."""
+        if not any(entry.phase.protect for entry in self._open):
+            added = took_ms if has_failed else took_ms + shm_layout.SAVE_COUNT_UNIT
+            self._cells[shm_layout.PROTECTED_PHASES] = (self._cells[shm_layout.PROTECTED_PHASES] + added) % 2**63
 
     def _publish(self) -> None:
         """Take each thread's innermost phase, and write the one with the longest timeout to shared memory."""

@@ -59,12 +59,15 @@ class CommandRuns:
     async def run(self) -> None:
         """Return when the command has ended for the last time, and the supervisor has its exit status."""
         pid = await self._next_command()
+        stderr.expect_job_output()
         while pid is not None:
             pid = await self._watch(pid)
+        stderr.expect_job_output(has_ended=True)
 
     async def _watch(self, pid: int) -> int | None:
         """Watch one run of the command, and return the pid of the next if there is one."""
         node, settings, history = self._node, self._settings, self._node.registry.host.restarts
+        node.runs.begin_command()
         command = ChildCommand(pid, self._supervisor, self._excluded, node.registry)
         node.command_handlers["exception"] = command.record_error
         held = HeldSignals(node, self._send, command)
@@ -81,6 +84,8 @@ class CommandRuns:
         restarter = Restarter(self._voting, verdicts, command, launch, startup.leader, leader, startup.latest_reply)
         step = await restarter.run(monitor.run())
         incident, outcome = verdicts.incident, verdicts.outcome
+        if incident is not None and verdicts.ending is None:
+            node.runs.record_launch_failure(incident)
         if step is None or incident is None or outcome is None:
             if monitor.was_preempted_alone:
                 self._send(outcome=shm_layout.EXIT_RETRY)
@@ -173,4 +178,4 @@ def _record_next_step(incident: Incident, verdicts: CommandVerdicts, startup: St
         startup.store(incident, planned)
     if step.text != printed:
         outlook = fmt.fault_and_next(incident.fault_of, step.text)
-        stderr.write(fmt.printable(f"meshdog: job {incident.job}, incident {incident.id}. {outlook}") + "\n")
+        print_notice(f"job {incident.job}, incident {incident.id}. {outlook}")

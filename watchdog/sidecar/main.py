@@ -29,9 +29,11 @@ from watchdog.daemon.restarts import history_file
 from watchdog.sidecar import shutdown
 from watchdog.sidecar.command_runs import CommandRuns
 from watchdog.sidecar.inheritance import fill_closed_streams
+from watchdog.sidecar.job_output import JobOutputHandler
 from watchdog.sidecar.launch_spec import read_launch
 from watchdog.sidecar.settings import sidecar_settings, spare_state_dir
 from watchdog.sidecar.signals import ENDING_SIGNALS, FORWARDED_SIGNALS
+from watchdog.sidecar.summary import print_summary
 
 _FIRST_RANK_S = 60  # Longer than the rank that started this sidecar waits for it to be ready.
 _NEXT_RANK_S = 10  # How long to stay after the last rank has exited, in case its launcher starts more.
@@ -46,7 +48,7 @@ def _serve(main: Coroutine[Any, Any, None]) -> None:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     fill_closed_streams()
-    logging.basicConfig(format="meshdog: %(message)s", level=logging.ERROR)
+    logging.basicConfig(format="meshdog: %(message)s", level=logging.ERROR, handlers=[JobOutputHandler()])
     allow_many_files()
     try:
         asyncio.run(main)
@@ -116,6 +118,7 @@ async def _watch_command(channel: socket.socket) -> None:
         await runs.run()
     runs.close()
     _print_incident_paths(node, settings)
+    print_summary(node.runs, settings.state_dir)
     with contextlib.suppress(OSError):
         os.unlink(f"{path}.lock")
 

@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from itertools import takewhile
 
 from watchdog.core.mesh.wire import Gossip, Pids, Refused
-from watchdog.core.samples import LastStatus, NodeStatus
+from watchdog.core.samples import LastStatus, NodeStatus, Phase
 
 _MAX_PEERS = 16384
 _WINDOW = 1024  # A message counts as a replay if its `seq` is this far behind the sender's latest.
@@ -61,6 +62,11 @@ class PeerHistory:
         self._joins[message.sender.id, message.seq] = None
         if len(self._joins) > _MAX_JOINS:
             del self._joins[next(iter(self._joins))]
+
+    def phase_since(self, moment: float) -> Phase | None:
+        """Return a phase that a peer has reported since `moment`, if one has."""
+        recent = takewhile(lambda peer: peer.received_at > moment, reversed(self._records.values()))
+        return next((peer.status.phase for peer in recent if peer.status and peer.status.phase), None)
 
     def last_statuses(self, member_ids: tuple[str, ...], now: float) -> tuple[LastStatus, ...]:
         """Return the last node status that each of these members sent to this node, if it sent any."""

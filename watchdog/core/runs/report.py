@@ -22,11 +22,11 @@ class Part:
 
 PART_MEANINGS: Final = {
     Part.TRAINING: "steps that were kept",
-    Part.STARTUP: "from the launch to the first step",
+    Part.STARTUP: "from each launch to its first step",
     Part.SAVING: "saves and protected phases",
     Part.PHASES: "other phases, and exiting",
     Part.STALLED: "waiting before a verdict",
-    Part.RESTARTING: "from a failure until training resumed",
+    Part.RESTARTING: "from a verdict until the next attempt's ranks started",
     Part.REDONE: "steps that were trained, and then lost",
 }
 
@@ -113,10 +113,15 @@ class Report(Struct, frozen=True, kw_only=True):
     started: float = 0  # Unix time.
     uid: int = 0
     world_size: int = 1
+    nodes: int = 0
+    gpus: int = 0  # 0 if it uses none, or if they could not be read.
     scheduler_job: str = ""
+    lost_s: float = 0  # What failures cost: `stalled`, `restarting`, `redone`, and every start-up but the first.
+    queued_s: float = 0  # The part of `restarting` in which the job held no GPUs, as in a scheduler's queue.
     steps: int = 0  # Taken in all attempts, including the lost ones.
     redone_steps: int = 0
     saves: int = 0
+    longest_pause_s: float = 0  # The longest time without progress, outside phases, from which it recovered.
     history: tuple[AttemptSummary, ...] = ()  # Oldest first. Of very many attempts, only the latest.
     timeline: tuple[Span, ...] = ()  # In order, without gaps, from 0 to `wall_s`.
     step_times: tuple[StepTimePoint, ...] = ()

@@ -33,6 +33,7 @@ from watchdog.daemon.incidents.store import Store
 from watchdog.daemon.job import roll_call
 from watchdog.daemon.net.unix_messages import CliRequest
 from watchdog.daemon.ranks.rank import Host
+from watchdog.daemon.runs.run_log import RunLog
 
 log = logging.getLogger(__name__)
 ANYBODY = -1  # The uid used for HTTP clients. It owns no job, so it sees no private text.
@@ -42,7 +43,8 @@ _JOBS_PER_YIELD = 4
 class Commands:
     """Runs the requests that arrive on the Unix socket or over HTTP, on behalf of the user `uid`."""
 
-    def __init__(self, host: Host, registry: Registry, store: Store, problems: SetupProblems) -> None:
+    def __init__(self, host: Host, registry: Registry, store: Store, problems: SetupProblems, runs: RunLog) -> None:
+        self._runs = runs
         self._host, self._registry, self._store, self._problems = host, registry, store, problems
         self._pollers: WeakKeyDictionary[JobController, StatusPoller] = WeakKeyDictionary()
         self._overviews: WeakKeyDictionary[JobController, OverviewCache] = WeakKeyDictionary()
@@ -88,6 +90,8 @@ class Commands:
             readable = [incident for incident in self._store.all() if uid in (0, incident.uid) or not incident.job]
             found = incident_files.find(readable, command.target)
             return (await self._store.with_evidence(found)).to_dict(evidence=True)
+        if command.name == "runs":
+            return await self._runs.find_job(command.target, uid)
         if command.name == "stacks":
             return {"jobs": [await _stacks(job) for job in self._find_jobs(command.target, uid)]}
         if command.name == "release-gpus":
@@ -140,7 +144,7 @@ class Commands:
         """
         jobs, ended = self._registry.jobs.values(), self._host.awaits_restart if restarting_too else None
         running = [job for job in jobs if job.current.living() or job.state.others_alive or job.current is ended]
-        named = [job for job in running if target in (None, job.name, id_of(job))]
+        named = [job for job in running if target in (None, job.name, job.address, id_of(job))]
         own = [job for job in named if uid in (0, job.key.uid)]
         if not named:
             what = f"no job {target!r}" if target else "no job"

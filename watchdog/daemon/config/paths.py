@@ -21,6 +21,10 @@ def incident_folder(state_dir: str) -> str:
     return os.path.join(state_dir, "incidents")
 
 
+def runs_folder(state_dir: str) -> str:
+    return os.path.join(state_dir, "runs")
+
+
 def sidecars_folder(state_dir: str) -> str:
     """Return the folder under which sidecars keep their state, in one folder for each node."""
     return os.path.join(state_dir, "nodes")

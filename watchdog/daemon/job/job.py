@@ -1,5 +1,7 @@
 """One job on this node: its state, its ranks, and the means to reach its other nodes."""
 
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -13,13 +15,14 @@ from watchdog.core.mesh.gossip import JobGossip
 from watchdog.core.mesh.packets import fit
 from watchdog.core.mesh.wire import Address, Gossip, Member
 from watchdog.core.report import evidence
-from watchdog.core.runs.report import Seconds
+from watchdog.core.runs.record import MAX_INCIDENTS
+from watchdog.core.runs.report import Report, Seconds
 from watchdog.core.samples import Heartbeat, RankReport
 from watchdog.core.saves.history import SaveHistory
-from watchdog.core.slowdowns.slowdown import Slowdowns
+from watchdog.core.slowdowns.slowdown import Slowdowns, Stragglers
 from watchdog.core.startup.rank_conflicts import RankConflicts
-from watchdog.core.states import Action
-from watchdog.core.verdicts import Finding
+from watchdog.core.states import Action, Outcome
+from watchdog.core.verdicts import Finding, Kind
 from watchdog.core.view import NodeReport
 from watchdog.daemon.base.tasks import clock, may_fail
 from watchdog.daemon.incidents.incident_files import incident_of
@@ -42,6 +45,7 @@ class Job:
     recorder: Recorder
     limits: Limits
     scheduler_job: str = ""
+    address: str = ""  # A second name for commands, such as HOST:PORT. It tells apart jobs that run the same script.
 
     def __post_init__(self) -> None:
         self.state = self.gossip.state
@@ -56,11 +60,25 @@ class Job:
         self.save_histories: WeakKeyDictionary[Rank, SaveHistory] = WeakKeyDictionary()
         self.bad_save_kind = ""  # The kind of warning because of which the newest save may hold bad weights.
         self.slowdowns: WeakKeyDictionary[LocalAttempt, Slowdowns] = WeakKeyDictionary()  # The same on every node.
-        self.seconds: Seconds | None = None  # Where its time has gone, as `meshdog report` would say. Seconds old.
+        self.stragglers: WeakKeyDictionary[LocalAttempt, Stragglers] = WeakKeyDictionary()  # So are these.
+        self.warning_ids: WeakKeyDictionary[LocalAttempt, deque[str]] = WeakKeyDictionary()  # The latest ones.
+        self.read_report: Callable[[], Report | None] = lambda: None  # As `meshdog report` would say a moment ago.
+
+    @property
+    def seconds(self) -> Seconds | None:
+        """Where the job's time has gone, across its attempts. None until a rank has been seen here."""
+        return report.seconds if (report := self.read_report()) else None
+
+    @property
+    def attempt_count(self) -> int:
+        return report.attempts if (report := self.read_report()) else 0
 
     @property
     def current(self) -> LocalAttempt:
         return self.state.attempts.current
+
+    def name_of(self, attempt: LocalAttempt) -> str:
+        return self.gossip.name.of(attempt) or self.name
 
     def ranks_of(self, attempt: LocalAttempt) -> list[Rank]:
         return [self.ranks[assignment] for assignment in attempt.assignments.values() if assignment in self.ranks]
@@ -115,7 +133,7 @@ class Job:
             self.limits,
             tuple(rank.report(now) for rank in ranks),
             hardware=self.host.hardware.report(now, brief),
-            has_workers=any(rank.tree.descendants for rank in ranks),
+            has_more_stacks=any(rank.tree.descendants for rank in ranks),
         )
 
     def send_gossip(self) -> None:
@@ -137,9 +155,18 @@ class Job:
 
     def new_incident(self, incident_id: str, finding: Finding, action: Action, attempt: LocalAttempt) -> Incident:
         """Return an incident with this job's details filled in. It is not yet recorded."""
+        if action is Action.WARNED:
+            self.warning_ids.setdefault(attempt, deque(maxlen=MAX_INCIDENTS)).append(incident_id)
         incident = incident_of(incident_id, finding, action, self.host.node, self.key.uid)
         incident = replace(incident, attempt=attempt.id.number, world_size=self.key.world_size)
-        return replace(incident, job=self.name, scheduler_job=self.scheduler_job)
+        return replace(incident, job=self.name_of(attempt), scheduler_job=self.scheduler_job, job_address=self.address)
+
+    def warning_outcome(self, kind: str) -> Outcome:
+        """Return what it means that the job no longer shows the cause of a warning. A clean exit resolves a stall."""
+        exits = (rank.exit for rank in self.ranks_of(self.current) if not rank.alive)
+        if any(exit is None or not exit.is_clean for exit in exits) or not (self.live_ranks or kind == Kind.STALL):
+            return Outcome.JOB_ENDED
+        return Outcome.PAUSED if clock() < self.state.paused_until else Outcome.RESOLVED
 
     def with_hardware(self, warning: Incident) -> Incident:
         """Return a warning with this node's GPUs and links as its evidence, if they can be read."""

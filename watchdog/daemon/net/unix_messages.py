@@ -6,7 +6,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from watchdog.core.checks.readings import HookReadings
-from watchdog.core.samples import Error, Snapshot
+from watchdog.core.samples import ThreadError, Error, Snapshot
+from watchdog.core.slowdowns.step_times import RankTimes
 
 Short = Annotated[str, Meta(max_length=1200)]
 
@@ -15,7 +16,8 @@ class RankIdentity(Struct, frozen=True):
     """Which job a process belongs to and which rank it is, as its hook reports them."""
 
     name: Short = ""  # The job name that the user gave.
-    nickname: Short = ""  # The name from Slurm or torchrun. It is only displayed.
+    nickname: Short = ""  # The name from Slurm or torchrun, even if that is only their default.
+    default_name: Short | None = None  # What the job is called if it has no `name`. None from an earlier release.
     scheduler: Short = ""  # The Slurm job id or the Kubernetes namespace.
     host: Short = ""  # With `port`, the rendezvous address.
     port: Short = ""
@@ -32,6 +34,8 @@ class RankIdentity(Struct, frozen=True):
     restarts_left: bool = False  # The launcher will restart the ranks if they fail.
     peers: Annotated[tuple[Short, ...], Meta(max_length=8)] = ()  # Some of the job's hosts, according to the launcher.
     network: Annotated[int, Meta(ge=0, lt=2**62)] = 0  # The inode of its network namespace.
+    has_torchrun: bool = False  # Its parent is torchrun's agent, which lives through restarts.
+    requeues: Annotated[int, Meta(ge=0, lt=2**62)] = 0  # SLURM_RESTART_COUNT.
     in_pool: bool = False  # It is the worker of a process pool, and the only rank of its job.
     slurm_job: Short = ""  # SLURM_JOB_ID.
     slurm_end_time: Short = ""  # SLURM_JOB_END_TIME, which Slurm sets since 23.02.
@@ -50,6 +54,7 @@ class Hello(UnixMessage, frozen=True, tag="hello"):
     memory_fd: Annotated[int, Meta(ge=0, lt=2**31)]  # Like `dump_fd`, the descriptor's number in the rank.
     dump_signal: int = 0  # The signal that makes the process dump its stacks, or 0 for none.
     dump_fd: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
+    times_steps: bool = False  # The hook obeys `time_steps`.
 
 
 class IdentityChanged(UnixMessage, frozen=True, tag="identity"):
@@ -70,6 +75,18 @@ class ReadingsTaken(UnixMessage, frozen=True, tag="readings"):
     """New readings of the rank's weights and losses. A hook sends them only after the daemon's `takes_readings`."""
 
     readings: HookReadings
+
+
+class StepsTimed(UnixMessage, frozen=True, tag="step_times"):
+    """The times of the rank's latest steps. A hook sends them only while the daemon's `time_steps` lasts."""
+
+    times: RankTimes
+
+
+class ThreadsFailed(UnixMessage, frozen=True, tag="thread_errors"):
+    """The latest exceptions of other threads. A hook sends them only after the daemon's `takes_thread_errors`."""
+
+    errors: Annotated[tuple[ThreadError, ...], Meta(max_length=16)]
 
 
 class SocketTableOpened(UnixMessage, frozen=True, tag="socket_table"):
@@ -103,8 +120,9 @@ class CliRequest(UnixMessage, frozen=True, tag="command"):
     error: Error | None = None  # For `exception`, from a process that has failed before it became a rank.
 
 
+_Failure = Crashed | Aborted | ThreadsFailed
 AnyMessage = (
-    Hello | IdentityChanged | SnapshotTaken | ReadingsTaken | SocketTableOpened | Crashed | Aborted | CliRequest
+    Hello | IdentityChanged | SnapshotTaken | ReadingsTaken | StepsTimed | SocketTableOpened | _Failure | CliRequest
 )
 _DECODER = msgspec.json.Decoder(AnyMessage)
 

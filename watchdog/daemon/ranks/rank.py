@@ -18,9 +18,10 @@ from watchdog.core.limits import Limits
 from watchdog.core.mesh.attempts import Assignment, LocalAttempt
 from watchdog.core.processes.exit_status import exit_of, imminent_exit
 from watchdog.core.processes.oom import OomKills
+from watchdog.core.processes.shown_commands import command_line
 from watchdog.core.progress.rank_timers import RankTimers
 from watchdog.core.retries.history import RestartHistory
-from watchdog.core.samples import Exit, Heartbeat, RankReport, Stack
+from watchdog.core.samples import Exit, Heartbeat, ProcessState, RankReport, Thread
 from watchdog.daemon.hardware.monitor import HardwareMonitor
 from watchdog.daemon.net.unix_messages import Hello
 from watchdog.daemon.ranks.events import RankEvents
@@ -76,9 +77,11 @@ class Rank:
         self.exit: Exit | None = None
         self.was_signalled = False  # The daemon has signalled it, so a failure from now on causes no verdict.
         self.ancestors = process.ancestors()
+        arguments = process.arguments()
+        self.command_line = command_line(arguments[:-1] if arguments[-1] == "" else arguments)
         self._traffic = Traffic(host.sockets)
         self.hook = HookSession(process, hello, fds, self.timers, self._traffic, on_event)
-        self._stacks = WorkerStacks(self.tree)
+        self._stacks = WorkerStacks(self.tree, arguments)
         self._usage = UsageSampler(self.tree, self.timers, self.gpus, self._traffic)
         self._scanned_at = self._exited_at = -math.inf
         # The exit status and the last heartbeat. They are kept, since the kernel may drop the status at any time.
@@ -183,9 +186,9 @@ class Rank:
     async def take_stacks(self, by_signal: bool, timeout_s: float) -> None:
         """Take the workers' stacks, and the rank's own if its hook is frozen. `with_stacks` adds them to a report."""
 
-        async def by_its_signal(process: Process) -> Stack:
+        async def by_its_signal(process: Process) -> list[Thread]:
             if not (by_signal and process.belongs_to(self.uid) and self.hook.shares_memory(process)):
-                return ()
+                return []
             self.was_signalled = True
             return await self.hook.dump_stack(process)
 
@@ -196,6 +199,12 @@ class Rank:
         with contextlib.suppress(OSError):
             return self._stacks.added_to(report)
         return report
+
+    def process_state(self) -> ProcessState | None:
+        """Return the state of the process, if it can be read. This changes no timer."""
+        with contextlib.suppress(OSError):
+            return self._usage.current_state()
+        return None
 
     def report(self, now: float) -> RankReport:
         """Return all that is known of the rank. For a quiet rank this reads its state from /proc."""
@@ -221,6 +230,9 @@ class Rank:
             abort=hook.abort,
             exit=self.exit or imminent_exit(heartbeat, hook.error is not None),
             thread_error=hook.thread_error,
+            thread_errors=hook.thread_errors,
+            threads=hook.threads if snapshot is not None else (),
+            command_line=self.command_line,
             pool_idle_s=now - (self.pool_idle_since or now) if heartbeat.may_have_a_task else 0,
             alive=self.alive,
             from_earlier_attempt=self.assignment.origin is not None,

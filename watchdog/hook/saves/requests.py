@@ -58,7 +58,7 @@ class SaveRequest:
     def __exit__(self, kind: object = None, *details: object) -> None:
         if posix.getpid() != self._pid:  # A child that was forked inside the block shares the rank's memory.
             return
-        self._saves.phases.leave(self._phase)
+        self._saves.phases.leave(self._phase, has_failed=kind is not None)
         if not self._is_in(SaveState.SAVING):
             return
         if kind is not None or not self._order.stop:

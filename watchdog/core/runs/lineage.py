@@ -1,0 +1,129 @@
+"""Decides which records are attempts of one job. A name is not enough, since unrelated runs often share one."""
+
+from collections.abc import Iterable, Iterator
+from typing import Final
+
+from watchdog.core.grouping import group_by
+from watchdog.core.runs.record import RunRecord
+from watchdog.core.runs.report import Outcome
+
+_CLOCKS_DIFFER_S = 5
+_REQUEUED_WITHIN_S = 30 * 86400  # A scheduler reuses its ids in the end.
+_RESUMED_WITHIN_S = 7 * 86400
+_RELAUNCHED_WITHIN_S = 3600
+
+
+class Link:
+    """The evidence that one attempt continues another."""
+
+    LAUNCHER: Final = "launcher"  # The same launcher started both.
+    SCHEDULER: Final = "scheduler"  # They are runs of one scheduler job.
+    RESUMED: Final = "resumed"  # The second began at a step that the first had reached.
+    NAME: Final = "name"  # There are no steps to compare, but they have the name that the user chose and one command.
+
+
+def link(earlier: RunRecord, later: RunRecord) -> str | None:
+    """Return the evidence that `later` is the next attempt after `earlier`, or None if it is not."""
+    if (earlier.uid, earlier.job) != (later.uid, later.job) or not _comes_after(earlier, later):
+        return None
+    waited_s, is_cut_short = later.started - earlier.ended, earlier.outcome != Outcome.FINISHED
+    is_same_scheduler_job = bool(later.scheduler_job) and later.scheduler_job == earlier.scheduler_job
+    if is_cut_short and shares_a_launcher(earlier, later):
+        return Link.LAUNCHER
+    if is_same_scheduler_job and waited_s < _REQUEUED_WITHIN_S and later.requeues > earlier.requeues:
+        return Link.SCHEDULER
+    if earlier.labels is not None and later.labels is not None:
+        return Link.RESUMED if waited_s < _RESUMED_WITHIN_S and _resumes(earlier, later) else None
+    if is_cut_short and waited_s < _RELAUNCHED_WITHIN_S and later.command == earlier.command:
+        return Link.SCHEDULER if is_same_scheduler_job else Link.NAME if later.is_named else None
+    return None
+
+
+def shares_a_launcher(earlier: RunRecord, later: RunRecord) -> bool:
+    return not set(earlier.launchers).isdisjoint(later.launchers)
+
+
+def _comes_after(earlier: RunRecord, later: RunRecord) -> bool:
+    """Return whether `earlier` had stopped training before `later` began to. Its ranks may still have been exiting."""
+    began = later.started + (later.meter.startup_s if later.meter.steps else later.meter.last.at_s)
+    margin_s = 0 if earlier.node == later.node else _CLOCKS_DIFFER_S
+    is_over = earlier.outcome != Outcome.RUNNING
+    return is_over and earlier.started < later.started and earlier.training_ended <= began + margin_s
+
+
+def _resumes(earlier: RunRecord, later: RunRecord) -> bool:
+    assert earlier.labels is not None and later.labels is not None
+    (first, last), resumed, step = earlier.labels, later.labels[0], max(earlier.stride, 1)
+    if earlier.outcome == Outcome.UNKNOWN and earlier.meter.step_s:  # It may have trained on without its daemon.
+        last += round((later.started - earlier.ended) / earlier.meter.step_s * earlier.stride)
+    lowest = last if earlier.outcome == Outcome.FINISHED else first - step
+    return resumed > step and lowest <= resumed <= last + 2 * step
+
+
+def one_for_each_attempt(records: Iterable[RunRecord]) -> list[RunRecord]:
+    """Return the best of the nodes' records of each attempt, oldest first.
+
+    That is one which saw the attempt end, and has the lowest rank, because a script often saves on rank 0 alone.
+    """
+    records = list(records)
+    same_ids: dict[tuple[int, str], set[str]] = {}  # A copy may have been written before the nodes agreed on the id.
+    for record in records:
+        ids = {other for name in (record.id, *record.aliases) for other in same_ids.get((record.uid, name), {name})}
+        same_ids |= {(record.uid, name): ids for name in ids}
+    copies = group_by(records, lambda record: (record.uid, min(same_ids[_key(record)])))
+
+    def merit(record: RunRecord) -> tuple[bool, bool, int, float]:
+        return bool(record.kind), record.outcome != Outcome.UNKNOWN, -record.first_rank, record.meter.last.at_s
+
+    return sorted((max(group, key=merit) for group in copies.values()), key=lambda record: record.started)
+
+
+def attempts_up_to(last: RunRecord, records: list[RunRecord]) -> list[RunRecord]:
+    """Return `last` and the attempts that led to it, oldest first. `records` are in the order of their starts."""
+    found, waiting = [last], [record for record in records if (record.uid, record.job) == (last.uid, last.job)]
+    while links := [(index, kind) for index, kind in _links(waiting, found[-1])]:
+        # Runs of a sweep overlap, and reach the same steps. Of these, prefer the one with the same command.
+        index, _ = max(links, key=lambda pair: (waiting[pair[0]].command == found[-1].command, pair[0]))
+        found.append(waiting[index])
+        del waiting[index:]
+    return found[::-1]
+
+
+def _links(records: list[RunRecord], later: RunRecord) -> Iterator[tuple[int, str]]:
+    """Yield the index of the latest record that `later` may continue, and of any that ran at the same time as that."""
+    latest: RunRecord | None = None
+    for index in reversed(range(len(records))):
+        if latest is not None and records[index].training_ended < latest.started:
+            return
+        if kind := link(records[index], later):
+            yield index, kind
+            if kind in (Link.LAUNCHER, Link.SCHEDULER) and records[index].command == later.command:
+                return
+            latest = latest or records[index]
+
+
+def find_job(records: Iterable[RunRecord], name: str | None) -> list[RunRecord]:
+    """Return the attempts of the latest job that answers to `name`, or of the latest of all. The list may be empty."""
+    attempts = one_for_each_attempt(records := list(records))
+    named = {_key(record) for record in records if name is None or record.answers_to(name)}
+    matches = [record for record in attempts if _key(record) in named]
+    if not matches:
+        return []
+    wanted = max(matches, key=_recency)
+    later = (each for each in attempts if (each.uid, each.job) == (wanted.uid, wanted.job))
+    seen: set[tuple[int, str]] = set()
+    for last in reversed([record for record in later if record.started > wanted.started]):
+        if _key(last) not in seen:
+            seen.update(map(_key, found := attempts_up_to(last, attempts)))
+            if _key(wanted) in seen:
+                return found
+    return attempts_up_to(wanted, attempts)
+
+
+def _key(record: RunRecord) -> tuple[int, str]:
+    return record.uid, record.id
+
+
+def _recency(record: RunRecord) -> tuple[bool, float]:
+    """Return a sort key that puts last the running job that began last, or else the job that ended last."""
+    return (True, record.started) if record.outcome == Outcome.RUNNING else (False, record.ended)
