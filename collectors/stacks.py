@@ -11,9 +11,10 @@ import re
 import shutil
 import signal
 import sys
+from typing import Any
 
 from collectors.processes import Process
-from watchdog.core.samples import Stack
+from watchdog.core.samples import Thread
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _MAX_FRAMES = 64
@@ -25,11 +26,11 @@ def spy_program() -> str | None:
     return shutil.which("py-spy", path=os.pathsep.join((os.path.dirname(sys.executable), os.environ.get("PATH", ""))))
 
 
-async def spy(process: Process, timeout_s: float) -> Stack:
-    """Return the main thread's stack from py-spy, or () on failure. It only reads memory, so a healthy job is safe."""
+async def spy(process: Process, timeout_s: float) -> list[Thread]:
+    """Return the threads from py-spy, the main one first, or none on failure. It only reads memory, so it is safe."""
     with contextlib.suppress(OSError, RuntimeError, ValueError, LookupError, TypeError, asyncio.TimeoutError):
         if (program := spy_program()) is None or not process.is_alive():
-            return ()
+            return []
         child = await asyncio.create_subprocess_exec(
             *(program, "dump", "--nonblocking", "--json", "--pid", str(process.pid)),
             stdin=asyncio.subprocess.DEVNULL,
@@ -43,19 +44,25 @@ async def spy(process: Process, timeout_s: float) -> Stack:
                 child.kill()
         threads = json.loads(output)
         main = next((thread for thread in threads if thread["thread_name"] == "MainThread"), threads[-1])
-        return tuple((f["filename"], int(f["line"]), f["name"]) for f in main["frames"][:_MAX_FRAMES])
-    return ()
+        return [_from_spy(thread) for thread in (main, *(other for other in threads if other is not main))]
+    return []
 
 
-async def dump_by_signal(process: Process, number: int, dump_fd: int) -> Stack:
-    """Send the hook's `faulthandler` signal and SIGCONT, and return the main thread's stack from the dump.
+def _from_spy(thread: dict[str, Any]) -> Thread:
+    """Return the thread with its functions named as the hook names them: py-spy puts a method's class first."""
+    frames = ((f["filename"], int(f["line"]), f["name"].rpartition(".")[2]) for f in thread["frames"][:_MAX_FRAMES])
+    return Thread(tuple(frames), str(thread["thread_name"] or "")[:100])
+
+
+async def dump_by_signal(process: Process, number: int, dump_fd: int) -> list[Thread]:
+    """Send the hook's `faulthandler` signal and SIGCONT, and return the threads from the dump, the main one first.
 
     The signal interrupts sleeps in native code, so use this only on a condemned process. Nothing is sent unless the
     process has a handler for that signal.
     """
     caught = process.status_field("SigCgt")
     if not signal.SIGRTMIN <= number <= signal.SIGRTMAX or not caught or not int(caught[0], 16) >> number - 1 & 1:
-        return ()
+        return []
     start = size = os.fstat(dump_fd).st_size
     process.send_signal(number)
     process.send_signal(signal.SIGCONT)
@@ -64,6 +71,15 @@ async def dump_by_signal(process: Process, number: int, dump_fd: int) -> Stack:
         before, size = size, os.fstat(dump_fd).st_size
         if start < before == size:
             break
-    # The main thread is the oldest, and comes last.
-    text = os.pread(dump_fd, 1 << 20, start).decode(errors="replace").rpartition("most recent call first")[2]
-    return tuple((file, int(line), function) for file, line, function in _FRAME.findall(text)[:_MAX_FRAMES])
+    return parse_dump(os.pread(dump_fd, 1 << 20, start).decode(errors="replace"))
+
+
+def parse_dump(text: str) -> list[Thread]:
+    """Return the threads in a dump of `faulthandler`, the main one first, or none if the dump lacks that one."""
+    if text.endswith("\n...\n"):  # It stops after 100 threads, and the main thread, as the oldest, comes last.
+        return []
+    threads = [
+        Thread(tuple((file, int(line), function) for file, line, function in _FRAME.findall(part)[:_MAX_FRAMES]))
+        for part in reversed(text.split("most recent call first")[1:])
+    ]
+    return threads if threads and threads[0].stack else []

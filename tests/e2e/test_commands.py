@@ -88,6 +88,7 @@ def test_stacks_shows_a_live_jobs_ranks_and_workers_without_waking_them(gloo):
             sleep_for_ever()
         if LAST and os.fork() == 0:
             stuck_worker()
+        threading.Thread(target=sleep_for_ever, name="uploader", daemon=True).start()
         warm_up()
         if LAST:
             wait_for("worker")
@@ -101,6 +102,8 @@ def test_stacks_shows_a_live_jobs_ranks_and_workers_without_waking_them(gloo):
     (shown,) = job.nodes[0].json("stacks", job.name)["jobs"]
     innermost = [(row["ranks"], row["stack"][0][2], "worker" in row) for row in shown["evidence"]["stacks"]]
     assert innermost == [("3", "<module>", False), ("0-2", "all_reduce", False), ("3", "sleep_for_ever", True)]
+    threads = [(row["ranks"], row["name"], row["stack"][0][2]) for row in shown["evidence"]["threads"]]
+    assert threads == [("0-3", "uploader", "sleep_for_ever")]  # Rank 3's comes from py-spy.
     job.assert_left_alone()
 
 

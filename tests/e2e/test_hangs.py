@@ -61,7 +61,9 @@ def test_a_loader_worker_that_inherits_a_held_lock_is_named(gloo, ends, within):
         train(validate)
     """
     job, report = ends(gloo, body, "hang", [3])
-    assert f"pid {job.read('worker')} sleeping in train.py:10 in __getitem__" in report
+    assert "rank 3 is waiting for its DataLoader in train.py:16 in validate" in job.log(0)
+    assert f"\n    DataLoader worker, pid {job.read('worker')} sleeping in train.py:10 in __getitem__\n" in job.log(0)
+    assert "selectors.py" not in report
     assert ("in phase validation" in report) == ("phase" in within)
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from watchdog.core.samples import Error, Exit, LastSave, RankReport, Stack, Transfer
+from watchdog.core.states import Outcome
 from watchdog.core.verdicts import Finding
 
 # Linux's signals 1 to 31. `signal.Signals` lacks SIGSTKFLT before Python 3.11.
@@ -13,7 +14,16 @@ _SIGNALS = (
     " URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS"
 )
 _LAST_ERROR = re.compile(r"(?:NCCL )?Last [Ee]rror:\s*(\S[^\n]*)")
+_TRACEBACK = re.compile(r"(Original )?Traceback \(most recent call last\)")
+_QUOTED_FRAME = re.compile(r'^  File "([^"\n]+)", line (\d+), in (\S+)', re.M)
 NO_GOOD_SAVE = "no save of this attempt is known to be good"
+_OUTCOMES: dict[str, str] = {
+    Outcome.KILLED: "ended in a kill",
+    Outcome.OBSERVED: "led to a verdict",
+    Outcome.JOB_ENDED: "lasted until the job ended",
+    Outcome.PAUSED: "closed by a pause",
+    Outcome.DAEMON_STOPPED: "closed when the daemon stopped",
+}
 _LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/", "/lib/python", "<frozen")
 
 
@@ -95,7 +105,21 @@ def at_step(rank: RankReport) -> str:
     """Return how far the rank has got, as in "at step 12" or "before its first beat"."""
     if not rank.beats:
         return "before its first beat"
-    return f"after {rank.beats} beats" if rank.step is None else f"at step {rank.step}"
+    return f"after {rank.beats} beats" if rank.step is None else step(rank.step, rank.step_is_counted)
+
+
+def step(number: int, is_counted: bool = False) -> str:
+    """Return "at step 29" for a script's own step number, or "after 30 steps (counted since launch)" for meshdog's.
+
+    meshdog counts from 0 in each process, so after a resume its number is far from the script's.
+    """
+    return f"after {count(number + 1, 'step')} (counted since launch)" if is_counted else f"at step {number}"
+
+
+def outcome(name: str, ended_by: str = "") -> str:
+    """Return how a warning was closed, as in "ended in a kill: 3833b457cc". `name` is an `Outcome`'s value."""
+    text = _OUTCOMES.get(name, name)
+    return f"{text}: {ended_by}" if ended_by else text
 
 
 def saved(step: int | None) -> str:
@@ -136,9 +160,14 @@ def fault_and_next(fault_of: str, next_step: str) -> str:
     return f"Fault of: {fault_of}." + (f" Next: {next_step}." if next_step else "")
 
 
+def is_library(file: str) -> bool:
+    """Return whether the file belongs to Python or an installed package, and so is not the user's own code."""
+    return any(folder in file for folder in _LIBRARY_FOLDERS)
+
+
 def stack(stack: Stack, frames: int = 3) -> str:
     """Return a stack on one line: the innermost frame, then the innermost frames of the user's own code."""
-    own = [frame for frame in stack[1:] if not any(folder in frame[0] for folder in _LIBRARY_FOLDERS)]
+    own = [frame for frame in stack[1:] if not is_library(frame[0])]
     chosen = [*stack[:1], *(own or stack[1:])][:frames]
     return "  <-  ".join(f"{file.rpartition('/')[2]}:{line} in {function}" for file, line, function in chosen)
 
@@ -151,9 +180,19 @@ def exception(error: Error) -> str:
     """Return an exception on one line. NCCL puts its reason after a long preamble, so that part is always kept."""
     text = f"{error.type}: {error.message}" if error.message else error.type
     if (reason := _LAST_ERROR.search(text)) is None:
-        return printable(text, 240)
+        return _without_traceback(text) or printable(text, 240)
     opening = text[: reason.start()].strip().partition("\n")[0]
     return f"{printable(opening, 120)} Last error: {printable(reason[1], 300)}"
+
+
+def _without_traceback(text: str) -> str:
+    """Shorten a message that quotes another process's traceback, as a DataLoader's does, or else return ""."""
+    if not (start := _TRACEBACK.search(text)) or not (frames := list(_QUOTED_FRAME.finditer(text, start.end()))):
+        return ""
+    reason = next((line for line in text[frames[-1].end() :].splitlines()[1:] if line[:1].strip()), "")
+    file, line, function = next((frame for frame in reversed(frames) if not is_library(frame[1])), frames[-1]).groups()
+    place = printable(f"{file.rpartition('/')[2]}:{line} in {function}", 120)
+    return reason and f"{printable(text[: start.start()].strip(), 120)} {printable(reason, 240)} (at {place})"
 
 
 def exit_text(exit: Exit) -> str:

@@ -36,7 +36,8 @@ class NodeReport(Sample, frozen=True):
     warning_ids: tuple[str, ...] = msgspec.field(name="alarms", default=())  # The ids of its open warnings.
     hardware: Hardware = Hardware()
     paused_s: float = 0  # What is left of a `meshdog pause`, which may not have reached the caller by gossip yet.
-    has_workers: bool = False  # A rank on this node has child processes.
+    # A rank on this node has child processes or other threads, whose stacks are not in this report.
+    has_more_stacks: bool = msgspec.field(name="has_workers", default=False)
     checks: tuple[NodeCheck, ...] = ()  # One for each member that does not answer the caller.
     readings: NodeReadings | None = None  # The last few, if the caller asked for them.
 
@@ -72,7 +73,7 @@ class View:
     absences: tuple[Absence, ...] = ()  # The nodes whose daemon did not answer the roll call.
     has_advanced: bool = False  # Gossip says that a rank has beaten. That rank may be unwatched by now.
     hardware: dict[str, Hardware] = field(default_factory=dict)  # GPUs, links and their faults, by node.
-    has_workers: bool = False  # Some rank has child processes.
+    has_more_stacks: bool = False  # Some rank has child processes or other threads.
 
     @cached_property
     def live(self) -> list[RankReport]:

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import os
 import sys
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +32,7 @@ class Automatic:
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._has_stepped = self._stepped_compiled = False
         self._completed = 0
+        self._counted: int | None = None  # The step of the last automatic beat, until another kind of beat follows.
         self._capturing: weakref.ref[Any] | None = None
         # The CUDA graphs that have captured an optimizer step, each with its optimizer.
         self._stepping_graphs: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
@@ -88,6 +90,8 @@ class Automatic:
 
     def _join(self, rank_and_size: tuple[int, int] | None, forked_too: bool = True, init_method: str = "") -> None:
         """Start the hook with this rank and world size, and turn automatic beats on if there has been no beat."""
+        if calls.current_client() is None and _is_checkpoint_writer():
+            return
         is_worker = calls.current_client() is None and _looks_like_a_worker()
         if (client := calls.join(rank_and_size, forked_too, is_worker, init_method)) is not None:
             client.on_tick = self._tick
@@ -135,17 +139,27 @@ class Automatic:
             self._beat_if_automatic(None, calls.count_beat)
         self._completed = completed
 
-    @staticmethod
-    def _beat_if_automatic(step: int | None, beat: Callable[[int | None], None]) -> None:
+    def _beat_if_automatic(self, step: int | None, beat: Callable[[int | None], None]) -> None:
         """Beat, unless the script calls `beat()` or has finished. A beat would cancel `done()` or the shutdown."""
         if (client := calls.current_client()) is None:
             return
         cells = client.cells
-        if cells[shm_layout.AUTOMATIC] == cells[shm_layout.BEATS] + 1 and not (
-            cells[shm_layout.DONE_AT] or cells[shm_layout.SHUTDOWN_AT]
-        ):
+        is_automatic = shm_layout.beats_are_automatic(cells)
+        if self._counted is not None and (step is None or not is_automatic):
+            # A beat with no step leaves the last one in place, where our count would pass for the script's step.
+            if cells[shm_layout.STEP] == self._counted:
+                cells[shm_layout.STEP] = shm_layout.NO_STEP
+            self._counted = None
+        if is_automatic and not (cells[shm_layout.DONE_AT] or cells[shm_layout.SHUTDOWN_AT]):
+            self._counted = step
             beat(step)
             cells[shm_layout.AUTOMATIC] = cells[shm_layout.BEATS] + 1
+
+
+def _is_checkpoint_writer() -> bool:
+    """Return whether this is the process in which `async_save` writes. It joins a process group, but is no rank."""
+    callers = traceback.walk_stack(sys._getframe())
+    return any("torch/distributed/checkpoint/" in frame.f_code.co_filename for frame, _ in callers)
 
 
 def _looks_like_a_worker() -> bool:

@@ -14,6 +14,7 @@ from watchdog.hook.exit_handlers import ExitHandlers
 from watchdog.hook.exit_status import ExitStatus, kernel_discards_status
 from watchdog.hook.identity import IdentityResolver
 from watchdog.hook.introspection import stacks
+from watchdog.hook.introspection.thread_errors import ThreadErrors
 from watchdog.hook.isolation import background_thread
 from watchdog.hook.isolation.unpatched import thread, time
 from watchdog.hook.phases import Phases
@@ -24,6 +25,7 @@ from watchdog.hook.shared_memory import SharedMemory
 
 if TYPE_CHECKING:
     from watchdog.hook.checks.checks import Checks
+    from watchdog.hook.timing.timing import Timing
 
 _TICKS_PER_SYNC = 3  # How often to reconnect, and to check whether the identity has changed.
 # Readings are collected at every sync at first. After that many ticks, less often, because each time costs CPU time.
@@ -75,6 +77,8 @@ class HookClient:
         self.called_init = False
         self.on_tick: Callable[[], None] = lambda: None
         self.existing_checks: Checks | None = None
+        self.timing: Timing | None = None  # Set when the daemon first asks for the steps to be timed.
+        self._times_steps = not _is_set("MESHDOG_DISABLE_STEP_TIMING")
         self.identity = IdentityResolver(given)
         self.phases = Phases(memory.bytes, self.cells)
         self.sampler = TrainerSampler(self.cells, self.identity, self._report_thread_error)
@@ -82,6 +86,7 @@ class HookClient:
         self._exit_handlers = ExitHandlers(self.cells, self._report_crash, self._at_exit)
         self._status = ExitStatus(self.cells, memory.address)
         self._connection = DaemonConnection()
+        self._thread_errors = ThreadErrors(self.cells, self._send)
         self._saves: Saves | None = None
         self._save_support_due: int | None = None  # The tick by which a new connection's daemon should have said so.
         self._are_checks_off: bool | None = None
@@ -99,6 +104,7 @@ class HookClient:
             memory.register_dump_signal()
             termination_message.clear_earlier()
             self._exit_handlers.install()
+            self._thread_errors.install()
             signals.hold_in_relatives()
             if kernel_discards_status():
                 self._status.wrap_os_exit()
@@ -165,7 +171,7 @@ class HookClient:
         described = stacks.describe(error)
         # If a collective raised, the snapshot includes the collectives, with the newest marked as failed.
         victim = described["origin"] == "collective" and not stacks.failed_point_to_point(error)
-        return {"type": "crash", "error": described, "snapshot": self.sampler.snapshot(victim, victim)}
+        return {"type": "crash", "error": described, "snapshot": self.sampler.snapshot(victim, victim, threads=True)}
 
     def _report_thread_error(self, error: BaseException) -> None:
         """Send the exception that ended the training thread.
@@ -177,6 +183,7 @@ class HookClient:
 
     def _report_end(self, message: dict[str, Any]) -> None:
         """Send a crash or abort message, and wait briefly for the verdict."""
+        self._thread_errors.send_new()
         self._send_end_message(message)
         # Once this rank exits, the launcher kills the others. Give the daemon time to read their state first.
         if self._connection.is_open:
@@ -190,6 +197,7 @@ class HookClient:
 
     def _at_exit(self) -> None:
         self.sampler.stop()
+        self._thread_errors.send_new()
         if self.existing_checks is not None:
             self._send_readings()
         self._warn_if_no_daemon()
@@ -210,7 +218,9 @@ class HookClient:
             return False
         try:
             self._sent_identity, self._must_send_end = self.identity.resolve(), True
-            self._daemon_takes_readings = False
+            self._daemon_takes_readings = self._thread_errors.is_wanted = False
+            if self.timing is not None:
+                self.timing.order(0)  # This daemon may be too old for step times.
             self._save_support_due = self.cells[shm_layout.TICKS] + _SAVE_SUPPORT_TICKS
             hello = {
                 "type": "hello",
@@ -219,6 +229,7 @@ class HookClient:
                 "memory_fd": memory.cells_file.number,
                 "dump_fd": memory.dump_file.number,
                 "dump_signal": memory.dump_signal,
+                "times_steps": self._times_steps,
             }
             with handle_for_daemon() as stderr:
                 self._connection.send_with_files(hello, (memory.cells_file.number, memory.dump_file.number, stderr))
@@ -268,6 +279,7 @@ class HookClient:
             crash = None if self.sampler.exiting else self._find_unreported_crash()
             self.sampler.tick(has_crashed=self._saw_crash or self._exit_handlers.has_failed)
             self.on_tick()
+        self._thread_errors.tick()
         if crash is not None:
             self._send_end_message(crash)
         if self.cells[shm_layout.CONDEMNED]:
@@ -299,6 +311,10 @@ class HookClient:
 
     def _receive_until(self, until: float) -> None:
         while (left_s := until - time.monotonic()) > 0:
+            if (timing := self.timing) is not None:
+                if time.monotonic() >= timing.due_at and (times := timing.sample()) is not None:
+                    self._send({"type": "step_times", "times": times})
+                left_s = max(min(until, timing.due_at) - time.monotonic(), 0)
             self.cells[shm_layout.HOOK_CPU_NS] = time.thread_time_ns()
             self.cells[shm_layout.HOOK_BUSY] = 0
             if self._connection.wait(left_s):
@@ -310,7 +326,7 @@ class HookClient:
     def _handle_message(self, message: dict[str, Any]) -> None:
         if message["type"] == "snapshot":
             self.cells[shm_layout.HOOK_BUSY] = 1
-            snapshot = self.sampler.snapshot(message["collectives"])
+            snapshot = self.sampler.snapshot(message["collectives"], threads=message.get("threads", False))
             self._send({"type": "snapshot", "snapshot": snapshot, "readings": self._take_readings()})
         elif message["type"] == "notice":
             print_notice_once(message["text"])
@@ -326,6 +342,13 @@ class HookClient:
                 self._daemon_takes_readings = True
                 if self.existing_checks is not None:
                     self.existing_checks.outbox.send_again()
+        elif message["type"] == "takes_thread_errors":
+            self._thread_errors.send_all()
+        elif message["type"] == "time_steps" and not self.sampler.exiting:
+            from watchdog.hook.timing.timing import Timing
+
+            self.timing = self.timing or Timing(self.cells, self.sampler, self._force_slow_beat)
+            self.timing.order(message["seconds"])
         elif message["type"] == "release_signals":
             signals.release()
         elif message["type"] == "verdict":

@@ -10,7 +10,7 @@ from watchdog.hook.collectives import groups
 from watchdog.hook.collectives.groups import distributed
 from watchdog.hook.collectives.tracker import CollectiveTracker
 from watchdog.hook.identity import IdentityResolver
-from watchdog.hook.introspection import call_kinds, frames, pools, stacks
+from watchdog.hook.introspection import call_kinds, frames, other_threads, pools, stacks
 from watchdog.hook.introspection.frames import Frame
 from watchdog.hook.introspection.prompts import prompt_of
 from watchdog.hook.introspection.stacks import Location
@@ -117,10 +117,10 @@ class TrainerSampler:
             if self._ticks_without_error >= 2:
                 cells[shm_layout.GROUPS_DESTROYED_AT] = self._beats_at_destruction + 1
 
-    def snapshot(self, collectives: bool, newest_failed: bool = False) -> dict[str, Any]:
+    def snapshot(self, collectives: bool, newest_failed: bool = False, threads: bool = False) -> dict[str, Any]:
         """Return the training thread's stack and state, and with `collectives` each group's progress.
 
-        `newest_failed` says that the newest collective has raised an exception.
+        `newest_failed` says that the newest collective has raised an exception. `threads` adds the other threads.
         """
         frame = self.thread.frame()
         kind = call_kinds.kind_of(frame)
@@ -137,6 +137,8 @@ class TrainerSampler:
                     error = frames.exception_in_flight(self.thread.ident)
                     snapshot["in_flight"] = stacks.describe(error) if error is not None else None
                     del error
+                    with contextlib.suppress(Exception):
+                        snapshot |= {"threads": other_threads.describe(self.thread.ident)} if threads else {}
                     snapshot |= self._describe_groups(frame, stack, newest_failed) if collectives else {}
             finally:
                 self.lock.release()

@@ -3,19 +3,18 @@
 import sys
 import time
 from collections.abc import Iterable
-from typing import Any
 
 import msgspec
 from rich.console import Console
 from rich.text import Text
 
-from watchdog.cli.views import Json, hardware_views
+from watchdog.cli.views import Json, Part, evidence_views, hardware_views, job_lines, ranks_text
 from watchdog.core import fmt
+from watchdog.core.report.overview import urgency
 from watchdog.core.samples import LastSave
 from watchdog.core.states import Action, JobStatus
 from watchdog.core.verdicts import PREEMPTED
 
-Part = str | tuple[str, str]  # A text, or a text and its style.
 _GOOD = (JobStatus.RUNNING, JobStatus.FINISHING, JobStatus.FINISHED, "ok")
 _BAD = (JobStatus.FAILING, JobStatus.FAILED, JobStatus.DEADLOCKED, JobStatus.ENDING, JobStatus.ENDED)
 _COLOURS: dict[str, str] = dict.fromkeys(_GOOD, "green") | dict.fromkeys((*_BAD, Action.KILLED, "problem"), "red")
@@ -74,11 +73,6 @@ def _check_text(check: Json) -> str:
     return f"{check['reads']}{source} of {ranks_text(check['ranks'])}{step}"
 
 
-def ranks_text(numbers: str) -> str:
-    """Return "rank 3" or "ranks 0-2,7" for a list of ranks from the JSON, cut short if it is long."""
-    return f"{'rank' if numbers.isdigit() else 'ranks'} {numbers if len(numbers) < 60 else numbers[:57] + '...'}"
-
-
 def _when(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
@@ -91,7 +85,8 @@ def budget_text(budget: Json) -> str:
 def show_status(status: Json) -> None:
     if not status["jobs"]:
         line(f"No jobs on node {status['node']}. A job appears at its first watchdog.beat().")
-    for job in status["jobs"]:
+        line("For jobs that have ended, run `meshdog incidents`.")
+    for job in sorted(status["jobs"], key=urgency):
         line((job["job"], "bold"), "  ", state_badge(job), f"  {job['summary']}")
         size = f"{job['ranks_seen']} of {job['world_size']} ranks on {fmt.count(len(job['nodes']), 'node')}"
         scheduler_job = f", scheduler job {job['scheduler_job']}" if job.get("scheduler_job") else ""
@@ -100,11 +95,16 @@ def show_status(status: Json) -> None:
             line(f"  {save}")
         if checks := job.get("checks"):
             line(f"  last read for checks: {'; '.join(map(_check_text, checks))}")
-        if job["budget"] and job["state"] != JobStatus.RUNNING:
+        if job_lines.shows_budget(job):
             line(f"  {budget_text(job['budget'])}")
+        if late := job_lines.late_text(job):
+            line("  ", badge("late"), f": {late}")
+        if slowdowns := job_lines.slowdown_texts(job):
+            line(f"  training time that could be won back: {'; '.join(slowdowns)}")
         for warning in job["warnings"][:_MAX_ROWS]:
             line("  ", badge(warning["kind"]), f": {warning['summary']}")
-        _show_states(job["ranks"])
+        for parts in evidence_views.state_lines(job["ranks"]):
+            line(*parts)
         if job.get("unseen_ranks"):
             line(f"    {ranks_text(job['unseen_ranks'])}: unseen (reported by no daemon)")
         for text in hardware_views.node_lines(job.get("node_details", [])):
@@ -120,14 +120,6 @@ def show_status(status: Json) -> None:
         line(badge("setup problem"), f": {problem}")
 
 
-def _show_states(states: list[Json]) -> None:
-    for row in states[:_MAX_ROWS]:
-        step = "" if row["step"] is None else f" at step {row['step']}"
-        line(f"    {ranks_text(row['ranks'])} ({', '.join(row['nodes'])}): {row['state']}{step}")
-    if len(states) > _MAX_ROWS:
-        line(f"    and {len(states) - _MAX_ROWS} more sets of ranks; --json lists them all")
-
-
 def show_incidents(incidents: list[Json]) -> None:
     if not incidents:
         line("No incidents.")
@@ -135,9 +127,16 @@ def show_incidents(incidents: list[Json]) -> None:
         line(*_incident_line(incident), steps_since_save_text(incident))
 
 
+def outcome_text(incident: Json) -> str:
+    """Return how a warning was closed, or "" if it is open. A daemon of an earlier release gives only `resolved`."""
+    if incident.get("outcome"):
+        return fmt.outcome(incident["outcome"], incident.get("ended_by", ""))
+    return "resolved" if incident["resolved"] else ""
+
+
 def _incident_line(incident: Json) -> list[Part]:
     id_and_time = (f"{incident['id']}  {_when(incident['time'])}  ", "dim")
-    kind = f"{incident['kind']} (resolved)" if incident["resolved"] else incident["kind"]
+    kind = f"{incident['kind']} ({outcome})" if (outcome := outcome_text(incident)) else incident["kind"]
     subject = (incident["job"] or incident["node"], "bold")
     return [id_and_time, action_badge(incident), f"  {kind}  ", subject, f": {incident['summary']}"]
 
@@ -151,53 +150,21 @@ def show_explanation(incident: Json) -> None:
     if incident["advice"]:
         line()
         line(("What to do: ", "bold"), incident["advice"])
-    if evidence := incident["evidence"]:
-        if incident["kind"] == PREEMPTED:  # Ranks that are exiting have no stack, and there is no culprit to look for.
-            evidence = evidence | {"stacks": [row for row in evidence["stacks"] if row["stack"]]}
-        show_evidence(evidence)
+    _show_sections(evidence_views.incident_sections(incident))
 
 
-def _section(title: str, rows: list[Json]) -> list[Json]:
-    """Print a section's title if it has any rows, and return the rows."""
-    if rows:
+def _show_sections(sections: list[evidence_views.Section]) -> None:
+    for title, lines in sections:
         line()
         line((title, "bold"))
-    return rows
-
-
-def show_evidence(evidence: Json) -> None:
-    _show_states(_section("Ranks", evidence["states"]))
-    for row in _section("Exceptions", evidence["exceptions"]):
-        error = row["error"]
-        line(f"  {ranks_text(row['ranks'])}, {'uncaught' if row['uncaught'] else 'being handled'}: {error['type']}")
-        for text in error.get("message", "").splitlines():
-            line(f"    {text}")
-        _show_stack(error.get("stack", []))
-    for row in _section("Stacks (the odd ones first, the innermost frame on top)", evidence["stacks"]):
-        pids = ", ".join(map(str, row["pids"][:4])) + (", ..." if row["count"] > 4 else "")
-        owner = f"{fmt.count(row['count'], 'child process', 'child processes')} of " if row.get("worker") else ""
-        channel = f" ({row['wait_channel']})" if row.get("wait_channel") else ""
-        line(f"  {owner}{ranks_text(row['ranks'])}, pid {pids}: {row['state']}{channel}")
-        _show_stack(row["stack"])
-    for row in _section("Last collectives", evidence["collectives"]):
-        group = row.get("description") or row["group"]
-        line(f"  {ranks_text(row['ranks'])}, group {group}: {', '.join(row['latest'])}")
-    for text in hardware_views.evidence_lines(_section("GPUs and links", evidence.get("hardware", []))):
-        line(f"  {text}")
-    for report in _section("NCCL's own report", [evidence["nccl"]] if evidence.get("nccl") else []):
-        for text in hardware_views.nccl_lines(report):
-            line(f"  {text}")
-
-
-def _show_stack(stack: list[list[Any]]) -> None:
-    for file, number, function in stack:
-        line((f"      {file}:{number}", "dim"), f" in {function}")
+        for parts in lines:
+            line(*parts)
 
 
 def show_stacks(answer: Json) -> None:
     for job in answer["jobs"]:
         line((job["job"], "bold"), f" ({job['id']})")
-        show_evidence(job["evidence"])
+        _show_sections(evidence_views.sections(job["evidence"]))
 
 
 def show_checks(report: Json) -> None:

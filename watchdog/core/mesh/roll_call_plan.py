@@ -105,7 +105,7 @@ def assemble(world_size: int, reports: Sequence[NodeReport], fallback: Limits, p
         paused_s=max([paused_s, *(report.paused_s for report in reports)]),
         answered=frozenset(report.node for report in reports),
         hardware={report.node: report.hardware for report in reports if report.ranks},
-        has_workers=any(report.has_workers for report in reports),
+        has_more_stacks=any(report.has_more_stacks for report in reports),
     )
 
 

@@ -8,7 +8,9 @@ from msgspec.structs import replace
 from watchdog.core import fmt, mismatches
 from watchdog.core.grouping import group_by
 from watchdog.core.rules import causes
-from watchdog.core.rules.suspects import how_to_allow, minority, only_one, unfinished_exception
+from watchdog.core.rules.advice import how_to_allow
+from watchdog.core.rules.rank_notes import unfinished_exception
+from watchdog.core.rules.suspects import minority, only_one
 from watchdog.core.samples import Group, RankReport
 from watchdog.core.states import JobStatus
 from watchdog.core.verdicts import Budget, Decision, Finding, Kind, blame
@@ -32,7 +34,7 @@ def judge_deadlock(view: View, graph: Graph) -> Decision | None:
     if not finding.culprits:
         used_s = max(used_s / 2, view.gap_s)
     budget = Budget("deadlock", view.limits.deadlock, used_s)
-    finding = replace(finding, advice=f"{finding.advice} {how_to_allow(budget)}")
+    finding = replace(finding, advice=f"{finding.advice} {how_to_allow(budget, view)}")
     return Decision(JobStatus.DEADLOCKED, finding.headline, finding, budget)
 
 

@@ -10,8 +10,10 @@ from msgspec.structs import replace
 from watchdog.core import fmt, nccl_errors
 from watchdog.core.failures import FaultOf
 from watchdog.core.rules import absences, causes, deadlocks, savers
+from watchdog.core.rules.advice import for_a_hang, how_to_allow
 from watchdog.core.rules.hardware import gpu_fault
-from watchdog.core.rules.suspects import describe_rank, how_to_allow, unfinished_exception, without_spinners
+from watchdog.core.rules.rank_notes import describe_rank, rest_of_group, thread_errors, unfinished_exception
+from watchdog.core.rules.suspects import without_spinners
 from watchdog.core.samples import Exit, RankReport
 from watchdog.core.saves.time_limits import ALLOW_LONGER
 from watchdog.core.states import JobStatus
@@ -94,12 +96,13 @@ def _raised(rank: RankReport, cause: Cause) -> Finding:
     """Return the `crash` finding for the rank's exception. With `INFERRED`, use the one that it is still handling."""
     error = rank.error if cause is not Cause.INFERRED else rank.in_flight
     assert error is not None
+    where = (f"raised in {fmt.stack(error.stack)}",) if error.stack else ()
     finding = Finding(
         Kind.CRASH,
         f"{fmt.who(rank)} crashed {fmt.at_step(rank)}",
         blame(rank),
         detail=fmt.exception(error),
-        notes=(f"raised in {fmt.stack(error.stack)}",) if error.stack else (),
+        notes=(*where, *rest_of_group(error), *thread_errors(rank)),
         advice="Its whole traceback is in that rank's own output, and in the details.",
         cause=cause,
     )
@@ -126,7 +129,7 @@ def _died(rank: RankReport, exit: Exit, cause: Cause) -> Finding:
     else:
         advice = "Look at the end of that rank's own output."
     headline = f"{fmt.who(rank)} {fmt.exit_text(exit)} {fmt.at_step(rank)}"
-    finding = Finding(Kind.CRASH, headline, blame(rank), advice=advice, cause=cause)
+    finding = Finding(Kind.CRASH, headline, blame(rank), notes=tuple(thread_errors(rank)), advice=advice, cause=cause)
     return _marked_if_signalled(causes.with_exit(finding, rank, exit), exit)
 
 
@@ -159,9 +162,9 @@ def _since_the_latest_exit_s(view: View) -> float:
     return exited(view)[-1].quiet_s
 
 
-def _decision_after(budget: Budget, state: JobStatus, finding: Finding) -> Decision:
+def _decision_after(view: View, budget: Budget, state: JobStatus, finding: Finding) -> Decision:
     """Return the decision to act on `finding` once `budget` has run out, with advice on how to wait longer."""
-    advice = f"{finding.advice} {how_to_allow(budget)}"
+    advice = f"{finding.advice} {how_to_allow(budget, view)}"
     return Decision(state, finding.headline, replace(finding, advice=advice), budget)
 
 
@@ -179,7 +182,7 @@ def left_early(ranks: list[RankReport], notes: tuple[str, ...], advice: str, cau
         kind,
         f"{fmt.who(first)} {fmt.exit_text(first.exit)} {fmt.at_step(first)}{others}, {when}",
         blame(*ranks),
-        notes=(*(unfinished_exception(first) if first.thread_error else ()), *notes),
+        notes=(*(unfinished_exception(first) if first.thread_error else thread_errors(first)), *notes),
         advice=f"{fix} {advice}".strip(),
         cause=cause,
     )
@@ -205,7 +208,8 @@ def judge_victims(view: View, graph: Graph) -> Decision | None:
     finding = _explain_victims(view, graph, victims)
     running = (rank for rank in view.live if rank.rank not in graph.waiting)
     if exited(view) and any(savers.is_too_soon_to_tell(view, rank) for rank in running):
-        return _decision_after(savers.budget(view, [], _since_the_latest_exit_s(view)), JobStatus.FAILING, finding)
+        budget = savers.budget(view, [], _since_the_latest_exit_s(view))
+        return _decision_after(view, budget, JobStatus.FAILING, finding)
     return Decision(JobStatus.FAILED, finding.headline, finding)
 
 
@@ -246,8 +250,10 @@ def _explain_victims(view: View, graph: Graph, victims: list[RankReport]) -> Fin
     if len(roots) == 1 and not graph.roots & view.unwatched:
         awaited, nccl_notes = roots[0], explained[0][1].notes if explained else ()
         headline = f"{fmt.who(awaited)} hung {fmt.at_step(awaited)}, until a rank that waited for it gave up"
-        notes = (*describe_rank(awaited, working=awaited.activity_age_s < awaited.quiet_s), note, *nccl_notes)
-        advice = "If this wait is expected, raise timeout= of init_process_group() and new_group()."
+        is_working = awaited.activity_age_s < awaited.quiet_s
+        notes = (*describe_rank(awaited, is_working), note, *nccl_notes)
+        allow = "If this wait is expected, raise timeout= of init_process_group() and new_group()."
+        advice = for_a_hang(allow, [awaited], is_working)
         finding = causes.with_hang(Finding(Kind.HANG, headline, blame(awaited), notes=notes, advice=advice), [awaited])
         return causes.with_nccl_error(finding, explained[0][1]) if explained else finding
     suspects = tuple(sorted(graph.roots - {rank.rank for rank in victims}))
@@ -304,7 +310,7 @@ def judge_bad_exit(view: View, graph: Graph) -> Decision | None:
     if not bad or bad[0].exit is None or all(rank.finished for rank in view.live):
         return None
     budget = savers.budget(view, savers.after_a_failure(view, graph), _since_the_latest_exit_s(view))
-    return _decision_after(budget, JobStatus.FAILING, _died(bad[0], bad[0].exit, Cause.TIMEOUT))
+    return _decision_after(view, budget, JobStatus.FAILING, _died(bad[0], bad[0].exit, Cause.TIMEOUT))
 
 
 def judge_abandoned(view: View, graph: Graph) -> Decision | None:
@@ -326,7 +332,7 @@ def judge_abandoned(view: View, graph: Graph) -> Decision | None:
             else:
                 finding = left_early(gone, (graph.describe(view),), "", Cause.TIMEOUT)
                 saving = savers.after_a_clean_exit(view, graph, waited_s)
-            return _decision_after(savers.budget(view, saving, waited_s), JobStatus.DEADLOCKED, finding)
+            return _decision_after(view, savers.budget(view, saving, waited_s), JobStatus.DEADLOCKED, finding)
     return None
 
 

@@ -4,7 +4,9 @@ from itertools import pairwise
 
 from watchdog.core import fmt
 from watchdog.core.rules import causes
-from watchdog.core.rules.suspects import describe_rank, how_to_allow, minority, phase_budget
+from watchdog.core.rules.advice import for_a_hang, how_to_allow
+from watchdog.core.rules.rank_notes import describe_rank
+from watchdog.core.rules.suspects import minority, phase_budget
 from watchdog.core.samples import RankReport
 from watchdog.core.states import JobStatus
 from watchdog.core.verdicts import Budget, Decision, Finding, Kind, blame
@@ -40,10 +42,11 @@ def judge_laggard(view: View, graph: Graph) -> Decision | None:
     latest = min(view.ranks.values(), key=lambda rank: rank.beat_age_s)
     headline = (
         f"{fmt.who(worst)} stopped beating {fmt.at_step(worst)}, while the rest ran on;"
-        f" rank {latest.rank} is {fmt.at_step(latest)}"
+        f" rank {latest.rank} {'last beat' if latest.step is None or latest.automatic else 'is'} {fmt.at_step(latest)}"
     )
     kind = Kind.DESYNC if worst.phase is None else Kind.HANG
-    finding = Finding(kind, headline, blame(*culprits), notes=tuple(describe_rank(worst)), advice=how_to_allow(budget))
+    advice = for_a_hang(how_to_allow(budget, view), [worst])
+    finding = Finding(kind, headline, blame(*culprits), notes=tuple(describe_rank(worst)), advice=advice)
     return Decision(JobStatus.UNEVEN, headline, causes.with_hang(finding, [worst]), budget)
 
 
@@ -92,5 +95,6 @@ def judge_skew(view: View, graph: Graph) -> Decision | None:
     headline = f"steps have stayed more than {allowed:.0f} apart: {describe_skew(*ends)}"
     suspects = () if culprits else tuple(sorted(rank.rank for rank in ends))
     advice = "If this is expected, raise MESHDOG_MAX_STEP_SKEW or MESHDOG_TIMEOUT_UNEVEN."
+    advice += " If not, check that every rank resumed from the same checkpoint, and skips the same batches."
     finding = Finding(Kind.DESYNC, headline, blame(*culprits), suspects, advice=advice)
     return Decision(JobStatus.UNEVEN, headline, finding, Budget("uneven", view.limits.uneven, view.skewed_s))

@@ -4,7 +4,9 @@ from msgspec.structs import replace
 
 from watchdog.core import fmt
 from watchdog.core.rules import absences, causes, deadlocks, deaths
-from watchdog.core.rules.suspects import describe_rank, how_to_allow, may_spin, phase_budget, pick_culprit, work_age_s
+from watchdog.core.rules.advice import for_a_hang, how_to_allow
+from watchdog.core.rules.rank_notes import describe_rank
+from watchdog.core.rules.suspects import may_spin, phase_budget, pick_culprit, work_age_s
 from watchdog.core.samples import RankReport
 from watchdog.core.states import JobStatus
 from watchdog.core.verdicts import Budget, Cause, Culprit, Decision, Finding, Kind, blame
@@ -128,7 +130,7 @@ def _has_invisible_work(view: View, graph: Graph) -> bool:
 def _finding(view: View, graph: Graph, roots: list[RankReport], budget: Budget) -> Finding:
     """Return the finding for when `budget` runs out: its kind, the ranks to blame, the evidence and the advice."""
     waits = tuple(filter(None, [graph.describe(view)]))
-    advice = how_to_allow(budget)
+    advice = how_to_allow(budget, view)
     if not view.advanced and view.unwatched:
         return _missing_ranks(view, advice)
     finishing = view.advanced and all(rank.finished for rank in view.live)
@@ -157,7 +159,7 @@ def _finding(view: View, graph: Graph, roots: list[RankReport], budget: Budget) 
         if rank.rank in graph.stuck_gpus:
             notes.append(f"the GPU of rank {rank.rank} {graph.stuck_gpus[rank.rank]}")
         else:
-            notes += describe_rank(rank, working=work_age_s(rank) < min(view.limits.stall, rank.quiet_s / 2))
+            notes += describe_rank(rank, working=_is_working(view, rank))
     if unwatched:
         silent = ", ".join(sorted(absence.node for absence in view.absences)[:3])
         notes.append(f"no daemon watches {fmt.ranks(unwatched)}" + (f"; silent: {silent}" if silent else ""))
@@ -168,6 +170,10 @@ def _finding(view: View, graph: Graph, roots: list[RankReport], budget: Budget) 
         advice = f"Look for a kernel that never ends (CUDA_LAUNCH_BLOCKING=1 shows which), then at that GPU. {advice}"
     elif not (culprits or suspects):
         advice = f"{_advice_with_no_suspect(view, graph)} {advice}"
+    elif unwatched and not culprits:
+        advice = f"Check the ranks that no daemon watches, and their nodes. {advice}"
+    else:
+        advice = for_a_hang(advice, named := culprits or candidates, _is_working(view, named[0]))
     finding = Finding(
         kind,
         _headline(view, graph, kind, culprits, suspects, budget),
@@ -180,6 +186,10 @@ def _finding(view: View, graph: Graph, roots: list[RankReport], budget: Budget) 
         infrastructure=kind is Kind.HANG and not (culprits or suspects) and _is_transport_stuck(graph),
     )
     return finding if finishing else causes.with_hang(finding, culprits, bool(graph.stuck_gpus))
+
+
+def _is_working(view: View, rank: RankReport) -> bool:
+    return work_age_s(rank) < min(view.limits.stall, rank.quiet_s / 2)
 
 
 def _unproved_desync(view: View, graph: Graph) -> Finding | None:

@@ -1,11 +1,10 @@
-"""Functions that the rules share, to pick a culprit, describe what it was doing, and choose a phase's budget."""
+"""Functions that the rules share, to pick a culprit and to choose a phase's budget."""
 
 from collections.abc import Callable, Hashable
 
-from watchdog.core import fmt
 from watchdog.core.grouping import group_by
-from watchdog.core.limits import variable
 from watchdog.core.samples import Call, RankReport, Stack
+from watchdog.core.stack_reading import BACKGROUND_TASK, checkpoint_writers, is_in_a_collective, waits_for
 from watchdog.core.verdicts import Budget
 from watchdog.core.view import View
 from watchdog.core.wait_graph import Graph, uses_nccl
@@ -33,6 +32,7 @@ def pick_culprit(view: View, graph: Graph, suspects: list[RankReport], budget: B
     found = (
         only_one(suspects, lambda rank: not rank.responsive)
         or only_one(suspects, lambda rank: rank.in_flight)
+        or _only_one_still_writing(suspects)
         or only_one(minority(suspects, lambda rank: rank.stack), lambda _: True)
         or _only_one_elsewhere(suspects)
         or only_one(suspects, lambda rank: 0 < rank.beats < furthest)
@@ -52,6 +52,14 @@ def only_one(ranks: list[RankReport], test: Callable[[RankReport], object]) -> l
     """Return a list of the one rank that passes `test`. The list is empty if none does, or if several do."""
     found = [rank for rank in ranks if test(rank)]
     return found if len(found) == 1 else []
+
+
+def _only_one_still_writing(ranks: list[RankReport]) -> list[RankReport]:
+    """Return the one rank whose checkpoint writer is not in a collective, if every other rank's writer waits in one."""
+    writers = {rank.rank: checkpoint_writers(rank) for rank in ranks if waits_for(rank.stack) == BACKGROUND_TASK}
+    if len(writers) < len(ranks) or not all(writers.values()):
+        return []
+    return only_one(ranks, lambda rank: not any(map(is_in_a_collective, writers[rank.rank])))
 
 
 def _only_one_elsewhere(ranks: list[RankReport]) -> list[RankReport]:
@@ -102,50 +110,6 @@ def may_spin(view: View, rank: RankReport) -> bool:
 def work_age_s(rank: RankReport) -> float:
     """Return the time since the rank last worked. Waiting for its own GPU is work, even if it uses no CPU time."""
     return 0 if rank.call == Call.SYNCHRONIZE else rank.work_age_s
-
-
-def describe_rank(rank: RankReport, working: bool = False) -> list[str]:
-    """Return notes on what the rank is doing and where, on any exception in it, and on its child processes."""
-    if rank.stopped:
-        doing = "is stopped"
-    elif not rank.responsive:
-        doing = f"is {'working' if working else 'idle'} in native code that holds the GIL"
-    elif rank.has_waited_outside and rank.outside_age_s < rank.quiet_s / 2 and not working:
-        doing = "waits for a reply or for I/O"
-    else:
-        doing = "is working" if working else "is idle"
-    lines = [f"rank {rank.rank} {doing}" + (f" in {fmt.stack(rank.stack)}" if rank.stack else "")]
-    lines += unfinished_exception(rank)
-    if rank.workers:
-        lines.append(f"its child processes: {_describe_workers(rank)}")
-    return lines
-
-
-def unfinished_exception(rank: RankReport) -> list[str]:
-    """Return a note on an exception that ended the rank's training thread, or that the rank is still handling."""
-    if (error := rank.thread_error or rank.in_flight) is None:
-        return []
-    what = f"{fmt.exception(error)}, raised in {fmt.stack(error.stack, frames=1)}"
-    if rank.thread_error is not None:
-        return [f"the training thread of rank {rank.rank} died of {what}"]
-    return [f"rank {rank.rank} is still handling {what}"]
-
-
-def _describe_workers(rank: RankReport) -> str:
-    # List the most unusual worker first, because idle loader workers all wait in the same place.
-    places = [fmt.stack(worker.stack, frames=2) or worker.wait_channel for worker in rank.workers]
-    ordered = sorted(zip(rank.workers, places, strict=True), key=lambda pair: places.count(pair[1]))
-    shown = [f"pid {worker.pid} {worker.state} in {place or 'the kernel'}" for worker, place in ordered[:3]]
-    return "; ".join(shown) + (f"; and {len(ordered) - 3} more" if len(ordered) > 3 else "")
-
-
-def how_to_allow(budget: Budget) -> str:
-    """Return advice that names the setting that would have allowed a longer wait."""
-    if budget.phase is not None:
-        return f"If this wait is expected, raise timeout= of watchdog.phase({budget.phase!r})."
-    if budget.name in ("deadlock", "teardown"):
-        return f"To wait longer, raise {variable(budget.name)}."
-    return f"If this pause is expected, wrap it in watchdog.phase(...) or raise {variable(budget.name)}."
 
 
 def busy_or_longer_phase(ranks: list[RankReport], busy_s: float, used_s: float) -> Budget:

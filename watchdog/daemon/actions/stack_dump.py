@@ -1,6 +1,6 @@
-"""Takes the stacks of a condemned job's workers and frozen ranks, and uses them to refine the blame.
+"""Takes the stacks of a condemned job's workers, other threads and frozen ranks, and uses them to refine the blame.
 
-They are taken by signal, which wakes a stopped rank and cuts a native sleep short. That could harm a healthy job, so it
+Some are taken by signal, which wakes a stopped rank and cuts a native sleep short. That could harm a healthy job, so it
 is done only after the verdict. The kill waits for the stacks.
 """
 
@@ -22,11 +22,11 @@ def is_wanted(finding: Finding, view: View | None) -> bool:
     """Return whether the view lacks stacks that could explain this verdict."""
     if view is None or not finding.kind.has(Trait.DUMP_STACKS):
         return False
-    return view.has_workers or not all(rank.responsive for rank in view.live)
+    return view.has_more_stacks or not all(rank.responsive for rank in view.live)
 
 
 async def with_stacks(job: Job, attempt: LocalAttempt, view: View) -> View:
-    """Take the stacks of workers and frozen ranks on every node, and return the view with them added.
+    """Take the stacks of workers, other threads and frozen ranks on every node, and return the view with them added.
 
     The rest of the new reports is dropped, because the signal may have woken a rank.
     """
@@ -39,7 +39,8 @@ async def with_stacks(job: Job, attempt: LocalAttempt, view: View) -> View:
     for number in ranks.keys() & later.keys():
         process, stack = ranks[number].process, later[number].stack
         process = replace(process, stack=stack) if process is not None else None
-        ranks[number] = replace(ranks[number], process=process, workers=later[number].workers)
+        workers, threads = later[number].workers, later[number].threads
+        ranks[number] = replace(ranks[number], process=process, workers=workers, threads=threads)
     return dataclasses.replace(view, ranks=ranks)
 
 

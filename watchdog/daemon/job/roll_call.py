@@ -55,15 +55,20 @@ async def local_report(job: Job, attempt: LocalAttempt, purpose: Purpose, urgent
     stalled_s = min(job.shortest_s() / 2, _STALLED_S)
     if purpose in _SNAPSHOT_S:
         for rank in ranks:
-            rank.hook.request_snapshot(collectives=urgent or now - rank.timers.progress_at >= stalled_s)
+            in_full = urgent or now - rank.timers.progress_at >= stalled_s
+            wants_threads = purpose is Purpose.STACKS or (in_full and purpose is Purpose.JUDGE)
+            rank.hook.request_snapshot(collectives=in_full, threads=wants_threads)
         await until(lambda: not any(rank.alive and rank.hook.has_open_request for rank in ranks), _SNAPSHOT_S[purpose])
     moving = all(rank.alive and clock() - rank.timers.progress_at < stalled_s for rank in ranks)
     is_routine = purpose is Purpose.JUDGE and moving and not urgent
-    report = job.report(attempt, brief=is_routine)
+    report = _report(job, attempt, purpose, brief=is_routine)
     if is_routine:
         return replace(report, ranks=tuple(_minimal(rank) for rank in report.ranks))
     if purpose is Purpose.STATUS or (purpose is Purpose.JUDGE and not urgent):
-        return replace(report, ranks=tuple(_brief(r) if r.quiet_s < stalled_s else r for r in report.ranks))
+        shortened = [_brief(r) if r.quiet_s < stalled_s else replace(r, threads=()) for r in report.ranks]
+        shortened = [replace(r, command_line="") for r in shortened] if purpose is Purpose.STATUS else shortened
+        has_more_stacks = report.has_more_stacks or any(rank.threads for rank in report.ranks)
+        return replace(report, ranks=tuple(shortened), has_more_stacks=has_more_stacks)
     if purpose not in _STACKS_S or not ranks:
         return report
     timeout_s = _STACKS_S[purpose]
@@ -80,11 +85,21 @@ async def local_report(job: Job, attempt: LocalAttempt, purpose: Purpose, urgent
     return replace(report, ranks=tuple(by_number[r.rank].with_stacks(r) for r in report.ranks if r.rank in by_number))
 
 
+def _report(job: Job, attempt: LocalAttempt, purpose: Purpose, brief: bool = False) -> NodeReport:
+    """Return this node's report. In a pause no process's state is read, so add those if a person is asking."""
+    report = job.report(attempt, brief)
+    if purpose not in (Purpose.STATUS, Purpose.STACKS) or clock() >= job.state.paused_until:
+        return report
+    states = {rank.assignment.rank: rank.process_state() for rank in job.ranks_of(attempt) if rank.alive}
+    return replace(report, ranks=tuple(replace(rank, process=states.get(rank.rank)) for rank in report.ranks))
+
+
 def _brief(rank: RankReport) -> RankReport:
-    """Cut a progressing rank's stack to one frame. The rest is of no use, and would be most of the answer."""
-    if rank.snapshot is None or rank.error is not None:
+    """Cut a progressing rank's stack to one frame, and drop its evidence. That would be most of the answer."""
+    if rank.error is not None or not rank.alive:
         return rank
-    return replace(rank, snapshot=replace(rank.snapshot, stack=rank.snapshot.stack[:1]))
+    snapshot = rank.snapshot and replace(rank.snapshot, stack=rank.snapshot.stack[:1])
+    return replace(rank, snapshot=snapshot, threads=(), thread_errors=(), command_line="")
 
 
 def _minimal(rank: RankReport) -> RankReport:
@@ -170,7 +185,7 @@ async def call_roll(
     others = earlier.answers | others if earlier else others
     if purpose in (Purpose.STATUS, Purpose.JUDGE):
         sample()
-        here = job.report(attempt)  # Again, since a rank here may have made progress while a slow node answered.
+        here = _report(job, attempt, purpose)  # Again: a rank here may have made progress while a slow node answered.
     now, members = clock(), job.state.members
     here = replace(here, ranks=(*handoff.received_reports(job, attempt), *here.ranks))
     view = view_of(job, [here, *others.values()])

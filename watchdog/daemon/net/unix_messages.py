@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from watchdog.core.checks.readings import HookReadings
-from watchdog.core.samples import ThreadError, Error, Snapshot
+from watchdog.core.samples import Error, Snapshot, ThreadError
 from watchdog.core.slowdowns.step_times import RankTimes
 
 Short = Annotated[str, Meta(max_length=1200)]

@@ -6,12 +6,16 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from collectors import heartbeats, stacks
 from collectors.processes import Process, can_ask_for_statuses
 from collectors.traffic import SocketTable, Traffic, shares_our_network
 from watchdog.core.checks.readings import RankReadings
 from watchdog.core.progress.rank_timers import RankTimers
-from watchdog.core.samples import Abort, Error, Heartbeat, Snapshot, Stack
+from watchdog.core.samples import Abort, Error, Heartbeat, Snapshot, Thread, ThreadError
+from watchdog.core.slowdowns.step_times import RankTimes
+from watchdog.core.stack_reading import threads_that_matter
 from watchdog.daemon.base.tasks import in_thread_when_possible, spawn
 from watchdog.daemon.net import unix_messages
 from watchdog.daemon.net.unix_messages import AnyMessage, Hello
@@ -43,7 +47,9 @@ class HookSession:
         self.new_identity: unix_messages.RankIdentity | None = None  # Received, and not yet adopted by the registry.
         self.error: Error | None = None
         self.abort: Abort | None = None
+        self.thread_errors: tuple[ThreadError, ...] = ()
         self.readings = RankReadings()
+        self.step_times = RankTimes()  # Those that the job's leader has yet to fetch.
         self.has_beaten = False  # The rank has sent a beat since `JobController` last reset this flag.
         self.stderr_fd = fds[2] if len(fds) > 2 else None
         self._memory_fd, self._dump_fd = fds[:2]
@@ -53,13 +59,18 @@ class HookSession:
         self._failures: list[unix_messages.Crashed | unix_messages.Aborted] = []
         self._notices: set[str] = set()
         self._snapshot: tuple[Snapshot, float] | None = None  # With the time of the rank's last progress before it.
+        self._threads: tuple[tuple[Thread, ...], float | None] = ((), None)  # With that time too.
         self._thread_error: tuple[Error, int] | None = None  # With the count of beats when it was reported.
         self._open_requests = 0
-        self._first_requests = ["supports_saves", "takes_readings"]
+        self._first_requests = ["supports_saves", "takes_readings", "takes_thread_errors"]
         if not can_ask_for_statuses():
             self._first_requests.append("note_exit_status")
         if not shares_our_network(process):
             self._first_requests.append("open_socket_table")
+
+    @property
+    def times_steps(self) -> bool:
+        return self.hello.times_steps
 
     @property
     def is_connected(self) -> bool:
@@ -71,6 +82,15 @@ class HookSession:
         if self._snapshot is None or (self.error is None and self._snapshot[1] != self._timers.progress_at):
             return None
         return self._snapshot[0]
+
+    @property
+    def lacks_threads(self) -> bool:
+        """Return whether the other threads have not been read since the rank's last progress, or its crash."""
+        return self.error is None and self._threads[1] != self._timers.progress_at
+
+    @property
+    def threads(self) -> tuple[Thread, ...]:
+        return () if self.lacks_threads else self._threads[0]
 
     @property
     def thread_error(self) -> Error | None:
@@ -99,11 +119,11 @@ class HookSession:
             self._notices.add(text)
             self.send(type="notice", text=text)
 
-    def request_snapshot(self, collectives: bool) -> None:
-        """Ask for the training thread's stack, and with `collectives` for Flight Recorder's entries too."""
+    def request_snapshot(self, collectives: bool, threads: bool = False) -> None:
+        """Ask for the training thread's stack, and optionally for Flight Recorder's entries and the other threads."""
         if self._open_requests < _MAX_OPEN_REQUESTS:
             self._open_requests += 1
-            self.send(type="snapshot", collectives=collectives)
+            self.send(type="snapshot", collectives=collectives, threads=threads)
 
     def _receive(self, message: AnyMessage) -> None:
         now = time.monotonic()
@@ -113,6 +133,8 @@ class HookSession:
                 self._traffic.use_table(SocketTable.from_descriptor(fd))
         elif isinstance(message, unix_messages.ReadingsTaken):
             self.readings.add(message.readings)
+        elif isinstance(message, unix_messages.StepsTimed):
+            self.step_times = self.step_times.then(message.times)
         elif isinstance(message, unix_messages.SnapshotTaken):
             if message.readings is not None:
                 self.readings.add(message.readings)
@@ -121,7 +143,9 @@ class HookSession:
             self._open_requests = max(0, self._open_requests - 1)
             self._timers.ticked_at = now
             if self.error is None:
-                self._snapshot = (message.snapshot, self._timers.progress_at)
+                self._store(message.snapshot, self._timers.progress_at)
+        elif isinstance(message, unix_messages.ThreadsFailed):
+            self.thread_errors = message.errors
         elif isinstance(message, (unix_messages.Crashed, unix_messages.Aborted)):
             self._failures.append(message)
             self._on_event()
@@ -130,11 +154,18 @@ class HookSession:
             self.new_identity = message.identity
             self._on_event()
 
+    def _store(self, snapshot: Snapshot, progress_at: float) -> None:
+        """Keep the threads apart, since few reports carry them, and the next snapshot may have none."""
+        self._snapshot = (replace(snapshot, threads=None), progress_at)
+        if snapshot.threads is not None:
+            self._threads = (threads_that_matter(snapshot.threads), progress_at)
+
     def apply_failures(self, now: float) -> None:
         """Set `error` and `abort` from the messages that have arrived. The caller must then let the job react."""
         while self._failures:
             if isinstance(message := self._failures.pop(0), unix_messages.Crashed):
-                self.error, self._snapshot = message.error, (message.snapshot, now)
+                self.error = message.error
+                self._store(message.snapshot, now)
                 self._timers.restart(now)
             else:
                 self.abort = Abort(message.reason, message.restart)
@@ -180,8 +211,8 @@ class HookSession:
         """Return whether a process has the hook's memory open, as the rank and its forks do. None if unknown."""
         return process.has_memory_file(self.hello.memory_fd, self._memory_file)
 
-    async def dump_stack(self, process: Process) -> Stack:
-        """Signal the rank or one of its forks to write its stack, and return the stack."""
+    async def dump_stack(self, process: Process) -> list[Thread]:
+        """Signal the rank or one of its forks to write its stacks, and return them, the main thread's first."""
         return await stacks.dump_by_signal(process, self.hello.dump_signal, self._dump_fd)
 
     def close_stderr(self) -> None:

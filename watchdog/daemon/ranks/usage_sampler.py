@@ -39,15 +39,19 @@ class UsageSampler:
         usual_s = min(1.5 * self._timers.usual_gap_s, min(limits.shortest_s, 5) / 4 - interval_s - 0.1)
         return now - self._timers.progress_at >= usual_s and now - self._tried_at >= interval_s
 
-    def read_state(self, now: float) -> None:
-        """Read the rank's process state into `state`, and hold the rank's timers while it is stopped."""
+    def current_state(self) -> ProcessState | None:
+        """Return the state of the rank's process, or None if it has gone."""
         head = self._tree.head
         if (state := head.state()) is None:
             if head.is_hidden():
                 raise PermissionError(f"/proc hides pid {head.pid}")
         elif not self._timers.hook_is_ticking() and state.state != "zombie" and freezer.is_frozen(head.pid):
             state = replace(state, state="frozen")
-        self.state = state
+        return state
+
+    def read_state(self, now: float) -> None:
+        """Read the rank's process state into `state`, and hold the rank's timers while it is stopped."""
+        state = self.state = self.current_state()
         self._timers.set_stopped(state is not None and state.state in ("stopped", "frozen", "traced"), now)
 
     def measure(self, limits: Limits, store_port: int | None, now: float) -> None:

@@ -36,7 +36,7 @@ class TrainingThread:
     def follow_caller(self) -> None:
         """Make the calling thread the training thread."""
         self._beating = ident = thread.get_ident()
-        if ident != self.main and (listed := _listed().get(ident)) is not None:
+        if ident != self.main and (listed := listed_threads().get(ident)) is not None:
             _report_errors(listed, self._on_error)
 
     def frame(self) -> Frame | None:
@@ -51,7 +51,7 @@ class TrainingThread:
         watched = [frame := self.frame()]
         self.kind = call_kinds.kind_of(frame)
         if self.kind == call_kinds.BACKWARD:  # Autograd's threads may run Python for it, for example to compile.
-            started_by_python = {ident for ident, listed in _listed().items() if not _is_native(listed)}
+            started_by_python = {ident for ident, listed in listed_threads().items() if not _is_native(listed)}
             watched += map(frames.frame_of, sorted({*frames.threads()} - started_by_python - {thread.get_ident()}))
         positions = [(id(top.code), top.offset) for top in watched if top is not None]
         ran, self._positions = positions != self._positions, positions
@@ -115,7 +115,8 @@ class PythonCpu:
     def total_ns(self) -> int:
         readings = {}
         # After a fork, `threading` may still give the parent's id for the main thread, whose id is the pid.
-        for task in {posix.getpid(), *(listed.native_id for listed in _listed().values())} - {thread.get_native_id()}:
+        tasks = {posix.getpid(), *(listed.native_id for listed in listed_threads().values())}
+        for task in tasks - {thread.get_native_id()}:
             with contextlib.suppress(OSError):
                 if task is not None:
                     # Compute Linux's clock id for the thread: pthread_getcpuclockid may crash if the thread has ended.
@@ -125,7 +126,7 @@ class PythonCpu:
         return self._total_ns
 
 
-def _listed() -> dict[int, threading.Thread]:
+def listed_threads() -> dict[int, threading.Thread]:
     """Return `threading`'s threads by ident. Not with `enumerate()`, whose lock gevent may have replaced."""
     return dict(getattr(threading, "_active", {}))
 
