@@ -71,4 +71,4 @@ async def main(view, commands):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, serving(large_view(), folder) as served:
-        served.wait(main(served.view, served.commands))
+        served.wait(main(served.job.view, served.commands))

@@ -2,6 +2,8 @@
 
 import http.server
 import json
+import os
+import pwd
 import signal
 import subprocess
 import sys
@@ -16,8 +18,15 @@ import pytest
 from harness.daemons import MESHDOG, Daemon, meshdog
 from harness.hardware import take_gpus
 from harness.jobs import SHORT, UNTIL_TOLD, Job
-from harness.live_views import Terminal, chromium, large_view, serving
+from harness.live_views import MadeUpJob, Terminal, chromium, large_view, serving
 from harness.processes import clean_env, wait_for
+from msgspec.structs import replace
+
+from watchdog.core.slowdowns.slowdown import Slowdown, Slowdowns
+from watchdog.core.states import Action, Outcome
+from watchdog.core.verdicts import Finding, Kind
+from watchdog.daemon.api.commands import ANYBODY
+from watchdog.daemon.incidents.incident_files import incident_of
 
 ROOT = Path(__file__).parents[2]
 ONERROR = "<img src=x onerror=alert(1)>"
@@ -94,7 +103,8 @@ def proxy():
 def test_page_and_watch_follow_a_real_hang_of_a_job_named_script(browser, folder, machines, forks, proxy):
     nodes = [machine.daemon for machine in machines]
     browser.open(nodes[0].http)
-    browser.shows(".empty", "No jobs on node0")
+    empty = browser.shows(".empty", "No jobs on node0")
+    assert all(words in empty for words in ("watches distributed PyTorch jobs", "watchdog.beat(step)", "meshdog run"))
     browser.shows("#machine li", "GPU 2 0% 0/80 GiB · 55 °C")
     job = Job(folder, nodes, "train_until_told()", forks=forks, name="<script>", timeouts=LONG_TIMEOUTS)
     crash = "warm_up(2, None); raise ValueError('a secret')"
@@ -120,6 +130,13 @@ def test_page_and_watch_follow_a_real_hang_of_a_job_named_script(browser, folder
     assert nodes[1].status(job)["culprits"] == [{"rank": 3, "node": "node1"}]
     terminal.shows("<script>  waiting", "SUSPECT  rank 3 on node1", "3 X idle", "6/6 GPUs healthy", "budget: stall")
 
+    nodes[0].status(job)
+    nodes[1].process.send_signal(signal.SIGSTOP)
+    late = nodes[0].status(job)
+    nodes[1].process.send_signal(signal.SIGCONT)
+    assert (late["culprits"], late["budget"]["name"]) == ([{"rank": 3, "node": "node1"}], "stall")
+    assert (late["late"]["nodes"], late["late"]["ranks"]) == (["node1"], "2-3")
+
     # The owner's terminal may quote an exception. The page must not, and must not treat a job's name as markup.
     terminal.shows("killed crash", "a secret")
     assert "What to do: Its whole traceback" in browser.shows("#incidents li", ONERROR)
@@ -133,6 +150,13 @@ def test_page_and_watch_follow_a_real_hang_of_a_job_named_script(browser, folder
     older.process.terminate()
     assert (older.status(), older.output.endswith(RESTORED)) == (143, True)
 
+    assert nodes[0].run("pause", "<script>").returncode == 0
+    job.signal(signal.SIGSTOP, [2])
+    browser.shows(f"{section} .tiles", "rank 1 waiting · node0 rank 2 stopped · node1 rank 3 idle · node1")
+    assert {"ranks": "2", "state": "stopped"}.items() <= nodes[0].status(job)["ranks"][0].items()
+    job.signal(signal.SIGCONT, [2])
+    assert nodes[0].run("resume", "<script>").returncode == 0
+
     job.signal(signal.SIGKILL, [3])
     browser.shows(f"{section} .blame", "Culprit: rank 3 on node1, dead")
     terminal.shows("CULPRIT  rank 3 on node1")
@@ -140,6 +164,8 @@ def test_page_and_watch_follow_a_real_hang_of_a_job_named_script(browser, folder
     job.statuses()
     stored = nodes[0].state_dir / f"incidents/{job.verdict('crash', [3])['id']}.json"
     wait_for(stored.exists, "the incident to be saved")
+    machines[0].xid(2, 79)
+    wait_for(lambda: any("gpu_warning" in path.read_text() for path in stored.parent.glob("*.json")), "a warning")
     nodes[0].process.kill()
     browser.shows("#banner", "The daemon is not answering")
     terminal.shows("NO ANSWER: no daemon at", "<script>")
@@ -147,6 +173,11 @@ def test_page_and_watch_follow_a_real_hang_of_a_job_named_script(browser, folder
     wait_for(lambda: not browser.texts("#banner") and browser.texts(".empty"), "the page to recover", interval=0.1)
     terminal.shows("No jobs", "killed crash <script>")
     assert "NO ANSWER" not in terminal.text()
+    browser.shows("#incidents li", "closed when the daemon stopped gpu warning")
+    browser.find(f"#incidents a[href='#incident={stored.stem}']").click()
+    browser.shows("#incident", f"Blamed rank 3 on node1 Owner {pwd.getpwuid(os.geteuid()).pw_name}")
+    browser.shows("#incident .evidence tr", "rank 3 was killed by SIGKILL")
+    assert "train.py:" not in browser.session.page_source + nodes[0].get(f"/api/v1/incident?id={stored.stem}")
     terminal.type(b"\x03")
     assert (terminal.status(), terminal.output.endswith(RESTORED)) == (0, True)
 
@@ -187,6 +218,75 @@ def test_one_suspect_among_16384_is_found_on_a_page_behind_a_prefix_and_on_a_ter
         wait_for(lambda: psutil.Process(terminal.process.pid).status() == psutil.STATUS_STOPPED, "it to stop")
         terminal.text()
         assert terminal.output.endswith(RESTORED)
+
+
+def test_on_a_phone_a_hung_job_moves_up_keeps_the_focus_and_counts_down_while_a_node_is_late(browser, folder):
+    with serving(large_view(4, None), folder, "calm") as served:
+        served.jobs["troubled"] = job = MadeUpJob(large_view(16, None), "troubled", "abcdefabcd")
+        slowdown = Slowdown("input", (3,), 0.12, "Load batches ahead.", "steps wait on rank 3", "secret.py:4")
+        served.job.slowdowns[served.job.current] = Slowdowns((slowdown,))
+        browser.open(served.http)
+        browser.emulate(360, 500)
+        browser.shows(".slowdowns li", "12% input: steps wait on rank 3 What to do: Load batches ahead.")
+        assert browser.texts(".job h2") == ["calm", "troubled"]
+        browser.run("window.tile = document.querySelector('[data-job=abcdefabcd] .tile'); tile.focus()")
+
+        job.change(large_view(16, 11))
+        without_the_node = job.answer_from("gpu-0001")
+        browser.run("document.dispatchEvent(new Event('visibilitychange'))")
+        browser.shows(".blame", "Suspect: rank 11")
+        assert browser.texts(".job h2") == ["troubled", "calm"]
+        assert browser.run("return document.activeElement === tile && tile.closest('.job').dataset.job") == "abcdefabcd"
+
+        browser.run("tile.click()")
+        browser.shows(".details tr.is-chosen", "0 waiting")
+        assert browser.is_in_view(".details tr.is-chosen")
+
+        served.wait(served.commands.status(ANYBODY))
+        job.answers = {}
+        job.change(without_the_node)
+        browser.shows(".job .notice", "late The answer from gpu-0001 is late, so its last one is shown")
+        assert browser.texts(".blame") == ["Suspect: rank 11 on gpu-0001, idle"]
+        browser.run("window.fetch = () => new Promise(() => {})")
+        seen = set()
+        wait_for(lambda: seen.update(browser.texts(".budget")) or len(seen) > 2, "two ticks", interval=0.1)
+        assert all(text.startswith("stall budget:") for text in seen)
+        assert "secret" not in browser.session.page_source
+
+
+def test_every_incident_can_be_reached_and_has_an_address(browser, folder, proxy):
+    verdict = incident_of("0" * 10, Finding(Kind.HANG, "rank 0 hung", detail="a secret"), Action.KILLED, "gpu-0", 0)
+    verdict = replace(verdict, job=ONERROR, scheduler_job="4711", time=1_700_000_000)
+    stalls = [replace(verdict, id=f"{n:010x}", job="j", kind="stall", action="warned", time=2e9 + n) for n in range(42)]
+    with serving(large_view(4, None), folder) as served:
+        served.add(verdict, *(stall.close(2e9, Outcome.KILLED, verdict.id) for stall in stalls[1:]))
+        browser.session.execute_cdp_cmd("Emulation.setTimezoneOverride", {"timezoneId": "Asia/Tokyo"})
+        prefixed = proxy(served.http, lambda path: path[len("/dog") :] if path.startswith("/dog/") else None)
+        browser.open(prefixed, "/dog/")
+        browser.shows("#incidents li", "ended in a kill stall j 0000000029")
+        assert browser.texts("#incidents .good") == []
+        for page in (2, 3):
+            browser.session.find_element("link text", "Older").click()
+            browser.shows("nav", f"page {page} of 3")
+        assert "2023-11-15 07:13:20 GMT+9" in (oldest := browser.shows("#incidents li", ONERROR))
+        assert "root · scheduler job 4711" in oldest
+
+        browser.find("#incidents li:last-child a.id").click()
+        address = browser.shows("#incident dd code", "#incident=")
+        assert address == browser.session.current_url == f"http://{prefixed}/dog/#incident={verdict.id}"
+        browser.session.find_element("partial link text", "All jobs").click()
+        browser.shows("nav", "page 3 of 3")
+        browser.find("#find").send_keys("<IMG 4711")
+        wait_for(lambda: browser.texts("#incidents a.id") == [verdict.id], "the search", interval=0.1)
+        assert browser.run("return document.activeElement.value") == "<IMG 4711"
+
+        browser.session.get("about:blank")
+        browser.session.get(address)
+        browser.shows("#incident", f"killed hang {ONERROR} rank 0 hung")
+        assert "secret" not in browser.session.page_source
+        assert (browser.texts("main img"), browser.console_messages()) == ([], [])
+        browser.open(served.http, f"/#incident={ONERROR}")
+        browser.shows("#incident", f"no incident '{ONERROR}'")
 
 
 def test_the_page_asks_one_thing_at_a_time_rests_while_hidden_and_refuses_markup(browser, folder):

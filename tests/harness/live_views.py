@@ -234,7 +234,9 @@ def serving(view, folder, name="pretrain-70b"):
 
     here = SimpleNamespace(report=lambda now: view.hardware.get(node_of(0), Hardware()))
     registry = SimpleNamespace(jobs=served.jobs)
-    served.commands = Commands(SimpleNamespace(node=node_of(0), hardware=here), registry, served.store, served.problems, None)
+    served.commands = Commands(
+        SimpleNamespace(node=node_of(0), hardware=here), registry, served.store, served.problems, None
+    )
     web, loop = HttpRoutes(served.commands, None, lambda: True), asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()

@@ -88,7 +88,7 @@ def test_status_names_the_culprit_and_the_unwatched_ranks(tmp_path):
         (job,) = served.wait(served.commands.status(ANYBODY))["jobs"]
         assert (job["culprits"], job["suspects"]) == ([{"rank": 3, "node": "gpu-0000"}], [])
         assert job["scheduler_job"] == "881204"
-        served.view = large_view(4, None, silent=[2], unwatched=[3])
+        served.job.view = large_view(4, None, silent=[2], unwatched=[3])
         (job,) = served.wait(served.commands.status(ANYBODY))["jobs"]
         assert (job["culprits"], job["unseen_ranks"], job["silent_ranks"]) == ([], "2-3", "2")
 

@@ -1,9 +1,14 @@
-"""The sentences about a job that `meshdog status` and `status --watch` share. An older daemon gives no data for them."""
+"""The sentences about a job that `status` and `status --watch` share. An older daemon gives no data for them."""
 
 import math
 
 from watchdog.cli.views import Json
 from watchdog.core import fmt
+
+
+def step_text(job: Json) -> str:
+    """Return "step 29", or "30 steps since launch" if that number is only meshdog's count."""
+    return f"{fmt.count(job['step'] + 1, 'step')} since launch" if job.get("step_is_counted") else f"step {job['step']}"
 
 
 def late_text(job: Json) -> str:
@@ -17,7 +22,7 @@ def late_text(job: Json) -> str:
 
 
 def shows_budget(job: Json) -> bool:
-    """Return whether the job's timeout is worth showing: the job does not run, and no ranks are missing for a moment."""
+    """Return whether the job's timeout is worth showing: the job does not run, and no late ranks are missing."""
     late = job.get("late")
     return bool(job["budget"]) and job["state"] != "running" and not (late and late["age_s"] is None)
 

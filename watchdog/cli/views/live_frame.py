@@ -9,21 +9,20 @@ from enum import IntEnum
 from rich.cells import cell_len
 from rich.text import Text
 
-from watchdog.cli.views import Json, job_lines
+from watchdog.cli.views import Json, Part, job_lines, ranks_text
 from watchdog.cli.views.text_views import (
-    Part,
     action_badge,
     badge,
     budget_text,
     last_save_text,
-    ranks_text,
+    outcome_text,
     safe_text,
     state_badge,
     steps_since_save_text,
 )
 from watchdog.core import fmt
 from watchdog.core.report.overview import urgency
-from watchdog.core.states import RankStatus
+from watchdog.core.states import Outcome, RankStatus
 
 _MARKED = "marked"  # A culprit or suspect. In the grid, this replaces the rank's status.
 _GLYPHS: dict[str, tuple[str, str, str]] = {  # A glyph, its replacement on terminals without Unicode, and a style.
@@ -107,6 +106,7 @@ def _rows(overview: Json, width: int, height: int | None, unicode: bool) -> Iter
     if not jobs:
         yield Priority.SPACE, []
         yield Priority.TITLE, ["No jobs. A job appears at its first watchdog.beat()."]
+        yield Priority.TITLE, ["For jobs that have ended, run `meshdog incidents`."]
     grid_rows = _MAX_GRID_ROWS if height is None else min(_MAX_GRID_ROWS, max(1, height // 3 // max(1, len(jobs))))
     for index, job in enumerate(jobs):
         yield Priority.SPACE, []
@@ -121,7 +121,7 @@ def _job(job: Json, width: int, grid_rows: int, unicode: bool) -> Iterator[Row]:
     world = fmt.count(job["world_size"], "rank")
     facts = [
         world if job["ranks_seen"] == job["world_size"] else f"{job['ranks_seen']:,} of {world} seen",
-        job["step"] is not None and f"step {job['step']}",
+        job["step"] is not None and job_lines.step_text(job),
         job.get("age_s", 0) >= _OLD_S and f"read {fmt.duration(job['age_s'])} ago",
         job["mode"] == "observe" and "observe mode",
         job.get("scheduler_job") and f"scheduler job {job['scheduler_job']}",
@@ -133,6 +133,7 @@ def _job(job: Json, width: int, grid_rows: int, unicode: bool) -> Iterator[Row]:
         nodes = [node for node, ranges in job["placement"] if not marked.isdisjoint(fmt.numbers_in(ranges))]
         title = job["marked_as"].upper() + ("S" if len(marked) > 1 else "")
         where = f" on {fmt.names(nodes, 2)}" if nodes else ""
+        where += f", waiting for {job['marked_waits_for']}" if job.get("marked_waits_for") else ""
         yield Priority.TITLE, ["  ", (f" {title} ", _GLYPHS[_MARKED][2]), (f" {fmt.ranks(marked)}{where}", "bold")]
     for index, text in enumerate(_wrap(job["summary"], width - 2, 3)):
         yield Priority.DETAIL if index else Priority.FACT, [f"  {text}"]
@@ -278,10 +279,12 @@ def _incidents(incidents: list[Json], now: float, width: int) -> Iterator[Row]:
     for index, incident in enumerate(reversed(incidents[-_MAX_INCIDENTS:])):
         recent = now - incident["time"] < 86400
         when = _clock(incident["time"]) if recent else time.strftime("%b %d  ", time.localtime(incident["time"]))
-        action = ("resolved", "green") if incident["resolved"] else action_badge(incident)
+        outcome = outcome_text(incident)
+        style = "green" if outcome == Outcome.RESOLVED else "yellow"
+        action = (outcome, style) if outcome else action_badge(incident)
         subject = (_short_name(incident["job"] or incident["node"], width), "bold")
         parts: list[Part] = [(f"  {when} {incident['id']} ", "dim"), action, f" {incident['kind']} ", subject]
         yield Priority.DETAIL + 1.5 * index, [*parts, f": {incident['summary']}", steps_since_save_text(incident)]
-        if index == 0 and incident["advice"] and not incident["resolved"]:
+        if index == 0 and incident["advice"] and not outcome:
             for text in _wrap(f"What to do: {incident['advice']}", width - 4, 2):
                 yield Priority.MORE + 1, [(f"    {text}", "dim")]

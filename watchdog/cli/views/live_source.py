@@ -6,6 +6,7 @@ from collections import Counter
 from watchdog.cli import client
 from watchdog.cli.views import Json
 from watchdog.cli.views.hardware_views import gpu_values
+from watchdog.cli.views.text_views import outcome_text
 from watchdog.core import fmt
 from watchdog.core.report import overview
 from watchdog.core.states import RankStatus
@@ -57,7 +58,7 @@ def _job(job: Json, incidents: list[Json]) -> Json:
     statuses |= {n: _status_of(row["state"]) for row in job["ranks"] for n in fmt.numbers_in(row["ranks"])}
     statuses |= {rank["rank"]: _status_of(rank["state"]) for node in details for rank in node["ranks"]}
     verdicts = [incident for incident in incidents if incident["id"] == job["id"]]
-    unresolved = [incident for incident in incidents if (incident["job"], incident["resolved"]) == (job["job"], None)]
+    unresolved = [incident for incident in incidents if incident["job"] == job["job"] and not outcome_text(incident)]
     stalled = any(warning["kind"] == Kind.STALL.value for warning in job["warnings"])
     stalls = [incident for incident in unresolved if stalled and incident["kind"] == Kind.STALL.value]
     blame = (verdicts or stalls or [{}])[-1]

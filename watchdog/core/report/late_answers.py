@@ -16,7 +16,7 @@ from watchdog.core.samples import RankReport
 from watchdog.core.states import WORKED_S
 from watchdog.core.view import NodeReport, View
 
-LATE_S = 5.0  # A node that has not answered for longer is silent. The judge asks again for about as long.
+LATE_S = 5.0  # A node that has not been heard for longer is silent. The judge asks again for about as long.
 USABLE_S = 15.0  # How long an answer is used. The views of the largest jobs make a roll call every 10 s.
 _FULL_REPORT_S = 2.0  # The report of a rank that has been quiet for less does not say what it waits for.
 _AGES = ("quiet_s", "beat_age_s", "synced_age_s", "earlier_beat_age_s")
@@ -32,6 +32,11 @@ class LateNode:
     ranks: tuple[int, ...]
     answer: NodeReport | None = None  # Its last answer, if that is recent.
     age_s: float | None = None  # The age of that answer.
+
+    @property
+    def is_worth_waiting_for(self) -> bool:
+        """Whether there is no answer to show for it, or soon will be none."""
+        return self.age_s is None or self.age_s > USABLE_S - LATE_S
 
 
 class LastAnswers:
@@ -51,15 +56,18 @@ class LastAnswers:
     def late_nodes(
         self, view: View, members: Iterable[Member], not_alive_since: Mapping[str, float], now: float
     ) -> list[LateNode]:
-        """Return the members whose ranks the view lacks, and that have only just stopped answering."""
+        """Return the members whose ranks the view lacks, but that are not yet taken to be silent.
+
+        That is one that has only just stopped answering, or that has a recent answer and that gossip shows alive.
+        """
         late = []
         for member in members if view.unwatched else ():
             ranks = tuple(n for low, high in member.ranks for n in range(low, high + 1) if n in view.unwatched)
             if not ranks or member.state in (MemberState.LOST, MemberState.LEFT):
                 continue
             since = min(self._missing_since.setdefault(member.id, now), not_alive_since.get(member.id, now))
-            if now - since < min(LATE_S, view.limits.node_lost / 2):
-                answer, answered_at = self._answers.get(member.id, (None, now))
+            answer, answered_at = self._answers.get(member.id, (None, now))
+            if now - since < min(LATE_S, view.limits.node_lost / 2) or (answer and member.id not in not_alive_since):
                 late.append(LateNode(member.id, member.node, ranks, answer, now - answered_at if answer else None))
         return late
 

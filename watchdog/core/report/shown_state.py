@@ -1,4 +1,4 @@
-"""What the views say of a job where the judge's own figures would mislead a reader. The judge never sees the results."""
+"""What the views say of a job where the judge's own figures would mislead a reader. The judge never sees this."""
 
 import dataclasses
 import math

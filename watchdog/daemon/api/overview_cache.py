@@ -18,7 +18,7 @@ from watchdog.core.states import JobStatus, RankStatus
 from watchdog.core.verdicts import Kind
 from watchdog.core.view import View
 from watchdog.daemon.api.shown_view import ShownViews
-from watchdog.daemon.api.status import common_fields, id_of, rank_details
+from watchdog.daemon.api.status import common_fields, id_of, rank_details, waits_for
 from watchdog.daemon.base.errors import RequestError
 from watchdog.daemon.base.tasks import spawn
 from watchdog.daemon.control.job_controller import JobController
@@ -33,6 +33,7 @@ _REST_PER_WORK = 9  # Keeps one job's overview to a tenth of the event loop's ti
 _REFRESH_WAIT_S = 1.0  # If a refresh takes longer, serve the cached overview, so that a slow node delays no view.
 _KEEP_S = 60  # How long an overview stays cached once it is out of date. An open view asks again far sooner.
 _MAX_WARNINGS = 8
+_MAX_STACKS_READ = 64  # Of marked ranks, to say what they all wait for.
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,8 @@ async def summarise(job: JobController, view: View, late: Sequence[LateNode] = (
     node_ranks = overview.placement(view)
     culprits = {culprit.rank: culprit.node for culprit in finding.culprits} if finding else {}
     marked = overview.marked_ranks(culprits, finding.suspects if finding else (), view.world_size)
+    few = view.among(marked) if len(marked) <= _MAX_STACKS_READ else ()
+    awaited = {waits_for(rank, statuses[rank.rank]) for rank in few}
     # Leave out the stall warning: the job's summary describes the same stall, and is more recent.
     warnings = [warning for warning in entry["warnings"] if warning["kind"] != Kind.STALL.value]
     entry |= {
@@ -135,6 +138,7 @@ async def summarise(job: JobController, view: View, late: Sequence[LateNode] = (
         "warnings_open": len(warnings),
         "marked": fmt.ranges(marked),
         "marked_as": "culprit" if entry["verdict"] and culprits else "suspect",
+        "marked_waits_for": awaited.pop() if len(awaited) == 1 else "",
         "grid": overview.grid(grid_statuses),
     }
     await asyncio.sleep(0)

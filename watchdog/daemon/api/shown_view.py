@@ -14,7 +14,7 @@ from watchdog.daemon.base.tasks import clock
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.job import roll_call
 
-_MORE_TRIES = 4  # For a late node with no earlier answer to show. Together they take about a second.
+_MORE_TRIES = 4  # For a late node with no recent answer to show. Together they take about a second.
 
 
 class ShownView(NamedTuple):
@@ -39,10 +39,10 @@ class ShownViews:
         late = last.late_nodes(result.view, members.by_id.values(), members.not_alive_since, clock())
         answers: dict[str, NodeReport] = {}
         for _ in range(_MORE_TRIES):
-            if unknown := {node.member_id for node in late if node.answer is None} - answers.keys():
+            if unknown := {node.member_id for node in late if node.is_worth_waiting_for} - answers.keys():
                 answers |= await roll_call.call_others(job, attempt, Purpose.STATUS, only=unknown)
         last.record(answers, clock())
-        late = [replace(node, answer=answers.get(node.member_id, node.answer)) for node in late]
+        late = [replace(n, answer=answers[n.member_id], age_s=0) if n.member_id in answers else n for n in late]
         view = with_real_progress(with_last_answers(result.view, late))
         return ShownView(view, [node for node in late if node.member_id not in answers])
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from watchdog.core import fmt
+from watchdog.core import fmt, stack_reading
 from watchdog.core.checks.activity import activities
 from watchdog.core.grouping import group_by
 from watchdog.core.hardware import Hardware, is_healthy
@@ -118,12 +118,14 @@ def common_fields(job: JobController, view: View, late: Sequence[LateNode]) -> t
     warnings += [{"kind": incident.kind, "summary": incident.headline} for incident in incidents]
     fields = {
         "job": job.name,
+        "job_address": job.address,
         "id": id_of(job),
         "state": state.value,
         "summary": summary,
         "world_size": job.key.world_size,
         "ranks_seen": len(view.ranks.keys() - {number for node in late for number in node.ranks}),
         "step": max((rank.step for rank in view.ranks.values() if rank.step is not None), default=None),
+        "step_is_counted": any(rank.step_is_counted for rank in view.ranks.values()),
         "attempt": job.current.id.number,
         "mode": "observe" if job.state.observe else "enforce",
         "uid": job.key.uid,
@@ -188,6 +190,11 @@ async def _node_details(view: View) -> list[dict[str, Any]]:
     return details
 
 
+def waits_for(rank: RankReport, status: RankStatus) -> str:
+    """Return what an idle or working rank waits for, such as "its DataLoader", or "" if its stack does not say."""
+    return stack_reading.waits_for(rank.stack) if status in (RankStatus.IDLE, RankStatus.WORKING) else ""
+
+
 def rank_details(rank: RankReport, status: RankStatus) -> dict[str, Any]:
     return {
         "rank": rank.rank,
@@ -195,7 +202,9 @@ def rank_details(rank: RankReport, status: RankStatus) -> dict[str, Any]:
         "alive": rank.alive,
         "state": evidence.describe_status(rank, status),
         "step": rank.step,
+        "step_is_counted": rank.step_is_counted,
         "beat_age_s": _round(rank.beat_age_s),
+        "waits_for": waits_for(rank, status),
         "collectives": msgspec.to_builtins(rank.counters),
         "gpus": list(rank.gpu.uuids) if rank.gpu else [],
         "gpus_sure": bool(rank.gpu and rank.gpu.sure),

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import logging
+import math
 import os
 import re
 import time
@@ -12,13 +13,16 @@ import msgspec
 from watchdog.core import fmt
 from watchdog.core.incident import Incident
 from watchdog.core.retries.decision import decide, with_next_step
-from watchdog.core.states import Action
-from watchdog.core.verdicts import Finding
+from watchdog.core.states import Action, Outcome
+from watchdog.core.verdicts import Finding, Trait, kinds_with
 from watchdog.daemon.base.errors import RequestError
 from watchdog.daemon.base.files import read_stored, write_stored
+from watchdog.daemon.incidents import warning_locks
 
 log = logging.getLogger(__name__)
 FORMAT = 1
+NOT_FOUND, AMBIGUOUS = "no incident", "incidents begin with"  # The command line tells a daemon's errors apart by these.
+_AFTERMATH_S = 120
 _ID = re.compile(r"[0-9a-f]{6,32}")
 
 
@@ -52,17 +56,27 @@ def incident_of(incident_id: str, finding: Finding, action: Action, node: str, u
 def find(incidents: list[Incident], wanted: str | None) -> Incident:
     """Return the incident with an id that starts with `wanted`. Raises RequestError unless there is exactly one.
 
-    If `wanted` is None, return the latest verdict, or else the latest warning.
+    If `wanted` is None, return the latest of the incidents, which are oldest first.
     """
     if wanted is None:
-        found = ([incident for incident in incidents if not incident.is_warning] or incidents)[-1:]
+        found = _latest(incidents)
     else:
         found = [item for item in incidents if any(name.startswith(wanted) for name in (item.id, *item.aliases))]
     if len(found) > 1:
-        raise RequestError(f"{len(found)} incidents begin with {wanted!r}; give more of the id")
+        raise RequestError(f"{len(found)} {AMBIGUOUS} {wanted!r}; give more of the id")
     if not found:
-        raise RequestError(f"no incident {wanted!r}; `meshdog incidents` lists them" if wanted else "no incidents yet")
+        raise RequestError(NOT_FOUND + (f" {wanted!r}; `meshdog incidents` lists them" if wanted else "s yet"))
     return found[0]
+
+
+def _latest(incidents: list[Incident]) -> list[Incident]:
+    """Return a list of the latest incident. A hardware warning just after a verdict is part of that failure."""
+    verdict_at = max((incident.time for incident in incidents if not incident.is_warning), default=-math.inf)
+    return [
+        incident
+        for incident in incidents
+        if incident.kind not in kinds_with(Trait.HARDWARE_WARNING) or not 0 <= incident.time - verdict_at < _AFTERMATH_S
+    ][-1:]
 
 
 def _path(folder: str, incident_id: str) -> str:
@@ -71,10 +85,20 @@ def _path(folder: str, incident_id: str) -> str:
     return os.path.join(folder, f"{name}.json")
 
 
+def lock_path(folder: str, incident_id: str) -> str:
+    return warning_locks.lock_path(_path(folder, incident_id))
+
+
 def read_one(folder: str, incident_id: str) -> Incident | None:
-    """Return a stored incident, or log why it cannot be read and return None."""
+    """Return a stored incident, or log why it cannot be read and return None.
+
+    An open warning whose daemon has died is returned as closed, at the time when it was last written.
+    """
     try:
-        return read_stored(_path(folder, incident_id), Incident, FORMAT)
+        incident = read_stored(path := _path(folder, incident_id), Incident, FORMAT)
+        if incident.is_open and warning_locks.is_held(lock_path(folder, incident_id)) is False:
+            return incident.close(max(os.stat(path).st_mtime, incident.time), Outcome.DAEMON_STOPPED)
+        return incident
     except (OSError, ValueError, msgspec.DecodeError) as error:
         log.warning("skipped %s.json in %s, and left it as it is: %s", incident_id, folder, error)
         return None

@@ -5,6 +5,7 @@ import contextlib
 import errno
 import logging
 import os
+import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -13,15 +14,17 @@ from msgspec.structs import replace
 
 from watchdog.common import sockets
 from watchdog.core.incident import Incident
+from watchdog.core.states import Outcome
 from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.base.files import check_writable
-from watchdog.daemon.base.tasks import in_thread, spawn, until
+from watchdog.daemon.base.tasks import in_thread, may_fail, spawn, until
 from watchdog.daemon.config.paths import incident_folder
-from watchdog.daemon.incidents import incident_files
+from watchdog.daemon.incidents import incident_files, warning_locks
 
 log = logging.getLogger(__name__)
 KEPT = 1000  # How many verdicts are kept. Warnings have their own limit of the same size, so they evict no verdict.
 _RETRY_S = 2  # Saves soon after a disk recovers, without spinning while it fails.
+_FOLLOW_S = 5  # Between two looks at an open warning of another daemon that shares the folder.
 _SPARE_WRITE_S = 2  # For `save_elsewhere`, so that a hung disk cannot keep the daemon from exiting.
 
 
@@ -58,6 +61,7 @@ class Store:
         self._index: dict[str, Incident] = {}
         self._changed = asyncio.Event()
         self._spare_copies: dict[str, str] = {}  # By id, the folder of a copy to remove once the incident is saved.
+        self._locks = warning_locks.WarningLocks()
         check_state_dir(state_dir)
         try:
             os.makedirs(self._folder, 0o700, exist_ok=True)
@@ -78,6 +82,35 @@ class Store:
         """Return the incident with its evidence, which may have to be read from disk."""
         unsaved = self._unsaved.get(incident.id)
         return unsaved or await in_thread(partial(incident_files.read_one, self._folder, incident.id)) or incident
+
+    async def follow_inherited(self, node: str) -> None:
+        """Store a dead daemon's warnings as closed, and keep up with a running one's until each is closed."""
+        stored = [found for found in self._index.values() if found.id not in self.added]
+        inherited = [found for found in stored if found.is_open or found.outcome == Outcome.DAEMON_STOPPED]
+        while inherited:
+            for warning in inherited:
+                with may_fail("read another daemon's warning"):
+                    await self._follow(warning, node)
+            await asyncio.sleep(_FOLLOW_S)
+            inherited = [found for found in self._index.values() if found.is_open and found.id not in self.added]
+
+    async def _follow(self, warning: Incident, node: str) -> None:
+        """Read a warning again. An earlier release takes no lock, so close its warning if it is from this `node`."""
+        is_held = await in_thread(partial(warning_locks.is_held, incident_files.lock_path(self._folder, warning.id)))
+        if is_held is None and not warning.is_open:
+            return
+        found = await in_thread(partial(incident_files.read_one, self._folder, warning.id))
+        if self._index.get(warning.id) is not warning:  # This daemon has raised or evicted it in the meantime.
+            return
+        if found is None:  # The other daemon has evicted it.
+            del self._index[warning.id]
+            return
+        is_unlocked = found.is_open and is_held is None and found.node == node
+        found = found.close(time.time(), Outcome.DAEMON_STOPPED) if is_unlocked else found
+        self._index[found.id] = replace(found, evidence=None)
+        if is_unlocked or (is_held is False and not found.is_open):
+            self._unsaved[found.id] = found
+            self._save_soon()
 
     def put(self, incident: Incident) -> None:
         """Add an incident, or replace its earlier version."""
@@ -125,7 +158,7 @@ class Store:
         if (incident := self._unsaved.get(incident_id)) is None:
             return True
         try:
-            await in_thread(partial(incident_files.write, self._folder, incident))
+            await in_thread(partial(self._write_file, incident))
         except Exception as error:  # Not only disk errors: a thread may fail to start.
             if not self.failing:
                 log.error("cannot save incidents in %s: %s; keeping them in memory", self._folder, error)
@@ -137,6 +170,15 @@ class Store:
             await _remove(spare, incident_id)
         return True
 
+    def _write_file(self, incident: Incident) -> None:
+        """Write an incident's file. A warning's lock is held for as long as its file says that it is open."""
+        lock = incident_files.lock_path(self._folder, incident.id)
+        if incident.is_open:
+            self._locks.hold(lock)
+        incident_files.write(self._folder, incident)
+        if incident.is_warning and not incident.is_open:
+            self._locks.release(lock)
+
     async def _remove_expired(self) -> None:
         """Delete the expired files, except those whose replacement under a new id has not been saved yet."""
         replaced = {alias for incident in self._unsaved.values() for alias in incident.aliases}
@@ -144,6 +186,8 @@ class Store:
         for incident_id in due:
             if incident_id not in self._index:
                 await _remove(self._spare_copies.pop(incident_id, self._folder), incident_id)
+                with contextlib.suppress(OSError):
+                    await in_thread(partial(self._locks.release, incident_files.lock_path(self._folder, incident_id)))
 
     async def flush(self, timeout_s: float) -> None:
         """Retry any failed writes now, and wait up to `timeout_s` for everything to be saved."""

@@ -1,54 +1,95 @@
 // The page's main loop: polls the daemon, one request at a time and only while the tab is visible, and handles input.
 
+import { currentAddress, listAddress } from "./address.js";
 import { update } from "./dom.js";
 import { describe, model, paint, rankAt } from "./grid.js";
+import { budget } from "./jobs.js";
 import { page } from "./views.js";
 import { clock } from "./format.js";
 
 const INTERVAL_MS = 2000; // The same as the default of `meshdog status --watch`.
+const TICK_MS = 200; // Of the countdowns, which change once a second.
 const TIMEOUT_MS = 8000; // A frozen daemon accepts connections but never answers, so a request needs a limit.
 const [main, banner, tip] = ["main", "#banner", "#tip"].map((query) => document.querySelector(query));
-const chosen = new Map(); // By job id: the node that the user chose, as { name }, or { note } if there is none to show.
+const chosen = new Map(); // By job id: the node that the user chose, as { name, rank }, or { note } if there is none to show.
 const opened = new Map(); // By job id: the node that is shown, with its details. The default is the worst node.
-let overview = null;
-let answeredAt = null;
+let shown = null; // The address that is shown, the daemon's answers for it, and when they came.
+let back = "#"; // The address that a reader of one incident came from.
+let reveal = null; // A selector for what the user has asked to see, which the next refresh brings into view.
 let pointer = null;
 let wake = () => {}; // Ends the main loop's wait early.
 let choices = 0; // Counts the user's choices, so that one made during a refresh causes another refresh.
 
-async function get(path) {
-  const response = await fetch(`api/v1/${path}`, { signal: AbortSignal.timeout(TIMEOUT_MS) });
-  if (!response.ok) throw new Error(`HTTP status ${response.status}`, { cause: response.status });
-  return response.json();
+// Returns a route's JSON. An error's `cause` is the HTTP status, and for a 404 its message is the daemon's.
+async function get(path, query) {
+  const url = `api/v1/${path}${query ? `?${new URLSearchParams(query)}` : ""}`;
+  const response = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+  if (response.ok) return response.json();
+  const isFromDaemon = response.status === 404 && response.headers.get("Content-Type")?.startsWith("text/plain");
+  throw new Error(isFromDaemon ? await response.text() : `HTTP status ${response.status}`, { cause: response.status });
 }
 
 // Fetches the details of the node that is shown for a job, unless the cached ones are from the job's last roll call.
-async function openNode(job) {
-  const { name, note } = chosen.get(job.id) ?? { name: job.nodes[0]?.node };
+async function openNode(job, now) {
+  const { name, rank, note } = chosen.get(job.id) ?? { name: job.nodes[0]?.node };
   if (name === undefined) return opened.set(job.id, { note });
   const known = opened.get(job.id);
-  const readAt = overview.time - job.age_s;
-  if (known?.name === name && known.details && Math.abs(known.readAt - readAt) < 0.5) return;
-  const details = await get(`node?${new URLSearchParams({ job: job.id, name })}`).catch((error) => {
+  const readAt = now - job.age_s;
+  if (known?.name === name && known.details && Math.abs(known.readAt - readAt) < 0.5) {
+    return opened.set(job.id, { ...known, rank });
+  }
+  const details = await get("node", { job: job.id, name }).catch((error) => {
     if (error.cause !== 404) throw error;
   });
-  opened.set(job.id, { name, details, readAt, note: `There is no report from ${name}.` });
+  opened.set(job.id, { name, rank, details, readAt, note: `There is no report from ${name}.` });
+}
+
+// Returns the daemon's answers for an address.
+async function read(address) {
+  const overview = await get("overview");
+  const answers = { address, overview, receivedMs: performance.now(), time: Date.now() / 1000 };
+  if (address.incident) {
+    try {
+      return { ...answers, back, incident: await get("incident", { id: address.incident }) };
+    } catch (error) {
+      if (error.cause !== 404) throw error;
+      return { ...answers, back, problem: error.message };
+    }
+  }
+  for (const job of overview.jobs) await openNode(job, overview.time);
+  const { page, find } = address;
+  if (page > 1 || find) return { ...answers, list: await get("history", { page, find }) };
+  const { incidents, incidents_stored: found } = overview;
+  return { ...answers, list: { incidents, found, page, pages: Math.ceil(found / (incidents.length || 1)) } };
 }
 
 async function refresh() {
+  const before = choices;
   try {
-    overview = await get("overview");
-    for (const job of overview.jobs) await openNode(job);
+    shown = await read(currentAddress());
   } catch (error) {
     const reason =
       { TimeoutError: "it is frozen or overloaded", TypeError: "no connection" }[error.name] ?? error.message;
-    const stale = answeredAt ? ` What you see is from ${clock(answeredAt)}.` : "";
+    const stale = shown ? ` What you see is from ${clock(shown.time)}.` : "";
     return setBanner(`The daemon is not answering (${reason}).${stale} Trying again…`);
   }
-  answeredAt = Date.now() / 1000;
   setBanner("");
   for (const byJob of [chosen, opened]) for (const id of byJob.keys()) if (!jobOf(id)) byJob.delete(id);
   render();
+  if (choices === before) revealChoice();
+}
+
+// Scrolls to what the user has asked for. On a phone, a rank's details are below the screen's edge.
+function revealChoice() {
+  const element = reveal && main.querySelector(reveal);
+  reveal = null;
+  if (!element) return;
+  if (element.matches(".card")) {
+    element.scrollIntoView();
+    element.focus({ preventScroll: true });
+  } else {
+    for (const part of [element, element.querySelector(".is-chosen")]) part?.scrollIntoView({ block: "nearest" });
+  }
 }
 
 // Shows the text in the banner and greys out the page. An empty text undoes both.
@@ -59,16 +100,28 @@ function setBanner(text) {
   if (text) document.title = "No answer · meshdog";
 }
 
-const jobOf = (id) => overview?.jobs.find((job) => job.id === id);
+const jobOf = (id) => shown?.overview.jobs.find((job) => job.id === id);
 const jobOfElement = (element) => jobOf(element?.closest?.("[data-job]")?.dataset.job);
 
+const secondsSinceAnswer = () => (performance.now() - shown.receivedMs) / 1000;
+
 function render() {
-  document.title = `${overview.jobs.some((job) => job.marked) ? "⚠ " : ""}${overview.node} · meshdog`;
+  const { overview, incident } = shown;
+  const alarm = overview.jobs.some((job) => job.marked) ? "⚠ " : "";
+  const subject = incident ? `${incident.kind} ${incident.id}` : `${alarm}${overview.node}`;
+  document.title = `${subject} · meshdog`;
   document.querySelector("#node").textContent = overview.node;
-  document.querySelector("#updated").textContent = `updated ${clock(answeredAt)}`;
-  update(main, page(overview, opened));
+  document.querySelector("#updated").textContent = `updated ${clock(shown.time)}`;
+  update(main, page(shown, opened, secondsSinceAnswer()));
   paintGrids();
   showTip();
+}
+
+// Advances the countdowns between two answers. They stop if the daemon does not answer, since it then ends no job.
+function tick() {
+  for (const element of document.hidden || !banner.hidden ? [] : main.querySelectorAll(".budget")) {
+    update(element, [...budget(jobOfElement(element), secondsSinceAnswer()).childNodes]);
+  }
 }
 
 function paintGrids() {
@@ -86,15 +139,29 @@ function showTip() {
   tip.style.top = `${pointer.clientY + 18}px`;
 }
 
-function choose(job, choice) {
-  chosen.set(job.id, choice);
+// Refreshes the page now, and then scrolls to the element that the selector finds, if one is given.
+function refreshSoon(selector = null) {
+  reveal = selector;
   choices++;
   wake();
 }
 
+function choose(job, choice) {
+  chosen.set(job.id, choice);
+  refreshSoon(choice && `[data-job="${CSS.escape(job.id)}"] .details`);
+}
+
+function followAddress({ oldURL }) {
+  const { incident, find } = currentAddress();
+  const [before, input] = [new URL(oldURL).hash, main.querySelector("#find")];
+  if (incident && !before.includes("incident=")) back = before || "#";
+  if (input) input.value = find;
+  refreshSoon(incident ? "#incident" : location.hash ? "#incidents" : null);
+}
+
 function choiceForRank(job, rank) {
   const name = model(job).nodes[rank];
-  return name === undefined ? { note: `No daemon reports rank ${rank}.` } : { name };
+  return name === undefined ? { note: `No daemon reports rank ${rank}.` } : { name, rank };
 }
 
 // Returns the choice for a search: a node's name, else a rank's number, else part of a node's name.
@@ -117,6 +184,11 @@ main.addEventListener("change", ({ target }) => {
   const [job, text] = [jobOfElement(target), target.value.trim()];
   if (job) choose(job, text ? search(job, text) : undefined);
 });
+main.addEventListener("input", ({ target }) => {
+  if (target.id !== "find") return;
+  history.replaceState(null, "", listAddress(1, target.value));
+  refreshSoon();
+});
 main.addEventListener("pointermove", ({ clientX, clientY }) => {
   pointer = { clientX, clientY };
   showTip();
@@ -125,10 +197,13 @@ main.addEventListener("pointerleave", () => {
   pointer = null;
   showTip();
 });
+addEventListener("hashchange", followAddress);
 addEventListener("scroll", showTip);
 addEventListener("resize", paintGrids);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", paintGrids);
 document.addEventListener("visibilitychange", () => wake());
+setInterval(tick, TICK_MS);
+if (location.hash && !currentAddress().incident) reveal = "#incidents";
 
 for (;;) {
   const before = choices;

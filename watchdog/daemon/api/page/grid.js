@@ -54,7 +54,7 @@ export function describe(job, rank) {
     .join(" · ");
 }
 
-export function grid(job) {
+export function grid(job, chosenRank) {
   if (job.world_size > MAX_TILES) {
     const states = Object.entries(job.grid).map(([status, ranges]) => `${size(ranges)} ${status}`);
     return h("div", { class: "cells", role: "img", "aria-label": `Ranks: ${states.join(", ")}` }, h("canvas", {}));
@@ -66,6 +66,7 @@ export function grid(job) {
       {
         class: `tile ${status}${marked[rank] ? " is-marked" : ""}`,
         "data-rank": rank,
+        "aria-pressed": String(rank === chosenRank),
         "aria-label": describe(job, rank),
       },
       h(
