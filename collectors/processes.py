@@ -126,6 +126,11 @@ class Process(NamedTuple):
         stat = self.stat()
         return stat is not None and (stat.state not in "ZX" or stat.threads > 1)
 
+    def queued_s(self) -> float:
+        """Return how long its main thread has been ready to run without getting a CPU, or 0 if that is not known."""
+        fields = read_text(f"/proc/{self.pid}/schedstat").split()
+        return int(fields[1]) / 1e9 if len(fields) > 1 else 0
+
     def least_age_s(self) -> float:
         """Return a lower bound of the process's age. Its start time is known only to one clock tick."""
         return time.clock_gettime(time.CLOCK_BOOTTIME) - (self.started + 1) * _TICK_S

@@ -53,8 +53,8 @@ class Rank:
     """Stands in for the daemon's `Rank`, and for its `HookSession` too."""
 
     stderr_fd = new_identity = shares_memory = snapshot = None
-    uid = 0
-    is_only_observed = wants_ras = may_be_needed = observe = False
+    uid, lacks_threads = 0, True
+    is_only_observed = times_steps = wants_ras = may_be_needed = observe = False
     gpus = SimpleNamespace(uuids=())
     identity = SimpleNamespace(slurm_job="", restarts_left=False, store_file="")
 
@@ -132,7 +132,7 @@ class Rank:
             from_earlier_attempt=self.assignment.origin is not None,
         )
 
-    def request_snapshot(self, collectives):
+    def request_snapshot(self, collectives, threads=False):
         self._answered_at = self.daemon.loop.time() + _HOOK_ANSWERS_S
         if self._sender is not None:
             self._sender.send()

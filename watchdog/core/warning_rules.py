@@ -1,24 +1,22 @@
 """The rules for warnings about a job. Unlike the judge, they remember earlier roll calls. They never end a job."""
 
 import math
-import statistics
 from collections.abc import Sequence
 
 from watchdog.core import fmt
-from watchdog.core.health.gpus import POWER_CAP
 from watchdog.core.rules import laggards
-from watchdog.core.rules.suspects import how_to_allow
+from watchdog.core.rules.advice import for_a_stall
 from watchdog.core.samples import RankReport
+from watchdog.core.slowdowns.slowdown import Stragglers
+from watchdog.core.slowdowns.straggler_rule import StragglerRule
 from watchdog.core.states import JobStatus
 from watchdog.core.verdicts import Decision, Finding, Kind, blame
 from watchdog.core.view import View
 
+_BROKEN = (JobStatus.DEADLOCKED, JobStatus.SILENT, JobStatus.FAILING, JobStatus.FAILED)
 _STALL_FLOOR_S = 10  # Shorter gaps are common in healthy jobs, so they get no early `stall` warning.
 _DEBUGGER_FLOOR_S = 1  # A debugger that nobody can reach is probably a forgotten breakpoint, so warn almost at once.
 _UNWATCHED_AFTER_S = 10  # After the first beat, the other nodes' daemons get this long to join.
-_WINDOW_TICKS = (60, 600)  # The fewest hook ticks from which to name a straggler, and the most in one window.
-_STRAGGLER_MARGIN = 0.08  # The share of time that the other ranks spend waiting must exceed a straggler's by this.
-_STRAGGLER_SIGMAS = 3  # The difference in the share of time spent waiting must be this many times the sampling noise.
 _SKEW_FLOOR = 10  # Steps must be further apart than this for a `step_skew` warning.
 _SKEW_ROLL_CALLS = 3  # A `step_skew` warning needs steps to be apart in this many roll calls in a row.
 
@@ -29,10 +27,10 @@ class WarningRules:
     def __init__(self) -> None:
         self._previous: dict[int, RankReport] = {}  # The ranks at the last roll call.
         self._previous_at = 0.0
+        self._has_progressed = True  # Between the last two roll calls.
         self._skewed_s = 0.0
         self._spreads: list[int] = []  # The highest step minus the lowest, in the last few roll calls.
-        self._window: dict[int, RankReport] = {}  # The ranks at the start of the straggler window.
-        self._straggler: Finding | None = None
+        self._straggler = StragglerRule()
         self._advanced_at: float | None = None  # When a roll call first showed a beat.
 
     def record_roll_call(self, view: View, now: float) -> float:
@@ -50,11 +48,18 @@ class WarningRules:
             self._spreads = [*self._spreads[1 - _SKEW_ROLL_CALLS :], spread if spread > blur else 0]
         if view.advanced and self._advanced_at is None:
             self._advanced_at = now
+        self._has_progressed = view.gap_s < now - self._previous_at
         self._previous, self._previous_at = view.ranks, now
         return self._skewed_s
 
     def warnings(
-        self, view: View, decision: Decision, longest_gap_s: float, now: float, already_open: Sequence[Finding] = ()
+        self,
+        view: View,
+        decision: Decision,
+        longest_gap_s: float,
+        now: float,
+        already_open: Sequence[Finding] = (),
+        stragglers: Stragglers | None = None,
     ) -> list[Finding]:
         """Return the warnings that should be open now.
 
@@ -66,14 +71,13 @@ class WarningRules:
         open_now = {finding.kind: finding for finding in already_open}
         if Kind.UNWATCHED in open_now and self._advanced_at is not None:
             self._advanced_at = -math.inf
-        if not self._window and Kind.STRAGGLER in open_now:
-            self._window = {rank.rank: rank for rank in laggards.stepping(view)}
-            self._straggler = open_now[Kind.STRAGGLER]
         unjudged_skew = open_now.get(Kind.STEP_SKEW) if len(self._spreads) < _SKEW_ROLL_CALLS else None
+        # Another timeout may take over from the one that was warned of. That does not resolve a stall.
+        is_still_stuck = decision.state in _BROKEN or not (self._has_progressed or view.paused_s)
         found = (
-            _stall_warning(decision, longest_gap_s),
+            _stall_warning(view, decision, longest_gap_s) or (open_now.get(Kind.STALL) if is_still_stuck else None),
             self._unwatched(view, now),
-            self._find_straggler(view, decision),
+            self._straggler.warning(view, stragglers, open_now.get(Kind.STRAGGLER)),
             self._step_skew(view) or _collective_skew(view) or unjudged_skew,
         )
         return [finding for finding in found if finding is not None]
@@ -89,41 +93,11 @@ class WarningRules:
         no_beats = tuple(rank.rank for rank in view.live if not rank.beats)
         if no_beats and max(rank.beats for rank in view.ranks.values()) > 1:
             headline = f"the job advances, but {fmt.ranks(no_beats)} never beat"
-            return Finding(Kind.UNWATCHED, headline, suspects=no_beats, advice="Call watchdog.beat() on every rank.")
+            advice = "Call watchdog.beat() on every rank."
+            if any(rank.automatic for rank in view.live):
+                advice = "meshdog counts optimizer steps as beats. Check that every rank is meant to train, and does."
+            return Finding(Kind.UNWATCHED, headline, suspects=no_beats, advice=advice)
         return None
-
-    def _find_straggler(self, view: View, decision: Decision) -> Finding | None:
-        """Return a `straggler` warning if one rank waits for clearly less of the time than the others do.
-
-        Step times cannot show a slow rank, because they are equal in synchronous training.
-        """
-        ranks = {rank.rank: rank for rank in laggards.stepping(view)}
-        steady = decision.budget is not None and decision.budget.used_s < _STALL_FLOOR_S
-        if len(ranks) < 2 or ranks.keys() != self._window.keys() or not steady:
-            self._window, self._straggler = ranks, None
-            return None
-        start = self._window
-        ticks = min(rank.ticks - start[n].ticks for n, rank in ranks.items())
-        if ticks < _WINDOW_TICKS[0] or min(rank.beats - start[n].beats for n, rank in ranks.items()) < 10:
-            return self._straggler
-        shares = {n: (r.waiting_ticks - start[n].waiting_ticks) / (r.ticks - start[n].ticks) for n, r in ranks.items()}
-        slowest = min(shares, key=lambda number: shares[number])
-        own = shares.pop(slowest)
-        usual = statistics.median(shares.values())
-        noise = math.sqrt((own * (1 - own) + usual * (1 - usual) / min(len(shares), 3) + 0.01) / ticks)
-        if usual - own >= max(_STRAGGLER_MARGIN, _STRAGGLER_SIGMAS * noise):
-            headline = f"{fmt.who(ranks[slowest])} keeps the others waiting:"
-            headline += f" they wait {usual:.0%} of the time, and it waits {own:.0%}"
-            advice = "Look at that rank's data loading, and at its node's CPU and GPU."
-            if throttled := _throttling(ranks[slowest], view):
-                headline += f"; its GPU is throttled: {throttled}"
-                advice = "Check that GPU's cooling, power supply and power limit."
-            self._straggler = Finding(Kind.STRAGGLER, headline, blame(ranks[slowest]), advice=advice)
-        elif ticks >= _WINDOW_TICKS[1]:
-            self._straggler = None
-        if ticks >= _WINDOW_TICKS[1]:
-            self._window = ranks
-        return self._straggler
 
     def _step_skew(self, view: View) -> Finding | None:
         """Return a `step_skew` warning if step numbers have stayed apart for several roll calls."""
@@ -136,14 +110,7 @@ class WarningRules:
         return Finding(Kind.STEP_SKEW, headline, blame(*laggards.outliers(view, floor)), advice=advice)
 
 
-def _throttling(rank: RankReport, view: View) -> str:
-    """Return why the rank's GPU is throttled, if it is. A power cap is left out if most ranks have one."""
-    capped = sum(POWER_CAP in other.gpu.throttled for other in view.live if other.gpu)
-    reasons = rank.gpu.throttled if rank.gpu else ()
-    return ", ".join(reason for reason in reasons if reason != POWER_CAP or capped <= len(view.live) / 2)
-
-
-def _stall_warning(decision: Decision, longest_gap_s: float) -> Finding | None:
+def _stall_warning(view: View, decision: Decision, longest_gap_s: float) -> Finding | None:
     """Return a `stall` warning once half of the budget is used, or sooner if the gap is unusually long for this job."""
     budget, finding = decision.outer or decision.budget, decision.finding
     if budget is None or finding is None:
@@ -161,7 +128,7 @@ def _stall_warning(decision: Decision, longest_gap_s: float) -> Finding | None:
         finding.culprits,
         finding.suspects,
         notes=finding.notes,
-        advice=finding.advice if decision.state is JobStatus.HELD else how_to_allow(budget),
+        advice=finding.advice if decision.state is JobStatus.HELD else for_a_stall(budget, view),
         sure=finding.sure,
         budget=budget.name,
     )

@@ -16,6 +16,7 @@ from watchdog.core.limits import MAX_WORLD_SIZE
 from watchdog.core.retries.votes import Vote
 from watchdog.core.samples import NodeStatus, RankReport
 from watchdog.core.saves.orders import SaveOrder
+from watchdog.core.slowdowns.orders import TimingOrder
 from watchdog.core.startup.launcher_table import Launcher
 from watchdog.core.startup.nccl_network import ConnectionTarget
 from watchdog.core.startup.rank_conflicts import RankClaim
@@ -23,6 +24,7 @@ from watchdog.core.verdicts import AttemptId, Finding, Verdict
 
 MAX_SPANS = 32
 MAX_PIDS = 16
+MAX_JOB_NAME = 256
 MAX_DIRECTIVES = 4  # Besides the pause.
 BUCKETS = 64  # A member table has this many checksums, so that a sync fetches only the parts that differ.
 
@@ -93,6 +95,13 @@ class Directive(Message, frozen=True, array_like=True):
     payload: Annotated[str, Meta(max_length=32)] = ""
 
 
+class JobName(Message, frozen=True, array_like=True, order=True):
+    """What one rank calls its job. Part of `Gossip`."""
+
+    rank: _Rank
+    text: Annotated[str, Meta(max_length=MAX_JOB_NAME)]
+
+
 class Gossip(Message, frozen=True, array_like=True):
     """The only datagram. Any member sends it, with its own state, as a ping, ack, join request or challenge.
 
@@ -129,6 +138,7 @@ class Gossip(Message, frozen=True, array_like=True):
     pids: Pids | None = None  # The sender's live ranks. Sent only to a daemon on the same machine.
     directives: Annotated[tuple[Directive, ...], Meta(max_length=MAX_DIRECTIVES)] = ()  # All but the pause.
     warnings_digest: Count = 0  # The checksum of the attempt's warnings about readings, or 0 if it has had none.
+    name: JobName | None = None  # Only for a short while after the sender has learnt of another name.
 
 
 class OpenWarning(Message, frozen=True):
@@ -168,6 +178,8 @@ class RollCall(Request, frozen=True, tag="RollCall"):
     urgent: bool = False  # A rank has just failed, so report in full even on ranks that made progress a moment ago.
     missing: tuple[str, ...] = ()  # The ids of silent members, whose last status and reachability the caller wants.
     with_readings: bool = False  # The caller wants the last few readings too.
+    # If set, the answer is `NodeTimes`. It is a field because an earlier release would refuse a new kind of request.
+    timing: TimingOrder | None = None
 
 
 class FetchEvidence(Request, frozen=True, tag="FetchEvidence"):

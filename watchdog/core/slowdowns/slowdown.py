@@ -4,6 +4,8 @@ from typing import Final
 
 from watchdog.core.samples import Sample
 
+MAX_RANKS = 256  # Of the ranks that one slowdown lists.
+
 
 class Cause:
     """The causes of slow steps. They are strings, so that a later release can add more."""
@@ -35,3 +37,10 @@ class Slowdowns(Sample, frozen=True):
     found: tuple[Slowdown, ...] = ()  # Largest first.
     steps: int = 0  # How many steps were compared. With none, an empty `found` says nothing.
     note: str = ""  # What could not be measured, and how to change that.
+
+
+class Stragglers(Sample, frozen=True):
+    """The slowdowns that a few ranks have caused throughout the latest steps, largest first."""
+
+    found: tuple[Slowdown, ...] = ()
+    is_partial: bool = False  # Some ranks' waits could not be timed, so an empty `found` says nothing.

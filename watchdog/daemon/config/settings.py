@@ -81,7 +81,16 @@ _PORTLESS: dict[str, Parser] = {
 _VARIABLES = {name: variable(name.partition(".")[2]) if "." in name else f"MESHDOG_{name.upper()}" for name in _PARSERS}
 _OTHER_VARIABLES = tuple(
     f"MESHDOG_{name}"
-    for name in ("CONFIG", "JOB", "DISABLE", "DISABLE_CHECKS", "KEY", "TERMINATION_LOG", "RESTART_COUNT")
+    for name in (
+        "CONFIG",
+        "JOB",
+        "DISABLE",
+        "DISABLE_CHECKS",
+        "DISABLE_STEP_TIMING",
+        "KEY",
+        "TERMINATION_LOG",
+        "RESTART_COUNT",
+    )
 )
 
 

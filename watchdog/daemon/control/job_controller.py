@@ -3,12 +3,13 @@
 from watchdog.core.checks.bad_saves import BadSaves
 from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.mesh.directives import PAUSE
-from watchdog.core.mesh.wire import Address, FetchMembers, Gossip, Member
+from watchdog.core.mesh.wire import MAX_JOB_NAME, Address, FetchMembers, Gossip, JobName, Member
 from watchdog.core.progress.node_status import summarise_ranks
 from watchdog.core.rules import local
 from watchdog.core.rules.deaths import failure_without_roll_call, needs_roll_call, terminated
 from watchdog.core.saves import preemption
 from watchdog.core.startup.rank_conflicts import RankConflicts
+from watchdog.core.states import Outcome
 from watchdog.core.verdicts import SETTLE_S, Finding, Kind
 from watchdog.core.view import View
 from watchdog.daemon.actions import nccl_report, stack_dump
@@ -20,6 +21,7 @@ from watchdog.daemon.control.judge_loop import JudgeLoop
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks.rank import Rank
 from watchdog.daemon.saves.job_saves import JobSaves
+from watchdog.daemon.slowdowns.step_timing import StepTiming
 
 _LINGER_S = 10  # A job with no live rank anywhere is kept this long, so that peers can still ask about its exits.
 _CONDEMNED_LINGER_S = 120  # Longer after a verdict, which must also reach a rank that is still starting elsewhere.
@@ -38,6 +40,7 @@ class JobController(Job):
         self.checks = JobChecks(self, self.condemn)
         self.judge_loop = JudgeLoop(self, self.warnings, self.update, self.condemn, lambda: self.checks)
         self.saves = JobSaves(self, self.condemn)
+        self.step_timing = StepTiming(self)
         self.endings: dict[LocalAttempt, Ending] = {}
         self.host_names: set[str] = set()  # The names for the rendezvous host that are accepted from peers.
         self.slack_s = 0.0  # By how much the planned wait for the next tick exceeds TICK_S.
@@ -45,8 +48,11 @@ class JobController(Job):
         self._beats_seen = 0
         self._sampled_at = self._alive_at = self._had_ranks_at = clock()
 
-    def assign(self, rank: Rank) -> bool:
-        """Add a process to the job as its rank. Return False if another live process here has that rank."""
+    def assign(self, rank: Rank, name: str = "") -> bool:
+        """Add a process to the job as its rank. Return False if another live process here has that rank.
+
+        `name` is what the process would call the job, unless the user has named that.
+        """
         now = self.update()  # The process that had this rank may have exited, unnoticed so far.
         rank.assignment.found_training = rank.timers.heartbeat.beats > _BEATS_AT_FIRST_SIGHT
         before = self.current
@@ -58,6 +64,9 @@ class JobController(Job):
         if attempt is not before and len(attempt.assignments) == 1:
             self._end_pause()
         self.ranks[rank.assignment] = rank
+        if name:
+            self.gossip.name.merge(attempt, JobName(rank.assignment.rank, name[:MAX_JOB_NAME]), now)
+            self.name = self.name_of(self.current)
         self.update_settings()
         self.gossip.contact_peers_soon(clock())
         if attempt in self.endings:
@@ -88,9 +97,9 @@ class JobController(Job):
         return (deserted or now - self._alive_at > linger_s) and not is_busy
 
     def leave(self) -> None:
-        """Resolve the job's warnings, and announce that this node leaves its mesh."""
-        self.warnings.adopt(())
-        self.checks.warnings.close()
+        """Close the job's warnings, and announce that this node leaves its mesh."""
+        self.warnings.close(Outcome.DAEMON_STOPPED if self.live_ranks else None)
+        self.checks.warnings.close(Outcome.DAEMON_STOPPED if self.live_ranks else Outcome.JOB_ENDED)
         self.saves.close()
         with may_fail("record that a job was told to stop"):
             self._record_if_terminated()
@@ -113,6 +122,8 @@ class JobController(Job):
             self.saves.tick(now)
         with may_fail("check a job's readings"):
             self.checks.tick(now)
+        with may_fail("time a job's steps"):
+            self.step_timing.tick(now)
         if self.host.hardware.fault_log.entries:
             self._check_gpus(now)
         self.react()
@@ -175,6 +186,8 @@ class JobController(Job):
             self.update()
         try:
             self.gossip.receive(message, address, clock())
+            if message.name is not None:
+                self.name = self.name_of(self.current)
         finally:
             self.react()
         if (source := self.gossip.sync_with) is not None:
@@ -201,19 +214,21 @@ class JobController(Job):
             if attempt in self.endings:
                 self.endings[attempt].revise()
             else:
-                self.endings[attempt] = Ending(self, attempt, view)
-                self.warnings.adopt(())
+                ending = self.endings[attempt] = Ending(self, attempt, view)
+                closing = Outcome.OBSERVED if ending.observed else Outcome.KILLED, ending.verdict.attempt.random_id
+                self.warnings.close(*closing)
                 if attempt is self._attempt:
-                    self.checks.warnings.close()
+                    self.checks.warnings.close(*closing)
         self._new_attempt_if_recovered(now)
         if self.current is not self._attempt:
             self._attempt = self.current
             self.claims = RankConflicts()
             self.judge_loop.begin_attempt()
             self.saves.begin_attempt()
-            self.checks.warnings.close()
+            self.step_timing = StepTiming(self)
+            self.checks.warnings.close(Outcome.JOB_ENDED)
             self.checks, self.state.bad_saves = JobChecks(self, self.condemn), BadSaves()
-            self.warnings.adopt(())
+            self.warnings.close(Outcome.JOB_ENDED)
 
     def _handle_failures(self, failed: list[Rank], now: float) -> None:
         """Issue the verdict for ranks that have failed or exited, or ask for an urgent roll call to explain them.

@@ -153,7 +153,8 @@ class JudgeLoop:
         if ruling is None:
             longest_gap_s = max((rank.timers.longest_gap_s for rank in job.ranks_of(job.current)), default=0)
             already_open = [warning.finding for warning in self._warnings.active]
-            findings = self._warning_rules.warnings(view, decision, longest_gap_s, clock(), already_open)
+            stragglers = job.stragglers.get(job.current)
+            findings = self._warning_rules.warnings(view, decision, longest_gap_s, clock(), already_open, stragglers)
             self._warnings.update(findings, peer_warning_ids)
         elif ruling.only_leftovers:
             self._end_leftovers(ruling.finding, view)

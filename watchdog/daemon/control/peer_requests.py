@@ -36,6 +36,8 @@ async def answer(job: JobController, request: Request) -> object:
         return True
     if isinstance(request, wire.FetchEvidence) and (ending := job.endings.get(attempt)):
         return await ending.settled_evidence()
+    if isinstance(request, wire.RollCall) and request.timing is not None:
+        return job.step_timing.obey(request.timing) if attempt is job.current else None
     if isinstance(request, wire.RollCall):
         if request.purpose is Purpose.JUDGE and attempt is job.current:
             job.judge_loop.answered(request, now)

@@ -50,8 +50,17 @@ def outwards(frame: Frame | None) -> Iterator[Frame]:
 
 def frame_of(ident: int) -> Frame | None:
     """Return the innermost frame of a thread, or None if it has ended."""
+    return linked(positions_of(ident))
+
+
+def positions_of(ident: int) -> list[tuple[CodeType, int]]:
+    """Return the code and the bytecode offset of each of a thread's frames, innermost first."""
+    return _atomic_list(map(attrgetter("f_code", "f_lasti"), _real_frames(ident)))
+
+
+def linked(positions: list[tuple[CodeType, int]]) -> Frame | None:
     frame = None
-    for code, offset in reversed(_atomic_list(map(attrgetter("f_code", "f_lasti"), _real_frames(ident)))):
+    for code, offset in reversed(positions):
         frame = Frame(code, offset, frame)
     return frame
 

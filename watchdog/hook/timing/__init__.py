@@ -1,0 +1,1 @@
+"""Measures where the time of each step goes, for as long as the daemon asks for that."""
