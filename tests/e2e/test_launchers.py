@@ -31,7 +31,7 @@ def test_static_torchrun_with_an_optimizer_and_loader_workers_and_no_code_change
     """)
     launch = Launch(folder, script, HANG=hang).torchrun(0).torchrun(1)
     if incident := launch.assert_outcome(2):
-        assert "hung at step 19" in incident["summary"]
+        assert "hung after 20 steps (counted since launch)" in incident["summary"]
         assert [stack["count"] for stack in incident["evidence"]["stacks"] if not stack.get("worker")] == [1, 1]
         for index in range(2):
             assert incident["headline"] in launch.log(index).partition("Root Cause")[2]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -95,7 +96,7 @@ def test_it_reads_only_this_runs_verdicts(script):
     script.store(ENDS, id="cccccc", action="observed")
     (script.folder / "state/nodes/n0/incidents/dddddd.json").write_text("{")
     assert (script.run(), script.read("asked")) == (0, "")
-    assert script.read("output").endswith("meshdog: not requeueing job 7, because no verdict ended it\n")
+    assert re.search(r"meshdog: not requeueing job 7, because no verdict ended it \[[^]]+\]\n\Z", script.read("output"))
     script.store(ENDS, node="n1")
     assert (script.run(), script.read("asked")) == (75, "requeue Incomplete 7\n")
 

@@ -41,7 +41,7 @@ def slurm(folder):
 
 def decisions(job):
     """Return the lines in which `meshdog requeue` says what it does."""
-    return re.findall(r"meshdog: ((?:not )?requeueing job .*)", job.log())
+    return re.findall(r"meshdog: ((?:not )?requeueing job .*) \[[^]]+\]$", job.log(), re.M)
 
 
 def test_a_hang_finishes_in_the_same_allocation_and_a_bug_stops_after_two_attempts(folder, slurm):
@@ -70,6 +70,10 @@ def test_a_fault_on_one_node_moves_off_it_unless_the_job_needs_that_node(folder,
     assert list(job.attempts()) == [(0, 0), (0, 1), (1, 0)]
     assert job.bad_node() not in job.attempts()[1, 0]
     assert decisions(job)[0].startswith(f"requeueing job 1 without {job.bad_node()} (requeue 1 of 20), because it")
+    report = json.loads(job.run("meshdog", "report", job.id, "--json"))
+    assert [attempt["outcome"] for attempt in report["history"]] == ["failed", "failed", "finished"]
+    assert 0 < report["queued_s"] < report["seconds"]["restarting"]
+    assert re.search(r"meshdog: job \S+ finished after \S+ and 3 attempts", job.log())
 
     assert needs_all.outcome() == ("FAILED", 75, 1, []), needs_all.log()
     first, second = decisions(needs_all)

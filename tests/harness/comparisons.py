@@ -13,7 +13,7 @@ from harness.daemons import MESHDOG
 from harness.processes import clean_env, free_port
 from watchdog.cli.client import Failure, ask
 
-_OWN_LINES = re.compile(r"^meshdog:.*\n(?:[ \t].*\n)*", re.MULTILINE)
+_OWN_LINES = re.compile(r"(?:^\n)?^meshdog:.*\n(?:[ \t].*\n)*", re.MULTILINE)
 
 
 class Way(enum.Enum):

@@ -39,7 +39,7 @@ def test_ddp_under_torchrun_on_two_nodes_with_the_recorder_on_whatever_the_torch
         place = ["--nnodes=2", f"--node-rank={node}", f"--master-port={launch.port}"]
         launch.start(*RUN, cuda_env.python, "-m", "torch.distributed.run", *place, "train.py")
     if incident := launch.assert_outcome(2):
-        assert "hung at step 19" in incident["summary"]
+        assert "hung after 20 steps (counted since launch)" in incident["summary"]
         assert "in all_reduce #" in incident["notes"][0]
     assert "cannot be read" not in launch.log()
     assert "BUFFER_SIZE" not in launch.log()  # A newer torch warns of the older name.

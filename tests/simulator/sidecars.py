@@ -178,7 +178,8 @@ def simulated_commands(world):
         "watchdog.sidecar.command_runs.HeldSignals": lambda *_: SimpleNamespace(is_holding=False, pass_on=int),
         "watchdog.sidecar.launcher_checkin.resolve": resolve,
         "watchdog.common.termination_message.write_for_kubernetes": lambda reason: None,
-        "watchdog.common.stderr.write": lambda lines: world.log(lines.splitlines()[0]),
+        "watchdog.common.stderr.write": lambda lines: world.log(lines.strip().splitlines()[0]),
+        "watchdog.common.stderr.strftime": lambda format: "",  # A seed must give the same log each time.
         "secrets.token_hex": lambda size: world.rng.randbytes(size).hex(),
     }
     with contextlib.ExitStack() as stack:

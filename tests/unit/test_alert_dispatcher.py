@@ -6,8 +6,10 @@ import time
 from harness.dispatchers import incident, on_a_loop, start_nodes, wait, wait_for_outcomes, warning
 from harness.dispatchers import receiver_with_short_waits as receiver_with_short_waits
 
+from watchdog.core.states import Outcome
 from watchdog.core.verdicts import Culprit
 from watchdog.daemon.alerts import dispatcher
+from watchdog.daemon.alerts.alert import timestamp
 
 
 @on_a_loop
@@ -105,3 +107,19 @@ async def test_a_sidecar_does_not_wait_for_alertmanagers_next_refresh(tmp_path, 
     node.dispatch(warning())
     await node.dispatcher.deliver_all(2)
     assert len(receiver.requests["alertmanager"]) == 1
+
+
+@on_a_loop
+async def test_no_service_is_told_that_a_stall_that_ended_in_a_kill_is_resolved(tmp_path, receiver):
+    formats = ("json", "slack", "pagerduty", "alertmanager")
+    tables = "".join(receiver.hook(format, kinds=["stall"]) for format in formats)
+    (node,) = await start_nodes(tmp_path, tables)
+    node.dispatch(stall := warning())
+    await wait(lambda: all(map(receiver.accepted, formats)))
+    node.dispatch(stall.close(time.time(), Outcome.KILLED, "abcdef"))
+    await wait(lambda: all("abcdef" in str(receiver.accepted(format)[-1]) for format in formats))
+    hook, slack, pagerduty, (alertmanager,) = (receiver.accepted(format)[-1] for format in formats)
+    assert (hook["type"], hook["data"]["resolved"], hook["data"]["outcome"]) == ("incident.ended", None, "killed")
+    assert slack["text"].startswith("meshdog: the stall ended in a kill\n")
+    assert (pagerduty["event_action"], pagerduty["dedup_key"]) == ("trigger", f"meshdog-{stall.id}")
+    assert alertmanager["endsAt"] > timestamp(time.time() + 3000)

@@ -1,6 +1,7 @@
 """Lines for the job's own stderr."""
 
 import asyncio
+import re
 from types import SimpleNamespace
 
 from harness.dispatchers import on_a_loop
@@ -18,7 +19,7 @@ def test_a_verdict_that_comes_while_a_warning_is_written_follows_it_once(tmp_pat
 
     with open(path, "ab") as file:
         asyncio.run(write_both([SimpleNamespace(uid=0, hook=SimpleNamespace(stderr_fd=file.fileno()))] * 2))
-    assert path.read_text() == "warning\nverdict\n"
+    assert re.fullmatch(r"\nwarning \[[^]]+\]\n\nverdict \[[^]]+\]\n", path.read_text())
 
 
 @on_a_loop

@@ -4,7 +4,7 @@ import pytest
 
 from watchdog.core.judge import judge
 from watchdog.core.limits import Limits
-from watchdog.core.samples import RankReport, Snapshot
+from watchdog.core.samples import Exit, RankReport, Snapshot
 from watchdog.core.verdicts import Finding, Kind
 from watchdog.core.view import View
 from watchdog.core.warning_rules import WarningRules
@@ -80,3 +80,21 @@ def test_a_stall_warning_is_only_as_sure_as_its_blame(waits_are_visible, sure):
     (warning,) = WarningRules().warnings(view, judge(view), 0, 0)
     assert (warning.kind, warning.culprits[0].rank, warning.sure) == (Kind.STALL, 2, sure)
     assert any("less sure" in note for note in warning.notes) != sure
+
+
+@pytest.mark.parametrize(
+    ("fields", "paused_s", "stays_open"),
+    [
+        ({"quiet_s": 21, "debugger": True}, 0, True),
+        ({"quiet_s": 0, "exit": Exit(1), "alive": False}, 0, True),
+        ({"quiet_s": 21}, 60, False),
+        ({"quiet_s": 0.5}, 0, False),
+    ],
+)
+def test_only_progress_or_a_pause_closes_a_stall_warning(fields, paused_s, stays_open):
+    rules, stalled = WarningRules(), View(2, {n: RankReport(n, beats=5, quiet_s=20) for n in range(2)})
+    rules.record_roll_call(stalled, 100)
+    opened = rules.warnings(stalled, judge(stalled), 0, 100)
+    view = View(2, {0: RankReport(0, beats=5, quiet_s=21), 1: RankReport(1, beats=5, **fields)}, paused_s=paused_s)
+    rules.record_roll_call(view, 101)
+    assert [warning.kind for warning in rules.warnings(view, judge(view), 0, 101, opened)] == [Kind.STALL] * stays_open

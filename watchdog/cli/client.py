@@ -1,4 +1,4 @@
-"""Sends a command to a daemon, or reads the incidents that a daemon has stored on disk."""
+"""Sends a command to one daemon, or to the node's daemon and the user's sidecars."""
 
 import contextlib
 import glob
@@ -12,8 +12,8 @@ import click
 
 from watchdog.common import sockets
 from watchdog.common.durations import parse_duration, unquote
-from watchdog.common.stderr import print_notice
-from watchdog.daemon.config.paths import default_state_dir, incident_folder, sidecars_folder
+from watchdog.common.stderr import print_line
+from watchdog.daemon.config.paths import default_state_dir
 
 _TIMEOUT_S = 10  # Leaves time for a roll call, but does not hang for long on a frozen daemon.
 
@@ -22,7 +22,11 @@ class Failure(click.ClickException):
     """An error for the user. click prints it on stderr, and exits with status 1."""
 
     def show(self, file: object = None) -> None:
-        print_notice(self.message)
+        print_line(self.message)
+
+
+class NoDaemon(Failure):
+    """No daemon listens at any of the sockets that were tried."""
 
 
 def parse_seconds(flag: str, text: str) -> float:
@@ -61,7 +65,7 @@ def ask_daemons(socket_path: str | None, name: str, **arguments: object) -> Iter
         yield answer
     if not found:
         where = named or f"{sockets.user_socket()} or {sockets.SYSTEM_SOCKET}"
-        raise Failure(f"no daemon at {where}; start `meshdog daemon`, or name its socket with --socket")
+        raise NoDaemon(f"no daemon at {where}; start `meshdog daemon`, or name its socket with --socket")
 
 
 def _ask(connection: socket.socket, name: str, arguments: dict[str, object]) -> Any:
@@ -79,7 +83,8 @@ def ask(socket_path: str | None, name: str, **arguments: object) -> Any:
         from watchdog.core.states import JobStatus
 
         # Check here that the name is unique, because a daemon cannot know that another has a job of the same name.
-        jobs = [job for job in read_status()["jobs"] if arguments["target"] in (None, job["job"], job["id"])]
+        target, jobs = arguments["target"], read_status()["jobs"]
+        jobs = [job for job in jobs if target in (None, job["job"], job.get("job_address"), job["id"])]
         if len(live := [job for job in jobs if job["state"] not in (JobStatus.ENDED, JobStatus.FINISHED)]) > 1:
             names = ", ".join(f"{job['job']} ({job['id']})" for job in live)
             raise Failure(f"several jobs match: {names}; name one, or give its id")
@@ -125,50 +130,13 @@ def usual_state_dirs() -> list[str]:
     return [unquote(os.environ.get("MESHDOG_STATE_DIR", "")) or default_state_dir(), f"{sockets.user_folder()}/state"]
 
 
-def read_incidents(socket_path: str | None, state_dir: str | None, name: str, target: str | None = None) -> Any:
-    """Return the result of the command `name`, which is `incidents` or `explain`.
-
-    Ask the daemon, unless `state_dir` is given. Also read from disk if no daemon has the answer, or if sidecars have
-    stored incidents: a sidecar exits with its job.
-    """
-    if state_dir is not None:
-        return _read_stored([state_dir], name, target)
-    if socket_path:
-        return ask(socket_path, name, target=target)
-    stored = [path for path in usual_state_dirs() if os.path.isdir(incident_folder(path)) or _sidecar_folders(path)]
-    try:
-        answer = ask(None, name, target=target)
-    except Failure:
-        if not stored:
-            raise
-        return _read_stored(stored, name, target)
-    if name == "explain" or not any(map(_sidecar_folders, stored)):
-        return answer
-    return merge_incidents([*_read_stored(stored, name, None), *answer])
-
-
 def merge_incidents(incidents: list[Any]) -> list[Any]:
-    """Return the incidents, oldest first, without duplicates. If several have one id, keep the last."""
-    return sorted({incident["id"]: incident for incident in incidents}.values(), key=lambda incident: incident["time"])
+    """Return one copy of each incident, oldest first: a closed copy if there is one, and otherwise the last."""
+    by_id = {fields["id"]: fields for fields in sorted(incidents, key=_is_closed)}
+    former_ids = {alias for fields in incidents for alias in fields.get("aliases", ())}
+    kept = [fields for fields in by_id.values() if fields["id"] not in former_ids or fields.get("aliases")]
+    return sorted(kept, key=lambda fields: fields["time"])
 
 
-def _sidecar_folders(state_dir: str) -> list[str]:
-    """Return the incident folders of the sidecars that have used this state folder."""
-    return sorted(glob.glob(incident_folder(f"{glob.escape(sidecars_folder(state_dir))}/*")))
-
-
-def _read_stored(state_dirs: list[str], name: str, target: str | None) -> Any:
-    """Answer `incidents` or `explain` from stored files. If several folders hold an incident, use the first."""
-    from watchdog.daemon.incidents import incident_files
-
-    try:
-        folders = [incident_folder(path) for path in state_dirs if "incidents" in os.listdir(path)]
-        folders += [folder for path in state_dirs for folder in _sidecar_folders(path)]
-        by_id = {item.id: (item, folder) for folder in reversed(folders) for item in incident_files.read_all(folder)}
-        stored = sorted((incident for incident, _ in by_id.values()), key=lambda incident: incident.time)
-        if name == "incidents":
-            return [incident.to_dict() for incident in stored]
-        found = incident_files.find(stored, target)
-    except OSError as error:
-        raise Failure(f"--state-dir: cannot read {error.filename}: {error.strerror}; use the daemon's folder") from None
-    return (incident_files.read_one(by_id[found.id][1], found.id) or found).to_dict(evidence=True)
+def _is_closed(incident: Any) -> bool:
+    return bool(incident.get("closed") or incident["resolved"])

@@ -8,8 +8,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from watchdog.cli.client import Failure, ask, read_incidents
+from watchdog.cli.client import Failure, ask
 from watchdog.cli.demo import ABOUT_TIMEOUTS, FAULT_STEP, LAST_STEP, TIMEOUTS, TORCH_VARIABLES, Demo, free_port
+from watchdog.cli.incident_sources import list_incidents
 from watchdog.cli.views.text_views import line
 from watchdog.common.shm_layout import EXIT_FINAL, EXIT_RETRY
 from watchdog.core import fmt
@@ -58,7 +59,7 @@ class _SidecarDemo(Demo):
         return set().union(*statuses.values())
 
     def _incidents(self, node: str) -> Any:
-        return read_incidents(None, str(self._folder / node), "incidents")  # The sidecar has exited with its job.
+        return list_incidents(None, str(self._folder / node))  # The sidecar has exited with its job.
 
 
 class PreemptionDemo(_SidecarDemo):

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 import msgspec
 
 from watchdog.cli.client import Failure
-from watchdog.common.stderr import print_notice
+from watchdog.common.stderr import print_line
 from watchdog.daemon.base.files import read_stored, write_stored
 
 FORMAT = 1
@@ -36,14 +36,14 @@ def read_forgiven(state_dir: str) -> dict[str, set[str]]:
     except FileNotFoundError:
         return {}
     except OSError as error:
-        print_notice(f"cannot read {_folder(state_dir)}: {error.strerror}; forgiven nodes may be listed again")
+        print_line(f"cannot read {_folder(state_dir)}: {error.strerror}; forgiven nodes may be listed again")
         return {}
     forgiven = defaultdict(set)
     for path in (os.path.join(_folder(state_dir), name) for name in names):
         try:
             stored = read_stored(path, _Forgiveness, FORMAT)
         except (OSError, ValueError, msgspec.DecodeError) as error:
-            print_notice(f"skipped {path}, and left it as it is: {error}; a forgiven node may be listed again")
+            print_line(f"skipped {path}, and left it as it is: {error}; a forgiven node may be listed again")
         else:
             forgiven[stored.node].update(stored.incidents)
     return dict(forgiven)

@@ -1,12 +1,15 @@
 """The commands that look back: `meshdog incidents` and `meshdog explain`."""
 
 import math
+import os
 from typing import Any
 
 import click
 
-from watchdog.cli.client import Failure, fetch, read_incidents
+from watchdog.cli.client import Failure, fetch
 from watchdog.cli.options import host_option, json_option, print_result, socket_option, state_dir_option
+from watchdog.common.stderr import print_line
+from watchdog.daemon.base.errors import RequestError
 
 
 @click.command()
@@ -25,13 +28,14 @@ def incidents(as_json: bool, socket: str | None, host: str | None, state_dir: st
 
     After them, it lists the nodes that were blamed more than once. For one incident's details, run `meshdog explain`.
     """
+    from watchdog.cli.incident_sources import list_incidents
     from watchdog.cli.views import incident_views
 
     since = incident_views.parse_time("--since", filters["since"]) if filters["since"] is not None else -math.inf
     until = incident_views.parse_time("--until", filters["until"]) if filters["until"] is not None else math.inf
     if since > until:
         raise Failure("--since is later than --until; swap them")
-    found = fetch(host, "incidents") if host else read_incidents(socket, state_dir, "incidents")
+    found = fetch(host, "incidents") if host else list_incidents(socket, state_dir)
     found = incident_views.of_kinds(found, filters["kind"])
     found = incident_views.select(found, filters["job"], filters["node"], since, until)
     blamed = incident_views.blamed_repeatedly(found)
@@ -45,13 +49,58 @@ def incidents(as_json: bool, socket: str | None, host: str | None, state_dir: st
 
 
 @click.command()
-@click.argument("incident", metavar="[ID]", required=False)
+@click.argument("incident", metavar="[ID | FILE [ID]]", required=False)
+@click.argument("id_in_file", metavar="", required=False)
 @json_option
 @socket_option
 @state_dir_option
-def explain(incident: str | None, as_json: bool, socket: str | None, state_dir: str | None) -> None:
+def explain(
+    incident: str | None, id_in_file: str | None, as_json: bool, socket: str | None, state_dir: str | None
+) -> None:
     """Show an incident's evidence, and what to do about it.
 
-    ID is an id from `meshdog incidents`, or the start of one. The default is the latest verdict.
+    ID is an id from `meshdog incidents`, or the start of one. The default is the latest incident.
+
+    FILE is JSON from `meshdog explain --json`, `meshdog incidents --json`, a webhook or a state folder, or - for stdin.
     """
-    print_result(read_incidents(socket, state_dir, "explain", incident), as_json, "show_explanation")
+    from watchdog.cli import incident_file
+
+    if incident is not None and incident_file.is_file_name(incident):
+        _explain_file(incident, id_in_file, as_json)
+    elif id_in_file is not None:
+        raise click.UsageError("give one id, or a file and then an id in it")
+    else:
+        print_result(_find_here(socket, state_dir, incident), as_json, "show_explanation")
+
+
+def _explain_file(path: str, wanted: str | None, as_json: bool) -> None:
+    import msgspec
+
+    from watchdog.cli import incident_file
+    from watchdog.daemon.incidents.incident_files import find
+
+    if isinstance(in_file := incident_file.read(path), incident_file.Stacks):
+        print_result(msgspec.to_builtins(in_file), as_json, "show_stacks")
+        return
+    try:
+        found = find(in_file, wanted)
+    except RequestError:
+        ids = ", ".join(incident.id for incident in in_file[-10:])
+        raise Failure(f"{wanted!r} names no one incident in {path}; its latest are {ids}") from None
+    if wanted is None and len(in_file) > 1:
+        print_line(f"this is the latest of {len(in_file)} incidents in {path}; for another, add its id")
+    if found.evidence is None and not found.is_warning:
+        print_line(f"this copy has no stacks; `meshdog explain {found.id} --json` on {found.node} saves them too")
+    print_result(found.to_dict(evidence=True), as_json, "show_explanation")
+
+
+def _find_here(socket: str | None, state_dir: str | None, wanted: str | None) -> dict[str, Any]:
+    """Return an incident of this node. If the latest is a warning, also point to the last job that was ended."""
+    from watchdog.cli.incident_sources import find_incident, list_incidents
+
+    found = find_incident(socket, state_dir, wanted)
+    if wanted is None and found["action"] == "warned":
+        own = (item for item in list_incidents(socket, state_dir) if os.geteuid() in (0, item["uid"]))
+        for last in [item for item in own if item["action"] != "warned"][-1:]:
+            print_line(f"the latest incident is a warning; for the last verdict, run `meshdog explain {last['id']}`")
+    return found

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from watchdog.cli.client import Failure, ask, ask_daemons, fetch, usual_state_dirs
-from watchdog.common.stderr import print_notice
+from watchdog.common.stderr import print_line
 from watchdog.core.incident import Incident
 from watchdog.core.verdicts import Kind
 from watchdog.daemon.config.paths import incident_folder, sidecars_folder
@@ -48,7 +48,7 @@ def parse_incidents(answer: Any) -> list[Incident]:
         try:
             incidents.append(msgspec.convert(fields, Incident))
         except msgspec.ValidationError as error:
-            print_notice(f"skipped an incident that the daemon sent: {error}; use the same release as the daemon")
+            print_line(f"skipped an incident that the daemon sent: {error}; use the same release as the daemon")
     return incidents
 
 
@@ -72,7 +72,7 @@ def _names_in(folder: str) -> list[str]:
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
-        print_notice(f"skipped {folder}: {error.strerror}; any evidence in it is not counted")
+        print_line(f"skipped {folder}: {error.strerror}; any evidence in it is not counted")
         return []
 
 

@@ -8,7 +8,7 @@ import click
 
 from watchdog.cli.client import Failure, usual_state_dirs
 from watchdog.cli.options import host_option, json_option, socket_option, state_dir_option
-from watchdog.common.stderr import print_notice
+from watchdog.common.stderr import print_line
 
 if TYPE_CHECKING:
     from watchdog.cli.node_incidents import Gathered
@@ -65,7 +65,7 @@ def suspect_names(socket_path: str | None, state_dir: str | None, host: str | No
         failure.show()
         return []
     if others := [suspect.node for suspect in suspects if not suspect.excluded]:
-        print_notice(f"suspect, but not excluded: {fmt.names(others, 4)}; `meshdog nodes` says why")
+        print_line(f"suspect, but not excluded: {fmt.names(others, 4)}; `meshdog nodes` says why")
     return [suspect.node for suspect in suspects if suspect.excluded]
 
 
@@ -81,7 +81,7 @@ def _suspects(gathered: "Gathered", state_dir: str | None) -> list["Suspect"]:
 
     now = time.time()
     if ahead := sorted({incident.node for incident in gathered.incidents if is_in_the_future(incident, now)}):
-        print_notice(f"skipped incidents with a date in the future; check the clocks here and on {fmt.names(ahead, 4)}")
+        print_line(f"skipped incidents with a date in the future; check the clocks here and on {fmt.names(ahead, 4)}")
     return find_suspects(gathered.incidents, now, read_forgiven(_own_state_dir(state_dir)), gathered.nodes)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from watchdog.cli.client import Failure, ask, ask_daemons
-from watchdog.common.stderr import print_notice
+from watchdog.common.stderr import print_line
 
 
 def save_job(socket_path: str | None, target: str | None, stop: bool, as_json: bool) -> None:
@@ -26,7 +26,7 @@ def drain_node(socket_path: str | None, as_json: bool) -> None:
     if not (results or errors or as_json):
         click.echo("No job is running here.")
     for error in errors:
-        print_notice(error)
+        print_line(error)
     _finish({"jobs": results}, results, as_json, has_failed=bool(errors))
 
 
@@ -48,10 +48,10 @@ def _finish(document: object, results: list[dict[str, Any]], as_json: bool, has_
         click.echo(json.dumps(document, indent=2))
     for result in results:
         if not result["saved"]:
-            print_notice(f"job {result['job']} confirmed no save: {result['problem']}")
+            print_line(f"job {result['job']} confirmed no save: {result['problem']}")
         elif not as_json:
             stopped = ", and is stopping" if result["stopped"] else ""
             click.echo(f"Job {fmt.printable(result['job'])} {fmt.saved(result['step'])}{stopped}.")
         if result.get("caution"):
-            print_notice(f"job {result['job']}: {result['caution']}")
+            print_line(f"job {result['job']}: {result['caution']}")
     sys.exit(int(has_failed or not all(result["saved"] for result in results)))

@@ -30,7 +30,7 @@ def is_stall_in_loop(warning: Incident, history: Iterable[Incident], window_s: f
 
 
 def _job(incident: Incident) -> tuple[object, ...]:
-    return incident.uid, incident.job, incident.scheduler_job
+    return incident.uid, incident.distinct_job, incident.scheduler_job
 
 
 def _failure(incident: Incident) -> tuple[object, ...]:

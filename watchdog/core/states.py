@@ -60,13 +60,23 @@ class Action(_Named):
     WARNED = "warned"
 
 
+class Outcome(_Named):
+    """Why a warning is no longer open."""
+
+    RESOLVED = "resolved"  # Its cause went away.
+    KILLED = "killed"  # A verdict ended the job.
+    OBSERVED = "observed"  # The job got a verdict, which ended nothing.
+    JOB_ENDED = "job_ended"  # The ranks exited or were replaced, with no verdict.
+    PAUSED = "paused"  # By `meshdog pause`.
+    DAEMON_STOPPED = "daemon_stopped"  # So nothing more is known.
+
+
 def rank_status(rank: RankReport, is_waiting: bool, is_stopped: bool = False) -> RankStatus:
     """Return a watched rank's status. Pass `is_stopped` if the report has no process state to show it."""
     if rank.abort is not None or rank.error is not None:
         return RankStatus.DEAD
     if rank.exit is not None:
-        is_clean = rank.exit.status == 0 or (rank.exit.status is None and rank.exit.orderly)
-        return RankStatus.DONE if is_clean else RankStatus.DEAD
+        return RankStatus.DONE if rank.exit.is_clean else RankStatus.DEAD
     if is_stopped or rank.stopped or rank.debugger:
         return RankStatus.STOPPED
     if rank.phase is not None:

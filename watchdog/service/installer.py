@@ -11,7 +11,7 @@ from pathlib import Path
 
 from click import echo
 
-from watchdog.common.stderr import print_notice
+from watchdog.common.stderr import print_line
 from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.config.parsers import MESH_PORT
 from watchdog.daemon.config.settings import SYSTEM_CONFIG
@@ -66,7 +66,7 @@ def _check_program(program: str) -> None:
         raise ConfigError(f"the service has a /tmp and a /var/tmp of its own, and cannot see {program}; {_ADVICE}")
     for part in (path, *path.parents):
         if (found := part.stat()).st_uid != 0 or found.st_mode & stat.S_IWOTH:
-            print_notice(f"another user can change {part}, and so run code as root; to prevent that, {_ADVICE} as root")
+            print_line(f"another user can change {part}, and so run code as root; to prevent that, {_ADVICE} as root")
             return
 
 
@@ -86,7 +86,7 @@ def _activate(image: Path | None, start: bool) -> str:
         systemctl.systemctl("restart", "meshdog.service")
     except ConfigError:
         for line in systemctl.last_log_lines(since=began):
-            print_notice(line.removeprefix("meshdog: "))
+            print_line(line.removeprefix("meshdog: "))
         raise ConfigError(
             "the service is installed but did not start; `journalctl -u meshdog` says why."
             " systemd keeps trying until you fix that, or run `systemctl stop meshdog`"

@@ -7,9 +7,9 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from watchdog.common import launcher_env
+from watchdog.common import job_names, launcher_env
 from watchdog.common.launcher_env import parse_count
-from watchdog.core.processes.command_lines import is_torchrun, torchrun_arguments
+from watchdog.core.processes.command_lines import is_torchrun, script_in, torchrun_arguments
 from watchdog.core.startup.launch import Launch
 
 PORTS = range(21000, 21512)
@@ -34,11 +34,12 @@ def candidate_ports(env: Mapping[str, str], rendezvous: int | None = None) -> tu
 
 def read_launch(command: Sequence[str], env: Mapping[str, str]) -> Launch:
     """Describe the launch from torchrun's options if there are any, and otherwise from the scheduler's variables."""
-    name = env.get("MESHDOG_JOB") or env.get("SLURM_JOB_NAME") or os.path.basename(command[0] if command else "")
+    options = _torchrun_options(command, env)
+    name = _job_name(command, env, options or {})
     scope = [env.get(variable) for variable in ("MESHDOG_JOB", "SLURM_JOB_ID", "SLURM_RESTART_COUNT")]
     index, count = map(parse_count, launcher_env.task_index_and_count(env) or ("0", "1"))
     hosts = tuple(launcher_env.hosts(env))
-    if (options := _torchrun_options(command, env)) is None:
+    if options is None:
         hosts = (*filter(None, [env.get("MASTER_ADDR")]), *hosts)
         return Launch(name, _label(*scope, launcher_env.run_id(env)), hosts, count or 1, count or 1, index)
     low, _, high = options.get("nnodes", "1").partition(":")
@@ -66,6 +67,15 @@ def read_launch(command: Sequence[str], env: Mapping[str, str]) -> Launch:
         is_local=max_launchers == 1,
         warning=warning if 1 < max_launchers < (count or 1) else "",
     )
+
+
+def _job_name(command: Sequence[str], env: Mapping[str, str], options: Mapping[str, str]) -> str:
+    """Return the name that the job's ranks will give it, as far as the command shows that."""
+    of_ranks = {**env, "TORCHELASTIC_RUN_ID": options.get("rdzv_id", "")}
+    given = env.get("MESHDOG_JOB") or job_names.from_launcher(of_ranks)
+    script = job_names.of_script(options.get("script", ""))
+    script = script if job_names.is_telling(script) else script_in(command)
+    return given or script or os.path.basename(command[0] if command else "")
 
 
 def is_multi_node_torchrun(arguments: Sequence[str]) -> bool:
@@ -107,6 +117,7 @@ def _torchrun_options(command: Sequence[str], env: Mapping[str, str]) -> dict[st
         parsed = vars(parser.parse_known_args(words)[0])
     except ValueError:  # torchrun will report the bad option itself.
         return None
+    parsed["script"] = next(iter(parsed["script"]), None)
     return options | {name: value for name, value in parsed.items() if isinstance(value, str)}
 
 

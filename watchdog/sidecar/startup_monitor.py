@@ -130,7 +130,7 @@ class StartupMonitor:
         self.store(incident)
         verb = "would end" if observed else "ending"
         reason = stderr_writer.format_incident(f"{verb} job {name}", incident)
-        stderr.write(reason)
+        stderr.print_message(reason)
         if not observed:
             self._verdicts.on_launcher = Outcome(finding, incident_id, reason), incident
             for rank in shutdown.live_ranks(node):

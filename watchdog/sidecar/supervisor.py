@@ -17,7 +17,7 @@ from typing import Any
 
 from watchdog.common import sockets
 from watchdog.common.launcher_env import RESTART_COUNT
-from watchdog.common.stderr import print_notice
+from watchdog.common.stderr import expect_job_output, print_notice
 from watchdog.hook.collectives import recorder_settings
 from watchdog.hook.start_sidecar import import_path
 from watchdog.sidecar import inheritance
@@ -155,6 +155,7 @@ class Supervisor:
         if info is not None and info.si_signo != signal.SIGCHLD:
             self._handle_signal(info.si_signo, probe)
         if self._reap():
+            expect_job_output()
             print_notice("the sidecar has ended, so the command runs on without it")
             self._sidecar = None
             inheritance.release_descriptors()

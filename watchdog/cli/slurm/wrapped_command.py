@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 
 from watchdog.cli.slurm.batch_job import SlurmError, terminate_steps
-from watchdog.common.stderr import print_notice
+from watchdog.common.stderr import expect_job_output, print_notice
 from watchdog.core import fmt
 from watchdog.sidecar import inheritance
 from watchdog.sidecar.signals import ENDING_SIGNALS, FORWARDED_SIGNALS, SignalProbe
@@ -30,6 +30,7 @@ class WrappedCommand:
             self._process = inheritance.start_command([*command], inheritance.original_environment(), blocked, ignored)
         except OSError as error:
             self.status = inheritance.report_failed_start(command[0], error)
+        expect_job_output()
         self._missed = signal.sigpending()  # They may have come before the command started.
 
     def wait(self, silent_nodes: Callable[[], Sequence[str]], grace_s: float) -> None:

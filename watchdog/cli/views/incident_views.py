@@ -46,13 +46,18 @@ def _matches(name: str, wanted: str) -> bool:
     return name == wanted or fnmatch.fnmatchcase(name, wanted)
 
 
+def _is_of_job(incident: Json, wanted: str) -> bool:
+    names = incident["job"], incident.get("job_address") or incident["job"]
+    return any(_matches(name, wanted) for name in names) or incident.get("scheduler_job") == wanted
+
+
 def select(incidents: list[Json], job: str | None, node: str | None, since: float, until: float) -> list[Json]:
     """Return the incidents that pass the filters --job, --node, --since and --until."""
     return [
         incident
         for incident in incidents
         if since <= incident["time"] <= until
-        and (job is None or _matches(incident["job"], job) or incident.get("scheduler_job") == job)
+        and (job is None or _is_of_job(incident, job))
         and (node is None or any(_matches(name, node) for name in _nodes_blamed_by(incident)))
     ]
 
@@ -73,7 +78,7 @@ def blamed_repeatedly(incidents: list[Json]) -> list[Json]:
             "node": node,
             "incidents": len(blaming),
             "critical": sum(incident.severity == "critical" for incident in blaming),
-            "jobs": len({(incident.uid, incident.job) for incident in blaming if incident.job}),
+            "jobs": len({(incident.uid, incident.distinct_job) for incident in blaming if incident.job}),
             "kinds": dict(Counter(incident.kind for incident in blaming).most_common()),
             "latest": max(blaming, key=lambda incident: incident.time).id,
         }

@@ -29,6 +29,6 @@ def activities(series: Iterable[Series]) -> list[Activity]:
     known = (one for one in series if one.readings and one.kind in _SUBJECTS)
     found = []
     for (subject, source), alike in sorted(group_by(known, lambda one: (_SUBJECTS[one.kind], one.source)).items()):
-        steps = (step for one in alike if (step := one.readings[-1].step) is not None)
+        steps = (step for one in alike if (step := one.readings[-1].scripts_step) is not None)
         found.append(Activity(subject, source, fmt.ranges({one.rank for one in alike}), max(steps, default=None)))
     return found

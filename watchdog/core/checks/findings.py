@@ -57,8 +57,8 @@ def _failure(step: int | None, index: int, *place: object) -> Failure:
 
 
 def _step_of(comparison: Comparison) -> int | None:
-    """Return the step of a rank in the largest group."""
-    return comparison.by_rank[comparison.alike[0][0]].step
+    """Return the step that the script gave, on a rank in the largest group."""
+    return comparison.by_rank[comparison.alike[0][0]].scripts_step
 
 
 def _point(comparison: Comparison) -> str:
@@ -66,7 +66,7 @@ def _point(comparison: Comparison) -> str:
         return f"step {step}"
     if comparison.series.kind != CheckKind.WEIGHTS:
         return f"beat {comparison.index}"
-    return f"optimizer step {comparison.index}" if comparison.index else "the start"
+    return f"{fmt.count(comparison.index, 'optimizer step')} after launch" if comparison.index else "the start"
 
 
 def _likely_cause(divergence: Divergence) -> tuple[str, str]:

@@ -26,6 +26,11 @@ class Reading(Sample, frozen=True, array_like=True, gc=False):
     save_calls: _Count = 0  # Calls of `should_save()` so far.
     updates: _Count = 0  # At a beat: optimizer steps so far.
     gradient: _Count = 0  # The digest of a few gradients in the step that followed, or 0.
+    step_is_counted: bool = False  # `step` is the hook's own count.
+
+    @property
+    def scripts_step(self) -> int | None:
+        return None if self.step_is_counted else self.step
 
 
 class Series(Sample, frozen=True, array_like=True, gc=False):
@@ -86,6 +91,7 @@ class HookReading(Sample, frozen=True):
     save_calls: _Count = 0
     updates: _Count = 0
     gradient: _Count = 0
+    step_is_counted: bool = False
     hashes: Annotated[str, Meta(max_length=HASH_CHARS * MAX_NAMED_PARAMETERS)] = ""
     # Only with the first reading of a check on each connection.
     names: Annotated[tuple[Annotated[str, Meta(max_length=200)], ...], Meta(max_length=MAX_NAMED_PARAMETERS)] = ()

@@ -20,6 +20,7 @@ from watchdog.core.mesh.job_state import JobState
 from watchdog.core.mesh.members import overlap
 from watchdog.core.mesh.packets import fit
 from watchdog.core.mesh.peer_history import PeerHistory
+from watchdog.core.mesh.shared_name import SharedName
 from watchdog.core.mesh.wire import MAX_SPANS, Address, Directive, Gossip, Member, MemberState, Refused
 from watchdog.core.samples import Activity
 from watchdog.core.verdicts import Cause, Finding, Verdict
@@ -41,6 +42,7 @@ class JobGossip:
         self.job, self.state = job, state  # `job` is the `JobKey.label`.
         self._members, self._attempts = state.members, state.attempts
         self.peers = PeerHistory()
+        self.name = SharedName()
         self.detector = FailureDetector(state.members, state.rng, now)
         self.hosts: tuple[str, ...] = ()  # The names that the job's nodes have for its rendezvous host.
         self.seeds: list[Address] = []  # Where to send join requests, the likeliest first.
@@ -229,6 +231,8 @@ class JobGossip:
         if message.sender.state is MemberState.LEFT:
             return
         is_same_attempt = message.attempt.random_id in self._attempts.current.random_ids
+        if is_same_attempt and message.name is not None:
+            self.name.merge(self._attempts.current, message.name, now)
         if is_same_attempt and message.warnings_digest not in (0, self.state.warnings_digest):
             self.state.other_warnings = (self._members.by_id[sender_id], message.warnings_digest)
         must_ask = self._agreement.must_ask(message, now)
@@ -306,5 +310,6 @@ class JobGossip:
             pause=(pause.serial, pause.left_s) if pause else (0, 0),
             directives=tuple(directives.values()),
             warnings_digest=self.state.warnings_digest,
+            name=self.name.to_send(current, now),
             **fields,  # type: ignore[arg-type]
         )

@@ -84,6 +84,8 @@ def fit(message: Gossip) -> Gossip:
             message = replace(message, broadcasts=message.broadcasts[: len(message.broadcasts) // 2])
         elif message.pids:
             message = replace(message, pids=None)
+        elif message.name:
+            message = replace(message, name=None)
         elif message.verdict and (shorter := _shorten(message.verdict.finding)) != message.verdict.finding:
             message = replace(message, verdict=replace(message.verdict, finding=shorter))
         elif message.hosts:

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from watchdog.common import job_names
+
 _PYTHON = re.compile(r"(python|pypy)[\d.]*[dmt]?")
 _TAKES_A_VALUE = "XW"  # Python's short options that take a value, besides -c and -m.
 _TORCHRUN = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
@@ -56,3 +58,16 @@ def torchrun_arguments(command: Sequence[str]) -> Sequence[str] | None:
         if _PYTHON.fullmatch(_name(word)) or word.endswith(".py"):
             break  # What follows are the arguments of the user's script.
     return None
+
+
+def script_in(command: Sequence[str]) -> str:
+    """Return the name of the Python script or module that a command runs, through any launchers, or "" if none."""
+    for index, word in enumerate(command):
+        if _PYTHON.fullmatch(_name(word)):
+            program = program_of(command[index:])[0]
+        else:
+            is_module = index > 1 and command[index - 1] in ("-m", "--module") and is_launcher(command)
+            program = word if word.endswith(".py") or (is_module and not word.startswith("-")) else ""
+        if program and job_names.is_telling(program) and not is_launcher([program]):
+            return job_names.of_script(program)
+    return ""

@@ -118,6 +118,8 @@ def _for_a_repeat(incident: Incident, earlier: Sequence[Incident]) -> NextStep |
         return _replace_nodes("it failed there in the same way again, which hardware could cause", nodes)
     if repeats and not failure.may_pass:
         where = "before its first step" if failure.step is None else f"by step {failure.step}"
+        if failure.is_counted and failure.step is not None:
+            where = f"within about {fmt.count(failure.step + 1, 'step')} of its launch"
         why = f"it failed in the same way again {where}, with no further progress"
         return NextStep(Next.BUG, f"the job is not retried, because this is a bug: {why}")
     if not has_moved and _follows_one_node(incident, earlier):

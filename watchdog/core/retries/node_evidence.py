@@ -95,12 +95,12 @@ def _has_moved(repeat: Incident, other: Incident) -> bool:
 
 def job_of(incident: Incident) -> tuple[int, str]:
     """Return what all attempts of a job share. A name that is made from an address may change with each requeue."""
-    return incident.uid, incident.scheduler_job or incident.job
+    return incident.uid, incident.scheduler_job or incident.distinct_job
 
 
 def _is_same_job(one: Incident, other: Incident) -> bool:
     """Return whether two incidents are of one job, even if that was submitted again."""
-    return job_of(one) == job_of(other) or (one.uid, one.job) == (other.uid, other.job)
+    return job_of(one) == job_of(other) or (one.uid, one.distinct_job) == (other.uid, other.distinct_job)
 
 
 def unexplained_failures(incidents: Sequence[Incident]) -> dict[str, list[Incident]]:

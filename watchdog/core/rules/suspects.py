@@ -56,8 +56,10 @@ def only_one(ranks: list[RankReport], test: Callable[[RankReport], object]) -> l
 
 def _only_one_still_writing(ranks: list[RankReport]) -> list[RankReport]:
     """Return the one rank whose checkpoint writer is not in a collective, if every other rank's writer waits in one."""
-    writers = {rank.rank: checkpoint_writers(rank) for rank in ranks if waits_for(rank.stack) == BACKGROUND_TASK}
-    if len(writers) < len(ranks) or not all(writers.values()):
+    if any(waits_for(stack) != BACKGROUND_TASK for stack in {rank.stack for rank in ranks}):
+        return []
+    writers = {rank.rank: checkpoint_writers(rank) for rank in ranks}
+    if not all(writers.values()):
         return []
     return only_one(ranks, lambda rank: not any(map(is_in_a_collective, writers[rank.rank])))
 

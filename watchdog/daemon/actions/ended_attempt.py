@@ -19,8 +19,9 @@ class EndedAttempt:
     def __init__(self, job: Job, attempt: LocalAttempt) -> None:
         self._job, self._attempt, now = job, attempt, clock()
         ranks = job.ranks_of(attempt)
-        steps = (step_of(rank.timers.report(0, now)) for rank in ranks)
-        self._step = max((step for step in steps if step is not None), default=None)
+        reports = [report for rank in ranks if (report := rank.timers.report(0, now)).beats]
+        self._step = max((step for report in reports if (step := step_of(report)) is not None), default=None)
+        self._is_counted = any(report.automatic or report.step is None for report in reports)
         self._trained_s = round(now - min((rank.assignment.stepped_at or now for rank in ranks), default=now), 3)
         self.launcher_has_restarts = any(rank.hook.identity.restarts_left for rank in ranks)
         self.uses_gpus = any(rank.gpus.uuids for rank in ranks)
@@ -63,8 +64,9 @@ class EndedAttempt:
         return sorted({member.node for member in self.members if member.id in left}) if left else []
 
     def incident(self, finding: Finding, verdict: Verdict, is_observed: bool) -> Incident:
-        step = self._step if finding.failure.step is None and not finding.failure.signature else finding.failure.step
-        failure = replace(finding.failure, step=step, trained_s=self._trained_s, node_count=self._node_count)
+        failure = replace(finding.failure, trained_s=self._trained_s, node_count=self._node_count)
+        if failure.step is None and not failure.signature:
+            failure = replace(failure, step=self._step, is_counted=self._is_counted)
         action = Action.OBSERVED if is_observed else Action.KILLED
         finding = replace(finding, failure=failure)
         return self._job.new_incident(verdict.attempt.random_id, finding, action, self._attempt)

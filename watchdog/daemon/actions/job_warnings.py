@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from watchdog.core.incident import Incident
 from watchdog.core.mesh.wire import AnnounceWarnings, Member, OpenWarning
-from watchdog.core.states import Action
+from watchdog.core.states import Action, Outcome
 from watchdog.core.verdicts import Finding
 from watchdog.daemon.base.tasks import spawn
 from watchdog.daemon.job import roll_call
@@ -47,11 +47,21 @@ class JobWarnings:
         if peer_ids - {self.ids}:
             spawn(roll_call.ask_all(job, request, bool, _ANNOUNCE_TIMEOUT_S))
 
+    def close(self, outcome: Outcome | None, ended_by: str = "") -> None:
+        """Close every warning, because the attempt is over on this node. By default, its ranks show the outcome."""
+        for warning_id in list(self._open):
+            self._close(warning_id, outcome, ended_by)
+
+    def _close(self, warning_id: str, outcome: Outcome | None = None, ended_by: str = "") -> None:
+        job, incident = self._job, self._open.pop(warning_id)[1]
+        outcome = outcome or job.warning_outcome(incident.kind)
+        job.recorder.resolve(incident, job.state.members.sender_order, outcome, ended_by)
+
     def adopt(self, warnings: tuple[OpenWarning, ...]) -> None:
         """Make these the open warnings: record and print the new ones, and resolve all that are not among them."""
         job = self._job
         for resolved in self._open.keys() - {warning.id for warning in warnings}:
-            job.recorder.resolve(self._open.pop(resolved)[1], job.state.members.sender_order)
+            self._close(resolved)
         for warning in warnings:
             if warning.id not in self._open:
                 incident = job.with_hardware(job.new_incident(warning.id, warning.finding, Action.WARNED, job.current))

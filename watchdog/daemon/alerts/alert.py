@@ -11,7 +11,7 @@ from watchdog.core import fmt
 from watchdog.core.failures import FaultOf, NextStep
 from watchdog.core.incident import Incident
 from watchdog.core.samples import LastSave
-from watchdog.core.states import Action
+from watchdog.core.states import Action, Outcome
 from watchdog.core.verdicts import Culprit, Finding, Kind
 from watchdog.daemon.incidents.incident_files import incident_of
 
@@ -27,11 +27,12 @@ class Alert(Struct, frozen=True, kw_only=True):
     """What a webhook or command receives about an incident. docs/json.md explains the fields."""
 
     id: str
-    status: str = "firing"  # Or "resolved".
+    status: str = "firing"  # Or "resolved", or "ended" for a stall that lasted until its job was ended.
     kind: str
     action: str
     severity: str
     job: str = ""
+    job_address: str = ""
     scheduler_job: str = ""
     user: str = ""
     uid: int = 0
@@ -51,6 +52,9 @@ class Alert(Struct, frozen=True, kw_only=True):
     node: str  # The node that sends the alert.
     time: float
     resolved: float | None = None
+    closed: float | None = None
+    outcome: str = ""
+    ended_by: str = ""
     group: str  # The id of the first incident in its restart loop, or else its own id.
     repeats: int = 1  # The number of incidents in that loop so far.
     test: bool = False
@@ -62,19 +66,28 @@ class Alert(Struct, frozen=True, kw_only=True):
     @property
     def event(self) -> str:
         """`firing`, `critical` or `resolved`. Each is sent once, so an incident that turns critical is sent again."""
-        return "critical" if (self.status, self.severity) == ("firing", "critical") else self.status
+        if self.status != "firing":
+            return "resolved"  # However a warning ends, the nodes must send only one alert for that.
+        return "critical" if self.severity == "critical" else "firing"
+
+    def closed_like(self, warning: Incident) -> "Alert":
+        """Return the alert that ends this one. If the warning is still open, return it for a daemon that dies now."""
+        status = "ended" if warning.closed is not None and warning.resolved is None else "resolved"
+        ending = replace(self, status=status, resolved=warning.resolved, closed=warning.closed)
+        outcome = warning.outcome or Outcome.DAEMON_STOPPED.value
+        return replace(ending, outcome=outcome, ended_by=fmt.printable(warning.ended_by, 32))
 
 
 def alert_of(incident: Incident) -> Alert:
     """Return the incident's alert. `user` is filled in later, because `user_name` may block."""
     advice = incident.advice or _DEFAULT_ADVICE.get(incident.kind, "Read the job's output and the incident's details.")
-    return Alert(
+    alert = Alert(
         id=incident.id,
-        status="firing" if incident.resolved is None else "resolved",
         kind=incident.kind,
         action=incident.action,
         severity=incident.severity,
         job=fmt.printable(incident.job, 200),
+        job_address=fmt.printable(incident.job_address, 200),
         scheduler_job=fmt.printable(incident.scheduler_job, 200),
         uid=incident.uid,
         attempt=incident.attempt,
@@ -92,9 +105,9 @@ def alert_of(incident: Incident) -> Alert:
         restart=incident.restart,
         node=incident.node,
         time=incident.time,
-        resolved=incident.resolved,
         group=incident.id,
     )
+    return alert if incident.closed is None else alert.closed_like(incident)
 
 
 def user_name(uid: int) -> str:

@@ -68,11 +68,11 @@ class Dispatcher:
         if known_ids:
             tracked = self._tracked[incident.id] = self._tracked.pop(known_ids[0])
             tracked.incident = incident
-            if incident.resolved is not None:
+            if incident.closed is not None:
                 self._resolve(self._tracked.pop(incident.id))
             elif tracked.settled:
                 self._queue(tracked)  # A new kind or severity may match more targets.
-        elif self.outbox.targets and incident.resolved is None:
+        elif self.outbox.targets and incident.closed is None:
             tracked = self._tracked[incident.id] = _Tracked(incident, senders)
             spawn(self._queue_when_settled(tracked))
         else:
@@ -83,7 +83,7 @@ class Dispatcher:
         """Queue the alerts after SETTLE_S, in which a verdict may change and a brief warning may end."""
         await asyncio.sleep(SETTLE_S)
         tracked.settled = True
-        if tracked.incident.resolved is None:
+        if tracked.incident.closed is None:
             self._queue(tracked)
         if not tracked.incident.is_warning:
             await asyncio.sleep(_REVISABLE_S)
@@ -125,13 +125,13 @@ class Dispatcher:
                 yield notification
 
     def _resolutions(self, tracked: _Tracked) -> Iterator[Notification]:
-        """Yield a `resolved` notification for each webhook for which this warning was queued.
+        """Yield a `resolved` or `ended` notification for each webhook for which this warning was queued.
 
         Yield none for a critical warning: it may end only because its job or its daemon has, with the GPU still broken.
         """
         for fired in tracked.queued.values() if tracked.incident.severity == "warning" else ():
             if not isinstance(self.outbox.target_of(fired), CommandTarget):
-                yield replace(fired, alert=replace(fired.alert, status="resolved", resolved=tracked.incident.resolved))
+                yield replace(fired, alert=fired.alert.closed_like(tracked.incident))
 
     def _resolve(self, tracked: _Tracked) -> None:
         """Stop refreshing a warning that has ended, and queue its `resolved` notifications."""
@@ -162,7 +162,7 @@ class Dispatcher:
                 self.election.leases.mark_done(file.done)
                 for stored in file.notifications:
                     if stored.alert.status == "resolved" and stored.alert.resolved is None:
-                        stored = replace(stored, alert=replace(stored.alert, resolved=time.time()))
+                        stored = replace(stored, alert=replace(stored.alert, resolved=(now := time.time()), closed=now))
                     if not self.election.leases.is_done(stored.keys):
                         self.outbox.add(stored, inherited=True)
                 self._is_saved = False

@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from watchdog.core import fmt
+from watchdog.core.states import Outcome
 from watchdog.core.verdicts import PREEMPTED
 from watchdog.daemon.alerts.alert import Alert, timestamp
 from watchdog.daemon.config.alert_targets import Webhook
@@ -22,6 +23,8 @@ def _title(alert: Alert) -> str:
     """Return the alert's title. It contains no text from users, so it needs no escaping."""
     if alert.test:
         return f"meshdog test ({alert.severity})"
+    if alert.status == "ended":
+        return f"meshdog: the {alert.kind} {fmt.outcome(alert.outcome)}"
     if alert.status == "resolved":
         return f"meshdog: the {alert.kind} warning is over"
     if alert.kind == PREEMPTED:
@@ -49,6 +52,10 @@ def _lines(alert: Alert) -> list[str]:
         save = fmt.last_save(alert.last_save) if alert.last_save else ""
         lines += [loop, *(note for note in alert.notes if note != save), save]
         lines += [fmt.fault_and_next(alert.fault_of, alert.next_step.text), f"What to do: {alert.next_action}", details]
+    elif alert.status == "resolved" and alert.outcome not in ("", Outcome.RESOLVED):
+        lines.append(f"Outcome: {fmt.outcome(alert.outcome)}")
+    if alert.ended_by:
+        lines.append(f"The verdict: meshdog explain {alert.ended_by}, on {alert.node}")
     return [line for line in lines if line]
 
 
@@ -62,7 +69,7 @@ def _fit(lines: list[str], escape: Callable[[str], str], limit: int) -> str:
 
 def _json(alert: Alert, webhook: Webhook, now: float) -> object:
     event = f"incident.{alert.status}"
-    return {"type": event, "timestamp": timestamp(alert.resolved or alert.time), "data": alert}
+    return {"type": event, "timestamp": timestamp(alert.closed or alert.resolved or alert.time), "data": alert}
 
 
 def _slack(alert: Alert, webhook: Webhook, now: float) -> object:
@@ -127,7 +134,9 @@ def _alertmanager(alert: Alert, webhook: Webhook, now: float) -> object:
         "culprit_nodes": ", ".join(alert.culprit_nodes),
         "repeats": str(alert.repeats),
     }
-    lasts_s = _WARNING_LASTS_S if alert.is_warning or alert.test else _VERDICT_LASTS_S
+    # An `ended` stall stays for as long as its verdict does. Ending it now would make Alertmanager say "resolved".
+    is_refreshed = alert.is_warning and alert.status != "ended"
+    lasts_s = _WARNING_LASTS_S if is_refreshed or alert.test else _VERDICT_LASTS_S
     ends = alert.resolved or now + lasts_s
     times = {"startsAt": timestamp(min(alert.time, ends)), "endsAt": timestamp(ends)}
     return [{"labels": {name: value for name, value in labels.items() if value}, "annotations": annotations} | times]

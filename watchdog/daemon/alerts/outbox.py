@@ -179,7 +179,7 @@ class Outbox:
         alert, lease, target = delivery.notification.alert, delivery.lease, self.target_of(delivery.notification)
         if self._leases.is_done(lease.keys):
             return "by_peer", ""
-        age_s = time.time() - max(alert.resolved or alert.time, delivery.notification.not_before)
+        age_s = time.time() - max(alert.closed or alert.resolved or alert.time, delivery.notification.not_before)
         if age_s > (_COMMAND_KEPT_S if isinstance(target, CommandTarget) else _KEPT_S):
             return "dropped", "the alert has waited too long"
         if target is None:  # A reload may bring the target back.

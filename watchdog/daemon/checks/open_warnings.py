@@ -10,7 +10,7 @@ from watchdog.core.checks.warnings import CheckWarning, CheckWarnings
 from watchdog.core.incident import Incident
 from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.mesh.wire import AnnounceChecks, Member
-from watchdog.core.states import Action
+from watchdog.core.states import Action, Outcome
 from watchdog.core.verdicts import Finding
 from watchdog.daemon.base.tasks import clock, spawn
 from watchdog.daemon.job import roll_call
@@ -111,11 +111,11 @@ class OpenWarnings:
             if self._job.current.verdict is None and self._ends_the_job(kind):
                 self._condemn(findings.as_verdict(self._with_last_save(warning)), self._job.current)
 
-    def close(self) -> None:
-        """Resolve the incidents, because the attempt is over on this node."""
+    def close(self, outcome: Outcome, ended_by: str = "") -> None:
+        """Close the incidents, because the attempt is over on this node."""
         for kind in list(self.incidents):
-            self._resolve(kind)
+            self._resolve(kind, outcome, ended_by)
 
-    def _resolve(self, kind: str) -> None:
+    def _resolve(self, kind: str, outcome: Outcome = Outcome.RESOLVED, ended_by: str = "") -> None:
         if (incident := self.incidents.pop(kind)).is_warning:
-            self._job.recorder.resolve(incident, self._job.state.members.sender_order)
+            self._job.recorder.resolve(incident, self._job.state.members.sender_order, outcome, ended_by)

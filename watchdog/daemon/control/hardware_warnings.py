@@ -15,7 +15,7 @@ from watchdog.core.health.affected_jobs import LocalRank, affects_job, fault_of,
 from watchdog.core.health.fault_log import FaultEntry
 from watchdog.core.incident import Incident
 from watchdog.core.report import evidence
-from watchdog.core.states import Action
+from watchdog.core.states import Action, Outcome
 from watchdog.core.verdicts import Finding, Kind, blame
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.incidents.incident_files import incident_of
@@ -55,16 +55,16 @@ class HardwareWarnings:
             if not raised:
                 raised[None] = self._raise(entry.fault, None, [], now)
             for ended in [job for job in raised if job is not None and job not in jobs]:
-                self._resolve(raised.pop(ended))
+                self._resolve(raised.pop(ended), outcome=Outcome.JOB_ENDED)
                 raised.setdefault(None, None)  # The fault has been reported, so the node needs no warning now.
 
     def resolve_all(self) -> None:
         while self._open:
-            self._resolve(*self._open.popitem()[1].values())
+            self._resolve(*self._open.popitem()[1].values(), outcome=Outcome.DAEMON_STOPPED)
 
-    def _resolve(self, *incidents: Incident | None) -> None:
+    def _resolve(self, *incidents: Incident | None, outcome: Outcome = Outcome.RESOLVED) -> None:
         for incident in filter(None, incidents):
-            self._recorder.resolve(incident)
+            self._recorder.resolve(incident, outcome=outcome)
 
     def _raise(self, fault: Fault, job: JobController | None, ranks: list[Rank], now: float) -> Incident:
         """Record a warning for the job, or else for the node, and print it on the standard error of `ranks`."""

@@ -25,7 +25,7 @@ from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.control.pools import Pools
 from watchdog.daemon.hardware.monitor import HardwareMonitor
 from watchdog.daemon.incidents.recorder import Recorder
-from watchdog.daemon.job.job_key import JobKey, job_key, job_name
+from watchdog.daemon.job.job_key import JobKey, job_address, job_key, job_name
 from watchdog.daemon.net.mesh_transport import MeshTransport
 from watchdog.daemon.net.unix_messages import Hello, RankIdentity
 from watchdog.daemon.net.unix_server import Connection
@@ -252,7 +252,8 @@ class Registry:
             key, number = entry.claim
             job = self.jobs.get(key) or self._new_job(key, rank)
             rank.assignment = Assignment(number, rank.assignment.started_at)
-            if job.assign(rank):
+            name = "" if rank.hook.identity.name else job_name(rank.hook.identity, rank.process)
+            if job.assign(rank, name):
                 entry.job = job
                 self.host.rank_processes.add(rank.process)
                 for ancestor in self._registered_ancestors(rank):
@@ -318,10 +319,13 @@ class Registry:
     def _new_job(self, key: JobKey, rank: Rank) -> JobController:
         restarts = self.host.restarts
         state = JobState(key.world_size, self.host.node, random.SystemRandom(), restarts.allowed, restarts.used + 1)
-        name, identity = job_name(rank.hook.identity, rank.process), rank.hook.identity
+        identity = rank.hook.identity
+        address = job_address(identity, rank.process)
+        name = job_name(identity, rank.process) or address
         gossip = JobGossip(key.label, state, time.monotonic())
         scheduler_job = printable(identity.scheduler_job or identity.scheduler, 200)
         job = JobController(key, name, gossip, self.host, self._mesh, self._recorder, rank.limits, scheduler_job)
+        job.address = address
         self._discovery.start(job, identity.peers)
         self.jobs[key] = job
         log.info("watching job %s of uid %d, with world size %d", name, key.uid, key.world_size)

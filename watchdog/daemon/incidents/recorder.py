@@ -5,10 +5,9 @@ import logging
 import time
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from watchdog.core.incident import Incident
 from watchdog.core.mesh.members import SenderOrder
+from watchdog.core.states import Outcome
 from watchdog.core.verdicts import SETTLE_S
 from watchdog.daemon.incidents.store import Store
 
@@ -39,9 +38,11 @@ class Recorder:
             self._uncounted[incident.id] = incident
             asyncio.get_running_loop().call_later(SETTLE_S, lambda: self._count(self._uncounted.pop(incident.id, None)))
 
-    def resolve(self, warning: Incident, senders: Senders = SenderOrder) -> None:
-        """Record that a warning no longer applies."""
-        self.record(replace(warning, resolved=time.time()), warning, senders)
+    def resolve(
+        self, warning: Incident, senders: Senders = SenderOrder, outcome: Outcome = Outcome.RESOLVED, ended_by: str = ""
+    ) -> None:
+        """Record that a warning is no longer open. `ended_by` is the id of the verdict that closes it, if one does."""
+        self.record(warning.close(time.time(), outcome, ended_by), warning, senders)
 
     def _count(self, incident: Incident | None) -> None:
         if incident is not None:

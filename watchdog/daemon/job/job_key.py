@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 from collectors.processes import Process
 from collectors.traffic import network_namespace
+from watchdog.common import job_names
 from watchdog.core.fmt import printable
+from watchdog.core.processes.command_lines import script_in
 from watchdog.daemon.net.hosts import THIS_MACHINE, is_loopback, is_numeric, machine
 from watchdog.daemon.net.unix_messages import RankIdentity
 
@@ -54,7 +56,15 @@ def job_key(identity: RankIdentity, process: Process, uid: int) -> JobKey:
 
 
 def job_name(identity: RankIdentity, process: Process) -> str:
-    """Return the name under which the job is shown to people."""
+    """Return the name under which the job is shown to people, or "" if nothing gives it one."""
+    if identity.name or identity.default_name is not None:
+        return printable(identity.name or identity.default_name or "", 200)
+    is_a_name = job_names.is_telling(identity.nickname) and job_names.is_chosen(identity.nickname)
+    return printable(identity.nickname if is_a_name else script_in(process.arguments()), 200)
+
+
+def job_address(identity: RankIdentity, process: Process) -> str:
+    """Return the job's second name, which does not depend on its script. Commands accept both."""
     rendezvous = f"{identity.host}:{identity.port}" if identity.host and identity.world_size > 1 else ""
     name = identity.name or identity.nickname or rendezvous or identity.scheduler or f"pid-{process.pid}"
     return printable(name, 200)

@@ -51,15 +51,15 @@ class IncidentMetrics(Collector):
         before = recent.get(incident.id) or next(iter(renamed), None)
         if before is not None:
             recent[incident.id] = _Recent(incident, before.job_key, before.seen_at)
-        elif incident.resolved is None:  # Otherwise it is the end of an old warning, which gets no new series.
+        elif incident.closed is None:  # Otherwise it is the end of an old warning, which gets no new series.
             recent[incident.id] = _Recent(incident, self._job_key(incident), time.monotonic())
         if len(recent) > MAX_SHOWN:
             del recent[next(iter(recent))]
 
     def _job_key(self, incident: Incident) -> str:
         """Return the `job_key` label. Call this as the incident is recorded: the job may be gone by the scrape."""
-        wanted = (incident.job, incident.uid)
-        jobs = [job for key, job in self._registry.jobs.items() if (job.name, key.uid) == wanted]
+        wanted = (incident.distinct_job, incident.uid)
+        jobs = [job for key, job in self._registry.jobs.items() if (job.address or job.name, key.uid) == wanted]
         own = [job for job in jobs if incident.id in job.warnings.ids or job.state.attempts.find(incident.id)]
         own += [job for job in jobs if incident in job.saves.warnings or incident.id in job.checks.warnings.ids]
         return key_of((own or jobs)[0]) if jobs else ""

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from functools import partial
 
+from watchdog.common.stderr import with_time
 from watchdog.core import fmt
 from watchdog.core.fmt import printable
 from watchdog.core.incident import Incident
@@ -32,7 +33,11 @@ def print_warning(ranks: Iterable[Rank], incident: Incident) -> None:
 
 
 async def write(ranks: Iterable[Rank], text: str) -> None:
-    """Write the text once to each distinct stderr of these ranks, after any earlier text that is still waiting."""
+    """Write the text once to each distinct stderr of these ranks, after any earlier text that is still waiting.
+
+    A newline goes first, because a progress bar leaves its line unfinished, and the daemon cannot read the output.
+    """
+    text = "\n" + with_time(text)
     targets: dict[tuple[int, str], int] = {}
     for rank in ranks:
         if rank.hook.stderr_fd is not None:

@@ -81,11 +81,11 @@ class Checks:
 
     def after_beat(self) -> None:
         cells = self._cells
-        while self._awaiting_step:
-            logged = self._awaiting_step.pop()
-            logged.step, logged.awaits_step = self._step(), False
         # An automatic beat may come in the middle of a step, from an optimizer inside another.
         is_scripts = cells[shm_layout.AUTOMATIC] != cells[shm_layout.BEATS]
+        while self._awaiting_step:
+            logged = self._awaiting_step.pop()
+            logged.step, logged.awaits_step = self._step() if is_scripts else None, False
         if is_scripts and (models := self.models.all()) and self._is_training(sys.modules["torch"], models):
             for model in models:
                 if model.count_beat(time.monotonic()):
@@ -112,7 +112,9 @@ class Checks:
             _without_autograd(partial(fingerprint.send, self._transfers, self.outbox))
 
     def _step(self) -> int | None:
-        return None if (step := self._cells[shm_layout.STEP]) == shm_layout.NO_STEP else step
+        """Return the step that the script gave its last beat, if any."""
+        step = self._cells[shm_layout.STEP]
+        return None if step == shm_layout.NO_STEP or shm_layout.beats_are_automatic(self._cells) else step
 
     def log_loss(self, loss: Any, step: int | None) -> None:
         self._loss_count, self._has_trained = self._loss_count + 1, True

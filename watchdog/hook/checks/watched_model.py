@@ -167,6 +167,7 @@ class WatchedModel:
             "next_rank": ranks.next_rank,
             "index": index,
             "step": None if step == shm_layout.NO_STEP else step,
+            "step_is_counted": shm_layout.beats_are_automatic(self._cells),
             "collectives": groups.issued(parameters.process_group) or 0,
             "updates": 0 if kind in (CheckKind.WEIGHTS, CheckKind.SHARDS) else self._updates,
             "save_calls": self._cells[shm_layout.SAVE_CALLS],

@@ -81,7 +81,9 @@ class Rounds:
         if int(chosen) != call:
             self.report(order.round, SaveState.TRAINING if int(chosen) > call else SaveState.DECLINED)
             return False
-        self._cells[shm_layout.SAVE_STEP] = self._cells[shm_layout.STEP]
+        # A step that meshdog has counted is not the one that the checkpoint holds.
+        is_counted = shm_layout.beats_are_automatic(self._cells)
+        self._cells[shm_layout.SAVE_STEP] = shm_layout.NO_STEP if is_counted else self._cells[shm_layout.STEP]
         self._cells[shm_layout.SAVE_BEATS] = self._cells[shm_layout.BEATS]
         self.report(order.round, SaveState.OFFERED)
         return order._replace(call=call, reason=reason, stop=stop == "1")

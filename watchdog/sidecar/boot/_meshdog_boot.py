@@ -44,7 +44,8 @@ def _watch(torch: object) -> None:
             folders.append(_PACKAGE)
         importlib.import_module("watchdog.hook.automatic").Automatic(torch).install()
     except Exception as error:
-        print(f"meshdog: pid {os.getpid()} is not watched automatically: {error}", file=sys.stderr)
+        when = importlib.import_module("time").strftime("%Y-%m-%d %H:%M:%S %Z")
+        print(f"meshdog: pid {os.getpid()} is not watched automatically: {error} [{when}]", file=sys.stderr)
 
 
 def _hold_signals(multiprocessing_api: object) -> None:
