@@ -90,6 +90,13 @@ NOTES = {
         "  DataLoader worker, pid 22 sleeping in data.py:7 in __getitem__",
         "  ffmpeg, pid 23 running",
     ),
+    "a worker whose stack is unknown": (
+        absent(stack=IN_LOADER, workers=(ProcessState(22, "sleeping", "futex", "pt_data_worker"),)),
+        "rank 1 is waiting for its DataLoader in train.py:7 in main",
+        "its child processes: 1 DataLoader worker",
+        "  DataLoader worker, pid 22 sleeping in futex",
+        "  to see a worker's line, call watchdog.init() before the DataLoader starts, or install py-spy",
+    ),
     "a loader with no workers": (
         absent(stack=stack("/job/data.py __getitem__", *NEXT_BATCH)),
         "rank 1 is waiting for its DataLoader, which is idle in data.py:7 in __getitem__  <-  train.py:7 in main",

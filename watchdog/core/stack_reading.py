@@ -1,6 +1,7 @@
 """Reads from a stack what a thread or a child process waits for, and whether it is worth showing."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import dropwhile, takewhile
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ CHECKPOINT_WRITER = "checkpoint writer"
 BACKGROUND_TASK = "a background task"
 WORK = "work"  # What an idle helper waits for.
 MAX_THREADS = 8  # Different stacks for each rank.
+_STACKS_CACHED = 256  # Most of a large job's ranks and children share a few stacks.
 
 _LOADER_FILES = ("torch/utils/data/dataloader.py", "stateful_dataloader/stateful_dataloader.py")
 _WORKER_FILES = ("torch/utils/data/_utils/worker.py", "stateful_dataloader/worker.py")
@@ -60,6 +62,7 @@ def _wait_in(frame: Frame) -> str | None:
     return None if waits is None else waits.get(function, waits[""])
 
 
+@lru_cache(_STACKS_CACHED)
 def own_part(stack: Stack) -> Stack:
     """Return a stack without the frames that started its thread, or that a forked child has from its parent."""
     own = [*takewhile(lambda frame: not _starts_a_process(frame), stack)]
@@ -76,6 +79,7 @@ def _outside_waits(stack: Stack) -> Stack:
     return tuple(dropwhile(lambda frame: _wait_in(frame) is not None and frame[2] != "_worker", stack))
 
 
+@lru_cache(_STACKS_CACHED)
 def waits_for(stack: Stack) -> str:
     """Return what the thread waits for, in words that follow "waiting for", or "" if its stack does not say."""
     stack = own_part(stack)

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from functools import cache
 
 from msgspec import field
 from msgspec.structs import replace
@@ -223,17 +222,16 @@ def _worker_stacks(ranks: list[RankReport], culprits: frozenset[int]) -> list[Ra
         stack, name = stack_reading.own_part(pairs[0][1].stack), stack_reading.child_name(pairs[0][1])
         for (state, channel), alike in group_by(pairs, lambda pair: (pair[1].state, pair[1].wait_channel)).items():
             sets[stack, name, state, channel] += [(number, child.pid) for number, child in alike]
-    waits_for = cache(stack_reading.waits_for)
 
     def order(key: tuple[Stack, str, str, str]) -> tuple[bool, bool, int]:
-        is_idle = waits_for(key[0]) == stack_reading.WORK and key[2] == "sleeping"
+        is_idle = stack_reading.waits_for(key[0]) == stack_reading.WORK and key[2] == "sleeping"
         return is_idle, culprits.isdisjoint(number for number, _ in sets[key]), len(sets[key])
 
     found = []
     for stack, name, state, channel in sorted(sets, key=order)[:_MAX_SETS]:
         numbers, pids = zip(*sets[stack, name, state, channel], strict=True)
         shared = RanksWithStack(fmt.ranges(numbers), len(pids), state, stack, pids[:_MAX_PIDS], True, channel)
-        found.append(replace(shared, name=name, waits_for=waits_for(stack)))
+        found.append(replace(shared, name=name, waits_for=stack_reading.waits_for(stack)))
     return found
 
 

@@ -128,6 +128,8 @@ def _children(rank: RankReport) -> list[str]:
         more = f" (and {len(same)} more)" if same else ""
         lines.append(f"  {child_name(child)}, pid {child.pid} {child.state}{f' in {place}' if place else ''}{more}")
         lines += [f"    {_thread('that process', thread)}" for thread in child.threads[:1]]
+    if wants_loader and child_name(first := ordered[0][0]) == LOADER_WORKER and not first.stack:
+        lines.append("  to see a worker's line, call watchdog.init() before the DataLoader starts, or install py-spy")
     return lines
 
 

@@ -1,5 +1,6 @@
 """Takes the stacks that a rank's hook cannot give: those of its workers, and its own while it is frozen."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
@@ -33,11 +34,14 @@ class WorkerStacks:
         """Take the workers' stacks, and with `head_too` the rank's own. If `by_signal` gives none, try py-spy."""
         self._taken, self._programs = {}, {}
         self._tree.refresh()
-        for process in self._workers():
-            # Reading the arguments of a process that is stuck in the kernel could block.
-            if (stat := process.stat()) is not None and stat.state != "D":
+        states = {process: state for process in self._workers() if (state := process.state())}
+        for process, state in states.items():
+            if state.state != "disk-sleep":  # Reading the arguments of a process that is stuck there could block.
                 self._programs[process] = python_program(process.arguments(), self._arguments)
-        for process in [self._tree.head, *self._workers()] if head_too else self._workers():
+        # Time may run out, so take the unusual ones first. Idle workers all sleep in the same kernel function.
+        counts = Counter(state.wait_channel for state in states.values())
+        workers = sorted(states, key=lambda process: counts[states[process].wait_channel])
+        for process in [self._tree.head, *workers] if head_too else workers:
             self._taken[process] = await by_signal(process) or await stacks.spy(process, timeout_s)
 
     def added_to(self, report: RankReport) -> RankReport:
