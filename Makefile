@@ -11,7 +11,7 @@ IN_PARALLEL := -n 3 --dist worksteal
 
 .PHONY: demo check test test-all test-nccl test-gpu lint simulate setup
 .PHONY: bench bench-overhead bench-recorder bench-latency bench-scale bench-daemons bench-saves bench-restarts
-.PHONY: bench-checks bench-checks-cuda bench-wrong-training
+.PHONY: bench-report bench-checks bench-checks-cuda bench-wrong-training bench-slowdowns
 
 demo: setup
 	$(BIN)/meshdog demo $(ARGS)
@@ -41,6 +41,9 @@ lint: $(VENV)/.dev
 simulate: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python -m simulator $(ARGS)
 
+bench-report: setup $(CUDA_ENV)/stand-in/libcuda.so.1
+	TEST_CUDA_ENV=$(CUDA_ENV) $(BIN)/python benchmarks/report_accuracy.py $(ARGS)
+
 bench-scale: setup
 	$(BIN)/python benchmarks/scale.py $(ARGS)
 
@@ -62,6 +65,10 @@ bench-checks-cuda: setup $(CUDA_ENV)/stand-in/libcuda.so.1
 
 bench-wrong-training: setup
 	$(BIN)/python benchmarks/wrong_training.py $(ARGS)
+
+bench-slowdowns: setup $(CUDA_ENV)/stand-in/libcuda.so.1
+	$(BIN)/python benchmarks/slowdowns.py $(ARGS)
+	$(BIN)/python benchmarks/slowdowns.py --cuda $(CUDA_ENV) $(ARGS)
 
 bench-recorder: $(CUDA_ENV)/stand-in/libcuda.so.1
 	LD_PRELOAD=$(abspath $<) PYTHONPATH=. $(CUDA_ENV)/bin/python benchmarks/recorder.py

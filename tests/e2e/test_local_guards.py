@@ -97,6 +97,10 @@ def test_one_user_can_neither_join_pause_end_nor_look_into_anothers_job(plain, f
     looks = (["explain", incident], ["incidents", None], ["status", None])
     assert ["a secret" in answer for answer in answers(STRANGER, *looks)] == [False] * 3
     assert ["a secret" in answer for answer in answers(OWNER, *looks)] == [True] * 3
+    looks = (["runs", crashed.name], ["runs", incident], ["runs", None])
+    assert [json.loads(answer) for answer in answers(STRANGER, *looks)] == [{"result": []}] * 3
+    assert [json.loads(answer)["result"][0]["uid"] for answer in answers(OWNER, *looks)] == [OWNER] * 3
+    assert {path.stat().st_mode & 0o077 for path in (node.state_dir / "runs").glob("*.json")} == {0}
 
     identity = {"name": job.name, "host": "127.0.0.1", "port": str(job.port), "rank": 1, "world_size": 2}
     assert (

@@ -50,6 +50,9 @@ def test_the_attempt_that_torchrun_starts_after_a_verdict_runs_to_its_end(gloo, 
     assert all((job.folder / f"finished-{rank}").exists() for rank in range(2))
     for node in job.nodes:
         assert [(each["kind"], [c["rank"] for c in each["culprits"]]) for each in node.verdicts(job)] == [("hang", [1])]
+        history = node.ended_report(job)["history"]
+        assert [(each["kind"], each["first_step"], each["last_step"]) for each in history][1:] == [("", 0, 99)]
+        assert (history[0]["kind"], history[0]["redone_steps"]) == ("hang", 12)
 
 
 def test_an_elastic_job_that_grows_is_left_alone(plain, folder):

@@ -1,6 +1,7 @@
 """`meshdog run --restarts` with one sidecar for each rank: which failures are restarted, and what a restart keeps."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import sys
 import pytest
 from harness.processes import clean_env, free_port, is_running
 from harness.restarts import PATIENT, PYTHON, RestartingLaunch, run_with
+from harness.sidecars import without_summary
 
 
 def test_a_hang_is_restarted_and_the_job_finishes(folder):
@@ -22,6 +24,11 @@ def test_a_hang_is_restarted_and_the_job_finishes(folder):
     job.assert_restarted_once()
     assert [verdict["kind"] for verdict in job.verdicts()] == ["hang", "hang"]
     assert all(f"restarting job {job.name} (restart 1)" in job.log(index) for index in range(2))
+    for index in range(2):
+        headline, parts = job.log(index).splitlines()[-2:]
+        assert re.match(rf"meshdog: job {job.name} finished after .* and 2 attempts. A hang cost ", headline)
+        command = re.search(r"its time: training .* For more, run: meshdog (.*) \[", parts)[1]
+        assert f"hang, incident {job.verdicts()[0]['id']}: " in job.meshdog(*command.split()).stdout
 
 
 def test_an_exception_that_repeats_is_a_bug(folder):
@@ -109,7 +116,7 @@ def test_observe_mode_restarts_nothing(folder):
 def test_a_healthy_job_has_the_same_output_and_statuses_as_without_restarts(folder):
     body = "import watchdog; run(None, fails=False); watchdog.done(); print('out', COUNT); sys.exit(3 * RANK)"
     for job in [RestartingLaunch(folder, body).ranks(restarts, restarts) for restarts in (0, 2)]:
-        assert (job.statuses(), job.log(), job.verdicts()) == ([0, 3], "out 0\nout 0\n", [])
+        assert (job.statuses(), without_summary(job.log()), job.verdicts()) == ([0, 3], "out 0\nout 0\n", [])
 
 
 def test_a_command_that_fails_with_no_verdict_keeps_its_status(folder):

@@ -102,6 +102,12 @@ class Daemon:
     def warnings(self, job, kind):
         return [each for each in self.incidents(job) if each["action"] == "warned" and each["kind"] == kind]
 
+    def ended_report(self, job):
+        """Return `meshdog report --json`, once this daemon has seen the job's last attempt end."""
+        return wait_for(
+            lambda: (found := self.json("report", job.name))["outcome"] != "running" and found, "the report"
+        )
+
     def evidence(self, incident):
         return ask(self.socket, "explain", target=incident["id"])["evidence"]
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -31,6 +32,13 @@ def train(step_once=lambda: dist.all_reduce(torch.ones(4))):
     open(f"finished-{dist.get_rank()}", "w").close()
     dist.destroy_process_group()
 """
+
+
+def without_summary(output):
+    """Return a job's output without the lines with which `meshdog run` ends."""
+    return re.sub(
+        r"meshdog: job .* after .*\nmeshdog: its time: .*\n(meshdog: .* could be won back: .*\n)?", "", output
+    )
 
 
 class Launch:

@@ -20,7 +20,8 @@ def print_summary(runs: RunLog, state_dir: str) -> None:
             return
         is_default = os.path.dirname(state_dir) == sidecars_folder(default_state_dir())
         command = ["meshdog", "report", report.id, *(() if is_default else ("--state-dir", state_dir))]
-        first, *rest = wording.closing_lines(report, shlex.join(command))
-        print_notice(f"{first} The command also ran {fmt.count(others, 'shorter job')}." if others else first)
+        more = f"For more, run: {shlex.join(command)}" if runs.is_saved else f"This could not be saved in {state_dir}."
+        first, *rest = wording.closing_lines(report, more)
+        print_notice(f"{first} The command also had {fmt.count(others, 'shorter run')}." if others else first)
         for text in rest:
             print_notice(text)

@@ -49,11 +49,11 @@ def _facts(report: Report) -> list[str]:
 def _show_parts(report: Report) -> None:
     _title("Where the time went")
     shown = {part: s for part, s in report.seconds.by_part().items() if s >= wording.LEAST_S or part == Part.TRAINING}
-    costs = {part: wording.cost_of_part(report, part) for part in shown}
+    costs = {part: f"{wording.cost_of_part(report, part)}  " if wording.has_cost(report) else "" for part in shown}
     width = max(map(len, costs.values()))
     for part, seconds in shown.items():
         bar = "#" * round(_BAR_WIDTH * seconds / (report.wall_s or 1))
-        figures = f"{fmt.duration(seconds):>8} {wording.share_of_wall(report, seconds):>6}  {costs[part]:>{width}}  "
+        figures = f"{fmt.duration(seconds):>8} {wording.share_of_wall(report, seconds):>6}  {costs[part]:>{width}}"
         drawn = f"{bar:{_BAR_WIDTH}}", _PART_COLOURS.get(part, "yellow")
         line(f"  {part:10}{figures}", drawn, (f"  {PART_MEANINGS[part]}", "dim"))
     if report.queued_s >= 1:

@@ -125,7 +125,7 @@ def _kept_steps(records: list[RunRecord]) -> list[float | None]:
     for record in reversed(records):
         if record.labels is not None and resumed is not None:
             kept.append(attempt_time.steps_before(record, resumed))
-        elif saves and not record.is_exiting and record.outcome in (Outcome.FAILED, Outcome.STOPPED):
+        elif saves and record.was_cut_short(record is records[-1]):
             kept.append(record.meter.saved_steps)
         else:
             kept.append(None)
@@ -181,8 +181,7 @@ def _notes(records: list[RunRecord], kept: list[float | None]) -> Iterator[str]:
     first, last = records[0], records[-1]
     for index, (record, kept_steps) in enumerate(zip(records, kept, strict=True)):
         is_proven = record.labels is not None and any(later.labels for later in records[index + 1 :])
-        is_cut_short = record.outcome in (Outcome.FAILED, Outcome.STOPPED) and not record.is_exiting
-        if record.meter.steps and is_cut_short and not is_proven:
+        if record.meter.steps > record.meter.saved_steps and record.was_cut_short(record is last) and not is_proven:
             yield _redone_note(record, kept_steps)
     if Counter(lineage.link(*pair) for pair in pairwise(records))[lineage.Link.NAME]:
         yield "Runs count as one job here because they have one name and one command, and each followed a failure."
@@ -196,6 +195,8 @@ def _notes(records: list[RunRecord], kept: list[float | None]) -> Iterator[str]:
         yield "The job was training before a daemon found it, so its start-up is estimated from its step time."
     if any(record.first_rank and record.nodes > 2 for record in records):
         yield "Rank 0's node has the best record. Here, short saves and phases of other nodes may count as training."
+    if any(record.meter.last.is_rough for record in records):
+        yield "No rank of this node beat or stepped an optimizer, so the number of steps and their times are rough."
     if last.outcome == Outcome.FINISHED and not any(record.meter.steps for record in records):
         yield "No step was seen, so all the time counts as start-up. Call `watchdog.beat(step)` in every step."
 

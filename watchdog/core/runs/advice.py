@@ -6,6 +6,7 @@ from watchdog.core import fmt
 from watchdog.core.limits import variable
 from watchdog.core.runs.record import RunRecord
 from watchdog.core.runs.report import Advice, Outcome, Report
+from watchdog.core.verdicts import PREEMPTED
 
 _MARGIN = 4  # A timeout is this many times the longest pause, since a bad day is slower than any seen so far.
 _SHORTEST_STALL_S = 30  # Shared storage and networks have hiccups of many seconds.
@@ -21,8 +22,8 @@ def for_job(report: Report, records: list[RunRecord]) -> tuple[Advice, ...]:
 
 
 def _round_up(seconds: float) -> int:
-    """Return a time that is easy to read, and at most a fifth longer if it is over a minute."""
-    unit = next(unit for unit in (3600, 300, 60, 10, 1) if seconds >= 5 * unit or unit == 1)
+    """Return a time that is easy to read, and at most a fifth or a second longer."""
+    unit = next(unit for unit in (3600, 300, 60, 30, 5, 1) if seconds >= 5 * unit or unit == 1)
     return max(1, math.ceil(seconds / unit)) * unit
 
 
@@ -91,16 +92,16 @@ def best_interval_s(save_s: float, between_failures_s: float) -> float:
     return math.sqrt(2 * save_s * between_failures_s) * (1 + math.sqrt(ratio) / 3 + ratio / 9) - save_s
 
 
-def _is_failure(record: RunRecord) -> bool:
+def _is_failure(record: RunRecord, is_last: bool) -> bool:
     """Return whether an attempt was ended while it trained, with no time to save, and not by its own user."""
     meter = record.meter
-    was_preempted = record.kind == "preempted" and meter.saved_steps < meter.steps
-    return bool(meter.steps) and not record.is_exiting and (record.outcome == Outcome.FAILED or was_preempted)
+    was_preempted = record.kind == PREEMPTED and meter.saved_steps < meter.steps
+    return bool(meter.steps) and record.was_cut_short(is_last) and (record.outcome != Outcome.STOPPED or was_preempted)
 
 
 def _save_interval(report: Report, records: list[RunRecord]) -> Advice | None:
     """Advise an interval between saves, if both the time of a save and a failure have been seen."""
-    failures, seconds = sum(map(_is_failure, records)), report.seconds
+    failures, seconds = sum(_is_failure(record, record is records[-1]) for record in records), report.seconds
     trained_s = seconds.training + seconds.redone
     if not (failures and report.saves and seconds.saving > 0 and trained_s > 0):
         return None

@@ -11,6 +11,7 @@ from watchdog.core.runs.report import Outcome, Part
 
 _LONG_STEPS = 2  # A wait that ends in a crash is a stall only if it is this many steps long, and `_NOISE_S` more.
 _NOISE_S = 0.5
+_STEP_TIME_WINDOW_S = 5
 _ERROR_TO_VERDICT_S = 3  # A collective that times out counts as progress, just before the crash that it causes.
 
 
@@ -59,10 +60,11 @@ def pieces(record: RunRecord, kept_steps: float | None, is_last: bool, most_stre
     yield Piece(Part.STARTUP, meter.startup_s - unseen_training_s(record))
     kept, lost = _split(stretches, meter.steps if kept_steps is None else kept_steps)
     for part, some in ((Part.TRAINING, kept), (Part.REDONE, lost)):
-        for stretch in _fewer(some, most_stretches):
-            yield Piece(part, stretch.training, stretch.training / stretch.steps if stretch.steps else 0, stretch.label)
+        for index, stretch in enumerate(fewer := _fewer(some, most_stretches)):
+            yield Piece(part, stretch.training, _step_s_around(fewer, index) if stretch.steps else 0, stretch.label)
             yield Piece(Part.SAVING, stretch.saving)
             yield Piece(Part.PHASES, stretch.phases)
+            yield Piece(Part.STALLED, stretch.stalled)
     gap, stalled_s = _without_stall(record)
     if not meter.steps:
         yield Piece(Part.STARTUP, gap.total_s)
@@ -74,6 +76,15 @@ def pieces(record: RunRecord, kept_steps: float | None, is_last: bool, most_stre
     if (after := meter.after_verdict) is not None:
         yield Piece(Part.SAVING, after.saving)
         yield Piece(Part.PHASES if is_last else Part.RESTARTING, after.phases)
+
+
+def _step_s_around(stretches: list[Stretch], index: int) -> float:
+    """Return the mean step time of a stretch. Widen a short one, since its ends are known only to within a tick."""
+    for reach in range(len(stretches)):
+        window = stretches[max(0, index - reach) : index + reach + 1]
+        if (training_s := sum(stretch.training for stretch in window)) >= _STEP_TIME_WINDOW_S:
+            break
+    return training_s / sum(stretch.steps for stretch in window)
 
 
 def _split(stretches: list[Stretch], steps: float) -> tuple[list[Stretch], list[Stretch]]:
@@ -91,7 +102,8 @@ def _split(stretches: list[Stretch], steps: float) -> tuple[list[Stretch], list[
 
 
 def _part_after_last_step(record: RunRecord, kept_steps: float | None) -> str:
-    if record.outcome == Outcome.FINISHED or record.is_exiting:
+    has_saved_and_stopped = record.outcome == Outcome.STOPPED and record.meter.saved_steps == record.meter.steps
+    if record.outcome == Outcome.FINISHED or record.is_exiting or has_saved_and_stopped:
         return Part.PHASES
     return Part.TRAINING if kept_steps is None else Part.REDONE
 
@@ -101,7 +113,9 @@ def _without_stall(record: RunRecord) -> tuple[Stretch, float]:
     meter = record.meter
     gap, quiet = replace(meter.gap or Stretch()), meter.quiet or Stretch()
     if record.is_stall:  # Even a phase is a stall, if it never ends.
-        stalled = Stretch(*(min(getattr(gap, part), getattr(quiet, part)) for part in ("training", "saving", "phases")))
+        stalled = Stretch(
+            min(gap.training, quiet.training), min(gap.saving, quiet.saving), min(gap.phases, quiet.phases)
+        )
     elif record.outcome in (Outcome.FAILED, Outcome.STOPPED) and meter.steps and not record.is_exiting:
         wait_s, wait_ended_s = meter.last_wait
         has_just_ended = record.training_ended - record.started - wait_ended_s < _ERROR_TO_VERDICT_S

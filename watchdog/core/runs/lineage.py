@@ -63,7 +63,7 @@ def _resumes(earlier: RunRecord, later: RunRecord) -> bool:
 def one_for_each_attempt(records: Iterable[RunRecord]) -> list[RunRecord]:
     """Return the best of the nodes' records of each attempt, oldest first.
 
-    That is one which saw the attempt end, and has the lowest rank, because a script often saves on rank 0 alone.
+    That is one which saw its end and its steps, and has the lowest rank, because a script often saves on rank 0 alone.
     """
     records = list(records)
     same_ids: dict[tuple[int, str], set[str]] = {}  # A copy may have been written before the nodes agreed on the id.
@@ -72,8 +72,9 @@ def one_for_each_attempt(records: Iterable[RunRecord]) -> list[RunRecord]:
         same_ids |= {(record.uid, name): ids for name in ids}
     copies = group_by(records, lambda record: (record.uid, min(same_ids[_key(record)])))
 
-    def merit(record: RunRecord) -> tuple[bool, bool, int, float]:
-        return bool(record.kind), record.outcome != Outcome.UNKNOWN, -record.first_rank, record.meter.last.at_s
+    def merit(record: RunRecord) -> tuple[bool, bool, bool, int, float]:
+        saw_the_end, last = record.outcome != Outcome.UNKNOWN, record.meter.last
+        return bool(record.kind), saw_the_end, not last.is_rough, -record.first_rank, last.at_s
 
     return sorted((max(group, key=merit) for group in copies.values()), key=lambda record: record.started)
 
@@ -81,22 +82,26 @@ def one_for_each_attempt(records: Iterable[RunRecord]) -> list[RunRecord]:
 def attempts_up_to(last: RunRecord, records: list[RunRecord]) -> list[RunRecord]:
     """Return `last` and the attempts that led to it, oldest first. `records` are in the order of their starts."""
     found, waiting = [last], [record for record in records if (record.uid, record.job) == (last.uid, last.job)]
-    while links := [(index, kind) for index, kind in _links(waiting, found[-1])]:
-        # Runs of a sweep overlap, and reach the same steps. Of these, prefer the one with the same command.
-        index, _ = max(links, key=lambda pair: (waiting[pair[0]].command == found[-1].command, pair[0]))
+    while (index := _index_before(found[-1], waiting)) is not None:
         found.append(waiting[index])
         del waiting[index:]
     return found[::-1]
 
 
-def _links(records: list[RunRecord], later: RunRecord) -> Iterator[tuple[int, str]]:
+def _index_before(later: RunRecord, records: list[RunRecord]) -> int | None:
+    """Return the index of the attempt before `later`. Runs of a sweep overlap, so prefer one with the same command."""
+    indexes = _linked(records, later)
+    return max(indexes, key=lambda index: (records[index].command == later.command, index), default=None)
+
+
+def _linked(records: list[RunRecord], later: RunRecord) -> Iterator[int]:
     """Yield the index of the latest record that `later` may continue, and of any that ran at the same time as that."""
     latest: RunRecord | None = None
     for index in reversed(range(len(records))):
         if latest is not None and records[index].training_ended < latest.started:
             return
         if kind := link(records[index], later):
-            yield index, kind
+            yield index
             if kind in (Link.LAUNCHER, Link.SCHEDULER) and records[index].command == later.command:
                 return
             latest = latest or records[index]
@@ -109,15 +114,12 @@ def find_job(records: Iterable[RunRecord], name: str | None) -> list[RunRecord]:
     matches = [record for record in attempts if _key(record) in named]
     if not matches:
         return []
-    wanted = max(matches, key=_recency)
-    later = (each for each in attempts if (each.uid, each.job) == (wanted.uid, wanted.job))
-    seen: set[tuple[int, str]] = set()
-    for last in reversed([record for record in later if record.started > wanted.started]):
-        if _key(last) not in seen:
-            seen.update(map(_key, found := attempts_up_to(last, attempts)))
-            if _key(wanted) in seen:
-                return found
-    return attempts_up_to(wanted, attempts)
+    last = max(matches, key=_recency)
+    alike = [record for record in attempts if (record.uid, record.job) == (last.uid, last.job)]
+    for later in alike:
+        if link(last, later) and (index := _index_before(later, alike)) is not None and alike[index] is last:
+            last = later
+    return attempts_up_to(last, alike)
 
 
 def _key(record: RunRecord) -> tuple[int, str]:

@@ -16,12 +16,17 @@ class Stretch(Struct, array_like=True):
     training: float = 0
     saving: float = 0
     phases: float = 0
+    stalled: float = 0  # Before a verdict that was only observed.
     steps: int = 0
     label: int | None = None  # The script's highest label so far.
 
     @property
     def total_s(self) -> float:
-        return self.training + self.saving + self.phases
+        return self.training + self.between_s
+
+    @property
+    def between_s(self) -> float:
+        return self.saving + self.phases + self.stalled
 
     def add(self, part: str, seconds: float) -> None:
         setattr(self, part, getattr(self, part) + seconds)
@@ -35,10 +40,11 @@ class Stretch(Struct, array_like=True):
 
     def joined(self, later: "Stretch") -> "Stretch":
         seconds = self.training + later.training, self.saving + later.saving, self.phases + later.phases
-        return Stretch(*seconds, self.steps + later.steps, later.label)
+        return Stretch(*seconds, self.stalled + later.stalled, self.steps + later.steps, later.label)
 
     def rounded(self) -> "Stretch":
-        return Stretch(round(self.training, 4), round(self.saving, 4), round(self.phases, 4), self.steps, self.label)
+        seconds = round(self.training, 4), round(self.saving, 4), round(self.phases, 4), round(self.stalled, 4)
+        return Stretch(*seconds, self.steps, self.label)
 
 
 class Reading(Struct, frozen=True, omit_defaults=True):
@@ -47,7 +53,7 @@ class Reading(Struct, frozen=True, omit_defaults=True):
     at_s: float = 0  # Since the ranks started.
     beats: int = 0
     automatic_beats: int = 0  # How many of them were not the script's own.
-    by_collectives: bool = False  # No optimizer has stepped, so collectives count as beats.
+    is_rough: bool = False  # No step has been seen here, so collectives or the beats of other nodes count as beats.
     label: int | None = None
     progress: int = 0  # It changes with any progress.
     phase: str | None = None  # The name of a phase that a rank is in. A protected one comes first.
@@ -90,6 +96,7 @@ class Meter(Struct, omit_defaults=True):
     gap_peer_part: str = ""
     gap_warned_timeout: str = ""
     gap_was_paused: bool = False
+    gap_has_verdict: bool = False
     training_phase: str | None = None  # A phase during which the steps go on, such as a save in another thread.
     open_phase_s: float = 0
     open_save: tuple[int, float] | None = None  # `steps` when a protected phase was first seen, and its time so far.
@@ -109,8 +116,9 @@ class Meter(Struct, omit_defaults=True):
             self.after_verdict.add(Part.SAVING if now.part == Part.SAVING else Part.PHASES, seconds)
             self._count_saves(before, now, seconds)
             return
-        if before.by_collectives and now.beats and not now.by_collectives:
+        if before.is_rough and now.beats and not now.is_rough:
             self._begin_again(before.at_s)
+            before = replace(before, beats=min(before.beats, now.automatic_beats, now.beats - 1))
         steps = self._new_steps(before, now)
         old_part, new_part = (self._part_of(reading) for reading in (before, now))
         # What has changed since the last reading is taken to have changed half way, and steps to be evenly spread.
@@ -139,6 +147,10 @@ class Meter(Struct, omit_defaults=True):
         """Record that the attempt is being ended. Nothing that the ranks do from now on is training."""
         self.after_verdict = self.after_verdict or Stretch()
 
+    def record_observed_stall(self) -> None:
+        """Record that the wait which goes on now has a verdict, which ends nothing."""
+        self.gap_has_verdict = True
+
     def _gap(self) -> Stretch:
         self.gap = self.gap or Stretch()
         return self.gap
@@ -152,7 +164,7 @@ class Meter(Struct, omit_defaults=True):
         return Part.TRAINING if reading.phase == self.training_phase else reading.part
 
     def _begin_again(self, at_s: float) -> None:
-        """Count all the time so far as start-up. The first optimizer step shows that collectives were no steps."""
+        """Count all the time so far as start-up. The first real step shows that what came before was none."""
         self.gap, self.stretches, self.steps, self.first_steps = Stretch(training=at_s), [], 0, 0
         self.startup_s = self.longest_pause_s = 0
 
@@ -163,7 +175,7 @@ class Meter(Struct, omit_defaults=True):
             self.training_phase = None
         elif beats and (now.phase, now.phase_changes) == (before.phase, before.phase_changes):
             has_higher_label = now.label is not None and self.label is not None and now.label > self.label
-            if not (has_higher_label or (now.automatic_beats == now.beats and not now.by_collectives)):
+            if not (has_higher_label or (now.automatic_beats == now.beats and not now.is_rough)):
                 return beats if now.phase == self.training_phase or not self.steps else 0
             if now.phase != self.training_phase:
                 self.training_phase = now.phase
@@ -195,9 +207,11 @@ class Meter(Struct, omit_defaults=True):
         else:
             if not self._credit_peers_phase(gap, steps) and not self.gap_was_paused:
                 self._record_pause(self.last_wait[0])
+            if self.gap_has_verdict:
+                gap.move(Part.TRAINING, Part.STALLED, self.last_wait[0])
             self._append(replace(gap, steps=steps, label=self.label))
         self.steps += steps
-        self.gap, self.last_wait = None, (0, 0)
+        self.gap, self.last_wait, self.gap_has_verdict = None, (0, 0), False
         self.gap_peer_part, self.gap_warned_timeout, self.gap_was_paused = "", "", False
 
     def _credit_peers_phase(self, gap: Stretch, steps: int) -> bool:
@@ -221,12 +235,12 @@ class Meter(Struct, omit_defaults=True):
         """Add steps to the last stretch, or begin the next. A save or a phase ends the stretch that it follows."""
         stretches = self.stretches
         shortest_s = max(_SHORTEST_STRETCH_S, self.last.at_s / MAX_STRETCHES)
-        ends_early = new.saving + new.phases > 0 and len(stretches) < MAX_STRETCHES // 2
-        if stretches[-1].total_s + new.saving + new.phases < shortest_s and not ends_early and len(stretches) > 1:
+        ends_early = new.between_s > 0 and len(stretches) < MAX_STRETCHES // 2
+        if stretches[-1].total_s + new.between_s < shortest_s and not ends_early and len(stretches) > 1:
             stretches[-1] = stretches[-1].joined(new)
             return
-        stretches[-1] = stretches[-1].joined(Stretch(0, new.saving, new.phases, 0, stretches[-1].label)).rounded()
-        stretches.append(replace(new, saving=0, phases=0))
+        stretches[-1] = stretches[-1].joined(replace(new, training=0, steps=0, label=stretches[-1].label)).rounded()
+        stretches.append(replace(new, saving=0, phases=0, stalled=0))
         if len(stretches) > MAX_STRETCHES:
             # The first stays as it is: it has the label from which the others count.
             at = min(range(1, len(stretches) - 2), key=lambda at: stretches[at].total_s + stretches[at + 1].total_s)

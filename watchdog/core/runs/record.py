@@ -76,6 +76,11 @@ class RunRecord(Struct, kw_only=True, omit_defaults=True):
         label, beats, _ = meter.first_label
         return label - round((beats - 1) * self.stride), meter.label
 
+    def was_cut_short(self, is_last: bool) -> bool:
+        """Return whether it was ended before its training was over. If another follows, it did not just run on."""
+        is_killed = self.outcome == Outcome.UNKNOWN and not is_last
+        return (is_killed or self.outcome in (Outcome.FAILED, Outcome.STOPPED)) and not self.is_exiting
+
     def timeout_s(self, name: str) -> float:
         return self.timeouts.get(name, math.inf)
 

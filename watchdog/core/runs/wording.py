@@ -49,6 +49,11 @@ def share_of_wall(report: Report, seconds: float) -> str:
     return percent(seconds / report.wall_s if report.wall_s > 0 else 0)
 
 
+def has_cost(report: Report) -> bool:
+    """Return whether `cost` says more than the time does. For one rank with no GPU it does not."""
+    return report.gpus > 0 or report.world_size > 1
+
+
 def cost(report: Report, seconds: float) -> str:
     """Return what a stretch of the job's time comes to on all its GPUs, or else on all its ranks."""
     holder, total_s = ("GPU", seconds * report.gpus) if report.gpus else ("rank", seconds * report.world_size)
@@ -98,22 +103,22 @@ def headline(report: Report, subject: str = "The job") -> str:
         f"{subject} {_OPENINGS.get(report.outcome, 'was last seen after')} {fmt.duration(report.wall_s)}{attempts}."
     )
     if (lost_s := report.lost_s) >= LEAST_S:
-        held = cost(report, lost_s - report.queued_s)
-        return f"{opening} {_cause_of_loss(report)} cost {fmt.duration(lost_s)}, or {held}."
+        held = f", or {cost(report, lost_s - report.queued_s)}" if has_cost(report) else ""
+        return f"{opening} {_cause_of_loss(report)} cost {fmt.duration(lost_s)}{held}."
     if report.outcome in (Outcome.FINISHED, Outcome.RUNNING):
         return f"{opening} No time was lost to failures."
     return opening
 
 
-def closing_lines(report: Report, command: str) -> list[str]:
-    """Return the two or three lines with which `meshdog run` ends. `command` shows the whole report."""
+def closing_lines(report: Report, more: str) -> list[str]:
+    """Return the two or three lines with which `meshdog run` ends. `more` says where to find the rest."""
     shown = sorted(report.seconds.by_part().items(), key=lambda item: (item[0] != Part.TRAINING, -item[1]))
     large = [(part, s) for part, s in shown if part == Part.TRAINING or s >= 0.005 * report.wall_s]
     parts = f"its time: {', '.join(f'{part} {share_of_wall(report, seconds)}' for part, seconds in large)}."
     first = headline(report, f"job {fmt.printable(report.job, 200)}")
     if not report.slowdowns:
-        return [first, f"{parts} For more, run: {command}"]
+        return [first, f"{parts} {more}"]
     slowest = report.slowdowns[0]
     ranks = f" ({slow_ranks(slowest)})" if slowest.ranks else ""
     cause = f"{CAUSES.get(slowest.cause, slowest.cause).lower()}{ranks}"
-    return [first, parts, f"{percent(slowest.share)} of training could be won back: {cause}. For more, run: {command}"]
+    return [first, parts, f"{percent(slowest.share)} of training could be won back: {cause}. {more}"]

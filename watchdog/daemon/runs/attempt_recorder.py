@@ -45,7 +45,8 @@ class AttemptRecorder:
         self.held_readings: list[Reading] | None = None  # Set while an earlier daemon's record is being looked for.
         self._machine, self._lead, self._began = origin.daemon[0], rank, rank.assignment.started_at
         self._was_cancelled = False
-        self._read_at = self._began
+        self._observed: Ending | None = None
+        self._read_at, self._beats_before = self._began, job.state.beats
         identity, command = rank.hook.identity, short_hash(rank.command_line)
         parent = [self._id_of(process) for process in rank.ancestors[:1]] if identity.has_torchrun else []
         self.record = RunRecord(
@@ -122,6 +123,10 @@ class AttemptRecorder:
                 self.held_readings.append(self._read(living, now, 0))
                 return
             meter.record(self._read(living, now, self._began))
+            if (observed := self._ending(observed=True)) is not self._observed:
+                self._observed = observed
+                if observed is not None and observed.finding.kind.has(Trait.STALL_TIME):
+                    meter.record_observed_stall()
             self._was_cancelled |= self.job.state.members.me.cancelled
             if not living:
                 self.record.outcome = self._outcome()
@@ -147,12 +152,12 @@ class AttemptRecorder:
         phase = max(phases, key=lambda phase: _part_of(phase) == Part.SAVING, default=None)
         peer_phase, self._read_at = job.gossip.peers.phase_since(self._read_at), now
         stall = next((each.finding for each in job.warnings.active if each.finding.kind is Kind.STALL), None)
-        moving = [lead] if lead.beats else everyone
+        moving, beats = [lead] if lead.beats else everyone, lead.beats or self._others_beats()
         return Reading(
             now - began,
-            lead.beats,
+            beats,
             lead.automatic_beats,
-            lead.beats_are_collectives and lead.automatic,
+            lead.beats_are_collectives and lead.automatic if lead.beats else beats > 0,
             None if lead.automatic else lead.step,
             sum(each.beats + each.collective_changes + each.replays + each.phase_changes for each in moving),
             phase.name if phase else None,
@@ -165,6 +170,12 @@ class AttemptRecorder:
             stall.budget if stall else "",
             now < job.state.paused_until,
         )
+
+    def _others_beats(self) -> int:
+        """Return a count that rises as other nodes' ranks beat. It stands in for steps if no rank here beats."""
+        if not self.attempts[-1].advanced:
+            self._beats_before = self.job.state.beats
+        return self.job.state.beats - self._beats_before
 
     def _ending(self, observed: bool = False) -> Ending | None:
         endings = filter(None, map(self.job.endings.get, reversed(self.attempts)))

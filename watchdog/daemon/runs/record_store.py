@@ -71,8 +71,12 @@ class RecordStore:
         if prune:
             record_files.remove_oldest(self._folder)
 
+    @property
+    def is_saved(self) -> bool:
+        return self._saving is None or self._saving.done()
+
     async def flush(self, timeout_s: float) -> None:
-        await until(lambda: self._saving is None or self._saving.done() or self._is_failing, timeout_s)
+        await until(lambda: self.is_saved or self._is_failing, timeout_s)
 
     async def read(self, prefix: str, other_nodes: bool) -> list[RunRecord]:
         """Return the records whose file names start with `prefix`.

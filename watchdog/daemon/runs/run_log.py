@@ -13,7 +13,7 @@ from watchdog.core.runs import accounting, lineage
 from watchdog.core.runs.meter import Meter, Reading, Stretch
 from watchdog.core.runs.record import FORMAT, RunRecord, write_interval_s
 from watchdog.core.runs.report import Outcome, Report
-from watchdog.daemon.base.tasks import log_failure, may_fail, spawn
+from watchdog.daemon.base.tasks import REST_PER_WORK, log_failure, may_fail, spawn
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.ranks.rank import Rank
 from watchdog.daemon.runs import record_files
@@ -24,7 +24,9 @@ _OPEN_RECORDERS = 3  # A verdict or a slow starter may still come for an attempt
 _READ_S = 10  # The longest wait for the stored records, before an attempt's record is begun afresh.
 _FLUSH_S = 1
 _FIRST_NODES = 8  # Of a larger job, only these read the other nodes' folders, and print the summary.
-_REST_PER_REPORT = 50  # A report for the metrics is reused for this many times as long as it took, and at least 1 s.
+_REPORT_KEPT_S = 1
+_BURST_S = 0.5  # One scrape may use the time for reports that has been left unused over this long.
+_WRITE_S_PER_JOB, _WRITE_S = 0.02, (0.5, 10)  # With many jobs, each one's record is written less often.
 
 
 class _JobRuns:
@@ -48,7 +50,9 @@ class RunLog:
         # By file name prefix: the records that were stored before a job that is here now was first asked about.
         self._earlier: dict[str, asyncio.Task[list[RunRecord]]] = {}
         self._run_began_at = math.inf
-        self._is_among_first = True
+        self._sums_up = self._reads_other_nodes = True
+        self._stale_reports: dict[_JobRuns, None] = {}  # In the order in which they were asked for.
+        self._rests_until = -math.inf
 
     def begin_command(self) -> None:
         """Note that `meshdog run` has started its command, or has started it again."""
@@ -59,6 +63,10 @@ class RunLog:
         for job in jobs:
             with may_fail("record a job's run"):
                 self._update_job(job, now)
+        while self._stale_reports and time.monotonic() >= self._rests_until:
+            del self._stale_reports[runs := next(iter(self._stale_reports))]
+            with may_fail("account for a job's time"):
+                self._recent_report(runs)
         if len(self._jobs) > len(jobs):
             for job in self._jobs.keys() - set(jobs):
                 with may_fail("record a job's run"):
@@ -70,7 +78,7 @@ class RunLog:
     def _update_job(self, job: JobController, now: float) -> None:
         if (runs := self._jobs.get(job)) is None:
             runs = self._jobs[job] = _JobRuns()
-            job.read_report = partial(self._cached_report, runs)
+            job.read_report = partial(self._recent_report, runs)
         for rank in job.ranks.values():
             if rank not in runs.seen:
                 runs.seen.add(rank)
@@ -79,12 +87,18 @@ class RunLog:
             recorder.update(now, recorder is runs.recorders[-1])
             if not recorder.ranks and recorder.record.meter.steps <= 1:  # They were no ranks of this job.
                 self._discard(runs, recorder)
-            elif recorder.held_readings is None:
-                is_due = now - recorder.written_at > write_interval_s(recorder.record.meter.last.at_s)
-                if (recorder.is_running and is_due) or runs.states.get(recorder) != recorder.state:
-                    self._write(runs, recorder, now)
+            elif recorder.held_readings is None and self._is_due(runs, recorder, now):
+                self._write(runs, recorder, now)
         while len(runs.recorders) > _OPEN_RECORDERS:
             self._close(runs, runs.recorders[0], now)
+
+    def _is_due(self, runs: _JobRuns, recorder: AttemptRecorder, now: float) -> bool:
+        has_changed, unsaved_s = runs.states.get(recorder) != recorder.state, now - recorder.written_at
+        if not recorder.is_running:
+            return has_changed
+        if unsaved_s < min(max(_WRITE_S[0], len(self._jobs) * _WRITE_S_PER_JOB), _WRITE_S[1]):
+            return False
+        return has_changed or unsaved_s > write_interval_s(recorder.record.meter.last.at_s)
 
     def _add(self, job: JobController, runs: _JobRuns, rank: Rank) -> None:
         holders = (each for each in job.state.attempts.history if rank.assignment in each.assignments.values())
@@ -97,7 +111,7 @@ class RunLog:
             earlier.attempts = [earlier.attempts[0], *(each for each in earlier.attempts[1:] if each is not attempt)]
         runs.recorders.append(recorder := AttemptRecorder(job, attempt, rank, self._origin))
         self._origin = self._origin._replace(launched_at=None)
-        self._is_among_first = rank.assignment.rank < _FIRST_NODES * rank.hook.identity.local_size
+        self._reads_other_nodes = rank.assignment.rank < _FIRST_NODES * rank.hook.identity.local_size
         if self._origin.launcher:
             self._read_earlier(recorder.record)
         elif rank.assignment.started_at < self._started_at:
@@ -125,7 +139,7 @@ class RunLog:
     def _close(self, runs: _JobRuns, recorder: AttemptRecorder, now: float) -> None:
         runs.recorders.remove(recorder)
         if recorder.held_readings is None:  # Or else it might replace a longer record of the same attempt.
-            recorder.describe()
+            self._sums_up = recorder.describe().first_rank < _FIRST_NODES * max(1, len(recorder.ranks))
             if recorder.is_running:
                 recorder.record.outcome = Outcome.UNKNOWN
             self._keep(recorder.record, recorder.file_name)
@@ -171,7 +185,7 @@ class RunLog:
     def _read_earlier(self, record: RunRecord) -> asyncio.Task[list[RunRecord]]:
         async def read() -> list[RunRecord]:
             try:
-                return await self._store.read(prefix, self._is_among_first)
+                return await self._store.read(prefix, self._reads_other_nodes)
             except OSError as error:
                 log_failure("read the records of earlier runs", error)
                 return []
@@ -180,36 +194,43 @@ class RunLog:
             self._earlier[prefix] = spawn(read())
         return self._earlier[prefix]
 
-    def _report_up_to(self, last: RunRecord, earlier: list[RunRecord]) -> Report:
-        recorders = (each for runs in self._jobs.values() for each in runs.recorders)
-        own = [*(recorder.record for recorder in recorders), *self._ended]
+    def _report_up_to(self, last: RunRecord) -> Report:
+        """Return the report on a job that has run here. It lacks other daemons' attempts until they have been read."""
+        reading = self._earlier.get(record_files.job_prefix(last.uid, last.job))
+        earlier = reading.result() if reading is not None and reading.done() and not reading.cancelled() else []
+        own = [*(recorder.record for runs in self._jobs.values() for recorder in runs.recorders), *self._ended]
         alike = [record for record in own if (record.uid, record.job) == (last.uid, last.job)]
         # This node's own view comes first, since a copy that was read from disk is out of date.
         known = {name for record in alike for name in (record.id, *record.aliases)}
         others = [record for record in earlier if known.isdisjoint((record.id, *record.aliases))]
         return accounting.report_of(lineage.attempts_up_to(last, lineage.one_for_each_attempt([*alike, *others])))
 
-    def _cached_report(self, runs: _JobRuns) -> Report | None:
-        """Return the report on a job that is here now. It lacks the attempts of other daemons until they are read."""
-        if (began := time.monotonic()) >= runs.report[1] and runs.recorders:
-            last = [recorder.describe() for recorder in runs.recorders][-1]
-            reading = self._read_earlier(last)
-            report, now = self._report_up_to(last, reading.result() if reading.done() else []), time.monotonic()
-            runs.report = report, now + max(1, (now - began) * _REST_PER_REPORT) if reading.done() else now
-        return runs.report[0]
+    def _recent_report(self, runs: _JobRuns) -> Report | None:
+        """Return a job's report for the metrics. If reports have just taken long, return the last and renew it soon."""
+        if (began := time.monotonic()) < runs.report[1] or not runs.recorders:
+            return runs.report[0]
+        if began < self._rests_until:
+            self._stale_reports[runs] = None
+            return runs.report[0]
+        self._stale_reports.pop(runs, None)
+        last = [recorder.describe() for recorder in runs.recorders][-1]
+        is_whole = self._read_earlier(last).done()
+        report, now = self._report_up_to(last), time.monotonic()
+        runs.report = report, now + _REPORT_KEPT_S if is_whole else now
+        self._rests_until = max(self._rests_until, began - _BURST_S) + (now - began) * (1 + REST_PER_WORK)
+        return report
 
     def closing_report(self) -> tuple[Report, int] | None:
-        """Return the report on the longest job of a sidecar that has closed, and how many other jobs it had."""
-        if not (self._ended and self._is_among_first):
+        """Return the report on the longest job of a sidecar that has closed, and how many runs of other jobs it had."""
+        if not (self._ended and self._sums_up):
             return None
-        attempts, jobs = lineage.one_for_each_attempt(self._ended), []
-        while attempts:
-            jobs.append(job := lineage.attempts_up_to(attempts[-1], attempts))
-            attempts = [record for record in attempts if all(record is not other for other in job)]
-        last = max(jobs, key=lambda job: (any(each.meter.steps for each in job), job[-1].ended - job[0].started))[-1]
-        reading = self._earlier.get(record_files.job_prefix(last.uid, last.job))
-        is_read = reading is not None and reading.done() and not reading.cancelled()
-        return self._report_up_to(last, reading.result() if reading and is_read else []), len(jobs) - 1
+        longest = max(self._ended, key=lambda record: (record.meter.steps > 0, record.meter.last.at_s))
+        attempts = lineage.find_job(self._ended, longest.id) or [longest]
+        return self._report_up_to(attempts[-1]), len({record.id for record in self._ended}) - len(attempts)
+
+    @property
+    def is_saved(self) -> bool:
+        return self._store.is_saved
 
     async def find_job(self, name: str | None, uid: int) -> list[RunRecord]:
         """Return the records of the latest job with this name or id, among those that the user `uid` may read."""
