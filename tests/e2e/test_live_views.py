@@ -154,6 +154,8 @@ def test_page_and_watch_follow_a_real_hang_of_a_job_named_script(browser, folder
     job.signal(signal.SIGSTOP, [2])
     browser.shows(f"{section} .tiles", "rank 1 waiting · node0 rank 2 stopped · node1 rank 3 idle · node1")
     assert {"ranks": "2", "state": "stopped"}.items() <= nodes[0].status(job)["ranks"][0].items()
+    assert nodes[1].metric("meshdog_rank_state", job_name="<script>", rank="2", state="held") == 1
+    assert nodes[1].metric("meshdog_rank_state", job_name="<script>", state="running") == 0
     job.signal(signal.SIGCONT, [2])
     assert nodes[0].run("resume", "<script>").returncode == 0
 
@@ -263,7 +265,7 @@ def test_every_incident_can_be_reached_and_has_an_address(browser, folder, proxy
         browser.session.execute_cdp_cmd("Emulation.setTimezoneOverride", {"timezoneId": "Asia/Tokyo"})
         prefixed = proxy(served.http, lambda path: path[len("/dog") :] if path.startswith("/dog/") else None)
         browser.open(prefixed, "/dog/")
-        browser.shows("#incidents li", "ended in a kill stall j 0000000029")
+        browser.shows("#incidents li", "ended in a kill stall j")
         assert browser.texts("#incidents .good") == []
         for page in (2, 3):
             browser.session.find_element("link text", "Older").click()
@@ -277,7 +279,8 @@ def test_every_incident_can_be_reached_and_has_an_address(browser, folder, proxy
         browser.session.find_element("partial link text", "All jobs").click()
         browser.shows("nav", "page 3 of 3")
         browser.find("#find").send_keys("<IMG 4711")
-        wait_for(lambda: browser.texts("#incidents a.id") == [verdict.id], "the search", interval=0.1)
+        found = [f"meshdog explain {verdict.id}"]
+        wait_for(lambda: browser.texts("#incidents code") == found, "the search", interval=0.1)
         assert browser.run("return document.activeElement.value") == "<IMG 4711"
 
         browser.session.get("about:blank")
@@ -348,9 +351,10 @@ def test_a_bad_interval_is_refused_with_the_fix(interval):
     assert done.stderr.startswith(f"meshdog: --interval: '{interval}' is ")
 
 
-def test_the_wheel_holds_the_page(tmp_path):
+def test_the_wheel_holds_the_page_and_the_reports_template(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     files = {str(path.relative_to(ROOT)) for path in (ROOT / "watchdog/daemon/api/page").iterdir()}
+    files |= {"watchdog/cli/html_report/page.html", "watchdog/cli/html_report/style.css"}
     assert (
         {"watchdog/daemon/api/page/index.html"} < files <= set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
     )

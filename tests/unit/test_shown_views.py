@@ -15,10 +15,11 @@ from msgspec.structs import replace
 from watchdog.cli.views import text_views
 from watchdog.cli.views.live_frame import frame
 from watchdog.core.mesh.wire import MemberState
+from watchdog.core.progress.rank_timers import RankTimers
 from watchdog.core.report import evidence, overview
 from watchdog.core.report.late_answers import LastAnswers, with_last_answers
 from watchdog.core.report.shown_state import with_real_progress
-from watchdog.core.samples import Error, ProcessState, Snapshot, Thread, ThreadError
+from watchdog.core.samples import Error, Heartbeat, ProcessState, Snapshot, Thread, ThreadError
 from watchdog.core.slowdowns.slowdown import Slowdown, Slowdowns
 from watchdog.core.states import Action, Outcome
 from watchdog.core.verdicts import Finding, Kind
@@ -106,6 +107,7 @@ STEPS = {
     "5 s into a step of 8 s": (quiet_for(5, step_s=8), "running"),
     "the second step": (quiet_for(5, step_s=0, beats=1), "running"),
     "the third step": (quiet_for(14, step_s=0, beats=2, earlier_beat_age_s=22), "running"),
+    "a host that runs ahead": (quiet_for(5, step_s=0.1, recurring_gap_s=8), "running"),
     "over two steps": (quiet_for(17, step_s=8), "waiting"),
     "over half of the timeout": (quiet_for(70, step_s=100), "waiting"),
     "a stopped rank": (changed(quiet_for(5, step_s=8), [3], process=ProcessState(1, "stopped")), "waiting"),
@@ -115,6 +117,18 @@ STEPS = {
 @pytest.mark.parametrize(("view", "state"), STEPS.values(), ids=STEPS)
 def test_an_ordinary_long_step_is_shown_as_running(view, state):
     assert entry_of(view)["state"] == state
+
+
+@pytest.mark.parametrize(
+    ("progress_at", "gap_s"),
+    [((1, 1.1, 1.2, 9, 17, 17.1, 25), 8), ((1, 1.1, 61), 0), ((1, 9, *(9 + n / 2 for n in range(1, 99)), 66), 0)],
+    ids=["a host that runs ahead", "one long gap", "two rare gaps"],
+)
+def test_gaps_recur_only_if_several_fill_most_of_the_time(progress_at, gap_s):
+    timers = RankTimers(0)
+    for changes, now in enumerate(progress_at):
+        timers.read_heartbeat(Heartbeat(beats=1, collective_changes=changes), now)
+    assert timers.report(0, progress_at[-1] + 100).recurring_gap_s == gap_s
 
 
 def test_a_paused_job_shows_what_its_ranks_really_do():

@@ -7,6 +7,7 @@ from statistics import median_low
 from watchdog.common import shm_layout
 from watchdog.core.limits import Limits
 from watchdog.core.progress.meters import WorkMeter
+from watchdog.core.progress.recurring_gaps import RecurringGaps
 from watchdog.core.samples import Counters, Heartbeat, RankReport, Sample, Usage
 
 # Time in kernel I/O counts as waiting outside the job, not as work.
@@ -49,6 +50,7 @@ class RankTimers:
         self._steps: deque[float] = deque(maxlen=_STEPS_KEPT)
         self._gaps: deque[float] = deque(maxlen=_STEPS_KEPT)  # The longest gap in each recent step.
         self._step_gap_s = 0.0  # The longest gap so far in this step.
+        self._recurring_gaps = RecurringGaps()
         self.work, self.activity = WorkMeter(_WORK_FIELDS), WorkMeter()
         self.traffic, self._kernel_io = WorkMeter(("socket_bytes", "gpu_memory_s")), WorkMeter(("kernel_io_s",))
         self.outside_at = -math.inf  # When it last waited for something outside the job.
@@ -111,6 +113,7 @@ class RankTimers:
             if before.beats:
                 self.longest_gap_s = max(self.longest_gap_s, now - self.progress_at)
                 self._step_gap_s = max(self._step_gap_s, now - self.progress_at)
+                self._recurring_gaps.record(self.progress_at, now)
             self._moves.append(now)
             self.synced_at = max(self.synced_at, self._moves[0])
             self.restart(now)
@@ -244,6 +247,7 @@ class RankTimers:
             earlier_beat_age_s=now - self.beat_at + self._steps[-1] if self._steps else math.inf,
             no_progress_signal=self.no_progress_signal,
             step_s=self.step_s,
+            recurring_gap_s=self._recurring_gaps.length_s(self.progress_at),
             work_age_s=now - self.work.worked_at,
             activity_age_s=now - self.activity.worked_at,
             traffic_age_s=now - self.traffic.worked_at,

@@ -63,8 +63,9 @@ def urgency(job: Json) -> int:
 def grid_statuses(view: View, statuses: Mapping[int, RankStatus], calm: bool) -> dict[int, RankStatus]:
     """Return the status to show for every rank, watched or not.
 
-    `calm` means that no rank is suspected or blamed. A rank that is only in mid-step then shows as running.
+    `calm` means that no rank is suspected or blamed. Unless one is stopped, a rank in mid-step then shows as running.
     """
+    calm = calm and RankStatus.STOPPED not in statuses.values()
     shown = dict.fromkeys(view.unwatched, RankStatus.UNWATCHED)
     shown.update((number, RankStatus.SILENT) for absence in view.absences for number in absence.ranks)
     for number, status in statuses.items():

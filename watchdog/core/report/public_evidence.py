@@ -15,8 +15,7 @@ _MAX_ROWS = 12
 
 def public_evidence(evidence: Evidence) -> dict[str, Any]:
     """Return the ranks' states, what they and their children did, their last collectives, and what is left out."""
-    stacks = [row for row in evidence.stacks if row.worker or row.waits_for]
-    findings = [_what_they_did(row) for row in stacks if not (row.worker and row.waits_for == stack_reading.WORK)]
+    findings = [_what_they_did(row) for row in evidence.stacks if _says_something(row)]
     findings += [
         (row.ranks, "a thread was writing a checkpoint")
         for row in evidence.threads
@@ -35,6 +34,13 @@ def public_evidence(evidence: Evidence) -> dict[str, Any]:
         "collectives": to_builtins(evidence.collectives[:_MAX_ROWS]),
         "private": [name for name, rows in private.items() if rows],
     }
+
+
+def _says_something(row: RanksWithStack) -> bool:
+    """Return whether these are ranks with a known wait, or child processes that may not be idle."""
+    if not row.worker:
+        return bool(row.waits_for)
+    return row.state != "sleeping" or (bool(row.stack) and row.waits_for != stack_reading.WORK)
 
 
 def _what_they_did(row: RanksWithStack) -> tuple[str, str]:

@@ -15,7 +15,11 @@ _FIRST_STEP_S = 10.0  # The usual wait of a rank that has beaten only once. A `s
 
 
 def usual_wait_s(rank: RankReport) -> float:
-    """Return how long the rank may go without progress in an ordinary step, which is twice its step time."""
+    """Return how long the rank may go without progress in an ordinary step: twice its step time or recurring gap."""
+    return max(_usual_wait_by_steps_s(rank), 2 * rank.recurring_gap_s)
+
+
+def _usual_wait_by_steps_s(rank: RankReport) -> float:
     if rank.step_s:
         return 2 * rank.step_s
     if math.isfinite(rank.earlier_beat_age_s):  # One step has been timed.
@@ -45,10 +49,10 @@ def with_real_progress(view: View) -> View:
     """
     if not view.paused_s:
         return view
-    return dataclasses.replace(view, ranks={number: _as_if_not_paused(rank) for number, rank in view.ranks.items()})
+    return dataclasses.replace(view, ranks={number: rank_as_if_not_paused(rank) for number, rank in view.ranks.items()})
 
 
-def _as_if_not_paused(rank: RankReport) -> RankReport:
+def rank_as_if_not_paused(rank: RankReport) -> RankReport:
     """Usage is not measured during a pause, so a rank counts as working while it runs Python or is on a CPU."""
     quiet_s = min(rank.beat_age_s, rank.counters.changed_s if rank.counters else math.inf)
     runs_python = rank.responsive and rank.still_s is not None and rank.still_s < MOVING_S and not rank.sleeps

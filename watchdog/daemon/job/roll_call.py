@@ -105,7 +105,7 @@ def _brief(rank: RankReport) -> RankReport:
 def _minimal(rank: RankReport) -> RankReport:
     """Shrink a report for a routine roll call, which is steady traffic. Of a healthy GPU, keep only its throttling."""
     gpu = rank.gpu if rank.gpu is None or rank.gpu.impact else GpuUse(throttled=rank.gpu.throttled)
-    return replace(_brief(rank), counters=None, gpu=gpu)
+    return replace(_brief(rank), counters=None, gpu=gpu, recurring_gap_s=0)
 
 
 async def ask_all(

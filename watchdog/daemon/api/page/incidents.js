@@ -60,7 +60,11 @@ export function incidentList({ incidents, found, page, pages }, find, now) {
         outcomeBadge(incident),
         h("b", {}, kindOf(incident)),
         subject(incident),
-        h("a", { class: "facts id", href: incidentAddress(incident.id) }, incident.id),
+        h(
+          "a",
+          { class: "facts id", href: incidentAddress(incident.id), "aria-label": `Details of ${incident.id}` },
+          "Details",
+        ),
       ),
       h(
         "p",
@@ -125,6 +129,7 @@ export function incidentView(incident, problem, { node, time }, back) {
 function details(incident, node, now) {
   const blamed = incident.culprits || incident.suspects;
   const where = incident.culprits && incident.blamed_nodes && ` on ${incident.blamed_nodes}`;
+  const address = incident.job_address !== incident.job && incident.job_address;
   const hasJob = Boolean(incident.job);
   const terms = [
     ["When", when(incident.time, now)],
@@ -132,7 +137,7 @@ function details(incident, node, now) {
     [incident.culprits ? "Blamed" : "Suspected", blamed && [ranks(blamed, 8), where]],
     ["Owner", hasJob && (incident.owner ? `${incident.owner} (uid ${incident.uid})` : owner(incident))],
     ["Scheduler job", incident.scheduler_job],
-    ["Job", hasJob && facts(count(incident.world_size, "rank"), `attempt ${incident.attempt}`, incident.job_address)],
+    ["Job", hasJob && facts(count(incident.world_size, "rank"), `attempt ${incident.attempt}`, address)],
     ["Severity", incident.severity],
     ["Address to share", code(new URL(incidentAddress(incident.id), location.href).href)],
   ];
