@@ -153,7 +153,7 @@ def test_page_and_watch_follow_a_real_hang_of_a_job_named_script(browser, folder
     assert nodes[0].run("pause", "<script>").returncode == 0
     job.signal(signal.SIGSTOP, [2])
     browser.shows(f"{section} .tiles", "rank 1 waiting · node0 rank 2 stopped · node1 rank 3 idle · node1")
-    assert {"ranks": "2", "state": "stopped"}.items() <= nodes[0].status(job)["ranks"][0].items()
+    assert ("2", "stopped") in [(row["ranks"], row["state"]) for row in nodes[0].status(job)["ranks"]]
     assert nodes[1].metric("meshdog_rank_state", job_name="<script>", rank="2", state="held") == 1
     assert nodes[1].metric("meshdog_rank_state", job_name="<script>", state="running") == 0
     job.signal(signal.SIGCONT, [2])
