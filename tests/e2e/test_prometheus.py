@@ -20,6 +20,8 @@ from harness.prometheus import ROOT, Prometheus, Viewer, dashboards, need, promt
 from harness.saves import PATIENT, ask_to_save
 from prometheus_client.parser import text_string_to_metric_families
 
+from watchdog.core.slowdowns.slowdown import Cause
+
 NAME = r"""<script>"a" 'b' \n\ {c="d"} (e|.*)+ $job</script>"""
 STALL_S = 4
 HANG = """
@@ -80,6 +82,9 @@ def run_scenario(folder, machines, forks):
     for rank, machine in enumerate(machines):
         machine.gpu(2, processes=f"{nameless.pid(rank)} {GIB}")
     prometheus.wait("count(meshdog_rank_step_duration_seconds) == 6 and count(meshdog_job_peers == 1) == 4")
+    prometheus.wait(
+        "count(meshdog_job_slowdown_ratio{cause='input'} and on (job_key) meshdog_job_world_size == 4) == 2"
+    )
     machines[1].port("mlx5_0", **{"counters/symbol_error": 45})
 
     saved = ask_to_save(nodes[0], hung)
@@ -189,7 +194,7 @@ def test_the_rules_evaluate_and_use_only_metrics_that_exist(scenario):
 def test_a_job_is_one_although_its_first_node_spells_the_rendezvous_localhost(scenario):
     assert scenario.views["job"].choices("job")[f"{NAME} {scenario.key}"] == scenario.key
     assert scenario.views["node"].choices("node") == {f"{node.name} {node.http}": node.http for node in scenario.nodes}
-    assert len({result["metric"]["job_name"] for result in scenario.query("meshdog_job_info")}) == 3
+    assert len({result["metric"]["job_name"] for result in scenario.query("meshdog_job_info")}) == 2
     assert values(scenario.query("count by (job_key) (meshdog_job_info)")) == [2, 2]
     assert len(scenario.views["fleet"].panel("Jobs")) == 2
     assert len(scenario.views["job"].panel("Ranks that stand out")) == 4
@@ -239,6 +244,20 @@ def test_the_hang_costs_its_four_gpus_their_time_and_the_healthy_job_nothing(sce
     assert 4 * (STALL_S - 0.5) < lost.pop(scenario.key) < 4 * (hung_s + 0.5)
     assert list(lost.values()) == [0]
     assert values(scenario.query("resets(meshdog_stall_gpu_seconds_total[5m])")) == [0, 0]
+
+
+def test_every_node_gives_the_reports_figures_and_the_dashboards_count_them_once(scenario):
+    report = scenario.nodes[1].json("report", scenario.verdict["id"])
+    table = {row["metric"]["part"]: values([row])[0] for row in scenario.views["job"].panel("Time so far")}
+    assert table.keys() == report["seconds"].keys()
+    assert report["wall_s"] / 2 < sum(table.values()) < 1.5 * report["wall_s"]
+    stalled = values(scenario.query(f'meshdog_job_time_seconds{{job_key="{scenario.key}", part="stalled"}}'))
+    assert stalled == pytest.approx([report["seconds"]["stalled"]] * 2, abs=STALL_S / 2)
+    assert values(scenario.query("meshdog_job_attempts")) == [1] * 4
+    least = scenario.views["fleet"].panel("Jobs that train least")
+    useful = {row["metric"]["job_key"]: values([row])[0] for row in least}
+    assert useful[scenario.key] == pytest.approx(table["training"] / sum(table.values()))
+    assert {row["metric"]["cause"] for row in scenario.views["job"].panel("Why steps are slow")} == set(Cause.ALL)
 
 
 def test_series_disappear_with_their_job_and_its_gpus_are_no_longer_watched(scenario):

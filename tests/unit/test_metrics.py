@@ -1,15 +1,17 @@
-"""A job's key, and the series of recent incidents."""
+"""A job's key, its causes of slow steps, and the series of recent incidents."""
 
 import asyncio
 from types import SimpleNamespace
 from unittest import mock
 
 from watchdog.core.incident import Incident
+from watchdog.core.slowdowns.slowdown import Cause, Slowdown, Slowdowns
 from watchdog.core.verdicts import Culprit
 from watchdog.daemon.incidents.incident_files import FORMAT
 from watchdog.daemon.incidents.store import Store
 from watchdog.daemon.job.job_key import JobKey
 from watchdog.daemon.metrics.incidents import MAX_SHOWN, SHOWN_S, IncidentMetrics
+from watchdog.daemon.metrics.jobs import shares_by_cause
 
 
 def key(host, *hosts):
@@ -23,6 +25,15 @@ def test_nodes_that_spell_the_rendezvous_differently_agree_on_a_key_and_other_re
     assert key("10.0.0.1", "10.0.0.1", "gpu-01") == usual
     assert key("gpu-02", "gpu-02", "10.0.0.2") != usual
     assert key("localhost", "localhost@m1") != key("localhost", "localhost@m2")
+
+
+def test_slowdowns_have_one_series_for_each_known_cause_and_none_before_steps_are_compared():
+    shares = (("input", 0.25), ("input", 0.125), ("from_a_later_release", 0.5))
+    found = tuple(Slowdown(cause, (), share, "") for cause, share in shares)
+    healthy = dict.fromkeys(Cause.ALL, 0)
+    assert shares_by_cause(Slowdowns()) == {}
+    assert shares_by_cause(Slowdowns(steps=50)) == healthy
+    assert shares_by_cause(Slowdowns(found, steps=50)) == healthy | {"input": 0.375, "unknown": 0.5}
 
 
 def test_an_incident_is_shown_once_settled_is_not_pushed_out_by_warnings_and_expires(tmp_path):

@@ -10,7 +10,9 @@ from queries import (
     incident_table,
     incidents,
     ranks_by_state,
+    slowdowns,
     stall_graph,
+    time_by_part,
     with_job_name,
     with_node_name,
 )
@@ -26,6 +28,8 @@ _INSTANCES = f"topk by (node_name) (1, last_over_time(meshdog_node_info{RANGE}))
 _JOB_STATE = "topk by (job_key) (1, count by (job_key, state) (meshdog_job_state == 1))"
 _JOB_OWNER = "topk by (job_key) (1, count by (job_key, job_name, owner, scheduler_job, mode) (meshdog_job_info)) ^ 0"
 _JOB_AGE = "min by (job_key) (meshdog_rank_beat_age_seconds)"
+_JOB_SIZE = "max by (job_key) (meshdog_job_world_size)"
+_TRAINING = f'{time_by_part()} and on (job_key, part) meshdog_job_time_seconds{{part="training"}}'
 
 
 def _with_instance(by_node: str) -> str:
@@ -95,7 +99,7 @@ FLEET = dashboard(
                     f" * on (job_key) group_left (job_name, owner, scheduler_job, mode) ({_JOB_OWNER})",
                     "s",
                 ),
-                Column("Ranks", "max by (job_key) (meshdog_job_world_size)"),
+                Column("Ranks", _JOB_SIZE),
                 Column("Nodes", "count by (job_key) (meshdog_job_world_size)"),
                 Column("Step", "max by (job_key) (meshdog_rank_step)"),
                 Column("Step time", "quantile by (job_key) (0.5, meshdog_rank_step_duration_seconds)", "s"),
@@ -106,6 +110,27 @@ FLEET = dashboard(
         ),
         ranks_by_state(),
         stall_graph("meshdog"),
+        table(
+            "Jobs that train least",
+            "Each job's share of wall time in steps that were kept, and the share of that which could be won back.",
+            ["job_name", "job_key"],
+            [
+                Column(
+                    "Useful training",
+                    with_job_name(f"sum by (job_key) ({_TRAINING}) / sum by (job_key) ({time_by_part()})"),
+                    "percentunit",
+                ),
+                Column("Could be won back", f"sum by (job_key) ({slowdowns()})", "percentunit"),
+                Column("Attempts", "max by (job_key) (meshdog_job_attempts)"),
+            ],
+            rising=True,
+        ),
+        graph(
+            "Ranks lost to slow steps",
+            "Each cause's share of a job's training time, times the job's ranks, summed over all jobs.",
+            {"{{cause}}": f"sum by (cause) ({slowdowns()} * on (job_key) group_left () {_JOB_SIZE})"},
+            "none",
+        ),
         row("Incidents"),
         incident_table(),
         table(

@@ -1,7 +1,18 @@
 """The dashboard for one job, across all its nodes. No graph has a line per rank, because there may be thousands."""
 
-from panels import Column, choice, dashboard, graph, row, stat, table
-from queries import RANGE, annotations, incident_table, job_names, ranks_by_state, select, stall_graph, with_node_name
+from panels import PART_COLOURS, Column, choice, dashboard, graph, row, stat, table
+from queries import (
+    RANGE,
+    annotations,
+    incident_table,
+    job_names,
+    ranks_by_state,
+    select,
+    slowdowns,
+    stall_graph,
+    time_by_part,
+    with_node_name,
+)
 
 _SCOPE = 'job_key="$job"'
 
@@ -29,6 +40,7 @@ _RAREST = f"bottomk(50, {_STATES} * on (state) group_left () count by (state) {_
 _PENDING = _job_metric("rank_collective_pending")
 _INFO = f"count_over_time({_job_metric('job_info')}[$__range])"
 _PEERS = {"suspected": _job_metric("job_peers_suspected"), "lost": _job_metric("job_peers_lost")}
+_PARTS = f"sum by (part) ({time_by_part(_SCOPE)})"
 _HOTTEST = (
     f"topk(5, max_over_time(meshdog_gpu_temperature_celsius{RANGE})"
     f" and on (instance, uuid) last_over_time({_job_metric('rank_gpu_info')}{RANGE}))"
@@ -81,7 +93,7 @@ JOB = dashboard(
         row("Progress"),
         graph(
             "Step",
-            "The step number that each rank passed to its last beat.",
+            "The step of each rank's last beat. If the script has no beat(), it is meshdog's count since the launch.",
             _spread(_job_metric("rank_step"), "lowest", "highest"),
             "none",
             8,
@@ -98,6 +110,29 @@ JOB = dashboard(
             "In a stall, all three lines rise. If one rank falls behind, only the longest rises.",
             _spread(_job_metric("rank_beat_age_seconds"), "shortest", "longest"),
             "s",
+            8,
+        ),
+        row("Where the time went"),
+        graph(
+            "Time by part",
+            "The job's wall time over all attempts, as in `meshdog report`. Steps that are lost move to `redone`.",
+            {"{{part}}": _PARTS},
+            "s",
+            8,
+            stack=PART_COLOURS,
+        ),
+        table(
+            "Time so far",
+            "The parts of the job's wall time. `stalled`, `restarting` and `redone` are what its failures cost.",
+            ["part"],
+            [Column("Time", _PARTS, "s"), Column("Share", f"{_PARTS} / scalar(sum({_PARTS}))", "percentunit")],
+            width=8,
+        ),
+        graph(
+            "Why steps are slow",
+            "The share of training time that removing each cause would save. `meshdog report` says what to do.",
+            {"{{cause}}": slowdowns(_SCOPE)},
+            "percentunit",
             8,
         ),
         row("Saves"),
@@ -140,6 +175,7 @@ JOB = dashboard(
             {
                 "{{kind}}": f"max by (kind) ({_job_metric('job_warning')})",
                 "attempt": f"max({_job_metric('job_attempt')})",
+                "attempts, with requeues": f"max({_job_metric('job_attempts')})",
             },
             "none",
         ),

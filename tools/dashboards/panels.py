@@ -19,7 +19,8 @@ _TITLES = {
     "id": "Id",
     "trouble": "Problem",
 }
-_COLOURS = {
+Colours = dict[str, tuple[str, ...]]  # The names of the series that have each colour.
+STATE_COLOURS: Colours = {
     "green": ("running",),
     "blue": ("starting", "phase", "paused"),
     "light-blue": ("working",),
@@ -28,6 +29,15 @@ _COLOURS = {
     "purple": ("held",),
     "red": ("failed", "ending"),
     "gray": ("done", "exited", "ended"),
+}
+PART_COLOURS: Colours = {
+    "green": ("training",),
+    "gray": ("startup",),
+    "blue": ("saving",),
+    "purple": ("phases",),
+    "red": ("stalled",),
+    "orange": ("restarting",),
+    "yellow": ("redone",),
 }
 
 
@@ -91,17 +101,17 @@ def stat(
 
 
 def graph(
-    title: str, description: str, queries: dict[str, str], unit: str, width: int = 12, states: bool = False
+    title: str, description: str, queries: dict[str, str], unit: str, width: int = 12, stack: Colours | None = None
 ) -> Json:
     """Return a time series panel. `queries` maps each legend to its query.
 
-    With `states`, the series are named after rank or job states, and are stacked and coloured by state.
+    With `stack`, the series are stacked, in those colours.
     """
     custom = {"drawStyle": "line", "fillOpacity": 0, "showPoints": "never", "axisSoftMin": 0}
     overrides = []
-    if states:
+    if stack:
         custom |= {"fillOpacity": 70, "lineWidth": 0, "lineInterpolation": "stepAfter", "stacking": {"mode": "normal"}}
-        for colour, names in _COLOURS.items():
+        for colour, names in stack.items():
             overrides += [_override(name, {"color": {"mode": "fixed", "fixedColor": colour}}) for name in names]
     config = {
         "defaults": {"unit": unit, "color": {"mode": "palette-classic"}, "custom": custom},

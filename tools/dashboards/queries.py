@@ -1,6 +1,6 @@
 """Queries and panels that several dashboards share."""
 
-from panels import Column, Json, annotation, graph, table
+from panels import STATE_COLOURS, Column, Json, annotation, graph, table
 
 # Selects the dashboard's whole time range. The `@` makes it the same range at every step of a graph.
 RANGE = "[$__range] @ ${__to:date:seconds}"
@@ -32,7 +32,7 @@ def latest_incidents(*matchers: str) -> str:
 def job_names(*matchers: str) -> str:
     """Return a query with the value 1 for each job, labelled with the name that most of its nodes use.
 
-    A job without a name is named after its rendezvous address, which nodes may spell differently.
+    Nodes may differ in a job's first seconds, and an earlier release names a job after its rendezvous address.
     """
     known = f"last_over_time({select('meshdog_job_info', *matchers)}{RANGE})"
     return f"topk by (job_key) (1, count by (job_key, job_name) ({known})) ^ 0"
@@ -65,13 +65,25 @@ def incident_table(scope: str = "") -> Json:
     )
 
 
+def time_by_part(scope: str = "") -> str:
+    """Return a query for each job's seconds by part, all from the node that has seen most of the job."""
+    parts = select("meshdog_job_time_seconds", scope)
+    longest = f"topk by (job_key) (1, sum by (job_key, instance) ({parts}))"
+    return f"sum by (job_key, part) ({parts} and on (job_key, instance) {longest})"
+
+
+def slowdowns(scope: str = "") -> str:
+    """Return a query for the share of each job's training time that each cause of slow steps takes."""
+    return f"max by (job_key, cause) ({select('meshdog_job_slowdown_ratio', scope)})"
+
+
 def ranks_by_state(scope: str = "") -> Json:
     return graph(
         "Ranks by state",
         "In a hang, most ranks wait and the culprit is idle or held (stopped, or in a debugger).",
         {"{{state}}": f"sum by (state) ({select('meshdog_job_local_ranks', scope)})"},
         "none",
-        states=True,
+        stack=STATE_COLOURS,
     )
 
 

@@ -11,6 +11,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from watchdog.core.mesh.wire import MemberState
+from watchdog.core.report.shown_state import rank_as_if_not_paused
+from watchdog.core.slowdowns.slowdown import Cause, Slowdowns
 from watchdog.core.states import MOVING_S, JobStatus, RankStatus, rank_status
 from watchdog.core.verdicts import CHECK_KINDS, SAVE_WARNING, Kind, Trait, kinds_with
 from watchdog.daemon.alerts.alert import user_name
@@ -34,6 +36,10 @@ _FAMILIES = {
     "job_warning": ("Whether a warning of this kind is open.", (*_JOB, "kind")),
     "job_attempt": ("The current attempt's number.", _JOB),
     "job_attempt_start_timestamp_seconds": ("When the attempt's first process on this node started.", _JOB),
+    "job_attempts": ("The job's attempts so far, including those before a requeue.", _JOB),
+    # A gauge, because time moves from `training` to `redone` when steps are lost.
+    "job_time_seconds": ("The part of the job's wall time that went on this, over all attempts.", (*_JOB, "part")),
+    "job_slowdown_ratio": ("The share of training time that removing this cause would save.", (*_JOB, "cause")),
     "job_last_save_step": ("The step of the last good save that every rank confirmed.", _JOB),
     "job_last_save_age_seconds": ("Time since the last save was confirmed.", _JOB),
     "job_steps_since_last_save": ("Steps that the job has made since the last save.", _JOB),
@@ -47,7 +53,7 @@ _FAMILIES = {
     "job_stall_rank_seconds_total": ("Time that the job's ranks on this node have lost to stalls.", _JOB),
     "rank_up": ("Whether the rank's process is alive.", _RANK),
     "rank_state": ("1 for the rank's current state.", (*_RANK, "state")),
-    "rank_step": ("The step passed to the last beat.", _RANK),
+    "rank_step": ("The last beat's step. With no beat() in the script, meshdog's count since the launch.", _RANK),
     "rank_step_duration_seconds": ("The mean time of recent steps.", _RANK),
     "rank_beats_total": ("Beats of the rank's process.", _RANK),
     "rank_beat_age_seconds": ("Time since the last beat.", _RANK),
@@ -125,6 +131,11 @@ def _job_series(job: JobController, owner: str, account: JobAccount, now: float)
     yield "job_warning", (SAVE_WARNING,), bool(job.saves.warnings)
     yield from (("job_warning", (kind,), kind in job.checks.warnings.incidents) for kind in CHECK_KINDS)
     yield "job_attempt", (), job.current.id.number
+    if (seconds := job.seconds) is not None:
+        yield "job_attempts", (), job.attempt_count
+        yield from (("job_time_seconds", (part,), part_s) for part, part_s in seconds.by_part().items())
+    shares = shares_by_cause(job.slowdowns.get(job.current, Slowdowns()))
+    yield from (("job_slowdown_ratio", (cause,), share) for cause, share in shares.items())
     if ranks:
         age_s = now - min(rank.assignment.started_at for rank in ranks)
         yield "job_attempt_start_timestamp_seconds", (), round(time.time() - age_s)
@@ -140,6 +151,16 @@ def _job_series(job: JobController, owner: str, account: JobAccount, now: float)
     yield "job_peers_lost", (), peer_states[MemberState.LOST]
     yield "job_stall_gpu_seconds_total", (), account.total.gpu_s
     yield "job_stall_rank_seconds_total", (), account.total.rank_s
+
+
+def shares_by_cause(slowdowns: Slowdowns) -> dict[str, float]:
+    """Return a share for every cause, or none if no steps were compared. A later release's causes count as unknown."""
+    if not slowdowns.steps:
+        return {}
+    shares = dict.fromkeys(Cause.ALL, 0.0)
+    for found in slowdowns.found:
+        shares[found.cause if found.cause in shares else Cause.UNKNOWN] += found.share
+    return shares
 
 
 def _job_state(job: JobController, warnings: set[Kind], now: float) -> JobStatus:
@@ -175,11 +196,15 @@ def _rank_series(rank: Rank, state: str, account: JobAccount, now: float) -> Ite
 
 
 def rank_state(job: JobController, rank: Rank, now: float) -> str:
-    """Return the rank's `state` label. It is made from `rank.timers`, because `Rank.report` would read /proc."""
+    """Return the rank's `state` label. It reads /proc only during a pause, unlike `Rank.report`."""
     timers, verdict = rank.timers, job.current.verdict
     if not rank.alive and verdict is not None and verdict.finding.is_stop:  # Its status of 75 is no failure.
         return "exited"
     report = replace(timers.report(0, now), error=rank.hook.error, abort=rank.hook.abort, exit=rank.exit)
+    if rank.alive and now < job.state.paused_until:  # A pause keeps restarting the timers.
+        report = rank_as_if_not_paused(
+            replace(report, process=rank.process_state(), responsive=timers.hook_is_ticking())
+        )
     is_stopped = timers.stopped and report.quiet_s >= MOVING_S
     status = rank_status(report, report.waiting and timers.hook_is_ticking(), is_stopped)
     if status is RankStatus.DONE and not rank.alive:
