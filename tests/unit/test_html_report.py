@@ -78,9 +78,10 @@ def test_the_page_has_every_part_of_the_report_and_of_the_evidence():
     for words in (
         "A hang cost 8m00s, or 32.0 GPU minutes.",
         "Attempt 1 ended at 21:54:00: rank 3 (llama) made no progress",
-        "redone steps that were trained, and then lost 5m00s5.3%",
+        "redonesteps that were trained, and then lost 5m00s5.3%",
         "median 1.5 s",
         "Waiting for inputrank 312% of training",
+        "Llama is late. The time goes at llama.py:7.",
         "That could win back 9m36s, or 38.4 GPU minutes.",
         "MESHDOG_TIMEOUT_STALL=30s",
         "/work/llama/model.py:3 in llama",
