@@ -62,7 +62,7 @@ def test_a_stall_that_lasts_until_the_job_is_ended_is_not_resolved(folder, nodes
 @pytest.mark.parametrize("output", ["file", "pipe", "terminal"])
 def test_each_message_has_a_time_and_begins_a_line_after_a_progress_bar(folder, output):
     script = f"import tqdm, watchdog; bar = tqdm.tqdm(total=9); watchdog.beat(1); {BAR}; watchdog.init(rank='x')\n"
-    launch = Launch(folder, f"{script}import time; time.sleep(0.3); {BAR}; watchdog.abort('bad loss')")
+    launch = Launch(folder, f"{script}import time; time.sleep(0.3); {BAR}; watchdog.abort('bad loss')", {})
     reader, writer = {"pipe": os.pipe, "terminal": os.openpty}.get(output, lambda: opened(folder / "log"))()
     with os.fdopen(reader, "rb", buffering=0) as file:
         command, env = [*RUN, sys.executable, "train.py"], clean_env(**launch.env)

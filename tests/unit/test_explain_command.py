@@ -72,8 +72,8 @@ def test_a_colleagues_file_opens_however_it_was_saved(tmp_path, run, shape):
 def test_a_file_of_several_takes_an_id_and_one_of_stacks_shows_them(tmp_path, run):
     (path := tmp_path / "all.json").write_bytes(WITHOUT_STACKS["a list"])
     assert "the latest of 2 incidents" in run("explain", path)[1]
-    assert "it failed on n" in run("explain", path, OLDER["id"])[1]
-    status, text = run("explain", path, "ffff")
+    assert "it failed on n" in run("explain", path, "--id", OLDER["id"])[1]
+    status, text = run("explain", path, "--id", "ffff")
     assert (status, f"its latest are {OLDER['id']}, {HANG.id}" in text) == (1, True)
     path.write_text(json.dumps({"jobs": [{"job": "llama", "id": "1", "evidence": json.loads(STORED)["evidence"]}]}))
     assert "/opt/job/trainer.py:86 in sleep_for_ever" in run("explain", path)[1]

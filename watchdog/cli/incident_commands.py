@@ -49,8 +49,8 @@ def incidents(as_json: bool, socket: str | None, host: str | None, state_dir: st
 
 
 @click.command()
-@click.argument("incident", metavar="[ID | FILE [ID]]", required=False)
-@click.argument("id_in_file", metavar="", required=False)
+@click.argument("incident", metavar="[ID | FILE]", required=False)
+@click.option("--id", "id_in_file", metavar="ID", help="Which incident, if FILE has several. Default: the latest.")
 @json_option
 @socket_option
 @state_dir_option
@@ -67,10 +67,10 @@ def explain(
 
     if incident is not None and incident_file.is_file_name(incident):
         _explain_file(incident, id_in_file, as_json)
-    elif id_in_file is not None:
-        raise click.UsageError("give one id, or a file and then an id in it")
+    elif incident is not None and id_in_file is not None:
+        raise click.UsageError("give the id once; --id chooses among the incidents of a FILE")
     else:
-        print_result(_find_here(socket, state_dir, incident), as_json, "show_explanation")
+        print_result(_find_here(socket, state_dir, incident or id_in_file), as_json, "show_explanation")
 
 
 def _explain_file(path: str, wanted: str | None, as_json: bool) -> None:
@@ -88,7 +88,7 @@ def _explain_file(path: str, wanted: str | None, as_json: bool) -> None:
         ids = ", ".join(incident.id for incident in in_file[-10:])
         raise Failure(f"{wanted!r} names no one incident in {path}; its latest are {ids}") from None
     if wanted is None and len(in_file) > 1:
-        print_line(f"this is the latest of {len(in_file)} incidents in {path}; for another, add its id")
+        print_line(f"this is the latest of {len(in_file)} incidents in {path}; for another, add --id ID")
     if found.evidence is None and not found.is_warning:
         print_line(f"this copy has no stacks; `meshdog explain {found.id} --json` on {found.node} saves them too")
     print_result(found.to_dict(evidence=True), as_json, "show_explanation")

@@ -35,9 +35,10 @@ def _line(text: str) -> str:
 def print_message(lines: str) -> None:
     """Print whole lines into a job's output, with the time, and not on the end of a progress bar."""
     global _after_job_output
-    is_mid_line = _file_ends_mid_line()
+    # While a bar may be drawn, reading the file back proves nothing: the bar may come just after that.
+    is_mid_line = _after_job_output == math.inf or _may_have_a_progress_bar() or _file_ends_mid_line()
     if is_mid_line is None:
-        is_mid_line = _after_job_output > 0 or _may_have_a_progress_bar()
+        is_mid_line = _after_job_output > 0
     _after_job_output = max(0, _after_job_output - 1)
     write("\n" + with_time(lines) if is_mid_line else with_time(lines))
 
