@@ -69,6 +69,7 @@ bench-wrong-training: setup
 bench-slowdowns: setup $(CUDA_ENV)/stand-in/libcuda.so.1
 	$(BIN)/python benchmarks/slowdowns.py $(ARGS)
 	$(BIN)/python benchmarks/slowdowns.py --cuda $(CUDA_ENV) $(ARGS)
+	$(BIN)/python benchmarks/step_timing.py
 
 bench-recorder: $(CUDA_ENV)/stand-in/libcuda.so.1
 	LD_PRELOAD=$(abspath $<) PYTHONPATH=. $(CUDA_ENV)/bin/python benchmarks/recorder.py

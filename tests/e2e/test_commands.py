@@ -1,10 +1,12 @@
 """Viewing and controlling jobs: status, explain, stacks, pause, resume, kill, HTTP and warnings."""
 
 import json
+import re
 import time
 
 from harness.daemons import meshdog
 from harness.jobs import SHORT
+from harness.slow_jobs import slowdown_of
 from prometheus_client.parser import text_string_to_metric_families
 
 HANG_ON_REQUEST = """
@@ -166,6 +168,10 @@ def test_a_rank_that_is_a_fifth_slower_is_named_a_straggler_and_left_alone(gloo)
     job = gloo(body)
     warning = job.wait(lambda: job.nodes[0].warnings(job, "straggler"), "the warning", timeout=150, interval=0.2)[0]
     assert warning["culprits"] == [{"rank": 2, "node": "node1"}]
+    assert "the work of a step takes longer on rank 2" in warning["summary"]
+    assert "in steps" in job.wait(lambda: re.search(r"the time goes at trainer.py:.*", job.log(0)), "the place")[0]
+    for node in (0, 1):
+        job.wait(lambda node=node: slowdown_of(job, "slow_rank", node), "the slowdown")
     job.touch("finish")
     job.assert_left_alone()
 

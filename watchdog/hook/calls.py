@@ -63,7 +63,7 @@ def beat(step: object = None) -> None:
     _start()
     count_beat(step)
     _record_calling_thread()
-    if _client is not None and _client.timing is not None and _client.timing.at_beat():
+    if _client is not None and _client.timing.at_beat():
         _force_slow_beat()
     if after_beat is not None:
         after_beat()

@@ -22,10 +22,10 @@ from watchdog.hook.sampler import TrainerSampler
 from watchdog.hook.saves import signals
 from watchdog.hook.saves.requests import Saves
 from watchdog.hook.shared_memory import SharedMemory
+from watchdog.hook.timing.timing import Timing
 
 if TYPE_CHECKING:
     from watchdog.hook.checks.checks import Checks
-    from watchdog.hook.timing.timing import Timing
 
 _TICKS_PER_SYNC = 3  # How often to reconnect, and to check whether the identity has changed.
 # Readings are collected at every sync at first. After that many ticks, less often, because each time costs CPU time.
@@ -77,11 +77,11 @@ class HookClient:
         self.called_init = False
         self.on_tick: Callable[[], None] = lambda: None
         self.existing_checks: Checks | None = None
-        self.timing: Timing | None = None  # Set when the daemon first asks for the steps to be timed.
         self._times_steps = not _is_set("MESHDOG_DISABLE_STEP_TIMING")
         self.identity = IdentityResolver(given)
         self.phases = Phases(memory.bytes, self.cells)
         self.sampler = TrainerSampler(self.cells, self.identity, self._report_thread_error)
+        self.timing = Timing(self.cells, self.sampler, force_slow_beat)
         self._memory, self._force_slow_beat = memory, force_slow_beat
         self._exit_handlers = ExitHandlers(self.cells, self._report_crash, self._at_exit)
         self._status = ExitStatus(self.cells, memory.address)
@@ -219,8 +219,7 @@ class HookClient:
         try:
             self._sent_identity, self._must_send_end = self.identity.resolve(), True
             self._daemon_takes_readings = self._thread_errors.is_wanted = False
-            if self.timing is not None:
-                self.timing.order(0)  # This daemon may be too old for step times.
+            self.timing.order(0)  # This daemon may be too old for step times.
             self._save_support_due = self.cells[shm_layout.TICKS] + _SAVE_SUPPORT_TICKS
             hello = {
                 "type": "hello",
@@ -311,10 +310,10 @@ class HookClient:
 
     def _receive_until(self, until: float) -> None:
         while (left_s := until - time.monotonic()) > 0:
-            if (timing := self.timing) is not None:
-                if time.monotonic() >= timing.due_at and (times := timing.sample()) is not None:
+            if self.timing.due_at < until:
+                if time.monotonic() >= self.timing.due_at and (times := self.timing.sample()) is not None:
                     self._send({"type": "step_times", "times": times})
-                left_s = max(min(until, timing.due_at) - time.monotonic(), 0)
+                left_s = max(min(until, self.timing.due_at) - time.monotonic(), 0)
             self.cells[shm_layout.HOOK_CPU_NS] = time.thread_time_ns()
             self.cells[shm_layout.HOOK_BUSY] = 0
             if self._connection.wait(left_s):
@@ -344,10 +343,7 @@ class HookClient:
                     self.existing_checks.outbox.send_again()
         elif message["type"] == "takes_thread_errors":
             self._thread_errors.send_all()
-        elif message["type"] == "time_steps" and not self.sampler.exiting:
-            from watchdog.hook.timing.timing import Timing
-
-            self.timing = self.timing or Timing(self.cells, self.sampler, self._force_slow_beat)
+        elif message["type"] == "time_steps":
             self.timing.order(message["seconds"])
         elif message["type"] == "release_signals":
             signals.release()

@@ -20,6 +20,7 @@ _SIGMAS = 2.5  # How far a slow rank must stand out, beyond what the slowest of 
 _SAMPLING_ERROR = 0.5  # The standard deviation of a sampled time, in intervals between samples.
 _INVOLVED = 0.3  # A rank is named for a delay if it has this much of the worst rank's.
 _PIPELINED = 0.25  # A job is a pipeline if this much of its waiting is in sends and receives.
+_AHEAD = 2  # Waits on different streams overlap, but not by so much that they are this many times the step.
 _ONE_MICRO_BATCH = 1.5  # An estimate below this means one.
 
 Work = list[list[float]]  # For each row, each rank's seconds of work.
@@ -41,6 +42,8 @@ def find_causes(table: Table) -> Result | None:
     rows, total_s = table.rows, table.seconds
     if len(rows) < FEWEST_ROWS or total_s <= 0:
         return None
+    if sum(median_low(row.waits) - row.sends_s for row in rows) > _AHEAD * total_s:
+        return None  # Python has run ahead of the GPU throughout, so the steps' true length is not known yet.
     why_no_waits = next((rank.why_no_waits for rank in table.ranks if rank.why_no_waits), "")
     if why_no_waits:
         work = [[sum(delays) for delays in zip(row.inputs, row.collections, strict=True)] for row in rows]
@@ -102,6 +105,9 @@ def _imbalances(table: Table, work: Work, variance: float) -> list[Slowdown]:
     total_s, row_s, found = table.seconds, table.seconds / len(table.rows), []
     means = _means(work)
     if slow := _slow_ranks(work, means, row_s):
+        if _is_pipeline(table):  # Stages always differ a little. Only the heaviest set the pace.
+            halfway_s = (max(means) + median_low(means)) / 2
+            slow = {index for index in slow if means[index] >= halfway_s} or slow
         others = [index for index in range(len(means)) if index not in slow]
         usual = [fmean(row[index] for index in others) for row in work]
         before_s, worst = _duration_s(work, variance), max(slow, key=means.__getitem__)
@@ -114,7 +120,7 @@ def _imbalances(table: Table, work: Work, variance: float) -> list[Slowdown]:
         place = _place_of_excess(table.ranks[worst], peers, excess_s / row_s)
         if replicas := _stage_replicas(table, table.ranks[worst], set(numbers)):
             share, is_pipelined = _gain_of_balance(table, means, replicas)
-            found.append(texts.pipeline_stage(numbers, share, excess_s / row_s, place, is_pipelined))
+            found.append(texts.pipeline_stage(numbers, share, place, is_pipelined))
         else:
             share = (before_s - _duration_s(work, variance)) / total_s
             queued = _queued_share(table.ranks[worst]) - median_low(map(_queued_share, peers))
@@ -162,9 +168,13 @@ def _place_of_excess(slow: RankTimes, others: list[RankTimes], excess: float) ->
     return place if place and beyond[place] >= excess / 3 else ""
 
 
+def _is_pipeline(table: Table) -> bool:
+    return sum(sum(row.transfers) for row in table.rows) > _PIPELINED * sum(sum(row.waits) for row in table.rows)
+
+
 def _stage_replicas(table: Table, worst: RankTimes, slow: set[int]) -> int:
     """Return how many ranks run the slow rank's pipeline stage, or 0 if it is not the stage that is slow."""
-    if sum(sum(row.transfers) for row in table.rows) <= _PIPELINED * sum(sum(row.waits) for row in table.rows):
+    if not _is_pipeline(table):
         return 0
     groups = [range(start, stop, stride) for start, stop, stride in worst.groups if stride]
     all_slow = [len(group) for group in groups if len(group) <= len(slow) and slow.issuperset(group)]
@@ -181,6 +191,11 @@ def _gain_of_balance(table: Table, means: list[float], replicas: int) -> tuple[f
     row_s = table.seconds / len(table.rows)
     busy = [max(row_s + mean_s, 0) for mean_s in means]
     heaviest_s, others_s = max(busy), sum(busy) / replicas - max(busy)
+    if counts := [count for rank in table.ranks if (count := median_low(step.transfers for step in rank.steps))]:
+        # On a GPU, a light stage may work during its sends. M is known there, so the same rule says for how long.
+        sends_s = fmean(row.sends_s for row in table.rows)
+        others_s = min(max(min(counts) * (row_s - heaviest_s), others_s), others_s + sends_s / replicas)
     per_batch = min(max((row_s - heaviest_s) / others_s, 0), 1) if others_s > 0 else 0
     is_pipelined = per_batch * _ONE_MICRO_BATCH < 1
-    return (heaviest_s - fmean(busy)) * (1 - per_batch if is_pipelined else 1) / row_s, is_pipelined
+    mean_s = (heaviest_s + others_s) * replicas / len(busy)
+    return (heaviest_s - mean_s) * (1 - per_batch if is_pipelined else 1) / row_s, is_pipelined

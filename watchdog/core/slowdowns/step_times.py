@@ -1,9 +1,11 @@
 """The times that each rank measures for its steps, and the table in which the ranks' steps are compared."""
 
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean, median_low
 from typing import Annotated
 
@@ -17,6 +19,7 @@ _MAX_PLACES = 16
 _SHORTEST_ROW_S = 0.012  # Shorter steps get too few samples each, so they are added up.
 _PAUSE_FACTOR = 3  # A step that takes this many times as long as usual may hold a pause, such as an evaluation.
 _RARE = 0.08  # Long steps that are more frequent than this are part of the training.
+_RUNS_AHEAD = 1.25  # Python may run ahead of the GPU if its mean step is this many times its median one.
 
 _Count = Annotated[int, Meta(ge=0, lt=2**53)]
 _Seconds = Annotated[float, Meta(ge=0, le=1e9)]
@@ -33,6 +36,8 @@ class StepTimes(Sample, frozen=True, array_like=True, gc=False):
     transfer_us: _Count = 0  # Waiting in sends and receives.
     input_us: _Count = 0
     collector_us: _Count = 0  # In the garbage collector.
+    send_us: _Count = 0  # On a GPU, the part of `transfer_us` that was in sends. The GPU may have worked meanwhile.
+    transfers: _Count = 0  # On a GPU, how many sends or receives it made, whichever is more.
 
 
 class RankTimes(Sample, frozen=True):
@@ -69,6 +74,7 @@ class Row:
     transfers: list[float]  # The part of `waits` that was in sends and receives.
     inputs: list[float]
     collections: list[float]
+    sends_s: float  # Of all ranks together.
 
 
 @dataclass(frozen=True)
@@ -94,7 +100,9 @@ def table_of(times: Iterable[RankTimes], from_beat: int = 0) -> Table:
     shared = sorted(set.intersection(*map(set, by_beat))) if ranks else []
     columns = [[steps[beat] for steps in by_beat] for beat in shared]
     rows = [_row(run) for run in _runs(columns)]
-    return Table(ranks, _without_pauses(rows, any(rank.on_gpu for rank in ranks)))
+    if rows and any(rank.on_gpu for rank in ranks):
+        rows = _at_the_gpus_pace(rows)
+    return Table(ranks, rows and _without_pauses(rows))
 
 
 def _runs(columns: list[list[StepTimes]]) -> Iterable[list[list[StepTimes]]]:
@@ -121,24 +129,44 @@ def _row(run: list[list[StepTimes]]) -> Row:
         [sum(step.transfer_us for step in steps) / 1e6 for steps in by_rank],
         [sum(step.input_us for step in steps) / 1e6 for steps in by_rank],
         [sum(step.collector_us for step in steps) / 1e6 for steps in by_rank],
+        sum(step.send_us for column in run for step in column) / 1e6,
     )
 
 
-def _without_pauses(rows: list[Row], on_gpu: bool) -> list[Row]:
-    """Drop the rare, long steps that hold an evaluation, a save or a hiccup. Those of the collector recur, and stay."""
-    if not rows:
+def _at_the_gpus_pace(rows: list[Row]) -> list[Row]:
+    """Even out the step times if Python runs ahead, and waits for the GPU only every few steps, such as to log.
+
+    The steps from one such wait to the next take the same time on both. Those before the first and after the last are
+    given the usual time.
+    """
+    lengths = sorted(row.step_s for row in rows)[:-1]  # The longest may be a pause.
+    if not lengths or fmean(lengths) < _RUNS_AHEAD * median_low(lengths):
         return rows
-    if on_gpu:  # A long step may only be Python waiting for several steps on the GPU, so go by the delays.
-        delays = [max(*row.waits, *row.inputs) for row in rows]
-        usual_s = max(sum(row.step_s for row in rows) - max(delays), 0) / len(rows)
-    else:
-        delays, usual_s = [row.step_s for row in rows], median_low(row.step_s for row in rows)
-    limit_s = _PAUSE_FACTOR * max(usual_s, median_low(delays))
-    long = {index for index, row in enumerate(rows) if delays[index] - max(row.collections) > limit_s}
-    of_input = {index for index in long if delays[index] - max(rows[index].inputs) <= limit_s}
+    limit_s = max(_PAUSE_FACTOR * median_low(lengths), fmean(lengths))
+    if len(waits := [index for index, row in enumerate(rows) if row.step_s > limit_s]) < 2:
+        return rows
+    periods = [range(start + 1, end + 1) for start, end in pairwise(waits)]
+    paces = [sum(rows[i].step_s for i in period) / sum(rows[i].steps for i in period) for period in periods]
+    usual_s = median_low(paces)
+    # What a period takes beyond the others is a delay or a pause, which stays in the step that had the longest wait.
+    seconds = [usual_s * row.steps for row in rows]
+    for period, pace_s in zip(periods, paces, strict=True):
+        longest = max(period, key=lambda i: max(*rows[i].waits, *rows[i].inputs, *rows[i].collections))
+        beyond_s = (pace_s - usual_s) * sum(rows[i].steps for i in period)
+        for index in period if beyond_s < 0 else [longest]:
+            seconds[index] += beyond_s / len(period) if beyond_s < 0 else beyond_s
+    return [dataclasses.replace(row, step_s=step_s) for row, step_s in zip(rows, seconds, strict=True)]
+
+
+def _without_pauses(rows: list[Row]) -> list[Row]:
+    """Drop the rare, long steps that hold an evaluation, a save or a hiccup. Those of the collector recur, and stay."""
+    lengths = [max(row.step_s, *row.inputs, max(row.waits) - min(row.waits)) for row in rows]
+    limit_s = _PAUSE_FACTOR * median_low(lengths)
+    long = {index for index, row in enumerate(rows) if lengths[index] - max(row.collections) > limit_s}
+    of_input = {index for index in long if lengths[index] - max(rows[index].inputs) <= limit_s}
     pauses = long - of_input if len(of_input) > 2 else long
-    # A rank's pause after its last collective shows again as the others' wait in the next step.
     if len(pauses) > max(2, _RARE * len(rows)):
         return rows
+    # A rank's pause after its last collective shows again as the others' wait in the next step.
     pauses |= {index + 1 for index in pauses}
     return [row for index, row in enumerate(rows) if index not in pauses]

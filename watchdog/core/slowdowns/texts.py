@@ -53,8 +53,8 @@ def uneven_work(share: float) -> Slowdown:
     return _slowdown(Cause.UNEVEN_WORK, (), share, _UNEVEN, summary)
 
 
-def pipeline_stage(ranks: Sequence[int], share: float, excess: float, place: str, is_pipelined: bool) -> Slowdown:
-    summary = f"the pipeline stage on {fmt.ranks(ranks)} works {excess:.0%} of each step longer than the others"
+def pipeline_stage(ranks: Sequence[int], share: float, place: str, is_pipelined: bool) -> Slowdown:
+    summary = f"the pipeline stage on {fmt.ranks(ranks)} has more work than the others"
     advice = _STAGE if is_pipelined else f"Split each batch into micro-batches, so that stages overlap. {_STAGE}"
     return _slowdown(Cause.PIPELINE_STAGE, ranks, share, advice, summary, place)
 

@@ -44,7 +44,8 @@ class BeatLog:
         self.uses_nccl = False
         self.why_no_waits = ""
         self._cells, self._torch_lock = cells, torch_lock
-        self._dump_every, self._dumped = 2, (0, 0.0)  # In beats; and the beat and the time of the last dump.
+        self._dumped_beat, self._dump_at = 0, 0.0  # The beat of the last dump, and the earliest time for the next.
+        self._dump_s = 0.0  # The CPU time of the last dump.
 
     @property
     def has_gpu_waits(self) -> bool:
@@ -58,10 +59,12 @@ class BeatLog:
             self.uses_nccl = self.stream is not None and bool(gpu.nccl_backends())
             self.why_no_waits = gpu.turn_timing_on() if self.uses_nccl else ""
             self.loop.update((id(code), code) for code, _ in frames.positions_of(thread.get_ident()))
-            self.thread, self._dumped = (thread.get_ident(), thread.get_native_id()), (number, time.monotonic())
+            self._dumped_beat, self._dump_at = number, time.monotonic() + _SHORTEST_REST_S
+            self.thread = thread.get_ident(), thread.get_native_id()
         self.beats.append(Beat(number, time.monotonic(), time.time_ns(), issued(), cells[shm_layout.PHASE_CHANGES]))
-        # Ranks dump at the same beats, so that the job waits for their dumps only once.
-        if self.has_gpu_waits and number % self._dump_every == 0 and number > self._dumped[0]:
+        # At round numbers, ranks tend to dump at the same beat, so that the job waits for their dumps only once.
+        is_round = number % (1 << max((number - self._dumped_beat).bit_length() - 2, 0)) == 0
+        if self.has_gpu_waits and is_round and time.monotonic() >= self._dump_at:
             self._dump(number)
 
     def _dump(self, number: int) -> None:
@@ -72,12 +75,12 @@ class BeatLog:
             self.why_no_waits = "the Flight Recorder could not be read"  # This stays if the read raises.
             self.dumps.append(gpu.read_entries())
             self.why_no_waits = gpu.turn_timing_on()  # Again, for any new group.
-            rest_s = max((time.thread_time() - began_s) * _REST_PER_DUMP, _SHORTEST_REST_S)
         finally:
             self._torch_lock.release()
-        step_s = (time.monotonic() - self._dumped[1]) / (number - self._dumped[0])
-        self._dump_every = 1 << min(int(rest_s / max(step_s, 1e-6)), MAX_BEATS // 8).bit_length()
-        self._dumped = number, time.monotonic()
+        # Go by the cheaper of two dumps, since one may include an import or a garbage collection.
+        earlier_s, self._dump_s = self._dump_s, time.thread_time() - began_s
+        rest_s = max(min(earlier_s, self._dump_s) * _REST_PER_DUMP, _SHORTEST_REST_S)
+        self._dumped_beat, self._dump_at = number, time.monotonic() + rest_s
 
 
 def call_uncompiled(log: BeatLog) -> None:

@@ -6,8 +6,8 @@ import os
 import sys
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from watchdog.hook.collectives import flight_recorder, groups
 from watchdog.hook.collectives.recorder_entries import Entry
@@ -15,6 +15,15 @@ from watchdog.hook.collectives.recorder_settings import why_unreadable
 
 _TIMING = "TORCH_NCCL_ENABLE_TIMING"
 _RELAXED_CAPTURE_MODE = 2
+
+
+class Waits(NamedTuple):
+    """How long the GPU waited in one step."""
+
+    collective_s: float
+    transfer_s: float
+    send_s: float  # The part of `transfer_s` that was in sends, during which the GPU may have gone on working.
+    transfers: int  # How many sends or receives there were, whichever is more.
 
 
 def nccl_backends() -> list[tuple[str, Any]]:
@@ -40,13 +49,14 @@ def turn_timing_on() -> str:
 
 
 def read_entries() -> list[Entry]:
-    """Return the NCCL recorder's entries. This calls CUDA, so no graph capture may be under way."""
+    """Return the NCCL recorder's entries. This calls CUDA, so the calling thread must not be capturing a graph."""
     names = sorted({name for name, _ in nccl_backends()})
-    return flight_recorder.read_entries(names[0], with_sites=False) if names else []
+    with _sparing_captures():
+        return flight_recorder.read_entries(names[0], with_sites=False) if names else []
 
 
-def waits_by_step(entries: Sequence[Entry], starts_ns: Sequence[int]) -> dict[int, tuple[float, float]]:
-    """Return the GPU's seconds in collectives and in transfers, by step, for the steps whose times are all known.
+def waits_by_step(entries: Sequence[Entry], starts_ns: Sequence[int]) -> dict[int, Waits]:
+    """Return the GPU's waits by step, for the steps whose times are all known.
 
     Step i lasts from `starts_ns[i]` to the next start, and has the operations that were issued in that time.
     """
@@ -56,25 +66,35 @@ def waits_by_step(entries: Sequence[Entry], starts_ns: Sequence[int]) -> dict[in
     known_from_ns = next(entry["time_created_ns"] for entry in entries if "duration_ms" in entry)
     unfinished = (entry for entry in entries if entry["record_id"] > newest_timed.get(entry["pg_id"], sys.maxsize))
     known_until_ns = next((entry["time_created_ns"] for entry in unfinished), starts_ns[-1])
-    collectives: dict[int, float] = defaultdict(float)
-    transfers: dict[int, float] = defaultdict(float)
-    gradients: dict[int, float] = defaultdict(float)
-    follows_a_transfer = False
+    by_step: dict[int, list[Entry]] = defaultdict(list)
     for entry in entries:
-        step, seconds = bisect_right(starts_ns, entry["time_created_ns"]) - 1, entry.get("duration_ms", 0) / 1000
-        if entry["is_p2p"] or (follows_a_transfer and entry["profiling_name"].endswith("coalesced")):
-            transfers[step] += seconds
-        elif "autograd" in entry.get("thread_name", "") and "all_reduce" in entry["profiling_name"]:
-            # DDP's buckets wait while the backward pass goes on, so their waits do not add up.
-            gradients[step] = max(gradients[step], seconds)
-        else:
-            collectives[step] += seconds
-        follows_a_transfer = entry["is_p2p"]
+        by_step[bisect_right(starts_ns, entry["time_created_ns"]) - 1].append(entry)
     return {
-        step: (collectives[step] + gradients[step], transfers[step])
+        step: _waits(by_step[step])
         for step in range(len(starts_ns) - 1)
         if known_from_ns <= starts_ns[step] and starts_ns[step + 1] <= known_until_ns
     }
+
+
+def _waits(entries: list[Entry]) -> Waits:
+    collective_s = gradients_s = transfer_s = send_s = 0.0
+    batch: list[bool] = []  # For each transfer since the last timed entry, whether it is a send.
+    for entry in entries:
+        name, seconds = entry["profiling_name"], entry.get("duration_ms", 0) / 1000
+        if entry["is_p2p"]:
+            batch.append("send" in name)
+        if entry["is_p2p"] or (batch and name.endswith("coalesced")):
+            transfer_s += seconds
+            send_s += seconds if all(batch) else 0
+        elif "autograd" in entry.get("thread_name", "") and "all_reduce" in name:
+            # DDP's buckets wait while the backward pass goes on, so their waits do not add up.
+            gradients_s = max(gradients_s, seconds)
+        else:
+            collective_s += seconds
+        if "duration_ms" in entry:
+            batch = []
+    sends = ["send" in entry["profiling_name"] for entry in entries if entry["is_p2p"]]
+    return Waits(collective_s + gradients_s, transfer_s, send_s, max(sends.count(True), sends.count(False)))
 
 
 def current_stream() -> Any:
@@ -89,8 +109,18 @@ def is_capturing() -> bool:
 
 def is_idle(stream: Any) -> bool:
     """Return whether a stream has run out of work, or False if that is not known. This does not wait for the GPU."""
-    with contextlib.suppress(AttributeError, RuntimeError):
-        # In this mode, the calling thread cannot break a graph capture that another thread has begun.
-        if not ctypes.CDLL(None).cudaThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE_MODE))):
-            return bool(stream.query())
+    with contextlib.suppress(AttributeError, RuntimeError), _sparing_captures():
+        return bool(stream.query())
     return False
+
+
+@contextlib.contextmanager
+def _sparing_captures() -> Iterator[None]:
+    """Put the calling thread in the mode in which its CUDA calls cannot break another thread's graph capture."""
+    exchange, mode = ctypes.CDLL(None).cudaThreadExchangeStreamCaptureMode, ctypes.c_int(_RELAXED_CAPTURE_MODE)
+    if exchange(ctypes.byref(mode)):
+        raise RuntimeError("CUDA refused to change the capture mode")
+    try:
+        yield
+    finally:
+        exchange(ctypes.byref(mode))

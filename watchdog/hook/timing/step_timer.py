@@ -29,6 +29,7 @@ class _Step(NamedTuple):
     start: Beat
     end: Beat
     seconds: dict[str, float]
+    gpu_waits: gpu.Waits | None = None
 
 
 class StepTimer:
@@ -141,7 +142,7 @@ class StepTimer:
             "on_gpu": log.stream is not None,
             "waits_are_exact": log.uses_nccl,
             "why_no_waits": log.why_no_waits,
-            "groups": _small_groups() if any(step.seconds.get(TRANSFER) for step in steps) else [],
+            "groups": _small_groups() if any(map(_has_transfers, steps)) else [],
         }
 
     def _take_finished(self, count: int) -> list[_Step]:
@@ -158,17 +159,20 @@ class StepTimer:
         by_start = {edges[index]: seconds for index, seconds in waits.items()}
         newest_ns = max(by_start, default=0)
         taken = self._take_finished(sum(step.start.wall_ns <= newest_ns for step in self._finished))
-        return [
-            step._replace(seconds=step.seconds | dict(zip(WAITS, by_start[step.start.wall_ns], strict=True)))
-            for step in taken
-            if step.start.wall_ns in by_start
-        ]
+        return [step._replace(gpu_waits=on_gpu) for step in taken if (on_gpu := by_start.get(step.start.wall_ns))]
 
 
 def _encode(step: _Step) -> list[int]:
-    seconds = [step.seconds.get(purpose, 0) for purpose in (COLLECTIVE, TRANSFER, INPUT, GARBAGE_COLLECTION)]
-    microseconds = [round(value * 1e6) for value in (step.end.at - step.start.at, *seconds)]
-    return [step.start.number, step.end.issued != step.start.issued, *microseconds]
+    spent = defaultdict(float, step.seconds)
+    waits = step.gpu_waits or gpu.Waits(spent[COLLECTIVE], spent[TRANSFER], 0, 0)
+    step_s = step.end.at - step.start.at
+    seconds = (step_s, waits.collective_s, waits.transfer_s, spent[INPUT], spent[GARBAGE_COLLECTION], waits.send_s)
+    has_collective = step.end.issued != step.start.issued
+    return [step.start.number, has_collective, *(round(value * 1e6) for value in seconds), waits.transfers]
+
+
+def _has_transfers(step: _Step) -> bool:
+    return bool(step.gpu_waits.transfers if step.gpu_waits else step.seconds.get(TRANSFER))
 
 
 def _small_groups() -> list[tuple[int, int, int]]:
