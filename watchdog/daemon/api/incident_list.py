@@ -71,7 +71,7 @@ class IncidentList:
     async def _read_evidence(self, incident: Incident) -> None:
         with may_fail("read an incident's evidence"):
             evidence = (await self._store.with_evidence(incident)).evidence
-            self._evidence[incident.id] = incident, evidence and public_evidence(evidence)
+            self._evidence[incident.id] = incident, public_evidence(evidence) if evidence else None
             if len(self._evidence) > _CACHED_EVIDENCE:
                 del self._evidence[next(iter(self._evidence))]
 

@@ -108,7 +108,7 @@ class Store:
         is_unlocked = found.is_open and is_held is None and found.node == node
         found = found.close(time.time(), Outcome.DAEMON_STOPPED) if is_unlocked else found
         self._index[found.id] = replace(found, evidence=None)
-        if is_unlocked or (is_held is False and not found.is_open):
+        if is_unlocked or (is_held is not None and found.outcome == Outcome.DAEMON_STOPPED):
             self._unsaved[found.id] = found
             self._save_soon()
 
