@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from harness.cuda_jobs import ROOT, STAND_IN_GPUS, CudaEnv
 from harness.daemons import meshdog, start_nodes
-from harness.processes import ending_what_is_started, free_port
+from harness.processes import ending_what_is_started, free_port, is_running
 from harness.restarts import run_with
 from harness.sidecars import RUN, Launch
 from peer_report import table
@@ -51,7 +51,18 @@ def start_torchruns(launch: Launch, before: tuple[object, ...], *flags: str) -> 
 
 
 def finish(launch: Launch) -> list[int]:
-    """Wait for the job's commands to exit, however busy the machine is, and return their statuses."""
+    """Wait for the job's commands to exit, however busy the machine is, and return their statuses.
+
+    If rank 0 finishes, add its exit to its log. Unloading torch takes a while, and the rank cannot time that itself.
+    """
+    exiting = launch.folder / "exiting"
+    launch.wait(lambda: exiting.exists() or None not in [each.poll() for each in launch.processes], "the end", _RUN_S)
+    if exiting.exists():
+        pid = int(launch.read("exiting"))
+        launch.wait(lambda: not is_running(pid), "rank 0 to exit", _RUN_S)
+        with open(launch.folder / "truth", "a") as log:
+            print(Part.PHASES, time.time(), file=log)
+        exiting.unlink()
     return [process.wait(_RUN_S) for process in launch.processes]
 
 

@@ -3,7 +3,6 @@
 Rank 0 appends `PART TIME [STEP]` to the file `truth` as each stretch of time ends.
 """
 
-import atexit
 import contextlib
 import os
 import time
@@ -53,7 +52,6 @@ def save(next_step: int) -> None:
 
 
 log("restarting", at=started_at())
-atexit.register(log, "phases")
 device = torch.device("cuda", RANK) if ON_GPU else torch.device("cpu")
 if ON_GPU:
     from cuda_helpers import gpu_work
@@ -92,4 +90,6 @@ for step in range(first, STEPS):
     if (step + 1) % SAVE_EVERY == 0:
         save(step + 1)
         log("saving" if STYLE != "unchanged" else "training", step)
+if RANK == 0:
+    Path("exiting").write_text(str(os.getpid()))
 dist.destroy_process_group()

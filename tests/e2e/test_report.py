@@ -36,6 +36,7 @@ def test_a_job_is_accounted_for_across_a_killed_daemon_and_a_rerun_and_apart_fro
     job = Job(folder, nodes, RESUMING, size=2, timeouts=SHORT | {"stall": 600, "uneven": 600})
     job.read("waiting")
     job.wait(lambda: stored_report(nodes[0]).get("steps") == 30, "the record to be stored")
+    job.wait(lambda: stored_report(nodes[1]), "the other node's")
     assert [node.json("report")["outcome"] for node in nodes] == ["running"] * 2
     nodes[0].process.kill(), nodes[0].process.wait()
     found = stored_report(nodes[0])
@@ -62,6 +63,6 @@ def test_a_job_is_accounted_for_across_a_killed_daemon_and_a_rerun_and_apart_fro
 
     unrelated = Job(folder, nodes, "warm_up(5, None)", size=2, name=job.name)
     unrelated.statuses()
-    assert nodes[1].ended_report(job)["attempts"] == 1
+    job.wait(lambda: nodes[1].ended_report(job)["attempts"] == 1, "the report on the new run alone")
     assert nodes[1].run("report", crash["id"], "--html", folder / "page.html").returncode == 0
     assert "ZeroDivisionError" in (folder / "page.html").read_text()

@@ -210,6 +210,8 @@ def test_a_launcher_that_dies_before_any_rank_ends_the_others(folder, dying):
         fake_torchrun(launch, index, "exit 2" if index == dying else "sleep 600")
     incident = launch.assert_ended("crash", [2 * dying, 2 * dying + 1])
     assert f"the launcher on node{dying} exited with status 2 before training began" in incident["summary"]
+    (attempt,) = launch.report()["history"]
+    assert (attempt["outcome"], attempt["incident"], attempt["steps"]) == ("failed", incident["id"], 0)
 
 
 def test_a_launcher_that_dies_before_the_coordinator_has_started_ends_the_others(folder):

@@ -10,7 +10,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from harness.daemons import MESHDOG
+from harness.daemons import MESHDOG, meshdog
 from harness.jobs import SHORT
 from harness.processes import clean_env, free_port, wait_for
 from watchdog.sidecar.launch_spec import candidate_ports
@@ -111,6 +111,12 @@ class Launch:
         stored = (json.loads(path.read_text()) for path in self.folder.glob("**/incidents/*.json"))
         verdicts = (incident for incident in stored if incident["action"] != "warned")
         return sorted(verdicts, key=lambda verdict: verdict["node"])
+
+    def report(self, node="node0"):
+        """Return `meshdog report --json` for the latest job that a node has stored."""
+        done = meshdog("report", "--json", "--state-dir", self.folder / node)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
 
     def assert_ended(self, kind, culprits, statuses=None):
         """Assert that every node was ended with the same verdict, and return that incident."""

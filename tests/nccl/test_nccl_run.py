@@ -56,6 +56,9 @@ def test_a_hang_is_restarted_in_place_and_the_job_finishes(folder, cuda_env):
     assert (launch.statuses(), len(list(launch.folder.glob("finished-*")))) == ([0, 0], 2), launch.log()
     found = [(verdict["kind"], verdict["next_step"]["action"]) for verdict in launch.verdicts()]
     assert found == [("hang", "restart")] * 2
+    report = launch.report("node1")
+    assert [(attempt["steps"], attempt["first_step"]) for attempt in report["history"]][1:] == [(30, None)]
+    assert (report["attempts"], report["seconds"]["redone"], "counted" in report["notes"][0]) == (2, 0, True)
 
 
 def test_steps_inside_a_cuda_graph_are_steps(folder, cuda_env):

@@ -161,6 +161,12 @@ def test_ranks_that_start_before_the_old_ones_are_gone_add_no_time_and_a_queue_c
     assert [report_of(attempts(600, launchers=ids)).queued_s for ids in ((), ("torchrun",))] == [600, 0]
 
 
+def test_ranks_that_a_launcher_replaces_before_their_first_step_are_no_attempt():
+    first, second = Attempt().train(range(50)), Attempt().train(range(50, 99))
+    records = one_after_another(first.hang(), Attempt().collective().end("stopped"), second.end())
+    assert check(records, first.truth + second.truth + Counter(restarting=11)).attempts == 2
+
+
 def test_slowdowns_are_weighted_by_the_training_time_of_the_attempts_that_were_measured():
     def attempt(steps, *found, measured=100):
         slowdowns = tuple(Slowdown(cause, (rank,), share, f"fix rank {rank}") for cause, rank, share in found)

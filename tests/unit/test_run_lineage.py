@@ -21,6 +21,7 @@ LINKS = {
     "the next stage of a command": (run(0, 90, "finished", launchers=("a",)), run(0, 90, launchers=("a",)), 4, None),
     "a requeue": (run(**SLURM), run(**SLURM, requeues=1), DAY, "scheduler"),
     "a requeue after a clean exit": (run(outcome="finished", **SLURM), run(**SLURM, requeues=1), 60, "scheduler"),
+    "a requeue off a dead node": (run(outcome="running", **SLURM), run(**SLURM, requeues=1), 9, "scheduler"),
     "a retry in a batch script": (run(**SLURM), run(**SLURM), 4, "scheduler"),
     "a new run in one allocation": (run(0, 90, **SLURM), run(0, 90, **SLURM), 4, None),
     "a scheduler's id that is reused": (run(**SLURM), run(**SLURM, requeues=1), 90 * DAY, None),

@@ -25,6 +25,8 @@ _UNSEEN_S = 5  # Training that no daemon saw is worth a note from this length.
 def report_of(records: list[RunRecord]) -> Report:
     """Return the report on a job. `records` has one for each of its attempts, oldest first."""
     first, last = records[0], records[-1]
+    # While its nodes come back one by one, torchrun may start ranks and replace them at once. That is restarting.
+    records = [record for record in records if record.meter.steps or record.kind or record is first or record is last]
     kept = _kept_steps(records)
     timeline, points, totals = _Timeline(), [], []
     history, started = [], first.started - first.launch_s

@@ -47,7 +47,7 @@ def _comes_after(earlier: RunRecord, later: RunRecord) -> bool:
     """Return whether `earlier` had stopped training before `later` began to. Its ranks may still have been exiting."""
     began = later.started + (later.meter.startup_s if later.meter.steps else later.meter.last.at_s)
     margin_s = 0 if earlier.node == later.node else _CLOCKS_DIFFER_S
-    is_over = earlier.outcome != Outcome.RUNNING
+    is_over = earlier.outcome != Outcome.RUNNING or later.requeues > earlier.requeues  # A lost node says nothing.
     return is_over and earlier.started < later.started and earlier.training_ended <= began + margin_s
 
 

@@ -78,7 +78,7 @@ class RunRecord(Struct, kw_only=True, omit_defaults=True):
 
     def was_cut_short(self, is_last: bool) -> bool:
         """Return whether it was ended before its training was over. If another follows, it did not just run on."""
-        is_killed = self.outcome == Outcome.UNKNOWN and not is_last
+        is_killed = self.outcome in (Outcome.UNKNOWN, Outcome.RUNNING) and not is_last
         return (is_killed or self.outcome in (Outcome.FAILED, Outcome.STOPPED)) and not self.is_exiting
 
     def timeout_s(self, name: str) -> float:

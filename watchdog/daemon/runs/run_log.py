@@ -9,6 +9,7 @@ from functools import partial
 from weakref import WeakSet
 
 from watchdog.core.incident import Incident
+from watchdog.core.mesh.attempts import Assignment
 from watchdog.core.runs import accounting, lineage
 from watchdog.core.runs.meter import Meter, Reading, Stretch
 from watchdog.core.runs.record import FORMAT, RunRecord, write_interval_s
@@ -34,7 +35,7 @@ class _JobRuns:
 
     def __init__(self) -> None:
         self.recorders: list[AttemptRecorder] = []
-        self.seen: WeakSet[Rank] = WeakSet()
+        self.seen: WeakSet[Assignment] = WeakSet()
         self.states: dict[AttemptRecorder, tuple[object, ...]] = {}  # Each one's `state` when it was last stored.
         self.report: tuple[Report | None, float] = None, -math.inf  # With the time until which it may be reused.
 
@@ -79,10 +80,11 @@ class RunLog:
         if (runs := self._jobs.get(job)) is None:
             runs = self._jobs[job] = _JobRuns()
             job.read_report = partial(self._recent_report, runs)
-        for rank in job.ranks.values():
-            if rank not in runs.seen:
-                runs.seen.add(rank)
-                self._add(job, runs, rank)
+        for assignment, rank in job.ranks.items():
+            if assignment not in runs.seen:
+                runs.seen.add(assignment)
+                if not any(rank in recorder.ranks.values() for recorder in runs.recorders):
+                    self._add(job, runs, rank)
         for recorder in list(runs.recorders):
             recorder.update(now, recorder is runs.recorders[-1])
             if not recorder.ranks and recorder.record.meter.steps <= 1:  # They were no ranks of this job.
