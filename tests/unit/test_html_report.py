@@ -64,6 +64,7 @@ HANG, PREEMPTED, FINISHED = ("failed", "hang"), ("stopped", "preempted"), ("fini
         (report_of(attempts=[HANG, FINISHED], lost_s=450, redone_steps=9), "failures12%1.0 GPU hours, 9 steps"),
         (report_of(attempts=[FINISHED], lost_s=60, stalled=60, gpus=0), "Lost to failures1.7%8.0 rank minutes"),
         (report_of(attempts=[PREEMPTED, FINISHED], lost_s=1860, queued_s=1800), "Lost to restarts52%8.0 GPU minutes"),
+        (report_of(lost_s=60, stalled=60, gpus=0, world_size=1), "Lost to failures1.7%1m00s"),
         (report_of(queued_s=1800), "Wall time1h00m4.0 GPU hours"),
         (report_of(), "slow steps?not measured"),
         (report_of(slowdown_steps=50), "slow steps0%no cause found"),
@@ -139,7 +140,7 @@ def test_an_incident_without_its_private_parts_is_shown():
     assert "Evidence" not in text
 
 
-def test_a_lane_of_many_spans_keeps_each_parts_share_and_a_brief_failure_stays_visible():
+def test_a_lane_of_many_spans_keeps_each_parts_share_and_brief_spans_stay_visible():
     spans = [
         Span(part, 1, 10 * n + a, 10 * n + b)
         for n in range(360)
@@ -147,8 +148,9 @@ def test_a_lane_of_many_spans_keeps_each_parts_share_and_a_brief_failure_stays_v
     ]
     (lane,) = charts.lanes(report_of(timeline=tuple(spans)))
     assert [box.height for box in lane.boxes] == pytest.approx([80, 20] * 120)
-    (lane,) = charts.lanes(report_of(timeline=(Span("training", 1, 0, 3599.9), Span("stalled", 1, 3599.9, 3600))))
-    assert lane.boxes[-1][:3] == ("stalled", 99.75, 0.25)
+    spans = [Span("saving", 1, 0, 0.1), Span("training", 1, 0.1, 3599.9), Span("stalled", 1, 3599.9, 3600)]
+    (lane,) = charts.lanes(report_of(timeline=tuple(spans)))
+    assert [box[:3] for box in lane.boxes[1:]] == [("saving", 0, 0.12), ("stalled", 99.75, 0.25)]
 
 
 def test_one_very_slow_step_does_not_flatten_the_graph():

@@ -53,6 +53,7 @@ def render(report: Report, incidents: Sequence[Json]) -> str:
         style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
         headline=wording.headline(report),
         figures=figures(report),
+        has_cost=wording.has_cost(report),
         meanings=PART_MEANINGS,
         median_step_s=statistics.median([point.step_s for point in report.step_times] or [0]),
         entries=found,

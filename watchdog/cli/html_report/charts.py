@@ -12,9 +12,12 @@ from watchdog.core.grouping import group_by
 from watchdog.core.runs.report import AttemptSummary, Part, Report, Span, StepTimePoint
 
 _MAX_LANES = 8  # With more attempts, all share one lane.
-_MAX_BOXES = 240  # A lane with more spans is drawn as columns, because most spans would be thinner than a pixel.
+# A lane with more spans than both of these is drawn as columns, because its widened boxes would hide the training.
+_FEW_BOXES, _BOXES_PER_PERCENT = 12, 4
 _COLUMNS = 120
-_THINNEST = 0.25  # A failure's box is at least this wide, so that it shows in a long job.
+# The least width of each part's boxes, so that saves and failures still show in a long job.
+_THINNEST = {Part.TRAINING: 0, Part.STALLED: 0.25, Part.RESTARTING: 0.25, Part.REDONE: 0.25}
+_PIXEL = 0.12  # That of the other parts.
 _MAX_TICKS = 6
 _MINUTE, _HOUR, _DAY = 60, 3600, 86400
 _INTERVALS_S = (
@@ -23,7 +26,6 @@ _INTERVALS_S = (
     *(hours * _HOUR for hours in (1, 2, 3, 6, 12)),
     *(days * _DAY for days in (1, 2, 4, 7, 14, 28)),
 )
-_LOST_PARTS = (Part.STALLED, Part.RESTARTING, Part.REDONE)
 
 
 class Box(NamedTuple):
@@ -82,12 +84,13 @@ def lanes(report: Report) -> list[Lane]:
 
 
 def _lane(report: Report, label: str, spans: Sequence[Span]) -> Lane:
-    if len(spans) > _MAX_BOXES:
+    extent = position(report, spans[-1].end_s) - position(report, spans[0].start_s)
+    if len(spans) > max(_FEW_BOXES, _BOXES_PER_PERCENT * extent):
         return Lane(label, list(_columns(report, spans)), is_summed=True)
     boxes = []
-    for span in sorted(spans, key=lambda span: span.part in _LOST_PARTS):  # A widened box must cover its neighbours.
+    for span in sorted(spans, key=lambda span: _THINNEST.get(span.part, _PIXEL)):  # Widened boxes go on top.
         x = position(report, span.start_s)
-        width = max(position(report, span.end_s) - x, _THINNEST if span.part in _LOST_PARTS else 0)
+        width = max(position(report, span.end_s) - x, _THINNEST.get(span.part, _PIXEL))
         tip = f"{span.part}: {fmt.duration(span.end_s - span.start_s)} from {clock_text(report, span.start_s)}"
         boxes.append(Box(span.part, min(x, 100 - width), width, tip=tip))
     return Lane(label, boxes, is_summed=False)

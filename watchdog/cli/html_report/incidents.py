@@ -13,7 +13,7 @@ from watchdog.core.verdicts import PREEMPTED
 _MAX_SECTION_CHARS = 20_000
 _MAX_EVIDENCE_CHARS = 300_000  # Once the page has this much, it shows no further incident's evidence.
 _MAX_PART_CHARS = 1000
-_PIN_GAP = 3.0  # In percent of the timeline. An incident that is closer to another gets a line, but no number.
+_PIN_GAP = 8.0  # In percent of the timeline. An incident that is closer to another gets a line, but no number.
 
 Line = list[tuple[str, str]]  # Texts, each with its style in a terminal.
 
