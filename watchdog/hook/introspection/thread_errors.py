@@ -5,7 +5,6 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import partial, wraps
-from itertools import repeat, starmap
 from typing import Any
 
 from watchdog.common import shm_layout
@@ -13,6 +12,7 @@ from watchdog.hook.introspection import stacks
 from watchdog.hook.introspection.training_thread import listed_threads
 from watchdog.hook.isolation.unpatched import posix, thread
 
+_HOOK = "_invoke_excepthook"
 _KEPT = 4  # Of those that ended a thread, and as many again of those in a Future.
 _TICKS_PER_MESSAGE = 10  # The daemon drops a hook that sends messages too fast.
 _FUTURES_PER_TICK = 8  # A program may fail a great many tasks, and reading each exception would slow it.
@@ -22,7 +22,7 @@ _NOT_FAILURES = (SystemExit, KeyboardInterrupt, GeneratorExit)  # torch's `Check
 class ThreadErrors:
     """The latest exceptions that ended a thread or went into a Future, as text, so that no object is kept alive.
 
-    This wraps each `Thread`'s private `_invoke_excepthook`, and leaves `threading.excepthook` to the program.
+    A property wraps each `Thread`'s private `_invoke_excepthook`, which leaves `threading.excepthook` to the program.
     """
 
     def __init__(self, cells: memoryview, send: Callable[[dict[str, Any]], None]) -> None:
@@ -36,14 +36,17 @@ class ThreadErrors:
 
     def install(self) -> None:
         """Watch the threads that exist, and those that will be created."""
-        private = vars(threading)
+
+        def get_hook(owner: threading.Thread) -> Callable[[Any], None]:
+            if (original := vars(owner).get(_HOOK)) is None:
+                raise AttributeError(_HOOK)
+            return partial(self._on_thread_error, original)
+
+        def set_hook(owner: threading.Thread, original: object) -> None:
+            vars(owner)[_HOOK] = original
+
         with contextlib.suppress(Exception):
-            # Built from built-ins only, so that creating a thread shows no call of ours in a profile or a traceback.
-            hooks = starmap(private["_make_invoke_excepthook"], repeat(()))
-            private["_make_invoke_excepthook"] = partial(next, map(partial(partial, self._on_thread_error), hooks))
-            for reference in private["_dangling"].data.copy():  # Includes the threads that are yet to be started.
-                if (existing := reference()) is not None and "_invoke_excepthook" in (own := vars(existing)):
-                    own["_invoke_excepthook"] = partial(self._on_thread_error, own["_invoke_excepthook"])
+            setattr(threading.Thread, _HOOK, property(get_hook, set_hook))
         self._watch_futures()
 
     def tick(self) -> None:
