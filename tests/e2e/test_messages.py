@@ -21,26 +21,28 @@ BAR = 'import sys; print("\\r 42%|####  |", end="", file=sys.stderr, flush=True)
 
 
 def test_jobs_are_named_after_rank_0s_script_and_told_apart_by_their_address(folder, nodes):
-    options = {"size": 2, "timeouts": SHORT | {"stall": 60, "uneven": 60}, "env": {"MESHDOG_JOB": ""}, "ranks": [0]}
+    options = {"size": 2, "timeouts": SHORT | {"stall": 60, "uneven": 60}, "env": {"MESHDOG_JOB": ""}, "ranks": []}
     first, second = jobs = [Job(folder, nodes, UNTIL_TOLD, **options) for _ in range(2)]
     addresses = [f"127.0.0.1:{job.port}" for job in jobs]
+    name = f"train-{folder.name}.py"  # The daemons also have other tests' jobs.
     for job in jobs:
-        (job.folder / "helper.py").write_text((job.folder / "train.py").read_text())
-        job.start([1], python=(sys.executable, "helper.py"))
+        for rank, script in enumerate((name, "helper.py")):
+            (job.folder / script).write_text((job.folder / "train.py").read_text())
+            job.start([rank], python=(sys.executable, script))
 
     def is_named(node):
         shown = {job["job_address"]: (job["job"], job["ranks_seen"]) for job in node.ask("status")["jobs"]}
-        return [shown.get(address) for address in addresses] == [("train.py", 2)] * 2
+        return [shown.get(address) for address in addresses] == [(name, 2)] * 2
 
     first.wait(lambda: all(map(is_named, nodes)), "both nodes to name both jobs", interval=0.1)
-    keys = re.findall(r'^meshdog_job_world_size\{job_key="(\w+)",job_name="train.py"', nodes[1].get("/metrics"), re.M)
+    keys = re.findall(rf'^meshdog_job_world_size{{job_key="(\w+)",job_name="{name}"', nodes[1].get("/metrics"), re.M)
     assert len(keys) == len(set(keys)) == 2
-    assert "several jobs match" in nodes[1].run("kill", "train.py").stderr
-    assert nodes[1].run("kill", addresses[0]).stdout.startswith("Ending job train.py.")
+    assert "several jobs match" in nodes[1].run("kill", name).stderr
+    assert nodes[1].run("kill", addresses[0]).stdout.startswith(f"Ending job {name}.")
     first.statuses()
-    assert "meshdog: ending job train.py: " in first.log(1)
+    assert f"meshdog: ending job {name}: " in first.log(1)
     assert second.running() == second.processes
-    assert [incident["job"] for incident in nodes[1].json("incidents", "--job", addresses[0])] == ["train.py"]
+    assert [incident["job"] for incident in nodes[1].json("incidents", "--job", addresses[0])] == [name]
 
 
 @pytest.mark.parametrize(("end", "outcome"), [("kill", "killed"), ("signal", "job_ended")])

@@ -1,6 +1,7 @@
 """What works without `meshdog run` works under it, and a command that may be healthy is never ended."""
 
 import os
+import re
 import shutil
 import signal
 import sys
@@ -167,4 +168,4 @@ def test_importing_torch_survives_two_copies_of_the_boot_file_and_a_users_watchd
     launch.start(*RUN, "sh", "-c", f'PYTHONPATH="$PYTHONPATH:{folder}/boot" {PYTHON} train.py')
     assert launch.statuses() == [0], launch.log()
     assert launch.log().count("\n") == 2
-    assert launch.log().endswith("watchdog.py hides meshdog's module; rename it\ntrained\n")
+    assert re.search(r"watchdog.py hides meshdog's module; rename it \[[^]]+\]\ntrained\n\Z", launch.log())

@@ -327,7 +327,8 @@ def _print_not_watched(error: Exception) -> None:
     try:
         if sys.__stderr__ is not None and os.get_inheritable(2):
             when = sys.modules["time"].strftime("%Y-%m-%d %H:%M:%S %Z")  # Python imports `time` as it starts.
-            os.write(2, f"meshdog: this process is not watched: the hook failed: {error!a} [{when}]\n".encode())
+            start = "\n" if "tqdm.std" in sys.modules else ""  # A progress bar leaves its line unfinished.
+            os.write(2, f"{start}meshdog: this process is not watched: the hook failed: {error!a} [{when}]\n".encode())
     except Exception:
         pass
 
