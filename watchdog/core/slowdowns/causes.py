@@ -18,7 +18,8 @@ _SMALLEST_SHARE = 0.01
 _SMALLEST_EXCESS = 0.03  # Of a step. A rank that is slower than the others by less is not named.
 _SIGMAS = 2.5  # How far a slow rank must stand out, beyond what the slowest of that many equal ranks would.
 _SAMPLING_ERROR = 0.5  # The standard deviation of a sampled time, in intervals between samples.
-_INVOLVED = 0.3  # A rank is named for a delay if it has this much of the worst rank's.
+# A rank is named for a delay if it has this much of the worst rank's. Collections are few, so they vary more.
+_INVOLVED = {Cause.INPUT: 0.5, Cause.GARBAGE_COLLECTION: 0.2}
 _PIPELINED = 0.25  # A job is a pipeline if this much of its waiting is in sends and receives.
 _AHEAD = 2  # Waits on different streams overlap, but not by so much that they are this many times the step.
 _ONE_MICRO_BATCH = 1.5  # An estimate below this means one.
@@ -91,7 +92,7 @@ def _highest_of(count: int) -> float:
 
 
 def _delay(table: Table, cause: str, share: float, means: list[float]) -> Slowdown:
-    least_s = _INVOLVED * max(means)
+    least_s = _INVOLVED[cause] * max(means)
     involved = [rank for rank, mean_s in zip(table.ranks, means, strict=True) if mean_s >= least_s]
     numbers = [rank.rank for rank in involved]
     if cause == Cause.GARBAGE_COLLECTION:
