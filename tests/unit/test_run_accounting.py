@@ -52,8 +52,10 @@ def evaluation_that_beats(attempt):
 
 
 def short_saves(attempt):
+    """They recur every second tick, so the ticks see all of them or none."""
+    attempt.spend(0.05, "training")
     for start in range(100, 200, 5):
-        attempt.train(range(start, start + 5)).save(0.13)
+        attempt.train(range(start, start + 5)).save(0.1)
 
 
 CASES = {

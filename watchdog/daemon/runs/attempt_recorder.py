@@ -153,11 +153,13 @@ class AttemptRecorder:
         peer_phase, self._read_at = job.gossip.peers.phase_since(self._read_at), now
         stall = next((each.finding for each in job.warnings.active if each.finding.kind is Kind.STALL), None)
         moving, beats = [lead] if lead.beats else everyone, lead.beats or self._others_beats()
+        # The flag lags by a tick of the hook, but an optimizer's step sets the step at once.
+        counts_collectives = lead.beats_are_collectives and lead.automatic and lead.step is None
         return Reading(
             now - began,
             beats,
             lead.automatic_beats,
-            lead.beats_are_collectives and lead.automatic if lead.beats else beats > 0,
+            counts_collectives if lead.beats else beats > 0,
             None if lead.automatic else lead.step,
             sum(each.beats + each.collective_changes + each.replays + each.phase_changes for each in moving),
             phase.name if phase else None,
