@@ -1,4 +1,4 @@
-"""Measures what timing a job's steps costs: in the trainer while it lasts, and on the node that compares 16,384 ranks."""
+"""Measures what timing a job's steps costs: in the trainer, and on the node that compares 16,384 ranks."""
 
 import argparse
 import resource

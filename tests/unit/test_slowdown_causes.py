@@ -103,6 +103,13 @@ def test_ranks_that_take_turns_on_too_few_cpus_have_no_uneven_work():
     assert causes(rank_times(work=moving(0.04), queued_s=3)) == []
 
 
+@pytest.mark.parametrize(("others_s", "expected"), [(0, ["for want of a free CPU"]), (2, [])])
+def test_a_rank_that_lacks_a_cpu_is_slow_unless_the_whole_machine_is_crowded(others_s, expected):
+    times = rank_times(work=on({3}, 0.025), queued_s=others_s)
+    times[3] = replace(times[3], queued_s=others_s + 2.5)
+    assert [one.summary.rpartition(", ")[2] for one in analyse(times)[0].found] == expected
+
+
 def test_a_slow_ranks_place_is_the_line_on_which_it_differs():
     times = rank_times(work=on({3}, 0.05), places=((False, "train.py:9 in step", 10),))
     times[3] = replace(times[3], places=(*times[3].places, (False, "train.py:30 in log", 5)))

@@ -22,6 +22,7 @@ _SAMPLING_ERROR = 0.5  # The standard deviation of a sampled time, in intervals 
 _INVOLVED = {Cause.INPUT: 0.5, Cause.GARBAGE_COLLECTION: 0.2}
 _PIPELINED = 0.25  # A job is a pipeline if this much of its waiting is in sends and receives.
 _AHEAD = 2  # Waits on different streams overlap, but not by so much that they are this many times the step.
+_CROWDED = 0.05  # Of the time.
 _ONE_MICRO_BATCH = 1.5  # An estimate below this means one.
 
 Work = list[list[float]]  # For each row, each rank's seconds of work.
@@ -105,7 +106,7 @@ def _imbalances(table: Table, work: Work, variance: float) -> list[Slowdown]:
     """Return the ranks that are always slower than the others, and the work that is uneven from step to step."""
     total_s, row_s, found = table.seconds, table.seconds / len(table.rows), []
     means = _means(work)
-    if slow := _slow_ranks(work, means, row_s):
+    if slow := _slow_ranks(work, means, row_s) & _slow_ranks(work, _without_crowding(table, means), row_s):
         if _is_pipeline(table):  # Stages always differ a little. Only the heaviest set the pace.
             halfway_s = (max(means) + median_low(means)) / 2
             slow = {index for index in slow if means[index] >= halfway_s} or slow
@@ -132,6 +133,14 @@ def _imbalances(table: Table, work: Work, variance: float) -> list[Slowdown]:
     uneven_s -= total_s * fmean(map(_queued_share, table.ranks)) * max(1, _highest_of(len(means)))
     uneven_s = min(uneven_s, sum(fmean(row.waits) - min(row.waits) for row in table.rows))
     return [*found, texts.uneven_work(uneven_s / total_s)]
+
+
+def _without_crowding(table: Table, means: list[float]) -> list[float]:
+    """Take the waits for a CPU out of each rank's work if most ranks have some. Chance then decides who is last."""
+    queued, row_s = list(map(_queued_share, table.ranks)), table.seconds / len(table.rows)
+    if table.ranks[0].on_gpu or median_low(queued) < _CROWDED:
+        return means
+    return [mean_s - share * row_s for mean_s, share in zip(means, queued, strict=True)]
 
 
 def _slow_ranks(work: Work, means: list[float], row_s: float) -> set[int]:
