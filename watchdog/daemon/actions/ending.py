@@ -145,8 +145,8 @@ class Ending:
     async def _take_evidence(self, ranks: list[Rank]) -> None:
         """Save the ranks' reports in `before_kill`, and issue a better verdict if one shows the real cause."""
         for rank in ranks:
-            if rank.hook.snapshot is None:
-                rank.hook.request_snapshot(collectives=False)
+            if (last := rank.hook.snapshot) is None or (last.groups is None and rank.hook.lacks_threads):
+                rank.hook.request_snapshot(collectives=False, threads=True)
         await until(lambda: not any(rank.alive and rank.hook.has_open_request for rank in ranks), _SNAPSHOT_S)
         ranks[:] = self._job.ranks_of(self.attempt)
         self.before_kill = self._job.report(self.attempt)
