@@ -96,12 +96,22 @@ cudaError_t invalidate_all_captures() {
   return open_captures.empty() ? cudaSuccess : cudaErrorStreamCaptureUnsupported;
 }
 
+static std::atomic<unsigned> devices_of_mode_changes{0};  // One bit for each device.
+
 extern "C" {
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
   count_call();
   std::swap(*mode, thread_capture_mode);
+  int device = 0;
+  cudaGetDevice(&device);
+  devices_of_mode_changes |= 1u << device;
   return cudaSuccess;
+}
+
+// For tests. In real CUDA, changing the mode creates a context on the calling thread's device.
+unsigned stand_in_gpu_devices_of_mode_changes() {
+  return devices_of_mode_changes;
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {

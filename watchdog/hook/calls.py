@@ -101,8 +101,11 @@ def label_of(step: Any) -> int:
             return int(step) if getattr(step, "ndim", 0) == 0 else shm_layout.NO_STEP
         if library == "torch" and step.device.type == "cpu":
             return int(step.item())
-    except Exception:
-        pass
+    except Exception as error:
+        from watchdog.hook.isolation.signal_errors import passes_through_a_handler
+
+        if passes_through_a_handler(error.__traceback__):
+            raise
     return shm_layout.NO_STEP
 
 

@@ -1,6 +1,5 @@
 """Reads this rank's process groups from torch's private tables."""
 
-import contextlib
 import itertools
 import sys
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from typing import Any
 
 from watchdog.hook.introspection import frames
 from watchdog.hook.introspection.stacks import clean
+from watchdog.hook.isolation.signal_errors import suppress_own_errors
 
 GLOO = "gloo"
 LEGACY_NCCL = "nccl"  # The NCCL backend up to torch 2.14. Its replacement is named "nccl2".
@@ -18,10 +18,9 @@ _DEFAULT_DESCRIPTIONS = ("default_pg", "undefined", "mesh_default")
 def distributed() -> Any:
     """Return the `torch.distributed` module if the trainer has initialised it, and otherwise None."""
     dist: Any = sys.modules.get("torch.distributed")
-    try:
-        return dist if dist.is_initialized() else None
-    except Exception:
-        return None
+    with suppress_own_errors():
+        return dist if dist is not None and dist.is_initialized() else None
+    return None
 
 
 def is_on_gpu(backend: str) -> bool:
@@ -34,7 +33,7 @@ def backends() -> Iterator[tuple[Any, dict[str, Any]]]:
         return
     for group in list(dist.distributed_c10d._world.pg_names):
         found = {}
-        with contextlib.suppress(Exception):
+        with suppress_own_errors():
             found = {backend.name(): backend for backend in map(group._get_backend, group._device_types)}
         yield group, found
 
@@ -54,10 +53,9 @@ def generation() -> tuple[int, ...]:
 
 def issued(backend: Any) -> int | None:
     """Return how many collectives were issued, even with the recorder off. gloo counts sends and receives too."""
-    try:
+    with suppress_own_errors():
         return int(backend._get_sequence_number_for_group())
-    except Exception:
-        return None
+    return None
 
 
 def timeout_s(backend: Any) -> float | None:

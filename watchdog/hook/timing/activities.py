@@ -16,7 +16,10 @@ WAITS = (COLLECTIVE, TRANSFER)
 
 _TRANSFER_CALLS = frozenset(("send", "recv", "send_object_list", "recv_object_list"))
 _STARTS_A_TRANSFER = frozenset(("isend", "irecv", "batch_isend_irecv"))
-_LOADING_FUNCTION = re.compile(r"_?(get|load|next|read|fetch|sample)_(next_|train_)?(batch|data|sample)\w*")
+_DATA_LOADER = "torch/utils/data/"
+_LOADING_FUNCTION = re.compile(
+    r"_?(get|load|next|read|fetch|sample)_(next_|train_)?(batch|batches|data|samples?|batch_samples)"
+)
 _LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/", f"{os.path.dirname(os.__file__)}/", "<frozen ")
 
 
@@ -27,6 +30,7 @@ class Activity(NamedTuple):
     blocked: str | None  # What its time off a CPU is for. None if the call is not known to block.
     place: str = ""  # The innermost line of the script's own code.
     may_capture: bool = False  # A CUDA graph may be being captured.
+    is_in_iterator: bool = False  # It counts as input only because the training loop's iterator is running.
 
 
 def activity_of(frame: Frame | None, loop: Container[int]) -> Activity:
@@ -41,10 +45,11 @@ def activity_of(frame: Frame | None, loop: Container[int]) -> Activity:
         return Activity(wait if call_kinds.is_polling(frame) else None, wait, "", may_capture)
     if kind == call_kinds.SYNCHRONIZE:
         place = ""  # The time is the GPU's, and not this line's.
-    purpose = INPUT if _gets_input(frame, loop) else WORK
+    source = _source_of_input(frame, loop)
+    purpose, is_in_iterator = WORK if source is None else INPUT, source is not None and not _loads_data(source)
     if call_kinds.is_sleeping(frame):
-        return Activity(None, purpose, place, may_capture)
-    return Activity(purpose, None, place, may_capture)
+        return Activity(None, purpose, place, may_capture, is_in_iterator)
+    return Activity(purpose, None, place, may_capture, is_in_iterator)
 
 
 def training_code(frame: Frame | None) -> list[CodeType]:
@@ -56,7 +61,7 @@ def training_code(frame: Frame | None) -> list[CodeType]:
 
 
 def _loads_data(frame: Frame) -> bool:
-    return "torch/utils/data/" in frame.file or bool(_LOADING_FUNCTION.fullmatch(frame.function))
+    return _DATA_LOADER in frame.file or bool(_LOADING_FUNCTION.fullmatch(frame.function))
 
 
 def _is_transfer(frame: Frame) -> bool:
@@ -68,18 +73,20 @@ def _is_transfer(frame: Frame) -> bool:
     )
 
 
-def _gets_input(frame: Frame, loop: Container[int]) -> bool:
-    """Return whether the thread is in a DataLoader, in a function named for loading, or in the loop's iterator."""
+def _source_of_input(frame: Frame, loop: Container[int]) -> Frame | None:
+    """Return the frame of the DataLoader, function named for loading, or loop's iterator that the thread is in."""
+    runs_a_model = False  # Only in a DataLoader is that taken for a transform.
     for inner in outwards(frame):
         if id(inner.code) in loop:
-            return False
-        if _loads_data(inner):
-            return True
+            return None
+        runs_a_model |= "torch/nn/" in inner.file or "torch/optim/" in inner.file
+        if _DATA_LOADER in inner.file or (_loads_data(inner) and not runs_a_model):
+            return inner
         caller = inner.caller
-        is_called_by_loop = caller is not None and id(caller.code) in loop and "torch/nn/" not in inner.file
+        is_called_by_loop = caller is not None and id(caller.code) in loop and not runs_a_model
         if caller is not None and is_called_by_loop and _advances_an_iterator(caller.code, caller.offset, caller.line):
-            return True
-    return False
+            return inner
+    return None
 
 
 @functools.lru_cache(maxsize=256)

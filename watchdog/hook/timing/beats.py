@@ -35,7 +35,7 @@ class BeatLog:
     """The beats of one measurement. Only the training thread can tell that a dump would break no graph capture."""
 
     def __init__(self, cells: memoryview, torch_lock: Any) -> None:
-        self.beats: deque[Beat] = deque()
+        self.beats: deque[Beat] = deque(maxlen=MAX_BEATS)
         self.dumps: deque[list[Entry]] = deque(maxlen=1)
         self.beats_left = MAX_BEATS
         self.thread: tuple[int, int] | None = None  # Python's id and the kernel's, once there has been a beat.

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from watchdog.hook.collectives import flight_recorder, groups
 from watchdog.hook.collectives.recorder_entries import Entry
 from watchdog.hook.collectives.recorder_settings import why_unreadable
+from watchdog.hook.isolation.signal_errors import suppress_own_errors
 
 _TIMING = "TORCH_NCCL_ENABLE_TIMING"
 _RELAXED_CAPTURE_MODE = 2
@@ -41,10 +42,10 @@ def turn_timing_on() -> str:
     for name, backend in nccl_backends():
         if reason := why_unreadable(name):
             return reason
-        try:
+        with suppress_own_errors():
             backend._enable_collectives_timing()
-        except (AttributeError, RuntimeError):
-            return "this backend of torch does not time collectives; set TORCH_DIST_USE_NCCL2=0"
+            continue
+        return "this backend of torch does not time collectives; set TORCH_DIST_USE_NCCL2=0"
     return ""
 
 
@@ -109,8 +110,11 @@ def is_capturing() -> bool:
 
 def is_idle(stream: Any) -> bool:
     """Return whether a stream has run out of work, or False if that is not known. This does not wait for the GPU."""
-    with contextlib.suppress(AttributeError, RuntimeError), _sparing_captures():
-        return bool(stream.query())
+    with contextlib.suppress(AttributeError, RuntimeError):
+        # A thread starts on GPU 0, where its first CUDA call would create a context of hundreds of MiB.
+        if not ctypes.CDLL(None).cudaSetDevice(stream.device_index):
+            with _sparing_captures():
+                return bool(stream.query())
     return False
 
 

@@ -1,6 +1,5 @@
 """Times this rank's steps: how long each waits for other ranks, for its input and for the garbage collector."""
 
-import contextlib
 import math
 from collections import defaultdict
 from itertools import pairwise
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 
 from watchdog.common import shm_layout
 from watchdog.hook.collectives import groups
+from watchdog.hook.isolation.signal_errors import suppress_own_errors
 from watchdog.hook.isolation.unpatched import time
 from watchdog.hook.timing import beats, gpu, thread_samples
 from watchdog.hook.timing.activities import COLLECTIVE, GARBAGE_COLLECTION, INPUT, TRANSFER, WAITS, WORK
@@ -18,6 +18,7 @@ _SAMPLES_PER_STEP = 50
 _SHORTEST_INTERVAL_S = 0.002
 _CALM_INTERVAL_S = 0.025  # The shortest while the samples find next to nothing but work.
 _CALM_SHARE, _RECENT_S = 0.02, 5.0
+_ONLY_ITERATES = 0.9  # A loop that spends this much of its time in its iterator does its training there.
 _SEND_EVERY_S = 0.3
 _MAX_PLACES, _MAX_GROUPS = 8, 8
 _DELAYS = (INPUT, GARBAGE_COLLECTION)
@@ -43,6 +44,7 @@ class StepTimer:
         self._last: Sample | None = None
         self._interval_s, self._step_s = _CALM_INTERVAL_S, 0.0
         self._recent: dict[str, float] = defaultdict(float)  # By purpose, its share of about the last _RECENT_S.
+        self._in_iterator_s = 0.0  # The part of that which was in the loop's iterator.
         # By step, the seconds of each purpose, with the count of collectives that had been issued before them.
         self._open: dict[int, dict[tuple[str, int], float]] = defaultdict(lambda: defaultdict(float))
         self._carried: dict[str, float] = defaultdict(float)
@@ -56,16 +58,16 @@ class StepTimer:
 
     @property
     def wants_beats(self) -> bool:
-        return self._log.beats_left > 0
+        return self._log.beats_left > 0 and self._cells[shm_layout.PHASE_BUDGET_MS] == shm_layout.NO_PHASE
 
     def at_beat(self) -> None:
-        with contextlib.suppress(Exception):
+        with suppress_own_errors():
             beats.call_uncompiled(self._log)
 
     def sample(self) -> None:
         """Take a sample, and set the time of the next. The caller must hold the lock on torch."""
         cells, last = self._cells, self._last
-        if self._log.thread is None or not self.wants_beats or cells[shm_layout.PHASE_BUDGET_MS] != shm_layout.NO_PHASE:
+        if self._log.thread is None or not self.wants_beats:
             self._last, self.sample_at = None, time.monotonic() + _CALM_INTERVAL_S
             return
         self._last = sample = self._sampler.take(*self._log.thread, cells[shm_layout.BEATS])
@@ -84,11 +86,16 @@ class StepTimer:
         kept = math.exp(-wall_s / _RECENT_S)
         for purpose in self._recent:
             self._recent[purpose] *= kept
+        self._in_iterator_s *= kept
         delay: tuple[bool, int] | None = None
         for sample, purpose, seconds in thread_samples.shares(first, second, self._interval_s):
             if purpose in WAITS and self._log.uses_nccl:
                 self._recent[WORK] += seconds  # Python runs ahead of the GPU, so its own waits say nothing.
                 continue
+            if purpose == INPUT and sample.activity.is_in_iterator and not on_gpu:
+                self._in_iterator_s += seconds
+                if self._in_iterator_s >= _ONLY_ITERATES * (sum(self._recent.values()) + seconds):
+                    purpose = WORK
             self._recent[purpose] += seconds
             issued = -1
             if purpose in _DELAYS:
