@@ -58,6 +58,35 @@ def test_records_of_format_1_give_the_same_report_in_every_form(tmp_path):
     assert "steps 0 to 89, 40 lost" in text and f"meshdog explain {found['id']}" in text
 
 
+def test_the_page_can_go_to_stdout(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    store(tmp_path, Attempt().train(range(9)).end(job="größe"))
+    page = report("--state-dir", ".", "--html", "-").stdout
+    assert "größe" in page and page.rstrip().endswith("</html>") and os.listdir() == ["runs"]
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("started", "1e18"),
+        ("started", "-1e18"),
+        ("at_s", "1e18"),
+        ("startup_s", "1e308"),
+        ("longest_pause_s", "1e308"),
+        ("stall", "-1"),
+        ("steps", "-1"),
+        ("label", "9" * 400),
+    ],
+    ids=lambda text: text[:16],
+)
+def test_a_record_with_an_impossible_number_is_skipped(tmp_path, caplog, key, value):
+    store(tmp_path, Attempt().train(range(9)).end(job="good"))
+    path = store(tmp_path, Attempt().train(range(9)).end(job="bad", started=2000))
+    path.write_text(re.sub(rf'"{key}":[\d.]+', f'"{key}":{value}', path.read_text()))
+    assert report("--state-dir", tmp_path).stdout.startswith("Job good finished")
+    assert f"skipped {path}" in caplog.text
+
+
 def test_every_key_is_documented():
     section = (ROOT / "docs/json.md").read_text().split("## Report")[1].split("\n## ")[0]
     assert set(Report.__struct_fields__) <= set(re.findall(r"`(\w+)`", section))
@@ -82,6 +111,8 @@ def test_files_that_cannot_be_read_are_skipped_and_left(tmp_path, caplog):
         (["other", "--state-dir", "."], "no record of a job 'other'"),
         (["x" * 2000, "--state-dir", "."], "JOB must have 1 to 1,200 characters"),
         (["--html", "missing/page.html", "--state-dir", "."], "--html: cannot write missing/page.html"),
+        (["--html", "--json", "--state-dir", "."], "--html needs a file's name, and got '--json'"),
+        (["--html", "-", "--json", "--state-dir", "."], "cannot both write to stdout"),
     ],
 )
 def test_a_mistake_gets_one_line(tmp_path, monkeypatch, capfd, arguments, words):

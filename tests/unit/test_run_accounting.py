@@ -9,7 +9,7 @@ import pytest
 from harness.run_records import Attempt, one_after_another
 from msgspec.structs import replace
 
-from watchdog.core.runs import accounting, advice, wording
+from watchdog.core.runs import accounting, advice, lineage, wording
 from watchdog.core.runs.accounting import report_of
 from watchdog.core.runs.meter import MAX_STRETCHES
 from watchdog.core.runs.report import Part
@@ -188,21 +188,73 @@ def paused(seconds, **shown):
     return Attempt().train(range(50)).spend(seconds, "training", **shown).train(range(50, 99))
 
 
+def saved_twice():
+    return paused(0).save().train([99]).save()
+
+
+FOR_NO_PAUSE = "MESHDOG_TIMEOUT_STALL=30s MESHDOG_TIMEOUT_BUSY=5m"
+FOR_12_S = "MESHDOG_TIMEOUT_STALL=50s MESHDOG_TIMEOUT_BUSY=5m"
+FOR_40_S = "MESHDOG_TIMEOUT_BUSY=15m"  # And `stall` stays as it is.
 TIMEOUT_ADVICE = {
-    "no pause": (lambda: paused(0).end(), "MESHDOG_TIMEOUT_STALL=30s MESHDOG_TIMEOUT_BUSY=5m"),
-    "a pause of 12 s": (lambda: paused(12).end(), "MESHDOG_TIMEOUT_STALL=50s MESHDOG_TIMEOUT_BUSY=5m"),
+    "no pause": (lambda: paused(0).end(), FOR_NO_PAUSE),
+    "a pause of 12 s": (lambda: paused(12).end(), FOR_12_S),
     "a pause of 100 s": (lambda: paused(100).end(), None),
     "under meshdog pause": (lambda: paused(100, is_paused=True).end(timeouts={"busy": 9}), "MESHDOG_TIMEOUT_STALL=30s"),
     "a long phase": (lambda: paused(0).save(400).end(), "MESHDOG_TIMEOUT_STALL=30s"),
     "a close call": (lambda: paused(100, warned_timeout="stall").end(), "MESHDOG_TIMEOUT_STALL=7m"),
     "too few steps": (lambda: Attempt().train(range(10)).end(), None),
     "it has yet to evaluate or save": (lambda: paused(0).end("running"), None),
+    "a last wait of 12 s": (lambda: paused(0).spend(12, "phases").end(), FOR_12_S),
+    "a last wait of 40 s": (lambda: paused(0).spend(40, "phases").end(), FOR_40_S),
+    "a last wait in a phase": (lambda: paused(0).save(40).end(), FOR_NO_PAUSE),
+    "a last wait that was a close call": (
+        lambda: paused(0).spend(100, "phases", warned_timeout="stall").end(),
+        "MESHDOG_TIMEOUT_STALL=7m",
+    ),
+    "a wait that still goes on": (lambda: saved_twice().spend(40, "training").end("running", is_stall=True), FOR_40_S),
+    "a wait before a stop": (lambda: saved_twice().spend(40, "training").end("stopped", "manual"), FOR_40_S),
+    "a wait, and later a hang": (lambda: saved_twice().spend(40, "training").collective().hang(), FOR_40_S),
+    "a hang is no pause": (lambda: saved_twice().hang(120), FOR_NO_PAUSE),
+    "a wait before any beat": (lambda: Attempt(40).train(range(50)).end(), FOR_NO_PAUSE),
+    "a wait after the first collective": (
+        lambda: Attempt().train([None], is_rough=True).spend(40, "startup").train(range(50), is_rough=False).end(),
+        FOR_40_S,
+    ),
+    "a wait next to another node's phase": (
+        lambda: paused(0).spend(1, "phases", peer_part="phases").spend(40, "training").train([99]).end(),
+        FOR_40_S,
+    ),
+    "a wait that outlasts meshdog pause": (
+        lambda: paused(0).spend(5, "training", is_paused=True).spend(40, "training").train([99]).end(),
+        FOR_40_S,
+    ),
+    "one rank lags for 400 s": (lambda: paused(0).train(range(99, 120), lag_s=400).end(), None),
+    "a long step": (lambda: paused(0).train([99], 40).end(), FOR_40_S),
 }
 
 
 @pytest.mark.parametrize(("record", "setting"), TIMEOUT_ADVICE.values(), ids=TIMEOUT_ADVICE)
 def test_advice_on_timeouts(record, setting):
-    assert [each.setting for each in report_of([record()]).advice] == ([setting] if setting else [])
+    found = [each.setting for each in report_of([record()]).advice if each.topic == "timeouts"]
+    assert found == ([setting] if setting else [])
+
+
+@pytest.mark.parametrize(
+    ("last_wait_s", "outcome", "nodes", "settings"),
+    [
+        (0, "finished", 2, [FOR_NO_PAUSE]),
+        (12, "finished", 2, [FOR_12_S]),
+        (40, "finished", 2, [FOR_40_S]),
+        (0, "running", 2, [""]),
+        (0, "finished", 3, [""]),
+    ],
+)
+def test_shorter_timeouts_need_the_last_wait_of_every_node(last_wait_s, outcome, nodes, settings):
+    first = paused(0).end(nodes=nodes)
+    other = paused(0).spend(last_wait_s, "phases").end(outcome, id=first.id, nodes=nodes, first_rank=8)
+    from_a_daemon = lineage.find_job([first, other], None)
+    for records in (from_a_daemon, lineage.find_job([first, *from_a_daemon], None)):
+        assert [each.setting for each in report_of(records).advice] == settings
 
 
 def test_the_interval_between_saves_needs_a_save_and_a_failure():

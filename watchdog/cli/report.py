@@ -15,7 +15,7 @@ _INCIDENTS_IN_HTML = 50  # Of the verdicts, and again of all kinds.
 @click.command()
 @click.argument("job", required=False)
 @json_option
-@click.option("--html", "html_path", metavar="FILE", help="Write one page to send to others, with charts and evidence.")
+@click.option("--html", "html_path", metavar="FILE", help="Write one page with charts and evidence; - is stdout.")
 @socket_option
 @click.option("--state-dir", metavar="DIR", help="Read the records stored in DIR, and ask no daemon.")
 def report(job: str | None, as_json: bool, html_path: str | None, socket: str | None, state_dir: str | None) -> None:
@@ -31,6 +31,10 @@ def report(job: str | None, as_json: bool, html_path: str | None, socket: str | 
 
     if job is not None and not 0 < len(job) <= _MAX_NAME_CHARS:
         raise Failure(f"JOB must have 1 to {_MAX_NAME_CHARS:,} characters; leave it out for your latest job")
+    if html_path == "-" and as_json:
+        raise Failure("--html - and --json cannot both write to stdout; give --html a file's name")
+    if html_path and html_path != "-" and html_path.startswith("-"):
+        raise Failure(f"--html needs a file's name, and got {html_path!r}; use --html report.html, or - for stdout")
     sources = Sources(socket, state_dir)
     found = report_of(sources.find_job(job))
     if html_path is not None:
@@ -45,11 +49,14 @@ def report(job: str | None, as_json: bool, html_path: str | None, socket: str | 
         from watchdog.cli.views import report_view
 
         report_view.show(found)
-    if html_path is not None:
+    if html_path not in (None, "-"):
         print_line(f"wrote the report on job {found.job} to {html_path}")
 
 
 def _write(path: str, page: str) -> None:
+    if path == "-":
+        click.echo(page.encode(), nl=False)
+        return
     try:
         with open(path, "w", encoding="utf-8") as file:
             file.write(page)

@@ -3,7 +3,7 @@
 import math
 
 from watchdog.core import fmt
-from watchdog.core.limits import variable
+from watchdog.core.limits import Limits, variable
 from watchdog.core.runs.record import RunRecord
 from watchdog.core.runs.report import Advice, Outcome, Report
 from watchdog.core.verdicts import PREEMPTED
@@ -37,10 +37,16 @@ def _setting(timeouts: dict[str, int]) -> str:
     return " ".join(f"{variable(name)}={_text(seconds)}" for name, seconds in timeouts.items())
 
 
+def _close_calls(record: RunRecord) -> list[tuple[str, float]]:
+    """Return the pauses that got a `stall` warning and then ended, each with the timeout that applied."""
+    last = [(record.meter.gap_warned_timeout, record.ending.training)] if record.outcome == Outcome.FINISHED else []
+    return [*record.meter.close_calls.items(), *last]
+
+
 def _longer_timeouts(records: list[RunRecord]) -> Advice | None:
     """Advise a longer timeout if a pause from which the job recovered used more than half of it."""
     timeouts = records[-1].timeouts
-    pauses = (pause for record in records for pause in record.meter.close_calls.items() if pause[0] in timeouts)
+    pauses = (pause for record in records for pause in _close_calls(record) if timeouts.get(pause[0]))
     name, pause_s = max(pauses, key=lambda pause: pause[1] / timeouts[pause[0]], default=("stall", 0))
     if pause_s <= records[-1].timeout_s(name) / 2:
         return None
@@ -61,27 +67,29 @@ def _shorter_timeouts(report: Report, records: list[RunRecord]) -> Advice | None
     has_shown_pauses = report.outcome == Outcome.FINISHED or report.saves > 1 or trained_s >= _LONG_RUN_S
     if report.steps < _FEWEST_STEPS or not has_shown_pauses:
         return None
-    stall_s = _round_up(max(_SHORTEST_STALL_S, _MARGIN * report.longest_pause_s))
-    # `busy` also applies to phases with no timeout of their own, and to work before the first step and after the last.
-    others_s = max(seconds for record in records for seconds in _busy_times_s(record))
-    busy_s = _round_up(max(_SHORTEST_BUSY_S, 5 * stall_s, _MARGIN * others_s))
+    seen = [pauses for record in records for pauses in (record.pauses, *record.other_nodes.values())]
+    idle_s = max(pauses.idle_s for pauses in seen)
+    lag_s = max(pauses.lag_s for pauses in seen) / Limits(stall=1).external_s  # A lower `stall` lowers `external`.
+    stall_s = _round_up(max(_SHORTEST_STALL_S, _MARGIN * idle_s, _MARGIN * lag_s))
+    busy_s = _round_up(max(_SHORTEST_BUSY_S, 5 * stall_s, _MARGIN * max(pauses.busy_s for pauses in seen)))
     allowed = {"stall": stall_s, "busy": busy_s}
     if not (wanted := {name: new_s for name, new_s in allowed.items() if new_s <= last.timeout_s(name) / 2}):
         return None
     changes = (
         f"`{name}` from {fmt.duration(last.timeout_s(name))} to {_text(new_s)}" for name, new_s in wanted.items()
     )
-    text = (
-        f"In {fmt.count(report.steps, 'step')}, its longest pause outside a phase was"
-        f" {fmt.duration(report.longest_pause_s)}. If it has no rarer pause, lower {' and '.join(changes)},"
-        " to end a hang sooner."
-    )
-    return Advice("timeouts", text, _setting(wanted))
+    facts = f"In {fmt.count(report.steps, 'step')}, its longest pause outside a phase was {fmt.duration(idle_s)}."
+    change = f"lower {' and '.join(changes)}, to end a hang sooner."
+    if unseen := max(map(_nodes_with_unseen_ends, records)):
+        doubt = f"How long the ranks of {fmt.count(unseen, 'node')} took to exit is not known here."
+        return Advice("timeouts", f"{facts} {doubt} Only if they took no longer, and it has no rarer pause, {change}")
+    return Advice("timeouts", f"{facts} If it has no rarer pause, {change}", _setting(wanted))
 
 
-def _busy_times_s(record: RunRecord) -> tuple[float, ...]:
-    meter = record.meter
-    return meter.longest_phase_s, meter.startup_s, meter.gap.total_s if meter.gap and record.is_exiting else 0
+def _nodes_with_unseen_ends(record: RunRecord) -> int:
+    """Return how many nodes may have had a last wait, such as an upload, after this node's ranks had finished."""
+    seen = 1 + sum(pauses.saw_the_end for pauses in record.other_nodes.values())
+    return max(0, record.nodes - seen) if record.outcome == Outcome.FINISHED else 0
 
 
 def best_interval_s(save_s: float, between_failures_s: float) -> float:

@@ -1,7 +1,9 @@
 """Decides which records are attempts of one job. A name is not enough, since unrelated runs often share one."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Final
+
+from msgspec.structs import replace
 
 from watchdog.core.grouping import group_by
 from watchdog.core.runs.record import RunRecord
@@ -28,15 +30,34 @@ def link(earlier: RunRecord, later: RunRecord) -> str | None:
         return None
     waited_s, is_cut_short = later.started - earlier.ended, earlier.outcome != Outcome.FINISHED
     is_same_scheduler_job = bool(later.scheduler_job) and later.scheduler_job == earlier.scheduler_job
-    if is_cut_short and shares_a_launcher(earlier, later):
-        return Link.LAUNCHER
+    if is_cut_short and shares_a_launcher(earlier, later):  # One script may also run several jobs, as a sweep does.
+        is_a_restart = later.launch > earlier.launch or not _is_another_job(earlier, later)
+        return Link.LAUNCHER if is_a_restart else None
     if is_same_scheduler_job and waited_s < _REQUEUED_WITHIN_S and later.requeues > earlier.requeues:
         return Link.SCHEDULER
     if earlier.labels is not None and later.labels is not None:
-        return Link.RESUMED if waited_s < _RESUMED_WITHIN_S and _resumes(earlier, later) else None
+        resumes = waited_s < _RESUMED_WITHIN_S and _resumes(earlier, later)
+        return Link.RESUMED if resumes and not _is_another_job(earlier, later) else None
     if is_cut_short and waited_s < _RELAUNCHED_WITHIN_S and later.command == earlier.command:
         return Link.SCHEDULER if is_same_scheduler_job else Link.NAME if later.is_named else None
     return None
+
+
+def _differences(earlier: RunRecord, later: RunRecord) -> tuple[bool, bool]:
+    """Return whether two runs are known to differ in their commands, and in their folders."""
+    if earlier.plain_command and later.plain_command:
+        commands_differ = earlier.plain_command != later.plain_command
+    else:
+        commands_differ = "" != earlier.command != later.command != ""
+    return commands_differ, "" != earlier.folder != later.folder != ""
+
+
+def _is_another_job(earlier: RunRecord, later: RunRecord) -> bool:
+    """Return whether two runs only share a default name. Each sign alone is also seen in a job that resumes."""
+    if earlier.is_named and later.is_named:
+        return False
+    begin_alike = earlier.labels is not None and later.labels is not None and earlier.labels[0] == later.labels[0]
+    return sum((*_differences(earlier, later), begin_alike)) > 1
 
 
 def shares_a_launcher(earlier: RunRecord, later: RunRecord) -> bool:
@@ -76,7 +97,17 @@ def one_for_each_attempt(records: Iterable[RunRecord]) -> list[RunRecord]:
         saw_the_end, last = record.outcome != Outcome.UNKNOWN, record.meter.last
         return bool(record.kind), saw_the_end, not last.is_rough, -record.first_rank, last.at_s
 
-    return sorted((max(group, key=merit) for group in copies.values()), key=lambda record: record.started)
+    best = (_with_other_nodes(max(group, key=merit), group) for group in copies.values())
+    return sorted(best, key=lambda record: record.started)
+
+
+def _with_other_nodes(best: RunRecord, copies: list[RunRecord]) -> RunRecord:
+    """Return `best` with the pauses of the other nodes, since a timeout must allow for those too."""
+    if len(copies) == 1:
+        return best
+    found = [each for copy in copies for each in ((copy.first_rank, copy.pauses), *copy.other_nodes.items())]
+    found.sort(key=lambda each: (each[1].saw_the_end, each[1].idle_s))  # A node's latest copy comes last.
+    return replace(best, other_nodes={rank: pauses for rank, pauses in found if rank != best.first_rank})
 
 
 def attempts_up_to(last: RunRecord, records: list[RunRecord]) -> list[RunRecord]:
@@ -89,22 +120,19 @@ def attempts_up_to(last: RunRecord, records: list[RunRecord]) -> list[RunRecord]
 
 
 def _index_before(later: RunRecord, records: list[RunRecord]) -> int | None:
-    """Return the index of the attempt before `later`. Runs of a sweep overlap, so prefer one with the same command."""
-    indexes = _linked(records, later)
-    return max(indexes, key=lambda index: (records[index].command == later.command, index), default=None)
-
-
-def _linked(records: list[RunRecord], later: RunRecord) -> Iterator[int]:
-    """Yield the index of the latest record that `later` may continue, and of any that ran at the same time as that."""
-    latest: RunRecord | None = None
+    """Return the index of the attempt before `later`: the latest of those that are most like it."""
+    found: int | None = None
+    fewest, is_proven = (True, True), False
     for index in reversed(range(len(records))):
-        if latest is not None and records[index].training_ended < latest.started:
-            return
-        if kind := link(records[index], later):
-            yield index
-            if kind in (Link.LAUNCHER, Link.SCHEDULER) and records[index].command == later.command:
-                return
-            latest = latest or records[index]
+        differences = _differences(records[index], later)
+        if (found is not None and differences >= fewest) or not (kind := link(records[index], later)):
+            continue
+        is_proof = kind in (Link.LAUNCHER, Link.SCHEDULER)
+        if is_proof or not is_proven:
+            found, fewest, is_proven = index, differences, is_proof
+        if not any(fewest):
+            break
+    return found
 
 
 def find_job(records: Iterable[RunRecord], name: str | None) -> list[RunRecord]:

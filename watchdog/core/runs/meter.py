@@ -3,6 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from watchdog.core.runs.bounds import Count, Duration, Integer
 from watchdog.core.runs.report import Part
 
 MAX_STRETCHES = 256
@@ -13,12 +14,12 @@ _NOISE_S = 0.5  # A step may seem this much longer than it is, because of when t
 class Stretch(Struct, array_like=True):
     """Some steps, and whatever came between them. It is stored as an array, so new fields go at the end."""
 
-    training: float = 0
-    saving: float = 0
-    phases: float = 0
-    stalled: float = 0  # Before a verdict that was only observed.
-    steps: int = 0
-    label: int | None = None  # The script's highest label so far.
+    training: Duration = 0
+    saving: Duration = 0
+    phases: Duration = 0
+    stalled: Duration = 0  # Before a verdict that was only observed.
+    steps: Count = 0
+    label: Integer | None = None  # The script's highest label so far.
 
     @property
     def total_s(self) -> float:
@@ -50,21 +51,22 @@ class Stretch(Struct, array_like=True):
 class Reading(Struct, frozen=True, omit_defaults=True):
     """What a node's ranks show at one moment. Beats, label and progress are those of the lowest rank that beats."""
 
-    at_s: float = 0  # Since the ranks started.
-    beats: int = 0
-    automatic_beats: int = 0  # How many of them were not the script's own.
+    at_s: Duration = 0  # Since the ranks started.
+    beats: Integer = 0
+    automatic_beats: Integer = 0  # How many of them were not the script's own.
     is_rough: bool = False  # No step has been seen here, so collectives or the beats of other nodes count as beats.
-    label: int | None = None
-    progress: int = 0  # It changes with any progress.
+    label: Integer | None = None
+    progress: Integer = 0  # It changes with any progress.
     phase: str | None = None  # The name of a phase that a rank is in. A protected one comes first.
     part: str = Part.TRAINING  # What that phase counts as.
     is_protected: bool = False
-    phase_changes: int = 0
-    saves: int = 0  # How many protected phases have ended without an exception.
-    protected_s: float = 0  # The length of all protected phases that have ended, by the hook's own clock.
+    phase_changes: Integer = 0
+    saves: Count = 0  # How many protected phases have ended without an exception.
+    protected_s: Duration = 0  # The length of all protected phases that have ended, by the hook's own clock.
     peer_part: str = ""  # What a phase counts as, if another node has just reported one.
     warned_timeout: str = ""  # The timeout that an open `stall` warning names.
     is_paused: bool = False  # By `meshdog pause`.
+    lag_s: Duration = 0  # The longest that a rank here has now been without progress while others beat.
 
 
 class Meter(Struct, omit_defaults=True):
@@ -74,33 +76,41 @@ class Meter(Struct, omit_defaults=True):
     """
 
     last: Reading = Reading()
-    startup_s: float = 0  # Until the first step was seen.
-    first_steps: int = 0  # How many steps had been taken by then.
+    startup_s: Duration = 0  # Until the first step was seen.
+    first_steps: Count = 0  # How many steps had been taken by then.
     stretches: list[Stretch] = []
     gap: Stretch | None = None
     quiet: Stretch | None = None  # The end of `gap`, since the last progress.
     after_verdict: Stretch | None = None
-    steps: int = 0
-    first_label: tuple[int, int, int] | None = None  # The first seen, the beats that it stands for, and `steps` then.
-    label: int | None = None  # The highest.
-    lower_labels: int = 0  # Readings in a row whose label was below that.
+    steps: Count = 0
+    first_label: tuple[Integer, Integer, Integer] | None = (
+        None  # The first seen, the beats that it stands for, and `steps` then.
+    )
+    label: Integer | None = None  # The highest.
+    lower_labels: Count = 0  # Readings in a row whose label was below that.
     labels_repeat: bool = False  # As they do if they count the steps of one epoch.
-    saves: int = 0
-    saved_steps: int = 0  # `steps` when the last save began.
-    longest_pause_s: float = 0  # The longest time without progress, outside phases, after which a step came.
-    longest_phase_s: float = 0
-    close_calls: dict[str, float] = {}  # By timeout, the longest such pause that got a `stall` warning.
-    unwatched_s: float = 0  # The time between two daemons.
+    saves: Count = 0
+    saved_steps: Count = 0  # `steps` when the last save began.
+    longest_pause_s: Duration = 0  # The longest time without progress, outside phases, after which a step came.
+    longest_phase_s: Duration = 0
+    # Like `longest_pause_s`, but from the first beat of any kind, and with the waits for other nodes' phases.
+    longest_quiet_s: Duration = 0
+    longest_lag_s: Duration = 0
+    close_calls: dict[str, Duration] = {}  # By timeout, the longest such pause that got a `stall` warning.
+    unwatched_s: Duration = 0  # The time between two daemons.
     # The rest is needed only to interpret the next readings.
-    last_wait: tuple[float, float] = (0, 0)  # The longest pause that has ended in `gap`, and when it ended.
+    last_wait: tuple[Duration, Duration] = (0, 0)  # The longest pause that has ended in `gap`, and when it ended.
+    quiet_s: Duration = 0  # What `longest_quiet_s` will count once there is progress.
     gap_peer_part: str = ""
     gap_warned_timeout: str = ""
     gap_was_paused: bool = False
     gap_has_verdict: bool = False
     training_phase: str | None = None  # A phase during which the steps go on, such as a save in another thread.
-    open_phase_s: float = 0
-    open_save: tuple[int, float] | None = None  # `steps` when a protected phase was first seen, and its time so far.
-    counted_saves: tuple[int, float] = (0, 0)  # A reading's `saves` and `protected_s`, as far as they are counted.
+    open_phase_s: Duration = 0
+    open_save: tuple[Count, Duration] | None = (
+        None  # `steps` when a protected phase was first seen, and its time so far.
+    )
+    counted_saves: tuple[Count, Duration] = (0, 0)  # A reading's `saves` and `protected_s`, as far as they are counted.
 
     @property
     def step_s(self) -> float:
@@ -116,6 +126,7 @@ class Meter(Struct, omit_defaults=True):
             self.after_verdict.add(Part.SAVING if now.part == Part.SAVING else Part.PHASES, seconds)
             self._count_saves(before, now, seconds)
             return
+        self._follow_quiet(before, now, seconds)
         if before.is_rough and now.beats and not now.is_rough:
             self._begin_again(before.at_s)
             before = replace(before, beats=min(before.beats, now.automatic_beats, now.beats - 1))
@@ -150,6 +161,15 @@ class Meter(Struct, omit_defaults=True):
     def record_observed_stall(self) -> None:
         """Record that the wait which goes on now has a verdict, which ends nothing."""
         self.gap_has_verdict = True
+
+    def _follow_quiet(self, before: Reading, now: Reading, seconds: float) -> None:
+        """Time the waits to which `stall` may apply. Progress may have come as late as the end of these seconds."""
+        is_exempt = all(each.is_paused or each.phase is not None for each in (before, now))
+        if before.beats and not (is_exempt and now.phase_changes == before.phase_changes):
+            self.quiet_s += seconds
+        if (now.progress, now.beats) != (before.progress, before.beats):
+            self.longest_quiet_s, self.quiet_s = max(self.longest_quiet_s, self.quiet_s), 0
+        self.longest_lag_s = max(self.longest_lag_s, now.lag_s)
 
     def _gap(self) -> Stretch:
         self.gap = self.gap or Stretch()

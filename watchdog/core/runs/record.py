@@ -5,12 +5,22 @@ import math
 from msgspec import Struct, field
 
 from watchdog.core.limits import Limits
-from watchdog.core.runs.meter import Meter
+from watchdog.core.runs.bounds import Count, Duration, Integer, Timeout, UnixTime
+from watchdog.core.runs.meter import Meter, Stretch
 from watchdog.core.runs.report import Outcome
 from watchdog.core.slowdowns.slowdown import Slowdowns
 
 FORMAT = 1
 MAX_INCIDENTS = 32  # Of one attempt. Its verdict is always kept.
+
+
+class Pauses(Struct, frozen=True):
+    """The longest times in one node's record that a shorter timeout could have cut short."""
+
+    idle_s: Duration  # What `stall` may have judged.
+    busy_s: Duration  # What `busy` may have judged.
+    lag_s: Duration  # What `external` may have judged, while the other ranks ran on.
+    saw_the_end: bool
 
 
 class RunRecord(Struct, kw_only=True, omit_defaults=True):
@@ -24,20 +34,23 @@ class RunRecord(Struct, kw_only=True, omit_defaults=True):
     is_named: bool = False  # The user gave the job its name.
     uid: int = 0
     node: str = ""
-    first_rank: int = 0  # The lowest on this node.
-    world_size: int = 1
-    nodes: int = 1
-    gpus: int = 0  # Of the whole job, if its other nodes have as many for each rank as this one.
+    first_rank: Count = 0  # The lowest on this node.
+    world_size: Count = 1
+    nodes: Count = 1
+    gpus: Count = 0  # Of the whole job, if its other nodes have as many for each rank as this one.
     scheduler_job: str = ""
-    requeues: int = 0  # How often the scheduler had requeued the job.
+    requeues: Integer = 0  # How often the scheduler had requeued the job.
     command: str = ""  # A hash of the ranks' command line.
+    plain_command: str = ""  # A hash of it without options such as `--resume PATH`.
+    folder: str = ""  # A hash of their working folder and their script's path.
+    launch: Count = 0  # How often `meshdog run` had started its command.
     # Ids of whatever may start the job again: its launcher, its `meshdog run`, and its daemon's entry for it.
     launchers: tuple[str, ...] = ()
     process: str = ""  # Identifies the process of `first_rank`, and the boot in which it ran.
     daemon: tuple[str, int, int] = ("", 0, 0)  # The machine, pid and start time of the daemon that writes the record.
-    started: float  # When the first rank here started, in Unix time.
-    launch_s: float = 0  # How long before that `meshdog run` started its command.
-    timeouts: dict[str, float] = {}  # Those for a pause, by name. One that is off is left out.
+    started: UnixTime  # When the first rank here started, in Unix time.
+    launch_s: Duration = 0  # How long before that `meshdog run` started its command.
+    timeouts: dict[str, Timeout] = {}  # Those for a pause, by name. One that is off is left out.
     meter: Meter = field(default_factory=Meter)
     outcome: str = Outcome.RUNNING
     is_exiting: bool = False  # Training is over.
@@ -47,6 +60,8 @@ class RunRecord(Struct, kw_only=True, omit_defaults=True):
     is_stall: bool = False  # The verdict ended a wait, or a `stall` warning is open.
     incidents: tuple[str, ...] = ()  # The ids of its warnings and verdicts, oldest first.
     slowdowns: Slowdowns = Slowdowns()
+    # From the other nodes' records of this attempt, by their `first_rank`. It is added when they are read.
+    other_nodes: dict[int, Pauses] = {}
 
     @property
     def ended(self) -> float:
@@ -75,6 +90,21 @@ class RunRecord(Struct, kw_only=True, omit_defaults=True):
             return None
         label, beats, _ = meter.first_label
         return label - round((beats - 1) * self.stride), meter.label
+
+    @property
+    def ending(self) -> Stretch:
+        """The time since its last step. It is empty if that was a stall, and the attempt failed of it."""
+        is_a_fault = self.is_stall and self.outcome == Outcome.FAILED
+        return self.meter.gap if self.meter.gap and not is_a_fault else Stretch()
+
+    @property
+    def pauses(self) -> Pauses:
+        """Upper bounds, since a record does not say whether a rank was idle, or which timeout a phase had."""
+        meter = self.meter
+        idle_s = max(meter.longest_pause_s, meter.longest_quiet_s, self.ending.training if meter.steps else 0)
+        ending_s = self.ending.total_s + (meter.after_verdict.saving if meter.after_verdict else 0)
+        busy_s = max(meter.longest_phase_s, meter.startup_s, meter.longest_lag_s, ending_s)
+        return Pauses(idle_s, busy_s, meter.longest_lag_s, self.outcome not in (Outcome.RUNNING, Outcome.UNKNOWN))
 
     def was_cut_short(self, is_last: bool) -> bool:
         """Return whether it was ended before its training was over. If another follows, it did not just run on."""

@@ -1,6 +1,8 @@
 """Keeps the record of one attempt on this node up to date, from its ranks and its verdict."""
 
+import contextlib
 import math
+import os
 import signal
 import time
 from typing import NamedTuple
@@ -13,6 +15,7 @@ from watchdog.common.shm_layout import EXIT_RETRY
 from watchdog.core.incident import Incident
 from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.rules.deaths import is_bad_exit
+from watchdog.core.runs import commands
 from watchdog.core.runs.meter import Reading
 from watchdog.core.runs.record import FORMAT, MAX_INCIDENTS, RunRecord
 from watchdog.core.runs.report import Outcome, Part
@@ -34,6 +37,7 @@ class Origin(NamedTuple):
     daemon: tuple[str, int, int]
     launcher: str = ""  # An id of its `meshdog run`.
     launched_at: float | None = None  # When that started its command, if no rank has been seen since.
+    launch: int = 0  # How often it has started its command.
 
 
 class AttemptRecorder:
@@ -49,6 +53,7 @@ class AttemptRecorder:
         self._read_at, self._beats_before = self._began, job.state.beats
         identity, command = rank.hook.identity, short_hash(rank.command_line)
         parent = [self._id_of(process) for process in rank.ancestors[:1]] if identity.has_torchrun else []
+        plain_command, folder = (text and short_hash(text) for text in _command_and_folder(rank))
         self.record = RunRecord(
             format=FORMAT,
             id=attempt.id.random_id,
@@ -60,6 +65,9 @@ class AttemptRecorder:
             scheduler_job=job.scheduler_job if identity.scheduler_job else "",
             requeues=identity.requeues,
             command=command,
+            plain_command=plain_command,
+            folder=folder,
+            launch=origin.launch,
             launchers=tuple(filter(None, (*parent, origin.launcher, f"{job.state.member_id}-{command}"))),
             process=self._id_of(rank.process),
             daemon=origin.daemon,
@@ -171,6 +179,7 @@ class AttemptRecorder:
             _part_of(peer_phase) if peer_phase else "",
             stall.budget if stall else "",
             now < job.state.paused_until,
+            max((rank.timers.behind_s for rank in living if rank.timers.heartbeat.beats), default=0),
         )
 
     def _others_beats(self) -> int:
@@ -241,6 +250,16 @@ class AttemptRecorder:
             record.kind, record.headline, record.verdict = PREEMPTED, "it was told to stop", job.current.id.random_id
         elif not record.kind:
             record.is_stall = self.is_running and bool(record.meter.last.warned_timeout)
+
+
+def _command_and_folder(rank: Rank) -> tuple[str, str]:
+    arguments, folder = [], ""
+    with contextlib.suppress(OSError):
+        arguments = rank.process.arguments()
+        if "--multiprocessing-fork" in arguments and rank.ancestors:  # Only its parent has the script's arguments.
+            arguments = rank.ancestors[0].arguments()
+        folder = os.readlink(f"/proc/{rank.process.pid}/cwd")
+    return commands.describe(arguments, folder)
 
 
 def _phase_of(rank: Rank) -> Phase | None:

@@ -58,7 +58,8 @@ class RunLog:
     def begin_command(self) -> None:
         """Note that `meshdog run` has started its command, or has started it again."""
         self._run_began_at = time.monotonic()
-        self._origin = Origin(self._origin.daemon, self._origin.launcher or secrets.token_hex(8), self._run_began_at)
+        daemon, launcher, _, launch = self._origin
+        self._origin = Origin(daemon, launcher or secrets.token_hex(8), self._run_began_at, launch + 1)
 
     def update(self, jobs: Collection[JobController], now: float) -> None:
         for job in jobs:
