@@ -221,5 +221,5 @@ def test_two_flyte_elastic_tasks_with_separate_homes_and_the_key_in_a_variable(f
     for index in range(2):
         failure = launch.log(index).partition("the task failed with")[2]
         assert ("FlyteRecoverableException" in failure) == (fault == "HANG")
-        assert ("hung after 20 steps (counted since launch)" if fault == "HANG" else "a bad batch") in failure
+        assert ("hung at step 19" if fault == "HANG" else "a bad batch") in failure
     assert not list(launch.folder.glob("home*/.config/meshdog"))

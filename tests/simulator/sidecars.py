@@ -45,6 +45,7 @@ class Sidecar(Daemon):
         self.name, self.registry, self.limits = self.machine.name, self, supervisor.limits
         self.host = Host(self.name, NO_GPUS, None, SimpleNamespace(expire=lambda: None), restarts=history)
         self.handlers, self.command_handlers, self.alerts = {}, {}, SimpleNamespace()
+        self.runs = SimpleNamespace(begin_command=lambda: None, record_launch_failure=lambda incident: None)
         self.reader = asyncio.StreamReader(loop=self.loop)
         self._supervisor, self._is_cancelled = supervisor, False
         self.loop.create_task(self._serve())
