@@ -103,6 +103,10 @@ def test_ranks_that_take_turns_on_too_few_cpus_have_no_uneven_work():
     assert causes(rank_times(work=moving(0.04), queued_s=3)) == []
 
 
+def test_a_gpu_hides_short_waits_for_a_cpu():
+    assert causes(rank_times(work=moving(0.04), queued_s=0.6, sync_every=10)) == [("uneven_work", (), 0.21)]
+
+
 @pytest.mark.parametrize(("others_s", "expected"), [(0, ["for want of a free CPU"]), (2, [])])
 def test_a_rank_that_lacks_a_cpu_is_slow_unless_the_whole_machine_is_crowded(others_s, expected):
     times = rank_times(work=on({3}, 0.025), queued_s=others_s)

@@ -130,7 +130,10 @@ def _imbalances(table: Table, work: Work, variance: float) -> list[Slowdown]:
             found.append(texts.slow_rank(numbers, share, place, queued > excess_s / row_s / 2, is_gpu))
     uneven_s = _imbalance_s(_minus(work, [_means(work)] * len(work)), variance)
     # Ranks that wait for a CPU arrive unevenly, although their work is even.
-    uneven_s -= total_s * fmean(map(_queued_share, table.ranks)) * max(1, _highest_of(len(means)))
+    queued = fmean(map(_queued_share, table.ranks))
+    if table.ranks[0].on_gpu:  # The GPU's queue of work bridges a short wait.
+        queued = max(queued - _CROWDED, 0)
+    uneven_s -= total_s * queued * max(1, _highest_of(len(means)))
     uneven_s = min(uneven_s, sum(fmean(row.waits) - min(row.waits) for row in table.rows))
     return [*found, texts.uneven_work(uneven_s / total_s)]
 
