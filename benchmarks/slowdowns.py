@@ -62,7 +62,8 @@ def print_tables(runs: dict[tuple[str, float], tuple[Run, Run]]) -> None:
     for (loop, size), (slowed, fixed) in runs.items():
         first = slowed.found[0] if slowed.found else {"cause": NONE, "ranks": [], "share": 0}
         gain = 1 - fixed.step_s / slowed.step_s if loop != "healthy" else 0
-        said[loop][first["cause"] if LOOPS[loop][1] in (None, first["ranks"]) else "other ranks"] += 1
+        has_other_ranks = first["cause"] == LOOPS[loop][0] and LOOPS[loop][1] not in (None, first["ranks"])
+        said[loop]["other ranks" if has_other_ranks else first["cause"]] += 1
         errors += [abs(first["share"] - gain)] if loop != "healthy" else []
         left_over += bool(fixed.found)
         text = "; ".join(f"{one['cause']} {one['ranks']} {one['share']}" for one in slowed.found) or NONE

@@ -2,6 +2,8 @@
 
 import random
 
+from msgspec.structs import replace
+
 from watchdog.core.slowdowns.measurement import Measurement
 from watchdog.core.slowdowns.step_times import RankTimes, StepTimes
 
@@ -37,6 +39,17 @@ def pipeline_times(stages, micro_batches=4, replicas=1, steps=60):
         times = tuple(StepTimes(step, True, step_us, 0, wait_us) for step in range(steps))
         found.append(RankTimes(times, rank=rank, groups=groups if replicas > 1 else ()))
     return found
+
+
+def with_sends(times, rank, seconds, micro_batches=4):
+    """Put a pipeline on GPUs. `seconds(step)` is how long this rank's sends overlap with its work, and how long not."""
+
+    def on_gpu(step, overlap_s=0, waiting_s=0):
+        send_us, transfer_us = round((overlap_s + waiting_s) * 1e6), step.transfer_us + round(overlap_s * 1e6)
+        return replace(step, transfer_us=transfer_us, send_us=send_us, transfers=micro_batches)
+
+    steps = [[on_gpu(step, *seconds(step.beat) * (one.rank == rank)) for step in one.steps] for one in times]
+    return [replace(one, steps=tuple(own), on_gpu=True) for one, own in zip(times, steps, strict=True)]
 
 
 def analyse(times, size=None):

@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from harness.made_up_steps import analyse, pipeline_times, rank_times
+from harness.made_up_steps import analyse, pipeline_times, rank_times, with_sends
 from msgspec.structs import replace
 
 from watchdog.core.slowdowns.history import SMALLEST_SHARE
@@ -21,6 +21,12 @@ def moving(seconds, every=1):
 
 def once(seconds, ranks=(0,)):
     return lambda rank, step: seconds * (step == 45 and rank in ranks)
+
+
+def slower(step, seconds, step_too=True):
+    """Return a step in which a transfer took so much longer."""
+    more_us = round(seconds * 1e6)
+    return replace(step, step_us=step.step_us + more_us * step_too, transfer_us=step.transfer_us + more_us)
 
 
 def causes(times):
@@ -85,6 +91,23 @@ def test_a_heavy_stage_is_built_into_the_job_and_so_is_no_straggler(stages, opti
     times = pipeline_times(stages, **options)
     assert causes(times) == expected
     assert stragglers(times) == []
+
+
+def test_sends_that_overlap_with_work_for_varying_times_are_no_uneven_work():
+    times = with_sends(pipeline_times([0.02] * 4), 1, lambda step: (0.07 * (step % 2), 0))
+    assert causes(times) == []
+
+
+def test_sends_that_wait_for_a_heavy_stage_are_no_work():
+    times = pipeline_times([0.02, 0.02, 0.02, 0.04])
+    delayed = [replace(one, steps=tuple(slower(step, 0.02) for step in one.steps)) for one in times]
+    assert causes(with_sends(delayed, 2, lambda step: (0.02, 0.12))) == [("pipeline_stage", (3,), 0.18)]
+
+
+def test_a_hiccup_in_which_all_gpus_wait_is_a_pause():
+    times = rank_times(work=on({2}, 0.025), sync_every=10)
+    hiccup = [replace(one, steps=(slower(one.steps[0], 2, step_too=False), *one.steps[1:])) for one in times]
+    assert analyse(hiccup)[0].steps == analyse(times)[0].steps - 2
 
 
 def test_one_slow_copy_of_a_stage_is_a_slow_rank():

@@ -44,7 +44,7 @@ def find_causes(table: Table) -> Result | None:
     rows, total_s = table.rows, table.seconds
     if len(rows) < FEWEST_ROWS or total_s <= 0:
         return None
-    if sum(median_low(row.waits) - row.sends_s for row in rows) > _AHEAD * total_s:
+    if sum(median_low(row.waits) - sum(row.sends) for row in rows) > _AHEAD * total_s:
         return None  # Python has run ahead of the GPU throughout, so the steps' true length is not known yet.
     why_no_waits = next((rank.why_no_waits for rank in table.ranks if rank.why_no_waits), "")
     if why_no_waits:
@@ -112,11 +112,7 @@ def _imbalances(table: Table, work: Work, variance: float) -> list[Slowdown]:
             slow = {index for index in slow if means[index] >= halfway_s} or slow
         others = [index for index in range(len(means)) if index not in slow]
         usual = [fmean(row[index] for index in others) for row in work]
-        before_s, worst = _duration_s(work, variance), max(slow, key=means.__getitem__)
-        work = [
-            [min(own_s, usual_s) if index in slow else own_s for index, own_s in enumerate(row)]
-            for row, usual_s in zip(work, usual, strict=True)
-        ]
+        worst = max(slow, key=means.__getitem__)
         numbers, excess_s = [table.ranks[index].rank for index in sorted(slow)], means[worst] - fmean(usual)
         peers = [table.ranks[index] for index in others]
         place = _place_of_excess(table.ranks[worst], peers, excess_s / row_s)
@@ -124,18 +120,29 @@ def _imbalances(table: Table, work: Work, variance: float) -> list[Slowdown]:
             share, is_pipelined = _gain_of_balance(table, means, replicas)
             found.append(texts.pipeline_stage(numbers, share, place, is_pipelined))
         else:
+            before_s = _duration_s(work, variance)
+            work = [
+                [min(own_s, usual_s) if index in slow else own_s for index, own_s in enumerate(row)]
+                for row, usual_s in zip(work, usual, strict=True)
+            ]
             share = (before_s - _duration_s(work, variance)) / total_s
             queued = _queued_share(table.ranks[worst]) - median_low(map(_queued_share, peers))
             is_gpu = table.ranks[worst].on_gpu and not place
             found.append(texts.slow_rank(numbers, share, place, queued > excess_s / row_s / 2, is_gpu))
-    uneven_s = _imbalance_s(_minus(work, [_means(work)] * len(work)), variance)
+    return [*found, texts.uneven_work(_uneven_s(table, work, variance) / total_s)]
+
+
+def _uneven_s(table: Table, work: Work, variance: float) -> float:
+    """Return the time that is lost because the ranks' work varies from step to step."""
+    # A GPU may have worked or waited during its sends, so the work must be uneven either way.
+    with_sends = _minus(work, ([-send_s for send_s in row.sends] for row in table.rows))
+    uneven_s = min(_imbalance_s(_minus(one, [_means(one)] * len(one)), variance) for one in (work, with_sends))
     # Ranks that wait for a CPU arrive unevenly, although their work is even.
     queued = fmean(map(_queued_share, table.ranks))
     if table.ranks[0].on_gpu:  # The GPU's queue of work bridges a short wait.
         queued = max(queued - _CROWDED, 0)
-    uneven_s -= total_s * queued * max(1, _highest_of(len(means)))
-    uneven_s = min(uneven_s, sum(fmean(row.waits) - min(row.waits) for row in table.rows))
-    return [*found, texts.uneven_work(uneven_s / total_s)]
+    uneven_s -= table.seconds * queued * max(1, _highest_of(len(table.ranks)))
+    return min(uneven_s, sum(fmean(row.waits) - min(row.waits) for row in table.rows))
 
 
 def _without_crowding(table: Table, means: list[float]) -> list[float]:
@@ -206,9 +213,19 @@ def _gain_of_balance(table: Table, means: list[float], replicas: int) -> tuple[f
     heaviest_s, others_s = max(busy), sum(busy) / replicas - max(busy)
     if counts := [count for rank in table.ranks if (count := median_low(step.transfers for step in rank.steps))]:
         # On a GPU, a light stage may work during its sends. M is known there, so the same rule says for how long.
-        sends_s = fmean(row.sends_s for row in table.rows)
-        others_s = min(max(min(counts) * (row_s - heaviest_s), others_s), others_s + sends_s / replicas)
+        most_s = _most_work_s(busy, _means([row.sends for row in table.rows]), replicas)
+        others_s = min(max(min(counts) * (row_s - heaviest_s), others_s), most_s)
     per_batch = min(max((row_s - heaviest_s) / others_s, 0), 1) if others_s > 0 else 0
     is_pipelined = per_batch * _ONE_MICRO_BATCH < 1
     mean_s = (heaviest_s + others_s) * replicas / len(busy)
     return (heaviest_s - mean_s) * (1 - per_batch if is_pipelined else 1) / row_s, is_pipelined
+
+
+def _most_work_s(busy: list[float], sends: list[float], replicas: int) -> float:
+    """Return the most work that the light stages can have together, if they work during their sends.
+
+    The sends to a heavy stage wait for it, so they add no more work than the usual light stage has.
+    """
+    light = sorted(zip(busy, sends, strict=True))[:-replicas]
+    usual_s = median_low([own_s + send_s for own_s, send_s in light] or [0])
+    return sum(max(own_s, min(own_s + send_s, usual_s)) for own_s, send_s in light) / replicas

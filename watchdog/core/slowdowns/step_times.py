@@ -74,7 +74,7 @@ class Row:
     transfers: list[float]  # The part of `waits` that was in sends and receives.
     inputs: list[float]
     collections: list[float]
-    sends_s: float  # Of all ranks together.
+    sends: list[float]  # The part of `transfers` during which a GPU may have worked.
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ def _row(run: list[list[StepTimes]]) -> Row:
         [sum(step.transfer_us for step in steps) / 1e6 for steps in by_rank],
         [sum(step.input_us for step in steps) / 1e6 for steps in by_rank],
         [sum(step.collector_us for step in steps) / 1e6 for steps in by_rank],
-        sum(step.send_us for column in run for step in column) / 1e6,
+        [sum(step.send_us for step in steps) / 1e6 for steps in by_rank],
     )
 
 
@@ -160,7 +160,8 @@ def _at_the_gpus_pace(rows: list[Row]) -> list[Row]:
 
 def _without_pauses(rows: list[Row]) -> list[Row]:
     """Drop the rare, long steps that hold an evaluation, a save or a hiccup. Those of the collector recur, and stay."""
-    lengths = [max(row.step_s, *row.inputs, max(row.waits) - min(row.waits)) for row in rows]
+    usual_wait_s = median_low(min(row.waits) for row in rows)
+    lengths = [max(row.step_s, *row.inputs, max(row.waits) - min(*row.waits, usual_wait_s)) for row in rows]
     limit_s = _PAUSE_FACTOR * median_low(lengths)
     long = {index for index, row in enumerate(rows) if lengths[index] - max(row.collections) > limit_s}
     of_input = {index for index in long if lengths[index] - max(rows[index].inputs) <= limit_s}
