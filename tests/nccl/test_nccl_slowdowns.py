@@ -20,3 +20,30 @@ def test_a_slow_gpu_is_told_from_a_slow_loader(nccl, loop, cause):
     assert found["place"].endswith("in __getitem__") == (cause == "input")
     job.touch("finish")
     job.assert_left_alone()
+
+
+def test_the_trainer_cannot_queue_work_while_the_hook_asks_if_the_gpu_is_idle(nccl):
+    """After a garbage collection the hook must see the GPU as the collection left it, or it misses the delay."""
+    job = nccl(
+        """
+        import threading
+        from watchdog.hook.timing import gpu
+
+        def train(go):
+            go.wait()
+            gpu_work(0.02)
+
+        sys.setswitchinterval(10)
+        stream = torch.cuda.current_stream()
+        for _ in range(30):
+            torch.cuda.synchronize()
+            (trainer := threading.Thread(target=train, args=(go := threading.Event(),))).start()
+            go.set()
+            sum(range(300_000))  # Meanwhile the other thread wakes up, and waits for the GIL.
+            assert gpu.is_idle(stream)
+            trainer.join()
+        """,
+        size=2,
+        timeouts=PATIENT,
+    )
+    job.assert_left_alone()

@@ -310,13 +310,13 @@ class HookClient:
 
     def _receive_until(self, until: float) -> None:
         while (left_s := until - time.monotonic()) > 0:
-            if self.timing.due_at < until:
-                if time.monotonic() >= self.timing.due_at and (times := self.timing.sample()) is not None:
-                    self._send({"type": "step_times", "times": times})
-                left_s = max(min(until, self.timing.due_at) - time.monotonic(), 0)
             self.cells[shm_layout.HOOK_CPU_NS] = time.thread_time_ns()
             self.cells[shm_layout.HOOK_BUSY] = 0
-            if self._connection.wait(left_s):
+            has_messages = self._connection.wait(max(min(left_s, self.timing.due_at - time.monotonic()), 0))
+            # Sample first. Any I/O gives the GIL back, and the trainer moves on from what made this thread late.
+            if time.monotonic() >= self.timing.due_at and (times := self.timing.sample()) is not None:
+                self._send({"type": "step_times", "times": times})
+            if has_messages:
                 with self._sending:
                     messages = self._connection.receive()
                 for message in messages:

@@ -109,10 +109,13 @@ def is_capturing() -> bool:
 
 
 def is_idle(stream: Any) -> bool:
-    """Return whether a stream has run out of work, or False if that is not known. This does not wait for the GPU."""
+    """Return whether a stream has run out of work, or False if that is not known. This does not wait for the GPU.
+
+    It keeps the GIL throughout, or the trainer would queue new work first.
+    """
     with contextlib.suppress(AttributeError, RuntimeError):
         # A thread starts on GPU 0, where its first CUDA call would create a context of hundreds of MiB.
-        if not ctypes.CDLL(None).cudaSetDevice(stream.device_index):
+        if not ctypes.PyDLL(None).cudaSetDevice(stream.device_index):
             with _sparing_captures():
                 return bool(stream.query())
     return False
@@ -121,7 +124,7 @@ def is_idle(stream: Any) -> bool:
 @contextlib.contextmanager
 def _sparing_captures() -> Iterator[None]:
     """Put the calling thread in the mode in which its CUDA calls cannot break another thread's graph capture."""
-    exchange, mode = ctypes.CDLL(None).cudaThreadExchangeStreamCaptureMode, ctypes.c_int(_RELAXED_CAPTURE_MODE)
+    exchange, mode = ctypes.PyDLL(None).cudaThreadExchangeStreamCaptureMode, ctypes.c_int(_RELAXED_CAPTURE_MODE)
     if exchange(ctypes.byref(mode)):
         raise RuntimeError("CUDA refused to change the capture mode")
     try:
