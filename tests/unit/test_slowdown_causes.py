@@ -1,6 +1,7 @@
 """Which cause of slow steps is found, with what share, and when its rank is a straggler."""
 
 import random
+from itertools import pairwise
 
 import pytest
 from harness.made_up_steps import analyse, pipeline_times, rank_times, with_sends
@@ -72,6 +73,20 @@ def test_a_cause_has_its_ranks_and_the_share_that_removing_it_would_win(name, sy
     times = rank_times(sync_every=sync_every, **model)
     assert causes(times) == expected
     assert stragglers(times) == ([expected[0][:2]] if is_straggler else [])
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        ({"collections": moving(0.1, 4)}, ("garbage_collection", (0, 1, 2, 3), 0.2)),
+        ({"collections": moving(0.01, 4), "work": moving(0.04)}, ("uneven_work", (), 0.21)),
+    ],
+)
+def test_a_collection_that_the_hook_puts_in_the_next_step_counts_where_the_others_waited(model, expected):
+    def late(steps):
+        return tuple(replace(step, collector_us=before.collector_us) for before, step in pairwise(steps))
+
+    assert causes([replace(rank, steps=late(rank.steps)) for rank in rank_times(**model)]) == [expected]
 
 
 def test_two_causes_are_given_largest_first():

@@ -20,6 +20,7 @@ _SHORTEST_ROW_S = 0.012  # Shorter steps get too few samples each, so they are a
 _PAUSE_FACTOR = 3  # A step that takes this many times as long as usual may hold a pause, such as an evaluation.
 _RARE = 0.08  # Long steps that are more frequent than this are part of the training.
 _RUNS_AHEAD = 1.25  # Python may run ahead of the GPU if its mean step is this many times its median one.
+_NEARLY = 0.25  # Two times are nearly the same if they differ by less than this part.
 
 _Count = Annotated[int, Meta(ge=0, lt=2**53)]
 _Seconds = Annotated[float, Meta(ge=0, le=1e9)]
@@ -100,6 +101,7 @@ def table_of(times: Iterable[RankTimes], from_beat: int = 0) -> Table:
     shared = sorted(set.intersection(*map(set, by_beat))) if ranks else []
     columns = [[steps[beat] for steps in by_beat] for beat in shared]
     rows = [_row(run) for run in _runs(columns)]
+    _move_late_collections(rows)
     if rows and any(rank.on_gpu for rank in ranks):
         rows = _at_the_gpus_pace(rows)
     return Table(ranks, rows and _without_pauses(rows))
@@ -131,6 +133,20 @@ def _row(run: list[list[StepTimes]]) -> Row:
         [sum(step.collector_us for step in steps) / 1e6 for steps in by_rank],
         [sum(step.send_us for step in steps) / 1e6 for steps in by_rank],
     )
+
+
+def _move_late_collections(rows: list[Row]) -> None:
+    """Move a garbage collection back by one row if that is where the other ranks waited for it.
+
+    The hook sees a collection only once it is over, and by then the trainer may have issued the step's last collective.
+    """
+    for earlier, later in pairwise(rows):
+        earlier_wait_s, later_wait_s = max(earlier.waits), max(later.waits)
+        for rank, seconds in enumerate(later.collections):
+            unexplained_s = earlier_wait_s - earlier.waits[rank] - earlier.collections[rank] - earlier.inputs[rank]
+            if max(abs(unexplained_s - seconds), later_wait_s - later.waits[rank]) < _NEARLY * seconds:
+                earlier.collections[rank] += seconds
+                later.collections[rank] = 0
 
 
 def _at_the_gpus_pace(rows: list[Row]) -> list[Row]:
