@@ -34,7 +34,7 @@ for step in range(10**9):
         raise ValueError("<!channel>")
     while rank == "0" and os.path.exists("wait"):
         time.sleep(1)
-    watchdog.beat(step)
+    watchdog.beat(int(time.monotonic()))  # Nothing else keeps these ranks in step.
 """
 
 
