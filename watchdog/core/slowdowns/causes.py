@@ -134,9 +134,14 @@ def _imbalances(table: Table, work: Work, variance: float) -> list[Slowdown]:
 
 def _uneven_s(table: Table, work: Work, variance: float) -> float:
     """Return the time that is lost because the ranks' work varies from step to step."""
+
+    def varying_s(work: Work) -> float:
+        return _imbalance_s(_minus(work, [_means(work)] * len(work)), variance)
+
+    uneven_s = varying_s(work)
     # A GPU may have worked or waited during its sends, so the work must be uneven either way.
-    with_sends = _minus(work, ([-send_s for send_s in row.sends] for row in table.rows))
-    uneven_s = min(_imbalance_s(_minus(one, [_means(one)] * len(one)), variance) for one in (work, with_sends))
+    if any(any(row.sends) for row in table.rows):
+        uneven_s = min(uneven_s, varying_s(_minus(work, ([-send_s for send_s in row.sends] for row in table.rows))))
     # Ranks that wait for a CPU arrive unevenly, although their work is even.
     queued = fmean(map(_queued_share, table.ranks))
     if table.ranks[0].on_gpu:  # The GPU's queue of work bridges a short wait.
