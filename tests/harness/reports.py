@@ -28,7 +28,7 @@ def hang_evidence(size, text, odd_ranks=1):
     view = large_view(size, hung=size - 1)
     ranks = dict(view.ranks)
     for number in range(size - odd_ranks, size):
-        stack = tuple((f"/work/{text}/model.py", number + depth, text) for depth in range(min(3 * odd_ranks, 40)))
+        stack = tuple((f"/srv/{text}/model.py", number + depth, text) for depth in range(min(3 * odd_ranks, 40)))
         snapshot = replace(ranks[number].snapshot, stack=stack)
         ranks[number] = replace(ranks[number], node=text, snapshot=snapshot, phase=Phase(text, 47))
     error = Error("OSError", text, (("upload.py", 7, "upload"),))

@@ -85,7 +85,7 @@ def test_the_page_has_every_part_of_the_report_and_of_the_evidence():
         "Llama is late. The time goes at llama.py:7.",
         "That could win back 9m36s, or 38.4 GPU minutes.",
         "MESHDOG_TIMEOUT_STALL=30s",
-        "/work/llama/model.py:3 in llama",
+        "/srv/llama/model.py:3 in llama",
         'thread "llama" of rank 2 save.py:9 in write',
         "OSError llama upload.py:7 in upload",
         "rank 2: python llama",
