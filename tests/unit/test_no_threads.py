@@ -21,7 +21,7 @@ from watchdog.daemon.api.commands import Commands
 from watchdog.daemon.base import tasks
 from watchdog.daemon.base.sd_notify import SystemdNotifier
 from watchdog.daemon.base.setup_problems import SetupProblems
-from watchdog.daemon.base.tasks import in_thread
+from watchdog.daemon.base.tasks import compute, in_thread
 from watchdog.daemon.config.reload import Reloader
 from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.incidents.store import Store
@@ -55,6 +55,13 @@ def no_traceback(caplog):
 async def test_the_future_raises_an_os_error():
     with no_threads(), pytest.raises(OSError, match="thread"):
         await in_thread(print)
+
+
+@on_a_loop
+async def test_a_computation_runs_on_the_loop_only_while_there_is_no_thread_for_it():
+    with no_threads():
+        assert await compute(threading.current_thread) is threading.current_thread()
+    assert await compute(threading.current_thread) is not threading.current_thread()
 
 
 @on_a_loop

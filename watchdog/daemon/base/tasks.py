@@ -6,6 +6,7 @@ import errno
 import logging
 import math
 import queue
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator
 from typing import Any, TypeVar
@@ -18,6 +19,9 @@ Item = TypeVar("Item")
 REST_PER_WORK = 4
 _LOG_AGAIN_S = 60  # A step that fails on every tick would otherwise flood the log.
 _START_AGAIN_S = 1  # A shortage of threads lasts until some exit, so retrying faster would not help.
+# The loop gives up the GIL at each system call, and waits this long to get it back from a thread that computes. At
+# Python's default of 5 ms, a tick that reads /proc would last until that thread had finished.
+_SWITCH_INTERVAL_S = 0.0001
 _logged_at: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[str, float]] = WeakKeyDictionary()
 _tasks: set[asyncio.Task[Any]] = set()
 _spare: list[queue.SimpleQueue[Callable[[], None]]] = []  # The inbox of the idle worker thread, if there is one.
@@ -117,6 +121,19 @@ async def in_thread_when_possible(call: Callable[[], T]) -> T:
             return await in_thread(call)
         except NoThread:
             await asyncio.sleep(_START_AGAIN_S)
+
+
+async def compute(call: Callable[[], T]) -> T:
+    """Return the result of a long, pure call, which runs in a thread of its own while the event loop goes on.
+
+    The call must read nothing that the loop changes. It holds the GIL throughout each C function, so it must not
+    encode or sort megabytes at once. It runs on the loop if no thread can be started, and on a simulated loop.
+    """
+    if isinstance(asyncio.get_running_loop(), asyncio.BaseEventLoop):
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
+        with contextlib.suppress(NoThread):
+            return await in_thread(call)
+    return call()
 
 
 def _run_worker(call: Callable[[], None]) -> None:
