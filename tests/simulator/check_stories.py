@@ -1,13 +1,11 @@
 """Random scenarios of a job that sends readings: it is disturbed, trains wrongly, recovers and is launched again."""
 
-import random
 from collections import defaultdict
 
 from simulator.readings import PARAMETERS, Layout, ReadingLaunch
 from simulator.scale import recorded_reviews
-from simulator.stories import Story
+from simulator.stories import MeshStory
 from simulator.training import JobSpec
-from simulator.world import simulation
 from watchdog.core.limits import Limits
 from watchdog.core.verdicts import CHECK_KINDS, DIVERGED, NONFINITE, SAME_DATA
 
@@ -16,12 +14,16 @@ FOUND_S = 15  # From a fault until every node has the warning, if nothing is dis
 _HEALED_S = 90  # The same from the end of a disturbance, or with packet loss. Retries may have backed off.
 
 
-class CheckStory(Story):
-    """One seed's scenario. It takes its disturbances from `Story`."""
+class CheckStory(MeshStory):
+    """One seed's scenario. It takes its disturbances from `MeshStory`."""
 
-    def __init__(self, world, nodes):
-        self.world, self.rng, self.wait = world, world.rng, world.timeline.run
-        self.machines, self.spares = world.machines[:nodes], world.machines[nodes:]
+    NODES = (2, 3, 4, 5, 5, 6)
+
+    def patches(self, seed):
+        return [recorded_reviews(self.record_review)]
+
+    def begin(self):
+        world, nodes = self.world, len(self.machines)
         rng, per_node = self.rng, self.rng.choice([1, 2, 2, 4] if nodes > 3 else [2, 4])
         size = nodes * per_node
         self.spec = JobSpec("job", "master", size, LIMITS, tuple(machine.address for machine in world.machines))
@@ -171,14 +173,14 @@ class CheckStory(Story):
             self.check_verdict(kind, blamed)
         else:
             is_found = self.wait(self.allowed_s(), lambda: all(map(is_known, self.checking)))
-            assert is_found, f"liveness: not every node has {kind} with ranks {blamed}"
+            assert is_found, f"liveness: not every node has {kind}\nwith ranks {blamed}"
             self.check_warning(kind)
         limit = 1 if self.allowed_s() == FOUND_S and not self.released else 2 * len(self.machines) + 4
-        assert self.reviews - reviews <= limit, f"safety: {self.reviews - reviews} reviews for one fault"
+        assert self.reviews - reviews <= limit, f"safety: too many reviews for one fault\n{self.reviews - reviews}"
         return kind, end
 
     def check_ids(self, kind):
-        assert 1 <= len(self.ids[kind]) <= 1 + self.strangers, f"safety: one fault has the ids {self.ids[kind]}"
+        assert 1 <= len(self.ids[kind]) <= 1 + self.strangers, f"safety: one fault has several ids\n{self.ids[kind]}"
 
     def check_warning(self, kind):
         def ids():
@@ -187,14 +189,15 @@ class CheckStory(Story):
         assert self.wait(30, lambda: len(ids()) == 1), "liveness: the nodes keep different ids"
         self.check_ids(kind)
         if kind == DIVERGED and self.allowed_s() == FOUND_S:
-            assert PARAMETERS[-1] in self.open_on(self.checking[0], kind).headline
+            assert PARAMETERS[-1] in self.open_on(self.checking[0], kind).headline, "blame: the wrong parameter"
 
     def check_verdict(self, kind, blamed):
         self.wait(0.5)
         for process in self.launch.processes:
             finding = process.ended_by[1].verdict.finding
-            assert finding.new_kind == kind or not self.is_calm, finding
-            assert self.allowed_s() > FOUND_S or {culprit.rank for culprit in finding.culprits} == blamed, finding
+            assert finding.new_kind == kind or not self.is_calm, f"blame: the wrong kind of verdict\n{finding}"
+            culprits = {culprit.rank for culprit in finding.culprits}
+            assert self.allowed_s() > FOUND_S or culprits == blamed, f"blame: the wrong ranks\n{finding}"
 
     def recovers(self, kind, end):
         undo = self.do([self.nothing, self.disturbed])
@@ -240,9 +243,11 @@ class CheckStory(Story):
         self.settle()
         self.wait(10)
         assert len(self.launch.living()) == self.spec.world_size, "safety: the healthy launch was ended"
-        assert not any(self.open_on(machine, kind) for machine in self.machines for kind in CHECK_KINDS)
+        is_warned = any(self.open_on(machine, kind) for machine in self.machines for kind in CHECK_KINDS)
+        assert not is_warned, "safety: the healthy launch has a warning"
 
     def play(self):
+        self.begin()
         if self.rng.random() < 0.25:
             late = self.rng.choice(self.machines)
             self.world.log(f"{late.name} joins late")
@@ -272,22 +277,3 @@ class CheckStory(Story):
             self.trains_wrongly([fault for other, fault in others.items() if other != kind])
             self.settle()
         self.do([self.relaunch_healthy])
-
-
-def run(seed):
-    """Run a seed and return its log. On a failure, raise AssertionError with the log and the command to replay it."""
-    rng = random.Random(f"network {seed}")
-    nodes = rng.choice([2, 3, 4, 5, 5, 6])
-    network = {"loss": rng.choice([0, 0, 0.05, 0.3]), "duplication": rng.choice([0, 0.2])}
-    network |= {"delay_s": (0.0002, rng.choice([0.002, 0.03])), "straggling": rng.choice([0, 0, 0.05])}
-    with simulation(seed, nodes + 1, **network) as world:
-        world.log(f"{nodes} nodes, {network}")
-        story = CheckStory(world, nodes)
-        try:
-            with recorded_reviews(story.record_review):
-                story.play()
-        except Exception as error:
-            replay = f"Replay: make simulate ARGS='--checks --seed {seed}'"
-            ending = f"{world.timeline.now:7.2f}  FAILED: {error!r}\n{replay}"
-            raise AssertionError("\n".join([*world.story, *world.describe(), ending])) from error
-    return world.story

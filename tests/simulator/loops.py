@@ -1,10 +1,11 @@
 """Fake time: one queue of events for the whole world, and an asyncio loop for each daemon that runs from that queue."""
 
 import asyncio
-import contextvars
 import heapq
 import itertools
 import time
+from asyncio import _set_running_loop
+from collections import deque
 
 
 class Timeline:
@@ -12,20 +13,29 @@ class Timeline:
 
     def __init__(self):
         self.now = 0.0
+        self.ready = deque()  # The callbacks that are due now, each with its arguments. Half of all need no heap.
         self._events, self._order = [], itertools.count()
 
     def after(self, delay_s, callback, *arguments):
-        heapq.heappush(self._events, (self.now + max(delay_s, 0), next(self._order), callback, arguments))
+        if delay_s > 0:
+            heapq.heappush(self._events, (self.now + delay_s, next(self._order), callback, arguments))
+        else:
+            self.ready.append((callback, arguments))
 
     def run(self, seconds, until=None):
         """Run for `seconds`, or until `until()` is true, and return whether it is. It is checked every 10 ms."""
-        end, events = self.now + seconds, self._events
+        end, events, ready, pop = self.now + seconds, self._events, self.ready, heapq.heappop
         while self.now < end:
             if until and until():
                 return True
             stop = min(end, self.now + 0.01) if until else end
-            while events and events[0][0] <= stop:
-                self.now, _, callback, arguments = heapq.heappop(events)
+            while True:
+                if ready:
+                    callback, arguments = ready.popleft()
+                elif events and events[0][0] <= stop:
+                    self.now, _, callback, arguments = pop(events)
+                else:
+                    break
                 callback(*arguments)
             self.now = stop
         return bool(until and until())
@@ -37,7 +47,7 @@ class _Handle:
     __slots__ = ("arguments", "callback", "context")
 
     def __init__(self, callback, arguments, context):
-        self.callback, self.arguments, self.context = callback, arguments, context or contextvars.Context()
+        self.callback, self.arguments, self.context = callback, arguments, context
 
     def cancel(self):
         self.callback = None
@@ -66,7 +76,9 @@ class Loop(asyncio.AbstractEventLoop):
         return self.call_later(when - self.time(), callback, *arguments, context=context)
 
     def call_soon(self, callback, *arguments, context=None):
-        return self.call_later(0, callback, *arguments, context=context)
+        handle = _Handle(callback, arguments, context)
+        self._timeline.ready.append((self._run, (handle,)))
+        return handle
 
     def create_future(self):
         return asyncio.Future(loop=self)
@@ -95,12 +107,15 @@ class Loop(asyncio.AbstractEventLoop):
         if self._backlog is not None:
             self._backlog.append(handle)
         elif handle.callback is not None:
-            asyncio._set_running_loop(self)
+            _set_running_loop(self)
             began = None if self.cpu_s is None else time.process_time()
             try:
-                handle.context.run(handle.callback, *handle.arguments)
+                if handle.context is None:  # Only tasks set variables, and each has a context of its own.
+                    handle.callback(*handle.arguments)
+                else:
+                    handle.context.run(handle.callback, *handle.arguments)
             finally:
-                asyncio._set_running_loop(None)
+                _set_running_loop(None)
                 if began is not None:
                     self.cpu_s += time.process_time() - began
 

@@ -3,13 +3,12 @@
 What goes wrong is counted and not raised, so that one run of many seeds shows how often each thing happens.
 """
 
-import random
-from collections import Counter, defaultdict
+from collections import defaultdict
 from unittest import mock
 
 from simulator.allocations import Allocation, Shape
 from simulator.sidecars import SILENT_S, simulated_commands
-from simulator.world import simulation
+from simulator.story import CALM, LOSSY, Story
 from watchdog.core.failures import FaultOf, Next
 from watchdog.core.limits import Limits
 from watchdog.core.retries.votes import VoteCount, VoteState
@@ -17,7 +16,7 @@ from watchdog.core.samples import Error, Phase
 from watchdog.daemon.restarts.voting import Voting
 
 LIMITS = Limits(deadlock=1, node_lost=10, stall=3, uneven=6, busy=60, startup=90, teardown=20, grace=1)
-CALM, LOSSY, RANDOM, AT_VOTE, AT_DECISION = "no fault", "packet loss", "at random", "at the vote", "at the decision"
+RANDOM, AT_VOTE, AT_DECISION = "at random", "at the vote", "at the decision"
 OVERLAP = "safety: a rank started while one of an earlier attempt lived"
 STRANDED, TIMED_OUT = "restarts that some node missed", "of those, ended only by the startup timeout"
 _SAVE_S = 25  # The longest protected save. It outlasts the time for which a silent node is waited for.
@@ -37,12 +36,16 @@ OUTCOMES = {
 _OF_A_NODE = ("bad GPU", "lost node", "stuck in the kernel")
 
 
-class RestartStory:
+class RestartStory(Story):
     """One seed's scenario: a job that runs until it finishes, stops for good, or has been requeued too often."""
 
+    NODES, SPARES, DELAYS_S = (2, 2, 3, 3, 4, 5), 2, (0.002, 0.002, 0.03)
+
     def __init__(self, world, nodes):
-        self.world, self.rng, self.wait, self.after = world, world.rng, world.timeline.run, world.timeline.after
-        rng, self.nodes, self.counts = self.rng, nodes, Counter()
+        super().__init__(world, nodes)
+        for machine in world.machines:
+            machine.kill_daemon()
+        rng, self.nodes = self.rng, nodes
         self.episode = rng.choice([CALM, CALM, LOSSY, RANDOM, RANDOM, AT_VOTE, AT_DECISION])
         self.fault = rng.choice([*["one-off"] * 4, "bug", *OUTCOMES])
         has_torchrun = rng.random() < 0.5
@@ -59,9 +62,24 @@ class RestartStory:
         world.signalled = world.signalled_for_stacks = self._check_signal
         world.log(f"{self.fault} at step {self.fails_at}; {self.episode}; --restarts {self.restarts}; {self.shape}")
 
-    def violated(self, rule, detail=""):
-        self.world.log(f"VIOLATED {rule} {detail}")
-        self.counts[rule] = 1
+    def patches(self, seed):
+        record, agree = VoteCount.record, Voting.agree
+
+        def record_and_tell(count, voter, vote, seq, now):
+            record(count, voter, vote, seq, now)
+            self.on_vote(count, vote)
+
+        async def agree_and_tell(voting, voter):
+            allocation, step = self.allocation, await agree(voting, voter)
+            if voter.agreed_with is not None and "was frozen" not in step.text:  # That one is the leader's own.
+                self.on_decision(allocation, voter, step)
+            return step
+
+        return [
+            simulated_commands(self.world),
+            mock.patch.object(VoteCount, "record", record_and_tell),
+            mock.patch.object(Voting, "agree", agree_and_tell),
+        ]
 
     # Faults in the job.
 
@@ -135,6 +153,7 @@ class RestartStory:
         self._disturbed = [supervisor.machine for supervisor in chosen]
         actions = [self.press_ctrl_c, self.kill_sidecars, self.freeze_sidecars, self.freeze_machines]
         action = rng.choice([*actions, self.cut_mesh, self.cut_one_way, self.cut_everything])
+        self.count(action.__name__.replace("_", " "))
         lasts_s = rng.choice([0.5, 5, 15, 50]) * rng.uniform(0.3, 1)
         self.world.log(f"{action.__name__} {[machine.name for machine in self._disturbed]} for {lasts_s:.1f} s")
         undo, self._calm_at = action(chosen), self.world.timeline.now + lasts_s
@@ -192,7 +211,7 @@ class RestartStory:
                 break
             verdicts = [*verdicts, *{verdict.id: verdict for verdict in stored}.values()]
             excluded |= {node for verdict in stored if verdict.next_step.final for node in verdict.next_step.exclude}
-            self.counts["requeues"] += 1
+            self.count("requeues")
         self.wait(self._calm_at + 5 - self.world.timeline.now if self._disturbed else 0)  # Let frozen nodes wake.
         self._check_outcome(outcome, excluded)
 
@@ -262,53 +281,22 @@ class RestartStory:
                 self.violated("safety: a healthy node was blamed", f"{verdict.summary} {verdict.next_step}")
         if any(verdict.next_step.action == Next.BUG for verdict in verdicts) and self.fault != "bug":
             self.violated("safety: a job without a bug was stopped for one")
-        self.counts["restarts"] += len(allocation.attempts) - 1
+        self.count("restarts", len(allocation.attempts) - 1)
         last = allocation.attempts[-1]
         if len(last.started_at) < self.nodes:
-            self.counts[STRANDED] += 1
+            self.count(STRANDED)
             held_s = max((one.exited_at or 0) - began for one, began in last.started_at.items())
-            self.counts[TIMED_OUT] += held_s >= LIMITS.startup
+            self.count(TIMED_OUT, held_s >= LIMITS.startup)
 
     def _check_outcome(self, outcome, excluded):
-        self.counts["jobs"] += 1
-        self.counts[{(0,): "finished", (76,): "stopped as a bug"}.get(outcome[-1][:-1], "ended otherwise")] += 1
+        self.count("jobs")
+        self.count(f"jobs with the fault: {self.fault}")
+        self.count({(0,): "finished", (76,): "stopped as a bug"}.get(outcome[-1][:-1], "ended otherwise"))
         wrongly = excluded - {machine.name for machine in (self.bad, *self._disturbed) if machine}
-        self.counts["undisturbed nodes left out"] += len(wrongly)
+        self.count("undisturbed nodes left out", len(wrongly))
         if self.episode != CALM:
             return
         if wrongly:
             self.violated("safety: a healthy node was left out", wrongly)
         if min(self.restarts) and outcome != OUTCOMES[self.fault](min(self.restarts)):
             self.violated(f"liveness: the wrong outcome for: {self.fault}", outcome)
-
-
-def run(seed):
-    """Run a seed. Return its kind of disturbance, its counts and its log."""
-    rng = random.Random(f"network {seed}")
-    nodes = rng.choice([2, 2, 3, 3, 4, 5])
-    network = {"duplication": rng.choice([0, 0.2]), "delay_s": (0.0002, rng.choice([0.002, 0.002, 0.03]))}
-    with simulation(seed, nodes + 2, **network) as world, simulated_commands(world):
-        for machine in world.machines:
-            machine.kill_daemon()
-        story, record, agree = RestartStory(world, nodes), VoteCount.record, Voting.agree
-
-        def record_and_tell(count, voter, vote, seq, now):
-            record(count, voter, vote, seq, now)
-            story.on_vote(count, vote)
-
-        async def agree_and_tell(voting, voter):
-            allocation, step = story.allocation, await agree(voting, voter)
-            if voter.agreed_with is not None and "was frozen" not in step.text:  # That one is the leader's own.
-                story.on_decision(allocation, voter, step)
-            return step
-
-        with (
-            mock.patch.object(VoteCount, "record", record_and_tell),
-            mock.patch.object(Voting, "agree", agree_and_tell),
-        ):
-            story.play()
-        return story.episode, story.counts, list(world.story)
-
-
-def violations(counts):
-    return sorted(what for what, number in counts.items() if number and ": " in what)

@@ -3,15 +3,13 @@
 What goes wrong is counted and not raised, because a job without a working store is known to split now and then.
 """
 
-import random
-from collections import Counter, defaultdict
 from dataclasses import dataclass
 from unittest import mock
 
 from simulator.savers import NEVER, POLL_S, SavingLaunch
-from simulator.stories import Story
+from simulator.stories import MeshStory
+from simulator.story import CALM, LOSSY
 from simulator.training import JobSpec
-from simulator.world import simulation
 from watchdog.common.save_protocol import Stage
 from watchdog.core.limits import Limits
 from watchdog.core.saves import agreement
@@ -19,7 +17,7 @@ from watchdog.daemon.saves.requests import SaveRequests
 
 LIMITS = Limits(save=120)
 STORES = ("working", "none", "unreachable")  # An unreachable one does not answer the nodes that are disturbed.
-CALM, LOSSY, RANDOM, AIMED, HEALED = "no fault", "packet loss", "fault at random", "fault at an order", "after a fault"
+RANDOM, AIMED, HEALED = "fault at random", "fault at an order", "after a fault"
 SPLIT = "safety: only some ranks saved at one call"
 SPLIT_STOP = "safety: a stop ended only some ranks"
 _EPISODES = 5
@@ -40,19 +38,35 @@ class Asked:
         return self.request.result is not None or not self.daemon.running
 
 
-class SaveStory(Story):
-    """One seed's scenario: some episodes, each with a few requests. `counts` has what happened, by kind of episode."""
+def recorded_results(on_result):
+    """Return a patch that calls `on_result` with each request and its result, at the moment at which it gets that."""
+    finish = SaveRequests.finish
 
-    def __init__(self, world, store):
-        self.world, self.rng, self.wait, self.machines = world, world.rng, world.timeline.run, world.machines
+    def record(requests, request, result):
+        if request.result is None:
+            on_result(request, result)
+        finish(requests, request, result)
+
+    return mock.patch.object(SaveRequests, "finish", record)
+
+
+class SaveStory(MeshStory):
+    """One seed's scenario: some episodes, each with a few requests."""
+
+    NODES, SPARES, IS_OFTEN_LOSSY = (2, 2, 3, 3, 4, 8), 0, False
+
+    def __init__(self, world, nodes, store="working"):
+        super().__init__(world, nodes)
         seeds = tuple(machine.address for machine in self.machines)
         self.spec = JobSpec("job", "master", len(seeds) * self.rng.choice([1, 2]), LIMITS, seeds)
-        self.counts, self._episode, self._store = defaultdict(Counter), CALM, store
+        self.episode, self._store = CALM, store
         self._asked, self._disturbed, self._is_unsafe = {}, [], False
         self._stops = set()  # The ids of their incidents, which may be stored again during the next launch.
         world.recorded = self._check_incident
         world.signalled = world.signalled_for_stacks = self._check_signal
-        self.launch_anew()
+
+    def patches(self, seed):
+        return [recorded_results(self.check_result)]
 
     def launch_anew(self):
         rng = self.rng
@@ -76,13 +90,10 @@ class SaveStory(Story):
             machine.daemon.loop.call_soon(machine.daemon.shut_down)
         return lambda: [machine.start_daemon() for machine in chosen]
 
-    def count(self, what, number=1):
-        self.counts[self._episode][what] += number
-
     def violated(self, rule, detail=""):
-        """Count the first safety rule that is broken, which ends the story, or a liveness rule."""
-        self.world.log(f"VIOLATED {rule} {detail}")
-        self.count(rule, not self._is_unsafe)
+        """Record a broken rule. The first that is about safety ends the story, since others follow from it."""
+        if not self._is_unsafe:
+            super().violated(rule, detail)
         self._is_unsafe |= rule.startswith("safety")
 
     # Requests.
@@ -102,8 +113,7 @@ class SaveStory(Story):
         daemon.loop.call_soon(add)
 
     def check_result(self, request, result):
-        """Check a result at the moment at which its request gets it."""
-        if (asked := self._asked.get(request)) is None or request.result is not None:
+        if (asked := self._asked.get(request)) is None:
             return
         self.world.log(f"{asked.daemon.machine.name} reports {result}")
         if not result.problem:
@@ -145,31 +155,31 @@ class SaveStory(Story):
                 launch.on_order = lambda trainer, stage: None
                 after(rng.uniform(0, 0.003), begin)
 
-        if self._episode == AIMED:
+        if self.episode == AIMED:
             aimed_at = rng.choice([Stage.HOLD, Stage.CHOSEN, Stage.SAVE, Stage.SAVE, Stage.CONFIRMED])
             launch.on_order = on_order
         else:
             after(rng.uniform(0, 2 * launch.step_s + launch.save_s), begin)
 
-    def episode(self):
+    def play_episode(self):
         rng, launch, network, undone = self.rng, self.launch, self.world.network, []
-        self._episode = rng.choice([CALM, LOSSY, RANDOM, RANDOM, AIMED, AIMED])
-        has_fault = self._episode in (RANDOM, AIMED)
+        self.episode = rng.choice([CALM, LOSSY, RANDOM, RANDOM, AIMED, AIMED])
+        has_fault = self.episode in (RANDOM, AIMED)
         self.wait(rng.uniform(0, launch.step_s))
-        if self._episode == LOSSY or (has_fault and rng.random() < 0.3):
+        if self.episode == LOSSY or (has_fault and rng.random() < 0.3):
             network.loss, network.straggling = rng.choice([0.01, 0.05, 0.3]), rng.choice([0, 0.05])
         usual_s = launch.store.delay_s
         launch.store.delay_s = _SLOW_STORE_S if rng.random() < 0.2 else usual_s
-        self.world.log(f"{self._episode}: loss {network.loss}, store {launch.store.delay_s}")
+        self.world.log(f"{self.episode}: loss {network.loss}, store {launch.store.delay_s}")
         if has_fault:
             self._plan_fault(undone)
         for later in range(rng.choice([1, 1, 2, 3])):
             self.wait(rng.choice([0.01, 0.5, 3]) * rng.random() * bool(later))
             self.ask(stop=rng.random() < 0.2)
         results = self._finish_requests()
-        if self._episode == CALM and any(result.problem for result in results):
+        if self.episode == CALM and any(result.problem for result in results):
             self.violated("liveness: a request was refused with no fault")
-        if self._episode == AIMED and not self._disturbed:
+        if self.episode == AIMED and not self._disturbed:
             launch.on_order(None, Stage.CANCELLED)  # No order was given, so begin the fault now.
         assert self.wait(_LONGEST_S, lambda: undone or not has_fault)
         network.loss, network.straggling, launch.store.delay_s, self._disturbed = 0, 0, usual_s, []
@@ -177,7 +187,7 @@ class SaveStory(Story):
 
     def ask_after_healing(self):
         """Ask as soon as the mesh is whole, although ranks may still be in a round that its leader has left."""
-        self._episode = HEALED
+        self.episode = HEALED
         assert self.wait(60, self.is_whole), "liveness: the mesh did not form again"
         self.ask(stop=False)
         results = self._finish_requests()
@@ -186,11 +196,12 @@ class SaveStory(Story):
         self._check_ranks(results)
 
     def play(self):
+        self.launch_anew()
         for _ in range(_EPISODES):
-            self.episode()
+            self.play_episode()
             if self._is_unsafe:
                 return
-            if not self.launch.broken and self._episode != CALM:
+            if not self.launch.broken and self.episode != CALM:
                 self.ask_after_healing()
             if self._is_unsafe:
                 return
@@ -236,23 +247,3 @@ class SaveStory(Story):
     def _check_signal(self, process):
         if not process.launch.broken or process.is_bystander:
             self.violated("safety: a process of a healthy launch was signalled")
-
-
-def run(seed, store="working"):
-    """Run a seed. Return its counts by kind of episode, and its log."""
-    rng = random.Random(f"network {seed}")
-    network = {"duplication": rng.choice([0, 0.2]), "delay_s": (0.0002, rng.choice([0.002, 0.03]))}
-    with simulation(seed, rng.choice([2, 2, 3, 3, 4, 8]), **network) as world:
-        story, finish = SaveStory(world, store), SaveRequests.finish
-
-        def check_and_finish(requests, request, result):
-            story.check_result(request, result)
-            finish(requests, request, result)
-
-        with mock.patch.object(SaveRequests, "finish", check_and_finish):
-            story.play()
-            return story.counts, list(world.story)
-
-
-def violations(counts):
-    return sorted({what for row in counts.values() for what, number in row.items() if number and ": " in what})

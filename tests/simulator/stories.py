@@ -1,11 +1,10 @@
 """Random scenarios: a seed chooses a cluster, a network, and a few disturbances and faults. Each outcome is checked."""
 
 import math
-import random
 from unittest import mock
 
+from simulator.story import Story
 from simulator.training import JobSpec, Launch
-from simulator.world import simulation
 from watchdog.core.limits import Limits
 from watchdog.core.samples import Abort, Error, Phase
 
@@ -15,12 +14,17 @@ _APART_S = 2.5
 _BROKEN_CONNECTION = Error("RuntimeError", "Connection closed by peer", origin="collective")
 
 
-class Story:
+class MeshStory(Story):
     """One seed's scenario: a job that is launched, disturbed, broken and launched again."""
 
-    def __init__(self, world, nodes):
-        self.world, self.rng, self.wait = world, world.rng, world.timeline.run
-        self.machines, self.spares = world.machines[:nodes], world.machines[nodes:]
+    NODES, SPARES, IS_OFTEN_LOSSY = (2, 2, 3, 3, 4, 5, 8), 1, True
+
+    def patches(self, seed):
+        # A daemon ticks slowly only with longer timeouts than these, so every other seed makes it do so anyway.
+        return [mock.patch("watchdog.daemon.control.tick_interval._SHORT_TIMEOUT_S", 0 if seed % 2 else math.inf)]
+
+    def begin(self):
+        world, nodes = self.world, len(self.machines)
         seeds = tuple(machine.address for machine in world.machines[: self.rng.choice([2, 99])])
         self.spec = JobSpec("job", "master", nodes * self.rng.choice([1, 2]), LIMITS, seeds)
         # A second job on the same machines, which differs only in its rendezvous host.
@@ -40,7 +44,7 @@ class Story:
 
     def train(self, seconds=_APART_S):
         launch, before = self.launch, self.launch.steps
-        assert self.wait(10, lambda: launch.steps > before)
+        assert self.wait(10, lambda: launch.steps > before), "liveness: the job does not train"
         self.wait(seconds)
 
     def is_whole(self):
@@ -63,11 +67,6 @@ class Story:
 
     def some(self):
         return self.rng.sample(self.machines, self.rng.randint(1, len(self.machines) - 1))
-
-    def do(self, choices):
-        action = self.rng.choice(choices)
-        self.world.log(action.__name__)
-        return action()
 
     # Disturbances of the daemons and their network. Each returns a function that undoes it.
 
@@ -263,7 +262,8 @@ class Story:
             if expected and history:
                 finding, (kind, culprits) = history[0].verdict.finding, expected
                 culprits = culprits or {process.slot for process in launch.processes if process.machine not in side}
-                assert (finding.kind.value, {blamed.rank for blamed in finding.culprits}) == (kind, culprits), finding
+                found = finding.kind.value, {blamed.rank for blamed in finding.culprits}
+                assert found == (kind, culprits), f"blame: the wrong verdict for a {kind}\n{finding}"
 
     def relaunch(self):
         if self.lost:
@@ -324,6 +324,7 @@ class Story:
             undo()
 
     def play(self):
+        self.begin()
         self.recording = []
         self.settle()
         healthy = [self.disturbed_while_training, self.disturbed_and_paused, self.suspended]
@@ -334,21 +335,3 @@ class Story:
                 self.do([self.replayed])
             self.settle()
         self.train()
-
-
-def run(seed):
-    """Run a seed and return its log. On a failure, raise AssertionError with the log and the command to replay it."""
-    rng = random.Random(f"network {seed}")
-    nodes = rng.choice([2, 2, 3, 3, 4, 5, 8])
-    network = {"loss": rng.choice([0, 0, 0.05, 0.3]), "duplication": rng.choice([0, 0.2])}
-    network |= {"delay_s": (0.0002, rng.choice([0.002, 0.03])), "straggling": rng.choice([0, 0, 0.05])}
-    # A daemon ticks slowly only with longer timeouts than these, so every other seed makes it do so anyway.
-    tick_interval = mock.patch("watchdog.daemon.control.tick_interval._SHORT_TIMEOUT_S", 0 if seed % 2 else math.inf)
-    with tick_interval, simulation(seed, nodes + 1, **network) as world:
-        world.log(f"{nodes} nodes, {network}")
-        try:
-            Story(world, nodes).play()
-        except Exception as error:
-            ending = f"{world.timeline.now:7.2f}  FAILED: {error!r}\nReplay: make simulate ARGS='--seed {seed}'"
-            raise AssertionError("\n".join([*world.story, *world.describe(), ending])) from error
-    return world.story

@@ -4,7 +4,7 @@ from functools import partial
 from unittest import mock
 
 import pytest
-from simulator import check_stories, machines
+from simulator import machines, seeds
 from simulator.readings import DDP, HSDP, Layout, ReadingLaunch
 from simulator.scale import Cluster, recorded_reviews
 from simulator.world import simulation
@@ -32,7 +32,9 @@ def have(cluster, kind):
 
 @pytest.mark.parametrize("seed", [*range(8), 2059])
 def test_only_faults_are_reported_and_every_node_learns_of_them(seed):
-    assert any(" reviews" in line for line in check_stories.run(seed))
+    result = seeds.run(seed, "checks")
+    assert not result.violations, "\n".join(result.log)
+    assert any(" reviews" in line for line in result.log)
 
 
 @pytest.mark.parametrize(

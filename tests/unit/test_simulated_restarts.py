@@ -1,10 +1,9 @@
 """`--restarts` in the seeded simulator, with the production sidecar around a simulated supervisor and command."""
 
-from collections import Counter
 from unittest import mock
 
 import pytest
-from simulator import restart_scale, restart_stories
+from simulator import restart_scale, seeds
 from simulator.allocations import Allocation, Shape
 from simulator.restart_stories import LIMITS, OVERLAP
 from simulator.sidecars import simulated_commands
@@ -19,13 +18,11 @@ pytestmark = pytest.mark.slow
 
 
 def test_a_job_never_runs_twice_and_every_node_restarts_or_exits():
-    totals = Counter()
-    for seed in range(25):
-        _, counts, log = restart_stories.run(seed)
-        replay = f"Replay: PYTHONPATH=tests python -m simulator.restarts --seed {seed}"
-        assert not restart_stories.violations(counts), "\n".join([*log, replay])
-        totals += counts
-    assert all(totals[what] for what in ("restarts", "requeues", "finished", "stopped as a bug", "ended otherwise"))
+    results = [seeds.run(seed, "restarts") for seed in range(25)]
+    for result in results:
+        assert not result.violations, "\n".join(result.log)
+    for what in ("restarts", "requeues", "finished", "stopped as a bug", "ended otherwise"):
+        assert any(result.total(what) for result in results), what
 
 
 @pytest.mark.parametrize(
@@ -34,12 +31,8 @@ def test_a_job_never_runs_twice_and_every_node_restarts_or_exits():
     ids=["the next verdict comes before the answer to a vote", "meshdog's own SIGTERM is not a request to stop"],
 )
 def test_a_rare_order_of_events(seed):
-    _, counts, log = restart_stories.run(seed)
-    assert not restart_stories.violations(counts), "\n".join(log)
-
-
-def test_a_seed_replays_exactly():
-    assert restart_stories.run(3) == restart_stories.run(3)
+    result = seeds.run(seed, "restarts")
+    assert not result.violations, "\n".join(result.log)
 
 
 def by_majority(count, voter, timing, now):
@@ -67,7 +60,7 @@ async def clear_at_once(restarter):
 )
 def test_a_planted_flaw_is_found(owner, name, flaw, rule):
     with mock.patch.object(owner, name, flaw):
-        found = (restart_stories.violations(restart_stories.run(seed)[1]) for seed in range(200))
+        found = (seeds.run(seed, "restarts").violations for seed in range(200))
         assert any(rule in broken for rules in found for broken in rules)
 
 

@@ -1,12 +1,11 @@
 """Saving at one step in the seeded simulator, with the production daemon code and the hook's decisions."""
 
 import asyncio
-from collections import Counter
 from functools import partial
 from unittest import mock
 
 import pytest
-from simulator import save_stories
+from simulator import seeds
 from simulator.savers import SavingLaunch
 from simulator.scale import Cluster
 from simulator.stores import Store
@@ -22,13 +21,10 @@ pytestmark = pytest.mark.slow
 
 
 def test_no_save_is_split_and_requests_are_confirmed_unless_a_fault_lasts():
-    totals = Counter()
-    for seed in range(6):
-        counts, log = save_stories.run(seed)
-        replay = f"Replay: PYTHONPATH=tests python -m simulator.saves --seed {seed}"
-        assert not save_stories.violations(counts), "\n".join([*log, replay])
-        totals += sum(counts.values(), Counter())
-    assert all(totals[what] for what in ("confirmed", "refused", "stops"))
+    results = [seeds.run(seed, "saves") for seed in range(6)]
+    for result in results:
+        assert not result.violations, "\n".join(result.log)
+    assert all(any(result.total(what) for result in results) for what in ("confirmed", "refused", "stops"))
 
 
 @pytest.mark.parametrize(
@@ -51,9 +47,7 @@ def test_no_save_is_split_and_requests_are_confirmed_unless_a_fault_lasts():
 )
 def test_a_planted_flaw_is_found(owner, name, flaw, rule):
     with mock.patch.object(owner, name, flaw):
-        assert any(
-            rule in broken for seed in range(10) for broken in save_stories.violations(save_stories.run(seed)[0])
-        )
+        assert any(rule in broken for seed in range(10) for broken in seeds.run(seed, "saves").violations)
 
 
 @pytest.fixture

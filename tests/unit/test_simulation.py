@@ -3,12 +3,14 @@
 import os
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
 import pytest
-from simulator import machines, stories
+from simulator import machines, seeds
 from simulator.scale import Cluster
+from simulator.totals import Totals
 from simulator.world import simulation
 
 from watchdog.core.mesh.agreement import Agreement
@@ -18,6 +20,7 @@ from watchdog.core.samples import Activity, Error, Exit, NodeStatus
 from watchdog.daemon.control import job_controller
 from watchdog.daemon.control.judge_loop import JudgeLoop
 from watchdog.daemon.job import roll_call
+from watchdog.daemon.saves.job_saves import JobSaves
 
 pytestmark = pytest.mark.slow
 
@@ -27,16 +30,32 @@ def simulate(*arguments, **env):
     return subprocess.run([sys.executable, "-m", "simulator", *arguments], env=env, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("first", ["0", "100", "200"])
-def test_no_healthy_launch_is_ended_and_every_broken_one_is(first):
-    done = simulate("--first", first, "--seeds", "100")
-    assert (done.returncode, done.stdout) == (0, "100 of 100 seeds passed\n"), done.stdout + done.stderr
+@pytest.mark.parametrize("first", [0, 100, 200])
+def test_no_seed_breaks_a_rule(first):
+    done = simulate("--first", str(first), "--seeds", "100")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert f"Seeds {first} to {first + 99}: 100 passed, 0 unsafe, " in done.stdout
 
 
-def test_a_seed_gives_the_same_events_in_another_process():
-    first, second = (simulate("--seed", "20", PYTHONHASHSEED=hashing).stdout for hashing in "12")
-    assert " ends rank " in first
-    assert first == second
+@pytest.mark.parametrize("kind", seeds.KINDS)
+def test_a_seed_gives_the_same_events_in_another_process(kind):
+    seed = next(seed for seed in range(1000) if seeds.kind_of(seed) == kind)
+    done = simulate("--seed", str(seed), PYTHONHASHSEED="1")
+    assert done.stdout.startswith(f"   0.00  {kind}: ")
+    assert done.stdout == "\n".join([*seeds.run(seed, kind).log, ""])
+
+
+def test_a_seed_counts_under_the_worst_rule_that_it_breaks():
+    totals = Totals(first=7)
+    for violations in (["blame: a", "safety: b"], ["blame: a", "liveness: c"], ["liveness: c"], ["error: d"], []):
+        totals.add(seeds.Result(0, "mesh", violations, Counter(), [], 0.5))
+    expected = "1 passed, 1 unsafe, 1 raised an error, 2 failed only liveness, 0 failed only blame"
+    assert totals.summary() == f"Seeds 7 to 11: {expected}. 0.500 s of CPU a seed"
+
+
+def test_an_error_that_a_daemon_only_logs_fails_the_seed():
+    with mock.patch.object(JobSaves, "tick", lambda *_: 1 / 0):
+        assert seeds.run(0, "mesh").violations == ["error: ZeroDivisionError division by zero"]
 
 
 def prefer_the_child(process, rivals, has_live_ancestor):
@@ -65,13 +84,10 @@ def prefer_the_child(process, rivals, has_live_ancestor):
     ],
 )
 def test_a_planted_flaw_is_found_and_its_seed_is_printed(owner, name, flaw, check):
-    with mock.patch.object(owner, name, flaw), pytest.raises(AssertionError, match=rf"{check}: .*\n.*--seed \d+"):
-        for seed in range(300):
-            try:
-                stories.run(seed)
-            except AssertionError as failure:
-                if f"{check}: " in str(failure):  # A flaw may trip the other check first.
-                    raise
+    with mock.patch.object(owner, name, flaw):
+        results = (seeds.run(seed, "mesh") for seed in range(300))
+        found = next(result for result in results if any(rule.startswith(check) for rule in result.violations))
+    assert found.log[-1] == f"Replay: make simulate ARGS='--kind mesh --seed {found.seed}'"
 
 
 @pytest.mark.parametrize("nodes", [2, 5, 16])
