@@ -80,7 +80,14 @@ def read_heartbeat(fd: int) -> Heartbeat:
         automatic_beats=max(0, cells[shm_layout.AUTOMATIC] - 1),
         saves=cells[shm_layout.PROTECTED_PHASES] // shm_layout.SAVE_COUNT_UNIT,
         protected_s=cells[shm_layout.PROTECTED_PHASES] % shm_layout.SAVE_COUNT_UNIT / 1000,
+        progress_seen_at=_progress_seen_at(cells),
     )
+
+
+def _progress_seen_at(cells: Sequence[int]) -> float | None:
+    if cells[shm_layout.SEEN_PROGRESS] != shm_layout.count_progress(cells):
+        return None
+    return cells[shm_layout.SEEN_PROGRESS_AT_NS] / 1e9 or None
 
 
 def save_cells(cells: Sequence[int]) -> SaveCells | None:

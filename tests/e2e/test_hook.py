@@ -49,6 +49,23 @@ def test_abort_exits_non_zero_with_no_daemon_even_from_a_thread(folder, restart,
     assert "loss is NaN" in done.stderr
 
 
+def test_the_hook_records_when_it_saw_the_latest_progress_and_never_an_earlier_time(folder):
+    code = """if True:
+        import time, watchdog
+        from collectors.heartbeats import read_heartbeat
+        from watchdog.hook import calls
+        for make_progress in (watchdog.beat, watchdog.beat, watchdog.phase("save").__enter__):
+            before = time.monotonic()
+            make_progress()
+            while (seen_at := read_heartbeat(calls._client._memory.cells_file.number).progress_seen_at) is None:
+                time.sleep(0.001)
+            assert before <= seen_at <= time.monotonic()
+        print("dated")
+    """
+    done = python(code, MESHDOG_SOCKET=folder / "absent")
+    assert done.stdout == "dated\n", done.stderr
+
+
 def test_importing_starts_nothing_and_loads_only_the_standard_library():
     code = """if True:
         import _thread, os, sys

@@ -154,3 +154,42 @@ def test_a_restarted_daemon_keeps_a_stopped_ranks_timers_only_while_it_stays_sto
     later.read_heartbeat(Heartbeat(beats=5, ticks=ticks), 110)
     later.restore(earlier.save(100), Limits(), 110)
     assert later.report(0, 110).quiet_s == quiet_s
+
+
+@pytest.mark.parametrize(
+    ("reading", "now", "progress_at"),
+    [
+        (Heartbeat(beats=2, progress_seen_at=100.1), 100.3, 100.1),
+        (Heartbeat(beats=1, collective_changes=1, progress_seen_at=100.1), 100.3, 100.1),
+        (Heartbeat(beats=2), 100.3, 100.3),
+        (Heartbeat(beats=2, progress_seen_at=40), 100.3, 100.3),
+        (Heartbeat(beats=2, progress_seen_at=900), 100.3, 100.3),
+        (Heartbeat(beats=2, done=True, progress_seen_at=100.1), 100.3, 100.3),
+        (Heartbeat(beats=2, progress_seen_at=100.1), 3700, 3700),
+        (Heartbeat(beats=1, progress_seen_at=100.1), 100.3, 100),
+    ],
+    ids=[
+        "a beat",
+        "a collective",
+        "the hook has not seen it, or is too old to say",
+        "the hook's clock is behind",
+        "the hook's clock is ahead",
+        "the hook's time says nothing of done()",
+        "the whole job may have been suspended",
+        "no progress",
+    ],
+)
+def test_progress_dates_from_when_the_hook_saw_it_only_if_that_time_can_be_trusted(reading, now, progress_at):
+    timers = RankTimers(0)
+    timers.read_heartbeat(Heartbeat(beats=1), 100)
+    timers.read_heartbeat(reading, now)
+    assert timers.progress_at == progress_at
+
+
+def test_a_short_freeze_of_the_daemon_does_not_count_against_progress_that_came_before_it():
+    timers = RankTimers(0)
+    timers.read_heartbeat(Heartbeat(beats=1), 50)
+    timers.read_heartbeat(Heartbeat(beats=1), 100)
+    timers.skip_freeze(1.5, 101.5)
+    timers.read_heartbeat(Heartbeat(beats=2, progress_seen_at=100.1), 101.5)
+    assert timers.progress_at == 101.5

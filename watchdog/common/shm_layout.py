@@ -69,7 +69,10 @@ CONFIRMED_STEP = 60  # SAVE_STEP of the last save that every rank confirmed. Kep
 CONFIRMED_BEATS = 61
 CONFIRMED_AT_MS = 62  # On the daemon's monotonic clock, or 0 if no save has been confirmed.
 PROTECTED_PHASES = 63  # The hook writes this: how many have ended well, times SAVE_COUNT_UNIT, plus the ms of all.
-CELLS = 64
+# The hook writes the time before the count, and the daemon reads it after. So it is never too early for the count.
+SEEN_PROGRESS = 64  # `count_progress` at the hook's last tick.
+SEEN_PROGRESS_AT_NS = 65  # When a tick first saw that count, on the hook's monotonic clock.
+CELLS = 66
 
 NO_STEP = -(2**63)
 SAVE_COUNT_UNIT = 2**36  # Milliseconds for two years.
@@ -91,6 +94,11 @@ WAITS_FOR_A_TASK, MAY_HAVE_A_TASK = 1, 2  # The worker is idle; or it may be run
 
 EXIT_RETRY = 75  # The exit status of a job that should be restarted.
 EXIT_FINAL = 76  # The exit status of a job that should not be restarted.
+
+
+def count_progress(cells: Sequence[int]) -> int:
+    """Return a number that rises with each beat, change in the collectives, graph replay and change of phase."""
+    return cells[BEATS] + cells[COLLECTIVE_CHANGES] + cells[REPLAYS] + cells[PHASE_CHANGES]
 
 
 def beats_are_automatic(cells: Sequence[int]) -> bool:

@@ -136,6 +136,7 @@ class Heartbeat(Sample, frozen=True):
     automatic_beats: int = 0  # How many of its beats came before the script's first call of `beat()`.
     saves: int = 0  # How many protected phases have ended without an exception.
     protected_s: float = 0  # The length of all the protected phases that have ended.
+    progress_seen_at: float | None = None  # When the hook saw the counts of progress reach these values, if it has.
 
     @property
     def may_still_save(self) -> bool:

@@ -15,7 +15,7 @@ from watchdog.hook.introspection.frames import Frame
 from watchdog.hook.introspection.prompts import prompt_of
 from watchdog.hook.introspection.stacks import Location
 from watchdog.hook.introspection.training_thread import PythonCpu, TrainingThread
-from watchdog.hook.isolation.unpatched import thread
+from watchdog.hook.isolation.unpatched import thread, time
 
 _MARKS = 16  # How many of the latest marks are kept. See `_record_mark`.
 _BEATS_BEFORE_MARKS = 3
@@ -75,6 +75,9 @@ class TrainerSampler:
         if sleeps:
             cells[shm_layout.PYTHON_CPU_NS] = self._python_cpu.total_ns()
         cells[shm_layout.SPINNING_GROUPS] = collectives.pending_gpu_groups if sleeps else 0
+        if (progress := shm_layout.count_progress(cells)) != cells[shm_layout.SEEN_PROGRESS]:
+            cells[shm_layout.SEEN_PROGRESS_AT_NS] = time.monotonic_ns()
+            cells[shm_layout.SEEN_PROGRESS] = progress
         cells[shm_layout.TICKS] += 1
 
     def _waits_on_a_socket(self, frame: Frame | None) -> bool:
@@ -148,6 +151,8 @@ class TrainerSampler:
     def _describe_groups(self, frame: Frame | None, stack: list[Location], newest_failed: bool) -> dict[str, Any]:
         self._poll_collectives(at_once=True)
         may_capture = call_kinds.may_capture_a_graph(self.thread.sample(closely=distributed() is not None))
+        if self._cells[shm_layout.STILL_MS]:  # The daemon takes it to be as new as the snapshot.
+            self._cells[shm_layout.STILL_MS] = int(self.thread.still_s * 1000) + 1
         described, created = self._collectives.describe(stack, newest_failed, may_capture), 0
         with contextlib.suppress(Exception):
             created = groups.created()

@@ -45,6 +45,7 @@ class RankTimers:
     def __init__(self, now: float) -> None:
         self.heartbeat = Heartbeat()
         self.progress_at = self.beat_at = self.ticked_at = self.synced_at = self._counted_at = self._read_at = now
+        self._frozen_until = now  # The end of the daemon's last freeze.
         self.step_s = self.usual_gap_s = 0.0  # Medians over recent steps: the length, and the longest gap.
         self._moves = deque([now], _MOVES_PER_SYNC)  # The times of its latest progress.
         self._steps: deque[float] = deque(maxlen=_STEPS_KEPT)
@@ -102,7 +103,7 @@ class RankTimers:
     def read_heartbeat(self, heartbeat: Heartbeat, now: float) -> bool:
         """Update the timers from a new heartbeat. Return whether the rank has beaten since the last one."""
         before, self.heartbeat = self.heartbeat, heartbeat
-        self._read_at = now
+        moved_at, self._read_at = self._time_of_progress(before, heartbeat, now), now
         if heartbeat.ticks != before.ticks:
             self.ticked_at = now
         if heartbeat.socket_ticks != before.socket_ticks:
@@ -111,17 +112,28 @@ class RankTimers:
             self._counted_at = now
         if _progress(heartbeat) != _progress(before):
             if before.beats:
-                self.longest_gap_s = max(self.longest_gap_s, now - self.progress_at)
-                self._step_gap_s = max(self._step_gap_s, now - self.progress_at)
-                self._recurring_gaps.record(self.progress_at, now)
-            self._moves.append(now)
+                self.longest_gap_s = max(self.longest_gap_s, moved_at - self.progress_at)
+                self._step_gap_s = max(self._step_gap_s, moved_at - self.progress_at)
+                self._recurring_gaps.record(self.progress_at, moved_at)
+            self._moves.append(moved_at)
             self.synced_at = max(self.synced_at, self._moves[0])
-            self.restart(now)
+            self.restart(moved_at)
         if heartbeat.beats != before.beats:
             if before.beats:
-                self._record_step(now - self.beat_at)
-            self.beat_at = self.synced_at = now
+                self._record_step(moved_at - self.beat_at)
+            self.beat_at = self.synced_at = moved_at
         return heartbeat.beats != before.beats
+
+    def _time_of_progress(self, before: Heartbeat, after: Heartbeat, now: float) -> float:
+        """Return the earliest time by which all progress between two heartbeats is known to have been made.
+
+        That is when the hook saw it, so a timeout need not wait for the daemon's tick too. The hook's time counts only
+        between the two readings, because its clock may differ, and not if the daemon was frozen meanwhile.
+        """
+        seen_at, earliest = after.progress_seen_at, max(self._read_at, self.progress_at, self._frozen_until)
+        if seen_at is None or _flags(before) != _flags(after) or now - self._read_at > _LONG_FREEZE_S:
+            return now
+        return seen_at if earliest < seen_at < now else now
 
     def _record_step(self, step_s: float) -> None:
         self._steps.append(step_s)
@@ -186,6 +198,7 @@ class RankTimers:
 
     def skip_freeze(self, frozen_s: float, now: float) -> None:
         """Move the timers forward by the time that the daemon itself was frozen, so that it counts against no rank."""
+        self._frozen_until = now
         if frozen_s > _LONG_FREEZE_S:  # The other nodes may have been suspended too, and wake later.
             self.synced_at = now
         self.progress_at = min(self.progress_at + frozen_s, now)
@@ -290,5 +303,8 @@ class RankTimers:
 
 def _progress(reading: Heartbeat) -> tuple[int, ...]:
     """Return all the values whose change counts as progress, as integers for `SavedTimers`."""
-    flags = reading.done, reading.shutting_down, reading.debugger, reading.groups_destroyed, reading.between_tasks
-    return reading.beats, reading.collective_changes, reading.replays, reading.phase_changes, *map(int, flags)
+    return reading.beats, reading.collective_changes, reading.replays, reading.phase_changes, *map(int, _flags(reading))
+
+
+def _flags(reading: Heartbeat) -> tuple[bool, ...]:
+    return reading.done, reading.shutting_down, reading.debugger, reading.groups_destroyed, reading.between_tasks
