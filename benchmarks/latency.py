@@ -32,11 +32,17 @@ CYCLE = """
         for group in (second, first) if faulty(step) else (first, second):
             sync(group)
 """
+WITH_WORKERS = """
+    batches = iter(torch.utils.data.DataLoader(range(10**6), num_workers=4))
+    warm_up()
+    train(sleep_for_ever)
+"""
 FAULTS: dict[str, tuple[str, dict[str, int]]] = {
     "SIGKILL, peers outside collectives": (SIGKILL, {}),
     "Sleeps for ever, stall 1 s": ("train(sleep_for_ever)", {"stall": 1}),
     "SIGSTOP, stall 1 s": ("train(lambda: os.kill(os.getpid(), signal.SIGSTOP))", {"stall": 1}),
     "Sleeps for ever, stall 10 s": ("train(sleep_for_ever)", {"stall": 10}),
+    "Sleeps for ever, stall 1 s, four loader workers for each rank": (WITH_WORKERS, {"stall": 1}),
     "One batch fewer under DDP": (BATCH_FEWER, {}),
     "broadcast against all_reduce": ("train(lambda: dist.broadcast(torch.ones(4), 0))", {}),
     "Two groups in opposite order": (CYCLE, {}),

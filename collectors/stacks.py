@@ -18,7 +18,7 @@ from watchdog.core.samples import Thread
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _MAX_FRAMES = 64
-_DUMP_POLLS, _DUMP_POLL_S = 30, 0.005  # The kill waits for the dump, so give up on a process that does not write it.
+_DUMP_POLLS, _DUMP_POLL_S = 150, 0.001  # The kill waits for the dump, so give up on a process that does not write it.
 
 
 def spy_program() -> str | None:
@@ -60,8 +60,7 @@ async def dump_by_signal(process: Process, number: int, dump_fd: int) -> list[Th
     The signal interrupts sleeps in native code, so use this only on a condemned process. Nothing is sent unless the
     process has a handler for that signal.
     """
-    caught = process.status_field("SigCgt")
-    if not signal.SIGRTMIN <= number <= signal.SIGRTMAX or not caught or not int(caught[0], 16) >> number - 1 & 1:
+    if not signal.SIGRTMIN <= number <= signal.SIGRTMAX or not _is_in_mask(process, "SigCgt", number):
         return []
     start = size = os.fstat(dump_fd).st_size
     process.send_signal(number)
@@ -69,9 +68,15 @@ async def dump_by_signal(process: Process, number: int, dump_fd: int) -> list[Th
     for _ in range(_DUMP_POLLS):
         await asyncio.sleep(_DUMP_POLL_S)
         before, size = size, os.fstat(dump_fd).st_size
-        if start < before == size:
+        if start < before == size and not _is_in_mask(process, "SigBlk", number):  # Blocked while its handler runs.
             break
     return parse_dump(os.pread(dump_fd, 1 << 20, start).decode(errors="replace"))
+
+
+def _is_in_mask(process: Process, field: str, number: int) -> bool:
+    """Return whether a signal is in one of the masks in the process's /proc status."""
+    mask = process.status_field(field)
+    return bool(mask and int(mask[0], 16) >> number - 1 & 1)
 
 
 def parse_dump(text: str) -> list[Thread]:
