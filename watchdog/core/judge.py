@@ -41,6 +41,17 @@ def judge(view: View) -> Decision:
     return replace(decision, finding=hardware.with_hardware(decision.finding, view))
 
 
+def is_outdated(view: View, decision: Decision, has_beaten: bool, pause_has_changed: bool) -> bool:
+    """Return whether a verdict must be judged again, given what has happened since its view was made.
+
+    A beat matters only to a verdict on a job that stood still as a whole.
+    """
+    if decision.verdict is None:
+        return False
+    stood_still = decision.budget is not None and view.gap_s >= decision.budget.used_s
+    return pause_has_changed or (has_beaten and stood_still)
+
+
 class Ruling(NamedTuple):
     """A verdict that is due, and how to issue it."""
 

@@ -72,6 +72,10 @@ class RollCallSchedule:
         # Each turn is shared by twice as many nodes as the last, so few turns pass even if many nodes are lost.
         return now >= due_at + self._turn_s * (1 + math.log2(1 + here.position))
 
+    def until_deadline_s(self, now: float) -> float:
+        """Return the time until the roll call that this node must make because a timeout expires, if there is one."""
+        return max(0, self._deadline_at - now) if self._is_caller else math.inf
+
     def record_own_call(self, now: float) -> None:
         """Record that this node has begun a roll call, which makes it the caller."""
         self._is_caller, self._called_at, self._deadline_at = True, now, math.inf

@@ -6,6 +6,7 @@ A step that fails does not stop the others. The kill and the record are retried 
 import asyncio
 import logging
 import math
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -24,7 +25,7 @@ from watchdog.core.view import NodeReport, View
 from watchdog.daemon.actions import gpu_memory_check, nccl_report, stack_dump
 from watchdog.daemon.actions.ended_attempt import EndedAttempt
 from watchdog.daemon.actions.kill import end_launchers, end_ranks, let_exit, let_finish_phases, retry_on_os_error
-from watchdog.daemon.base.tasks import clock, log_failure, may_fail, spawn, until
+from watchdog.daemon.base.tasks import FEW_RANKS, clock, compute_for, log_failure, may_fail, spawn, until
 from watchdog.daemon.job import roll_call
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks import stderr_writer
@@ -41,7 +42,7 @@ _MAX_POLL_S = 15.0  # The longest wait for a launcher that polls for the reason,
 _STACKS_S = 2.0  # The reason on stderr waits this long for stacks, which may name a better culprit.
 _RETRY_S = 0.5  # After a kill that failed, so that a shortage has time to pass.
 _KILL_AGAIN_S = 5.0  # After a rank has outlived SIGKILL. It is stuck in the kernel, so retrying sooner would not help.
-_RECORDING = "record an incident"
+_RECORDING, _GATHERING = "record an incident", "gather the evidence"
 # The longest that the kill waits for the evidence of the node that issued the verdict, with a second to spare.
 _EVIDENCE_WAIT_S = nccl_report.QUERY_S + _FLUSH_S + 1
 
@@ -292,20 +293,23 @@ class Ending:
         if view is None:
             await asyncio.sleep(_SPREAD_S)
             others = await roll_call.call_others(self._job, self.attempt, Purpose.EVIDENCE)
-            view = roll_call.view_of(self._job, [*others.values(), *filter(None, [self.before_kill])])
-            finding = causes.with_other_ranks(with_hardware(finding, view), view.ranks.values())
+            view = await roll_call.assemble(self._job, [*others.values(), *filter(None, [self.before_kill])])
+            finding = await compute_for(len(view.ranks), partial(_with_all_ranks, finding, view))
         elif verdict.waits_for_evidence:
             if stack_dump.is_wanted(finding, view):
                 with may_fail("take a job's stacks"):
                     stacked = await stack_dump.with_stacks(self._job, self.attempt, view)
-                    finding = stack_dump.refined(finding, view, stacked)
+                    finding = await compute_for(len(view.ranks), partial(stack_dump.refined, finding, view, stacked))
                     view = self._view = stacked
             self._refined[verdict.tag] = finding
             self._record()
             ranks = self._job.ranks_of(self.attempt)
             if nccl_report.is_wanted(finding, view, ranks) and not (self.observed or self._nccl):
                 await self._ask_nccl(verdict)
-        return EvidenceBundle(verdict.tag, finding, replace(_evidence(view, finding), nccl=self._nccl))
+        gathered = Evidence()
+        with may_fail(_GATHERING):
+            gathered = await compute_for(len(view.ranks), partial(_evidence, view, finding))
+        return EvidenceBundle(verdict.tag, finding, replace(gathered, nccl=self._nccl))
 
     async def _ask_nccl(self, verdict: Verdict) -> None:
         """Query NCCL's RAS service for its report on the job.
@@ -347,8 +351,7 @@ class Ending:
     def _store_incident(self) -> None:
         verdict, before, bundle = self.verdict, self._incident, self.bundle
         if bundle is None or bundle.tag != verdict.tag:
-            seen_here = self._view or roll_call.view_of(self._job, [self.before_kill] if self.before_kill else [])
-            bundle = EvidenceBundle(verdict.tag, self.finding, _evidence(seen_here, self.finding))
+            bundle = EvidenceBundle(verdict.tag, self.finding, self._evidence_so_far())
         incident = replace(self._describe(bundle.finding), evidence=bundle.evidence, kill_notes=tuple(self._kill_notes))
         if before is not None:
             aliases = tuple(sorted({*before.aliases, before.id} - {incident.id}))
@@ -357,8 +360,19 @@ class Ending:
             self._job.record(incident, before)
             self._incident = incident
 
+    def _evidence_so_far(self) -> Evidence:
+        """Return the evidence to store until the bundle comes. In a large job it is this node's, which is quick."""
+        view = self._view
+        if view is None or len(view.ranks) > FEW_RANKS:
+            view = roll_call.view_of(self._job, [self.before_kill] if self.before_kill else [])
+        with may_fail(_GATHERING):
+            return _evidence(view, self.finding)
+        return Evidence()
+
+
+def _with_all_ranks(finding: Finding, view: View) -> Finding:
+    return causes.with_other_ranks(with_hardware(finding, view), view.ranks.values())
+
 
 def _evidence(view: View, finding: Finding) -> Evidence:
-    with may_fail("gather the evidence"):
-        return evidence.gather(view, (culprit.rank for culprit in finding.culprits))
-    return Evidence()
+    return evidence.gather(view, (culprit.rank for culprit in finding.culprits))

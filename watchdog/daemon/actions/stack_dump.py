@@ -6,6 +6,7 @@ is done only after the verdict. The kill waits for the stacks.
 
 import asyncio
 import dataclasses
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -13,7 +14,8 @@ from watchdog.core.judge import judge
 from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.mesh.wire import Purpose
 from watchdog.core.verdicts import PREEMPTED, Finding, Trait
-from watchdog.core.view import View
+from watchdog.core.view import NodeReport, View, by_rank
+from watchdog.daemon.base.tasks import compute_for
 from watchdog.daemon.job import roll_call
 from watchdog.daemon.job.job import Job
 
@@ -34,8 +36,11 @@ async def with_stacks(job: Job, attempt: LocalAttempt, view: View) -> View:
         roll_call.local_report(job, attempt, Purpose.STACKS_BY_SIGNAL),
         roll_call.call_others(job, attempt, Purpose.STACKS_BY_SIGNAL),
     )
-    later = roll_call.view_of(job, [here, *others.values()]).ranks
-    ranks = dict(view.ranks)
+    return await compute_for(len(view.ranks), partial(_add_stacks, view, [here, *others.values()]))
+
+
+def _add_stacks(view: View, reports: list[NodeReport]) -> View:
+    ranks, later = dict(view.ranks), by_rank(reports)
     for number in ranks.keys() & later.keys():
         process, stack = ranks[number].process, later[number].stack
         process = replace(process, stack=stack) if process is not None else None

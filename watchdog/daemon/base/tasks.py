@@ -17,6 +17,7 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 # After heavy work for one job or user, wait this many times as long as the work took, to leave time for the others.
 REST_PER_WORK = 4
+FEW_RANKS = 256  # Judging or describing this many takes milliseconds, which is not worth a thread.
 _LOG_AGAIN_S = 60  # A step that fails on every tick would otherwise flood the log.
 _START_AGAIN_S = 1  # A shortage of threads lasts until some exit, so retrying faster would not help.
 # The loop gives up the GIL at each system call, and waits this long to get it back from a thread that computes. At
@@ -136,6 +137,11 @@ async def compute(call: Callable[[], T]) -> T:
     return call()
 
 
+async def compute_for(ranks: int, call: Callable[[], T]) -> T:
+    """Like `compute`, for a call whose time grows with a number of ranks. For a few, it runs at once on the loop."""
+    return await compute(call) if ranks > FEW_RANKS else call()
+
+
 def _run_worker(call: Callable[[], None]) -> None:
     """Run a call, then wait for the next unless another thread is idle. A new thread costs more than most calls."""
     inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -151,7 +157,7 @@ def _run_worker(call: Callable[[], None]) -> None:
 async def until(condition: Callable[[], object], timeout_s: float, slowest_s: float = 0.1) -> bool:
     """Poll until the condition is true, and return False if the timeout comes first.
 
-    The interval grows from 5 ms to `slowest_s`, because most waits are over in milliseconds.
+    The interval grows from 1 ms to `slowest_s`, because most waits are over in milliseconds.
     """
     loop = asyncio.get_running_loop()
     began = loop.time()
@@ -159,5 +165,5 @@ async def until(condition: Callable[[], object], timeout_s: float, slowest_s: fl
         waited_s = loop.time() - began
         if waited_s >= timeout_s:
             return False
-        await asyncio.sleep(min(0.005 + waited_s / 10, slowest_s, timeout_s - waited_s))
+        await asyncio.sleep(min(0.001 + waited_s / 2, 0.005 + waited_s / 10, slowest_s, timeout_s - waited_s))
     return True

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from watchdog.common.shm_layout import TICK_S
 from watchdog.core.checks.bad_saves import BadSaves
 from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.mesh.directives import PAUSE
@@ -130,7 +131,7 @@ class JobController(Job):
             self._check_gpus(now)
         self.react()
         if self.current.verdict is None and now - self._alive_at <= SETTLE_S:
-            self.judge_loop.start_if_due(now)
+            self.judge_loop.start_if_due(now, TICK_S + self.slack_s)
 
     def update(self) -> float:
         """Sample the ranks, react to any exit that this finds, and return the time of the sample."""

@@ -4,8 +4,9 @@ import asyncio
 import dataclasses
 import math
 from collections.abc import Callable
+from functools import partial
 
-from watchdog.core.judge import final_ruling, judge
+from watchdog.core.judge import final_ruling, is_outdated, judge
 from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.mesh.roll_call_plan import RollCallSchedule, Situation
 from watchdog.core.mesh.wire import Purpose, RollCall
@@ -15,7 +16,7 @@ from watchdog.core.verdicts import Decision, Finding, Kind
 from watchdog.core.view import View
 from watchdog.core.warning_rules import WarningRules
 from watchdog.daemon.actions.job_warnings import JobWarnings
-from watchdog.daemon.base.tasks import REST_PER_WORK, clock, may_fail, spawn
+from watchdog.daemon.base.tasks import FEW_RANKS, REST_PER_WORK, clock, compute_for, may_fail, spawn, until
 from watchdog.daemon.checks.job_checks import JobChecks
 from watchdog.daemon.job import roll_call, startup_checks
 from watchdog.daemon.job.job import Job
@@ -23,6 +24,9 @@ from watchdog.daemon.job.roll_call import RollCallResult
 
 _URGENT_TURN_S_PER_NODE = 0.001  # Staggers urgent roll calls: a broken network fails ranks on every node at once.
 _SHORTAGE_S = 1.0  # Between roll calls while the daemon lacks descriptors or memory, so that it does not spin.
+_USUAL_CALL_S = (
+    0.1  # A roll call that began this shortly before a timeout expires could delay the one that ends the job.
+)
 _NO_DIAGNOSIS = Finding(Kind.STARTUP, "")
 Condemn = Callable[[Finding, LocalAttempt, View | None], None]
 
@@ -71,8 +75,8 @@ class JudgeLoop:
         if call.urgent:
             self._urgent_at = math.inf
 
-    def start_if_due(self, now: float) -> None:
-        """Start a roll call if one is due."""
+    def start_if_due(self, now: float, next_tick_s: float) -> None:
+        """Start a roll call if one is due. If a timeout expires before the next tick, plan one for that moment."""
         job = self._job
         ranks = job.ranks_of(job.current)
         if not ranks or (self._task is not None and not self._task.done()):
@@ -87,11 +91,29 @@ class JudgeLoop:
             position=job.state.members.position,
             incomplete=job.state.incomplete,
         )
+        is_due, wait_s = self._schedule.is_due(here, now), self._schedule.until_deadline_s(now)
         urgent = now >= self._urgent_at
-        if urgent or (self._schedule.is_due(here, now) and now >= self._rest_until):
-            self._urgent_at = math.inf
-            self._schedule.record_own_call(now)
+        if not urgent and 0 < wait_s < next_tick_s + _USUAL_CALL_S:
+            self._task = spawn(self._run_at_deadline(wait_s))
+        elif urgent or (is_due and now >= self._rest_until):
+            self._record_call(now)
             self._task = spawn(self._run(urgent))
+
+    def _record_call(self, now: float) -> None:
+        self._urgent_at = math.inf
+        self._schedule.record_own_call(now)
+
+    async def _run_at_deadline(self, wait_s: float) -> None:
+        """Make a roll call after `wait_s`, unless there is no longer a reason to. An urgent one does not wait."""
+        job, attempt = self._job, self._job.current
+        urgent = await until(lambda: clock() >= self._urgent_at, max(wait_s, self._rest_until - clock()))
+        if not job.ranks_of(attempt):
+            return
+        now = self._sample()
+        is_caller = self._schedule.until_deadline_s(now) < math.inf
+        if attempt is job.current and attempt.verdict is None and (urgent or is_caller):
+            self._record_call(now)
+            await self._run(urgent)
 
     async def _run(self, urgent: bool) -> None:
         with may_fail("run a roll call"):
@@ -100,7 +122,7 @@ class JudgeLoop:
     async def _call_and_judge(self, urgent: bool) -> None:
         """Run a roll call, repeat it if its answers are in doubt, and act on the decision.
 
-        Nothing is awaited between the last `judge` and the verdict, so no beat or pause can come between them.
+        Nothing is awaited between the last `_judge` and the verdict, so no beat or pause can come between them.
         """
         job = self._job
         attempt, freezes = job.current, self.own_freezes
@@ -109,7 +131,7 @@ class JudgeLoop:
         if result.newly_silent and any(is_victim(rank) for rank in result.view.ranks.values()):
             await asyncio.sleep(SILENT_S + 0.1)  # The broken connection may be to a node that has gone.
             result = await roll_call.call_roll(job, Purpose.JUDGE, True, self._sample)
-        if (judged := self._judge(result, attempt, freezes)) is None:
+        if (judged := await self._judge(result, attempt, freezes)) is None:
             return
         finding, diagnosis = judged[1].verdict, _NO_DIAGNOSIS
         if finding is not None and finding.kind is Kind.STARTUP:
@@ -117,28 +139,47 @@ class JudgeLoop:
                 diagnosis = await startup_checks.explained(job, _NO_DIAGNOSIS)
             freezes = self.own_freezes
             result = await roll_call.call_roll(job, Purpose.JUDGE, urgent, self._sample)
-            judged = self._judge(result, attempt, freezes)
+            judged = await self._judge(result, attempt, freezes)
         if judged is not None and judged[1].verdict and judged[1].budget and result.is_stale:
             result = await roll_call.call_roll(job, Purpose.JUDGE, urgent, self._sample, earlier=result)
-            judged = self._judge(result, attempt, freezes)
+            judged = await self._judge(result, attempt, freezes)
         if judged is not None:
-            self._act(*judged, result.warning_ids, diagnosis)
-            self._checks().record_roll_call(result.answers)
+            checks = self._checks()
+            await self._act(*judged, result.warning_ids, diagnosis)
+            checks.record_roll_call(result.answers)
 
-    def _judge(self, result: RollCallResult, attempt: LocalAttempt, freezes: int) -> tuple[View, Decision] | None:
+    def _still_holds(self, attempt: LocalAttempt, freezes: int) -> bool:
+        """Return whether a roll call's attempt is still to be judged, and the daemon has not been frozen since."""
+        if attempt is not self._job.current or attempt.verdict is not None:
+            return False
+        if freezes != self.own_freezes:
+            self._schedule.call_again_within(0, clock())
+        return freezes == self.own_freezes
+
+    async def _judge(self, result: RollCallResult, attempt: LocalAttempt, freezes: int) -> tuple[View, Decision] | None:
         """Return the view and the judge's decision, or None if the roll call can no longer be trusted.
 
         That is so if the attempt has changed or has a verdict, the daemon froze, or it lacked the resources to ask
-        every node. `freezes` is `own_freezes` from before the roll call.
+        every node. A large job is judged in a thread, and a beat or a pause in that time outdates the decision too.
+        `freezes` is `own_freezes` from before the roll call.
         """
-        now = clock()
-        if attempt is not self._job.current or attempt.verdict is not None:
+        now, state, rules = clock(), self._job.state, self._warning_rules
+        if not self._still_holds(attempt, freezes):
             return None
-        if freezes != self.own_freezes:
-            self._schedule.call_again_within(0, now)
+
+        def judge_view() -> tuple[View, Decision]:
+            view = dataclasses.replace(result.view, skewed_s=rules.record_roll_call(result.view, now))
+            return view, judge(view)
+
+        beats, paused_until = state.beats, state.paused_until
+        view, decision = await compute_for(len(result.view.ranks), judge_view)
+        if len(view.ranks) > FEW_RANKS and decision.verdict:
+            self._sample()
+        if not self._still_holds(attempt, freezes):
             return None
-        view = dataclasses.replace(result.view, skewed_s=self._warning_rules.record_roll_call(result.view, now))
-        decision = judge(view)
+        if is_outdated(view, decision, state.beats != beats, state.paused_until != paused_until):
+            self._schedule.call_again_within(0, clock())
+            return None
         if result.failed_here and not (decision.verdict and decision.budget is None):
             self._schedule.call_again_within(_SHORTAGE_S, now)  # Time out no rank that this node failed to ask.
             return None
@@ -146,16 +187,22 @@ class JudgeLoop:
         self._rest_until = clock() + (clock() - now) * REST_PER_WORK
         return view, decision
 
-    def _act(self, view: View, decision: Decision, peer_warning_ids: set[tuple[str, ...]], diagnosis: Finding) -> None:
+    async def _act(
+        self, view: View, decision: Decision, peer_warning_ids: set[tuple[str, ...]], diagnosis: Finding
+    ) -> None:
         """Issue the verdict that is due, or else bring the job's warnings up to date."""
-        job = self._job
+        job, attempt = self._job, self._job.current
         ruling = final_ruling(view, decision, job.report(job.current).ranks, diagnosis)
         if ruling is None:
             longest_gap_s = max((rank.timers.longest_gap_s for rank in job.ranks_of(job.current)), default=0)
             already_open = [warning.finding for warning in self._warnings.active]
             stragglers = job.stragglers.get(job.current)
-            findings = self._warning_rules.warnings(view, decision, longest_gap_s, clock(), already_open, stragglers)
-            self._warnings.update(findings, peer_warning_ids)
+            find = partial(
+                self._warning_rules.warnings, view, decision, longest_gap_s, clock(), already_open, stragglers
+            )
+            findings = await compute_for(len(view.ranks), find)
+            if attempt is job.current and attempt.verdict is None:
+                self._warnings.update(findings, peer_warning_ids)
         elif ruling.only_leftovers:
             self._end_leftovers(ruling.finding, view)
         else:

@@ -15,7 +15,7 @@ from watchdog.core.mesh.wire import Member, MemberState, Purpose, Request, RollC
 from watchdog.core.rules.absences import SILENT_S
 from watchdog.core.samples import RankReport
 from watchdog.core.view import NodeReport, View
-from watchdog.daemon.base.tasks import clock, may_fail, until
+from watchdog.daemon.base.tasks import clock, compute_for, may_fail, until
 from watchdog.daemon.job import handoff, silent_nodes
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks.rank import Rank
@@ -213,3 +213,10 @@ async def call_roll(
 def view_of(job: Job, reports: list[NodeReport]) -> View:
     """Combine the nodes' reports into a view of the job."""
     return roll_call_plan.assemble(job.key.world_size, reports, job.limits, max(0, job.state.paused_until - clock()))
+
+
+async def assemble(job: Job, reports: list[NodeReport]) -> View:
+    """Like `view_of`, but a large job's reports are combined in a thread."""
+    size, limits = job.key.world_size, job.limits
+    view = await compute_for(size, lambda: roll_call_plan.assemble(size, reports, limits))
+    return dataclasses.replace(view, paused_s=max(view.paused_s, job.state.paused_until - clock()))
