@@ -256,6 +256,7 @@ class Daemon:
 
     def _new_job(self, spec):
         state, host = self._new_state(spec)
+        state.members.me = replace(state.members.me, relays=not self.machine.is_released)
         gossip = JobGossip(spec.label, state, self.loop.time())
         gossip.seeds, gossip.hosts = [seed for seed in spec.seeds if seed != self.machine.address], (spec.host,)
         key = JobKey(0, spec.label, spec.host, spec.world_size)

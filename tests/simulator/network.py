@@ -108,7 +108,7 @@ class MeshTransport:
 
     async def _call(self, address, request, kind, timeout_s):
         network, here, answer = self._network, self._address, self._daemon.loop.create_future()
-        asked, is_roll_call = packets.seal(request, KEYS, b"ask"), isinstance(request, wire.RollCall)
+        asked, is_roll_call = packets.seal(request, KEYS, b"ask"), isinstance(request, (wire.RollCall, wire.Relay))
 
         loop, is_connected = self._daemon.loop, False
         began = loop.time()
@@ -130,10 +130,10 @@ class MeshTransport:
             if not answer.done():
                 # Member tables are shared and not decoded: 2,048 daemons' own copies would not fit in one process.
                 shared = packet is None or isinstance(request, wire.FetchMembers)
-                answer.set_result(result if shared else packets.unseal(packet, kind | None, KEYS, b"answer"))
+                answer.set_result(result if shared else packets.unseal_answer(packet, kind, KEYS, b"answer"))
 
         async def serve(server):
-            if server.machine.is_released and isinstance(request, wire.CheckRequest):
+            if server.machine.is_released and isinstance(request, wire.CheckRequest | wire.Relay):
                 server.dropped["malformed"] += 1
                 loop.call_later(network.stream_s(address, here, len(packets.refusal())), settle, None, _REFUSED)
                 return

@@ -23,7 +23,7 @@ class JobState:
         self.world_size, self.rng = world_size, rng
         self.member_id = f"{rng.getrandbits(64):016x}"  # This node's id in the job's mesh.
         self.attempts = Attempts(self.new_id, attempt)
-        self.members = Members(Member(self.member_id, 0, node, restarts=restarts))
+        self.members = Members(Member(self.member_id, 0, node, restarts=restarts, relays=True))
         self.directives = Directives()
         self.new_verdicts: list[LocalAttempt] = []  # Attempts whose new or better verdict the daemon has yet to act on.
         self.beats = 0  # Merged across nodes by maximum, so it rises whenever any rank of the job beats.

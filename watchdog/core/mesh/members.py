@@ -3,6 +3,7 @@
 import itertools
 import math
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from watchdog.core.mesh.wire import BUCKETS, Address, Member, MemberState, Spans
 from watchdog.core.verdicts import Finding, Trait
 
-MAX_MEMBERS = 8192
+MAX_MEMBERS = 32768
 _MAX_BROADCASTS = 64
 _RETRANSMITS_PER_DOUBLING = 2  # A broadcast is sent this many times for each doubling of the number of nodes.
 _MATCHES_TO_STOP = 4  # Once this many peers in a row have our digest, alive members are no longer broadcast.
@@ -21,6 +22,10 @@ _DIGEST_MODULUS = 2**32
 def overlap(ours: Spans, theirs: Spans) -> bool:
     """Return whether two sets of ranks have a rank in common."""
     return any(low <= top and bottom <= high for low, high in ours for bottom, top in theirs)
+
+
+def ranks_in(ranges: Spans) -> Iterator[int]:
+    return (rank for low, high in ranges for rank in range(low, high + 1))
 
 
 class SenderOrder(Struct, frozen=True, omit_defaults=True):
@@ -48,6 +53,7 @@ class Members:
         self._observer_ids: set[str] = set()  # Members with ranks that ask for observe mode.
         self._broadcasts: dict[str, int] = {}  # By member id, oldest first: how many more times to send its entry.
         self._digest_matches = 0
+        self._sorted_ids: list[str] | None = None  # None after a member has come or gone.
         self._add_to_totals(me, 1)
 
     @property
@@ -67,6 +73,17 @@ class Members:
     def present(self) -> list[Member]:
         return [member for member in self.by_id.values() if member.present]
 
+    @property
+    def sorted_ids(self) -> list[str]:
+        """The ids of every member but this node, in order."""
+        if self._sorted_ids is None:
+            self._sorted_ids = sorted(self.by_id)
+        return self._sorted_ids
+
+    def in_order(self) -> list[Member]:
+        """Return every member but this node, in the order of their ids."""
+        return [self.by_id[member_id] for member_id in self.sorted_ids]
+
     def sender_order(self) -> SenderOrder:
         """Return the order for sending alerts. Suspect and lost members come last, in case they are back."""
         members = sorted(self.by_id.values(), key=lambda member: (member.state, member.id))
@@ -79,10 +96,14 @@ class Members:
 
         It does if this node was signalled, or every node that the finding blames. With no culprit, any node counts.
         """
-        signalled = {other.node for other in self.by_id.values() if other.cancelled and not self._is_replaced(other)}
-        blamed = {culprit.node for culprit in finding.culprits}
-        explained = self.me.cancelled or (bool(signalled) and blamed <= signalled)
-        return explained and not finding.kind.has(Trait.NOT_CANCELLED)
+        if finding.kind.has(Trait.NOT_CANCELLED) or self.me.cancelled:
+            return not finding.kind.has(Trait.NOT_CANCELLED)
+        cancelled = [other for other in self.by_id.values() if other.cancelled]
+        present = (self.me, *self.by_id.values()) if cancelled else ()
+        holders = Counter(rank for member in present if member.present for rank in ranks_in(member.ranks))
+        # A member has been replaced if another that is present has one of its ranks.
+        signalled = {one.node for one in cancelled if all(holders[n] <= one.present for n in ranks_in(one.ranks))}
+        return bool(signalled) and {culprit.node for culprit in finding.culprits} <= signalled
 
     def update_me(self, **changes: object) -> None:
         """Change this node's own entry, and raise its incarnation so that peers accept the change."""
@@ -104,6 +125,7 @@ class Members:
         if known is None:
             if not member.present or not self._make_room():
                 return False
+            self._sorted_ids = None
         elif (member.incarnation, member.state) <= (known.incarnation, known.state):
             return False
         else:
@@ -146,6 +168,7 @@ class Members:
 
     def _forget(self, member_id: str) -> None:
         del self.by_id[member_id], self.not_alive_since[member_id]
+        self._sorted_ids = None
         self._observer_ids.discard(member_id)
         self._broadcasts.pop(member_id, None)
 

@@ -51,8 +51,27 @@ def unseal(packet: bytes, kind: type[T], keys: Sequence[bytes], context: bytes =
     mac, body = packet[_HEADER_BYTES - _MAC_BYTES : _HEADER_BYTES], packet[_HEADER_BYTES:]
     if not any(hmac.compare_digest(mac, _mac(key, context, body)) for key in keys):
         raise Refused("key")
+    return _decode(body, kind, is_compressed=bool(context))
+
+
+def unseal_answer(packet: bytes, kind: type[T], keys: Sequence[bytes], context: bytes) -> T | None:
+    """Unseal the answer to a request, which may be None. As `msgspec.Raw`, any answer is left encoded."""
+    return unseal(packet, kind if kind is msgspec.Raw else kind | None, keys, context)  # type: ignore[arg-type]
+
+
+def pack(answers: Sequence[msgspec.Raw]) -> bytes:
+    """Compress several members' encoded answers together. The packet that carries them signs them."""
+    return zlib.compress(msgspec.msgpack.encode(answers), 1)
+
+
+def unpack(data: bytes, kind: type[T]) -> tuple[T | None, ...]:
+    """Decode the answers that `pack` was given. Raise `Refused` if that fails."""
+    return _decode(data, tuple[kind | None, ...], is_compressed=True)  # type: ignore[valid-type]
+
+
+def _decode(body: bytes, kind: type[T], is_compressed: bool) -> T:
     try:
-        return unknown_values.decode(msgspec.msgpack, _decompress(body) if context else body, kind)
+        return unknown_values.decode(msgspec.msgpack, _decompress(body) if is_compressed else body, kind)
     except (msgspec.DecodeError, ValueError, TypeError, RecursionError, zlib.error) as error:
         raise Refused("malformed") from error
 

@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass
 from itertools import takewhile
 
+from watchdog.core.mesh.members import MAX_MEMBERS
 from watchdog.core.mesh.wire import Gossip, Pids, Refused
 from watchdog.core.samples import LastStatus, NodeStatus, Phase
 
-_MAX_PEERS = 16384
+_MAX_PEERS = 2 * MAX_MEMBERS
 _WINDOW = 1024  # A message counts as a replay if its `seq` is this far behind the sender's latest.
 _MAX_JOINS = 1024
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from watchdog.core.mesh.members import MAX_MEMBERS
 from watchdog.core.mesh.wire import Address
 from watchdog.core.view import NodeCheck
 
-_MAX_ADDRESSES = 16384
+_MAX_ADDRESSES = 2 * MAX_MEMBERS
 _MIN_WAIT_S = 0.5  # A connection that is abandoned sooner may only have been slow, so it does not count.
 _MIN_UNANSWERED = 8  # Fewer unanswered connections in a row could all be due to packet loss.
 

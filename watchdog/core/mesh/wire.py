@@ -66,6 +66,7 @@ class Member(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     accuser: Name = ""  # The id of the member that declared it suspect or lost.
     cancelled: bool = False  # Its sidecar was recently signalled to end the job.
     restarts: Count = 0  # Its `meshdog run --restarts`.
+    relays: bool = False  # It can pass requests on to other members. A daemon of an earlier release cannot.
 
     @property
     def present(self) -> bool:
@@ -327,7 +328,40 @@ class FetchWarnings(Request, frozen=True, tag="FetchWarnings"):
     """Sent to a node whose gossip has another `warnings_digest`. The answer is its `CheckWarning` of each kind."""
 
 
+Relayable = RollCall | AnnounceWarnings | OrderSave | FetchReadings | AnnounceChecks | Echo
+_Seconds = Annotated[float, Meta(ge=0, le=600)]
+
+
+class Relay(Request, frozen=True, tag="Relay"):
+    """Sent to a member of a large job, to have it ask some others. The answer is a `RelayReply`.
+
+    It is repeated with the same `id`, and without the request and its members, until the last reply has come.
+    """
+
+    id: Name
+    request: Relayable | None = None  # The relay changes only its `to`.
+    members: tuple[Name, ...] = ()  # The ids of the members to ask. The relay always answers for itself too.
+    timeout_s: _Seconds = 0  # For one call to one of them.
+    retry_s: _Seconds = 0  # For how long to repeat such a call.
+    left_s: _Seconds = 0  # After this, nobody wants the answers, so the request must not be passed on.
+    fetched: Count = 0  # How many `PackedAnswers` the sender has.
+
+
+class PackedAnswers(Message, frozen=True, array_like=True):
+    """Several members' answers, compressed together. Relays pass them up without decoding them."""
+
+    members: tuple[Name, ...]
+    data: bytes  # For each member its answer, or None if it refused.
+
+
+class RelayReply(Message, frozen=True):
+    """The answers that a relay has got since its last reply."""
+
+    answers: tuple[PackedAnswers, ...] = ()
+    is_last: bool = False
+
+
 CheckRequest = SendReadings | AskForReview | FetchReadings | FetchHashes | AnnounceChecks | FetchWarnings
 _JobRequest = RollCall | FetchEvidence | AnnounceWarnings | FetchMembers | Handoff | AskForSave | OrderSave
 _DiagnosticRequest = FindJob | CompareRanks | DescribeNode | TryTargets | Echo
-AnyRequest = _JobRequest | _DiagnosticRequest | CheckIn | LeaseRequest | RestartVote | CheckRequest
+AnyRequest = _JobRequest | _DiagnosticRequest | CheckIn | LeaseRequest | RestartVote | CheckRequest | Relay

@@ -7,7 +7,7 @@ from watchdog.core.mesh.wire import AnnounceWarnings, Member, OpenWarning
 from watchdog.core.states import Action, Outcome
 from watchdog.core.verdicts import Finding
 from watchdog.daemon.base.tasks import spawn
-from watchdog.daemon.job import roll_call
+from watchdog.daemon.job import fan_out
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks import stderr_writer
 
@@ -45,7 +45,7 @@ class JobWarnings:
 
         self.adopt(warnings)
         if peer_ids - {self.ids}:
-            spawn(roll_call.ask_all(job, request, bool, _ANNOUNCE_TIMEOUT_S))
+            spawn(fan_out.ask_all(job, request, bool, _ANNOUNCE_TIMEOUT_S))
 
     def close(self, outcome: Outcome | None, ended_by: str = "") -> None:
         """Close every warning, because the attempt is over on this node. By default, its ranks show the outcome."""

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from functools import partial
 
 from watchdog.core.checks.comparisons import Comparison
@@ -12,10 +12,11 @@ from watchdog.core.checks.review_plan import Reason, needed_for, nodes_behind
 from watchdog.core.checks.warnings import CheckWarning
 from watchdog.core.fmt import spans
 from watchdog.core.mesh import wire
+from watchdog.core.mesh.members import ranks_in
 from watchdog.core.verdicts import DIVERGED, SAME_DATA
 from watchdog.daemon.base.tasks import clock, map_concurrently
 from watchdog.daemon.checks import local_readings, peers
-from watchdog.daemon.job import roll_call
+from watchdog.daemon.job import fan_out
 from watchdog.daemon.job.job import Job
 
 _PATIENCE_S, _ASK_AGAIN_S = 3.0, 0.3  # For nodes that have not answered, or have yet to take the reading that differs.
@@ -27,10 +28,6 @@ async def report(job: Job, reasons: tuple[Reason, ...], warnings: tuple[CheckWar
     is_late = not await local_readings.refresh(job)
     ranks = spans(rank.assignment.rank for rank in local_readings.ranks(job))
     return wire.ReadingsReport(needed_for(reasons, local_readings.current(job)), ranks, warnings, is_late)
-
-
-def _ranks_in(ranges: wire.Spans) -> Iterator[int]:
-    return (rank for low, high in ranges for rank in range(low, high + 1))
 
 
 def _evidence(review: Review, open_kinds: Container[str]) -> list[Comparison]:
@@ -50,10 +47,10 @@ class Gathering:
     @property
     def _usable(self) -> dict[str, wire.ReadingsReport]:
         """The answers, less any two that speak for one rank. One of those nodes has ranks of an earlier launch."""
-        claims = Counter(rank for answer in self._answers.values() for rank in _ranks_in(answer.ranks))
+        claims = Counter(rank for answer in self._answers.values() for rank in ranks_in(answer.ranks))
         if len(claims) == claims.total():
             return self._answers
-        alone = (key for key, answer in self._answers.items() if all(claims[n] == 1 for n in _ranks_in(answer.ranks)))
+        alone = (key for key, answer in self._answers.items() if all(claims[n] == 1 for n in ranks_in(answer.ranks)))
         return {key: self._answers[key] for key in alone}
 
     @property
@@ -65,7 +62,7 @@ class Gathering:
     def has_every_rank(self) -> bool:
         parts = [answer.ranks for answer in self._usable.values() if not answer.is_late]
         parts += [peer.ranks for peer in self._refusers.values()]
-        return len({rank for part in parts for rank in _ranks_in(part)}) >= self._job.key.world_size
+        return len({rank for part in parts for rank in ranks_in(part)}) >= self._job.key.world_size
 
     async def run(self, open_kinds: Container[str]) -> Review:
         deadline, members = clock() + _PATIENCE_S, self._job.state.members
@@ -92,7 +89,7 @@ class Gathering:
 
     async def _ask(self, only: Container[str] | None) -> None:
         job = self._job
-        others = roll_call.ask_all(job, self._request, wire.ReadingsReport, peers.CALL_S, only=only)
+        others = fan_out.ask_all(job, self._request, wire.ReadingsReport, peers.CALL_S, only=only)
         here, answers = await asyncio.gather(report(job, self._reasons), others)
         self._answers |= {job.state.member_id: here} | answers
 

@@ -13,7 +13,7 @@ from watchdog.core.mesh.wire import AnnounceChecks, Member
 from watchdog.core.states import Action, Outcome
 from watchdog.core.verdicts import Finding
 from watchdog.daemon.base.tasks import clock, spawn
-from watchdog.daemon.job import roll_call
+from watchdog.daemon.job import fan_out
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks import stderr_writer
 
@@ -96,7 +96,7 @@ class OpenWarnings:
         def request(peer: Member) -> AnnounceChecks:
             return AnnounceChecks(*job.request_header(peer, attempt), warnings)
 
-        spawn(roll_call.ask_all(job, request, bool, _ANNOUNCE_TIMEOUT_S))
+        spawn(fan_out.ask_all(job, request, bool, _ANNOUNCE_TIMEOUT_S))
 
     def _is_in_end_on(self, kind: str) -> bool:
         return any(kind in rank.end_on for rank in self._job.live_ranks)

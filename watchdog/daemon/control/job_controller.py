@@ -22,6 +22,7 @@ from watchdog.daemon.base.tasks import clock, may_fail, spawn
 from watchdog.daemon.checks.job_checks import JobChecks
 from watchdog.daemon.control.judge_loop import JudgeLoop
 from watchdog.daemon.job.job import Job
+from watchdog.daemon.job.relays import Relays
 from watchdog.daemon.ranks.rank import Rank
 from watchdog.daemon.saves.job_saves import JobSaves
 from watchdog.daemon.slowdowns.step_timing import StepTiming
@@ -44,6 +45,7 @@ class JobController(Job):
         self.judge_loop = JudgeLoop(self, self.warnings, self.update, self.condemn, lambda: self.checks)
         self.saves = JobSaves(self, self.condemn)
         self.step_timing = StepTiming(self)
+        self.relays = Relays(self)
         self.endings: dict[LocalAttempt, Ending] = {}
         self.host_names: set[str] = set()  # The names for the rendezvous host that are accepted from peers.
         self.slack_s = 0.0  # By how much the planned wait for the next tick exceeds TICK_S.

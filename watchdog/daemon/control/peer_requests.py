@@ -1,5 +1,7 @@
 """Answers to the requests that a job's other nodes send over TCP."""
 
+from functools import partial
+
 from msgspec.structs import replace
 
 from watchdog.core.mesh import wire
@@ -18,6 +20,8 @@ async def answer(job: JobController, request: Request) -> object:
         return job.state.members.differing_from(request.buckets)
     if isinstance(request, (wire.DescribeNode, wire.TryTargets, wire.Echo)):
         return await startup_checks.answer(job, request)
+    if isinstance(request, wire.Relay):
+        return await job.relays.answer(request, partial(answer, job))
     attempt = job.state.attempts.find(request.attempt_random_id)
     if attempt is None:
         return None

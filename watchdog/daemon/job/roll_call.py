@@ -2,37 +2,33 @@
 
 import asyncio
 import dataclasses
-from collections import deque
 from collections.abc import Callable, Container
-from typing import TypeVar
 
 from msgspec.structs import replace
 
 from watchdog.core.hardware import GpuUse
 from watchdog.core.mesh import roll_call_plan
 from watchdog.core.mesh.attempts import LocalAttempt
-from watchdog.core.mesh.wire import Member, MemberState, Purpose, Request, RollCall
+from watchdog.core.mesh.wire import Member, Purpose, RollCall
 from watchdog.core.rules.absences import SILENT_S
 from watchdog.core.samples import RankReport
 from watchdog.core.view import NodeReport, View
 from watchdog.daemon.base.tasks import clock, compute_for, may_fail, until
-from watchdog.daemon.job import handoff, silent_nodes
+from watchdog.daemon.job import fan_out, handoff, silent_nodes
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks.rank import Rank
 
-T = TypeVar("T")
 # How long to wait for the hooks' snapshots. A frozen rank never sends one, and a person is waiting for `status`.
 _SNAPSHOT_S = {Purpose.STATUS: 0.1, Purpose.JUDGE: 0.4, Purpose.STACKS: 1.0}
 # How long to wait for stacks. Those by signal get less, because the kill waits for them.
 _STACKS_S = {Purpose.STACKS: 3.0, Purpose.STACKS_BY_SIGNAL: 0.5}
 _NETWORK_S = {Purpose.STATUS: 0.15}  # Added for the round trip. `status` does not wait for a slow node.
 _STALLED_S = 2.0  # A rank with no progress for longer gets a full report, even if the job's timeouts are long.
-_MAX_OPEN_CALLS = 512
-_EXTRA_S_PER_NODE = 0.0018  # Added to the deadline for each node, because one thread handles all the answers.
 _RETRY_FOR_S = 4.5  # The judge retries a live node for this long, since packet loss can delay TCP by seconds.
-_MAX_LOST_CALLED = 64
 _MAX_MISSING = 64
 _STALE_S = 0.5  # If a roll call waits longer for a silent node, the ranks that answered may have progressed since.
+_RETRIED_S = 1.2  # A roll call that reaches every rank takes longer than this only if it had to wait for a retry.
+_DECODE_S_PER_NODE = 0.0005  # Added to that, with room for a slow machine.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +39,7 @@ class RollCallResult:
     newly_silent: bool  # A node has only just stopped answering, so the judge would not yet count it as gone.
     warning_ids: set[tuple[str, ...]]  # The ids of each other node's open warnings.
     answers: dict[str, NodeReport] = dataclasses.field(default_factory=dict)  # By member id.
-    is_stale: bool = False  # The answers are old, because the call waited for a node that never answered.
+    is_stale: bool = False  # The answers are old, because the call waited for a node or a relay.
     failed_here: bool = False  # Ranks are unwatched, perhaps only because this daemon ran out of descriptors or memory.
 
 
@@ -108,39 +104,6 @@ def _minimal(rank: RankReport) -> RankReport:
     return replace(_brief(rank), counters=None, gpu=gpu, recurring_gap_s=0)
 
 
-async def ask_all(
-    job: Job,
-    request: Callable[[Member], Request],
-    kind: type[T],
-    timeout_s: float,
-    retry_for_s: float = 0,
-    only: Container[str] | None = None,
-) -> dict[str, T]:
-    """Send a request to every member, or to those in `only`, and return the answers by member id.
-
-    Members are asked in the order in which they would take over the roll calls, and lost members last.
-    A member that times out is asked again while gossip shows it alive. All calls end after `timeout_s` plus a little
-    for each member, or after `retry_for_s` if that is longer.
-    """
-    members = job.state.members
-    lost = [member for member in members.by_id.values() if member.state is MemberState.LOST and member.ranks]
-    ordered = sorted(members.present(), key=lambda member: (member.state, member.id)) + lost[:_MAX_LOST_CALLED]
-    waiting = deque(member for member in ordered if only is None or member.id in only)
-    deadline = clock() + max(timeout_s + len(waiting) * _EXTRA_S_PER_NODE, retry_for_s)
-    answers: dict[str, T] = {}
-
-    async def work() -> None:
-        while waiting and (left_s := deadline - clock()) > timeout_s / 4:
-            peer, began = waiting.popleft(), clock()
-            if (answer := await job.mesh.call(peer.address, request(peer), kind, min(timeout_s, left_s))) is not None:
-                answers[peer.id] = answer
-            elif clock() - began >= timeout_s / 2 and peer.id not in members.not_alive_since:
-                waiting.append(peer)  # The call failed slowly, so it timed out and was not refused.
-
-    await asyncio.gather(*(work() for _ in range(min(len(waiting), _MAX_OPEN_CALLS))))
-    return answers
-
-
 async def call_others(
     job: Job,
     attempt: LocalAttempt,
@@ -161,7 +124,7 @@ async def call_others(
         return RollCall(*job.request_header(peer, attempt), purpose, urgent, missing, with_readings)
 
     retry_for_s = _RETRY_FOR_S if purpose is Purpose.JUDGE and only is None else 0
-    return await ask_all(job, request, NodeReport, timeout_s, retry_for_s, only)
+    return await fan_out.ask_all(job, request, NodeReport, timeout_s, retry_for_s, only)
 
 
 async def call_roll(
@@ -206,7 +169,8 @@ async def call_roll(
     has_recent_status = any(absence.last_status and absence.last_status.age_s <= SILENT_S for absence in absences)
     newly_silent = len(silent) < len(missed_ids) or has_recent_status
     open_ids = {report.warning_ids for report in others.values() if report.ranks}
-    is_stale = bool(others and view.unwatched) and now - began > _STALE_S
+    stale_s = _STALE_S if view.unwatched else _RETRIED_S + len(others) * _DECODE_S_PER_NODE
+    is_stale = bool(others) and now - began > stale_s
     return RollCallResult(view, newly_silent, open_ids, others, is_stale, failed_here)
 
 

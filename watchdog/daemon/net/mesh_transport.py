@@ -203,7 +203,7 @@ class MeshTransport:
                 self.reachability.record_answer(address, clock())
                 writer.write(ours + _framed(packets.seal(request, self.keys, b"ask" + theirs)))
                 packet = await _read_frame(reader, MAX_ANSWER_BYTES)
-                return packets.unseal(packet, kind | None, self.keys, b"answer" + ours)  # type: ignore[arg-type]
+                return packets.unseal_answer(packet, kind, self.keys, b"answer" + ours)
         except OSError as error:
             self._record_local_error("call another node", error)
             raise

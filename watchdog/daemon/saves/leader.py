@@ -12,7 +12,7 @@ from watchdog.core.mesh.wire import Echo, Member, OrderSave
 from watchdog.core.saves import agreement
 from watchdog.core.saves.orders import RankSave, SaveOrder, SaveResult
 from watchdog.daemon.base.tasks import clock, map_concurrently
-from watchdog.daemon.job import roll_call
+from watchdog.daemon.job import fan_out
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.saves import local_ranks
 
@@ -74,7 +74,7 @@ class Round:
                 self._answers[job.state.member_id] = (await local_ranks.obey(job, order), clock())
 
         others, _ = await asyncio.gather(
-            roll_call.ask_all(job, request, tuple[RankSave, ...], _CALL_S, only=peers), obey_here()
+            fan_out.ask_all(job, request, tuple[RankSave, ...], _CALL_S, only=peers), obey_here()
         )
         self._answers |= {member_id: (ranks, began) for member_id, ranks in others.items()}
 
@@ -105,7 +105,7 @@ async def older_daemons(job: Job, member_ids: Container[str]) -> SaveResult | No
         answer = await job.mesh.call(peer.address, order, tuple[RankSave, ...], _CALL_S)
         return answer is None and clock() - began < _CALL_S / 2
 
-    answered = await roll_call.ask_all(job, request, bool, _CALL_S, only=member_ids)
+    answered = await fan_out.ask_all(job, request, bool, _CALL_S, only=member_ids)
     peers = [member for member in job.state.members.present() if answered.get(member.id)]
     refusals = await map_concurrently(refuses, peers, _MAX_OPEN_CALLS)
     if nodes := sorted({peer.node for peer, refused in zip(peers, refusals, strict=True) if refused}):

@@ -13,7 +13,7 @@ from watchdog.core.slowdowns.schedule import Schedule, most_steps
 from watchdog.core.slowdowns.slowdown import Stragglers
 from watchdog.core.slowdowns.step_times import RankTimes
 from watchdog.daemon.base.tasks import REST_PER_WORK, clock, in_thread, may_fail, spawn
-from watchdog.daemon.job import roll_call
+from watchdog.daemon.job import fan_out
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks.rank import Rank
 
@@ -128,7 +128,7 @@ class StepTiming:
             return RollCall(*job.request_header(peer, attempt), Purpose.EVIDENCE, timing=order)
 
         here = self.obey(order)
-        answers = await roll_call.ask_all(job, request, NodeTimes, _CALL_S)
+        answers = await fan_out.ask_all(job, request, NodeTimes, _CALL_S)
         others = [times for answer in answers.values() for times in answer.times]
         self._schedule.record_calls(len(answers), sum(len(times.steps) for times in others))
         return [*here.times, *others]
