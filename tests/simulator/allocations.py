@@ -4,6 +4,7 @@ import signal
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+from simulator.savers import Savers
 from simulator.sidecars import Supervisor
 from simulator.training import JobSpec, Process
 from watchdog.core.retries.history import RestartHistory
@@ -45,7 +46,6 @@ class CommandProcess(Process):
     def _end(self, status):
         if self.status is None and not self.is_stuck:
             super().end(status)
-            self.launch.on_exit(self)
 
     def raise_error(self, error):
         if self.status is None and not self.machine.frozen:
@@ -103,11 +103,14 @@ class Attempt:
             rank.machine.notice(rank)
             self.on_register(rank)
 
+    def can_step(self):
+        is_complete = len(self.processes) == self.spec.world_size and not self.allocation.is_split
+        return is_complete and all(rank.registered and not rank.holds_up for rank in self.processes)
+
     def _step(self):
         if self.broken:
             return
-        is_complete = len(self.processes) == self.spec.world_size and not self.allocation.is_split
-        if is_complete and all(rank.registered and not rank.holds_up for rank in self.processes):
+        if self.can_step():
             self.steps, self.stepped_at = self.steps + 1, self.timeline.now
             self.on_step()
         if self.steps >= self.shape.steps and not self.broken:
@@ -124,9 +127,15 @@ class Attempt:
         elif process.ancestors:
             self.timeline.after(_TORCHRUN_POLL_S, supervisor.when_awake, lambda: self._poll(process.ancestors[0]))
         if process.status and self.steps and self.shape.sees_closed_connections and not self.allocation.is_split:
-            for rank in self.processes if not was_broken or process.slot == 0 else ():
-                if not rank.holds_up:
-                    self.timeline.after(self.world.rng.uniform(0, 0.05), rank.raise_error, _BROKEN_CONNECTION)
+            self._break_connections(process, was_broken)
+
+    def _break_connections(self, exited, was_broken):
+        for rank in self.processes if not was_broken or exited.slot == 0 else ():
+            if not rank.holds_up:
+                self._raise_broken_connection(rank)
+
+    def _raise_broken_connection(self, rank):
+        self.timeline.after(self.world.rng.uniform(0, 0.05), rank.raise_error, _BROKEN_CONNECTION)
 
     def _poll(self, torchrun):
         """Exit once the ranks have. Like torchrun, end the rest if one has failed, but spare a protected save."""
@@ -141,15 +150,55 @@ class Attempt:
         return [rank for rank in self.processes if rank.status is None]
 
 
+class SavingAttempt(Savers, Attempt):
+    """An attempt whose ranks call `should_save()`. Each trains by itself between two collectives."""
+
+    def __init__(self, allocation, **options):
+        super().__init__(allocation, **options)
+        self.last_step, self._has_closed_connections = self.shape.steps, False
+
+    def _step(self):
+        if self.can_step() and not self.broken:
+            self.start_training()
+        elif not (self.broken or self.allocation.is_over):
+            self.timeline.after(self.step_s, self._step)
+
+    def record_step(self, step):
+        if step > self.steps:
+            self.steps, self.stepped_at = step, self.timeline.now
+            self.on_step()
+
+    def enter_collective(self, trainer):
+        if self.allocation.is_split and not self.allocation.is_over:
+            self.timeline.after(self.step_s, self.enter_collective, trainer)
+        elif self._has_closed_connections:
+            self._raise_broken_connection(trainer.process)
+        else:
+            super().enter_collective(trainer)
+
+    def _break_connections(self, exited, was_broken):
+        self._has_closed_connections, waiting, self._in_collective = True, self._in_collective, []
+        for trainer in waiting:
+            self._raise_broken_connection(trainer.process)
+
+    def is_split(self, save):
+        """Return whether ranks saved at different calls in a round, or one went on without saving.
+
+        A rank that died or hung before the call has split nothing: the attempt is broken, and the save not confirmed.
+        """
+        call, others = min(save.calls.values()), (one for one in self.processes if one.slot not in save.calls)
+        return max(save.calls.values()) > call or any(process.trainer.passed >= call for process in others)
+
+
 class Allocation:
-    """One start of the job by its scheduler. `hooks.on_attempt` and `hooks.on_start` are told of each new command."""
+    """One start of the job by its scheduler. `hooks` creates each attempt, and is told of each new command."""
 
     def __init__(self, world, label, machines, shape, limits, restarts, verdicts=(), hooks=None):
         self.world, self.shape, self.machines = world, shape, machines
         self.spec = JobSpec(label, "master", len(machines) * shape.ranks_per_node, limits, (machines[0].address,))
         self.attempts, self.supervisors = [], []
         self.is_split = self.is_over = False  # `is_split`: a partition stops the ranks' own traffic.
-        self._hooks = hooks or SimpleNamespace(on_attempt=lambda attempt: None, on_start=lambda *_: None)
+        self._hooks = hooks or SimpleNamespace(new_attempt=Attempt, on_start=lambda *_: None)
         size, hosts = len(machines), (machines[0].address[0],)
         for index, machine in enumerate(machines):
             launch = Launch(label, label, hosts, size, size, index, has_launcher=shape.has_torchrun)
@@ -158,8 +207,7 @@ class Allocation:
 
     def _start(self, supervisor):
         if supervisor.runs == len(self.attempts):
-            self.attempts.append(Attempt(self))
-            self._hooks.on_attempt(self.attempts[-1])
+            self.attempts.append(self._hooks.new_attempt(self))
         attempt = self.attempts[supervisor.runs]
         self._hooks.on_start(attempt, supervisor)
         return attempt.start(supervisor)

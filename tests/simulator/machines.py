@@ -191,6 +191,7 @@ class Daemon:
         self.dropped, self.counts, self.incidents = Counter(), Counter(), {}
         self.recorder = Recorder(self, lambda incident, senders: None)
         self.mesh = MeshTransport(self, world.network)
+        self.on_tick = lambda: None
         self.loop.call_later(self._rng.uniform(0, TICK_S), self._tick)
         for process in machine.processes:
             self.loop.call_later(self._rng.uniform(0, 0.3), self.notice, process)
@@ -209,6 +210,7 @@ class Daemon:
                     del self.jobs[spec]
                     job.leave()
                 job.drop_exited()
+            self.on_tick()
             self.loop.call_later(next_tick_s(self.jobs.values(), self.loop.time()), self._tick)
 
     def notice(self, process):

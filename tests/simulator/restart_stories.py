@@ -6,7 +6,7 @@ What goes wrong is counted and not raised, so that one run of many seeds shows h
 from collections import defaultdict
 from unittest import mock
 
-from simulator.allocations import Allocation, Shape
+from simulator.allocations import Allocation, Attempt, Shape
 from simulator.sidecars import SILENT_S, simulated_commands
 from simulator.story import CALM, LOSSY, Story
 from watchdog.core.failures import FaultOf, Next
@@ -19,6 +19,8 @@ LIMITS = Limits(deadlock=1, node_lost=10, stall=3, uneven=6, busy=60, startup=90
 RANDOM, AT_VOTE, AT_DECISION = "at random", "at the vote", "at the decision"
 OVERLAP = "safety: a rank started while one of an earlier attempt lived"
 STRANDED, TIMED_OUT = "restarts that some node missed", "of those, ended only by the startup timeout"
+# `meshdog run` cannot exit while its command outlives SIGKILL, so it takes another node to end such a job.
+LEFT_TO_THE_SCHEDULER = "jobs whose only remaining sidecar had a rank that outlived SIGKILL"
 _SAVE_S = 25  # The longest protected save. It outlasts the time for which a silent node is waited for.
 _LONGEST_S = LIMITS.startup + SILENT_S + 30  # From the start of an attempt, or the end of a disturbance, to its end.
 _MAX_REQUEUES = 2
@@ -40,16 +42,20 @@ class RestartStory(Story):
     """One seed's scenario: a job that runs until it finishes, stops for good, or has been requeued too often."""
 
     NODES, SPARES, DELAYS_S = (2, 2, 3, 3, 4, 5), 2, (0.002, 0.002, 0.03)
+    EPISODES = (CALM, CALM, LOSSY, RANDOM, RANDOM, AT_VOTE, AT_DECISION)
+    SLOW_KILLS = ("quick", "slow exit", "ignores SIGTERM", "save")
+    STEPS = 20
+    limits = LIMITS
 
     def __init__(self, world, nodes):
         super().__init__(world, nodes)
         for machine in world.machines:
             machine.kill_daemon()
         rng, self.nodes = self.rng, nodes
-        self.episode = rng.choice([CALM, CALM, LOSSY, RANDOM, RANDOM, AT_VOTE, AT_DECISION])
+        self.episode = rng.choice(self.EPISODES)
         self.fault = rng.choice([*["one-off"] * 4, "bug", *OUTCOMES])
         has_torchrun = rng.random() < 0.5
-        self.shape = Shape(rng.choice([1, 2]) if has_torchrun else 1, has_torchrun, rng.random() < 0.3)
+        self.shape = Shape(rng.choice([1, 2]) if has_torchrun else 1, has_torchrun, rng.random() < 0.3, self.STEPS)
         self.shape.import_s = rng.choice([0.05, 0.5, 0.5, 2])
         self.restarts = [rng.choice([1, 2, 3])] * nodes
         if rng.random() < 0.15:
@@ -58,6 +64,7 @@ class RestartStory(Story):
         self.fails_at = 0 if is_early else rng.randint(12, 18)  # 0 means just before or after a rank registers.
         self.bad = rng.choice(world.machines[:nodes]) if self.fault in _OF_A_NODE else None
         self.allocation, self._has_failed, self._is_aimed = None, False, self.episode in (AT_VOTE, AT_DECISION)
+        self._has_held_up_ranks = False  # A disturbance has reached the ranks, and not only their sidecars.
         self._disturbed, self._calm_at, self._decisions = [], 0, defaultdict(set)
         world.signalled = world.signalled_for_stacks = self._check_signal
         world.log(f"{self.fault} at step {self.fails_at}; {self.episode}; --restarts {self.restarts}; {self.shape}")
@@ -83,25 +90,32 @@ class RestartStory(Story):
 
     # Faults in the job.
 
-    def on_attempt(self, attempt):
-        if self.fault == "one-off" and self._has_failed:
-            return
-        if self.bad is not None and (self.bad not in attempt.allocation.machines or self._is_over_for_bad_node()):
+    def new_attempt(self, allocation):
+        self._plan_fault(attempt := Attempt(allocation))
+        return attempt
+
+    def _will_fail(self, attempt):
+        if self.bad is None:
+            return not (self.fault == "one-off" and self._has_failed)
+        return self.bad in attempt.allocation.machines and (self.fault == "bad GPU" or not self._has_failed)
+
+    def _plan_fault(self, attempt):
+        if not self._will_fail(attempt):
             return
         slot, delay_s = self.rng.randrange(attempt.spec.world_size), self.rng.choice([0, 0.01, 0.01])
         if self.fault == "bug":
             delay_s = 0.01  # The exception of a rank that has not registered is not known, so it is never a repeat.
         if self.fails_at:
-            attempt.on_step = lambda: attempt.steps == self.fails_at and self._fail(attempt, slot)
+            self._plan_late_fault(attempt, lambda: self._fail(attempt, slot))
         else:
             attempt.on_register = lambda rank: rank.slot == slot and self._fail_early(attempt, slot, delay_s)
+
+    def _plan_late_fault(self, attempt, fail):
+        attempt.on_step = lambda: attempt.steps == self.fails_at and fail()
 
     def _fail_early(self, attempt, slot, delay_s):
         attempt.broken = True  # It takes no step meanwhile, which would be progress.
         self.after(delay_s, self._fail, attempt, slot)
-
-    def _is_over_for_bad_node(self):
-        return self._has_failed and self.fault != "bad GPU"
 
     def _fail(self, attempt, slot):
         rng, attempt.broken = self.rng, True
@@ -125,7 +139,7 @@ class RestartStory(Story):
 
     def _slow_down(self, rank, culprit):
         """Make the kill of a rank slow, or leave it. Return about how long it will take."""
-        how = self.rng.choice(["quick", "slow exit", "ignores SIGTERM", "save"])
+        how = self.rng.choice(self.SLOW_KILLS)
         self.world.log(f"rank {rank.slot}: {how}")
         rank.exit_s, rank.ignores_sigterm = self.rng.uniform(0, 3) * (how == "slow exit"), how == "ignores SIGTERM"
         if how != "save" or rank is culprit or not self.fails_at:
@@ -153,6 +167,7 @@ class RestartStory(Story):
         self._disturbed = [supervisor.machine for supervisor in chosen]
         actions = [self.press_ctrl_c, self.kill_sidecars, self.freeze_sidecars, self.freeze_machines]
         action = rng.choice([*actions, self.cut_mesh, self.cut_one_way, self.cut_everything])
+        self._has_held_up_ranks = action in (self.freeze_machines, self.cut_everything)
         self.count(action.__name__.replace("_", " "))
         lasts_s = rng.choice([0.5, 5, 15, 50]) * rng.uniform(0.3, 1)
         self.world.log(f"{action.__name__} {[machine.name for machine in self._disturbed]} for {lasts_s:.1f} s")
@@ -201,7 +216,7 @@ class RestartStory(Story):
             if len(machines) < self.nodes:
                 break
             self.world.log(f"allocation on {[machine.name for machine in machines]}")
-            job = (f"job-{number}", machines, self.shape, LIMITS, self.restarts, verdicts)
+            job = (f"job-{number}", machines, self.shape, self.limits, self.restarts, verdicts)
             allocation = self.allocation = Allocation(self.world, *job, hooks=self)
             statuses = self._wait_for_exits(allocation)
             outcome.append((*sorted(statuses), len(allocation.attempts)))
@@ -223,10 +238,9 @@ class RestartStory(Story):
 
         def waiting():
             awake = (one for one in allocation.supervisors if one.status is None and not one.machine.frozen)
-            return [one for one in awake if (one.has_sidecar or not any(exited())) and not is_stuck(one)]
-
-        def is_stuck(supervisor):
-            return any(process.is_stuck for process in supervisor.processes) and any(exited())
+            return [
+                one for one in awake if (one.has_sidecar or not any(exited())) and not (one.is_stuck and any(exited()))
+            ]
 
         def exited():
             return (one.status is not None for one in allocation.supervisors)
@@ -234,8 +248,10 @@ class RestartStory(Story):
         while waiting():
             began = max(self._calm_at, *allocation.attempts[-1].started_at.values())
             if self.world.timeline.now > began + _LONGEST_S:
-                if any(one.has_sidecar for one in waiting()):
+                if any(one.has_sidecar and not one.is_stuck for one in waiting()):
                     self.violated("liveness: a node neither exited nor restarted", [w.machine.name for w in waiting()])
+                elif any(one.has_sidecar for one in waiting()):
+                    self.count(LEFT_TO_THE_SCHEDULER)
                 break
             self.wait(1)
         statuses = {one.status for one in allocation.supervisors} - {None}
@@ -269,7 +285,7 @@ class RestartStory(Story):
         attempt = process.launch
         absent = [one for one in attempt.allocation.supervisors if one not in attempt.started_at or one.machine.frozen]
         is_held_up = attempt.allocation.is_split or any(one.status is not None or one.machine.frozen for one in absent)
-        has_been_held_up = self._disturbed and self.world.timeline.now - attempt.stepped_at > LIMITS.node_lost
+        has_been_held_up = self._has_held_up_ranks and self.world.timeline.now - attempt.stepped_at > LIMITS.node_lost
         if not (attempt.broken or is_held_up or (attempt.steps and has_been_held_up)):
             self.violated("safety: a healthy attempt was signalled")
 
@@ -298,5 +314,8 @@ class RestartStory(Story):
             return
         if wrongly:
             self.violated("safety: a healthy node was left out", wrongly)
-        if min(self.restarts) and outcome != OUTCOMES[self.fault](min(self.restarts)):
+        if self._has_known_outcome() and outcome != OUTCOMES[self.fault](min(self.restarts)):
             self.violated(f"liveness: the wrong outcome for: {self.fault}", outcome)
+
+    def _has_known_outcome(self):
+        return min(self.restarts) > 0

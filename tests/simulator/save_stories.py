@@ -20,6 +20,7 @@ STORES = ("working", "none", "unreachable")  # An unreachable one does not answe
 RANDOM, AIMED, HEALED = "fault at random", "fault at an order", "after a fault"
 SPLIT = "safety: only some ranks saved at one call"
 SPLIT_STOP = "safety: a stop ended only some ranks"
+NOT_SAVED = "safety: a save was reported that not every rank had made"
 _EPISODES = 5
 _SLOW_STORE_S = (0.001, 2.0)  # Each way, so that it still answers within a rank's timeout.
 _LONGEST_S = 10 * LIMITS.save  # For any wait of a story.
@@ -116,11 +117,8 @@ class SaveStory(MeshStory):
         if (asked := self._asked.get(request)) is None:
             return
         self.world.log(f"{asked.daemon.machine.name} reports {result}")
-        if not result.problem:
-            whole = [save for save in self.launch.saves.values() if len(save.finished) == self.spec.world_size]
-            fresh = [save for save in whole if result.stopped or min(save.began_at) >= asked.at]
-            if not any(set(save.calls.values()) == {result.step} for save in fresh):
-                self.violated("safety: a save was reported that not every rank had made")
+        if not result.problem and not self.launch.has_saved(result, asked.at):
+            self.violated(NOT_SAVED)
 
     def _finish_requests(self):
         """Wait for the open requests and count their results. Return the results."""
@@ -222,7 +220,7 @@ class SaveStory(MeshStory):
         self.count("stops", launch.broken)
         if any(map(launch.is_split, saves)):
             self.violated(SPLIT, saves)
-        if any(len(set(save.stops.values())) > 1 or save.was_cut_short for save in saves):
+        if any(save.is_split_stop for save in saves):
             self.violated(SPLIT_STOP, saves)
         if launch.broken and not self.wait(LIMITS.save, lambda: not launch.living()):
             self.violated(SPLIT_STOP, saves)

@@ -1,4 +1,4 @@
-"""A launch whose ranks each run a training loop that calls `should_save()`, and its record of who saved where."""
+"""Ranks that each run a training loop that calls `should_save()`, and the record of who saved where."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -14,6 +14,7 @@ from watchdog.hook.saves.rounds import Order, Rounds
 
 NEVER = 10**9  # As `sync_every`: the ranks make no collectives.
 POLL_S = 0.02  # The longest sleep of a real rank that waits.
+_FROZEN_POLL_S = 0.2  # How soon a rank notices that its machine has been thawed.
 
 
 @dataclass
@@ -25,6 +26,10 @@ class Save:
     finished: set = field(default_factory=set)
     stops: dict = field(default_factory=dict)  # By rank, whether it decided to exit.
     was_cut_short: bool = False  # A rank decided to exit before every rank had saved.
+
+    @property
+    def is_split_stop(self):
+        return len(set(self.stops.values())) > 1 or self.was_cut_short
 
 
 class Trainer:
@@ -39,7 +44,9 @@ class Trainer:
         self.rounds = Rounds(self.cells, None)  # To read and report. Decisions go through `_blocking`.
         self._blocking = BlockingRounds(self.cells, self.launch.store, process.machine)
         self._timeline, self._rng = self.launch.timeline, self.launch.world.rng
-        self._loop, self._sleeps, self._is_polling, self._in_collective = self._train(), 0, False, False
+        self._loop, self._sleeps, self._is_polling, self._is_waiting = self._train(), 0, False, False
+        self.in_collective = False
+        self.passed = 0  # Its latest call of `should_save()` that has returned.
 
     def heartbeat(self, ticks):
         process, beats = self.process, self.cells[shm_layout.BEATS]
@@ -47,7 +54,7 @@ class Trainer:
             beats,
             beats,
             ticks=ticks,
-            waiting=self._in_collective,
+            waiting=self.in_collective,
             phase_changes=process.phase_changes,
             phase=process.phase,
             exit_status=process.hook_status,
@@ -67,29 +74,39 @@ class Trainer:
         self._timeline.after(after_s, self._resume, self._sleeps)
 
     def _resume(self, sleep):
-        if sleep == self._sleeps and self.process.status is None and (after_s := next(self._loop, None)) is not None:
+        process = self.process
+        if sleep != self._sleeps or process.status is not None or process.error:
+            return
+        if process.machine.frozen:
+            self.wake(_FROZEN_POLL_S)
+        elif process.hung and not self._is_waiting:  # It hangs in the script's own code: in a step, or in its save.
+            process.working = self.in_collective = False
+        elif (after_s := next(self._loop, None)) is not None:
             self.wake(after_s)
 
     def _train(self):
         cells, process = self.cells, self.process
-        for step in range(1, NEVER):
+        for step in range(1, self.launch.last_step + 1):
             process.working = True
             yield self._step_s * self._rng.uniform(0.9, 1.1)
             process.working = False
             if step % self.launch.sync_every == 0:
-                self._in_collective = True
+                self.in_collective = True
                 self.launch.enter_collective(self)
                 yield None
-                self._in_collective = False
-            cells[shm_layout.BEATS] = cells[shm_layout.STEP] = self.launch.steps = step
+                self.in_collective = False
+            cells[shm_layout.BEATS] = cells[shm_layout.STEP] = step
+            self.launch.record_step(step)
             yield self._rng.uniform(0, self._step_s / 20)
             cells[shm_layout.SAVE_CALLS] = step
             order = cells[shm_layout.SAVE_ORDERED] and (yield from self._should_save(step))
+            self.passed = step
             if isinstance(order, Order) and (yield from self._save(order)):
                 process.hook_status = shm_layout.EXIT_RETRY
                 yield self._rng.choice([0.001, 0.05, 1])
-                self.launch.exit(process)
+                process.end(shm_layout.EXIT_RETRY)
                 return
+        process.end(0)
 
     def _should_save(self, call):
         began = self._timeline.now
@@ -122,12 +139,14 @@ class Trainer:
     def _wait(self, decide, argument, undecided, limit_s):
         began, poll_s = self._timeline.now, self.launch.poll_s
         self._set_phase(Phase(WAIT_PHASE, 2 * limit_s + 1))
+        self._is_waiting = True
         while (
             decision := (yield from self._blocking.decide(decide, argument, self._timeline.now - began))
         ) is undecided:
             self._is_polling = True
             yield min(0.001 + (self._timeline.now - began) / 20, POLL_S) if poll_s == POLL_S else poll_s
             self._is_polling = False
+        self._is_waiting = False
         self._set_phase(None)
         return decision
 
@@ -136,25 +155,31 @@ class Trainer:
         self.process.phase_changes += 1
 
 
-class SavingLaunch(Launch):
-    """Ranks that meet in a collective every `sync_every` steps. Their speeds differ by up to the share `spread`.
+class Savers:
+    """The part of a launch that runs `Trainer`s. They meet in a collective every `sync_every` steps, and their speeds
+    differ by up to the share `spread`.
 
     With a `poll_s` above `POLL_S`, a rank that waits is woken by each order instead, which takes far fewer events.
     """
 
-    def __init__(self, world, spec, machines, step_s, sync_every=1, spread=0.0, save_s=1.0, poll_s=POLL_S, **options):
-        super().__init__(world, spec, machines, step_s, **options)
+    last_step = NEVER
+
+    def __init__(self, *arguments, sync_every=1, spread=0.0, save_s=1.0, poll_s=POLL_S, **options):
+        super().__init__(*arguments, **options)
         self.sync_every, self.save_s, self.poll_s, self._spread = sync_every, save_s, poll_s, spread
-        self.store, self.store_is_in_rank_0 = Store(world, spec.world_size), False
+        self.store, self.store_is_in_rank_0 = Store(self.world, self.spec.world_size), False
         self.saves = defaultdict(Save)  # By round.
         self.longest_wait_s = self.longest_wait_to_stop_s = 0.0
         self.on_order = lambda trainer, stage: None
         self._in_collective = []
 
-    def _step(self):
+    def start_training(self):
         for process in self.processes:
             process.trainer = Trainer(process, self.step_s * (1 + self.world.rng.uniform(0, self._spread)))
             process.trainer.wake(0)
+
+    def record_step(self, step):
+        self.steps = step
 
     def enter_collective(self, trainer):
         self._in_collective.append(trainer)
@@ -163,9 +188,9 @@ class SavingLaunch(Launch):
             for waiting in arrived:
                 waiting.wake(self.world.rng.uniform(0, 0.002))
 
-    def exit(self, process):
-        self.store.is_gone |= self.store_is_in_rank_0 and process.slot == 0
-        process.end(shm_layout.EXIT_RETRY)
+    def on_exit(self, process):
+        self.store.is_gone |= self.store_is_in_rank_0 and process.slot == 0 and process.trainer is not None
+        super().on_exit(process)
 
     def has_called(self):
         return bool(self.processes) and all(
@@ -180,3 +205,16 @@ class SavingLaunch(Launch):
     def is_split(self, save):
         """Return whether only some ranks saved in a round that is over, or they saved at different calls."""
         return len(save.calls) < self.spec.world_size or len(set(save.calls.values())) > 1
+
+    def has_saved(self, result, asked_at):
+        """Return whether every rank has made the save that this result reports, for a request made at `asked_at`."""
+        whole = (save for save in self.saves.values() if len(save.finished) == self.spec.world_size)
+        fresh = (save for save in whole if result.stopped or min(save.began_at) >= asked_at)
+        return any(set(save.calls.values()) == {result.step} for save in fresh)
+
+
+class SavingLaunch(Savers, Launch):
+    """A launch whose ranks call `should_save()`, and train until they are stopped."""
+
+    def _step(self):
+        self.start_training()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from simulator.check_stories import CheckStory
 from simulator.restart_stories import RestartStory
+from simulator.save_restart_stories import SaveRestartStory
 from simulator.save_stories import SaveStory
 from simulator.stories import MeshStory
 from simulator.world import simulation
@@ -16,6 +17,7 @@ from simulator.world import simulation
 KINDS = {
     "mesh": (MeshStory, 30),
     "restarts": (RestartStory, 15),
+    "saves-and-restarts": (SaveRestartStory, 50),
     "saves": (SaveStory, 2),
     "checks": (CheckStory, 3),
 }

@@ -13,6 +13,7 @@ from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.ranks.rank import Host
 from watchdog.sidecar.child_command import ChildCommand
 from watchdog.sidecar.command_runs import CommandRuns
+from watchdog.sidecar.signals import SignalHold
 
 SILENT_S = 30  # After the command's exit, the supervisor kills a sidecar that is silent for this long.
 _POLL_S = 0.1
@@ -92,7 +93,8 @@ class Supervisor:
         self.machine, self.launch, self.limits, self._world, self._start = machine, launch, limits, world, start
         self.runs, self.processes = 0, []
         self.status = self.exited_at = None
-        self.was_interrupted = False
+        self.was_interrupted = self.was_terminated = False
+        self._refuses_restart = False
         self._outcome = self._heard_at = None  # `_heard_at` is None while the command runs.
         machine.processes.clear()
         self.sidecar = machine.daemon = Sidecar(self, world, history)
@@ -103,11 +105,16 @@ class Supervisor:
     def has_sidecar(self):
         return self.sidecar.running
 
+    @property
+    def is_stuck(self):
+        return any(process.is_stuck for process in self.processes)
+
     def _send(self, **message):
         self.sidecar.loop.call_soon(self.sidecar.reader.feed_data, json.dumps(message).encode() + b"\n")
 
     def _start_command(self):
         self.processes, self._heard_at = self._start(self), None
+        self._hold = SignalHold()
         self.runs += 1
         self._send(command=self.runs)
 
@@ -136,19 +143,45 @@ class Supervisor:
         if self._heard_at is not None:
             self._heard_at = self._world.timeline.now
         self._outcome = message.get("outcome", self._outcome)
-        if message.get("restart") and self.was_interrupted:
+        self._hold.update(message)
+        if message.get("restart") and self._refuses_restart:
             self._send(command=None)
         elif message.get("restart"):
             self._start_command()
 
     def lose_sidecar(self):
         self.machine.kill_daemon(self.sidecar)
+        self._hold.update({"release": True})
 
     def press_ctrl_c(self):
-        self.was_interrupted = True
-        self._send(signalled=signal.SIGINT)
+        self.was_interrupted = self._refuses_restart = True
+        self._pass_on(signal.SIGINT)
+
+    def receive_signal(self, number):
+        """Handle SIGTERM, or SIGUSR1. The command ignores a SIGUSR1 that is passed on."""
+        is_running, was_holding = self._heard_at is None, self._hold.is_holding
+        may_hold = is_running or (was_holding and number == signal.SIGTERM)
+        self.was_terminated |= number == signal.SIGTERM
+        self._refuses_restart |= number == signal.SIGTERM and not is_running
+        if may_hold and (message := self._hold.receive(number, self._world.timeline.now)) is not None:
+            self._send(**message)
+            if not was_holding:
+                self._pass_on_when_due()
+        elif number == signal.SIGTERM:
+            self._pass_on(number)
+
+    def _pass_on_when_due(self):
+        if self._heard_at is not None or not self._hold.is_holding:
+            return
+        if self._hold.take_due(self._world.timeline.now):
+            self._pass_on(signal.SIGTERM)
+        else:
+            self._world.timeline.after(_POLL_S, self.when_awake, self._pass_on_when_due)
+
+    def _pass_on(self, number):
+        self._send(signalled=number)
         for process in self.processes:
-            process.end(-signal.SIGINT)
+            process.end(-number)
 
     def exit(self):
         self.lose_sidecar()
@@ -176,7 +209,6 @@ def simulated_commands(world):
     stand_ins = {
         "watchdog.sidecar.command_runs.ChildCommand": Command,
         "watchdog.sidecar.command_runs.ProcessTable": lambda: SimpleNamespace(children=lambda parent: ()),
-        "watchdog.sidecar.command_runs.HeldSignals": lambda *_: SimpleNamespace(is_holding=False, pass_on=int),
         "watchdog.sidecar.launcher_checkin.resolve": resolve,
         "watchdog.common.termination_message.write_for_kubernetes": lambda reason: None,
         "watchdog.common.stderr.write": lambda lines: world.log(lines.strip().splitlines()[0]),

@@ -17,6 +17,7 @@ class Store:
         self.delay_s = delay_s
         self.is_gone = False  # Calls fail at once, as in a job with no store, or after the store's process has exited.
         self.cut_off = set()  # The machines whose calls get no answer.
+        self.refused_calls = 0  # Those that came, or arrived, after it had gone.
         self._values = {}
 
     def vote(self, question, choice):
@@ -29,6 +30,7 @@ class Store:
     def call(self, machine, operation, arguments, timeout_s):
         """Yield the seconds that a call takes, and return its result, or None. A call that timed out still counts."""
         if self.is_gone:
+            self.refused_calls += 1
             return None
         there_s, back_s = (self._rng.uniform(*self.delay_s) for _ in range(2))
         while machine in self.cut_off:  # TCP resends the call until the network is back.
@@ -37,7 +39,14 @@ class Store:
             yield min(_RESEND_S, timeout_s)
             timeout_s -= _RESEND_S
         results, timeout_s = [], max(timeout_s, 0)
-        self._timeline.after(there_s, lambda: self.is_gone or results.append(operation(self, *arguments)))
+
+        def arrive():
+            if self.is_gone:
+                self.refused_calls += 1
+            else:
+                results.append(operation(self, *arguments))
+
+        self._timeline.after(there_s, arrive)
         yield min(there_s + back_s, timeout_s)
         return results[0] if results and there_s + back_s < timeout_s else None
 

@@ -81,6 +81,7 @@ class Process:
                     child.end(0)
             if self.registered:
                 self.machine.notice(self)
+            self.launch.on_exit(self)
 
     def is_alive(self):
         self.machine.daemon.read_proc()
@@ -147,6 +148,9 @@ class Launch:
             if not any(process.holds_up for process in self.processes):
                 self.steps, self.stepped_at = self.steps + 1, self.timeline.now
             self.timeline.after(self.step_s, self._step)
+
+    def on_exit(self, process):
+        """Called when one of the launch's processes has exited."""
 
     def on(self, machine):
         return [process for process in self.processes if process.machine is machine]
