@@ -19,7 +19,7 @@ class CheckStory(MeshStory):
 
     NODES = (2, 3, 4, 5, 5, 6)
 
-    def patches(self, seed):
+    def patches(self):
         return [recorded_reviews(self.record_review)]
 
     def begin(self):

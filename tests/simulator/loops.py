@@ -14,6 +14,7 @@ class Timeline:
     def __init__(self):
         self.now = 0.0
         self.ready = deque()  # The callbacks that are due now, each with its arguments. Half of all need no heap.
+        self.running_loop = None  # As asyncio knows it. Changing that takes a system call, so it is changed late.
         self._events, self._order = [], itertools.count()
 
     def after(self, delay_s, callback, *arguments):
@@ -24,6 +25,13 @@ class Timeline:
 
     def run(self, seconds, until=None):
         """Run for `seconds`, or until `until()` is true, and return whether it is. It is checked every 10 ms."""
+        try:
+            return self._run(seconds, until)
+        finally:
+            _set_running_loop(None)
+            self.running_loop = None
+
+    def _run(self, seconds, until):
         end, events, ready, pop = self.now + seconds, self._events, self.ready, heapq.heappop
         while self.now < end:
             if until and until():
@@ -107,17 +115,16 @@ class Loop(asyncio.AbstractEventLoop):
         if self._backlog is not None:
             self._backlog.append(handle)
         elif handle.callback is not None:
-            _set_running_loop(self)
+            if self._timeline.running_loop is not self:
+                self._timeline.running_loop = self
+                _set_running_loop(self)
             began = None if self.cpu_s is None else time.process_time()
-            try:
-                if handle.context is None:  # Only tasks set variables, and each has a context of its own.
-                    handle.callback(*handle.arguments)
-                else:
-                    handle.context.run(handle.callback, *handle.arguments)
-            finally:
-                _set_running_loop(None)
-                if began is not None:
-                    self.cpu_s += time.process_time() - began
+            if handle.context is None:  # Only tasks set variables, and each has a context of its own.
+                handle.callback(*handle.arguments)
+            else:
+                handle.context.run(handle.callback, *handle.arguments)
+            if began is not None:
+                self.cpu_s += time.process_time() - began
 
     @property
     def frozen(self):

@@ -60,6 +60,7 @@ class Rank:
 
     def __init__(self, process, daemon):
         now = daemon.loop.time()
+        self.hook, self.alive = self, True
         self.process, self.daemon, self.limits = process, daemon, process.launch.spec.limits
         self.assignment = Assignment(process.slot, now - (daemon.timeline.now - process.started_at))
         self.timers, self.readings = RankTimers(now), RankReadings()
@@ -72,14 +73,8 @@ class Rank:
             self._sender.connect(self)
 
     @property
-    def alive(self):
-        return self.exit is None
-
-    has_pidfd = alive
-
-    @property
-    def hook(self):
-        return self
+    def has_pidfd(self):
+        return self.alive
 
     @property
     def has_failed(self):
@@ -102,7 +97,7 @@ class Rank:
         if (self.alive, self.error, self.abort) != (process.status is None, process.error, process.abort):
             self.sample(now := self.daemon.loop.time())
             self.exit = None if process.status is None else exit_of(process.status, self.timers.heartbeat)
-            self.error, self.abort = process.error, process.abort
+            self.alive, self.error, self.abort = self.exit is None, process.error, process.abort
             self.timers.restart(now)
 
     def candidate(self):

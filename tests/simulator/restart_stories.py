@@ -69,7 +69,7 @@ class RestartStory(Story):
         world.signalled = world.signalled_for_stacks = self._check_signal
         world.log(f"{self.fault} at step {self.fails_at}; {self.episode}; --restarts {self.restarts}; {self.shape}")
 
-    def patches(self, seed):
+    def patches(self):
         record, agree = VoteCount.record, Voting.agree
 
         def record_and_tell(count, voter, vote, seq, now):

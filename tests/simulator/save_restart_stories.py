@@ -13,7 +13,7 @@ from simulator.sidecars import Sidecar
 from simulator.story import CALM
 from watchdog.common import shm_layout
 from watchdog.common.save_protocol import Stage, unpack
-from watchdog.core.mesh.wire import AskForSave, OrderSave
+from watchdog.core.mesh.wire import AskForSave, OrderSave, Relay
 from watchdog.daemon.saves.requests import SaveRequests
 
 AT_ORDER = "at an order"
@@ -51,7 +51,7 @@ class SaveRestartStory(RestartStory):
         self._slow_node, self._held_up = None, []  # A node that gets requests late, and those that are on their way.
         world.log(f"{self._savers}; store in rank 0: {self._store_is_in_rank_0}; every {self._every_ms} ms")
 
-    def patches(self, seed):
+    def patches(self):
         add, answer = SaveRequests.add, Sidecar.answer
 
         def add_and_tell(requests, *arguments):
@@ -67,7 +67,7 @@ class SaveRestartStory(RestartStory):
             return await asyncio.sleep(_GIVEN_UP_S)
 
         return [
-            *super().patches(seed),
+            *super().patches(),
             recorded_results(self._check_result),
             mock.patch.object(SaveRequests, "add", add_and_tell),
             mock.patch.object(Sidecar, "answer", answer_or_hold_up),
@@ -169,7 +169,8 @@ class SaveRestartStory(RestartStory):
         self.ask()
 
     def _holds_up(self, sidecar, request):
-        is_order = isinstance(request, OrderSave) and request.order.stage > Stage.CHECK
+        inner = request.request if isinstance(request, Relay) else request
+        is_order = isinstance(inner, OrderSave) and inner.order.stage > Stage.CHECK
         return sidecar.machine is self._slow_node and (is_order or isinstance(request, AskForSave))
 
     def _deliver_held_up(self, attempt):
@@ -179,7 +180,8 @@ class SaveRestartStory(RestartStory):
             job = sidecar.jobs.get(attempt.spec)
             is_in_new_attempt = job and any(rank.process.launch is attempt for rank in job.live_ranks)
             self.count("old orders and requests that reached a new attempt", bool(is_in_new_attempt))
-            if await sidecar.answer(request) is not None and is_in_new_attempt:
+            answer = await sidecar.answer(request)
+            if answer is not None and is_in_new_attempt and not isinstance(request, Relay):  # `_on_order` checks those.
                 self.violated(OLD_ORDER, request)
 
         held_up, self._held_up = self._held_up, []

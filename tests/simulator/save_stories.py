@@ -66,7 +66,7 @@ class SaveStory(MeshStory):
         world.recorded = self._check_incident
         world.signalled = world.signalled_for_stacks = self._check_signal
 
-    def patches(self, seed):
+    def patches(self):
         return [recorded_results(self.check_result)]
 
     def launch_anew(self):

@@ -1,11 +1,13 @@
 """Runs one seed: it chooses a kind of story and a cluster, and the result says which rules were broken."""
 
+import contextlib
 import random
 import time
 import traceback
 from collections import Counter
 from typing import NamedTuple
 
+from simulator import variations
 from simulator.check_stories import CheckStory
 from simulator.restart_stories import RestartStory
 from simulator.save_restart_stories import SaveRestartStory
@@ -15,11 +17,11 @@ from simulator.world import simulation
 
 # Each kind of story, and its share of the seeds. Those with a small share are long, and hold many episodes each.
 KINDS = {
-    "mesh": (MeshStory, 30),
+    "mesh": (MeshStory, 32),
     "restarts": (RestartStory, 15),
     "saves-and-restarts": (SaveRestartStory, 50),
-    "saves": (SaveStory, 2),
-    "checks": (CheckStory, 3),
+    "saves": (SaveStory, 1),
+    "checks": (CheckStory, 2),
 }
 _RULES = ("safety: ", "liveness: ", "blame: ")
 
@@ -56,7 +58,9 @@ def run(seed, kind=None, **options):
     with simulation(seed, nodes + story_type.SPARES, **network) as world:
         world.log(f"{kind}: {nodes} nodes, {network}")
         story = story_type(world, nodes, **options)
-        with story.patched(seed):
+        with contextlib.ExitStack() as stack:
+            for patch in (*variations.choose(story, random.Random(f"variations {seed}")), *story.patches()):
+                stack.enter_context(patch)
             try:
                 story.play()
             except Exception as error:

@@ -23,8 +23,7 @@ class Command(ChildCommand):
     """The production `ChildCommand`, with simulated processes in place of /proc. It is never busy."""
 
     def __init__(self, pid, supervisor, excluded, registry):
-        with mock.patch("watchdog.sidecar.child_command.ProcessTree"):
-            super().__init__(0, supervisor, excluded, registry)
+        super().__init__(0, supervisor, excluded, registry)
         self._processes = supervisor.processes
         self.process = self._processes[0]
 
@@ -209,6 +208,7 @@ def simulated_commands(world):
     stand_ins = {
         "watchdog.sidecar.command_runs.ChildCommand": Command,
         "watchdog.sidecar.command_runs.ProcessTable": lambda: SimpleNamespace(children=lambda parent: ()),
+        "watchdog.sidecar.child_command.ProcessTree": lambda *_: None,
         "watchdog.sidecar.launcher_checkin.resolve": resolve,
         "watchdog.common.termination_message.write_for_kubernetes": lambda reason: None,
         "watchdog.common.stderr.write": lambda lines: world.log(lines.strip().splitlines()[0]),

@@ -1,8 +1,5 @@
 """Random scenarios: a seed chooses a cluster, a network, and a few disturbances and faults. Each outcome is checked."""
 
-import math
-from unittest import mock
-
 from simulator.story import Story
 from simulator.training import JobSpec, Launch
 from watchdog.core.limits import Limits
@@ -18,10 +15,6 @@ class MeshStory(Story):
     """One seed's scenario: a job that is launched, disturbed, broken and launched again."""
 
     NODES, SPARES, IS_OFTEN_LOSSY = (2, 2, 3, 3, 4, 5, 8), 1, True
-
-    def patches(self, seed):
-        # A daemon ticks slowly only with longer timeouts than these, so every other seed makes it do so anyway.
-        return [mock.patch("watchdog.daemon.control.tick_interval._SHORT_TIMEOUT_S", 0 if seed % 2 else math.inf)]
 
     def begin(self):
         world, nodes = self.world, len(self.machines)

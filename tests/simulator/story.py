@@ -1,6 +1,5 @@
 """What every kind of story has: a world, counts of what happened, and the rules that were broken."""
 
-import contextlib
 from collections import Counter
 
 CALM, LOSSY = "no fault", "packet loss"
@@ -31,16 +30,9 @@ class Story:
             network["straggling"] = rng.choice([0, 0, 0.05])
         return nodes, network
 
-    def patches(self, seed):
+    def patches(self):
         """Return the context managers within which the story is played."""
         return []
-
-    @contextlib.contextmanager
-    def patched(self, seed):
-        with contextlib.ExitStack() as stack:
-            for patch in self.patches(seed):
-                stack.enter_context(patch)
-            yield
 
     def play(self):
         raise NotImplementedError

@@ -80,11 +80,15 @@ class World:
             self.timeline.run(0.02)
 
 
+async def _unexplained(job, finding):
+    return finding
+
+
 @contextlib.contextmanager
 def simulation(seed, size, **network):
     logging.disable(logging.ERROR)  # A task's error is raised instead.
     connections = mock.patch("watchdog.daemon.ranks.peer_ranks.connections", machines.connections)
-    no_doctor = mock.patch("watchdog.daemon.job.startup_checks.explained", side_effect=lambda job, finding: finding)
+    no_doctor = mock.patch("watchdog.daemon.job.startup_checks.explained", _unexplained)
     with connections, no_doctor:
         world = World(seed, size, **network)
         try:
