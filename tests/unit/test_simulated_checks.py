@@ -14,7 +14,7 @@ from watchdog.core.checks.review import Review
 from watchdog.core.checks.review_plan import Reason
 from watchdog.core.mesh import packets, wire
 from watchdog.core.verdicts import DIVERGED, NONFINITE, SAME_DATA
-from watchdog.daemon.checks import job_checks, local_readings
+from watchdog.daemon.checks import gathering, job_checks, local_readings
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +30,7 @@ def have(cluster, kind):
     return all(job and kind in job.checks.warnings.incidents for job in jobs)
 
 
-@pytest.mark.parametrize("seed", [*range(8), 2059])
+@pytest.mark.parametrize("seed", range(8))
 def test_only_faults_are_reported_and_every_node_learns_of_them(seed):
     result = seeds.run(seed, "checks")
     assert not result.violations, "\n".join(result.log)
@@ -120,7 +120,12 @@ def test_a_warning_is_corrected_once_a_slow_hook_has_answered():
             cluster.launch.nan_rank = 3
             assert cluster.wait(15, lambda: have(cluster, NONFINITE))
             assert 3 not in blamed()
-            cluster.wait(1)
+            # A review that was planned just before the warning arrived corrects it too, so it needs its readings.
+            review = cluster.job_on(1).checks._run_review((Reason(SAME_DATA, False),))
+            with mock.patch.object(gathering, "Gathering", side_effect=gathering.Gathering) as begun:
+                world.machines[1].daemon.loop.create_task(review)
+                cluster.wait(1)
+            assert set(begun.call_args_list[0].args[1]) == {Reason(SAME_DATA, False), Reason(NONFINITE, True)}
         slow.hook.send()
         assert cluster.wait(30, lambda: blamed() == [3])
 

@@ -25,16 +25,6 @@ def test_a_job_never_runs_twice_and_every_node_restarts_or_exits():
         assert any(result.total(what) for result in results), what
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [40, 1385],
-    ids=["the next verdict comes before the answer to a vote", "meshdog's own SIGTERM is not a request to stop"],
-)
-def test_a_rare_order_of_events(seed):
-    result = seeds.run(seed, "restarts")
-    assert not result.violations, "\n".join(result.log)
-
-
 def by_majority(count, voter, timing, now):
     return decision.combine(count._steps()) if count.voters and 2 * len(count._ready) > len(count.voters) else None
 
@@ -65,19 +55,24 @@ def test_a_planted_flaw_is_found(owner, name, flaw, rule):
 
 
 @pytest.fixture
-def job():
-    """A job on three nodes. Its last rank has crashed, and its first takes 3 s to exit, so the others are ready."""
+def starting():
+    """A job on three nodes, whose commands have just been started."""
     with simulation(0, 3) as world, simulated_commands(world):
         for machine in world.machines:
             machine.kill_daemon()
-        job = Allocation(world, "job", world.machines, Shape(steps=40), LIMITS, [1] * 3)
-        first = job.attempts[0]
-        assert world.timeline.run(10, lambda: first.steps > 20)
-        first.processes[0].exit_s = 3
-        first.processes[2].end(-9)
-        world.timeline.run(2.9)
-        assert first.living()
-        yield job
+        yield Allocation(world, "job", world.machines, Shape(steps=40), LIMITS, [1] * 3)
+
+
+@pytest.fixture
+def job(starting):
+    """A job on three nodes. Its last rank has crashed, and its first takes 3 s to exit, so the others are ready."""
+    first, wait = starting.attempts[0], starting.world.timeline.run
+    assert wait(10, lambda: first.steps > 20)
+    first.processes[0].exit_s = 3
+    first.processes[2].end(-9)
+    wait(2.9)
+    assert first.living()
+    return starting
 
 
 def statuses(job):
@@ -95,6 +90,29 @@ def at_the_decision(job, action):
         return reply_to(count, voter)
 
     return mock.patch.object(VoteCount, "reply_to", act_and_reply)
+
+
+def test_the_sigterm_with_which_meshdog_ends_a_command_is_not_a_request_to_stop(starting):
+    _, slow, unregistered = starting.attempts[0].processes
+    slow.exit_s = 3
+    unregistered.end(-9)
+    assert statuses(starting) == [0] * 3
+
+
+def test_a_node_whose_answers_were_lost_restarts_although_the_next_attempt_has_a_verdict_already(job):
+    wait, late = job.world.timeline.run, job.supervisors[2]
+    call = late.sidecar.mesh.call
+
+    async def lose_decisions(*arguments):
+        answer = await call(*arguments)
+        return None if isinstance(answer, votes.VoteReply) and answer.decision else answer
+
+    with mock.patch.object(late.sidecar.mesh, "call", lose_decisions):
+        assert wait(20, lambda: len(job.attempts) == 2 and len(job.attempts[1].processes) == 2)
+        wait(1)
+        job.attempts[1].processes[1].end(-9)
+        wait(3)
+    assert wait(LIMITS.startup, lambda: late.runs == 2)
 
 
 def test_nobody_restarts_if_a_node_is_lost_just_after_it_was_ready(job):
