@@ -187,3 +187,20 @@ def test_a_spare_nodes_new_rank_is_no_part_of_the_attempt_that_it_has_watched():
     network.cut = set()
     network.run(2)
     assert [assignment.condemned for assignment in (*new, replacement)] == [True, True, False]
+
+
+def test_a_replaced_node_that_has_counted_more_attempts_keeps_no_verdict_from_a_restarted_daemon():
+    network = Network(2)
+    first, second = network.start_all()
+    network.end("replaced", network.start("replaced", 1))
+    network.nodes["replaced"].state.attempts.open(3)
+    train(network, {0: first, 1: second}, seconds=5, activity=Activity.IDLE)
+    assert [network.nodes[name].state.attempts.current.id.number for name in (0, 1)] == [1, 1]
+    del network.nodes[1]
+    network.end(0, first)
+    network.issue(0, crash(0))
+    network.run(1)
+    found = network.start(1, 1, age=7)
+    found.found_training = True
+    network.run(2)
+    assert found.condemned

@@ -19,7 +19,8 @@ Invariants:
 2. The time at which a peer's attempt closed is measured back from when we sent our request. Delay can only make it
    seem earlier, so that fewer processes count as part of that attempt.
 3. While the ranks here make progress and have no verdict, this node does not adopt the attempt of a sender whose
-   processes are gone or have an origin, except through a verdict that applies here.
+   processes are gone or have an origin, except through a verdict that applies here. A node with ranks never follows
+   a sender into a later attempt in which that sender has had no process.
 4. The `detect_` methods condemn nothing. They only open an attempt, or give processes an origin.
 5. Replies do not go on for ever: an answer never triggers a request, nor the verdict that its sender was last sent.
 
@@ -191,10 +192,20 @@ class Agreement:
             if is_senders_attempt and (attempt := attempts.find(verdict.attempt.random_id)):
                 attempts.add_random_id(attempt, message.attempt.random_id)  # The issuer may have used another one.
         # Invariant 3. A woken node's new attempt could otherwise reach only part of a job that is training.
-        if not moving or attempts.current.verdict or (message.sender.running and not message.origin):
+        may_follow = not moving or attempts.current.verdict or (message.sender.running and not message.origin)
+        if may_follow and not self._is_ahead_with_no_ranks(message):
             attempts.merge(message.attempt, message.closed, closed_after)
         attempts.current.advanced |= message.advanced and message.attempt.random_id in attempts.current.random_ids
         return condemned
+
+    def _is_ahead_with_no_ranks(self, message: Gossip) -> bool:
+        """Return whether the sender counts a later attempt than ours, in which it has had no process.
+
+        A replaced node does so if the others have had new daemons since. To follow it would leave our attempt behind,
+        with any verdict that has yet to reach some node. A real later attempt comes from the nodes that run it.
+        """
+        is_empty = not (message.sender.running or message.closed)
+        return is_empty and message.attempt.number > self._attempts.current.id.number and bool(self._members.me.ranks)
 
     def must_ask(self, message: Gossip, now: float) -> bool:
         """Return whether to send a request, because only a prompt answer can show if the sender's attempt is ours."""
