@@ -29,7 +29,8 @@ _LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/", "/lib/python", "<froze
 
 def printable(text: str, limit: int = 10_000) -> str:
     """Return the text on one line, with control characters escaped, so that it cannot control a terminal or log."""
-    line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text[:limit])
+    if not (line := text[:limit]).isprintable():
+        line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
     return line + "..." if len(text) > limit else line
 
 

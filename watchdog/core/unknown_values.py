@@ -26,10 +26,16 @@ STAND_INS = {
 _type_info = lru_cache(maxsize=64)(inspect.type_info)
 
 
+@lru_cache(maxsize=128)
+def _decoder(codec: ModuleType, kind: object) -> Any:
+    """Return a decoder. Building one for a union of many types takes longer than decoding a message."""
+    return codec.Decoder(kind)
+
+
 def decode(codec: ModuleType, data: bytes, kind: type[T]) -> T:
     """Decode with `msgspec.json` or `msgspec.msgpack`, replacing unknown values. Any other error is raised as usual."""
     try:
-        decoded: T = codec.decode(data, type=kind)
+        decoded: T = _decoder(codec, kind).decode(data)  # type: ignore[arg-type]
     except msgspec.ValidationError:
         decoded = codec.decode(codec.encode(_replace(codec.decode(data), _type_info(kind))), type=kind)  # type: ignore[arg-type]
     return decoded

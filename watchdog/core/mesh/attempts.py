@@ -95,7 +95,10 @@ class Attempts:
 
     def find(self, random_id: str) -> LocalAttempt | None:
         """Return the attempt that has or had this random id."""
-        return next((attempt for attempt in reversed(self.history) if random_id in attempt.random_ids), None)
+        for attempt in reversed(self.history):  # Each message asks several times, and a generator costs far more.
+            if random_id in attempt.random_ids:
+                return attempt
+        return None
 
     def open(self, number: int, random_id: str | None = None) -> LocalAttempt:
         """Begin a later attempt, and carry over every live process that a verdict is not about to kill."""

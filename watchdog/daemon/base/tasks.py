@@ -8,7 +8,7 @@ import math
 import queue
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Collection, Coroutine
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -63,13 +63,25 @@ async def map_concurrently(call: Callable[[Item], Awaitable[T]], items: Collecti
     return [results[index] for index in range(len(results))]
 
 
-@contextlib.contextmanager
-def may_fail(action: str) -> Iterator[None]:
-    """Log an exception from the block, and continue after the block. `action` completes "cannot ..."."""
-    try:
-        yield
-    except Exception as error:
-        log_failure(action, error)
+class may_fail:
+    """Log an exception from the block, and continue after the block. `action` completes "cannot ...".
+
+    Each tick enters several of these, and a class costs a third of what a generator does.
+    """
+
+    __slots__ = ("_action",)
+
+    def __init__(self, action: str) -> None:
+        self._action = action
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        log_failure(self._action, error)
+        return True
 
 
 def log_failure(action: str, error: Exception) -> None:

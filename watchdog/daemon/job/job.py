@@ -17,7 +17,7 @@ from watchdog.core.mesh.wire import Address, Gossip, Member
 from watchdog.core.report import evidence
 from watchdog.core.runs.record import MAX_INCIDENTS
 from watchdog.core.runs.report import Report, Seconds
-from watchdog.core.samples import Heartbeat, RankReport
+from watchdog.core.samples import RankReport
 from watchdog.core.saves.history import SaveHistory
 from watchdog.core.slowdowns.slowdown import Slowdowns, Stragglers
 from watchdog.core.startup.rank_conflicts import RankConflicts
@@ -107,7 +107,10 @@ class Job:
                 (history := self.save_history(rank)).record(cells)
                 history.mark(self.state.bad_saves)
                 histories.append((history, rank.timers.heartbeat))
-        history, heartbeat = max(histories, key=lambda pair: pair[0].newest_call, default=(SaveHistory(), Heartbeat()))
+        if not histories:
+            self.state.last_save, self.bad_save_kind = None, ""
+            return
+        history, heartbeat = max(histories, key=lambda pair: pair[0].newest_call)
         self.state.last_save, self.bad_save_kind = history.last_good(heartbeat, now), history.bad_kind
 
     def request_header(self, peer: Member, attempt: LocalAttempt) -> tuple[str, str, str]:
