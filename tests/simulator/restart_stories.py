@@ -65,6 +65,7 @@ class RestartStory(Story):
         self.bad = rng.choice(world.machines[:nodes]) if self.fault in _OF_A_NODE else None
         self.allocation, self._has_failed, self._is_aimed = None, False, self.episode in (AT_VOTE, AT_DECISION)
         self._has_held_up_ranks = False  # A disturbance has reached the ranks, and not only their sidecars.
+        self._rightly_condemned = None
         self._disturbed, self._calm_at, self._decisions = [], 0, defaultdict(set)
         world.signalled = world.signalled_for_stacks = self._check_signal
         world.log(f"{self.fault} at step {self.fails_at}; {self.episode}; --restarts {self.restarts}; {self.shape}")
@@ -172,7 +173,16 @@ class RestartStory(Story):
         lasts_s = rng.choice([0.5, 5, 15, 50]) * rng.uniform(0.3, 1)
         self.world.log(f"{action.__name__} {[machine.name for machine in self._disturbed]} for {lasts_s:.1f} s")
         undo, self._calm_at = action(chosen), self.world.timeline.now + lasts_s
-        self.after(lasts_s, lambda: (self.world.log("undone"), undo()))
+        self.after(lasts_s, self._end_disturbance, undo)
+
+    def _end_disturbance(self, undo):
+        self.world.log("undone")
+        attempt = self.allocation.attempts[-1]
+        jobs = (job for one in self.allocation.supervisors for job in one.sidecar.jobs.values())
+        has_verdict = any(job.current.verdict and job.live_ranks for job in jobs)
+        if self._has_held_up_ranks and has_verdict and self._may_be_ended(attempt):
+            self._rightly_condemned = attempt  # It may train again while the kill waits for a save.
+        undo()
 
     def press_ctrl_c(self, chosen):
         for supervisor in chosen[:1]:
@@ -282,12 +292,14 @@ class RestartStory(Story):
             self.violated("safety: nodes were given different decisions", decisions)
 
     def _check_signal(self, process):
-        attempt = process.launch
+        if process.launch is not self._rightly_condemned and not self._may_be_ended(process.launch):
+            self.violated("safety: a healthy attempt was signalled")
+
+    def _may_be_ended(self, attempt):
         absent = [one for one in attempt.allocation.supervisors if one not in attempt.started_at or one.machine.frozen]
         is_held_up = attempt.allocation.is_split or any(one.status is not None or one.machine.frozen for one in absent)
         has_been_held_up = self._has_held_up_ranks and self.world.timeline.now - attempt.stepped_at > LIMITS.node_lost
-        if not (attempt.broken or is_held_up or (attempt.steps and has_been_held_up)):
-            self.violated("safety: a healthy attempt was signalled")
+        return attempt.broken or is_held_up or (attempt.steps and has_been_held_up)
 
     def _check_allocation(self, allocation, verdicts):
         suspects = {machine.name for machine in (self.bad, *self._disturbed) if machine}

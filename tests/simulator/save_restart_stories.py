@@ -19,6 +19,7 @@ from watchdog.daemon.saves.requests import SaveRequests
 AT_ORDER = "at an order"
 OLD_ORDER = "safety: an order or a request of an earlier attempt was obeyed"
 _STAGES = (Stage.HOLD, Stage.CHOSEN, Stage.SAVE, Stage.SAVE, Stage.CONFIRMED)
+_AT_ONE_STEP = ("bug", "bad GPU")  # A failure at a later step would be progress, and so no repeat.
 _EARLY_STEPS = (4, 6)  # For a save before any fault. By the first, every sidecar has seen a call of `should_save()`.
 _NO_ORDER_STEPS = 8  # What is aimed at an order happens after this many steps, if the order has not come.
 _ALL_HAVE_BEATEN_S = 0.003  # After the first rank has left a collective.
@@ -40,8 +41,8 @@ class SaveRestartStory(RestartStory):
         rng = self.rng
         self._savers = {"sync_every": rng.choice([1, 1, 4]), "spread": rng.choice([0, 0.3])}
         self._savers["save_s"] = rng.choice([0.01, 0.01, 0.3, 0.3, 1, 5])
-        if self.fault == "bug":
-            self._savers["sync_every"] = 1  # A bug is known by its step, so all ranks must be at that step.
+        if self.fault in _AT_ONE_STEP:
+            self._savers["sync_every"] = 1
         self._store_is_in_rank_0, self._every_ms = rng.random() < 0.5, rng.choice([0, 0, 0, 0, 700])
         self._stops_left, self._was_asked_to_stop = rng.choice([0, 0, 1, 1, 2]), False
         self._disturbs_at = rng.choice([1, 1, 2]) if self.episode == AT_ORDER else None  # The number of the attempt.
@@ -99,7 +100,7 @@ class SaveRestartStory(RestartStory):
         if rng.random() < 0.25:
             slow = rng.choice(attempt.allocation.machines)
             attempt.at_step.append((self.fails_at - 5, lambda: setattr(self, "_slow_node", slow)))
-        if self.fault == "bug" or rng.random() < 0.3:
+        if self.fault in _AT_ONE_STEP or rng.random() < 0.3:
             attempt.at_step.append((self.fails_at - rng.randint(0, 4), self.ask))
             attempt.at_step.append((self.fails_at, lambda: self.after(_ALL_HAVE_BEATEN_S, fail)))
         else:
