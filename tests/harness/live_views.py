@@ -13,6 +13,7 @@ import threading
 from types import SimpleNamespace
 from unittest import mock
 
+import msgspec
 import pyte
 import pytest
 
@@ -23,7 +24,7 @@ from watchdog.core.mesh.wire import Member
 from watchdog.core.samples import Collective, Counters, Group, RankReport, Snapshot
 from watchdog.core.verdicts import AttemptId
 from watchdog.core.view import Absence, NodeReport, View
-from watchdog.daemon.api.commands import Commands
+from watchdog.daemon.api.commands import ANYBODY, Commands
 from watchdog.daemon.api.http_routes import HttpRoutes
 from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.incidents.store import Store
@@ -247,6 +248,7 @@ def serving(view, folder, name="pretrain-70b"):
             served.store.put(incident)
         await served.store.flush(30)
 
+    served.status = lambda: msgspec.json.decode(msgspec.json.encode(served.wait(served.commands.status(ANYBODY))))
     served.add = lambda *incidents: served.wait(store(*incidents))
     with mock.patch.object(roll_call, "call_roll", call_roll):
         served.http = f"127.0.0.1:{served.wait(web.start(('127.0.0.1', 0)))[1]}"

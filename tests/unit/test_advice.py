@@ -6,7 +6,7 @@ from msgspec import to_builtins
 
 from watchdog.cli.views.evidence_views import state_lines
 from watchdog.core.judge import judge
-from watchdog.core.report.evidence import ranks_by_state
+from watchdog.core.report.evidence import rank_statuses, ranks_by_state
 from watchdog.core.samples import ProcessState
 from watchdog.core.warning_rules import WarningRules
 
@@ -49,5 +49,5 @@ def test_a_script_that_does_not_call_meshdog_is_told_of_no_call_and_no_step_of_i
         assert "If not, " in finding.advice
         assert "watchdog" not in finding.advice
         assert "at step" not in finding.summary
-    rows = [line for (line,) in state_lines(to_builtins(ranks_by_state(job)))]
+    rows = [line for (line,) in state_lines(to_builtins(ranks_by_state(job, rank_statuses(job))))]
     assert any(row.endswith(" after 30 steps (counted since launch)") for row in rows)

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
 from watchdog.core.hardware import Absent
-from watchdog.daemon.api.status import hardware_status
+from watchdog.core.report.job_entries import hardware_status
 from watchdog.daemon.base.tasks import clock, until
 from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.hardware import monitor as monitor_module

@@ -100,7 +100,7 @@ def test_status_names_the_culprit_and_the_unwatched_ranks(tmp_path):
 )
 def test_more_viewers_do_not_cause_more_roll_calls(view, cpu_s, interval_s, tmp_path, monkeypatch):
     with serving(view, tmp_path) as served:
-        clock = SimpleNamespace(monotonic=lambda: now, thread_time=lambda: served.roll_calls * cpu_s)
+        clock = SimpleNamespace(monotonic=lambda: now, process_time=lambda: served.roll_calls * cpu_s)
         monkeypatch.setattr(overview_cache, "time", clock)
 
         async def ask():

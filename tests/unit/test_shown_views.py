@@ -24,7 +24,6 @@ from watchdog.core.slowdowns.slowdown import Slowdown, Slowdowns
 from watchdog.core.states import Action, Outcome
 from watchdog.core.verdicts import Finding, Kind
 from watchdog.daemon.api import overview_cache
-from watchdog.daemon.api.commands import ANYBODY
 from watchdog.daemon.incidents.incident_files import incident_of
 from watchdog.daemon.job import roll_call
 
@@ -96,7 +95,7 @@ def test_a_late_node_with_no_earlier_answer_is_asked_again_and_no_wrong_countdow
             return replies.pop(0) if replies else {}
 
         monkeypatch.setattr(roll_call, "call_others", call_others)
-        status = served.wait(served.commands.status(ANYBODY))
+        status = served.status()
     text_views.show_status(status)
     text = capsys.readouterr().out
     assert ("waiting for rank 11" in text, "budget: stall" in text, "late: no answer" not in text) == (answers,) * 3

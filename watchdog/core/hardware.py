@@ -22,8 +22,8 @@ PORT_ERRORS = (
 Impact = Literal["", "silent", "suspect", "fatal"]
 
 
-class Fact(Struct, frozen=True, omit_defaults=True):
-    """The base of this module's structs. They are frozen, and fields that have their default are not encoded."""
+class Fact(Struct, frozen=True, omit_defaults=True, gc=False):
+    """The base of this module's structs. Like a `Sample`, each is frozen, omits defaults, and forms no cycles."""
 
 
 class GpuReading(Fact, frozen=True):

@@ -17,8 +17,11 @@ Frame = tuple[str, Int64, str]  # File, line and function.
 Stack = tuple[Frame, ...]  # The innermost frame comes first.
 
 
-class Sample(Struct, frozen=True, omit_defaults=True):
-    """The base of the structs here. They are immutable, and fields with default values are not encoded."""
+class Sample(Struct, frozen=True, omit_defaults=True, gc=False):
+    """The base of the structs here. They are immutable, and fields with default values are not encoded.
+
+    They form no cycles, so the garbage collector skips them. It would take 0.2 s over one roll call of a large job.
+    """
 
 
 class Phase(Sample, frozen=True):

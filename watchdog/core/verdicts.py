@@ -70,6 +70,7 @@ class Kind(str, Enum):
 
 
 KIND_NAMES = (*(kind.value for kind in Kind), PREEMPTED, SAVE_WARNING, *CHECK_KINDS)  # Every kind that users see.
+WARNING_KINDS = {"gpu": Kind.GPU_WARNING, "link": Kind.LINK_WARNING}  # By the part that has a hardware fault.
 
 
 @cache

@@ -155,12 +155,10 @@ class Daemon:
     async def _serve_http(self, address: Address, stack: contextlib.AsyncExitStack) -> Address:
         """Start the HTTP server. Import it only now: that is half of the start-up time, and few sidecars need it."""
         from watchdog.daemon.api.http_routes import HttpRoutes
-        from watchdog.daemon.metrics.alerts import AlertMetrics
-        from watchdog.daemon.metrics.node import build_registry
+        from watchdog.daemon.metrics.node import build_scrapes
 
-        metric_registry = build_registry(self.registry, self.mesh, self.store, self._stall_time, self.reloader)
-        metric_registry.register(AlertMetrics(self.alerts.outbox))
-        web = HttpRoutes(self._commands, metric_registry, self._is_healthy)
+        parts = self.registry, self.mesh, self.store, self._stall_time, self.reloader, self.runs, self.alerts.outbox
+        web = HttpRoutes(self._commands, build_scrapes(*parts).scrape, self._is_healthy)
         stack.push_async_callback(web.close)
         return await web.start(address)
 

@@ -72,12 +72,16 @@ class JobGossip:
         self._join_at = self._joining_since = now
         self.detector.probe_soon(now)
 
-    def tick(self, now: float) -> None:
-        """Queue the pings and join requests that are due."""
+    def record_tick(self, now: float) -> None:
+        """Record that the daemon runs. If it has been frozen, distrust the probes and messages from before."""
         if now - self._ticked_at > _OWN_FREEZE_S:
             self._drop_until = now + BACKLOG_S
             self.detector.record_freeze()
         self._ticked_at = now
+
+    def tick(self, now: float) -> None:
+        """Queue the pings and join requests that are due."""
+        self.record_tick(now)
         self._update_own_entry()
         for ping in self.detector.tick(self.node_lost_s, now):
             target = ping.probe_target

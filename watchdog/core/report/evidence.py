@@ -129,9 +129,9 @@ def rank_statuses(view: View) -> dict[int, RankStatus]:
     return {number: rank_status(rank, number in waiting) for number, rank in view.ranks.items()}
 
 
-def _status_texts(view: View) -> dict[int, str]:
+def _status_texts(view: View, statuses: Mapping[int, RankStatus]) -> dict[int, str]:
     """Return each rank's status in words."""
-    return {number: describe_status(view.ranks[number], status) for number, status in rank_statuses(view).items()}
+    return {number: describe_status(view.ranks[number], status) for number, status in statuses.items()}
 
 
 def describe_status(rank: RankReport, status: RankStatus) -> str:
@@ -145,9 +145,9 @@ def describe_status(rank: RankReport, status: RankStatus) -> str:
     return f"in phase {rank.phase.name}" if status is RankStatus.PHASE and rank.phase else status.value
 
 
-def ranks_by_state(view: View) -> tuple[RanksInState, ...]:
+def ranks_by_state(view: View, statuses: Mapping[int, RankStatus]) -> tuple[RanksInState, ...]:
     """Return the sets of ranks that share a state and a step, the smallest set first."""
-    states = _status_texts(view)
+    states = _status_texts(view, statuses)
 
     def shared(rank: RankReport) -> tuple[str, int | None, bool]:
         return states[rank.rank], rank.step, rank.step_is_counted
@@ -162,7 +162,7 @@ def gather(view: View, culprits: Iterable[int] = ()) -> Evidence:
     """Return all the evidence in a view. The culprits' stacks, exceptions and nodes come first."""
     blamed = frozenset(culprits)
     ranks = list(view.ranks.values())
-    states = _status_texts(view)
+    states = _status_texts(view, statuses := rank_statuses(view))
     by_stack = _split((rank for rank in ranks if rank.alive), lambda rank: (rank.stack, states[rank.rank]), blamed)
     stacks = [_shared_stack(members, states[members[0].rank]) for members in by_stack]
     errors = [
@@ -173,7 +173,7 @@ def gather(view: View, culprits: Iterable[int] = ()) -> Evidence:
     by_command = _split((rank for rank in ranks if rank.command_line), lambda r: r.command_line, blamed, _MAX_COMMANDS)
     return replace(
         of_hardware(view.hardware, ranks, blamed),
-        states=ranks_by_state(view),
+        states=ranks_by_state(view, statuses),
         stacks=(*stacks, *_worker_stacks(ranks, blamed)),
         exceptions=(*errors, *_thread_errors(ranks, blamed)),
         collectives=_collectives(ranks),

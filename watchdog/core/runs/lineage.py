@@ -101,6 +101,12 @@ def one_for_each_attempt(records: Iterable[RunRecord]) -> list[RunRecord]:
     return sorted(best, key=lambda record: record.started)
 
 
+def own_and_earlier(own: list[RunRecord], stored: list[RunRecord]) -> list[RunRecord]:
+    """Return one record for each attempt. A daemon's own comes first, since a copy from the disk is out of date."""
+    known = {name for record in own for name in (record.id, *record.aliases)}
+    return one_for_each_attempt([*own, *(each for each in stored if known.isdisjoint((each.id, *each.aliases)))])
+
+
 def _with_other_nodes(best: RunRecord, copies: list[RunRecord]) -> RunRecord:
     """Return `best` with the pauses of the other nodes, since a timeout must allow for those too."""
     if len(copies) == 1:

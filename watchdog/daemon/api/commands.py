@@ -6,6 +6,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,15 +15,17 @@ import msgspec
 from watchdog.core import fmt
 from watchdog.core.mesh.wire import Purpose
 from watchdog.core.report import evidence, overview
+from watchdog.core.report.job_entries import hardware_status
 from watchdog.core.report.shown_state import with_real_progress
 from watchdog.core.verdicts import Cause, Finding, Kind
 from watchdog.daemon.api.incident_list import IncidentList
 from watchdog.daemon.api.overview_cache import OverviewCache
 from watchdog.daemon.api.save_commands import SaveCommands
 from watchdog.daemon.api.shown_view import ShownViews
-from watchdog.daemon.api.status import StatusPoller, hardware_status, id_of, with_private_text
+from watchdog.daemon.api.status import id_of, read_status, with_private_text
 from watchdog.daemon.api.user_names import UserNames
 from watchdog.daemon.base.errors import RequestError
+from watchdog.daemon.base.low_priority import SharedCall, compute_for_ranks, give_way
 from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import REST_PER_WORK
 from watchdog.daemon.control.job_controller import JobController
@@ -38,6 +41,10 @@ from watchdog.daemon.runs.run_log import RunLog
 log = logging.getLogger(__name__)
 ANYBODY = -1  # The uid used for HTTP clients. It owns no job, so it sees no private text.
 _JOBS_PER_YIELD = 4
+# Between two readings of the status. The shortest limits a flood, and is too short for a user to notice. The longest
+# leaves time for two readings of a large job before the command line gives up.
+_STATUS_REST_S = 0.05, 2.0
+_Entries = list[tuple[JobController, dict[str, Any]]]
 
 
 class Commands:
@@ -46,7 +53,7 @@ class Commands:
     def __init__(self, host: Host, registry: Registry, store: Store, problems: SetupProblems, runs: RunLog) -> None:
         self._runs = runs
         self._host, self._registry, self._store, self._problems = host, registry, store, problems
-        self._pollers: WeakKeyDictionary[JobController, StatusPoller] = WeakKeyDictionary()
+        self._statuses = SharedCall(self._read_statuses, *_STATUS_REST_S)
         self._overviews: WeakKeyDictionary[JobController, OverviewCache] = WeakKeyDictionary()
         self._views, self._names = ShownViews(), UserNames()
         self.incident_list = IncidentList(store, self._names)
@@ -69,7 +76,7 @@ class Commands:
     async def _run_throttled(self, command: CliRequest, uid: int) -> object:
         """Run one user's commands one at a time, with a rest after each, so that a flood delays only that user.
 
-        `overview` has its own lock, so that a `kill` never waits behind a live view. `StatusPoller` limits `status`.
+        `overview` has its own lock, so that a `kill` never waits behind a live view. All users share one `status`.
         """
         if command.name == "status":
             return await self.status(uid)
@@ -85,7 +92,7 @@ class Commands:
         if command.name == "overview":
             return await self.overview(uid)
         if command.name == "incidents":
-            return self.incidents(uid)
+            return await self.incidents(uid)
         if command.name == "explain":
             readable = [incident for incident in self._store.all() if uid in (0, incident.uid) or not incident.job]
             found = incident_files.find(readable, command.target)
@@ -154,15 +161,16 @@ class Commands:
         return own
 
     async def status(self, uid: int) -> dict[str, Any]:
-        jobs = list(self._registry.jobs.values())
-        entries = await self._read_jobs(jobs, uid, lambda job: self._poller(job).poll(job))
+        """Return the node's status, from roll calls that start after this call. Concurrent requests share them."""
+        entries = await self._as_seen_by(uid, await self._statuses.result())
         hardware = hardware_status(self._host.hardware.report(time.monotonic()))
         return {"node": self._host.node, "jobs": entries, "troubles": self._problems.current, **hardware}
 
     async def overview(self, uid: int) -> dict[str, Any]:
         """Return everything that a live view shows. It is small enough to be polled."""
+        await give_way()
         jobs = shown_jobs(self._registry.jobs.values())
-        entries = await self._read_jobs(jobs, uid, lambda job: self._overview(job).read(job))
+        entries = await self._as_seen_by(uid, await _read_jobs(jobs, lambda job: self._overview(job).read(job)))
         latest = await self.incident_list.page(uid)
         return {
             "node": self._host.node,
@@ -181,35 +189,48 @@ class Commands:
             raise RequestError("no job has that id here; api/v1/overview lists them")
         return await self._overview(job).node(job, name)
 
-    def incidents(self, uid: int) -> list[dict[str, Any]]:
-        return [incident.to_dict(private=uid in (0, incident.uid)) for incident in self._store.all()]
-
-    def _poller(self, job: JobController) -> StatusPoller:
-        return self._pollers.setdefault(job, StatusPoller(self._views))
+    async def incidents(self, uid: int) -> list[msgspec.Raw]:
+        """Return each stored incident's JSON."""
+        encoded = []
+        for incident in self._store.all():
+            await give_way()
+            encoded.append(msgspec.Raw(msgspec.json.encode(incident.to_dict(private=uid in (0, incident.uid)))))
+        return encoded
 
     def _overview(self, job: JobController) -> OverviewCache:
         return self._overviews.setdefault(job, OverviewCache(self._views))
 
-    async def _read_jobs(
-        self, jobs: list[JobController], uid: int, read: Callable[[JobController], Awaitable[dict[str, Any] | None]]
-    ) -> list[dict[str, Any]]:
-        """Return each job's entry as `uid` may see it, leaving out the jobs that could not be read.
+    async def _read_statuses(self) -> _Entries:
+        return await _read_jobs(list(self._registry.jobs.values()), partial(read_status, self._views))
 
-        The jobs are read concurrently, but only a few start on each pass of the event loop, so that it keeps judging.
-        """
-        tasks = []
-        for count, job in enumerate(jobs, 1):
-            tasks.append(asyncio.ensure_future(read(job)))
-            if count % _JOBS_PER_YIELD == 0:
-                await asyncio.sleep(0)
-        names = await self._names.of(job.key.uid for job in jobs)
-        entries = zip(jobs, await asyncio.gather(*tasks), strict=True)
-        return [with_private_text(entry, job, uid) | {"owner": names[job.key.uid]} for job, entry in entries if entry]
+    async def _as_seen_by(self, uid: int, entries: _Entries) -> list[dict[str, Any]]:
+        names, shown = await self._names.of(job.key.uid for job, _ in entries), []
+        for job, entry in entries:
+            await give_way()
+            shown.append(with_private_text(entry, job, uid) | {"owner": names[job.key.uid]})
+        return shown
+
+
+async def _read_jobs(
+    jobs: list[JobController], read: Callable[[JobController], Awaitable[dict[str, Any] | None]]
+) -> _Entries:
+    """Return each job with its entry, leaving out the jobs that could not be read.
+
+    The jobs are read concurrently, but only a few start on each pass of the event loop, so that it keeps judging.
+    """
+    tasks = []
+    for count, job in enumerate(jobs, 1):
+        tasks.append(asyncio.ensure_future(read(job)))
+        if count % _JOBS_PER_YIELD == 0:
+            await asyncio.sleep(0)
+            await give_way()
+    return [(job, entry) for job, task in zip(jobs, tasks, strict=True) if (entry := await task)]
 
 
 async def _stacks(job: JobController) -> dict[str, Any]:
-    view = with_real_progress((await roll_call.call_roll(job, Purpose.STACKS)).view)
-    return {"job": job.name, "id": id_of(job), "evidence": msgspec.to_builtins(evidence.gather(view))}
+    view = (await roll_call.call_roll(job, Purpose.STACKS)).view
+    found = await compute_for_ranks(lambda: evidence.gather(with_real_progress(view)), view.world_size)
+    return {"job": job.name, "id": id_of(job), "evidence": msgspec.to_builtins(found)}
 
 
 def _kill(job: JobController, reason: str, uid: int) -> None:

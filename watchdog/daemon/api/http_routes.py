@@ -2,21 +2,19 @@
 
 import asyncio
 import re
-import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from aiohttp import web
-from prometheus_client import CollectorRegistry
-from prometheus_client.exposition import choose_encoder
 
 from watchdog.daemon.api.commands import ANYBODY, Commands
 from watchdog.daemon.api.http_server import HttpServer
 from watchdog.daemon.base.errors import RequestError
-from watchdog.daemon.base.tasks import REST_PER_WORK, spawn
+from watchdog.daemon.base.json_chunks import CHUNK_BYTES, json_chunks
+from watchdog.daemon.base.low_priority import SharedCall, give_way
+from watchdog.daemon.base.tasks import spawn
 
 _CACHE_S = 0.5  # Each status costs a roll call, so anonymous clients must not trigger one with every request.
 _LONGEST_SEARCH = 200
@@ -30,22 +28,41 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-cache",
 }
+Scrape = Callable[[str], Awaitable[tuple[bytes, str]]]  # From the `Accept` header to the metrics and their type.
+
+
+class _CachedJson:
+    """An answer that concurrent requests share, and that is kept for a moment unless it has failed."""
+
+    def __init__(self, read: Callable[[], Awaitable[object]]) -> None:
+        self._read = read
+        self._task: asyncio.Task[list[bytes]] | None = None
+
+    async def serve(self, request: web.Request) -> web.Response:
+        self._task = self._task or spawn(self._encode())
+        return _json_response(await asyncio.shield(self._task))
+
+    async def _encode(self) -> list[bytes]:
+        kept_s = 0.0
+        try:
+            chunks, kept_s = await _encoded(self._read), _CACHE_S
+            return chunks
+        finally:
+            asyncio.get_running_loop().call_later(kept_s, setattr, self, "_task", None)
 
 
 class HttpRoutes(HttpServer):
     """Serves the health check, the metrics, the JSON API and the status page."""
 
-    def __init__(self, commands: Commands, metric_registry: CollectorRegistry, is_healthy: Callable[[], bool]) -> None:
-        self._commands, self._metric_registry, self._is_healthy = commands, metric_registry, is_healthy
-        self._status: tuple[float, asyncio.Task[dict[str, Any]]] | None = None
-        self._overview: asyncio.Task[tuple[float, bytes]] | None = None
-        self._scraping, self._next_scrape_at = asyncio.Lock(), 0.0
+    def __init__(self, commands: Commands, scrape: Scrape, is_healthy: Callable[[], bool]) -> None:
+        self._commands, self._scrape, self._is_healthy = commands, scrape, is_healthy
+        self._incidents = SharedCall(partial(_encoded, partial(commands.incidents, ANYBODY)))
         app = web.Application()
         app.router.add_get("/healthz", self._healthz)
         app.router.add_get("/metrics", self._metrics)
-        app.router.add_get("/api/v1/status", self._api_status)
+        app.router.add_get("/api/v1/status", _CachedJson(partial(commands.status, ANYBODY)).serve)
         app.router.add_get("/api/v1/incidents", self._api_incidents)
-        app.router.add_get("/api/v1/overview", self._api_overview)
+        app.router.add_get("/api/v1/overview", _CachedJson(partial(commands.overview, ANYBODY)).serve)
         app.router.add_get("/api/v1/node", self._api_node)
         app.router.add_get("/api/v1/history", self._api_history)
         app.router.add_get("/api/v1/incident", self._api_incident)
@@ -60,35 +77,12 @@ class HttpRoutes(HttpServer):
         return web.Response(text="ok\n") if self._is_healthy() else web.Response(status=503, text="not judging\n")
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
-        async with self._scraping:  # One scrape at a time, with a rest after it, so that the event loop keeps judging.
-            await asyncio.sleep(self._next_scrape_at - time.monotonic())
-            if request.transport is None:
-                raise web.HTTPServiceUnavailable  # The client has disconnected.
-            began = time.thread_time()
-            body = encode(self._metric_registry)
-            self._next_scrape_at = time.monotonic() + min((time.thread_time() - began) * REST_PER_WORK, 1)
-        return web.Response(body=body, headers={"Content-Type": content_type})
-
-    async def _api_status(self, request: web.Request) -> web.Response:
-        if self._status is None or time.monotonic() - self._status[0] > _CACHE_S:
-            self._status = (time.monotonic(), spawn(self._commands.status(ANYBODY)))
-        return web.json_response(await asyncio.shield(self._status[1]))
+        body, content_type = await self._scrape(request.headers.get("Accept", ""))
+        chunks = [memoryview(body)[start : start + CHUNK_BYTES] for start in range(0, len(body), CHUNK_BYTES)]
+        return _response(chunks, {"Content-Type": content_type})
 
     async def _api_incidents(self, request: web.Request) -> web.Response:
-        return web.json_response(self._commands.incidents(ANYBODY))
-
-    async def _api_overview(self, request: web.Request) -> web.Response:
-        """Serve the cached overview. Concurrent requests share one task, which is replaced if it expires or fails."""
-        task = self._overview
-        if task is None or (task.done() and (task.exception() or time.monotonic() > task.result()[0])):
-            task = self._overview = spawn(self._encode_overview())
-        return await _serve((await asyncio.shield(task))[1], "application/json", request)
-
-    async def _encode_overview(self) -> tuple[float, bytes]:
-        """Return the time at which a new overview expires, and its JSON."""
-        body = msgspec.json.encode(await self._commands.overview(ANYBODY))
-        return time.monotonic() + _CACHE_S, body
+        return _json_response(await self._incidents.result())
 
     async def _api_node(self, request: web.Request) -> web.Response:
         if not {"job", "name"} <= request.query.keys():
@@ -116,6 +110,25 @@ class HttpRoutes(HttpServer):
         except RequestError as error:
             raise web.HTTPNotFound(text=f"{error}\n", headers=_HEADERS) from None
         return await _serve(msgspec.json.encode(found), "application/json", request)
+
+
+async def _encoded(read: Callable[[], Awaitable[object]]) -> list[bytes]:
+    return [chunk async for chunk in json_chunks(await read())]
+
+
+def _json_response(chunks: list[bytes]) -> web.Response:
+    return _response(chunks, _HEADERS | {"Content-Type": "application/json; charset=utf-8"})
+
+
+def _response(chunks: Sequence[bytes | memoryview], headers: dict[str, str]) -> web.Response:
+    """Return a response that is written a chunk at a time. aiohttp would copy a whole body for each client at once."""
+
+    async def body() -> AsyncIterator[bytes]:
+        for chunk in chunks:
+            await give_way()
+            yield bytes(chunk)
+
+    return web.Response(body=body(), headers=headers | {"Content-Length": str(sum(map(len, chunks)))})
 
 
 async def _serve(body: bytes, content_type: str, request: web.Request) -> web.Response:

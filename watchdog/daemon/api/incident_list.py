@@ -10,6 +10,7 @@ from watchdog.core import fmt
 from watchdog.core.incident import Incident
 from watchdog.core.report.public_evidence import public_evidence
 from watchdog.daemon.api.user_names import UserNames
+from watchdog.daemon.base.low_priority import give_way
 from watchdog.daemon.base.tasks import may_fail, spawn
 from watchdog.daemon.incidents import incident_files
 from watchdog.daemon.incidents.store import Store
@@ -36,11 +37,11 @@ class IncidentList:
         """Return a page of the incidents that have every word of `find`. The first has the latest, and in each the
         oldest comes first. A number beyond the last page gives the last.
         """
+        await give_way()
         found = self._store.all()
         if words := find.casefold().split():
             names = await self._names.of(incident.uid for incident in found)
-            texts = ((incident, _searched_text(incident, names[incident.uid])) for incident in found)
-            found = [incident for incident, text in texts if all(word in text for word in words)]
+            found = [incident for incident in found if await _matches(incident, names[incident.uid], words)]
         pages = max(1, math.ceil(len(found) / PAGE_SIZE))
         number = min(number, pages)
         listed = found[: len(found) - (number - 1) * PAGE_SIZE][-PAGE_SIZE:]
@@ -48,6 +49,7 @@ class IncidentList:
 
     async def one(self, uid: int, wanted: str) -> dict[str, Any]:
         """Return the incident whose id, or an earlier id, begins with `wanted`. Raises RequestError."""
+        await give_way()
         incident = incident_files.find(self._store.all(), wanted)
         (brief,) = await self._briefs([incident], uid)
         return brief | {
@@ -85,6 +87,12 @@ def _brief(incident: Incident, private: bool) -> dict[str, Any]:
     summary = incident.summary if private else incident.headline
     fields = {name: msgspec.to_builtins(getattr(incident, name)) for name in _BRIEF_FIELDS}
     return fields | {"summary": summary, "outcome_text": fmt.outcome(incident.outcome)}
+
+
+async def _matches(incident: Incident, owner: str, words: list[str]) -> bool:
+    await give_way()
+    text = _searched_text(incident, owner)
+    return all(word in text for word in words)
 
 
 def _searched_text(incident: Incident, owner: str) -> str:

@@ -7,19 +7,19 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from watchdog.core import fmt
 from watchdog.core.hardware import Hardware
-from watchdog.core.report import evidence, overview
+from watchdog.core.report import overview
+from watchdog.core.report.job_entries import JobOverview, job_overview, rank_details
 from watchdog.core.report.late_answers import LateNode
 from watchdog.core.states import JobStatus, RankStatus
-from watchdog.core.verdicts import Kind
 from watchdog.core.view import View
 from watchdog.daemon.api.shown_view import ShownViews
-from watchdog.daemon.api.status import common_fields, id_of, rank_details, waits_for
+from watchdog.daemon.api.status import facts_of, id_of
 from watchdog.daemon.base.errors import RequestError
+from watchdog.daemon.base.low_priority import compute_for_ranks
 from watchdog.daemon.base.tasks import spawn
 from watchdog.daemon.control.job_controller import JobController
 
@@ -29,23 +29,9 @@ _INTERVAL_S_PER_NODE = 0.005  # Limits a large job to 200 nodes' answers a secon
 # A roll call asks a rank that makes no progress for a Flight Recorder dump, which holds the rank's GIL. So once a rank
 # has been quiet for 2 s, make a roll call only every 5 s. The judge's own roll calls are at least that frequent.
 _QUIET_S, _QUIET_INTERVAL_S = 2.0, 5.0
-_REST_PER_WORK = 9  # Keeps one job's overview to a tenth of the event loop's time.
+_REST_PER_WORK = 9  # Keeps one job's overview to a tenth of a core.
 _REFRESH_WAIT_S = 1.0  # If a refresh takes longer, serve the cached overview, so that a slow node delays no view.
 _KEEP_S = 60  # How long an overview stays cached once it is out of date. An open view asks again far sooner.
-_MAX_WARNINGS = 8
-_MAX_STACKS_READ = 64  # Of marked ranks, to say what they all wait for.
-
-
-@dataclass(frozen=True)
-class JobOverview:
-    """One roll call's summary of a job, with the data that is needed to show any one of its nodes."""
-
-    entry: dict[str, Any]  # The job's entry in the overview's JSON.
-    view: View
-    statuses: dict[int, RankStatus]
-    grid_statuses: dict[int, RankStatus]  # Also has unwatched ranks, and shows a rank in mid-step as running.
-    node_ranks: dict[str, list[int]]
-    taken_at: float
 
 
 class OverviewCache:
@@ -57,12 +43,12 @@ class OverviewCache:
         self._refreshing: asyncio.Task[None] | None = None
         self._expiry: asyncio.TimerHandle | None = None
         self._events: object = None  # The attempt, verdict, warnings and pause at the last refresh.
-        self._rest_until = self._due_at = 0.0
+        self._taken_at = self._rest_until = self._due_at = 0.0
 
     async def read(self, job: JobController) -> dict[str, Any] | None:
         """Return the job's entry in the overview, with its age, or None if it could not be built."""
         cached = await self._latest(job)
-        return cached.entry | {"age_s": round(time.monotonic() - cached.taken_at, 1)} if cached else None
+        return cached.entry | {"age_s": round(time.monotonic() - self._taken_at, 1)} if cached else None
 
     async def node(self, job: JobController, name: str) -> dict[str, Any]:
         """Return one node's ranks and hardware from the cached overview. Raises RequestError."""
@@ -92,19 +78,20 @@ class OverviewCache:
 
     async def _refresh(self, job: JobController) -> None:
         """Make a roll call, cache its summary, and schedule the next refresh and the expiry."""
-        began, cpu_s = time.monotonic(), time.thread_time()
+        began, cpu_s = time.monotonic(), time.process_time()
         interval_s = _INTERVAL_S
         try:
             view, late = await self._views.read(job)
-            self._cached = cached = await summarise(job, view, late)
+            taken_at, cached = time.monotonic(), await summarise(job, view, late)
+            self._taken_at, self._cached = taken_at, cached
             changes_soon = late or cached.entry["state"] in (JobStatus.ENDING, JobStatus.PAUSED)
             if not changes_soon and any(rank.quiet_s >= _QUIET_S for rank in view.live):
                 interval_s = _QUIET_INTERVAL_S
             interval_s = max(interval_s, len(cached.node_ranks) * _INTERVAL_S_PER_NODE)
         except Exception:  # An error in one job must not hide the other jobs.
             log.exception("internal error in job %s", job.name)
-        # Count all CPU time of the event loop during the roll call: most of the work is decoding the nodes' answers.
-        self._rest_until = time.monotonic() + (time.thread_time() - cpu_s) * _REST_PER_WORK
+        # Count all the daemon's CPU time during the roll call: most of the work is decoding the nodes' answers.
+        self._rest_until = time.monotonic() + (time.process_time() - cpu_s) * _REST_PER_WORK
         self._due_at = began + interval_s
         if self._expiry is not None:
             self._expiry.cancel()
@@ -117,37 +104,4 @@ class OverviewCache:
 
 
 async def summarise(job: JobController, view: View, late: Sequence[LateNode] = ()) -> JobOverview:
-    """Build a job's overview. Yield between stages, so that the event loop keeps judging jobs."""
-    taken_at = time.monotonic()
-    entry, finding = common_fields(job, view, late)
-    await asyncio.sleep(0)
-    statuses = evidence.rank_statuses(view)
-    await asyncio.sleep(0)
-    grid_statuses = overview.grid_statuses(view, statuses, calm=finding is None)
-    if finding is not None and finding.is_stop:
-        grid_statuses = overview.after_stop(grid_statuses)
-    node_ranks = overview.placement(view)
-    culprits = {culprit.rank: culprit.node for culprit in finding.culprits} if finding else {}
-    marked = overview.marked_ranks(culprits, finding.suspects if finding else (), view.world_size)
-    few = view.among(marked) if len(marked) <= _MAX_STACKS_READ else ()
-    awaited = {waits_for(rank, statuses[rank.rank]) for rank in few}
-    # Leave out the stall warning: the job's summary describes the same stall, and is more recent.
-    warnings = [warning for warning in entry["warnings"] if warning["kind"] != Kind.STALL.value]
-    entry |= {
-        "warnings": warnings[:_MAX_WARNINGS],
-        "warnings_open": len(warnings),
-        "marked": fmt.ranges(marked),
-        "marked_as": "culprit" if entry["verdict"] and culprits else "suspect",
-        "marked_waits_for": awaited.pop() if len(awaited) == 1 else "",
-        "grid": overview.grid(grid_statuses),
-    }
-    await asyncio.sleep(0)
-    entry |= {
-        "placement": [(node, fmt.ranges(numbers)) for node, numbers in node_ranks.items()],
-        "silent_nodes": len({absence.node for absence in view.absences}),
-        "nodes": overview.worst_nodes(node_ranks, view.hardware, grid_statuses, marked),
-    }
-    await asyncio.sleep(0)
-    entry["hardware"] = overview.hardware_totals(view.hardware.values())
-    entry["urgency"] = overview.urgency(entry)
-    return JobOverview(entry, view, statuses, grid_statuses, node_ranks, taken_at)
+    return await compute_for_ranks(partial(job_overview, facts_of(job), view, late), view.world_size)

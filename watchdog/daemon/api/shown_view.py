@@ -10,6 +10,7 @@ from watchdog.core.mesh.wire import Purpose
 from watchdog.core.report.late_answers import USABLE_S, LastAnswers, LateNode, with_last_answers
 from watchdog.core.report.shown_state import with_real_progress
 from watchdog.core.view import NodeReport, View
+from watchdog.daemon.base.low_priority import compute_for_ranks
 from watchdog.daemon.base.tasks import clock
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.job import roll_call
@@ -43,7 +44,9 @@ class ShownViews:
                 answers |= await roll_call.call_others(job, attempt, Purpose.STATUS, only=unknown)
         last.record(answers, clock())
         late = [replace(n, answer=answers[n.member_id], age_s=0) if n.member_id in answers else n for n in late]
-        view = with_real_progress(with_last_answers(result.view, late))
+        view = result.view
+        if late or view.paused_s:
+            view = await compute_for_ranks(lambda: with_real_progress(with_last_answers(view, late)), view.world_size)
         return ShownView(view, [node for node in late if node.member_id not in answers])
 
     def _last_answers(self, attempt: LocalAttempt) -> LastAnswers:

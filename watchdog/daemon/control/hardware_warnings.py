@@ -16,14 +16,12 @@ from watchdog.core.health.fault_log import FaultEntry
 from watchdog.core.incident import Incident
 from watchdog.core.report import evidence
 from watchdog.core.states import Action, Outcome
-from watchdog.core.verdicts import Finding, Kind, blame
+from watchdog.core.verdicts import WARNING_KINDS, Finding, blame
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.incidents.incident_files import incident_of
 from watchdog.daemon.incidents.recorder import Recorder
 from watchdog.daemon.ranks import stderr_writer
 from watchdog.daemon.ranks.rank import Host, Rank
-
-WARNING_KINDS = {"gpu": Kind.GPU_WARNING, "link": Kind.LINK_WARNING}
 
 
 class HardwareWarnings:

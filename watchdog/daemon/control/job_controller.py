@@ -101,6 +101,19 @@ class JobController(Job):
         is_busy = any(ending.busy or self.host.keeps_ended_jobs for ending in self.endings.values())
         return (deserted or now - self._alive_at > linger_s) and not is_busy
 
+    def has_settled(self, now: float) -> bool:
+        """Return whether the job has ended on every node, and neither a verdict nor a step of its ending is to come."""
+        if now - self._alive_at <= SETTLE_S or self.state.others_alive or self.state.new_verdicts:
+            return False
+        return not (any(rank.alive for rank in self.ranks.values()) or any(each.busy for each in self.endings.values()))
+
+    def skip_tick(self, now: float) -> None:
+        """Stand in for the tick of a dormant job, which must not take the gap for a freeze of the daemon."""
+        if now - self._sampled_at > _LATE_S + self.slack_s:
+            self.state.attempts.record_freeze(self._sampled_at, now)
+        self._sampled_at = now
+        self.gossip.record_tick(now)
+
     def leave(self) -> None:
         """Close the job's warnings, and announce that this node leaves its mesh."""
         self.warnings.close(Outcome.DAEMON_STOPPED if self.live_ranks else None)
@@ -209,7 +222,7 @@ class JobController(Job):
 
     def react(self, view: View | None = None) -> None:
         """Act on failed ranks and new verdicts. `view` is the roll call behind a verdict that was just issued here."""
-        now = clock()
+        now, self.is_dormant = clock(), False
         failed = [rank for rank in self.ranks.values() if rank.has_failed or not rank.alive]
         # The real cause may be a failure that waits behind a new identity. The registry adopts that at once.
         if failed and not any(rank.hook.new_identity for rank in self.ranks.values()):

@@ -67,7 +67,7 @@ class Pools:
         self._pools: dict[JobController, _Pool] = {}
 
     def tick(self, jobs: Collection[JobController], now: float) -> None:
-        quiet = {job: worker for job in jobs if (worker := _quiet_worker(job, now)) is not None}
+        quiet = {job: worker for job in jobs if not job.is_dormant and (worker := _quiet_worker(job, now))}
         for job in self._pools.keys() - quiet.keys():
             _set_pool_idle(job, self._pools.pop(job).worker, False, now)
         for job, worker in quiet.items():

@@ -21,6 +21,7 @@ from watchdog.core.processes.rank_assignment import Candidate
 from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.config.settings import Settings, end_on, job_settings, wants_ras
 from watchdog.daemon.control.discovery import Discovery
+from watchdog.daemon.control.dormant_jobs import DormantJobs
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.control.pools import Pools
 from watchdog.daemon.hardware.monitor import HardwareMonitor
@@ -74,7 +75,7 @@ class Registry:
         self.failing_since: dict[JobController, float] = {}  # When each job's ticks began to raise errors.
         self._cancelled_until = -math.inf
         self._entries: dict[Process, Registration] = {}
-        self._pools = Pools(host)
+        self._pools, self._dormant = Pools(host), DormantJobs()
         # If a rank adopts orphans, a sidecar becomes its child, and must not be killed as one of its workers.
         host.rank_processes.update(filter(None, [processes.find(os.getpid())]))
 
@@ -165,12 +166,13 @@ class Registry:
         self.tick()
 
     def tick(self) -> None:
-        """Run one pass over every process and every job, and forget those that are over."""
+        """Run one pass over every process and every job that is not dormant, and forget those that are over."""
         self.host.events.drain()
         now = time.monotonic()
         self.host.processes.expire()
         self.host.sockets.expire()
-        for entry in list(self._entries.values()):
+        self._dormant.begin_tick(self.jobs.values(), self.failing_since, now)
+        for entry in [each for each in self._entries.values() if each.job is None or not each.job.is_dormant]:
             try:
                 self._tick_entry(entry, now)
             except OSError as error:
@@ -181,7 +183,7 @@ class Registry:
                 self._forget(entry)
         self._find_parents(now)
         self._pools.tick(self.jobs.values(), now)
-        for key, job in list(self.jobs.items()):
+        for key, job in [(key, job) for key, job in self.jobs.items() if not job.is_dormant]:
             job.gossip.set_cancelled(now < self._cancelled_until, now)
             self._tick_job(job)
             if over := job.is_over(now):

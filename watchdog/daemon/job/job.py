@@ -1,7 +1,6 @@
 """One job on this node: its state, its ranks, and the means to reach its other nodes."""
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -18,6 +17,7 @@ from watchdog.core.report import evidence
 from watchdog.core.runs.record import MAX_INCIDENTS
 from watchdog.core.runs.report import Report, Seconds
 from watchdog.core.samples import RankReport
+from watchdog.core.samples import Heartbeat, RankReport
 from watchdog.core.saves.history import SaveHistory
 from watchdog.core.slowdowns.slowdown import Slowdowns, Stragglers
 from watchdog.core.startup.rank_conflicts import RankConflicts
@@ -64,16 +64,7 @@ class Job:
         self.slowdowns: WeakKeyDictionary[LocalAttempt, Slowdowns] = WeakKeyDictionary()  # The same on every node.
         self.stragglers: WeakKeyDictionary[LocalAttempt, Stragglers] = WeakKeyDictionary()  # So are these.
         self.warning_ids: WeakKeyDictionary[LocalAttempt, deque[str]] = WeakKeyDictionary()  # The latest ones.
-        self.read_report: Callable[[], Report | None] = lambda: None  # As `meshdog report` would say a moment ago.
-
-    @property
-    def seconds(self) -> Seconds | None:
-        """Where the job's time has gone, across its attempts. None until a rank has been seen here."""
-        return report.seconds if (report := self.read_report()) else None
-
-    @property
-    def attempt_count(self) -> int:
-        return report.attempts if (report := self.read_report()) else 0
+        self.is_dormant = False  # It has ended, and waits for its turn to be ticked. See `dormant_jobs.py`.
 
     @property
     def current(self) -> LocalAttempt:

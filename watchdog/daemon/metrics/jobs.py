@@ -8,14 +8,15 @@ from functools import partial
 
 from msgspec.structs import replace
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 
 from watchdog.core.mesh.wire import MemberState
 from watchdog.core.report.shown_state import rank_as_if_not_paused
+from watchdog.core.runs.report import Report
 from watchdog.core.slowdowns.slowdown import Cause, Slowdowns
 from watchdog.core.states import MOVING_S, JobStatus, RankStatus, rank_status
 from watchdog.core.verdicts import CHECK_KINDS, SAVE_WARNING, Kind, Trait, kinds_with
 from watchdog.daemon.alerts.alert import user_name
+from watchdog.daemon.base.low_priority import give_way
 from watchdog.daemon.base.tasks import in_thread, spawn
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.control.registry import Registry
@@ -23,6 +24,7 @@ from watchdog.daemon.control.shown_jobs import has_ended, shown_jobs
 from watchdog.daemon.control.shown_save import last_save
 from watchdog.daemon.metrics.stall_time import JobAccount, StallTime
 from watchdog.daemon.ranks.rank import Rank
+from watchdog.daemon.runs.job_reports import JobReports
 
 JOB_STATES = tuple(map(JobStatus, ("starting", "running", "stalled", "paused", "observed", "ending", "ended")))
 RANK_STATES = ("starting", "running", "waiting", "working", "idle", "phase", "held", "done", "failed", "exited")
@@ -66,6 +68,7 @@ _FAMILIES = {
 }
 
 Series = tuple[str, tuple[str, ...], float]  # A family's name, the labels after the job's or rank's, and a value.
+_Values = dict[str, dict[tuple[str, ...], float]]  # By family, and then by labels.
 
 
 def key_of(job: JobController) -> str:
@@ -73,30 +76,43 @@ def key_of(job: JobController) -> str:
     return job.key.short_id(job.gossip.hosts)
 
 
-class JobMetrics(Collector):
+class JobMetrics:
     """Exports the metrics in `_FAMILIES` for each job and each of its local ranks."""
 
-    def __init__(self, registry: Registry, stall_time: StallTime) -> None:
-        self._registry, self._stall_time = registry, stall_time
+    def __init__(self, registry: Registry, stall_time: StallTime, reports: JobReports) -> None:
+        self._registry, self._stall_time, self._reports = registry, stall_time, reports
         self._owners = OwnerNames()
 
-    def collect(self) -> Iterator[Metric]:
-        now = time.monotonic()
+    async def read(self) -> Iterator[Metric]:
+        """Read the jobs. The result builds their metrics as it is iterated, which another thread may do."""
         # Keyed by labels to drop duplicates: local ranks that spell the rendezvous differently give two jobs one key.
-        values: dict[str, dict[tuple[str, ...], float]] = {name: {} for name in _FAMILIES}
-        for job in shown_jobs(self._registry.jobs.values()):
-            labels, account = (job.name, key_of(job)), self._stall_time.jobs.get(job) or JobAccount()
-            for name, more_labels, value in _job_series(job, self._owners.get(job.key.uid), account, now):
-                values[name].setdefault((*labels, *more_labels), value)
-            for rank in job.ranks_of(job.current):
-                for name, more_labels, value in _rank_series(rank, rank_state(job, rank, now), account, now):
-                    values[name].setdefault((*labels, str(rank.assignment.rank), *more_labels), value)
-        for name, (help_text, label_names) in _FAMILIES.items():
-            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = kind(f"meshdog_{name}", help_text, labels=label_names)
-            for series, value in values[name].items():
-                family.add_metric(series, value)
-            yield family
+        values: _Values = {name: {} for name in _FAMILIES}
+        await give_way()
+        jobs = shown_jobs(self._registry.jobs.values())
+        reports = await self._reports.recent(jobs)
+        for job in jobs:
+            await give_way()
+            self._add_job(values, job, reports.get(job), time.monotonic())
+        return _families(values)
+
+    def _add_job(self, values: _Values, job: JobController, report: Report | None, now: float) -> None:
+        labels, account = (job.name, key_of(job)), self._stall_time.jobs.get(job) or JobAccount()
+        states = {rank: rank_state(job, rank, now) for rank in job.ranks_of(job.current)}
+        series = _job_series(job, self._owners.get(job.key.uid), Counter(states.values()), account, now)
+        for name, more_labels, value in (*series, *_report_series(report)):
+            values[name].setdefault((*labels, *more_labels), value)
+        for rank, state in states.items():
+            for name, more_labels, value in _rank_series(rank, state, account, now):
+                values[name].setdefault((*labels, str(rank.assignment.rank), *more_labels), value)
+
+
+def _families(values: _Values) -> Iterator[Metric]:
+    for name, (help_text, label_names) in _FAMILIES.items():
+        kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        family = kind(f"meshdog_{name}", help_text, labels=label_names)
+        for series, value in values[name].items():
+            family.add_metric(series, value)
+        yield family
 
 
 class OwnerNames:
@@ -119,10 +135,12 @@ class OwnerNames:
             del self._names[uid]
 
 
-def _job_series(job: JobController, owner: str, account: JobAccount, now: float) -> Iterator[Series]:
+def _job_series(
+    job: JobController, owner: str, states: Counter[str], account: JobAccount, now: float
+) -> Iterator[Series]:
     members = job.state.members
     ranks, warnings = job.ranks_of(job.current), {warning.finding.kind for warning in job.warnings.active}
-    state, states = _job_state(job, warnings, now), Counter(rank_state(job, rank, now) for rank in ranks)
+    state = _job_state(job, warnings, now)
     peer_states = Counter(peer.state for peer in map(members.by_id.__getitem__, members.not_alive_since) if peer.ranks)
     yield "job_info", (str(job.key.uid), owner, job.scheduler_job, "observe" if job.state.observe else "enforce"), 1
     yield from (("job_state", (option.value,), option is state) for option in JOB_STATES)
@@ -131,9 +149,6 @@ def _job_series(job: JobController, owner: str, account: JobAccount, now: float)
     yield "job_warning", (SAVE_WARNING,), bool(job.saves.warnings)
     yield from (("job_warning", (kind,), kind in job.checks.warnings.incidents) for kind in CHECK_KINDS)
     yield "job_attempt", (), job.current.id.number
-    if (seconds := job.seconds) is not None:
-        yield "job_attempts", (), job.attempt_count
-        yield from (("job_time_seconds", (part,), part_s) for part, part_s in seconds.by_part().items())
     shares = shares_by_cause(job.slowdowns.get(job.current, Slowdowns()))
     yield from (("job_slowdown_ratio", (cause,), share) for cause, share in shares.items())
     if ranks:
@@ -151,6 +166,12 @@ def _job_series(job: JobController, owner: str, account: JobAccount, now: float)
     yield "job_peers_lost", (), peer_states[MemberState.LOST]
     yield "job_stall_gpu_seconds_total", (), account.total.gpu_s
     yield "job_stall_rank_seconds_total", (), account.total.rank_s
+
+
+def _report_series(report: Report | None) -> Iterator[Series]:
+    if report is not None:
+        yield "job_attempts", (), report.attempts
+        yield from (("job_time_seconds", (part,), part_s) for part, part_s in report.seconds.by_part().items())
 
 
 def shares_by_cause(slowdowns: Slowdowns) -> dict[str, float]:

@@ -1,21 +1,26 @@
-"""Prometheus metrics of the daemon itself, and the registry that a scrape reads."""
+"""Prometheus metrics of the daemon itself, and the list of all that a scrape reads."""
 
 import importlib.metadata
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from watchdog.core.fmt import printable
+from watchdog.daemon.alerts.outbox import Outbox
 from watchdog.daemon.config.reload import Reloader
 from watchdog.daemon.control.registry import Registry
 from watchdog.daemon.incidents.store import Store
+from watchdog.daemon.metrics.alerts import AlertMetrics
 from watchdog.daemon.metrics.hardware import HardwareMetrics
 from watchdog.daemon.metrics.incidents import IncidentMetrics
 from watchdog.daemon.metrics.jobs import JobMetrics
+from watchdog.daemon.metrics.scrapes import Scrapes
 from watchdog.daemon.metrics.stall_time import StallTime
 from watchdog.daemon.net.mesh_transport import MeshTransport
+from watchdog.daemon.runs.job_reports import JobReports
+from watchdog.daemon.runs.run_log import RunLog
 
 _DROP_REASONS = ("malformed", "key", "version", "oversized", "replay", "stale", "no_job", "busy")
 
@@ -53,14 +58,16 @@ def _version() -> str:
         return ""
 
 
-def build_registry(
-    registry: Registry, mesh: MeshTransport, store: Store, stall_time: StallTime, reloader: Reloader
-) -> CollectorRegistry:
-    """Return a Prometheus registry with the metrics of the node, its jobs, incidents, hardware and this process."""
-    metric_registry = CollectorRegistry()
-    metric_registry.register(_NodeMetrics(registry, mesh, stall_time, reloader))
-    metric_registry.register(JobMetrics(registry, stall_time))
-    metric_registry.register(IncidentMetrics(registry, store))
-    metric_registry.register(HardwareMetrics(registry.host.hardware, registry))
-    ProcessCollector(registry=metric_registry)
-    return metric_registry
+def build_scrapes(
+    registry: Registry,
+    mesh: MeshTransport,
+    store: Store,
+    stall_time: StallTime,
+    reloader: Reloader,
+    runs: RunLog,
+    outbox: Outbox,
+) -> Scrapes:
+    """Return the metrics of the node, its jobs, incidents, hardware, this process and the alerts."""
+    node, jobs = _NodeMetrics(registry, mesh, stall_time, reloader), JobMetrics(registry, stall_time, JobReports(runs))
+    incidents, hardware = IncidentMetrics(registry, store), HardwareMetrics(registry.host.hardware, registry)
+    return Scrapes(node, jobs, [incidents, hardware, ProcessCollector(registry=None), AlertMetrics(outbox)])

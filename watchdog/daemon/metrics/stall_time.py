@@ -28,7 +28,8 @@ class StallTime:
         """Update all accounts, and drop those of jobs that are gone. Call this on every tick."""
         self.jobs = {job: self.jobs.get(job) or JobAccount() for job in jobs}
         for job, job_account in self.jobs.items():
-            self._update_job(job, job_account, now)
+            if not job.is_dormant:
+                self._update_job(job, job_account, now)
         self.ticks += 1
 
     def _update_job(self, job: JobController, job_account: JobAccount, now: float) -> None:

@@ -17,6 +17,7 @@ from collectors.processes import if_present
 from watchdog.common import sockets
 from watchdog.core.fmt import printable
 from watchdog.daemon.base.errors import ConfigError
+from watchdog.daemon.base.json_chunks import json_chunks
 from watchdog.daemon.base.token_bucket import TokenBucket
 from watchdog.daemon.config.keys import private_folder
 from watchdog.daemon.net.unix_messages import AnyMessage, Hello, InvalidMessage, decode
@@ -31,6 +32,7 @@ _MESSAGE_RATE, _BYTE_RATE = (64, 10), (32 << 20, 8 << 20)  # For each connection
 _MAX_FDS = 3  # As many as come with a `Hello`.
 _SO_PEERPIDFD = 77  # Since Linux 6.5. Python's socket module lacks it.
 _FIRST_MESSAGE_TIMEOUT_S = 10  # A real client sends as soon as it connects, so this only closes idle connections.
+_ANSWER_TIMEOUT_S = 30  # To encode and send the largest answer. Then a client that does not read is dropped.
 _WARNINGS_REMEMBERED = 64
 
 
@@ -128,9 +130,14 @@ class Connection:
 
     async def answer(self, answer: object) -> None:
         """Send the answer to a CLI request, which may be large."""
+
+        async def send(copy: socket.socket) -> None:
+            async for chunk in json_chunks(answer, end=b"\n"):
+                await self._loop.sock_sendall(copy, chunk)
+
         if not self.closed:
             with contextlib.suppress(OSError, asyncio.TimeoutError), self._socket.dup() as copy:
-                await asyncio.wait_for(self._loop.sock_sendall(copy, msgspec.json.encode(answer) + b"\n"), 10)
+                await asyncio.wait_for(send(copy), _ANSWER_TIMEOUT_S)
 
     def close(self) -> None:
         if not self.closed:

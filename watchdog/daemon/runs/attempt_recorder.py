@@ -1,6 +1,7 @@
 """Keeps the record of one attempt on this node up to date, from its ranks and its verdict."""
 
 import contextlib
+import copy
 import math
 import os
 import signal
@@ -50,6 +51,7 @@ class AttemptRecorder:
         self._machine, self._lead, self._began = origin.daemon[0], rank, rank.assignment.started_at
         self._was_cancelled = False
         self._observed: Ending | None = None
+        self._copy: RunRecord | None = None
         self._read_at, self._beats_before = self._began, job.state.beats
         identity, command = rank.hook.identity, short_hash(rank.command_line)
         parent = [self._id_of(process) for process in rank.ancestors[:1]] if identity.has_torchrun else []
@@ -242,6 +244,12 @@ class AttemptRecorder:
             record.incidents += (record.verdict,)
         record.incidents = record.incidents[-MAX_INCIDENTS:]
         return record
+
+    def copy_record(self) -> RunRecord:
+        """Return the record, up to date, as a copy that never changes. Another thread may read it."""
+        if self._copy is None or self._copy != self.describe():
+            self._copy = copy.deepcopy(self.describe())
+        return self._copy
 
     def _describe_verdict(self) -> None:
         record, job = self.record, self.job

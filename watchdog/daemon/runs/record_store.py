@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import logging
 import os
 from functools import partial
@@ -10,6 +11,7 @@ import msgspec
 
 from watchdog.core.runs.record import RunRecord
 from watchdog.daemon.base.files import write_stored
+from watchdog.daemon.base.low_priority import give_way
 from watchdog.daemon.base.tasks import in_thread, spawn, until
 from watchdog.daemon.config.paths import runs_folder, sidecars_folder
 from watchdog.daemon.runs import record_files
@@ -91,5 +93,8 @@ class RecordStore:
                     return record_files.read_all(record_files.folders_in(root), prefix)
             return record_files.read_all([self._folder], prefix)
 
-        unsaved = [record for name, record in self._unsaved.items() if record and name.startswith(prefix)]
+        unsaved = []
+        for record in [record for name, record in self._unsaved.items() if record and name.startswith(prefix)]:
+            await give_way()
+            unsaved.append(copy.deepcopy(record))  # It may still change, and a thread will read the result.
         return [*unsaved, *await in_thread(read)]

@@ -4,7 +4,7 @@ import asyncio
 import math
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import partial
 from weakref import WeakSet
 
@@ -14,7 +14,8 @@ from watchdog.core.runs import accounting, lineage
 from watchdog.core.runs.meter import Meter, Reading, Stretch
 from watchdog.core.runs.record import FORMAT, RunRecord, write_interval_s
 from watchdog.core.runs.report import Outcome, Report
-from watchdog.daemon.base.tasks import REST_PER_WORK, log_failure, may_fail, spawn
+from watchdog.daemon.base.low_priority import compute_in_order, give_way
+from watchdog.daemon.base.tasks import log_failure, may_fail, spawn
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.ranks.rank import Rank
 from watchdog.daemon.runs import record_files
@@ -25,8 +26,6 @@ _OPEN_RECORDERS = 3  # A verdict or a slow starter may still come for an attempt
 _READ_S = 10  # The longest wait for the stored records, before an attempt's record is begun afresh.
 _FLUSH_S = 1
 _FIRST_NODES = 8  # Of a larger job, only these read the other nodes' folders, and print the summary.
-_REPORT_KEPT_S = 1
-_BURST_S = 0.5  # One scrape may use the time for reports that has been left unused over this long.
 _WRITE_S_PER_JOB, _WRITE_S = 0.02, (0.5, 10)  # With many jobs, each one's record is written less often.
 
 
@@ -37,7 +36,6 @@ class _JobRuns:
         self.recorders: list[AttemptRecorder] = []
         self.seen: WeakSet[Assignment] = WeakSet()
         self.states: dict[AttemptRecorder, tuple[object, ...]] = {}  # Each one's `state` when it was last stored.
-        self.report: tuple[Report | None, float] = None, -math.inf  # With the time until which it may be reused.
 
 
 class RunLog:
@@ -48,12 +46,10 @@ class RunLog:
         self._started_at = time.monotonic()
         self._jobs: dict[JobController, _JobRuns] = {}
         self._ended: list[RunRecord] = []  # This daemon's own latest records, once they can no longer change.
-        # By file name prefix: the records that were stored before a job that is here now was first asked about.
-        self._earlier: dict[str, asyncio.Task[list[RunRecord]]] = {}
+        # By owner and name: the records that were stored before a job that is here now was first asked about.
+        self._earlier: dict[tuple[int, str], asyncio.Task[list[RunRecord]]] = {}
         self._run_began_at = math.inf
         self._sums_up = self._reads_other_nodes = True
-        self._stale_reports: dict[_JobRuns, None] = {}  # In the order in which they were asked for.
-        self._rests_until = -math.inf
 
     def begin_command(self) -> None:
         """Note that `meshdog run` has started its command, or has started it again."""
@@ -63,24 +59,20 @@ class RunLog:
 
     def update(self, jobs: Collection[JobController], now: float) -> None:
         for job in jobs:
-            with may_fail("record a job's run"):
-                self._update_job(job, now)
-        while self._stale_reports and time.monotonic() >= self._rests_until:
-            del self._stale_reports[runs := next(iter(self._stale_reports))]
-            with may_fail("account for a job's time"):
-                self._recent_report(runs)
+            if not job.is_dormant:
+                with may_fail("record a job's run"):
+                    self._update_job(job, now)
         if len(self._jobs) > len(jobs):
             for job in self._jobs.keys() - set(jobs):
                 with may_fail("record a job's run"):
                     self._close_job(job, now)
             if not self._origin.launcher:  # A sidecar needs them for its summary.
-                wanted = {record_files.job_prefix(job.key.uid, job.name) for job in jobs}
-                self._earlier = {prefix: task for prefix, task in self._earlier.items() if prefix in wanted}
+                wanted = {(job.key.uid, job.name) for job in jobs}
+                self._earlier = {named: task for named, task in self._earlier.items() if named in wanted}
 
     def _update_job(self, job: JobController, now: float) -> None:
         if (runs := self._jobs.get(job)) is None:
             runs = self._jobs[job] = _JobRuns()
-            job.read_report = partial(self._recent_report, runs)
         for assignment, rank in job.ranks.items():
             if assignment not in runs.seen:
                 runs.seen.add(assignment)
@@ -169,7 +161,7 @@ class RunLog:
     def record_launch_failure(self, incident: Incident) -> None:
         """Record a verdict on the launchers of `meshdog run`. It ends an attempt even if no rank has been seen."""
         began = time.time() - (age_s := time.monotonic() - self._run_began_at)
-        recorders = [each for runs in self._jobs.values() for each in runs.recorders if each.record.started >= began]
+        recorders = [each for each in self._recorders() if each.record.started >= began]
         for recorder in recorders:
             recorder.record_launch_failure(incident)
         if recorders or any(record.started >= began for record in self._ended):
@@ -181,47 +173,30 @@ class RunLog:
         record.kind, record.headline, record.verdict = incident.kind, incident.headline, incident.id
         self._keep(record)
 
-    def _own_records(self) -> list[RunRecord]:
-        recorders = (each for runs in self._jobs.values() for each in runs.recorders if each.held_readings is None)
-        return [*(recorder.describe() for recorder in recorders), *self._ended]
+    def _recorders(self) -> list[AttemptRecorder]:
+        return [recorder for runs in self._jobs.values() for recorder in runs.recorders]
 
     def _read_earlier(self, record: RunRecord) -> asyncio.Task[list[RunRecord]]:
         async def read() -> list[RunRecord]:
             try:
-                return await self._store.read(prefix, self._reads_other_nodes)
+                return await self._store.read(record_files.job_prefix(*named), self._reads_other_nodes)
             except OSError as error:
                 log_failure("read the records of earlier runs", error)
                 return []
 
-        if (prefix := record_files.job_prefix(record.uid, record.job)) not in self._earlier:
-            self._earlier[prefix] = spawn(read())
-        return self._earlier[prefix]
+        if (named := (record.uid, record.job)) not in self._earlier:
+            self._earlier[named] = spawn(read())
+        return self._earlier[named]
 
-    def _report_up_to(self, last: RunRecord) -> Report:
-        """Return the report on a job that has run here. It lacks other daemons' attempts until they have been read."""
-        reading = self._earlier.get(record_files.job_prefix(last.uid, last.job))
-        earlier = reading.result() if reading is not None and reading.done() and not reading.cancelled() else []
-        own = [*(recorder.record for runs in self._jobs.values() for recorder in runs.recorders), *self._ended]
-        alike = [record for record in own if (record.uid, record.job) == (last.uid, last.job)]
-        # This node's own view comes first, since a copy that was read from disk is out of date.
-        known = {name for record in alike for name in (record.id, *record.aliases)}
-        others = [record for record in earlier if known.isdisjoint((record.id, *record.aliases))]
-        return accounting.report_of(lineage.attempts_up_to(last, lineage.one_for_each_attempt([*alike, *others])))
+    async def copy_records(self, job: JobController) -> list[RunRecord]:
+        """Return the records of a job's latest attempts, oldest first."""
+        return await _copies(self._jobs[job].recorders) if job in self._jobs else []
 
-    def _recent_report(self, runs: _JobRuns) -> Report | None:
-        """Return a job's report for the metrics. If reports have just taken long, return the last and renew it soon."""
-        if (began := time.monotonic()) < runs.report[1] or not runs.recorders:
-            return runs.report[0]
-        if began < self._rests_until:
-            self._stale_reports[runs] = None
-            return runs.report[0]
-        self._stale_reports.pop(runs, None)
-        last = [recorder.describe() for recorder in runs.recorders][-1]
-        is_whole = self._read_earlier(last).done()
-        report, now = self._report_up_to(last), time.monotonic()
-        runs.report = report, now + _REPORT_KEPT_S if is_whole else now
-        self._rests_until = max(self._rests_until, began - _BURST_S) + (now - began) * (1 + REST_PER_WORK)
-        return report
+    async def copy_namesakes(self, last: RunRecord) -> tuple[list[RunRecord], list[RunRecord] | None]:
+        """Return the records with the same owner and name: this daemon's, and other daemons' once they are read."""
+        reading, ended = self._read_earlier(last), [each for each in self._ended if _are_namesakes(each, last)]
+        copies = await _copies(each for each in self._recorders() if _are_namesakes(each.record, last))
+        return copies + ended, list(reading.result()) if reading.done() else None
 
     def closing_report(self) -> tuple[Report, int] | None:
         """Return the report on the longest job of a sidecar that has closed, and how many runs of other jobs it had."""
@@ -229,7 +204,11 @@ class RunLog:
             return None
         longest = max(self._ended, key=lambda record: (record.meter.steps > 0, record.meter.last.at_s))
         attempts = lineage.find_job(self._ended, longest.id) or [longest]
-        return self._report_up_to(attempts[-1]), len({record.id for record in self._ended}) - len(attempts)
+        reading = self._earlier.get((longest.uid, longest.job))
+        earlier = reading.result() if reading is not None and reading.done() and not reading.cancelled() else []
+        namesakes = lineage.own_and_earlier([each for each in self._ended if _are_namesakes(each, longest)], earlier)
+        report = accounting.report_of(lineage.attempts_up_to(attempts[-1], namesakes))
+        return report, len({record.id for record in self._ended}) - len(attempts)
 
     @property
     def is_saved(self) -> bool:
@@ -238,4 +217,19 @@ class RunLog:
     async def find_job(self, name: str | None, uid: int) -> list[RunRecord]:
         """Return the records of the latest job with this name or id, among those that the user `uid` may read."""
         stored = await self._store.read(f"{uid}-" if uid else "", other_nodes=True)
-        return lineage.find_job([*(each for each in self._own_records() if uid in (0, each.uid)), *stored], name)
+        ended = list(self._ended)
+        copies = await _copies(each for each in self._recorders() if each.held_readings is None)
+        own = [record for record in (*copies, *ended) if uid in (0, record.uid)]
+        return await compute_in_order(partial(lineage.find_job, [*own, *stored], name))
+
+
+def _are_namesakes(one: RunRecord, other: RunRecord) -> bool:
+    return (one.uid, one.job) == (other.uid, other.job)
+
+
+async def _copies(recorders: Iterable[AttemptRecorder]) -> list[RunRecord]:
+    copies = []
+    for recorder in list(recorders):
+        await give_way()
+        copies.append(recorder.copy_record())
+    return copies
