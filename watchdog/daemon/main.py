@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import resource
@@ -98,6 +99,7 @@ class Daemon:
             stack.callback(spawn(self.store.follow_inherited(settings.node)).cancel)
             self.alerts.configure((*settings.webhooks, *settings.commands))
             stack.push_async_callback(self.alerts.close)
+            gc.freeze()  # All that exists by now stays for good, and would add 30 ms to each full collection.
             if self.rank_saver is not None:
                 self.rank_saver.restore()
                 stack.callback(spawn(self.rank_saver.keep_saving()).cancel)
@@ -232,6 +234,7 @@ async def serve(settings: Settings, reread: Callable[[], Settings] | None = None
     with contextlib.closing(UnixServer(settings.socket)) as local:
         node = Daemon(settings, local, SystemdNotifier(os.environ))
         node.rank_saver, node.is_last_run = RankSaver(settings.socket, node.registry), is_last_run
+        node.registry.garbage.empties_jobs = True
 
         def on_ctrl_c() -> None:
             node.alerts.is_wait_cancelled = stop.is_set()

@@ -1,6 +1,7 @@
 """What one node knows about one job. The daemon reads and updates it, and `JobGossip` shares it with the peers."""
 
 import random
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -22,6 +23,7 @@ class JobState:
         """`restarts` is this node's `--restarts`, and `attempt` the number of the first attempt."""
         self.world_size, self.rng = world_size, rng
         self.member_id = f"{rng.getrandbits(64):016x}"  # This node's id in the job's mesh.
+        self.new_id = partial(_random_id, rng)  # Not a method, which would make a reference cycle with the attempts.
         self.attempts = Attempts(self.new_id, attempt)
         self.members = Members(Member(self.member_id, 0, node, restarts=restarts, relays=True))
         self.directives = Directives()
@@ -56,10 +58,6 @@ class JobState:
     def paused_until(self) -> float:
         return self.directives.ends_at(PAUSE)
 
-    def new_id(self) -> str:
-        """Return a random id for an attempt or a warning."""
-        return f"{self.rng.getrandbits(40):010x}"
-
     def assign(self, assignment: Assignment, now: float) -> LocalAttempt | None:
         """Add a process to its attempt and return that attempt, or None if a live process here has its rank."""
         me = self.members.me
@@ -74,3 +72,8 @@ class JobState:
             finding = replace(finding, last_save=self.last_save)
         observe = self.observe and not finding.overrides_observe
         return Verdict(attempt.id, self.member_id, finding, observe, waits_for_evidence)
+
+
+def _random_id(rng: random.Random) -> str:
+    """Return an id for an attempt or a warning."""
+    return f"{rng.getrandbits(40):010x}"

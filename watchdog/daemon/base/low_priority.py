@@ -10,13 +10,12 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
 
-from watchdog.daemon.base.tasks import REST_PER_WORK, clock, compute, spawn
+from watchdog.daemon.base.tasks import FEW_RANKS, REST_PER_WORK, clock, compute, spawn
 
 T = TypeVar("T")
 _TURN_S = 0.004  # All views together keep the loop no longer than this and one piece of work.
 # Between two turns. Without it, each of the dozens of passes of the loop that end a job would wait for a turn.
 _PAUSE_S = 0.002
-_FEW_RANKS = 64  # Their view takes less than a turn to build.
 
 
 @dataclass
@@ -54,7 +53,7 @@ async def compute_in_order(call: Callable[[], T]) -> T:
 
 async def compute_for_ranks(call: Callable[[], T], ranks: int) -> T:
     """Like `compute_in_order`, but make the call on the event loop if it reads the reports of only a few ranks."""
-    if ranks > _FEW_RANKS:
+    if ranks > FEW_RANKS:
         return await compute_in_order(call)
     await give_way()
     return call()

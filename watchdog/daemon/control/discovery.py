@@ -22,6 +22,7 @@ class Discovery:
     def __init__(self, settings: Settings, mesh: MeshTransport, problems: SetupProblems) -> None:
         self._settings, self._mesh, self._problems = settings, mesh, problems
         self._searches: dict[JobController, tuple[asyncio.Task[None], tuple[str, ...]]] = {}
+        self._paused: dict[JobController, tuple[str, ...]] = {}  # The hosts of each job that has been dormant.
         self._split_checks: dict[JobController, asyncio.Task[None]] = {}
 
     def start(self, job: JobController, hosts: tuple[str, ...]) -> None:
@@ -37,7 +38,19 @@ class Discovery:
             task.cancel()
             self._searches[job] = (spawn(self._search(job, hosts)), hosts)
 
+    def pause_dormant(self) -> None:
+        """Stop the searches of dormant jobs. Each would wake the event loop every second."""
+        for job in [job for job in self._searches if job.is_dormant]:
+            task, self._paused[job] = self._searches.pop(job)
+            task.cancel()
+
+    def resume(self, job: JobController) -> None:
+        """Search again for the peers of a job that has a new rank, if its search was paused."""
+        if (hosts := self._paused.pop(job, None)) is not None:
+            self._searches[job] = (spawn(self._search(job, hosts)), hosts)
+
     def stop(self, job: JobController) -> None:
+        self._paused.pop(job, None)
         if job in self._split_checks:
             self._split_checks.pop(job).cancel()
         if job in self._searches:

@@ -124,6 +124,11 @@ class JobController(Job):
         self.gossip.leave(clock())
         self.send_gossip()
 
+    def empty(self) -> None:
+        """Drop all the parts of a job that is no longer used. They refer back to it, which would keep it in memory."""
+        vars(self.saves).clear()
+        vars(self).clear()
+
     def _record_if_terminated(self) -> None:
         """Store a `preempted` incident if SIGTERM ended the ranks all at once, which leaves nothing for a verdict."""
         ranks = self.ranks_of(self.current)

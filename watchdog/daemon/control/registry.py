@@ -22,6 +22,7 @@ from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.config.settings import Settings, end_on, job_settings, wants_ras
 from watchdog.daemon.control.discovery import Discovery
 from watchdog.daemon.control.dormant_jobs import DormantJobs
+from watchdog.daemon.control.garbage import Garbage
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.control.pools import Pools
 from watchdog.daemon.hardware.monitor import HardwareMonitor
@@ -75,7 +76,7 @@ class Registry:
         self.failing_since: dict[JobController, float] = {}  # When each job's ticks began to raise errors.
         self._cancelled_until = -math.inf
         self._entries: dict[Process, Registration] = {}
-        self._pools, self._dormant = Pools(host), DormantJobs()
+        self._pools, self._dormant, self.garbage = Pools(host), DormantJobs(), Garbage()
         # If a rank adopts orphans, a sidecar becomes its child, and must not be killed as one of its workers.
         host.rank_processes.update(filter(None, [processes.find(os.getpid())]))
 
@@ -172,6 +173,7 @@ class Registry:
         self.host.processes.expire()
         self.host.sockets.expire()
         self._dormant.begin_tick(self.jobs.values(), self.failing_since, now)
+        self._discovery.pause_dormant()
         for entry in [each for each in self._entries.values() if each.job is None or not each.job.is_dormant]:
             try:
                 self._tick_entry(entry, now)
@@ -182,6 +184,7 @@ class Registry:
                 log.exception("internal error; pid %d is no longer watched", entry.rank.process.pid)
                 self._forget(entry)
         self._find_parents(now)
+        self.garbage.tick(len(self.jobs), now)
         self._pools.tick(self.jobs.values(), now)
         for key, job in [(key, job) for key, job in self.jobs.items() if not job.is_dormant]:
             job.gossip.set_cancelled(now < self._cancelled_until, now)
@@ -191,6 +194,7 @@ class Registry:
                 self.failing_since.pop(job, None)
                 self._discovery.stop(job)
                 job.leave()
+                self.garbage.add(job, now)
             for rank in list(job.ranks.values()) if over else job.drop_exited():
                 if (released := self._entries.get(rank.process)) is not None and released.rank is rank:
                     self._forget(released)
@@ -259,6 +263,7 @@ class Registry:
             name = "" if rank.hook.identity.name else job_name(rank.hook.identity, rank.process)
             if job.assign(rank, name):
                 entry.job = job
+                self._discovery.resume(job)
                 self.host.rank_processes.add(rank.process)
                 for ancestor in self._registered_ancestors(rank):
                     if rank_assignment.is_only_a_launcher(_candidate(ancestor)):

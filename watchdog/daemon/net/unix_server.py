@@ -142,6 +142,7 @@ class Connection:
     def close(self) -> None:
         if not self.closed:
             self.closed = True
+            self.on_message = lambda message: None  # Its handler refers to this connection, and both can now be freed.
             self._deadline.cancel()
             self._loop.remove_reader(self._socket)
             self._socket.close()

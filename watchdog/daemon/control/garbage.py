@@ -1,0 +1,44 @@
+"""Keeps Python's full garbage collections short. One visits every object, and a job has about 400.
+
+While there are many jobs, full collections are put off. The jobs that are forgotten meanwhile are emptied, which breaks
+their reference cycles, so that they are freed without one.
+"""
+
+import gc
+import sys
+from collections import deque
+
+from watchdog.daemon.control.job_controller import JobController
+
+MANY_JOBS = 48  # A collection of more would take over 20 ms.
+EMPTY_AFTER_S = 60  # A request or a task that was under way may still use a forgotten job, but not for this long.
+_EMPTIED_PER_TICK = 24  # Freeing these takes a few milliseconds.
+# Collections begin again if Python has more memory blocks than this: twice what each job needs, and 60 MB to spare.
+_BLOCKS_PER_JOB, _OTHER_BLOCKS = 2000, 1_250_000
+_NEVER = 2**30
+
+
+class Garbage:
+    """Decides at each tick whether Python may run a full collection, and frees forgotten jobs."""
+
+    def __init__(self) -> None:
+        self.empties_jobs = False  # A sidecar must not: it keeps the job of its latest verdict.
+        self._forgotten: deque[tuple[float, JobController]] = deque()  # Each with the time at which to empty it.
+        self._usual_thresholds, self._is_putting_off = gc.get_threshold(), False
+
+    def add(self, job: JobController, now: float) -> None:
+        """Take a job that has been forgotten."""
+        if self.empties_jobs and self._is_putting_off:
+            self._forgotten.append((now + EMPTY_AFTER_S, job))
+
+    def tick(self, known_jobs: int, now: float) -> None:
+        for _ in range(_EMPTIED_PER_TICK):
+            if not self._forgotten or now < self._forgotten[0][0]:
+                break
+            self._forgotten.popleft()[1].empty()
+        jobs = known_jobs + len(self._forgotten)
+        puts_off = jobs > MANY_JOBS and sys.getallocatedblocks() < _OTHER_BLOCKS + jobs * _BLOCKS_PER_JOB
+        if puts_off != self._is_putting_off:
+            young, middle, full = self._usual_thresholds
+            gc.set_threshold(young, middle, _NEVER if puts_off else full)
+            self._is_putting_off = puts_off
