@@ -41,6 +41,7 @@ _NO_MEMORY = "this rank is not watched yet: its shared memory did not arrive; ra
 _TOO_LARGE = f"this rank is not watched: its world size is over {MAX_WORLD_SIZE}; correct WORLD_SIZE"
 _FAILED_READ = "no job is ended for that, and a new rank waits to be watched. Check the daemon's limits and /proc"
 CANCELLED_FOR_S = 600  # If a job still runs this long after its sidecar was signalled, it was not cancelled.
+Claim = tuple[JobKey, int]  # A job, and a rank number in it.
 
 
 @dataclass
@@ -49,7 +50,7 @@ class Registration:
 
     rank: Rank
     identity: RankIdentity | None = None  # The hook's identity when `claim` was last worked out.
-    claim: tuple[JobKey, int] | None = None  # The job and the rank number that it claims.
+    claim: Claim | None = None
     job: JobController | None = None  # Set while the process is assigned the rank that it claims.
     had_beaten: bool = False  # The process had sent a beat when `claim` was last worked out.
     was_launcher: bool = False  # The process stopped being a rank because it started one.
@@ -76,6 +77,7 @@ class Registry:
         self.failing_since: dict[JobController, float] = {}  # When each job's ticks began to raise errors.
         self._cancelled_until = -math.inf
         self._entries: dict[Process, Registration] = {}
+        self._claimants: dict[Claim | None, dict[Process, Registration]] = {}
         self._pools, self._dormant, self.garbage = Pools(host), DormantJobs(), Garbage()
         # If a rank adopts orphans, a sidecar becomes its child, and must not be killed as one of its workers.
         host.rank_processes.update(filter(None, [processes.find(os.getpid())]))
@@ -135,6 +137,8 @@ class Registry:
         self._problems.report("ranks", f"cannot read a rank's process: {error.strerror}; {_FAILED_READ}")
 
     def _too_many_ranks(self, connection: Connection) -> str | None:
+        if len(self._entries) < MAX_RANKS_PER_USER:
+            return None
         ranks = (entry.rank for entry in self._entries.values())
         others = sum(rank.uid == connection.uid and rank.process.pid != connection.pid for rank in ranks)
         return f"its user has {MAX_RANKS_PER_USER} others on this node" if others >= MAX_RANKS_PER_USER else None
@@ -174,7 +178,8 @@ class Registry:
         self.host.sockets.expire()
         self._dormant.begin_tick(self.jobs.values(), self.failing_since, now)
         self._discovery.pause_dormant()
-        for entry in [each for each in self._entries.values() if each.job is None or not each.job.is_dormant]:
+        entries = [entry for entry in self._entries.values() if entry.job is None or not entry.job.is_dormant]
+        for entry in entries:
             try:
                 self._tick_entry(entry, now)
             except OSError as error:
@@ -183,7 +188,7 @@ class Registry:
                 self.internal_errors += 1
                 log.exception("internal error; pid %d is no longer watched", entry.rank.process.pid)
                 self._forget(entry)
-        self._find_parents(now)
+        self._find_parents([entry for entry in entries if entry.rank.process in self._entries], now)
         self.garbage.tick(len(self.jobs), now)
         self._pools.tick(self.jobs.values(), now)
         for key, job in [(key, job) for key, job in self.jobs.items() if not job.is_dormant]:
@@ -212,9 +217,9 @@ class Registry:
             if self.failing_since.pop(job, None) is not None:
                 self._problems.clear(job)
 
-    def _find_parents(self, now: float) -> None:
+    def _find_parents(self, entries: list[Registration], now: float) -> None:
         """Mark the ranks that have started another job's ranks, since they may idle while those run."""
-        live = [entry for entry in self._entries.values() if entry.rank.alive]
+        live = [entry for entry in entries if entry.rank.alive]
         jobs = {entry.rank.process: entry.job for entry in live if entry.job is not None}
         children = [entry for entry in live if not jobs.keys().isdisjoint(entry.rank.ancestors)]
         awaited = ((child.rank.ancestors, child.job) for child in children if _is_awaited(child, now))
@@ -232,8 +237,18 @@ class Registry:
 
     def _forget(self, entry: Registration) -> None:
         self._unassign(entry)
+        self._set_claim(entry, None)
         self._entries.pop(entry.rank.process, None)
         entry.rank.close()
+
+    def _set_claim(self, entry: Registration, claim: Claim | None) -> None:
+        if entry.claim is not None:
+            del self._claimants[entry.claim][entry.rank.process]
+            if not self._claimants[entry.claim]:
+                del self._claimants[entry.claim]
+        entry.claim = claim
+        if claim is not None:
+            self._claimants.setdefault(claim, {})[entry.rank.process] = entry
 
     def _unassign(self, entry: Registration) -> None:
         if entry.job is not None:
@@ -307,7 +322,7 @@ class Registry:
         entry.identity, entry.had_beaten = identity, bool(rank.timers.heartbeat.beats)
         if claim != entry.claim:
             self._unassign(entry)
-            entry.claim = claim
+            self._set_claim(entry, claim)
             entry.was_worker &= bool(ancestors) and claim == ancestors[0].claim
         elif entry.job is not None:
             entry.job.update_settings()
@@ -317,11 +332,11 @@ class Registry:
 
         Unassign any of those that it displaces.
         """
-        rivals = (other for other in self._entries.values() if other is not entry and other.claim == entry.claim)
+        rivals = [other for other in self._claimants[entry.claim].values() if other is not entry]
         has_live_ancestor = any(ancestor.rank.alive for ancestor in self._registered_ancestors(entry.rank))
         choice = rank_assignment.choose(_candidate(entry), map(_candidate, rivals), has_live_ancestor)
         entry.was_worker |= choice.is_worker
-        for other in [rival for process, rival in self._entries.items() if process in choice.displaces]:
+        for other in [rival for rival in rivals if rival.rank.process in choice.displaces]:
             self._unassign(other)
         return choice.is_rank
 

@@ -26,10 +26,11 @@ class StallTime:
 
     def update(self, jobs: Collection[JobController], now: float) -> None:
         """Update all accounts, and drop those of jobs that are gone. Call this on every tick."""
-        self.jobs = {job: self.jobs.get(job) or JobAccount() for job in jobs}
-        for job, job_account in self.jobs.items():
+        for job in jobs:
             if not job.is_dormant:
-                self._update_job(job, job_account, now)
+                self._update_job(job, self.jobs.setdefault(job, JobAccount()), now)
+        if len(self.jobs) > len(jobs):
+            self.jobs = {job: self.jobs[job] for job in jobs if job in self.jobs}
         self.ticks += 1
 
     def _update_job(self, job: JobController, job_account: JobAccount, now: float) -> None:
