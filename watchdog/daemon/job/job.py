@@ -15,9 +15,7 @@ from watchdog.core.mesh.packets import fit
 from watchdog.core.mesh.wire import Address, Gossip, Member
 from watchdog.core.report import evidence
 from watchdog.core.runs.record import MAX_INCIDENTS
-from watchdog.core.runs.report import Report, Seconds
 from watchdog.core.samples import RankReport
-from watchdog.core.samples import Heartbeat, RankReport
 from watchdog.core.saves.history import SaveHistory
 from watchdog.core.slowdowns.slowdown import Slowdowns, Stragglers
 from watchdog.core.startup.rank_conflicts import RankConflicts
