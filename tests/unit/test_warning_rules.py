@@ -44,6 +44,21 @@ def test_steps_must_stay_apart_to_raise_a_warning():
     assert warnings(lambda n, now: {"step": 0 if (n, now % 10) == (1, 0) else now * 10}) == set()
 
 
+@pytest.mark.parametrize(
+    ("beats_ahead", "step", "expected"),
+    [
+        (1, 0, set()),
+        (1, 1, set()),
+        (0, 0, {("step_skew", 0)}),
+        (1, 200, {("step_skew", 0)}),
+        (90, 89, {("step_skew", 0)}),
+    ],
+    ids=["a new epoch", "one that counts from 1", "as many beats", "another checkpoint", "far into the new epoch"],
+)
+def test_steps_that_begin_again_while_rank_0_ends_each_epoch_are_not_apart(beats_ahead, step, expected):
+    assert warnings(lambda n, now: {"beats": now * 500 + beats_ahead * (n > 0), "step": step if n else 499}) == expected
+
+
 @pytest.mark.parametrize(("extra", "expected"), [(0, set()), (3, {("step_skew",)})])
 def test_collective_counts_that_disagree_with_steps_raise_a_warning(extra, expected):
     def marks(n, now):

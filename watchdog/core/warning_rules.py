@@ -37,7 +37,7 @@ class WarningRules:
         """Record a roll call. Return how long steps have stayed further apart than `max_step_skew`."""
         beats = [r.beats - self._previous[r.rank].beats for r in view.live if r.rank in self._previous]
         ends = laggards.step_extremes(view)
-        spread = laggards.step_of(ends[1]) - laggards.step_of(ends[0]) if ends else 0
+        spread = laggards.steps_apart(*ends) if ends else 0
         if spread <= view.limits.max_step_skew or view.paused_s:
             self._skewed_s = 0
         elif any(beats) and self._spreads and self._spreads[-1] > view.limits.max_step_skew:

@@ -72,6 +72,12 @@ def step_extremes(view: View) -> tuple[RankReport, RankReport] | None:
     return (min(ranks, key=step_of), max(ranks, key=step_of)) if len(ranks) > 1 else None
 
 
+def steps_apart(low: RankReport, high: RankReport) -> int:
+    """Return how far apart two ranks are. Count beats if the lower step has just begun again, as in a new epoch."""
+    steps, beats_ahead = step_of(high) - step_of(low), low.beats - high.beats
+    return min(steps, beats_ahead) if beats_ahead >= max(step_of(low), 1) else steps
+
+
 def describe_skew(low: RankReport, high: RankReport) -> str:
     return f"rank {low.rank} is at step {step_of(low)} and rank {high.rank} at step {step_of(high)}"
 
@@ -89,7 +95,7 @@ def judge_skew(view: View, graph: Graph) -> Decision | None:
     That is a `desync` if it lasts for the `uneven` timeout.
     """
     ends, allowed = step_extremes(view), view.limits.max_step_skew
-    if ends is None or step_of(ends[1]) - step_of(ends[0]) <= allowed:
+    if ends is None or steps_apart(*ends) <= allowed:
         return None
     culprits = outliers(view, allowed)
     headline = f"steps have stayed more than {allowed:.0f} apart: {describe_skew(*ends)}"
