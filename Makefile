@@ -17,7 +17,7 @@ IN_PARALLEL := -n 3 --dist worksteal
 
 .PHONY: demo check test test-all test-nccl test-gpu test-platforms lint simulate setup
 .PHONY: bench bench-overhead bench-recorder bench-latency bench-scale bench-daemons bench-saves bench-restarts
-.PHONY: bench-report bench-checks bench-checks-cuda bench-wrong-training bench-slowdowns
+.PHONY: bench-report bench-checks bench-checks-cuda bench-wrong-training bench-slowdowns bench-holds
 
 demo: setup
 	$(BIN)/meshdog demo $(ARGS)
@@ -59,6 +59,9 @@ bench-scale: setup
 
 bench-daemons: setup
 	$(BIN)/python benchmarks/daemons.py $(ARGS)
+
+bench-holds: setup
+	$(BIN)/python benchmarks/holds.py $(ARGS)
 
 bench: setup
 	$(BIN)/python benchmarks/peers.py $(ARGS)
