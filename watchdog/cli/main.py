@@ -121,6 +121,7 @@ def daemon(check: bool, **flags: Any) -> None:
 @click.option("--auto/--no-auto", default=True, help="Also watch torch scripts that never call beat(). Default: yes.")
 @click.option("--time-limit", metavar="TIME", help="Save and stop before this much time has passed. Default: Slurm's.")
 @click.option("--restarts", metavar="N", type=_RESTARTS, default=0, help="Restart after a verdict up to N times.")
+@click.option("--preload", metavar="MODULE", multiple=True, help="Import this ahead of each restart. Repeatable.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(command: tuple[str, ...], auto: bool, time_limit: str | None, **flags: Any) -> None:
     """Run a training command, and watch it with its own daemon.
@@ -131,6 +132,7 @@ def run(command: tuple[str, ...], auto: bool, time_limit: str | None, **flags: A
     The exit status is COMMAND's. If meshdog ends the job, it is 75 (the job may be retried) or 76 (do not retry).
 
     With --restarts, every node runs COMMAND again if the failure may pass, with MESHDOG_RESTART_COUNT set.
+    With --preload torch, that run has imported torch beforehand.
 
     If the ranks call watchdog.should_save(), SIGTERM makes them save and stop, and SIGUSR1 makes them save.
     """
@@ -138,6 +140,11 @@ def run(command: tuple[str, ...], auto: bool, time_limit: str | None, **flags: A
         flags["time_limit_s"] = parse_seconds("--time-limit", time_limit)
         if not flags["time_limit_s"]:
             raise Failure("--time-limit: 0 leaves no time to train; give a longer time, such as 4h, or off")
+    for module in flags["preload"]:
+        if not all(part.isidentifier() for part in module.split(".")):
+            raise Failure(f"--preload: {module!r} is not a module's name; give one such as torch, and repeat the flag")
+        if not (flags["restarts"] and auto):
+            raise Failure("--preload needs --restarts, and does not work with --no-auto")
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # click would turn an early Ctrl-C into status 1.
     from watchdog.sidecar.supervisor import Supervisor

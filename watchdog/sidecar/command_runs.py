@@ -3,14 +3,16 @@
 import asyncio
 import contextlib
 import json
+import math
 import os
 import signal
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 
 from collectors.families import ProcessTable
-from collectors.processes import Process
+from collectors.processes import Process, find
 from watchdog.common import shm_layout, stderr, termination_message
 from watchdog.common.reaped_statuses import ReapedStatuses
 from watchdog.common.stderr import print_notice
@@ -21,7 +23,7 @@ from watchdog.core.mesh.wire import Address, RestartVote
 from watchdog.core.retries.decision import exit_because, with_next_step
 from watchdog.core.startup.launch import Launch
 from watchdog.daemon.actions.kill import retry_on_os_error
-from watchdog.daemon.base.tasks import clock, spawn
+from watchdog.daemon.base.tasks import clock, spawn, until
 from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.control.tick_interval import TICK_S
 from watchdog.daemon.main import Daemon
@@ -49,10 +51,13 @@ class CommandRuns:
         supervisor: Process,
         reader: asyncio.StreamReader,
         send: Callable[..., None],
+        preloads: bool,
     ) -> None:
         self._node, self._settings, self._launch = node, settings, launch
         self._supervisor, self._reader, self._send = supervisor, reader, send
         self._excluded = set(ProcessTable().children(supervisor))  # These are no part of the command.
+        self._preloads = preloads
+        self._standby: Process | None = None  # It is excluded until it becomes the command.
         self._voting = Voting(node.mesh)
         self._tasks: list[asyncio.Task[None]] = []
         self._leader: Leader | None = None  # It decided on the latest restart.
@@ -82,6 +87,8 @@ class CommandRuns:
         held = HeldSignals(node, self._send, command)
         self._tasks = [spawn(self._follow_supervisor(command, held)), spawn(self._send_keepalives(command))]
         verdicts = CommandVerdicts(node.registry.host, node.registry.jobs, settings.limits)
+        if self._preloads and history.used < history.allowed:
+            self._tasks.append(spawn(self._ask_for_standby(verdicts)))
         launch, peers, leader = self._launch, settings.peers, self._leader
         if leader is not None:
             launch = launch.restarted(history.used, leader.id, leader.size, self._place)
@@ -122,8 +129,17 @@ class CommandRuns:
         for ended in self._node.registry.jobs.values():
             ended.state.attempts.close(clock())  # It has no verdict if it was ended because of a launcher.
         print_notice(f"restarting job {job} (restart {self._node.registry.host.restarts.used + 1})")
+        if self._standby is not None:
+            self._excluded.discard(self._standby)
+            self._node.registry.host.released_at, self._standby = {self._standby: clock()}, None
         self._send(restart=True)
         return await self._next_command()
+
+    async def _ask_for_standby(self, verdicts: CommandVerdicts) -> None:
+        """Wait for the first step, so that the standby's imports do not slow the command's own."""
+        await until(lambda: verdicts.has_trained, math.inf)
+        self._send(trains=True)
+        await retry_on_os_error(partial(self._supervisor.send_signal, signal.SIGCHLD))  # It waits only for signals.
 
     def close(self) -> None:
         for task in self._tasks:
@@ -156,6 +172,9 @@ class CommandRuns:
                         await held.give_up()
                     else:
                         held.pass_on(number)
+                if message.get("standby"):
+                    self._standby = await retry_on_os_error(partial(find, message["standby"]))
+                    self._excluded.update(filter(None, [self._standby]))
                 if "status" in message:
                     command.set_status(message["status"])
         # The supervisor was killed. The command keeps running, but its exit status can no longer be read.

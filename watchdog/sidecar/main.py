@@ -113,7 +113,7 @@ async def _watch_command(channel: socket.socket) -> None:
         if supervisor is None:
             send(socket=path)
             return
-        runs = CommandRuns(node, settings, launch, supervisor, reader, send)
+        runs = CommandRuns(node, settings, launch, supervisor, reader, send, bool(request["flags"].get("preload")))
         runs.take_statuses(request["statuses_fd"])
         send(socket=path)
         await runs.run()

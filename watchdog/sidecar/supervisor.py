@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import itertools
 import json
 import os
 import select
@@ -12,7 +11,8 @@ import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from watchdog.common import sockets
@@ -23,6 +23,7 @@ from watchdog.hook.collectives import recorder_settings
 from watchdog.hook.start_sidecar import import_path
 from watchdog.sidecar import inheritance
 from watchdog.sidecar.signals import ENDING_SIGNALS, FORWARDED_SIGNALS, OTHER_SIGNALS, SignalHold, SignalProbe
+from watchdog.sidecar.standby import Standby
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SI_KERNEL = 0x80  # The si_code of a signal that comes from a key press on the terminal.
@@ -88,6 +89,7 @@ class Supervisor:
         self._missed: set[int] = set()  # Signals that arrived before the command had started.
         self._hold = SignalHold()
         self._statuses_fd = -1  # The writing end of the pipe for exit statuses.
+        self._count = 0  # How often the command has been restarted.
 
     def run(self) -> int:
         """Run the command, and return the status to exit with. After Ctrl-C, die of SIGINT instead."""
@@ -97,19 +99,11 @@ class Supervisor:
         ignored = [signal.SIGCHLD] if signal.signal(signal.SIGCHLD, signal.SIG_DFL) == signal.SIG_IGN else []
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {*FORWARDED_SIGNALS, signal.SIGCHLD})
         with contextlib.closing(SignalProbe(self._command)) as probe:
-            env = self._start_sidecar()
-            for count in itertools.count():
-                self._start_command(env | {RESTART_COUNT: str(count)}, blocked, ignored)
-                if count >= self._restarts or self._sidecar is None:  # No later run will need them.
-                    inheritance.release_descriptors()
-                self._send(command=self._pid or 0)
-                while self._status is None:
-                    self._wait_for_signal(probe)
-                if count >= self._restarts:
-                    probe.close()
-                self._send(status=self._status)
-                if not self._wait_for_sidecar(probe, count < self._restarts):
-                    break
+            self._env, self._blocked, self._ignored = self._start_sidecar(), blocked, ignored
+            self._standby = Standby(self._command, self._flags.get("preload", ()) if self._sidecar else ())
+            while self._run_command(probe):
+                self._count += 1
+            self._standby.end()
         assert self._status is not None
         outcome = self._outcome
         # Ctrl-C on every rank may be judged a crash, but whoever pressed it wants no retry.
@@ -118,13 +112,28 @@ class Supervisor:
             _die_of_sigint()
         return outcome or (self._status if self._status >= 0 else 128 - self._status)
 
-    def _start_command(self, env: dict[str, str], blocked: Iterable[int], ignored: Iterable[int]) -> None:
+    def _run_command(self, probe: SignalProbe) -> bool:
+        """Run the command once, and return whether to run it again."""
+        has_restarts = self._count < self._restarts
         self._status, self._hold, self._missed = None, SignalHold(), set(signal.sigpending())
         try:
-            self._process = inheritance.start_command(self._command, env, blocked, ignored)
+            self._process = self._standby.release() or self._spawn(self._count, self._standby.variables)
             self._pid = self._process.pid
         except OSError as error:
             self._status = inheritance.report_failed_start(self._command[0], error)
+        if not has_restarts or self._sidecar is None:  # No later run will need them.
+            inheritance.release_descriptors()
+        self._send(command=self._pid or 0)
+        while self._status is None:
+            self._wait_for_signal(probe)
+        if not has_restarts:
+            probe.close()
+        self._send(status=self._status)
+        return self._wait_for_sidecar(probe, has_restarts)
+
+    def _spawn(self, count: int, variables: dict[str, str]) -> "subprocess.Popen[bytes]":
+        env = self._env | variables | {RESTART_COUNT: str(count)}
+        return inheritance.start_command(self._command, env, self._blocked, self._ignored)
 
     def _start_sidecar(self) -> dict[str, str]:
         """Start the sidecar, and return the command's environment, with no additions if the sidecar did not start."""
@@ -157,12 +166,16 @@ class Supervisor:
         info = signal.sigtimedwait(wanted, _HOLD_POLL_S) if self._hold.is_holding else signal.sigwaitinfo(wanted)
         while self._sidecar is not None and (message := self._sidecar.receive(0)) is not None:
             self._hold.update(message)
+            if message.get("trains"):
+                self._standby.start(partial(self._spawn, self._count + 1))
+                self._send(standby=self._standby.pid or 0)
         if info is not None and info.si_signo != signal.SIGCHLD:
             self._handle_signal(info.si_signo, probe)
         if self._reap():
             expect_job_output()
             print_notice("the sidecar has ended, so the command runs on without it")
             self._sidecar = None
+            self._standby.end()
             inheritance.release_descriptors()
             self._hold.update({"release": True})
         if self._hold.take_due(time.monotonic()) and self._pid is not None:
@@ -191,6 +204,8 @@ class Supervisor:
                 self._status, self._pid = status, None
             elif pid == self._sidecar_pid:
                 self._sidecar_pid, found = None, True
+            elif pid == self._standby.pid:
+                self._standby.forget()
         return found
 
     def _wait_for_sidecar(self, probe: SignalProbe, has_restarts: bool) -> bool:

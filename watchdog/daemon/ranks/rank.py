@@ -56,6 +56,8 @@ class Host:
     time_limit_at: float = math.inf  # From `meshdog run --time-limit`.
     holds_signals: bool = False  # The daemon is a sidecar of `meshdog run`, which saves before it passes SIGTERM on.
     restarts: RestartHistory = field(default_factory=RestartHistory)  # A sidecar's, under `meshdog run --restarts`.
+    # When a standby of `meshdog run --preload` became the command. That counts as its start, or it would pass for old.
+    released_at: dict[Process, float] = field(default_factory=dict)
     keeps_ended_jobs: bool = False  # Set while the nodes vote on a restart, since a node that leaves its job is out.
     awaits_restart: LocalAttempt | None = None  # The attempt that they vote on. `meshdog kill` can still end its job.
     on_can_save: Callable[[], None] = lambda: None  # Called as soon as a job is first seen to call `should_save()`.
@@ -71,7 +73,8 @@ class Rank:
         """Take over `fds`, unless this raises OSError because the process cannot be read just now."""
         now, on_event = time.monotonic(), partial(host.events.put, process)
         self.process, self.uid, self._host = process, uid, host
-        self.assignment = Assignment(0, now - process.least_age_s() if process.stat() else now)
+        started_at = host.released_at.get(process) or (now - process.least_age_s() if process.stat() else now)
+        self.assignment = Assignment(0, started_at)
         self.limits, self.observe, self.wants_ras = Limits(), False, False
         self.end_on: tuple[str, ...] = ()  # The kinds of warning that end its job.
         self.parent: Process | None = None  # The nearest ancestor that has beaten, if this is a job of one rank.

@@ -106,15 +106,20 @@ def _run_shadowed_sitecustomize(boots: set[str]) -> None:
         spec.loader.exec_module(sys.modules["sitecustomize"])
 
 
+def _load(name: str) -> ModuleType:
+    """Return a module of this folder, which need not be on the path any more."""
+    spec = importlib.util.spec_from_file_location(name, f"{_HERE}/{name}.py")
+    assert spec is not None and spec.loader is not None
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
 def _report_exception(socket_path: str) -> None:
     """At exit, tell the sidecar of an uncaught exception. Whatever goes wrong, the process ends as it would have."""
     # Not after Ctrl-C: an import may make Python forget that it must die of SIGINT.
     if isinstance(error := getattr(sys, "last_value", None), Exception):
         with contextlib.suppress(Exception):
-            spec = importlib.util.spec_from_file_location("_meshdog_exception", f"{_HERE}/_meshdog_exception.py")
-            assert spec is not None and spec.loader is not None
-            spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-            module.report(socket_path, error)
+            _load("_meshdog_exception").report(socket_path, error)
 
 
 def _boot() -> None:
@@ -130,4 +135,19 @@ def _boot() -> None:
         _run_shadowed_sitecustomize(boots)
 
 
-_boot()
+def _boot_and_stand_by() -> None:
+    """Boot, and hold a standby back until its run is due. No error may let a standby go on to its script."""
+    report_to, orders = os.environ.pop("_MESHDOG_REPORT_TO", ""), os.environ.pop("_MESHDOG_STANDBY", "")
+    try:
+        _boot()
+        if orders:
+            _load("_meshdog_standby").stand_by(orders)
+    except BaseException:
+        if orders:
+            os._exit(1)
+        raise
+    if report_to:
+        _load("_meshdog_standby").report(report_to)
+
+
+_boot_and_stand_by()
