@@ -12,12 +12,15 @@ TOOLS := .tools
 # Other Pythons from conda-forge, where t means free-threaded, and Debian 11 for its systemd 247, which needs root.
 PYTHONS := $(foreach version,2.7 3.6 3.10 3.11 3.12 3.13 3.13t 3.14 3.14t 3.15,.platforms/python$(version)/bin/python)
 OLD_DEBIAN := $(if $(shell [ "$$(id -u)" = 0 ] && command -v debootstrap),.platforms/debian-11/.installed)
+# The tools that `make bench-goodput` compares, with one Python and one torch for all. It takes about 5 GB.
+PEERS_ENV := .platforms/peers
 PYTEST := TEST_CUDA_ENV=$(CUDA_ENV) $(BIN)/pytest
 IN_PARALLEL := -n 3 --dist worksteal
 
 .PHONY: demo check test test-all test-nccl test-gpu test-platforms lint simulate setup
 .PHONY: bench bench-overhead bench-recorder bench-latency bench-scale bench-daemons bench-saves bench-restarts
 .PHONY: bench-report bench-checks bench-checks-cuda bench-wrong-training bench-slowdowns bench-holds
+.PHONY: bench-goodput
 
 demo: setup
 	$(BIN)/meshdog demo $(ARGS)
@@ -94,6 +97,9 @@ bench-restarts: setup
 	$(BIN)/python benchmarks/restarts.py $(ARGS)
 	$(BIN)/python benchmarks/retries.py
 
+bench-goodput: setup $(PEERS_ENV)/stand-in/libcuda.so.1
+	$(BIN)/python benchmarks/goodput.py --env $(PEERS_ENV) $(ARGS)
+
 bench-saves: setup $(CUDA_ENV)/stand-in/libcuda.so.1
 	TEST_CUDA_ENV=$(CUDA_ENV) $(BIN)/python benchmarks/saves.py $(ARGS)
 
@@ -136,10 +142,20 @@ $(PLATFORMS_ENV)/.installed: tests/platforms/requirements.txt
 	debootstrap --variant=minbase --merged-usr --include=systemd bullseye $(@D)
 	touch $@
 
+# NVRx's wheel asks for glibc 2.39, but only for a profiler that is not used here.
+# lm-resiliency has a folder of its own, because torchrun imports it wherever it is installed.
+$(PEERS_ENV)/.installed: benchmarks/goodput_requirements.txt | .platforms/python3.12/bin/python
+	.platforms/python3.12/bin/python -m venv --clear $(PEERS_ENV)
+	$(PEERS_ENV)/bin/pip install --quiet --requirement $<
+	$(PEERS_ENV)/bin/pip install --quiet --no-deps --platform manylinux_2_39_$$(uname -m) \
+	  --target $(PEERS_ENV)/lib/python3.12/site-packages nvidia-resiliency-ext==0.7.0
+	$(PEERS_ENV)/bin/pip install --quiet --no-deps --target $(PEERS_ENV)/lm-resiliency lm-resiliency==0.2.0
+	touch $@
+
 $(CUDA_ENV)/.installed:
 	$(PYTHON) -m venv $(CUDA_ENV)
 	$(CUDA_ENV)/bin/pip install --quiet --no-compile torch==$(TORCH) numpy
 	touch $@
 
-$(CUDA_ENV)/stand-in/libcuda.so.1: $(CUDA_ENV)/.installed $(wildcard tests/stand_in_gpu/*)
-	tests/stand_in_gpu/build $(CUDA_ENV)/bin/python $(@D)
+$(addsuffix /stand-in/libcuda.so.1,$(CUDA_ENV) $(PEERS_ENV)): %/stand-in/libcuda.so.1: %/.installed $(wildcard tests/stand_in_gpu/*)
+	tests/stand_in_gpu/build $*/bin/python $(@D)
