@@ -3,6 +3,7 @@
 What goes wrong is counted and not raised, so that one run of many seeds shows how often each thing happens.
 """
 
+import math
 from collections import defaultdict
 from unittest import mock
 
@@ -23,6 +24,7 @@ STRANDED, TIMED_OUT = "restarts that some node missed", "of those, ended only by
 LEFT_TO_THE_SCHEDULER = "jobs whose only remaining sidecar had a rank that outlived SIGKILL"
 _SAVE_S = 25  # The longest protected save. It outlasts the time for which a silent node is waited for.
 _LONGEST_S = LIMITS.startup + SILENT_S + 30  # From the start of an attempt, or the end of a disturbance, to its end.
+_VERDICT_UNDER_WAY_S = 1.5  # The answers of a roll call may be this old before it is repeated.
 _MAX_REQUEUES = 2
 _BUG = Error("ValueError", "bad batch", (("train.py", 12, "step"),))
 _CUDA_ERROR = Error("RuntimeError", "CUDA error: unspecified launch failure", (("train.py", 14, "step"),))
@@ -64,8 +66,8 @@ class RestartStory(Story):
         self.fails_at = 0 if is_early else rng.randint(12, 18)  # 0 means just before or after a rank registers.
         self.bad = rng.choice(world.machines[:nodes]) if self.fault in _OF_A_NODE else None
         self.allocation, self._has_failed, self._is_aimed = None, False, self.episode in (AT_VOTE, AT_DECISION)
-        self._has_held_up_ranks = False  # A disturbance has reached the ranks, and not only their sidecars.
-        self._rightly_condemned = None
+        self._held_up_timeout_s = math.inf  # The timeout that runs while a disturbance reaches the ranks themselves.
+        self._timed_out = None  # The attempt for which it ran out.
         self._disturbed, self._calm_at, self._decisions = [], 0, defaultdict(set)
         world.signalled = world.signalled_for_stacks = self._check_signal
         world.log(f"{self.fault} at step {self.fails_at}; {self.episode}; --restarts {self.restarts}; {self.shape}")
@@ -168,7 +170,8 @@ class RestartStory(Story):
         self._disturbed = [supervisor.machine for supervisor in chosen]
         actions = [self.press_ctrl_c, self.kill_sidecars, self.freeze_sidecars, self.freeze_machines]
         action = rng.choice([*actions, self.cut_mesh, self.cut_one_way, self.cut_everything])
-        self._has_held_up_ranks = action in (self.freeze_machines, self.cut_everything)
+        timeouts_s = {self.freeze_machines: LIMITS.node_lost, self.cut_everything: LIMITS.stall}
+        self._held_up_timeout_s = timeouts_s.get(action, math.inf)
         self.count(action.__name__.replace("_", " "))
         lasts_s = rng.choice([0.5, 5, 15, 50]) * rng.uniform(0.3, 1)
         self.world.log(f"{action.__name__} {[machine.name for machine in self._disturbed]} for {lasts_s:.1f} s")
@@ -176,13 +179,19 @@ class RestartStory(Story):
         self.after(lasts_s, self._end_disturbance, undo)
 
     def _end_disturbance(self, undo):
+        """End the disturbance. If it has held the ranks up for a whole timeout, a verdict just now is no mistake."""
         self.world.log("undone")
         attempt = self.allocation.attempts[-1]
-        jobs = (job for one in self.allocation.supervisors for job in one.sidecar.jobs.values())
-        has_verdict = any(job.current.verdict and job.live_ranks for job in jobs)
-        if self._has_held_up_ranks and has_verdict and self._may_be_ended(attempt):
-            self._rightly_condemned = attempt  # It may train again while the kill waits for a save.
+        still_s = self.world.timeline.now - attempt.stepped_at + 2 * attempt.step_s  # Until it steps again.
+        if attempt.steps and still_s > self._held_up_timeout_s:
+            self._timed_out = attempt
+            self.after(_VERDICT_UNDER_WAY_S, self._expect_no_verdict)
         undo()
+
+    def _expect_no_verdict(self):
+        jobs = (job for one in self._timed_out.allocation.supervisors for job in one.sidecar.jobs.values())
+        if not any(job.current.verdict for job in jobs):
+            self._timed_out = None
 
     def press_ctrl_c(self, chosen):
         for supervisor in chosen[:1]:
@@ -292,14 +301,11 @@ class RestartStory(Story):
             self.violated("safety: nodes were given different decisions", decisions)
 
     def _check_signal(self, process):
-        if process.launch is not self._rightly_condemned and not self._may_be_ended(process.launch):
-            self.violated("safety: a healthy attempt was signalled")
-
-    def _may_be_ended(self, attempt):
+        attempt = process.launch
         absent = [one for one in attempt.allocation.supervisors if one not in attempt.started_at or one.machine.frozen]
         is_held_up = attempt.allocation.is_split or any(one.status is not None or one.machine.frozen for one in absent)
-        has_been_held_up = self._has_held_up_ranks and self.world.timeline.now - attempt.stepped_at > LIMITS.node_lost
-        return attempt.broken or is_held_up or (attempt.steps and has_been_held_up)
+        if not (attempt.broken or is_held_up or attempt is self._timed_out):
+            self.violated("safety: a healthy attempt was signalled")
 
     def _check_allocation(self, allocation, verdicts):
         suspects = {machine.name for machine in (self.bad, *self._disturbed) if machine}
