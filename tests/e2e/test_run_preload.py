@@ -53,6 +53,10 @@ def test_each_restart_is_the_standby_and_the_last_run_has_none(folder):
     assert preloaded(job, 0) == [False, False]
     assert {path.read_text() for path in job.folder.glob("variables-*")} == {"[]"}
     assert not list(job.folder.glob("imported-*-3"))
+    report = job.report()
+    starts = [report["started"] + attempt["start_s"] for attempt in report["history"]]
+    verdicts = sorted(verdict["time"] for verdict in job.verdicts() if verdict["node"] == "node0")
+    assert [began > verdict for began, verdict in zip(starts[1:], verdicts, strict=True)] == [True, True]
 
 
 def test_a_healthy_job_finishes_while_its_standby_hangs_and_leaves_no_process(folder):
