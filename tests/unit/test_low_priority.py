@@ -1,7 +1,9 @@
 """The work for views takes turns on the event loop, runs in one thread, and is shared by those who ask at once."""
 
 import asyncio
+import itertools
 import threading
+import weakref
 from types import SimpleNamespace
 
 import msgspec
@@ -10,6 +12,7 @@ from harness.dispatchers import on_a_loop, wait
 
 from watchdog.core.samples import Phase
 from watchdog.daemon.base import low_priority
+from watchdog.daemon.base.gradual_freeing import freed_gradually
 from watchdog.daemon.base.json_chunks import CHUNK_BYTES, json_chunks
 from watchdog.daemon.base.low_priority import SharedCall, compute_in_order, give_way
 from watchdog.daemon.base.tasks import compute
@@ -86,3 +89,17 @@ async def test_chunks_are_small_and_add_up_to_the_json(value):
     chunks = [chunk async for chunk in json_chunks(value, end=b"\n")]
     assert b"".join(chunks) == msgspec.json.encode(value) + b"\n"
     assert max(map(len, chunks)) < 2 * CHUNK_BYTES
+
+
+@on_a_loop
+async def test_a_large_dict_that_a_thread_drops_is_freed_over_many_passes_of_the_loop():
+    held = [freed_gradually({number: asyncio.Event() for number in range(1000)})]
+    alive, counts = weakref.WeakSet(held[0].values()), [1000]
+    thread = threading.Thread(target=held.clear)
+    thread.start()
+    thread.join()
+    for _ in range(100):
+        counts.append(len(alive))
+        await asyncio.sleep(0)
+    assert counts[-1] == 0
+    assert max(before - after for before, after in itertools.pairwise(counts)) < 100

@@ -114,5 +114,7 @@ def by_rank(reports: Iterable[NodeReport]) -> dict[int, RankReport]:
     progress last.
     """
     ranks = [rank for report in reports for rank in report.ranks]
+    if len(found := {rank.rank: rank for rank in ranks}) == len(ranks):  # The usual case, and several times faster.
+        return {number: found[number] for number in sorted(found)}
     ranks.sort(key=lambda rank: (rank.rank, rank.alive, not rank.from_earlier_attempt, -rank.quiet_s))
     return {rank.rank: rank for rank in ranks}

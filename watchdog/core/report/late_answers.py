@@ -46,6 +46,10 @@ class LastAnswers:
         self._answers: dict[str, tuple[NodeReport, float]] = {}
         self._missing_since: dict[str, float] = {}
 
+    @property
+    def reports(self) -> list[NodeReport]:
+        return [answer for answer, _ in self._answers.values()]
+
     def record(self, answers: Mapping[str, NodeReport], now: float) -> None:
         """Record these answers, which are by member id, and drop those that are too old to use."""
         self._answers = {member_id: last for member_id, last in self._answers.items() if now - last[1] <= USABLE_S}

@@ -36,7 +36,8 @@ async def with_stacks(job: Job, attempt: LocalAttempt, view: View) -> View:
         roll_call.local_report(job, attempt, Purpose.STACKS_BY_SIGNAL),
         roll_call.call_others(job, attempt, Purpose.STACKS_BY_SIGNAL),
     )
-    return await compute_for(len(view.ranks), partial(_add_stacks, view, [here, *others.values()]))
+    stacked = await compute_for(len(view.ranks), partial(_add_stacks, view, [here, *others.values()]))
+    return roll_call.with_gradual_freeing(stacked)
 
 
 def _add_stacks(view: View, reports: list[NodeReport]) -> View:

@@ -10,6 +10,7 @@ from watchdog.core.mesh.wire import Purpose
 from watchdog.core.report.late_answers import USABLE_S, LastAnswers, LateNode, with_last_answers
 from watchdog.core.report.shown_state import with_real_progress
 from watchdog.core.view import NodeReport, View
+from watchdog.daemon.base.gradual_freeing import free_gradually
 from watchdog.daemon.base.low_priority import compute_for_ranks
 from watchdog.daemon.base.tasks import clock
 from watchdog.daemon.control.job_controller import JobController
@@ -35,6 +36,7 @@ class ShownViews:
         attempt = job.current
         result = await roll_call.call_roll(job, Purpose.STATUS)
         last = self._last_answers(attempt)
+        free_gradually(last.reports)
         last.record(result.answers, clock())
         members = job.state.members
         late = last.late_nodes(result.view, members.by_id.values(), members.not_alive_since, clock())
@@ -47,6 +49,7 @@ class ShownViews:
         view = result.view
         if late or view.paused_s:
             view = await compute_for_ranks(lambda: with_real_progress(with_last_answers(view, late)), view.world_size)
+            view = roll_call.with_gradual_freeing(view)
         return ShownView(view, [node for node in late if node.member_id not in answers])
 
     def _last_answers(self, attempt: LocalAttempt) -> LastAnswers:
@@ -54,5 +57,8 @@ class ShownViews:
         last, expiry = self._last.get(attempt, (LastAnswers(), None))
         if expiry is not None:
             expiry.cancel()
-        self._last[attempt] = last, asyncio.get_running_loop().call_later(USABLE_S, self._last.pop, attempt)
+        self._last[attempt] = last, asyncio.get_running_loop().call_later(USABLE_S, self._drop, attempt)
         return last
+
+    def _drop(self, attempt: LocalAttempt) -> None:
+        free_gradually(self._last.pop(attempt)[0].reports)

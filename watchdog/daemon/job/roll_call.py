@@ -13,6 +13,7 @@ from watchdog.core.mesh.wire import Member, Purpose, RollCall
 from watchdog.core.rules.absences import SILENT_S
 from watchdog.core.samples import RankReport
 from watchdog.core.view import NodeReport, View
+from watchdog.daemon.base.gradual_freeing import freed_gradually
 from watchdog.daemon.base.tasks import clock, compute_for, may_fail, until
 from watchdog.daemon.job import fan_out, handoff, silent_nodes
 from watchdog.daemon.job.job import Job
@@ -124,7 +125,7 @@ async def call_others(
         return RollCall(*job.request_header(peer, attempt), purpose, urgent, missing, with_readings)
 
     retry_for_s = _RETRY_FOR_S if purpose is Purpose.JUDGE and only is None else 0
-    return await fan_out.ask_all(job, request, NodeReport, timeout_s, retry_for_s, only)
+    return freed_gradually(await fan_out.ask_all(job, request, NodeReport, timeout_s, retry_for_s, only))
 
 
 async def call_roll(
@@ -145,7 +146,7 @@ async def call_roll(
         call_others(job, attempt, purpose, urgent, earlier.answers if earlier else None, with_readings),
         silent_nodes.probe_kernels(job) if purpose is Purpose.JUDGE and earlier is None else asyncio.sleep(0),
     )
-    others = earlier.answers | others if earlier else others
+    others = freed_gradually(earlier.answers | others) if earlier else others
     if purpose in (Purpose.STATUS, Purpose.JUDGE):
         sample()
         here = _report(job, attempt, purpose)  # Again: a rank here may have made progress while a slow node answered.
@@ -176,11 +177,17 @@ async def call_roll(
 
 def view_of(job: Job, reports: list[NodeReport]) -> View:
     """Combine the nodes' reports into a view of the job."""
-    return roll_call_plan.assemble(job.key.world_size, reports, job.limits, max(0, job.state.paused_until - clock()))
+    paused_s = max(0, job.state.paused_until - clock())
+    return with_gradual_freeing(roll_call_plan.assemble(job.key.world_size, reports, job.limits, paused_s))
+
+
+def with_gradual_freeing(view: View) -> View:
+    """Return an equal view, whose reports are freed a few at a time once it is dropped."""
+    return dataclasses.replace(view, ranks=freed_gradually(view.ranks), hardware=freed_gradually(view.hardware))
 
 
 async def assemble(job: Job, reports: list[NodeReport]) -> View:
     """Like `view_of`, but a large job's reports are combined in a thread."""
     size, limits = job.key.world_size, job.limits
-    view = await compute_for(size, lambda: roll_call_plan.assemble(size, reports, limits))
+    view = with_gradual_freeing(await compute_for(size, lambda: roll_call_plan.assemble(size, reports, limits)))
     return dataclasses.replace(view, paused_s=max(view.paused_s, job.state.paused_until - clock()))
