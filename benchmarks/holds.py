@@ -105,10 +105,8 @@ class TimedDaemon(Daemon):
         return ranks
 
     def hang(self):
-        draft = self.fault.with_suffix(".tmp")
-        draft.write_text(str(began := time.monotonic()))
-        draft.rename(self.fault)
-        return began
+        self.fault.touch()
+        return time.monotonic()
 
     def row(self, name, measure):
         """Print the seconds that `measure` returns, if any, and the longest hold while it ran."""
@@ -215,7 +213,9 @@ def large_job(size, stall_s, verbose):
         with subprocess.Popen(command, stdout=subprocess.PIPE) as others:
             others.stdout.readline()
             try:
-                yield node, node.start_ranks("large", 8, size, stall_s)
+                ranks = node.start_ranks("large", 8, size, stall_s)
+                node.command("status")  # The other nodes prepare their answers.
+                yield node, ranks
             finally:
                 others.kill()
 

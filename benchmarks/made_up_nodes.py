@@ -5,6 +5,7 @@ FAULT exists, and from then on wait for the first node's.
 """
 
 import asyncio
+import functools
 import gc
 import itertools
 import sys
@@ -15,7 +16,6 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from harness.live_views import large_view, node_of
 from msgspec import Raw, msgpack
-from msgspec.structs import replace
 
 from watchdog.core.limits import Limits
 from watchdog.core.mesh import packets, wire
@@ -32,9 +32,9 @@ class Nodes:
     """Members of eight ranks each, all at one address. Their ids sort last, so the real daemon makes the roll calls."""
 
     def __init__(self, mesh, size, fault):
-        self._mesh, self._fault, self._seq, self._stalled_at = mesh, fault, itertools.count(1), None
-        self._moving, self._stalled = large_view(size, hung=None), large_view(size, hung=0)
-        self._hardware = {node: Raw(msgpack.encode(parts)) for node, parts in self._moving.hardware.items()}
+        self._mesh, self._fault, self._seq = mesh, fault, itertools.count(1)
+        self._views = {False: large_view(size, hung=None), True: large_view(size, hung=0)}  # By whether it is stalled.
+        self._reports = functools.cache(self._pack_reports)  # One process could not pack for every relay in time.
         members = (
             wire.Member(
                 f"ffffffffff{first:06x}",
@@ -65,27 +65,34 @@ class Nodes:
             ids = request.members
             groups = (ids[start : start + NODES_PER_PACK] for start in range(0, len(ids), NODES_PER_PACK))
             return wire.RelayReply(tuple(self._pack(request.request, group) for group in groups), is_last=True)
-        return self._answer(request, request.to)
+        return self._report(request.to, self._fault.exists()) if _wants_report(request) else _answer(request)
 
     def _pack(self, request, member_ids):
-        answers = [Raw(msgpack.encode(self._answer(request, member_id))) for member_id in member_ids]
-        return wire.PackedAnswers(member_ids, packets.pack(answers))
+        if not _wants_report(request):
+            return wire.PackedAnswers(
+                member_ids, packets.pack([Raw(msgpack.encode(_answer(request)))] * len(member_ids))
+            )
+        return self._reports(member_ids)[self._fault.exists()]
 
-    def _answer(self, request, member_id):
-        if isinstance(request, wire.RollCall) and request.timing is None:
-            return self._report(self._members[member_id])
-        return True if isinstance(request, wire.AnnounceWarnings) else None
+    def _pack_reports(self, member_ids):
+        """Return the members' reports, packed: while the job trains, and once it is stalled."""
+        reports = ([Raw(msgpack.encode(self._report(key, stalled))) for key in member_ids] for stalled in (False, True))
+        return [wire.PackedAnswers(member_ids, packets.pack(each)) for each in reports]
 
-    def _report(self, member):
-        if self._stalled_at is None and self._fault.exists():
-            self._stalled_at = float(self._fault.read_text())
+    def _report(self, member_id, is_stalled):
+        member, view = self._members[member_id], self._views[is_stalled]
         ((first, last),) = member.ranks
-        ranks = self._moving.among(range(first, last + 1))
-        if self._stalled_at is not None:
-            ages = dict.fromkeys(("quiet_s", "beat_age_s", "synced_age_s"), time.monotonic() - self._stalled_at)
-            ranks = [replace(rank, step_s=0.1, **ages) for rank in self._stalled.among(range(first, last + 1))]
+        ranks = tuple(view.among(range(first, last + 1)))
         shortest = Limits(stall=1)  # A job gets the longest timeouts of any node.
-        return NodeReport(member.node, shortest, tuple(ranks), hardware=self._hardware[member.node])
+        return NodeReport(member.node, shortest, ranks, hardware=view.hardware[member.node])
+
+
+def _wants_report(request):
+    return isinstance(request, wire.RollCall) and request.timing is None
+
+
+def _answer(request):
+    return True if isinstance(request, wire.AnnounceWarnings) else None
 
 
 async def serve(port, key_file, size, fault):

@@ -200,7 +200,7 @@ class MadeUpJob:
 
     def __init__(self, view, name, job_id="0123456789"):
         self.view, self.answers = view, {}  # What its roll calls give.
-        self.address = name
+        self.address, self.judge_loop = name, SimpleNamespace(is_calling=False)
         current = mock.Mock(id=AttemptId(1, job_id), verdict=None)
         key = SimpleNamespace(world_size=view.world_size, uid=1207)
         self.name, self.key, self.current, self.scheduler_job = name, key, current, "881204"

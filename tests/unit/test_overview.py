@@ -10,12 +10,13 @@ from msgspec.structs import replace
 
 from watchdog.cli.views.live_frame import frame
 from watchdog.cli.views.live_source import from_status
+from watchdog.core.mesh.wire import Purpose
 from watchdog.core.report import overview
 from watchdog.core.samples import Exit, LastSave, Phase
 from watchdog.core.saves import preemption
 from watchdog.core.states import Action
 from watchdog.core.verdicts import Culprit, Finding, Kind
-from watchdog.daemon.api import overview_cache
+from watchdog.daemon.api import overview_cache, shown_view
 from watchdog.daemon.api.commands import ANYBODY
 from watchdog.daemon.incidents.incident_files import incident_of
 
@@ -111,6 +112,28 @@ def test_more_viewers_do_not_cause_more_roll_calls(view, cpu_s, interval_s, tmp_
         for now in (100, 100 + interval_s * 0.9, 100 + interval_s * 1.1):  # noqa: B007
             calls.append(served.wait(ask()))
         assert calls == [1, 1, 2]
+
+
+def test_the_roll_calls_of_a_large_jobs_views_wait_for_the_judges_and_for_each_other(monkeypatch):
+    job, views, events = MadeUpJob(large_view(512), "job"), shown_view.ShownViews(), []
+
+    async def call_roll(job, purpose):
+        events.append("begin")
+        await asyncio.sleep(0)
+        events.append("end")
+
+    async def ask():
+        job.judge_loop.is_calling = True
+        calls = asyncio.gather(*(views.call_roll(job, purpose) for purpose in (Purpose.STATUS, Purpose.STACKS)))
+        await asyncio.sleep(0.01)
+        events.append("judged")
+        job.judge_loop.is_calling = False
+        await calls
+
+    monkeypatch.setattr(shown_view, "_JUDGE_WAIT_S", 600)
+    monkeypatch.setattr(shown_view.roll_call, "call_roll", call_roll)
+    asyncio.run(ask())
+    assert events == ["judged", "begin", "end", "begin", "end"]
 
 
 @pytest.fixture(scope="module")

@@ -33,7 +33,6 @@ from watchdog.daemon.control.registry import Registry
 from watchdog.daemon.control.shown_jobs import shown_jobs
 from watchdog.daemon.incidents import incident_files
 from watchdog.daemon.incidents.store import Store
-from watchdog.daemon.job import roll_call
 from watchdog.daemon.net.unix_messages import CliRequest
 from watchdog.daemon.ranks.rank import Host
 from watchdog.daemon.runs.run_log import RunLog
@@ -100,7 +99,7 @@ class Commands:
         if command.name == "runs":
             return await self._runs.find_job(command.target, uid)
         if command.name == "stacks":
-            return {"jobs": [await _stacks(job) for job in self._find_jobs(command.target, uid)]}
+            return {"jobs": [await _stacks(self._views, job) for job in self._find_jobs(command.target, uid)]}
         if command.name == "release-gpus":
             return await self._release_gpus(command.seconds, uid)
         if command.name == "drain":
@@ -227,8 +226,8 @@ async def _read_jobs(
     return [(job, entry) for job, task in zip(jobs, tasks, strict=True) if (entry := await task)]
 
 
-async def _stacks(job: JobController) -> dict[str, Any]:
-    view = (await roll_call.call_roll(job, Purpose.STACKS)).view
+async def _stacks(views: ShownViews, job: JobController) -> dict[str, Any]:
+    view = (await views.call_roll(job, Purpose.STACKS)).view
     found = await compute_for_ranks(lambda: evidence.gather(with_real_progress(view)), view.world_size)
     return {"job": job.name, "id": id_of(job), "evidence": msgspec.to_builtins(found)}
 

@@ -1,9 +1,10 @@
-"""Makes the roll calls for `status` and the overview, and keeps a node whose answer is late in their views."""
+"""Makes the roll calls for `status`, `stacks` and the overview, and keeps a node whose answer is late in view."""
 
 import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.mesh.wire import Purpose
@@ -12,11 +13,12 @@ from watchdog.core.report.shown_state import with_real_progress
 from watchdog.core.view import NodeReport, View
 from watchdog.daemon.base.gradual_freeing import free_gradually
 from watchdog.daemon.base.low_priority import compute_for_ranks
-from watchdog.daemon.base.tasks import clock
+from watchdog.daemon.base.tasks import FEW_RANKS, clock, until
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.job import roll_call
 
 _MORE_TRIES = 4  # For a late node with no recent answer to show. Together they take about a second.
+_JUDGE_WAIT_S = 2.0  # The judge may wait longer for a silent node, but by then it has decoded the other answers.
 
 
 class ShownView(NamedTuple):
@@ -31,10 +33,19 @@ class ShownViews:
 
     def __init__(self) -> None:
         self._last: dict[LocalAttempt, tuple[LastAnswers, asyncio.TimerHandle]] = {}
+        self._calling: WeakKeyDictionary[JobController, asyncio.Lock] = WeakKeyDictionary()
+
+    async def call_roll(self, job: JobController, purpose: Purpose) -> roll_call.RollCallResult:
+        """Make a roll call. A large job's wait for the judge's and for each other, which they would slow down."""
+        if job.key.world_size <= FEW_RANKS:
+            return await roll_call.call_roll(job, purpose)
+        async with self._calling.setdefault(job, asyncio.Lock()):
+            await until(lambda: not job.judge_loop.is_calling, _JUDGE_WAIT_S, slowest_s=0.02)
+            return await roll_call.call_roll(job, purpose)
 
     async def read(self, job: JobController) -> ShownView:
         attempt = job.current
-        result = await roll_call.call_roll(job, Purpose.STATUS)
+        result = await self.call_roll(job, Purpose.STATUS)
         last = self._last_answers(attempt)
         free_gradually(last.reports)
         last.record(result.answers, clock())

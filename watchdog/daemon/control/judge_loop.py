@@ -75,11 +75,16 @@ class JudgeLoop:
         if call.urgent:
             self._urgent_at = math.inf
 
+    @property
+    def is_calling(self) -> bool:
+        """Whether a roll call is under way, is about to begin, or is being judged."""
+        return self._task is not None and not self._task.done()
+
     def start_if_due(self, now: float, next_tick_s: float) -> None:
         """Start a roll call if one is due. If a timeout expires before the next tick, plan one for that moment."""
         job = self._job
         ranks = job.ranks_of(job.current)
-        if not ranks or (self._task is not None and not self._task.done()):
+        if not ranks or self.is_calling:
             return
         quiet = [(now - rank.timers.progress_at, rank.alive) for rank in ranks]
         here = Situation(
