@@ -22,7 +22,9 @@ from peer_report import table
 _PARTS = {"Noticing": "noticing_s", "Restarting": "restarting_s", "Redoing": "redoing_s"}
 # The imports also bring the files into the page cache, so that the first job does not pay for that.
 _VERSIONS = """
-import importlib.metadata, platform, torch._dynamo, lm_resiliency, nvidia_resiliency_ext.fault_tolerance.launcher
+import importlib.metadata, platform, sys, torch._dynamo, nvidia_resiliency_ext.fault_tolerance.launcher
+sys.path.append(f"{sys.prefix}/lm-resiliency")
+import lm_resiliency
 print("Python", platform.python_version())
 for name in ("torch", "nvidia-resiliency-ext", "lm-resiliency"):
     print(name, importlib.metadata.version(name))
@@ -97,9 +99,7 @@ def main() -> None:
     options, began = parse(), time.monotonic()
     leave_the_network()
     env_dir, schedule, runs = options.env.absolute(), make_schedule(options.seed), {}
-    versions = subprocess.check_output(
-        [env_dir / "bin/python", "-c", _VERSIONS], text=True, cwd=env_dir / "lm-resiliency"
-    )
+    versions = subprocess.check_output([env_dir / "bin/python", "-c", _VERSIONS], text=True)
     with contextlib.nullcontext(options.logs) if options.logs else tempfile.TemporaryDirectory() as folder:
         for name in (None, *options.contenders):
             contender, plan = (CONTENDERS[name], schedule) if name else (FAULT_FREE, without_faults(schedule))

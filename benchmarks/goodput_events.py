@@ -3,10 +3,12 @@
 import json
 import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
+
+_TOGETHER = ("resumed", "stepped", "saved")  # What every rank logs.
 
 
 class Event(NamedTuple):
@@ -56,8 +58,8 @@ class Account:
 
 
 def account(events: list[Event]) -> Account:
-    """Return the account of a job. Rank 0's steps stand for all, because every step ends with an all-reduce."""
-    events = sorted(events)
+    """Return the account of a job."""
+    events = _without_repeats(sorted(events))
     interruptions: list[Interruption] = []
     cause, highest, progress_at, wall_s = "unexplained", 0, None, None
     for event in events:
@@ -71,7 +73,7 @@ def account(events: list[Event]) -> Account:
             continue  # The notice asked for this save, so it is part of the break.
         elif event.name == "done":
             wall_s = event.at - events[0].at
-        elif event.rank == 0 and event.name in ("resumed", "stepped", "saved"):
+        elif event.name in _TOGETHER:
             if event.name == "resumed" and progress_at is not None:
                 ended_at = _ended_at(events, progress_at, event.at)
                 interruptions.append(Interruption(cause, ended_at - progress_at, event.at - ended_at))
@@ -84,6 +86,18 @@ def account(events: list[Event]) -> Account:
     weights = {event.detail for event in events if event.name == "done"}
     wall_s = events[-1].at - events[0].at if wall_s is None else wall_s
     return Account(wall_s, highest, weights, names["pausing"] - names["paused"], interruptions)
+
+
+def _without_repeats(events: list[Event]) -> list[Event]:
+    """Keep only the last rank's line for what all do. A rank whose all-reduce is aborted may finish a step alone."""
+    ranks, seen, kept = {event.rank for event in events}, defaultdict(set), []
+    for event in events:
+        if event.name == "entered":
+            seen.clear()
+        seen[event.name, event.step].add(event.rank)
+        if event.name not in _TOGETHER or seen[event.name, event.step] == ranks:
+            kept.append(event)
+    return kept
 
 
 def _ended_at(events: list[Event], progress_at: float, resumed_at: float) -> float:

@@ -22,15 +22,17 @@ def test_every_seed_has_the_same_faults_and_pauses_at_steps_of_its_own(seed):
 
 
 def account(*lines):
-    """Both ranks start at 2 s, save step 1, and finish step 3 at 6 s. The lines follow."""
-    start = [(0, "launched"), (1, "entered", 0, 0, "", 10), (1, "entered", 1, 0, "", 11), (2, "resumed")]
-    steps = [(3, "stepped", 0, 1), (4, "saved", 0, 1), (5, "stepped", 0, 2), (6, "stepped", 0, 3), (6, "stepped", 1, 3)]
-    return events.account([events.Event(*line) for line in (*start, *steps, *lines)])
+    """Both ranks start at 2 s, save step 1, and finish step 3 at 6 s. The lines follow, of which BOTH's are doubled."""
+    start = [(0, "launched", 0), (1, "entered", 0, 0, "", 10), (1, "entered", 1, 0, "", 11), (2, "resumed", BOTH)]
+    steps = [(3, "stepped", BOTH, 1), (4, "saved", BOTH, 1), (5, "stepped", BOTH, 2), (6, "stepped", BOTH, 3)]
+    log = [events.Event(*line) for line in (*start, *steps, *lines)]
+    return events.account([event._replace(rank=rank) for event in log for rank in (0, 1) if event.rank in (rank, BOTH)])
 
 
+BOTH = None
 NEW_PROCESSES = [(9, "exited", 0, 0, "", 10), (10, "exited", 1, 0, "", 11), (12, "entered", 0, 0, "", 20)]
 IN_PROCESS = [(9, "entered", 0, 0, "", 10), (10, "entered", 1, 0, "", 11)]
-RESUMED = [(13, "resumed", 0, 1), (14, "stepped", 0, 2), (15.5, "stepped", 0, 3), (17, "stepped", 0, 4)]
+RESUMED = [(13, "resumed", BOTH, 1), (14, "stepped", BOTH, 2), (15.5, "stepped", BOTH, 3), (17, "stepped", BOTH, 4)]
 
 
 @pytest.mark.parametrize("restart", [NEW_PROCESSES, IN_PROCESS])
@@ -38,6 +40,7 @@ RESUMED = [(13, "resumed", 0, 1), (14, "stepped", 0, 2), (15.5, "stepped", 0, 3)
     ("before", "cause", "pauses_killed"),
     [
         ([(6.1, "fault", 1, 3, "deadlock")], "deadlock", 0),
+        ([(6.1, "fault", 1, 3, "polling"), (8, "stepped", 0, 4)], "polling", 0),
         ([(6.1, "pausing", 1, 3, "idle")], "pause", 1),
         ([(6.1, "pausing", 1, 3, "idle"), (8, "paused", 1, 3, "idle")], "unexplained", 0),
     ],
@@ -49,8 +52,8 @@ def test_a_break_is_split_into_noticing_restarting_and_redoing(restart, before, 
 
 
 def test_the_save_that_a_preemption_asks_for_is_lost_time_but_no_step_is_redone():
-    notice = [(5.5, "fault", 1, 2, "preemption"), (6.5, "saved", 0, 3)]
-    run = account(*notice, *NEW_PROCESSES, (13, "resumed", 0, 3), (14, "stepped", 0, 4))
+    notice = [(5.5, "fault", 1, 2, "preemption"), (6.5, "saved", BOTH, 3)]
+    run = account(*notice, *NEW_PROCESSES, (13, "resumed", BOTH, 3), (14, "stepped", BOTH, 4))
     assert run.interruptions == [events.Interruption("preemption", 4, 3, 0, 0)]
     assert not run.weights
 
