@@ -70,6 +70,7 @@ class Loop(asyncio.AbstractEventLoop):
         self._tasks = {}
         self.errors = []
         self.cpu_s = None  # Once this is set to 0, the real CPU time of the callbacks is added up in it.
+        self.longest_s = 0.0  # Of those callbacks.
 
     def time(self):
         return self._timeline.now + self._offset_s
@@ -124,7 +125,8 @@ class Loop(asyncio.AbstractEventLoop):
             else:
                 handle.context.run(handle.callback, *handle.arguments)
             if began is not None:
-                self.cpu_s += time.process_time() - began
+                spent_s = time.process_time() - began
+                self.cpu_s, self.longest_s = self.cpu_s + spent_s, max(self.longest_s, spent_s)
 
     @property
     def frozen(self):

@@ -108,7 +108,8 @@ class MeshTransport:
 
     async def _call(self, address, request, kind, timeout_s):
         network, here, answer = self._network, self._address, self._daemon.loop.create_future()
-        asked, is_roll_call = packets.seal(request, KEYS, b"ask"), isinstance(request, (wire.RollCall, wire.Relay))
+        asked = packets.seal(request, KEYS, b"ask")
+        is_roll_call = isinstance(getattr(request, "request", request), (wire.RollCall, wire.Survey))
 
         loop, is_connected = self._daemon.loop, False
         began = loop.time()
@@ -133,7 +134,7 @@ class MeshTransport:
                 answer.set_result(result if shared else packets.unseal_answer(packet, kind, KEYS, b"answer"))
 
         async def serve(server):
-            if server.machine.is_released and isinstance(request, wire.CheckRequest | wire.Relay):
+            if server.machine.is_released and isinstance(request, wire.CheckRequest | wire.Relay | wire.Survey):
                 server.dropped["malformed"] += 1
                 loop.call_later(network.stream_s(address, here, len(packets.refusal())), settle, None, _REFUSED)
                 return

@@ -13,10 +13,11 @@ from watchdog.core.judge import judge
 from watchdog.core.limits import Limits
 from watchdog.core.mesh.failure_detector import FailureDetector
 from watchdog.core.mesh.roll_call_plan import routine_interval_s
+from watchdog.core.mesh.survey_plan import is_surveyed
 from watchdog.core.mesh.wire import MemberState, Purpose
 from watchdog.core.verdicts import DIVERGED
 from watchdog.daemon.checks.gathering import Gathering
-from watchdog.daemon.job import roll_call
+from watchdog.daemon.job import fan_out, roll_call
 
 RANKS_PER_NODE = 8
 
@@ -29,6 +30,18 @@ class Detection(NamedTuple):
     reviews: int
     reviewer_bytes: int  # Sent and received, from that fingerprint on.
     reviewer_cpu_s: float  # Real time, which passes in no simulated time.
+
+
+class RollCallCost(NamedTuple):
+    """What one roll call took."""
+
+    seconds: float  # Simulated.
+    reached: float  # The share of the ranks.
+    # The rest is real CPU time, which passes in no simulated time.
+    caller_s: float
+    relay_s: float  # Of the other node that used the most.
+    longest_s: float  # The caller's longest callback until it had the answers.
+    judging_s: float
 
 
 @contextlib.contextmanager
@@ -78,29 +91,51 @@ class Cluster:
         self.wait(5)
         return seconds
 
+    def gossiping(self):
+        """Return a context in which the nodes gossip, as here they always do."""
+        return contextlib.nullcontext()
+
+    def sample(self):
+        """Have every daemon read its ranks, as here it does at each tick."""
+
     def traffic(self, seconds):
         """Return the busiest node's bytes a second, sent plus received: without roll calls, and with them."""
-        self.network.bytes.clear()
-        self.wait(seconds)
+        with self.gossiping():
+            self.network.bytes.clear()
+            self.wait(seconds)
         totals = {True: Counter(), False: Counter()}
         for (address, is_roll_call), count in self.network.bytes.items():
             totals[is_roll_call][address] += count
         return max(totals[False].values()) / seconds, max((totals[True] + totals[False]).values()) / seconds
 
     def steady_traffic(self, seconds):
-        """Return the bytes a second of gossip and readings, plus those of routine roll calls divided by their interval.
+        """Return the bytes a second of gossip and readings, plus those of a survey or roll call over their interval.
 
-        A large job's roll calls are further apart than `seconds`, so this runs one with readings and one without.
+        These may be further apart than `seconds`, so this runs a survey, or roll calls with and without readings.
         """
         others, _ = self.traffic(seconds)
         nodes, sizes = len(self.world.machines), []
+        interval_s = routine_interval_s(self.spec.limits, nodes)
+        if is_surveyed(nodes):
+            return others + self.survey()[1] / interval_s
         for with_readings in (False, True):
             self.network.bytes.clear()
             self.call_roll(False, with_readings)
             sizes.append(self.network.bytes[self.world.machines[-1].address, True])
-        interval_s = routine_interval_s(self.spec.limits, nodes)
         calls_per_sample = max(1, math.ceil(sample_interval_s(nodes) / interval_s))
         return others + (sizes[0] + (sizes[1] - sizes[0]) / calls_per_sample) / interval_s
+
+    def survey(self):
+        """Run a survey. Return its simulated seconds, and the bytes of the node that it costs the most."""
+        job, machine = min(zip(self.jobs, self.world.machines, strict=True), key=lambda pair: pair[0].state.member_id)
+        surveys, found = job.judge_loop.surveys, []
+        self.seconds_until(lambda: surveys._task is None or surveys._task.done(), 60)
+        self.network.bytes.clear()
+        with mock.patch.object(surveys, "_follow_up", lambda summary, took_s: found.append(summary)):
+            machine.daemon.loop.call_soon(surveys.start)
+            seconds = self.seconds_until(lambda: found, 60)
+        assert self.network.loss or found[0].ranks == self.spec.world_size
+        return seconds, max(count for (_, is_survey), count in self.network.bytes.items() if is_survey)
 
     def diverge(self, ranks):
         """Give these ranks of a `ReadingLaunch` their own weights just after a fingerprint, which is the worst time."""
@@ -130,18 +165,31 @@ class Cluster:
         return Detection(seconds, waited_s, len(reviewers), size, cpu_s)
 
     def call_roll(self, urgent=True, with_readings=False):
-        """Run a roll call. Return its simulated seconds, the share of ranks reached, and the judge's CPU seconds."""
-        daemon = self.world.machines[-1].daemon
-        job = daemon.jobs[self.spec]
+        """Run a roll call from the last machine, and return its `RollCallCost`."""
+        daemon, ask_all, longest = self.world.machines[-1].daemon, fan_out.ask_all, []
+        job, loops = daemon.jobs[self.spec], [one.daemon.loop for one in self.world.machines if one.daemon]
+        for loop in loops:
+            loop.cpu_s = loop.longest_s = 0.0
+
+        async def ask_and_record(*arguments, **options):
+            answers = await ask_all(*arguments, **options)
+            longest.append(daemon.loop.longest_s)
+            return answers
+
         call = daemon.loop.create_task(roll_call.call_roll(job, Purpose.JUDGE, urgent, with_readings=with_readings))
-        seconds, view = self.seconds_until(call.done, 60), call.result().view
+        with mock.patch.object(fan_out, "ask_all", ask_and_record):
+            seconds, view = self.seconds_until(call.done, 60), call.result().view
+        cpu_s = (daemon.loop.cpu_s, max((loop.cpu_s for loop in loops[:-1]), default=0), max(longest))
+        for loop in loops:
+            loop.cpu_s = None
         began = time.process_time()
         judge(view)
-        return seconds, len(view.ranks) / self.spec.world_size, time.process_time() - began
+        return RollCallCost(seconds, len(view.ranks) / self.spec.world_size, *cpu_s, time.process_time() - began)
 
     def stalled_roll_call(self):
         evaluating = self.launch.processes[0]
         evaluating.working = True
+        self.sample()
         self.wait(2.1)
         measured = self.call_roll()
         evaluating.working, evaluating.pauses = False, evaluating.pauses + 1
@@ -150,9 +198,8 @@ class Cluster:
 
     def accusations(self, seconds):
         """Run for `seconds`, and return how many times a node was declared suspect, and how many times lost."""
-        with mock.patch.object(
-            FailureDetector, "_declare", autospec=True, side_effect=FailureDetector._declare
-        ) as declare:
+        spy = mock.patch.object(FailureDetector, "_declare", autospec=True, side_effect=FailureDetector._declare)
+        with spy as declare, self.gossiping():
             self.wait(seconds)
         states = Counter(call.args[2] for call in declare.call_args_list)
         return states[MemberState.SUSPECT], states[MemberState.LOST]
@@ -166,6 +213,8 @@ class Cluster:
 
     def crash(self):
         """Kill a random rank, and return the seconds until every node has the verdict."""
-        self.launch.broken = True
-        self.world.rng.choice(self.launch.processes).end(-9)
-        return self.seconds_until(lambda: all(job.current.verdict for job in self.jobs), 60)
+        jobs = self.jobs
+        with self.gossiping():
+            self.launch.broken = True
+            self.world.rng.choice(self.launch.processes).end(-9)
+            return self.seconds_until(lambda: all(job.current.verdict for job in jobs), 60)

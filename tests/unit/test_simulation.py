@@ -103,7 +103,7 @@ def test_a_larger_job_meets_its_deadlines_and_loses_no_node_to_packet_loss():
     with simulation(0, 80) as world:
         cluster = Cluster(world)
         cluster.form()
-        seconds, reached, _ = cluster.stalled_roll_call()
+        seconds, reached, *_ = cluster.stalled_roll_call()
         assert (seconds < 5, reached) == (True, 1)
         assert cluster.crash() < 1
         cluster.wait(2)

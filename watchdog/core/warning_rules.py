@@ -1,9 +1,10 @@
 """The rules for warnings about a job. Unlike the judge, they remember earlier roll calls. They never end a job."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from watchdog.core import fmt
+from watchdog.core.limits import Limits
 from watchdog.core.rules import laggards
 from watchdog.core.rules.advice import for_a_stall
 from watchdog.core.samples import RankReport
@@ -18,7 +19,9 @@ _STALL_FLOOR_S = 10  # Shorter gaps are common in healthy jobs, so they get no e
 _DEBUGGER_FLOOR_S = 1  # A debugger that nobody can reach is probably a forgotten breakpoint, so warn almost at once.
 _UNWATCHED_AFTER_S = 10  # After the first beat, the other nodes' daemons get this long to join.
 _SKEW_FLOOR = 10  # Steps must be further apart than this for a `step_skew` warning.
-_SKEW_ROLL_CALLS = 3  # A `step_skew` warning needs steps to be apart in this many roll calls in a row.
+SKEW_ROLL_CALLS = 3  # A `step_skew` warning needs steps to be apart in this many roll calls in a row.
+
+Mark = tuple[int, int, int, int]  # At one beat: the count of beats, the step, the collectives issued, and the rank.
 
 
 class WarningRules:
@@ -45,7 +48,7 @@ class WarningRules:
         if any(beats):
             # Nodes answer at slightly different moments, so ignore a spread that 0.1 s of steps would explain.
             blur = math.ceil(max(beats) / max(now - self._previous_at, 0.1) * 0.1) if spread else 0
-            self._spreads = [*self._spreads[1 - _SKEW_ROLL_CALLS :], spread if spread > blur else 0]
+            self._spreads = [*self._spreads[1 - SKEW_ROLL_CALLS :], spread if spread > blur else 0]
         if view.advanced and self._advanced_at is None:
             self._advanced_at = now
         self._has_progressed = view.gap_s < now - self._previous_at
@@ -71,7 +74,7 @@ class WarningRules:
         open_now = {finding.kind: finding for finding in already_open}
         if Kind.UNWATCHED in open_now and self._advanced_at is not None:
             self._advanced_at = -math.inf
-        unjudged_skew = open_now.get(Kind.STEP_SKEW) if len(self._spreads) < _SKEW_ROLL_CALLS else None
+        unjudged_skew = open_now.get(Kind.STEP_SKEW) if len(self._spreads) < SKEW_ROLL_CALLS else None
         # Another timeout may take over from the one that was warned of. That does not resolve a stall.
         is_still_stuck = decision.state in _BROKEN or not (self._has_progressed or view.paused_s)
         found = (
@@ -102,8 +105,8 @@ class WarningRules:
     def _step_skew(self, view: View) -> Finding | None:
         """Return a `step_skew` warning if step numbers have stayed apart for several roll calls."""
         ends = laggards.step_extremes(view)
-        floor = min(_SKEW_FLOOR, view.limits.max_step_skew)
-        if ends is None or len(self._spreads) < _SKEW_ROLL_CALLS or min(self._spreads) <= floor:
+        floor = skew_floor(view.limits)
+        if ends is None or len(self._spreads) < SKEW_ROLL_CALLS or min(self._spreads) <= floor:
             return None
         headline = f"steps are drifting apart: {laggards.describe_skew(*ends)}"
         advice = "To end such a job, set MESHDOG_MAX_STEP_SKEW."
@@ -134,23 +137,39 @@ def _stall_warning(view: View, decision: Decision, longest_gap_s: float) -> Find
     )
 
 
-def _collective_skew(view: View) -> Finding | None:
-    """Return a `step_skew` warning if collective counts and step numbers disagree.
+def skew_floor(limits: Limits) -> float:
+    """Return how far apart steps may be without a `step_skew` warning."""
+    return min(_SKEW_FLOOR, limits.max_step_skew)
+
+
+def marks_of(view: View) -> list[Mark]:
+    return [(*mark, r.rank) for r in laggards.stepping(view) if r.snapshot for mark in r.snapshot.marks]
+
+
+def crossed_marks(marks: Iterable[Mark]) -> tuple[Mark, Mark] | None:
+    """Return one rank's mark, and another's at a later step with fewer collectives, if there are such.
 
     If the ranks are in step, a rank at a later step has issued at least as many collectives as one at an earlier step.
     """
-    marks = sorted((*mark, r.rank) for r in laggards.stepping(view) if r.snapshot for mark in r.snapshot.marks)
-    most: tuple[int, int, int, int] | None = None
-    for mark in marks:
+    most: Mark | None = None
+    for mark in sorted(marks):
         beats, step, issued, number = mark
         if most is not None and most[0] < beats and most[1] < step and most[2] > issued and most[3] != number:
-            return Finding(
-                Kind.STEP_SKEW,
-                f"collective counts are drifting apart: rank {most[3]} had issued {most[2]} at step {most[1]},"
-                f" but rank {number} only {issued} at step {step}",
-                suspects=tuple(sorted((most[3], number))),
-                advice="A rank skips or repeats a collective, so tensors of different steps are being combined.",
-            )
+            return most, mark
         if most is None or issued > most[2]:
             most = mark
     return None
+
+
+def _collective_skew(view: View) -> Finding | None:
+    """Return a `step_skew` warning if collective counts and step numbers disagree."""
+    if (crossed := crossed_marks(marks_of(view))) is None:
+        return None
+    most, (_, step, issued, number) = crossed
+    return Finding(
+        Kind.STEP_SKEW,
+        f"collective counts are drifting apart: rank {most[3]} had issued {most[2]} at step {most[1]},"
+        f" but rank {number} only {issued} at step {step}",
+        suspects=tuple(sorted((most[3], number))),
+        advice="A rank skips or repeats a collective, so tensors of different steps are being combined.",
+    )

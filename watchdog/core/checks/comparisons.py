@@ -143,10 +143,14 @@ def same_data_in(comparisons: Sequence[Comparison]) -> SameData | None:
 
 def _is_beyond_chance(comparison: Comparison, ranks: list[int]) -> bool:
     """Return whether these ranks' equal digests are no coincidence. Among thousands of ranks, a pair's may be."""
-    if comparison.series.kind == CheckKind.SHARDS:
-        return True
-    evidence_bits = (len(ranks) - 1) * comparison.by_rank[ranks[0]].losses * _BITS_PER_LOSS
-    return evidence_bits >= _SAFETY_BITS + len(ranks) * math.log2(max(2, comparison.series.size))
+    return is_telling(comparison.series, comparison.by_rank[ranks[0]], len(ranks))
+
+
+def is_telling(series: Series, reading: Reading, ranks: int = 2) -> bool:
+    """Return whether it would show the same data if so many ranks had this reading."""
+    if series.kind != CheckKind.LOSSES:
+        return series.kind == CheckKind.SHARDS
+    return (ranks - 1) * reading.losses * _BITS_PER_LOSS >= _SAFETY_BITS + ranks * math.log2(max(2, series.size))
 
 
 def same_data(series: Iterable[Series]) -> list[SameData]:

@@ -27,6 +27,7 @@ from watchdog.core.verdicts import Cause, Finding, Verdict
 
 _FORWARD_FANOUT = 6  # A node forwards a new verdict to this many members.
 _FIRST_FANOUT = 64  # The most members to notify of an event that all nodes may report at once, such as a crash.
+_MOST_AT_ONCE = 256  # Sending to more would hold the event loop for too long. Gossip takes it to the rest.
 _BROADCASTS_PER_MESSAGE = 6
 _JOINS_PER_ROUND = 4  # Join requests go to this many of the likeliest seeds, and to as many random other seeds.
 _MAX_HOST_NAMES = 6
@@ -118,13 +119,17 @@ class JobGossip:
         """Issue a verdict against an attempt and send it to the peers, unless the attempt has a better one."""
         if attempt := self._attempts.condemn(self.state.verdict_for(finding, about, waits_for_evidence), now):
             # One node issues the verdict of a roll call, but every node may report a crash at the same time.
-            may_flood = finding.cause < Cause.INFERRED and len(self._members.by_id) > _FIRST_FANOUT
-            self._spread(attempt, self.detector.sample(_FIRST_FANOUT) if may_flood else self._members.by_id, now)
+            most = _FIRST_FANOUT if finding.cause < Cause.INFERRED else _MOST_AT_ONCE
+            self._spread(attempt, self._up_to(most), now)
+
+    def _up_to(self, count: int) -> Iterable[str]:
+        """Return the ids of all members, or in a larger job of `count` random ones that are alive."""
+        return self.detector.sample(count) if len(self._members.by_id) > count else self._members.by_id
 
     def start_directive(self, kind: str, seconds: float, now: float, payload: str = "") -> None:
-        """Start a directive, and send it to every peer at once. Zero seconds ends the one of that kind."""
+        """Start a directive, and send it to the peers at once. Zero seconds ends the one of that kind."""
         self.state.directives.start(kind, seconds, now, payload)
-        for member_id in self._members.by_id:
+        for member_id in self._up_to(_MOST_AT_ONCE):
             self._send(member_id, now)
 
     def set_cancelled(self, cancelled: bool, now: float) -> None:

@@ -3,11 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import force_setattr
 
 from watchdog.core.grouping import group_by
 from watchdog.core.limits import Limits, longest_limits
 from watchdog.core.mesh import reachability
 from watchdog.core.mesh.members import Members
+from watchdog.core.mesh.summaries import stall_threshold_s
+from watchdog.core.mesh.survey_plan import MOST_ASKED_IN_FULL
 from watchdog.core.mesh.wire import MemberState
 from watchdog.core.samples import LastStatus
 from watchdog.core.view import Absence, NodeCheck, NodeReport, View, by_rank
@@ -16,7 +21,9 @@ _SLOWEST_S = 5.0  # The longest interval in a small job, which bounds how late a
 _FASTEST_S = 0.1  # The shortest interval, so that a timeout that is about to expire causes no burst of calls.
 _ROUTINE_FACTOR_PER_NODE = 0.3  # Stretches the routine interval, so that the caller's traffic is flat in the job size.
 _QUIET_S_PER_NODE = 0.015  # Stretches the longest interval in a large job that has stalled, where a call costs more.
-_TURN_S_PER_NODE = 0.001  # Time for a call to reach the next node in the order, before that node calls too.
+_BUSY_S_PER_NODE = 0.002  # The shortest interval in a large job, so that judging takes a part of the caller's time.
+# Time for a call to reach the next node in the order, before that node calls too. The longest allows for a retry.
+_TURN_S_PER_NODE, _LONGEST_TURN_S = 0.001, 2.5
 _STAND_DOWN_TURNS = 16
 
 
@@ -34,15 +41,16 @@ class Situation:
 
 
 def routine_interval_s(limits: Limits, nodes: int) -> float:
-    """Return the time between the roll calls of a job that is making progress."""
+    """Return the time between the roll calls, or in a large job the surveys, of a job that is making progress."""
     base_s = min(max(min(limits.stall, limits.uneven) / 4, 0.5), _SLOWEST_S)
-    return base_s * max(1, (nodes - 1) * _ROUTINE_FACTOR_PER_NODE)
+    return base_s * max(1, min(nodes - 1, MOST_ASKED_IN_FULL) * _ROUTINE_FACTOR_PER_NODE)
 
 
 class RollCallSchedule:
     """Decides when this node makes a roll call. One node calls; if it stops, the others take over in order of id."""
 
     def __init__(self, member_id: str, now: float) -> None:
+        self.is_routine = True  # At the last `is_due`, every rank here was making progress.
         self._member_id = member_id
         self._is_caller = self._has_seen_a_call = False
         self._called_at = now
@@ -54,10 +62,11 @@ class RollCallSchedule:
     def is_due(self, here: Situation, now: float) -> bool:
         self._incomplete = here.incomplete
         slowest_s = max(_SLOWEST_S, here.nodes * _QUIET_S_PER_NODE)
-        threshold_s = max(min(here.shortest_s / 2, _SLOWEST_S), min(1.5 * here.usual_s, here.limits.stall / 2))
-        if here.quiet_s >= threshold_s:  # A rank here may be stalled.
+        threshold_s = stall_threshold_s(here.limits, here.shortest_s, here.usual_s)
+        self.is_routine = here.quiet_s < threshold_s
+        if not self.is_routine:  # A rank here may be stalled.
             interval_s = max(min(max(here.quiet_s, here.shortest_s) / 4, slowest_s), _FASTEST_S)
-            interval_s = max(interval_s, 2 * here.nodes * _TURN_S_PER_NODE)
+            interval_s = max(interval_s, here.nodes * _BUSY_S_PER_NODE)
             rest_s = interval_s if self._has_seen_a_call else 0  # A restarted daemon may find an overdue hang.
             due_at = max(self._called_at + rest_s, now - here.quiet_s + threshold_s)
         else:
@@ -66,7 +75,7 @@ class RollCallSchedule:
             if self._incomplete_at_calls != (here.incomplete, here.incomplete):
                 interval_s = min(interval_s, slowest_s)
             due_at = self._called_at + interval_s
-        self._turn_s = max(min(interval_s, _SLOWEST_S) / 2, here.nodes * _TURN_S_PER_NODE)
+        self._turn_s = max(min(interval_s, _SLOWEST_S) / 2, min(here.nodes * _TURN_S_PER_NODE, _LONGEST_TURN_S))
         if self._is_caller:
             return now >= min(due_at, self._deadline_at)
         # Each turn is shared by twice as many nodes as the last, so few turns pass even if many nodes are lost.
@@ -98,6 +107,26 @@ class RollCallSchedule:
     def _record_call(self) -> None:
         self._has_seen_a_call = True
         self._incomplete_at_calls = (self._incomplete_at_calls[1], self._incomplete)
+
+
+class SharedParts:
+    """Makes the reports of one roll call share their equal stacks and groups.
+
+    Otherwise a large job's reports are millions of objects, and collecting or freeing those holds the event loop.
+    """
+
+    def __init__(self) -> None:
+        self._seen: dict[Any, Any] = {}
+
+    def share(self, report: NodeReport) -> NodeReport:
+        """Return an equal report. The one that is given must be new, since it is changed in place."""
+        one = self._seen.setdefault
+        for snapshot in (rank.snapshot for rank in report.ranks if rank.snapshot):
+            force_setattr(snapshot, "stack", one(snapshot.stack, snapshot.stack))
+            force_setattr(snapshot, "marks", one(snapshot.marks, snapshot.marks))
+            if snapshot.groups:
+                force_setattr(snapshot, "groups", tuple(one(group, group) for group in snapshot.groups))
+        return report
 
 
 def assemble(world_size: int, reports: Sequence[NodeReport], fallback: Limits, paused_s: float = 0) -> View:

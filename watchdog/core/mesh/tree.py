@@ -1,13 +1,17 @@
 """How a node divides a large job's members among relays, each of which asks its own group and passes the answers up."""
 
+import bisect
 import math
+import random
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
+from watchdog.core.mesh.members import Members
 from watchdog.core.mesh.wire import Member, MemberState
 
 # The most members or relays that a node asks at once. Read it as `tree.FANOUT`, so that the simulator can lower it.
 FANOUT = 32
+_DRAWS = 16  # Enough to find a live member, even if half are lost.
 
 
 class Branch(NamedTuple):
@@ -44,3 +48,17 @@ def split(members: Sequence[Member], fanout: int, failed: Container[str] = ()) -
         else:
             branches.append(Branch(relay, group))
     return branches, direct
+
+
+def source_for(members: Members, rng: random.Random) -> Member | None:
+    """Return a member from which to fetch what every node needs, or None to fetch it from where it began.
+
+    In the order of ids, the first `FANOUT` nodes fetch from there, and each later level from a random node of the
+    level before it. So no node serves many more than `FANOUT`, and another try avoids a node that has failed.
+    """
+    member_ids = members.sorted_ids
+    position, start, end = bisect.bisect(member_ids, members.me.id), 0, 0
+    while position >= (next_end := (end + 1) * FANOUT):
+        start, end = end, next_end
+    drawn = (members.by_id[member_ids[index]] for index in rng.sample(range(start, end), min(end - start, _DRAWS)))
+    return next((member for member in drawn if member.relays and member.state is MemberState.ALIVE), None)

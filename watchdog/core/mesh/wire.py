@@ -66,7 +66,7 @@ class Member(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     accuser: Name = ""  # The id of the member that declared it suspect or lost.
     cancelled: bool = False  # Its sidecar was recently signalled to end the job.
     restarts: Count = 0  # Its `meshdog run --restarts`.
-    relays: bool = False  # It can pass requests on to other members. A daemon of an earlier release cannot.
+    relays: bool = False  # It takes `Relay` and `Survey`, which a daemon of an earlier release refuses.
 
     @property
     def present(self) -> bool:
@@ -361,7 +361,28 @@ class RelayReply(Message, frozen=True):
     is_last: bool = False
 
 
+class Survey(Request, frozen=True, tag="Survey"):
+    """Sent down a tree in place of a large job's routine roll call. The answer is a `Summary`.
+
+    `sender` stays the node that makes the survey. The receiver also asks the members whose ids lie in a range.
+    """
+
+    first: Name = ""
+    last: Name = ""  # Empty if the receiver answers only for itself.
+    above: Annotated[
+        tuple[Name, ...], Meta(max_length=32)
+    ] = ()  # The relays that it came through, which need no asking.
+    left_s: _Seconds = 0  # The time that the receiver has for the others.
+
+
+class TimeSuspect(Request, frozen=True, tag="TimeSuspect"):
+    """Sent to the node of rank 0 if a survey shows a rank that may be a straggler. The answer is True."""
+
+    rank: _Rank
+
+
 CheckRequest = SendReadings | AskForReview | FetchReadings | FetchHashes | AnnounceChecks | FetchWarnings
 _JobRequest = RollCall | FetchEvidence | AnnounceWarnings | FetchMembers | Handoff | AskForSave | OrderSave
 _DiagnosticRequest = FindJob | CompareRanks | DescribeNode | TryTargets | Echo
-AnyRequest = _JobRequest | _DiagnosticRequest | CheckIn | LeaseRequest | RestartVote | CheckRequest | Relay
+_TreeRequest = Relay | Survey | TimeSuspect
+AnyRequest = _JobRequest | _DiagnosticRequest | CheckIn | LeaseRequest | RestartVote | CheckRequest | _TreeRequest

@@ -61,14 +61,14 @@ def _budget(view: View, rank: RankReport) -> Budget:
     return Budget("uneven", limits.uneven, rank.behind_s)
 
 
-def _comparable(view: View) -> list[RankReport]:
+def comparable(view: View) -> list[RankReport]:
     """Return the ranks whose steps should match. Inferred steps may differ, as when a gradient scaler skips some."""
     return [rank for rank in stepping(view) if not rank.automatic]
 
 
 def step_extremes(view: View) -> tuple[RankReport, RankReport] | None:
     """Return the ranks with the lowest and the highest step, or None if there are not two to compare."""
-    ranks = _comparable(view)
+    ranks = comparable(view)
     return (min(ranks, key=step_of), max(ranks, key=step_of)) if len(ranks) > 1 else None
 
 
@@ -84,7 +84,7 @@ def describe_skew(low: RankReport, high: RankReport) -> str:
 
 def outliers(view: View, tolerance: float) -> list[RankReport]:
     """Split the ranks at the widest gap in their steps, and return the smaller side if the gap is wide enough."""
-    ranks = sorted(_comparable(view), key=step_of)
+    ranks = sorted(comparable(view), key=step_of)
     gap, split = max((step_of(b) - step_of(a), step_of(b)) for a, b in pairwise(ranks))
     return minority(ranks, lambda rank: step_of(rank) >= split) if gap > tolerance / 2 else []
 

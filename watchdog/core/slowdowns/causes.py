@@ -83,11 +83,11 @@ def _duration_s(work: Work, variance: float) -> float:
 def _imbalance_s(work: Work, variance: float) -> float:
     """Return by how much the slowest rank's work exceeds the mean, without what errors of this variance add to it."""
     seen_s = sum(max(row) - fmean(row) for row in work)
-    error_s = len(work) * _highest_of(len(work[0])) * math.sqrt(variance)
+    error_s = len(work) * highest_of(len(work[0])) * math.sqrt(variance)
     return math.sqrt(max(seen_s**2 - error_s**2, 0))
 
 
-def _highest_of(count: int) -> float:
+def highest_of(count: int) -> float:
     """Return the expected highest of so many standard normal values, by Blom's formula."""
     return NormalDist().inv_cdf((count - 0.375) / (count + 0.25))
 
@@ -146,7 +146,7 @@ def _uneven_s(table: Table, work: Work, variance: float) -> float:
     queued = fmean(map(_queued_share, table.ranks))
     if table.ranks[0].on_gpu:  # The GPU's queue of work bridges a short wait.
         queued = max(queued - _CROWDED, 0)
-    uneven_s -= table.seconds * queued * max(1, _highest_of(len(table.ranks)))
+    uneven_s -= table.seconds * queued * max(1, highest_of(len(table.ranks)))
     return min(uneven_s, sum(fmean(row.waits) - min(row.waits) for row in table.rows))
 
 
@@ -167,7 +167,7 @@ def _slow_ranks(work: Work, means: list[float], row_s: float) -> set[int]:
             centre = fmean(above)
             error_s = math.sqrt(fmean((value - centre) ** 2 for value in above) / (len(above) - 1))
             error_s *= len(means) / (len(means) - 1)  # The mean of a row includes the rank itself.
-            if mean_s - usual_s >= (_highest_of(len(means)) + _SIGMAS) * error_s:
+            if mean_s - usual_s >= (highest_of(len(means)) + _SIGMAS) * error_s:
                 slow.add(index)
     return slow
 
@@ -202,7 +202,9 @@ def _stage_replicas(table: Table, worst: RankTimes, slow: set[int]) -> int:
     if not _is_pipeline(table):
         return 0
     groups = [range(start, stop, stride) for start, stop, stride in worst.groups if stride]
-    all_slow = [len(group) for group in groups if len(group) <= len(slow) and slow.issuperset(group)]
+    # Of a large job only some ranks are timed. A group of which the slow rank is the only one shows nothing.
+    timed = [([rank.rank for rank in table.ranks if rank.rank in group], len(group)) for group in groups]
+    all_slow = [len(ranks) for ranks, size in timed if len(ranks) >= min(size, 2) and slow.issuperset(ranks)]
     if not all_slow and len(groups) > 1:
         return 0  # Other ranks run the same stage, and they are not slow.
     return min(math.prod(all_slow), len(slow))

@@ -19,8 +19,9 @@ _OWN_DELAYS, _BY_CHANCE = 0.85, 0.001
 class Measurement:
     """The steps that have arrived so far, by rank."""
 
-    def __init__(self, world_size: int) -> None:
-        self._world_size = world_size
+    def __init__(self, world_size: int, left_out: Iterable[int] = ()) -> None:
+        """`left_out` are the ranks of a large job that are not asked to time their steps."""
+        self._world_size, self._left_out = world_size, frozenset(left_out)
         self._ranks: dict[int, RankTimes] = {}
 
     def add(self, times: Iterable[RankTimes]) -> None:
@@ -38,8 +39,10 @@ class Measurement:
         table = table_of(self._ranks.values())
         if (result := find_causes(table)) is None:
             return None, Stragglers(is_partial=self.steps > _LATEST_ROWS)
-        if untimed := sorted(set(range(self._world_size)) - self._ranks.keys()):
+        if untimed := sorted(set(range(self._world_size)) - self._left_out - self._ranks.keys()):
             result = replace(result, note=f"{texts.untimed(untimed)} {result.note}".strip())
+        if self._left_out:
+            result = replace(result, note=f"{texts.sampled(len(self._ranks), self._world_size)} {result.note}".strip())
         latest = _latest(table)
         of_latest = result if latest is table else find_causes(latest)
         found = of_latest.found if of_latest is not None and result.has_waits else ()

@@ -18,6 +18,11 @@ _CHANGE = 0.07  # A change of the step time by this much starts a measurement.
 _WINDOW_S, _WINDOW_BEATS = 1.5, 4  # The least from which to take a mean step time.
 _BYTES_PER_CALL, _BYTES_PER_STEP_TIME = 600, 20
 _FREE_BYTES, _BYTES_PER_S = 2e6, 1000  # What the gathering node may receive, at once and in the long run.
+MOST_RANKS, MOST_RANKS_FOR_SUSPECT = 4096, 512  # Of a larger job, one measurement times the nodes of so many.
+_REST_FOR_SUSPECT_S = (
+    120,
+    1800,
+)  # It doubles while no straggler is found, since a heavy pipeline stage looks like one.
 _NODES_PER_S = 4  # How many nodes it asks, on average.
 
 
@@ -38,6 +43,7 @@ class Schedule:
         self._started_at = now
         self._ended_at: float | None = None
         self._measured_step_s, self._rest_s, self._bytes = 0.0, _REST_AFTER_A_CHANGE_S[0], 0.0
+        self._suspect_rest_s: float = _REST_FOR_SUSPECT_S[0]
 
     def record_beats(self, beats: int, beat_at: float) -> None:
         if beats == self._beats:
@@ -76,6 +82,14 @@ class Schedule:
         if abs(math.log(max(self.step_s, 1e-9) / max(self._measured_step_s, 1e-9))) >= _CHANGE:
             rest_s = min(rest_s, self._rest_s)
         return now - self._ended_at >= rest_s
+
+    def is_due_for_suspect(self, now: float) -> bool:
+        """Return whether to time a few nodes and a suspect, which costs less than the measurement of `is_due`."""
+        return self._ended_at is not None and self.is_stepping(now) and now - self._ended_at >= self._suspect_rest_s
+
+    def record_suspect(self, is_straggler: bool) -> None:
+        shortest_s, longest_s = _REST_FOR_SUSPECT_S
+        self._suspect_rest_s = shortest_s if is_straggler else min(2 * self._suspect_rest_s, longest_s)
 
     def start(self, now: float) -> None:
         if self._ended_at is not None:

@@ -10,6 +10,7 @@ from watchdog.core import fmt
 from watchdog.core.health.gpus import POWER_CAP
 from watchdog.core.rules import laggards
 from watchdog.core.samples import RankReport
+from watchdog.core.slowdowns.causes import highest_of
 from watchdog.core.slowdowns.slowdown import Cause, Stragglers
 from watchdog.core.verdicts import Finding, Kind, blame
 from watchdog.core.view import View
@@ -18,6 +19,7 @@ _MARGIN = 0.08  # The share of the time that a straggler must cost. Half of that
 _WINDOW_TICKS = (60, 600)  # The fewest hook ticks from which to name a straggler, and the most.
 _FEWEST_BEATS = 10
 _SIGMAS = 3  # The difference in the share of ticks spent waiting must be this many times the sampling noise.
+_SIGMAS_BEYOND_CHANCE = 1.5  # It must also exceed by this much what the lowest of that many equal ranks would show.
 _THROTTLED = "Check that GPU's cooling, power supply and power limit."
 _NOT_TIMED = "Look at that rank's data loading, and at its node's CPU and GPU."
 
@@ -58,14 +60,22 @@ class StragglerRule:
         shares = _waiting_shares(first, last)
         slowest = min(shares, key=shares.__getitem__)
         own, usual = _own_and_usual(shares, slowest)
-        noise = math.sqrt((own * (1 - own) + usual * (1 - usual) / min(len(shares) - 1, 3) + 0.01) / ticks)
         halves = (_own_and_usual(_waiting_shares(*half), slowest) for half in ((first, middle), (middle, last)))
-        if usual - own < max(_MARGIN, _SIGMAS * noise) or any(theirs - its < _MARGIN for its, theirs in halves):
+        if not stands_out(own, usual, len(shares), ticks) or any(theirs - its < _MARGIN for its, theirs in halves):
             return is_open if ticks < _WINDOW_TICKS[1] else None
         headline = f"{fmt.who(ranks[slowest])} keeps the others waiting:"
         headline += f" they wait {usual:.0%} of the time, and it waits {own:.0%}"
         finding = Finding(Kind.STRAGGLER, headline, blame(ranks[slowest]), advice=_NOT_TIMED)
         return _with_throttling(finding, ranks[slowest], view)
+
+
+def stands_out(own: float, usual: float, ranks: int, ticks: int) -> bool:
+    """Return whether the lowest share of ticks spent waiting is further below the usual one than chance explains."""
+    if ticks < _WINDOW_TICKS[0] or not 0 <= own <= usual <= 1:
+        return False
+    noise = math.sqrt((own * (1 - own) + usual * (1 - usual) / min(ranks - 1, 3) + 0.01) / ticks)
+    by_chance = (highest_of(ranks) + _SIGMAS_BEYOND_CHANCE) * math.sqrt(usual * (1 - usual) / ticks)
+    return usual - own >= max(_MARGIN, _SIGMAS * noise, by_chance)
 
 
 def _from_timed_steps(view: View, timed: Stragglers, is_open: bool) -> Finding | None:

@@ -69,6 +69,10 @@ def no_waits(reason: str) -> str:
     return f"Slow ranks, uneven work and heavy stages were not looked for: {fmt.printable(reason)}." if reason else ""
 
 
+def sampled(timed: int, world_size: int) -> str:
+    return f"The steps of {timed} of the {world_size} ranks were timed."
+
+
 def untimed(ranks: Sequence[int]) -> str:
     fix = "call watchdog.beat() there, unset MESHDOG_DISABLE_STEP_TIMING, or upgrade meshdog"
     return f"The steps of {fmt.ranks(ranks)} were not timed: {fix}."

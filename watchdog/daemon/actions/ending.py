@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from watchdog.core.failures import NextStep
 from watchdog.core.hardware import RasReport
 from watchdog.core.incident import Incident
+from watchdog.core.mesh import tree
 from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.mesh.wire import FetchEvidence, Message, Purpose
 from watchdog.core.report import evidence
@@ -34,7 +35,8 @@ from watchdog.daemon.ranks.rank import Rank
 log = logging.getLogger(__name__)
 _SNAPSHOT_S = 0.1  # One tick of the hook. Every moment spent on evidence delays the kill.
 _FETCH_TRIES = 3
-_FETCH_S_PER_NODE = 0.003  # Spreads out the nodes' requests for evidence, which all go to the verdict's issuer.
+_FETCH_S_PER_NODE = 0.003  # Spreads out the nodes' requests for evidence that go to one node.
+_LONGEST_STACKS_S = 10.0  # What `_STACKS_S` grows to in a large job. The kill does not wait longer for evidence anyway.
 _SPREAD_S = 0.2  # For the verdict to reach every node, before they are asked for their evidence.
 _FLUSH_S = 1.0  # For the incident to reach the disk. A slow disk delays the kill no longer than this.
 _REASON_S = 0.2  # Two ticks of the hook, in which it writes the reason to its launcher's error file.
@@ -192,7 +194,8 @@ class Ending:
         Stop early if a rank fails, since its stderr will soon close.
         """
         healthy = [rank for rank in ranks if rank.alive and rank.hook.error is None]
-        left_s = self.began + _STACKS_S + len(self._job.state.members.by_id) * 2 * _FETCH_S_PER_NODE - clock()
+        wait_s = min(_STACKS_S + len(self._job.state.members.by_id) * 2 * _FETCH_S_PER_NODE, _LONGEST_STACKS_S)
+        left_s = self.began + wait_s - clock()
 
         def is_complete() -> bool:
             return self.verdict.tag in self._refined or self._issuer_is_done()
@@ -322,16 +325,23 @@ class Ending:
             self._nccl = await nccl_report.query(job.ranks_of(self.attempt), job.key.world_size, job.host)
 
     async def _fetch(self, verdict: Verdict) -> EvidenceBundle | None:
-        """Fetch the job-wide evidence from the node that issued the verdict."""
+        """Fetch the job-wide evidence from the verdict's issuer, or in a large job from a node that is nearer to it."""
         job = self._job
         members, bundle = job.state.members.by_id, None
         await until(lambda: verdict.issuer in members, 1)
-        for _ in range(_FETCH_TRIES + verdict.waits_for_evidence * math.ceil(_EVIDENCE_WAIT_S / SETTLE_S)):
-            await asyncio.sleep(job.state.rng.uniform(0, len(members) * _FETCH_S_PER_NODE))
-            if (issuer := members.get(verdict.issuer)) is None or bundle is not None or verdict is not self.verdict:
+        tries = _FETCH_TRIES * tree.levels(len(members), tree.FANOUT)
+        for left in reversed(range(tries + verdict.waits_for_evidence * math.ceil(_EVIDENCE_WAIT_S / SETTLE_S))):
+            if bundle is not None:
                 break
-            request = FetchEvidence(issuer.id, job.state.member_id, verdict.attempt.random_id)
-            bundle = await self._job.mesh.call(issuer.address, request, EvidenceBundle, 2 * SETTLE_S)
+            asking = min(len(members), tree.FANOUT) if left else len(members)  # The last try goes to the issuer.
+            await asyncio.sleep(job.state.rng.uniform(0, asking * _FETCH_S_PER_NODE))
+            if (issuer := members.get(verdict.issuer)) is None or verdict is not self.verdict:
+                break
+            source = (tree.source_for(job.state.members, job.state.rng) if left else None) or issuer
+            request = FetchEvidence(source.id, job.state.member_id, verdict.attempt.random_id)
+            bundle = await self._job.mesh.call(source.address, request, EvidenceBundle, 2 * SETTLE_S)
+            if source is not issuer and bundle is not None and bundle.tag != verdict.tag:
+                bundle = None  # That node still has the evidence for a worse verdict.
         return bundle
 
     def _record(self) -> None:

@@ -16,6 +16,7 @@ from watchdog.core.checks.review_plan import Reason, ReviewSchedule, positions_t
 from watchdog.core.checks.warnings import CheckWarning
 from watchdog.core.mesh import wire
 from watchdog.core.mesh.attempts import LocalAttempt
+from watchdog.core.mesh.survey_plan import is_surveyed
 from watchdog.core.verdicts import CHECK_KINDS, DIVERGED, SAME_DATA, Finding
 from watchdog.core.view import NodeReport
 from watchdog.daemon.base.tasks import clock, may_fail, spawn
@@ -92,17 +93,31 @@ class JobChecks:
 
     def wants_sample(self, now: float) -> bool:
         """Return whether a roll call should carry readings, by which ranks that are not neighbours are compared."""
-        return now - self._sampled_at >= sample_interval_s(self._job.state.members.nodes_with_ranks)
+        nodes = self._job.state.members.nodes_with_ranks
+        return now - self._sampled_at >= sample_interval_s(nodes) and (self.needs_samples or not is_surveyed(nodes))
+
+    @property
+    def needs_samples(self) -> bool:
+        """Whether surveys are not enough. They can show that distant ranks have the same data, but not its end."""
+        return SAME_DATA in self.warnings.state.open
+
+    def suspect_same_data(self) -> None:
+        """Plan a review, because a survey has found equal readings that should differ."""
+        if self._is_judged:
+            self._schedule.want(self._that_hold([Reason(SAME_DATA, False)]), clock())
+
+    def last_readings(self) -> NodeReadings:
+        return local_readings.current(self._job, _IN_ROLL_CALL)
 
     def add_to(self, report: NodeReport) -> NodeReport:
         """Return an answer to a roll call, with the last few readings."""
-        readings = local_readings.current(self._job, _IN_ROLL_CALL)
+        readings = self.last_readings()
         return replace(report, readings=readings) if readings.series or readings.nonfinite else report
 
     def record_roll_call(self, answers: Mapping[str, NodeReport]) -> None:
         if self._is_judged and (theirs := [report.readings for report in answers.values() if report.readings]):
             self._sampled_at = clock()
-            review = Review([local_readings.current(self._job, _IN_ROLL_CALL), *theirs])
+            review = Review([self.last_readings(), *theirs])
             self._schedule.want(self._reasons(review), clock())
 
     async def answer(self, request: wire.CheckRequest) -> object:

@@ -9,7 +9,8 @@ from functools import partial
 from watchdog.core.judge import final_ruling, is_outdated, judge
 from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.mesh.roll_call_plan import RollCallSchedule, Situation
-from watchdog.core.mesh.wire import Purpose, RollCall
+from watchdog.core.mesh.survey_plan import is_surveyed
+from watchdog.core.mesh.wire import Purpose, RollCall, Survey
 from watchdog.core.rules.absences import SILENT_S
 from watchdog.core.rules.deaths import is_victim
 from watchdog.core.verdicts import Decision, Finding, Kind
@@ -18,11 +19,13 @@ from watchdog.core.warning_rules import WarningRules
 from watchdog.daemon.actions.job_warnings import JobWarnings
 from watchdog.daemon.base.tasks import FEW_RANKS, REST_PER_WORK, clock, compute_for, may_fail, spawn, until
 from watchdog.daemon.checks.job_checks import JobChecks
+from watchdog.daemon.control.surveys import Surveys
 from watchdog.daemon.job import roll_call, startup_checks
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.job.roll_call import RollCallResult
 
 _URGENT_TURN_S_PER_NODE = 0.001  # Staggers urgent roll calls: a broken network fails ranks on every node at once.
+_LONGEST_URGENT_TURN_S = 0.25  # Through relays, a roll call reaches every node of any job in less.
 _SHORTAGE_S = 1.0  # Between roll calls while the daemon lacks descriptors or memory, so that it does not spin.
 _USUAL_CALL_S = (
     0.1  # A roll call that began this shortly before a timeout expires could delay the one that ends the job.
@@ -53,6 +56,7 @@ class JudgeLoop:
     def begin_attempt(self) -> None:
         """Forget what was learnt about the previous attempt."""
         self._warning_rules = WarningRules()
+        self.surveys = Surveys(self._job, self._warnings, self._checks)
         self._victims: set[int] = set()
         self._urgent_at = math.inf
 
@@ -64,15 +68,15 @@ class JudgeLoop:
         if victims - self._victims:
             self._victims |= victims
             members = self._job.state.members
-            turn_s = max(0, members.nodes_with_ranks - 16) * _URGENT_TURN_S_PER_NODE
+            turn_s = min(max(0, members.nodes_with_ranks - 16) * _URGENT_TURN_S_PER_NODE, _LONGEST_URGENT_TURN_S)
             self._urgent_at = min(self._urgent_at, now + turn_s * math.log2(1 + members.position))
 
-    def answered(self, call: RollCall, now: float) -> None:
+    def answered(self, call: RollCall | Survey, now: float) -> None:
         """Record that a peer is running the roll calls, so that this node need not."""
         # If new processes elsewhere have replaced this node's ranks, the peer judges only those, so go on calling.
         if not self._job.gossip.is_replaced:
             self._schedule.record_peer_call(call.sender, now)
-        if call.urgent:
+        if isinstance(call, RollCall) and call.urgent:
             self._urgent_at = math.inf
 
     @property
@@ -100,7 +104,7 @@ class JudgeLoop:
         urgent = now >= self._urgent_at
         if not urgent and 0 < wait_s < next_tick_s + _USUAL_CALL_S:
             self._task = spawn(self._run_at_deadline(wait_s))
-        elif urgent or (is_due and now >= self._rest_until):
+        elif urgent or ((is_due or self.surveys.wants_roll_call) and now >= self._rest_until):
             self._record_call(now)
             self._task = spawn(self._run(urgent))
 
@@ -121,6 +125,15 @@ class JudgeLoop:
             await self._run(urgent)
 
     async def _run(self, urgent: bool) -> None:
+        """Make a roll call. While a large job makes progress, a survey comes first and shows whether one is needed."""
+        surveys, now = self.surveys, clock()
+        is_wanted, surveys.wants_roll_call = surveys.wants_roll_call, False
+        is_routine = self._schedule.is_routine and not (urgent or is_wanted)
+        if is_routine and is_surveyed(self._job.state.members.nodes_with_ranks):
+            surveys.start()
+            if (left_s := surveys.follow_ups.until_deadline_s(now)) > _USUAL_CALL_S:
+                self._schedule.call_again_within(left_s, now)
+                return
         with may_fail("run a roll call"):
             await self._call_and_judge(urgent)
 
@@ -189,6 +202,7 @@ class JudgeLoop:
             self._schedule.call_again_within(_SHORTAGE_S, now)  # Time out no rank that this node failed to ask.
             return None
         self._schedule.call_again_within(decision.left_s, now)
+        self.surveys.follow_ups.record_roll_call(decision.left_s, now)
         self._rest_until = clock() + (clock() - now) * REST_PER_WORK
         return view, decision
 

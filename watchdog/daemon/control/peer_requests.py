@@ -35,6 +35,12 @@ async def answer(job: JobController, request: Request) -> object:
         return await local_ranks.obey(job, request.order)
     if isinstance(request, wire.CheckRequest) and attempt is job.current:
         return await job.checks.answer(request)
+    if isinstance(request, wire.Survey) and attempt is job.current and attempt.verdict is None:
+        job.judge_loop.answered(request, now)
+        return await job.judge_loop.surveys.answer(request)
+    if isinstance(request, wire.TimeSuspect):
+        job.suspects[attempt] = request.rank
+        return True
     if isinstance(request, wire.Handoff):
         handoff.store(job, attempt, request.ranks)
         return True

@@ -18,8 +18,9 @@ from watchdog.daemon.job.job import Job
 
 T = TypeVar("T")
 HOLD_S = 0.4  # The longest that a relay holds a request while it has nothing new to reply.
-_MAX_ASKED_DIRECTLY = 256  # At once. Each has up to two connections open.
+_MAX_ASKED_DIRECTLY = 192  # At once. Each has up to `_MAX_OPEN_TRIES` connections open.
 _MAX_OPEN_TRIES = 3
+_OVERLAP = 0.42  # Tries begin this share of a timeout apart: just longer than a roll call waits for a frozen rank.
 _MAX_LOST_CALLED = 64
 _EXTRA_S_PER_NODE = 0.0018  # Added to the deadline for each node, in case the caller has to ask them all itself.
 _HOP_S = 0.3  # For a relay to pass a request down and the answers up, on top of the time that an answer may take.
@@ -113,7 +114,7 @@ class FanOut(ABC, Generic[T]):
 
     async def _work(self) -> None:
         timeout_s = self._timeout_s
-        every_s = timeout_s / 2 if self._retry_for_s else timeout_s
+        every_s = timeout_s * _OVERLAP if self._retry_for_s else timeout_s
         while self._queue:
             if (peer := self._queue.popleft()).id in self._open:
                 deadline = min(self._deadline, clock() + max(timeout_s, self._retry_for_s))
@@ -159,7 +160,8 @@ class FanOut(ABC, Generic[T]):
 class _Caller(FanOut[T]):
     """The node that wants the answers. It alone decodes them, a few at a time."""
 
-    async def gather(self, members: Sequence[Member], limit_s: float) -> dict[str, T]:
+    async def gather(self, members: Sequence[Member], limit_s: float, shrink: Callable[[T], T]) -> dict[str, T]:
+        self._shrink = shrink
         self._answers: dict[str, T] = {}
         self._packed: deque[tuple[PackedAnswers, list[Member]]] = deque()
         await self._run(members, limit_s)
@@ -184,7 +186,8 @@ class _Caller(FanOut[T]):
             packed, new = self._packed[0]
             with contextlib.suppress(Refused):
                 answers = dict(zip(packed.members, packets.unpack(packed.data, self._kind), strict=False))
-                self._answers |= {peer.id: found for peer in new if (found := answers.get(peer.id)) is not None}
+                found = ((peer.id, answers.get(peer.id)) for peer in new)
+                self._answers |= {key: self._shrink(answer) for key, answer in found if answer is not None}
             # A member that refused a relay may know the attempt by another id, or the relay may have been at fault.
             if (refused := [peer for peer in new if peer.id not in self._answers]) and clock() < self._deadline:
                 self._open |= {peer.id: peer for peer in refused}
@@ -201,11 +204,13 @@ async def ask_all(
     timeout_s: float,
     retry_for_s: float = 0,
     only: Container[str] | None = None,
+    shrink: Callable[[T], T] = lambda answer: answer,
 ) -> dict[str, T]:
     """Send a request to every member, or to those in `only`, and return the answers by member id.
 
     The requests must differ only in their header. A member that is asked directly gets `timeout_s`, or is asked again
-    for `retry_for_s` while gossip shows it alive. A member may get the request more than once.
+    for `retry_for_s` while gossip shows it alive. A member may get the request more than once. `shrink` is applied
+    to each answer that comes through a relay, as soon as it is decoded.
     """
     table = job.state.members
     absent = (table.by_id[member_id] for member_id in table.absent_ids())
@@ -214,4 +219,4 @@ async def ask_all(
     members = members if only is None else [member for member in members if member.id in only]
     limit_s = max(timeout_s + len(members) * _EXTRA_S_PER_NODE, retry_for_s)
     limit_s += (tree.levels(len(members), tree.FANOUT) - 1) * 3 * (timeout_s + _HOP_S)  # To replace relays.
-    return await _Caller(job, request, kind, timeout_s, retry_for_s).gather(members, limit_s)
+    return await _Caller(job, request, kind, timeout_s, retry_for_s).gather(members, limit_s, shrink)

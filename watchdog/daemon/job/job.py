@@ -61,6 +61,7 @@ class Job:
         self.bad_save_kind = ""  # The kind of warning because of which the newest save may hold bad weights.
         self.slowdowns: WeakKeyDictionary[LocalAttempt, Slowdowns] = WeakKeyDictionary()  # The same on every node.
         self.stragglers: WeakKeyDictionary[LocalAttempt, Stragglers] = WeakKeyDictionary()  # So are these.
+        self.suspects: WeakKeyDictionary[LocalAttempt, int] = WeakKeyDictionary()  # A rank to time, from a survey.
         self.warning_ids: WeakKeyDictionary[LocalAttempt, deque[str]] = WeakKeyDictionary()  # The latest ones.
         self.is_dormant = False  # It has ended, and waits for its turn to be ticked. See `dormant_jobs.py`.
 

@@ -125,7 +125,8 @@ async def call_others(
         return RollCall(*job.request_header(peer, attempt), purpose, urgent, missing, with_readings)
 
     retry_for_s = _RETRY_FOR_S if purpose is Purpose.JUDGE and only is None else 0
-    return freed_gradually(await fan_out.ask_all(job, request, NodeReport, timeout_s, retry_for_s, only))
+    share = roll_call_plan.SharedParts().share
+    return freed_gradually(await fan_out.ask_all(job, request, NodeReport, timeout_s, retry_for_s, only, share))
 
 
 async def call_roll(

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from watchdog.core.mesh import packets
 from watchdog.core.mesh.reachability import Reachability
-from watchdog.core.mesh.wire import Address, AnyRequest, Gossip, Refused, Request, TryTargets
+from watchdog.core.mesh.wire import Address, AnyRequest, Gossip, Refused, Request, Survey, TryTargets
 from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import clock, log_failure, may_fail, spawn
@@ -28,7 +28,7 @@ _BACKLOG = 1024
 _BACK_OFF_S = 0.1  # After an error the socket stays readable, so without a delay the loop would spin.
 _REPORT_INTERVAL_S = 20  # Shorter than the 30 s after which a setup problem expires.
 _CHALLENGE_BYTES = 16
-_SERVE_TIMEOUT_S = 5  # To read a request, and again to answer it, so that a stalled client frees its connection.
+_SERVE_TIMEOUT_S = 5.0  # To read a request, and again to answer it, so that a stalled client frees its connection.
 REACH_TIMEOUT_S = 12  # For TryTargets, whose answer waits for test connections to other nodes to time out.
 caller_host: ContextVar[str] = ContextVar("caller")  # The host whose request is being answered.
 REFUSAL_REASONS = {
@@ -269,6 +269,7 @@ class MeshTransport:
                 self._record_drop("busy", host)
             request, theirs = await asyncio.wait_for(read_request(), _SERVE_TIMEOUT_S)
             timeout_s = REACH_TIMEOUT_S if isinstance(request, TryTargets) else _SERVE_TIMEOUT_S
+            timeout_s += request.left_s if isinstance(request, Survey) else 0
             await asyncio.wait_for(answer(request, theirs), timeout_s)
         except Refused as refusal:
             self._record_drop(str(refusal), host)

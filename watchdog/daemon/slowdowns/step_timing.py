@@ -1,18 +1,21 @@
 """Times one attempt's steps. The node of rank 0 gives the orders, compares the ranks, and tells the others."""
 
 import asyncio
+import math
+from collections.abc import Container
 from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
+from watchdog.core.mesh.members import ranks_in
 from watchdog.core.mesh.wire import Member, Purpose, RollCall
 from watchdog.core.slowdowns.history import History
 from watchdog.core.slowdowns.measurement import Measurement
 from watchdog.core.slowdowns.orders import NodeTimes, TimingOrder
-from watchdog.core.slowdowns.schedule import Schedule, most_steps
+from watchdog.core.slowdowns.schedule import MOST_RANKS, MOST_RANKS_FOR_SUSPECT, Schedule, most_steps
 from watchdog.core.slowdowns.slowdown import Stragglers
 from watchdog.core.slowdowns.step_times import RankTimes
-from watchdog.daemon.base.tasks import REST_PER_WORK, clock, in_thread, may_fail, spawn
+from watchdog.daemon.base.tasks import REST_PER_WORK, clock, compute, may_fail, spawn
 from watchdog.daemon.job import fan_out
 from watchdog.daemon.job.job import Job
 from watchdog.daemon.ranks.rank import Rank
@@ -71,14 +74,21 @@ class StepTiming:
             return
         self._beats = rank.timers.heartbeat.beats
         self._schedule.record_beats(self._beats, rank.timers.beat_at)
+        if (self._task is not None and not self._task.done()) or not self._is_training:
+            return
         has_straggler = bool(self._stragglers.found)
-        if (
-            (self._task is None or self._task.done())
-            and self._is_training
-            and self._schedule.is_due(now, has_straggler)
-        ):
+        is_routine = self._schedule.is_due(now, has_straggler)
+        if is_routine or ((has_straggler or self._attempt in job.suspects) and self._schedule.is_due_for_suspect(now)):
             self._schedule.start(now)
-            self._task = spawn(self._run())
+            self._task = spawn(self._run(is_routine))
+
+    def _leave_out(self, most_ranks: int) -> list[Member]:
+        """Return the nodes that a measurement leaves out: random ones in a large job, but none with a suspect."""
+        job, members = self._job, self._job.state.members.present()
+        suspects = {rank for slowdown in self._stragglers.found for rank in slowdown.ranks}
+        suspects.add(job.suspects.pop(self._attempt, 0))
+        drawn = job.state.rng.sample(members, math.floor(len(members) * max(0, 1 - most_ranks / job.key.world_size)))
+        return [member for member in drawn if suspects.isdisjoint(ranks_in(member.ranks))]
 
     @property
     def _stragglers(self) -> Stragglers:
@@ -88,22 +98,27 @@ class StepTiming:
     def _is_training(self) -> bool:
         return self._job.current is self._attempt and self._attempt.verdict is None and bool(self._job.live_ranks)
 
-    async def _run(self) -> None:
+    async def _run(self, is_routine: bool) -> None:
         with may_fail("time a job's steps"):
-            await self._measure()
+            await self._measure(MOST_RANKS if is_routine else MOST_RANKS_FOR_SUSPECT)
+        if not is_routine:
+            self._schedule.record_suspect(bool(self._stragglers.found))
         self._schedule.end(clock())
 
-    async def _measure(self) -> None:
+    async def _measure(self, most_ranks: int) -> None:
         job, schedule, stragglers = self._job, self._schedule, self._stragglers
-        measurement, first_beat, compared, rest_s = Measurement(job.key.world_size), self._beats, 0, 0.0
+        left_out = self._leave_out(most_ranks)
+        measurement = Measurement(job.key.world_size, (rank for peer in left_out for rank in ranks_in(peer.ranks)))
+        only = job.state.members.by_id.keys() - {peer.id for peer in left_out} if left_out else None
+        first_beat, compared, rest_s = self._beats, 0, 0.0
         while self._is_training:
             interval_s = max(schedule.interval_s(job.state.members.nodes_with_ranks), rest_s)
             if schedule.is_stepping(clock()):  # In a pause or a hang, the last order runs out.
-                measurement.add(await self._order(2 * interval_s + _SPARE_S, stragglers))
+                measurement.add(await self._order(2 * interval_s + _SPARE_S, stragglers, only))
             steps, began = measurement.steps, clock()
             is_complete = schedule.is_complete(steps, began)
             if is_complete or steps > compared * _GROWTH:
-                result, found = await in_thread(measurement.analyse)
+                result, found = await compute(measurement.analyse)
                 compared, rest_s = steps, (clock() - began) * REST_PER_WORK
                 if result is not None:
                     if self._beats_at_start != first_beat:
@@ -119,8 +134,10 @@ class StepTiming:
         if self._is_training:
             await self._order(0, stragglers)
 
-    async def _order(self, seconds: float, stragglers: Stragglers) -> list[RankTimes]:
-        """Give every node an order, and return the steps in the answers."""
+    async def _order(
+        self, seconds: float, stragglers: Stragglers, only: Container[str] | None = None
+    ) -> list[RankTimes]:
+        """Give an order to every node, or to those in `only`, and return the steps in the answers."""
         job, attempt = self._job, self._attempt
         order = TimingOrder(seconds, self._history.so_far(self._beats - self._beats_at_start), stragglers)
 
@@ -128,7 +145,7 @@ class StepTiming:
             return RollCall(*job.request_header(peer, attempt), Purpose.EVIDENCE, timing=order)
 
         here = self.obey(order)
-        answers = await fan_out.ask_all(job, request, NodeTimes, _CALL_S)
+        answers = await fan_out.ask_all(job, request, NodeTimes, _CALL_S, only=only)
         others = [times for answer in answers.values() for times in answer.times]
         self._schedule.record_calls(len(answers), sum(len(times.steps) for times in others))
         return [*here.times, *others]
