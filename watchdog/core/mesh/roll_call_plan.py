@@ -52,7 +52,7 @@ class RollCallSchedule:
     def __init__(self, member_id: str, now: float) -> None:
         self.is_routine = True  # At the last `is_due`, every rank here was making progress.
         self._member_id = member_id
-        self._is_caller = self._has_seen_a_call = False
+        self._is_caller = self._has_seen_a_call = self._has_only_surveyed = False
         self._called_at = now
         self._deadline_at = math.inf
         self._turn_s = 0.0  # How long each node in the order waits for the one before it.
@@ -68,6 +68,7 @@ class RollCallSchedule:
             interval_s = max(min(max(here.quiet_s, here.shortest_s) / 4, slowest_s), _FASTEST_S)
             interval_s = max(interval_s, here.nodes * _BUSY_S_PER_NODE)
             rest_s = interval_s if self._has_seen_a_call else 0  # A restarted daemon may find an overdue hang.
+            rest_s = 0 if self._has_only_surveyed else rest_s
             due_at = max(self._called_at + rest_s, now - here.quiet_s + threshold_s)
         else:
             interval_s = routine_interval_s(here.limits, here.nodes)
@@ -90,6 +91,10 @@ class RollCallSchedule:
         self._is_caller, self._called_at, self._deadline_at = True, now, math.inf
         self._record_call()
 
+    def record_survey(self) -> None:
+        """Record that this node's call was only a survey, after which a stall need not wait for its roll call."""
+        self._has_only_surveyed = True
+
     def call_again_within(self, left_s: float, now: float) -> None:
         """Make the next roll call due in `left_s` at the latest, when the first running timeout expires."""
         self._deadline_at = now + max(left_s, _FASTEST_S)
@@ -105,7 +110,7 @@ class RollCallSchedule:
         self._is_caller, self._called_at = False, now + _STAND_DOWN_TURNS * self._turn_s
 
     def _record_call(self) -> None:
-        self._has_seen_a_call = True
+        self._has_seen_a_call, self._has_only_surveyed = True, False
         self._incomplete_at_calls = (self._incomplete_at_calls[1], self._incomplete)
 
 

@@ -14,7 +14,7 @@ from watchdog.core.fmt import spans
 from watchdog.core.mesh import wire
 from watchdog.core.mesh.members import ranks_in
 from watchdog.core.verdicts import DIVERGED, SAME_DATA
-from watchdog.daemon.base.tasks import clock, map_concurrently
+from watchdog.daemon.base.tasks import clock, compute_for, map_concurrently
 from watchdog.daemon.checks import local_readings, peers
 from watchdog.daemon.job import fan_out
 from watchdog.daemon.job.job import Job
@@ -43,10 +43,11 @@ class Gathering:
         self._job, self._attempt, self._reasons = job, job.current, reasons
         self._answers: dict[str, wire.ReadingsReport] = {}  # By member id.
         self._refusers: dict[str, wire.Member] = {}  # Their daemons take no readings, so they have none to add.
+        self._usable: dict[str, wire.ReadingsReport] = {}
+        self.has_every_rank = False
 
-    @property
-    def _usable(self) -> dict[str, wire.ReadingsReport]:
-        """The answers, less any two that speak for one rank. One of those nodes has ranks of an earlier launch."""
+    def _without_duplicates(self) -> dict[str, wire.ReadingsReport]:
+        """Return the answers, less any two that speak for one rank. One of those has ranks of an earlier launch."""
         claims = Counter(rank for answer in self._answers.values() for rank in ranks_in(answer.ranks))
         if len(claims) == claims.total():
             return self._answers
@@ -58,30 +59,33 @@ class Gathering:
         """The warnings of the nodes that have other ones than this node."""
         return [warning for answer in self._usable.values() for warning in answer.warnings]
 
-    @property
-    def has_every_rank(self) -> bool:
-        parts = [answer.ranks for answer in self._usable.values() if not answer.is_late]
-        parts += [peer.ranks for peer in self._refusers.values()]
-        return len({rank for part in parts for rank in ranks_in(part)}) >= self._job.key.world_size
-
     async def run(self, open_kinds: Container[str]) -> Review:
         deadline, members = clock() + _PATIENCE_S, self._job.state.members
         await self._ask(None)
         while True:
-            nodes = {key: answer.readings for key, answer in self._usable.items()}
-            review = Review(nodes.values(), is_of_whole_job=True)
-            # Guessed copies count only with every rank's reading, so those too are worth waiting for.
-            evidence = _evidence(review, open_kinds) or _evidence(Review(nodes.values()), open_kinds)
-            behind, has_every_rank = nodes_behind(evidence, nodes), self.has_every_rank
+            review, behind = await compute_for(self._job.key.world_size, partial(self._review, open_kinds))
+            has_every_rank = self.has_every_rank
             if (has_every_rank and not behind) or clock() >= deadline:
                 return review
             await asyncio.sleep(_ASK_AGAIN_S)
             if not has_every_rank:
                 behind |= {key for key, answer in self._answers.items() if answer.is_late or not answer.ranks}
-                behind |= self._answers.keys() - nodes.keys()
+                behind |= self._answers.keys() - self._usable.keys()
             silent = [peer for peer in members.present() if peer.ranks and peer.id not in self._answers]
             silent = [peer for peer in silent if peer.id not in self._refusers and not has_every_rank]
             await asyncio.gather(self._ask(behind), self._ask_again(silent))
+
+    def _review(self, open_kinds: Container[str]) -> tuple[Review, set[str]]:
+        """Return what the answers so far show, and the ids of the nodes that could add to that."""
+        self._usable = self._without_duplicates()
+        parts = [answer.ranks for answer in self._usable.values() if not answer.is_late]
+        parts += [peer.ranks for peer in self._refusers.values()]
+        self.has_every_rank = len({rank for part in parts for rank in ranks_in(part)}) >= self._job.key.world_size
+        nodes = {key: answer.readings for key, answer in self._usable.items()}
+        review = Review(nodes.values(), is_of_whole_job=True)
+        # Guessed copies count only with every rank's reading, so those too are worth waiting for.
+        evidence = _evidence(review, open_kinds) or _evidence(Review(nodes.values()), open_kinds)
+        return review, nodes_behind(evidence, nodes)
 
     def _request(self, peer: wire.Member) -> wire.FetchReadings:
         job = self._job

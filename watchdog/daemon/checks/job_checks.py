@@ -1,10 +1,12 @@
 """One attempt's checks on this node: comparing with neighbours, and reviewing the whole job if they differ."""
 
 import asyncio
+import copy
 import math
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -19,7 +21,7 @@ from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.mesh.survey_plan import is_surveyed
 from watchdog.core.verdicts import CHECK_KINDS, DIVERGED, SAME_DATA, Finding
 from watchdog.core.view import NodeReport
-from watchdog.daemon.base.tasks import clock, may_fail, spawn
+from watchdog.daemon.base.tasks import clock, compute_for, may_fail, spawn
 from watchdog.daemon.checks import gathering, local_readings, peers
 from watchdog.daemon.checks.open_warnings import OpenWarnings
 from watchdog.daemon.checks.sender import Sender
@@ -77,13 +79,13 @@ class JobChecks:
         review = Review([self._here, NodeReadings(series=self._received.series)])
         faults = {kind for kind, found in ((DIVERGED, review.divergences), (SAME_DATA, review.same_data)) if found}
         self._seen_kinds |= faults
-        earlier, self._suspected = self._suspected, self._reasons(review, self._seen_kinds - faults)
+        open_kinds = self.warnings.state.open
+        earlier, self._suspected = self._suspected, self._reasons(review, open_kinds, self._seen_kinds - faults)
         self._schedule.withdraw(reason for reason in earlier if reason not in self._suspected)
         self._schedule.want(self._suspected, now)
 
-    def _reasons(self, review: Review, gone: Iterable[str] = ()) -> list[Reason]:
+    def _reasons(self, review: Review, open_kinds: Collection[str], gone: Iterable[str] = ()) -> list[Reason]:
         """Return the reasons that some nodes' readings give to review all. The faults in `gone` have ended there."""
-        open_kinds = self.warnings.state.open
         over = [kind for kind in open_kinds if kind in gone or review.shows_recovery_from(kind)]
         reasons = [Reason(kind, False) for kind in review.new_kinds(open_kinds)]
         return reasons + [Reason(kind, True) for kind in over if not self._job.state.incomplete]
@@ -114,11 +116,12 @@ class JobChecks:
         readings = self.last_readings()
         return replace(report, readings=readings) if readings.series or readings.nonfinite else report
 
-    def record_roll_call(self, answers: Mapping[str, NodeReport]) -> None:
+    async def record_roll_call(self, answers: Mapping[str, NodeReport]) -> None:
         if self._is_judged and (theirs := [report.readings for report in answers.values() if report.readings]):
             self._sampled_at = clock()
-            review = Review([self.last_readings(), *theirs])
-            self._schedule.want(self._reasons(review), clock())
+            readings, open_kinds = [self.last_readings(), *theirs], dict(self.warnings.state.open)
+            reasons = await compute_for(self._job.key.world_size, lambda: self._reasons(Review(readings), open_kinds))
+            self._schedule.want(self._that_hold(reasons), clock())
 
     async def answer(self, request: wire.CheckRequest) -> object:
         """Return the answer to another node's request."""
@@ -217,5 +220,7 @@ class JobChecks:
             # If the warnings have changed meanwhile, that may have been for later readings than these.
             if known == state.latest:
                 attempt, size = self._attempt.id.random_id, job.key.world_size
-                if self._adopt(outcome(review, state, attempt, size, parameters, answers.has_every_rank)):
+                facts = (review, copy.deepcopy(state), attempt, size, parameters, answers.has_every_rank)
+                changes = await compute_for(size, partial(outcome, *facts))
+                if known == state.latest and self._adopt(changes):
                     self.warnings.announce()

@@ -132,6 +132,7 @@ class JudgeLoop:
         if is_routine and is_surveyed(self._job.state.members.nodes_with_ranks):
             surveys.start()
             if (left_s := surveys.follow_ups.until_deadline_s(now)) > _USUAL_CALL_S:
+                self._schedule.record_survey()
                 self._schedule.call_again_within(left_s, now)
                 return
         with may_fail("run a roll call"):
@@ -164,7 +165,7 @@ class JudgeLoop:
         if judged is not None:
             checks = self._checks()
             await self._act(*judged, result.warning_ids, diagnosis)
-            checks.record_roll_call(result.answers)
+            await checks.record_roll_call(result.answers)
 
     def _still_holds(self, attempt: LocalAttempt, freezes: int) -> bool:
         """Return whether a roll call's attempt is still to be judged, and the daemon has not been frozen since."""

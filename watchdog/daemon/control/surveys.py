@@ -56,7 +56,9 @@ class Surveys:
             "readings to compare": self._checks().needs_samples,
         }
         signs = survey_plan.signs_in(summary, job.limits, took_s) | {key: one for key, one in known_here.items() if one}
-        self.follow_ups.record_survey(signs, summary.ranks == job.key.world_size)
+        if has_every_rank := summary.ranks == job.key.world_size:
+            job.missed_last_call = {}
+        self.follow_ups.record_survey(signs, has_every_rank)
         self.wants_roll_call = self.follow_ups.is_due(routine_interval_s(job.limits, nodes), nodes, clock())
         if summary.has_equal_readings:
             self._checks().suspect_same_data()
@@ -127,4 +129,4 @@ class Surveys:
         direct = [peer for peer in direct if not any(first <= peer.id <= last for first, last in ranges)]
         relayed = asyncio.gather(*map(ask_branch, branches))
         alone, merged = await asyncio.gather(map_concurrently(ask_one, direct, _MAX_ASKED), relayed)
-        return [summary for found in (alone, *merged) for summary in found if summary is not None]
+        return [*filter(None, alone), *(summary for found in merged for summary in found)]
