@@ -1,4 +1,4 @@
-"""Measures what timing a job's steps costs: in the trainer, and on the node that compares 16,384 ranks."""
+"""Measures what timing a job's steps costs: in the trainer, and on the node that compares the most ranks."""
 
 import argparse
 import resource
@@ -19,7 +19,7 @@ from harness.processes import ending_what_is_started
 from watchdog.core.mesh import packets
 from watchdog.core.slowdowns.measurement import Measurement
 from watchdog.core.slowdowns.orders import NodeTimes
-from watchdog.core.slowdowns.schedule import most_steps
+from watchdog.core.slowdowns.schedule import MOST_RANKS, most_steps
 
 # Two ranks on two cores. Each computes in Python, which is the worst case: every sample takes the GIL from it.
 SCRIPT = """
@@ -84,7 +84,7 @@ def at_scale(size: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--ranks", type=int, default=16384)
+    parser.add_argument("--ranks", type=int, default=MOST_RANKS)
     options = parser.parse_args()
     at_scale(options.ranks)
     if options.runs:

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
+from watchdog.core.mesh import tree
 from watchdog.core.mesh.members import ranks_in
 from watchdog.core.mesh.wire import Member, Purpose, RollCall
 from watchdog.core.slowdowns.history import History
@@ -22,6 +23,7 @@ from watchdog.daemon.ranks.rank import Rank
 
 _CALL_S = 2
 _SPARE_S = 5  # An order outlasts the wait for the next by this much.
+_EMPTY_ANSWERS_PER_CALL = 25  # The last order's answers come through relays, and so many cost as much as one call.
 _GROWTH = 1.15  # The steps are compared again when there are this many times as many.
 _MAX_RANKS_WITH_PLACES = 64  # In a larger job, only the rank of each node that waits least says where its time goes.
 
@@ -147,5 +149,6 @@ class StepTiming:
         here = self.obey(order)
         answers = await fan_out.ask_all(job, request, NodeTimes, _CALL_S, only=only)
         others = [times for answer in answers.values() for times in answer.times]
-        self._schedule.record_calls(len(answers), sum(len(times.steps) for times in others))
+        calls = len(answers) if seconds else min(len(answers), tree.FANOUT) + len(answers) // _EMPTY_ANSWERS_PER_CALL
+        self._schedule.record_calls(calls, sum(len(times.steps) for times in others))
         return [*here.times, *others]
