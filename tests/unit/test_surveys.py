@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from watchdog.core.limits import Limits
 from watchdog.core.mesh import summaries, survey_plan, tree
+from watchdog.core.mesh.members import Members
 from watchdog.core.mesh.roll_call_plan import routine_interval_s
 from watchdog.core.mesh.summaries import Summary, Waiting
 from watchdog.core.mesh.survey_plan import FollowUps
@@ -37,6 +38,16 @@ def test_only_a_live_member_that_can_relay_and_has_not_failed_is_a_relay():
     branches, direct = tree.split(table, 3, failed={"00003", "00004", "00005"})
     assert [branch.relay.id for branch in branches] == ["00002", "00006"]
     assert [member.id for member in direct] == ["00000", "00003", "00004", "00005"]
+
+
+def test_members_that_share_a_rank_are_found_as_their_ranks_change():
+    table, asked = Members(Member("me", 0, "node")), Member("asked", 0, "node", ((250, 260), (9000, 9000)))
+    for incarnation, (ranks, shares) in enumerate([((260, 600), True), ((261, 600), False), ((600, 9000), True)]):
+        table.merge(Member("other", incarnation, "node", (ranks,)), 0)
+        assert [member.id for member in table.sharing_ranks_with(asked)] == (["other"] if shares else [])
+    table.merge(Member("other", 3, "node", state=MemberState.LOST), 0)
+    table.forget_replaced(1)
+    assert (table.by_id, table.sharing_ranks_with(asked)) == ({}, [])
 
 
 @pytest.mark.parametrize(("nodes", "seconds", "is_surveyed"), [(2, 5, False), (21, 30, False), (12_500, 30, True)])

@@ -3,7 +3,7 @@
 import itertools
 import math
 import zlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -16,6 +16,7 @@ MAX_MEMBERS = 32768
 _MAX_BROADCASTS = 64
 _RETRANSMITS_PER_DOUBLING = 2  # A broadcast is sent this many times for each doubling of the number of nodes.
 _MATCHES_TO_STOP = 4  # Once this many peers in a row have our digest, alive members are no longer broadcast.
+_RANKS_PER_BLOCK = 256  # Members are indexed by the blocks of rank numbers in which they have ranks.
 _DIGEST_MODULUS = 2**32
 
 
@@ -26,6 +27,11 @@ def overlap(ours: Spans, theirs: Spans) -> bool:
 
 def ranks_in(ranges: Spans) -> Iterator[int]:
     return (rank for low, high in ranges for rank in range(low, high + 1))
+
+
+def _blocks_of(ranges: Spans) -> list[int]:
+    blocks = (range(low // _RANKS_PER_BLOCK, high // _RANKS_PER_BLOCK + 1) for low, high in ranges)
+    return list(dict.fromkeys(itertools.chain.from_iterable(blocks)))
 
 
 class SenderOrder(Struct, frozen=True, omit_defaults=True):
@@ -53,6 +59,8 @@ class Members:
         self._observer_ids: set[str] = set()  # Members with ranks that ask for observe mode.
         self._broadcasts: dict[str, int] = {}  # By member id, oldest first: how many more times to send its entry.
         self._digest_matches = 0
+        # So that the seed of a large job does not scan its table for each node that joins.
+        self._ids_by_block: defaultdict[int, list[str]] = defaultdict(list)
         self._sorted_ids: list[str] | None = None  # None after a member has come or gone.
         self._add_to_totals(me, 1)
 
@@ -67,8 +75,9 @@ class Members:
 
     def sharing_ranks_with(self, member: Member) -> list[Member]:
         """Return the other members that have any of this member's ranks, including this node and absent members."""
-        everyone = (self.me, *self.by_id.values())
-        return [other for other in everyone if other.id != member.id and overlap(member.ranks, other.ranks)]
+        near_ids = dict.fromkeys(key for block in _blocks_of(member.ranks) for key in self._ids_by_block.get(block, ()))
+        near = (self.me, *(self.by_id[key] for key in near_ids))
+        return [other for other in near if other.id != member.id and overlap(member.ranks, other.ranks)]
 
     def present(self) -> list[Member]:
         return [member for member in self.by_id.values() if member.present]
@@ -98,12 +107,10 @@ class Members:
         """
         if finding.kind.has(Trait.NOT_CANCELLED) or self.me.cancelled:
             return not finding.kind.has(Trait.NOT_CANCELLED)
-        cancelled = [other for other in self.by_id.values() if other.cancelled]
-        present = (self.me, *self.by_id.values()) if cancelled else ()
-        holders = Counter(rank for member in present if member.present for rank in ranks_in(member.ranks))
-        # A member has been replaced if another that is present has one of its ranks.
-        signalled = {one.node for one in cancelled if all(holders[n] <= one.present for n in ranks_in(one.ranks))}
-        return bool(signalled) and {culprit.node for culprit in finding.culprits} <= signalled
+        blamed = {culprit.node for culprit in finding.culprits}
+        asked = (other for other in self.by_id.values() if other.cancelled and (other.node in blamed or not blamed))
+        signalled = (other.node for other in asked if not self._is_replaced(other))
+        return blamed <= set(signalled) if blamed else next(signalled, None) is not None
 
     def update_me(self, **changes: object) -> None:
         """Change this node's own entry, and raise its incarnation so that peers accept the change."""
@@ -133,6 +140,8 @@ class Members:
             if member.address != known.address:  # Only a packet from the member itself changes its address.
                 member = replace(member, address=known.address)
         self.by_id[member.id] = member
+        if known is None or known.ranks != member.ranks:
+            self._index(member.id, known.ranks if known else (), member.ranks)
         self._add_to_totals(member, 1)
         if member.state is MemberState.ALIVE:
             self.not_alive_since.pop(member.id, None)
@@ -145,6 +154,12 @@ class Members:
         if broadcast:
             self.queue_broadcast(member.id)
         return True
+
+    def _index(self, member_id: str, old_ranks: Spans, new_ranks: Spans) -> None:
+        for block in _blocks_of(old_ranks):
+            self._ids_by_block[block].remove(member_id)
+        for block in _blocks_of(new_ranks):
+            self._ids_by_block[block].append(member_id)
 
     def absent_ids(self) -> Iterator[str]:
         """Yield the ids of the members that are lost or have left, oldest first."""
@@ -162,11 +177,12 @@ class Members:
     def forget_replaced(self, before: float) -> None:
         """Forget absent members that fell silent before this time, except those with ranks and no replacement."""
         old = (self.by_id[member_id] for member_id in self.absent_ids() if self.not_alive_since[member_id] < before)
-        for member in list(itertools.islice(old, _MAX_BROADCASTS)):  # Only a few, because each costs a scan.
+        for member in list(itertools.islice(old, _MAX_BROADCASTS)):  # Only a few at once, so as not to hold the loop.
             if not member.ranks or self._is_replaced(member):
                 self._forget(member.id)
 
     def _forget(self, member_id: str) -> None:
+        self._index(member_id, self.by_id[member_id].ranks, ())
         del self.by_id[member_id], self.not_alive_since[member_id]
         self._sorted_ids = None
         self._observer_ids.discard(member_id)
