@@ -1,6 +1,7 @@
 """Reads a memory cgroup, v1 or v2: its use and limit, and how many processes the out-of-memory killer has killed."""
 
 import os
+from collections.abc import Iterable
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -67,35 +68,52 @@ def _file_of_group(mount: str, group: str, name: str, proc: str) -> str | None:
 
 
 def oom_kills(path: str | None) -> int:
-    return _counts(path).get("oom_kill", 0) if path else 0
+    return _total(path, ["oom_kill"]) if path else 0
 
 
-def use_and_limit(counter: str, proc: str = "/proc") -> Memory:
-    """Return the memory of the cgroup with this `counter_path`, or of the one above it that has the lowest limit."""
+class Limit(NamedTuple):
+    """The lowest memory limit of a cgroup and those above it. Finding it takes many reads, and it seldom changes."""
+
+    group: PurePath  # The cgroup that has it.
+    files: _Files
+    limit_bytes: int
+    swap_limit_bytes: int
+    kills_all: bool
+
+
+def find_limit(counter: str) -> Limit:
+    """Return the limit that applies to the cgroup with this `counter_path`."""
     own = PurePath(counter).parent
     files = _V1 if counter.endswith(_V1.counter) else _V2
     groups = [group for group in (own, *own.parents) if os.path.exists(group / files.limit)]
-    kills_all = any(_number(group / "memory.oom.group", 0) for group in groups) if files is _V2 else False
-    limits = {group: _number(group / files.limit, _NO_LIMIT) for group in reversed(groups)}
+    kills_all = any(_number(f"{group}/memory.oom.group", 0) for group in groups) if files is _V2 else False
+    limits = {group: _number(f"{group}/{files.limit}", _NO_LIMIT) for group in reversed(groups)}
     group = min(limits, key=limits.__getitem__, default=own)
-    if (limit := limits.get(group, _NO_LIMIT)) >= _NO_LIMIT:
+    swap_limit = _number(f"{group}/{files.swap_limit}", _NO_LIMIT)
+    return Limit(group, files, limits.get(group, _NO_LIMIT), swap_limit, kills_all)
+
+
+def read_use(found: Limit, proc: str = "/proc") -> Memory:
+    """Return the memory of the cgroup that has this limit."""
+    group, files, limit, swap_limit, kills_all = found
+    if limit >= _NO_LIMIT:
         return Memory(kills_all=kills_all)
-    used, stat = _number(group / files.used, 0), _counts(group / "memory.stat")
-    swap_used, swap_limit = _number(group / files.swap_used, 0), _number(group / files.swap_limit, _NO_LIMIT)
+    used, caches = _number(f"{group}/{files.used}", 0), _total(f"{group}/memory.stat", files.caches)
+    swap_used = _number(f"{group}/{files.swap_used}", 0)
     if files is _V1:
         swap_used, swap_limit = max(0, swap_used - used), swap_limit - limit
     # A cgroup that may swap is not killed at its limit, but once its share of the machine's swap is full too.
-    swap_free = 1024 * _counts(f"{proc}/meminfo").get("SwapFree:", 0) if swap_limit > swap_used else 0
-    used += swap_used - sum(stat.get(key, 0) for key in files.caches)
-    return Memory(max(0, used), limit + min(swap_limit, swap_used + swap_free), kills_all)
+    swap_free = 1024 * _total(f"{proc}/meminfo", ["SwapFree:"]) if swap_limit > swap_used else 0
+    return Memory(max(0, used + swap_used - caches), limit + min(swap_limit, swap_used + swap_free), kills_all)
 
 
-def _number(path: PurePath, default: int) -> int:
-    text = read_text(str(path)).strip()
+def _number(path: str, default: int) -> int:
+    text = read_text(path).strip()
     return int(text) if text.isdecimal() else default
 
 
-def _counts(path: PurePath | str) -> dict[str, int]:
-    """Return the numbers in a file whose lines each have a key and a number."""
-    lines = (line.split() for line in read_text(str(path)).splitlines())
-    return {words[0]: int(words[1]) for words in lines if len(words) > 1 and words[1].isdecimal()}
+def _total(path: str, keys: Iterable[str]) -> int:
+    """Return the sum of these keys' numbers, in a file whose lines each have a key and a number."""
+    text = f"\n{read_text(path)}"
+    values = (text.partition(f"\n{key} ")[2].split(maxsplit=1) for key in keys)
+    return sum(int(words[0]) for words in values if words and words[0].isdecimal())

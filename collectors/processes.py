@@ -15,6 +15,8 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from msgspec.structs import astuple
+
 from collectors import pidfds
 from watchdog.core.samples import ProcessState, Usage
 
@@ -269,15 +271,20 @@ def read_thread_states(processes: Iterable[Process]) -> ThreadStates:
     return ThreadStates(waits_for_io, runnable, hook_is_runnable)
 
 
+def usage_of(stat: Stat | None) -> Usage:
+    """Return the CPU time, I/O and page faults of the process with this `stat`, or none if it has gone."""
+    if stat is None:
+        return Usage()
+    if len(io := read_text(f"/proc/{stat.pid}/io").split()[1::2]) < 6:
+        return Usage(stat.cpu_s, major_faults=stat.major_faults)
+    # These are rchar and wchar, and read_bytes and write_bytes.
+    return Usage(stat.cpu_s, int(io[0]) + int(io[1]), int(io[4]) + int(io[5]), stat.major_faults)
+
+
+def total_usage(parts: Iterable[Usage]) -> Usage:
+    return Usage(*map(sum, zip(*map(astuple, parts), strict=True)))
+
+
 def read_usage(processes: Iterable[Process]) -> Usage:
     """Return the total CPU time, I/O and page faults of those processes that still exist."""
-    cpu_s = file_bytes = disk_bytes = major_faults = 0.0
-    for process in processes:
-        if (stat := process.stat()) is None:
-            continue
-        cpu_s += stat.cpu_s
-        major_faults += stat.major_faults
-        if len(io := read_text(f"/proc/{process.pid}/io").split()[1::2]) >= 6:
-            file_bytes += int(io[0]) + int(io[1])  # rchar and wchar.
-            disk_bytes += int(io[4]) + int(io[5])  # read_bytes and write_bytes.
-    return Usage(cpu_s, file_bytes, disk_bytes, major_faults)
+    return total_usage(usage_of(process.stat()) for process in processes)

@@ -1,6 +1,7 @@
 """Reads a process tree's TCP connections and their byte counts, because downloads do not show in /proc/PID/io."""
 
 import errno
+import math
 import os
 import socket
 import struct
@@ -13,7 +14,7 @@ from watchdog.core.samples import TcpConnection
 
 _CONNECTING, _LISTENING = 2, 10
 _STATES = sum(1 << state for state in (1, _CONNECTING, 4, 5, 8, _LISTENING))  # 1 is established; 4, 5, 8 are closing.
-_DIAG_MESSAGE = struct.Struct("xB2x2s2s60xI")  # The state, both ports and the inode.
+_STATE_AND_PORTS, _INODE = struct.Struct("!xB2xHH"), struct.Struct("68xI")
 _TCP_INFO = struct.Struct("44xI4xI64xQQ")  # Milliseconds since the last send and receive; bytes acked and received.
 
 
@@ -29,6 +30,10 @@ class _Socket(NamedTuple):
     bytes_received: int
 
     @property
+    def silent_s(self) -> float:
+        return min(self.sent_ms, self.received_ms) / 1000
+
+    @property
     def sent_last(self) -> bool:
         """Whether the socket may be waiting for a reply: it is connecting, or has sent since it last received."""
         has_sent = self.bytes_acked > 1  # The handshake counts as one byte.
@@ -41,7 +46,7 @@ class SocketTable:
     def __init__(self, diag: socket.socket | None = None) -> None:
         """`diag` is a sock_diag socket of another network namespace. If it is None, the daemon's namespace is read."""
         self._diag = diag
-        self._sockets: dict[int, _Socket] | None = None
+        self._sockets: dict[int, bytes] | None = None
 
     @classmethod
     def from_descriptor(cls, fd: int) -> "SocketTable | None":
@@ -63,8 +68,8 @@ class SocketTable:
         if self._diag is not None:
             self._diag.close()
 
-    def sockets(self) -> dict[int, _Socket] | None:
-        """Return the sockets by inode, or None if the kernel lists none. Raise OSError if it cannot just now."""
+    def sockets(self) -> dict[int, bytes] | None:
+        """Return each socket's message by inode, or None if the kernel lists none. Raise OSError if it cannot now."""
         if self._sockets is None:
             try:
                 if self._diag is not None:
@@ -78,18 +83,17 @@ class SocketTable:
         return self._sockets
 
 
-def _read(diag: socket.socket) -> dict[int, _Socket]:
+def _read(diag: socket.socket) -> dict[int, bytes]:
     try:
-        return dict(map(_parse, sock_diag.tcp_sockets(diag, _STATES)))
+        return {_INODE.unpack_from(message)[0]: message for message in sock_diag.tcp_sockets(diag, _STATES)}
     except struct.error:
         raise OSError(errno.EIO, "sock_diag's answer cannot be read") from None
 
 
-def _parse(message: bytes) -> tuple[int, _Socket]:
-    state, local, remote, inode = _DIAG_MESSAGE.unpack_from(message)
+def _parse(message: bytes) -> _Socket:
     info = sock_diag.tcp_info(message)
     counters = _TCP_INFO.unpack_from(info) if len(info) >= _TCP_INFO.size else (0, 0, 0, 0)
-    return inode, _Socket(state, int.from_bytes(local, "big"), int.from_bytes(remote, "big"), *counters)
+    return _Socket(*_STATE_AND_PORTS.unpack_from(message), *counters)
 
 
 class Traffic:
@@ -107,8 +111,13 @@ class Traffic:
             self._own.close()
         self._own = table
 
-    def read(self, head: Process, tree: Iterable[Process], store_port: int | None) -> tuple[int, list[TcpConnection]]:
-        """Return the total bytes, and the tree's outgoing connections except those to the rendezvous store."""
+    def read(
+        self, head: Process, tree: Iterable[Process], store_port: int | None, within_s: float = math.inf
+    ) -> tuple[int, list[TcpConnection]]:
+        """Return the total bytes, and the tree's outgoing connections except those to the rendezvous store.
+
+        A connection's new bytes are added to the total only if it has carried some in the last `within_s`.
+        """
         if self._own is not None:
             self._own.expire()
         # An older hook sends no sock_diag socket of its own namespace.
@@ -118,15 +127,15 @@ class Traffic:
         if sockets is None:
             # Count the whole namespace: extra bytes cannot end a healthy job.
             return proc_net.interface_bytes(head.pid), _untimed_connections(head, held, of_head, store_port)
-        tcp_inodes = held.keys() & sockets.keys()
+        parsed = {inode: _parse(sockets[inode]) for inode in held if inode in sockets}
         # Leave out a rendezvous store that this rank hosts: the other ranks poll it even while this rank hangs.
-        ours = {inode: sockets[inode] for inode in tcp_inodes if sockets[inode].local_port != store_port}
+        ours = {inode: tcp for inode, tcp in parsed.items() if tcp.local_port != store_port}
         carried = {inode: tcp.bytes_acked + tcp.bytes_received for inode, tcp in ours.items()}
         listening = {tcp.local_port for tcp in ours.values() if tcp.state == _LISTENING}
         connections = [
             TcpConnection(
                 remote_port=tcp.remote_port,
-                silent_s=min(tcp.sent_ms, tcp.received_ms) / 1000,
+                silent_s=tcp.silent_s,
                 sent_last=tcp.sent_last,
                 of_child=inode not in of_head,
                 close_on_exec=tcp.sent_last and _closes_on_exec(held[inode]),
@@ -134,7 +143,8 @@ class Traffic:
             for inode, tcp in ours.items()
             if tcp.local_port not in listening and tcp.remote_port != store_port
         ]
-        self._total += sum(max(0, count - self._carried.get(inode, 0)) for inode, count in carried.items())
+        recent = (inode for inode, tcp in ours.items() if tcp.silent_s <= within_s)
+        self._total += sum(max(0, carried[inode] - self._carried.get(inode, 0)) for inode in recent)
         self._carried = carried
         return self._total, connections
 

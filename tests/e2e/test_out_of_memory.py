@@ -29,13 +29,14 @@ OWN_PIDS = ["unshare", "--pid", "--fork", "--mount-proc"]
 TRAINS = """
     import contextlib, itertools, os, socket, time, watchdog
     from pathlib import Path
-    from collectors.memory import use_and_limit
+    from collectors.memory import find_limit, read_use
 
     RANK, held = int(os.environ["RANK"]), []
 
     def fill():
         share = float(Path("share").read_text())
-        while RANK == 1 and (memory := use_and_limit(os.environ["COUNTER"])).used_bytes < share * memory.limit_bytes:
+        limit = find_limit(os.environ["COUNTER"])
+        while RANK == 1 and (memory := read_use(limit)).used_bytes < share * memory.limit_bytes:
             held.append(b"x" * 2**22)
 
     def connect(port):

@@ -73,4 +73,4 @@ def test_use_leaves_out_caches_and_the_limit_is_the_one_at_which_the_kernel_kill
 ):
     write(tmp_path, files | {"proc/meminfo": f"MemTotal: 99 kB\nSwapFree: {swap_free_kb} kB"})
     counter = "memory.oom_control" if "job/step/memory.limit_in_bytes" in files else "memory.events"
-    assert memory.use_and_limit(f"{tmp_path}/job/step/{counter}", f"{tmp_path}/proc") == expected
+    assert memory.read_use(memory.find_limit(f"{tmp_path}/job/step/{counter}"), f"{tmp_path}/proc") == expected

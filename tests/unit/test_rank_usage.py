@@ -1,20 +1,26 @@
-"""A rank that gets almost no CPU: whether the states of its threads show work."""
+"""Whether a quiet rank's work is seen: when it gets almost no CPU, and in the usual gap of a slow step."""
 
 import contextlib
 import ctypes
 import itertools
 import os
+import subprocess
+import sys
 import threading
+import time
 from unittest import mock
 
 import pytest
 from harness.processes import wait_for
+from msgspec.structs import replace
 
 from collectors import processes
+from collectors.families import ProcessTable, ProcessTree
 from collectors.processes import ThreadStates
+from collectors.traffic import SocketTable, Traffic
 from watchdog.core.limits import Limits
 from watchdog.core.progress.rank_timers import RankTimers
-from watchdog.core.samples import Heartbeat, ProcessState, Usage
+from watchdog.core.samples import Heartbeat, Phase, ProcessState, Usage
 from watchdog.daemon.ranks import usage_sampler
 
 _PR_SET_NAME = 15
@@ -87,3 +93,94 @@ def test_the_hooks_thread_is_told_from_the_programs():
     finally:
         stop.set()
         thread.join()
+
+
+def stepping_timers(step_s, **heartbeat):
+    """Return the timers of a rank that has taken five such steps, the last at time 0."""
+    timers = RankTimers(-6 * step_s)
+    for beats in range(1, 7):
+        timers.read_heartbeat(Heartbeat(beats=beats, ticks=beats, **heartbeat), (beats - 6) * step_s)
+    return timers
+
+
+@pytest.mark.parametrize(
+    ("step_s", "quiet_s", "limits", "heartbeat", "is_usual"),
+    [
+        (3, 4.4, Limits(), {}, True),
+        (10, 14, Limits(), {}, True),
+        (3, 4.6, Limits(), {}, False),
+        (60, 16, Limits(), {}, False),
+        (10, 4, Limits(stall=30), {}, False),
+        (10, 4, Limits(uneven=30), {}, False),
+        (10, 4, Limits(node_lost=6), {}, False),
+        (3, 1, Limits(deadlock=4), {}, False),
+        (3, 1, Limits(), {"phase": Phase("save")}, False),
+        (3, 1, Limits(), None, False),
+    ],
+)
+def test_a_gap_is_usual_only_while_the_hook_ticks_and_no_timeout_is_near(step_s, quiet_s, limits, heartbeat, is_usual):
+    timers = stepping_timers(step_s, **heartbeat or {})
+    timers.read_heartbeat(replace(timers.heartbeat, ticks=timers.heartbeat.ticks + (heartbeat is not None)), quiet_s)
+    assert timers.is_in_usual_gap(limits, quiet_s) == is_usual
+
+
+WORKER = """
+import socket, sys, time
+listener = socket.create_server(("127.0.0.1", 0))
+sender, (receiver, _) = socket.create_connection(listener.getsockname()), listener.accept()
+def compute():
+    until = time.process_time() + 0.3
+    while time.process_time() < until:
+        pass
+def download():
+    sender.sendall(bytes(50_000))
+    receiver.recv(50_000, socket.MSG_WAITALL)
+def write():
+    with open("/dev/null", "wb") as file:
+        file.write(bytes(50_000))
+while not print(flush=True):
+    eval(sys.stdin.readline())
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "during", "seen_at_once", "is_work"),
+    [
+        ("0", "0", False, False),
+        ("0", "compute()", True, True),
+        ("0", "write()", True, True),
+        ("0", "download()", False, True),
+        ("compute(), write(), download(), time.sleep(1.5)", "0", False, False),
+    ],
+)
+def test_quick_samples_and_the_full_one_after_them_miss_no_work_in_the_gap(before, during, seen_at_once, is_work):
+    """The work is a loader worker's. The times are made up, so that however slow the test is, the rates are high."""
+    with (
+        subprocess.Popen(["sleep", "600"]) as head,
+        subprocess.Popen([sys.executable, "-c", WORKER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker,
+    ):
+
+        def run(code):
+            os.write(worker.stdin.fileno(), f"{code}\n".encode())
+            worker.stdout.readline()
+
+        try:
+            worker.stdout.readline()
+            tree = ProcessTree(processes.find(head.pid), ProcessTable(), ())
+            tree.descendants.add(processes.find(worker.pid))
+            gpus, timers, limits = mock.Mock(**{"busy_s.return_value": (0, 0)}), stepping_timers(10), Limits()
+            sampler = usage_sampler.UsageSampler(tree, timers, gpus, Traffic(SocketTable()))
+            run(before)
+            sampler.measure_quickly(limits, 0.6)
+            began_at = time.monotonic()
+            assert not sampler.is_incomplete(limits, 0.6)
+            run(during)
+            sampler.measure_quickly(limits, 1.2)
+            assert (timers.activity.worked_at > 0) == seen_at_once
+            now = 1.3 + time.monotonic() - began_at
+            assert sampler.is_incomplete(limits, now)
+            sampler.measure(limits, None, now)
+            assert (timers.activity.worked_at > 0, sampler.is_incomplete(limits, now)) == (is_work, False)
+        finally:
+            head.kill()
+            worker.kill()

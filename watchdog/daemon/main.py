@@ -16,6 +16,7 @@ from watchdog.core.mesh.wire import Address, LeaseRequest, Request
 from watchdog.core.processes.coming_verdict import may_get_verdict
 from watchdog.daemon.alerts.dispatcher import Dispatcher
 from watchdog.daemon.api.commands import Commands
+from watchdog.daemon.base.routine_timers import end_rests_before
 from watchdog.daemon.base.sd_notify import SystemdNotifier
 from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import may_fail, spawn, until
@@ -184,7 +185,8 @@ class Daemon:
         except Exception:
             self.registry.internal_errors += 1
             log.exception("internal error")
-        self._ticker = asyncio.get_running_loop().call_later(rest_s, self._tick)
+        self._ticker = timer = asyncio.get_running_loop().call_later(rest_s, self._tick)
+        end_rests_before(timer.when())
 
     async def _answer(self, request: Request) -> object:
         handler = self.handlers.get(type(request)) or partial(routing.answer, self.registry.jobs.values())

@@ -34,8 +34,10 @@ class WorkMeter:
         rare short bursts do not hide a hang.
         """
         for field, excess in self._excess.items():
+            if not (used := getattr(after, field) - getattr(before, field)) and not excess:
+                continue
             rate = getattr(_IDLE_RATES, field)
-            excess = max(0, excess + getattr(after, field) - getattr(before, field) - rate * elapsed_s)
+            excess = max(0, excess + used - rate * elapsed_s)
             if excess >= rate * min(max(window_s, 1), 120) / 2:
                 self.worked_at, excess = now, 0
             self._excess[field] = excess

@@ -16,6 +16,7 @@ _SILENT_TICK_S = 0.5  # The hook ticks every 0.1 s, so this is five missed ticks
 # By itself a rank can make progress three times: finish a collective, leave a phase and enter the next.
 # So progress for a fourth time shows that the other ranks have made progress too.
 _MOVES_PER_SYNC = 4
+SHORT_TIMEOUT_S = 5  # With a timeout shorter than this, reading a rank less often would noticeably delay the verdict.
 _STEPS_KEPT = 5  # How many steps the medians are taken over.
 _LONG_FREEZE_S = 2  # If the daemon was frozen for longer, the whole job may have been suspended.
 # A restarted daemon measures a rank for up to this long before the `stall` timeout can run out.
@@ -95,6 +96,14 @@ class RankTimers:
         """How long the rank had been blocked without progress at its hook's last tick. It may die seconds later."""
         quiet_s, heartbeat = max(self.ticked_at - self.progress_at, 0), self.heartbeat
         return quiet_s if heartbeat.waiting else min(quiet_s, heartbeat.still_s or 0)
+
+    def is_in_usual_gap(self, limits: Limits, now: float) -> bool:
+        """Return whether the rank is only in the gap that each of its steps has, with no timeout near."""
+        quiet_s, heartbeat = now - self.moved_at, self.heartbeat
+        if quiet_s >= 1.5 * self.usual_gap_s or heartbeat.phase is not None or not self.hook_is_ticking():
+            return False
+        idle_s = min(limits.stall, limits.uneven, limits.busy, limits.teardown)
+        return limits.shortest_s >= SHORT_TIMEOUT_S and quiet_s < min(idle_s / 8, limits.node_lost / 2)
 
     def hook_is_ticking(self) -> bool:
         """Return whether the hook's thread was running at the last reading. Time since that reading proves nothing."""

@@ -23,9 +23,10 @@ _START_AGAIN_S = 1  # A shortage of threads lasts until some exit, so retrying f
 # The loop gives up the GIL at each system call, and waits this long to get it back from a thread that computes. At
 # Python's default of 5 ms, a tick that reads /proc would last until that thread had finished.
 _SWITCH_INTERVAL_S = 0.0001
+_SPARE_THREADS = 3  # One tick may start this many routine reads and writes.
 _logged_at: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[str, float]] = WeakKeyDictionary()
 _tasks: set[asyncio.Task[Any]] = set()
-_spare: list[queue.SimpleQueue[Callable[[], None]]] = []  # The inbox of the idle worker thread, if there is one.
+_spare: list[queue.SimpleQueue[Callable[[], None]]] = []  # The inboxes of the idle worker threads.
 
 
 class NoThread(OSError):
@@ -155,12 +156,12 @@ async def compute_for(ranks: int, call: Callable[[], T]) -> T:
 
 
 def _run_worker(call: Callable[[], None]) -> None:
-    """Run a call, then wait for the next unless another thread is idle. A new thread costs more than most calls."""
+    """Run a call, then wait for the next unless enough threads are idle. A new thread costs more than most calls."""
     inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
     while True:
         call()
         del call  # This frees the call's result, which may be large.
-        if _spare:
+        if len(_spare) >= _SPARE_THREADS:
             return
         _spare.append(inbox)
         call = inbox.get()

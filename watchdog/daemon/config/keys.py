@@ -1,6 +1,5 @@
 """Mesh keys. A key file has one key on each line: the first signs messages, and any of them verifies one."""
 
-import asyncio
 import contextlib
 import logging
 import os
@@ -12,6 +11,7 @@ from functools import partial
 from watchdog.common import sockets
 from watchdog.daemon.base.errors import ConfigError
 from watchdog.daemon.base.files import write_atomically
+from watchdog.daemon.base.routine_timers import rest
 from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import in_thread
 from watchdog.daemon.config.parsers import SHORTEST_KEY
@@ -61,7 +61,7 @@ async def watch_key_file(
     if not os.path.isfile(path):
         return  # A pipe can be read only once.
     while True:
-        await asyncio.sleep(_REREAD_S)
+        await rest(_REREAD_S)
         try:
             found = await in_thread(partial(_parse_keys, path))
         except (ConfigError, OSError) as error:

@@ -5,6 +5,7 @@ import asyncio
 from watchdog.core.fmt import address_text
 from watchdog.core.mesh.members import MAX_MEMBERS
 from watchdog.core.mesh.wire import Address, FindJob, Refused
+from watchdog.daemon.base.routine_timers import rest
 from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import clock
 from watchdog.daemon.control.job_controller import JobController
@@ -34,7 +35,7 @@ async def keep_diagnosing(job: JobController, problems: SetupProblems) -> None:
                 problems.clear(address)
             else:
                 problems.report(address, f"mesh: {address_text(address)} {text}")
-        await asyncio.sleep(_INTERVAL_S if addresses else 1)
+        await rest(_INTERVAL_S if addresses else 1)
 
 
 def _addresses_to_probe(job: JobController) -> list[Address]:

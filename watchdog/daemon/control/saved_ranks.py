@@ -4,7 +4,6 @@ A hook reconnects by itself, but not in a rank that is stopped or holds the GIL,
 has been idle. Times are those of the monotonic clock, so the file is good only until the next boot.
 """
 
-import asyncio
 import contextlib
 import logging
 import math
@@ -19,6 +18,7 @@ from collectors.processes import Process
 from watchdog.core.progress.rank_timers import SavedTimers
 from watchdog.core.saves.history import ConfirmedSave, SaveHistory
 from watchdog.daemon.base.files import write_stored
+from watchdog.daemon.base.routine_timers import rest
 from watchdog.daemon.base.tasks import in_thread
 from watchdog.daemon.control.registry import Registry
 from watchdog.daemon.job.job import Job
@@ -28,8 +28,8 @@ from watchdog.daemon.ranks.rank import Rank
 
 log = logging.getLogger(__name__)
 FORMAT = 1
-_INTERVAL_S = 0.5  # Between saves. A crash of the daemon loses no more of the timers than this.
-_LONGEST_UNSAVED_S = 5  # Timers are saved after at most this long without progress. Ordinary steps cause no writes.
+_INTERVAL_S = 0.65  # Between saves: two slow ticks. A crash of the daemon loses no more of the timers than this.
+_LONGEST_UNSAVED_S = 5  # Timers are saved after this long without progress, or once a slower step is overdue.
 
 
 class SavedRank(Struct, frozen=True):
@@ -99,7 +99,7 @@ class RankSaver:
 
     async def keep_saving(self) -> None:
         while True:
-            await asyncio.sleep(_INTERVAL_S)
+            await rest(_INTERVAL_S)
             await self.save()
 
     async def save(self) -> None:
@@ -119,6 +119,7 @@ class RankSaver:
 
 def _saved(rank: Rank, job: Job, now: float) -> SavedRank:
     is_quiet = now - rank.timers.progress_at > min(rank.limits.stall / 8, _LONGEST_UNSAVED_S)
+    is_quiet = is_quiet and not rank.timers.is_in_usual_gap(rank.limits, now)
     hello = msgspec.structs.replace(rank.hook.hello, identity=rank.hook.identity)
     paused_until = job.state.paused_until if now < job.state.paused_until < math.inf else 0
     timers, saves = rank.timers.save(now) if is_quiet else None, tuple(job.save_history(rank).saves)

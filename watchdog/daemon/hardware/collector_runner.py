@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from watchdog.core.fmt import printable
 from watchdog.core.hardware import Absent, CollectorState
+from watchdog.daemon.base.routine_timers import rest
 from watchdog.daemon.hardware.node_collector import NodeCollector
 
 log = logging.getLogger(__name__)
@@ -69,9 +70,7 @@ class CollectorRunner:
             failures = min(failures + 1, 16) if state.state == "failed" else 0
             wait_s = min(collector.interval_s * 2**failures, _MAX_RETRY_FAILED_S) if failures else collector.interval_s
             wait_s = _RETRY_ABSENT_S if state.state == "absent" else wait_s
-            timer = asyncio.get_running_loop().call_later(wait_s, wake.set)
-            await wake.wait()
-            timer.cancel()
+            await rest(wait_s, wake)
 
     async def _run_once(self, collector: NodeCollector) -> CollectorState:
         """Call `collect` once. After the timeout, report `hung` but keep waiting, so that hung calls cannot pile up."""

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
@@ -91,7 +91,7 @@ class Rank:
         self.hook = HookSession(process, hello, fds, self.timers, self._traffic, on_event)
         self._stacks = WorkerStacks(self.tree, arguments)
         self._usage = UsageSampler(self.tree, self.timers, self.gpus, self._traffic)
-        self._scanned_at = self._exited_at = -math.inf
+        self._scanned_in = self._exited_at = -math.inf
         # The exit status and the last heartbeat. They are kept, since the kernel may drop the status at any time.
         self._last_reading: tuple[int | None, Heartbeat] | None = None
         self._oom_path = memory.counter_path(process.pid)
@@ -181,23 +181,30 @@ class Rank:
 
     def _read(self, now: float) -> None:
         collectors, identity = self._host.hardware.collectors, self.hook.identity
-        if now - self._scanned_at < _SCAN_INTERVAL_S:
+        if (period := now // _SCAN_INTERVAL_S) == self._scanned_in:  # So all ranks are scanned in one tick.
             self.hook.update_timers(now)
         else:
             with collectors.timed("heartbeats"):
                 self.hook.update_timers(now)
             with collectors.timed("processes"):
-                self._scanned_at = now
+                self._scanned_in = period
                 self.tree.quick_scan()
-                self._oom_kills.record(memory.oom_kills(self._oom_path), self.timers.heartbeat.ticks)
+                self._oom_kills.record(_oom_kills_at(self._oom_path, now), self.timers.heartbeat.ticks)
         is_exiting = self.was_signalled or self.has_failed
         if not (is_exiting and self.gpus.sure):  # It frees its GPUs, but their fault may be reported later.
             self.gpus.refresh(identity)
         if now - self.timers.progress_at < _QUIET_S:
             self._usage.state = None
         elif self._usage.is_due(self.limits, now):
-            with collectors.timed("processes"):
-                self._usage.measure(self.limits, int(identity.port) if identity.port.isdecimal() else None, now)
+            if self.timers.is_in_usual_gap(self.limits, now):
+                self._usage.measure_quickly(self.limits, now)
+            else:
+                self._measure(now)
+
+    def _measure(self, now: float) -> None:
+        port = self.hook.identity.port
+        with self._host.hardware.collectors.timed("processes"):
+            self._usage.measure(self.limits, int(port) if port.isdecimal() else None, now)
 
     async def take_stacks(self, by_signal: bool, timeout_s: float) -> None:
         """Take the workers' stacks, and the rank's own if its hook is frozen. `with_stacks` adds them to a report."""
@@ -223,10 +230,13 @@ class Rank:
         return None
 
     def report(self, now: float) -> RankReport:
-        """Return all that is known of the rank. For a quiet rank this reads its state from /proc."""
+        """Return all that is known of the rank. For a quiet rank this reads /proc, for all that ticks leave out."""
         if self.alive and now - self.timers.progress_at >= _QUIET_S:
             try:
-                self._usage.read_state(now)
+                if self._usage.is_incomplete(self.limits, now):
+                    self._measure(now)
+                else:
+                    self._usage.read_state(now)
             except OSError:
                 self.timers.record_unknown_usage(now)
         hook, heartbeat = self.hook, self.timers.heartbeat
@@ -266,3 +276,9 @@ class Rank:
         self._exit_watch.close()
         self._traffic.use_table(None)
         self.hook.close()
+
+
+@lru_cache(maxsize=1)
+def _oom_kills_at(path: str | None, now: float) -> int:
+    """Return a cgroup's count of kills. The ranks that are sampled together share one read."""
+    return memory.oom_kills(path)
