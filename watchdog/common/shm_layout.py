@@ -13,6 +13,7 @@ if TYPE_CHECKING:  # `import watchdog` imports this module, and must stay cheap.
 PROTOCOL = 1
 # The hook's average time between updates: short next to any timeout, yet it seldom takes the GIL from the trainer.
 TICK_S = 0.1
+SLOW_TICK_S = 0.3  # The same while the daemon allows it: for a rank that trains, and has only long timeouts.
 
 BEATS = 0
 STEP = 1

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from watchdog.common import shm_layout, sockets, termination_message
-from watchdog.common.shm_layout import TICK_S
+from watchdog.common.shm_layout import SLOW_TICK_S, TICK_S
 from watchdog.common.stderr import flush_streams, handle_for_daemon, print_notice_once
 from watchdog.hook import ray_train
 from watchdog.hook.connection import DaemonConnection
@@ -61,6 +61,7 @@ class HookClient:
         self._are_checks_off: bool | None = None
         self._early_readings_end = 0  # A count of ticks.
         self._daemon_takes_readings = False  # An older daemon would drop the connection if it were sent any.
+        self._may_tick_slowly = False  # The daemon has said so. An older one would take a slow hook for a frozen one.
         self._sending = thread.RLock()
         self._sent_identity: dict[str, Any] = {}
         self._end_message: dict[str, Any] | None = None  # The first crash or abort, sent once on every connection.
@@ -193,7 +194,7 @@ class HookClient:
             return False
         try:
             self._sent_identity, self._must_send_end = self.identity.resolve(), True
-            self._daemon_takes_readings = self._thread_errors.is_wanted = False
+            self._daemon_takes_readings = self._thread_errors.is_wanted = self._may_tick_slowly = False
             self.timing.order(0)  # This daemon may be too old for step times.
             self._save_support_due = self.cells[shm_layout.TICKS] + _SAVE_SUPPORT_TICKS
             hello = {
@@ -238,20 +239,26 @@ class HookClient:
         while True:
             try:
                 self._tick()
-                # Jitter the interval: ticks sample how much the trainer waits, so they must not align with its steps.
-                self._receive_until(time.monotonic() + TICK_S * (0.7 + 0.6 * (time.monotonic_ns() % 997) / 997))
+                self._receive_until_next_tick()
             except Exception:
                 with self._sending, contextlib.suppress(OSError):
                     self._connection.close()
                 time.sleep(TICK_S)
 
+    @property
+    def _ticks_slowly(self) -> bool:
+        """Whether to tick less often. A worker of Ray or of a pool may be killed as soon as its task has returned."""
+        is_steady = not (self._saw_crash or self.sampler.may_be_leaving or self._ray or self.identity.is_in_pool)
+        return self._may_tick_slowly and self._connection.is_open and is_steady
+
     def _tick(self) -> None:
+        is_slow = self._ticks_slowly
         self._warn_if_no_daemon()
         self._force_slow_beat()
         background_thread.restore_warnings()
         with self.sampler.lock:
             crash = None if self.sampler.exiting else self._find_unreported_crash()
-            self.sampler.tick(has_crashed=self._saw_crash or self._exit_handlers.has_failed)
+            self.sampler.tick(has_crashed=self._saw_crash or self._exit_handlers.has_failed, is_slow=is_slow)
             self.on_tick()
         self._thread_errors.tick()
         if self._ray is not None:
@@ -262,7 +269,7 @@ class HookClient:
             self._status.forbid_success()
         if (ticks := self.cells[shm_layout.TICKS]) % _TICKS_PER_SYNC == 0:
             self._sync_with_daemon()
-            if ticks < self._early_readings_end or ticks % _TICKS_PER_READING == 0:
+            if is_slow or ticks < self._early_readings_end or ticks % _TICKS_PER_READING == 0:
                 self._send_readings()
             if self._saves is not None:
                 self._check_save_support()
@@ -287,8 +294,10 @@ class HookClient:
             return self._crash_message(error)
         return None
 
-    def _receive_until(self, until: float) -> None:
-        while (left_s := until - time.monotonic()) > 0:
+    def _receive_until_next_tick(self) -> None:
+        # Jitter the interval: ticks sample how much the trainer waits, so they must not align with its steps.
+        began, jitter = time.monotonic(), 0.7 + 0.6 * (time.monotonic_ns() % 997) / 997
+        while (left_s := began + jitter * (SLOW_TICK_S if self._ticks_slowly else TICK_S) - time.monotonic()) > 0:
             self.cells[shm_layout.HOOK_CPU_NS] = time.thread_time_ns()
             self.cells[shm_layout.HOOK_BUSY] = 0
             has_messages = self._connection.wait(max(min(left_s, self.timing.due_at - time.monotonic()), 0))
@@ -322,6 +331,8 @@ class HookClient:
                     self.existing_checks.outbox.send_again()
         elif message["type"] == "takes_thread_errors":
             self._thread_errors.send_all()
+        elif message["type"] == "tick_slowly":
+            self._may_tick_slowly = message["allowed"]
         elif message["type"] == "time_steps":
             self.timing.order(message["seconds"])
         elif message["type"] == "release_signals":
@@ -332,6 +343,7 @@ class HookClient:
     def _handle_verdict(self, text: str, recoverable: bool) -> None:
         """Prepare for the kill, and write the reason for the launcher. In observe mode, `text` is empty."""
         if self.cells[shm_layout.CONDEMNED]:
+            self._may_tick_slowly = False
             self._status.forbid_success()
             signals.release()
             if self.sampler.exiting:

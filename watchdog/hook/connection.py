@@ -15,6 +15,7 @@ from watchdog.hook.isolation.unpatched import libc
 
 _SEND_TIMEOUT_S = 0.5  # Short, because a crashing trainer sends too, and a frozen daemon must not hold it up.
 _NETLINK_SOCK_DIAG = 4
+_POLL_FD = struct.Struct("ihh")
 _encode, _decode = json.JSONEncoder().encode, json.JSONDecoder().decode
 
 
@@ -25,6 +26,7 @@ class DaemonConnection:
         self.is_open = False
         self._held: tuple[_socket.socket, Descriptor] | None = None
         self._inbox = b""
+        self._poll_request = ctypes.create_string_buffer(_POLL_FD.size)
 
     def open(self) -> bool:
         """Connect to the first daemon that listens, and return whether there is one. This never blocks."""
@@ -90,8 +92,8 @@ class DaemonConnection:
     def wait(self, timeout_s: float) -> bool:
         """Wait up to `timeout_s` for data, and return whether there is any. With no connection, this only sleeps."""
         fd = held[1].number if self.is_open and (held := self._held) is not None else -1
-        request = ctypes.create_string_buffer(struct.pack("ihh", fd, select.POLLIN, 0))
-        return bool(libc.poll(request, 1, int(timeout_s * 1000) + 1) > 0)
+        _POLL_FD.pack_into(self._poll_request, 0, fd, select.POLLIN, 0)
+        return bool(libc.poll(self._poll_request, 1, int(timeout_s * 1000) + 1) > 0)
 
     def receive(self) -> list[dict[str, Any]]:
         if (socket := self._connected()) is None:

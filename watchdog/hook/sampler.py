@@ -8,7 +8,7 @@ from typing import Any
 from watchdog.common import shm_layout
 from watchdog.hook.collectives import groups
 from watchdog.hook.collectives.groups import distributed
-from watchdog.hook.collectives.tracker import CollectiveTracker
+from watchdog.hook.collectives.tracker import CollectiveTracker, Rest
 from watchdog.hook.identity import IdentityResolver
 from watchdog.hook.introspection import call_kinds, frames, other_threads, pools, stacks
 from watchdog.hook.introspection.frames import Frame
@@ -21,6 +21,8 @@ _MARKS = 16  # How many of the latest marks are kept. See `_record_mark`.
 _BEATS_BEFORE_MARKS = 3
 _STILL_S = 0.05  # Under a tick, so a thread that has been still for longer has not run since the last tick.
 _LOCK_WAIT_S = 1  # Short, so that a hung Flight Recorder dump does not delay a crash or an exit.
+# A large job's counters take a millisecond or more to dump. At slow ticks, that gets a thousandth of the time.
+_POLLS, _SLOW_POLLS, _AT_ONCE = Rest(200, longest_s=1.0), Rest(1000, longest_s=1.5), Rest(0, longest_s=0)
 _MAX_THREADS, _TICKS_PER_SEARCH = 64, 3  # These limit the cost of searching other threads for an HTTP request.
 
 
@@ -53,7 +55,12 @@ class TrainerSampler:
         if self.lock.acquire(timeout=_LOCK_WAIT_S):
             self.lock.release()
 
-    def tick(self, has_crashed: bool) -> None:
+    @property
+    def may_be_leaving(self) -> bool:
+        """Whether the process is exiting or has destroyed its default group, which the daemon must learn in time."""
+        return self.exiting or self._beats_at_destruction is not None
+
+    def tick(self, has_crashed: bool, is_slow: bool) -> None:
         """Sample the trainer, and write the results to shared memory. The caller must hold `lock`."""
         cells, training, collectives = self._cells, self.thread, self._collectives
         has_groups = not self.exiting and distributed() is not None
@@ -63,9 +70,9 @@ class TrainerSampler:
         is_still, still_ms = training.still_s > _STILL_S, int(training.still_s * 1000)
         sleeps = is_still and collectives.pending_gpu_groups > 0 and call_kinds.is_sleeping(frame)
         if not self.exiting:
-            self._poll_collectives()
+            self._poll_collectives(_SLOW_POLLS if is_slow else _POLLS)
             self._record_mark()
-            self._update_groups_destroyed(has_groups, groups.is_initialising(frame), has_crashed)
+            self._update_groups_destroyed(has_groups, not has_groups and groups.is_initialising(frame), has_crashed)
         communicating, pending = training.kind == call_kinds.COMMUNICATION, has_groups and collectives.pending
         cells[shm_layout.SOCKET_TICKS] += self._waits_on_a_socket(frame)
         cells[shm_layout.ASLEEP_MS] = still_ms if call_kinds.is_in_timed_sleep(frame) else 0
@@ -149,7 +156,7 @@ class TrainerSampler:
         return snapshot
 
     def _describe_groups(self, frame: Frame | None, stack: list[Location], newest_failed: bool) -> dict[str, Any]:
-        self._poll_collectives(at_once=True)
+        self._poll_collectives(_AT_ONCE)
         may_capture = call_kinds.may_capture_a_graph(self.thread.sample(closely=distributed() is not None))
         if self._cells[shm_layout.STILL_MS]:  # The daemon takes it to be as new as the snapshot.
             self._cells[shm_layout.STILL_MS] = int(self.thread.still_s * 1000) + 1
@@ -159,9 +166,9 @@ class TrainerSampler:
             described += filter(None, [groups.being_created(self.thread.ident, frame)])
         return {"groups": described, "groups_created": created}
 
-    def _poll_collectives(self, at_once: bool = False) -> None:
+    def _poll_collectives(self, rest: Rest) -> None:
         cells, collectives = self._cells, self._collectives
-        cells[shm_layout.COLLECTIVE_CHANGES] += collectives.poll(at_once)
+        cells[shm_layout.COLLECTIVE_CHANGES] += collectives.poll(rest)
         cells[shm_layout.COLLECTIVES_ENQUEUED] = collectives.enqueued
         cells[shm_layout.COLLECTIVES_COMPLETED] = collectives.completed
         cells[shm_layout.COLLECTIVE_PENDING] = collectives.pending

@@ -13,6 +13,8 @@ from watchdog.core.samples import Counters, Heartbeat, RankReport, Sample, Usage
 # Time in kernel I/O counts as waiting outside the job, not as work.
 _WORK_FIELDS = tuple(field for field in Usage.__struct_fields__ if field != "kernel_io_s")
 _SILENT_TICK_S = 0.5  # The hook ticks every 0.1 s, so this is five missed ticks.
+_SILENT_SLOW_TICK_S = 0.8  # The same margin for a hook that ticks slowly.
+_LONG_TIMEOUT_S = 60  # Next to this, it does not matter that a slow hook sees the last progress 0.3 s later.
 # By itself a rank can make progress three times: finish a collective, leave a phase and enter the next.
 # So progress for a fourth time shows that the other ranks have made progress too.
 _MOVES_PER_SYNC = 4
@@ -57,6 +59,7 @@ class RankTimers:
         self.traffic, self._kernel_io = WorkMeter(("socket_bytes", "gpu_memory_s")), WorkMeter(("kernel_io_s",))
         self.outside_at = -math.inf  # When it last waited for something outside the job.
         self.is_parent = False
+        self.hook_is_slow = False  # The hook has been allowed to tick slowly.
         self._usage: tuple[Usage, float] | None = None
         self.longest_gap_s = 0.0  # The longest gap in progress that has ended, since the rank's first beat.
         self.stopped = False  # The process is stopped, frozen or traced.
@@ -105,9 +108,17 @@ class RankTimers:
         idle_s = min(limits.stall, limits.uneven, limits.busy, limits.teardown)
         return limits.shortest_s >= SHORT_TIMEOUT_S and quiet_s < min(idle_s / 8, limits.node_lost / 2)
 
+    def allows_slow_ticks(self, limits: Limits) -> bool:
+        """Return whether the hook may tick slowly: the rank has taken steps, and its timeouts are long."""
+        heartbeat, phase = self.heartbeat, self.heartbeat.phase
+        if not self.step_s or heartbeat.done or heartbeat.shutting_down or limits.shortest_s < SHORT_TIMEOUT_S:
+            return False
+        phase_s = limits.busy if phase is None else phase.timeout_s(limits.busy)
+        return min(limits.stall, limits.uneven, limits.busy, phase_s) >= _LONG_TIMEOUT_S
+
     def hook_is_ticking(self) -> bool:
         """Return whether the hook's thread was running at the last reading. Time since that reading proves nothing."""
-        return self._read_at - self.ticked_at < _SILENT_TICK_S
+        return self._read_at - self.ticked_at < (_SILENT_SLOW_TICK_S if self.hook_is_slow else _SILENT_TICK_S)
 
     def read_heartbeat(self, heartbeat: Heartbeat, now: float) -> bool:
         """Update the timers from a new heartbeat. Return whether the rank has beaten since the last one."""

@@ -106,6 +106,7 @@ class HookSession:
 
     def attach(self, connection: Connection) -> None:
         self._connection, self._open_requests, self.new_identity = connection, 0, None
+        self._timers.hook_is_slow = False
         connection.on_message = self._receive
         for request in self._first_requests:
             self.send(type=request)
@@ -115,6 +116,12 @@ class HookSession:
     def send(self, **message: object) -> None:
         if self._connection is not None:
             self._connection.send(**message)
+
+    def allow_slow_ticks(self, allowed: bool) -> None:
+        """Tell the hook whether it may tick slowly, if that has changed. An older hook ignores this."""
+        if allowed != self._timers.hook_is_slow:
+            self._timers.hook_is_slow = allowed
+            self.send(type="tick_slowly", allowed=allowed)
 
     def warn_once(self, text: str) -> None:
         """Send this text for the hook to print on the rank's stderr, unless it has been sent before."""

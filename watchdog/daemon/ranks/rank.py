@@ -191,6 +191,7 @@ class Rank:
                 self.tree.quick_scan()
                 self._oom_kills.record(_oom_kills_at(self._oom_path, now), self.timers.heartbeat.ticks)
         is_exiting = self.was_signalled or self.has_failed
+        self.hook.allow_slow_ticks(not is_exiting and self.timers.allows_slow_ticks(self.limits))
         if not (is_exiting and self.gpus.sure):  # It frees its GPUs, but their fault may be reported later.
             self.gpus.refresh(identity)
         if now - self.timers.progress_at < _QUIET_S:

@@ -4,7 +4,6 @@ All of this is private API, so any call may fail.
 """
 
 import contextlib
-import json
 import pickle
 import sys
 from collections.abc import Iterator
@@ -14,17 +13,13 @@ from watchdog.hook.collectives.groups import GLOO, LEGACY_NCCL
 from watchdog.hook.collectives.recorder_entries import Entry, GroupStatus, statuses
 from watchdog.hook.isolation.unpatched import thread
 
-_STATUS_KEY = b'"pg_status":'
-
 
 def read_status(backend: str) -> dict[int, GroupStatus]:
     """Return each group's counters. This makes no CUDA call."""
     try:
-        dump = _dump(backend, "_json", False, False)
-        # Parse only the status. The rest lists every group's ranks, which is most of the dump in a large job.
-        text = dump[dump.rindex(_STATUS_KEY) + len(_STATUS_KEY) :].decode()
-        return statuses({"pg_status": json.JSONDecoder().raw_decode(text)[0]})
-    except (AttributeError, TypeError, ValueError):  # This torch has no recorder for that backend.
+        # The dump also lists every group's ranks. In a large job, that takes three times as long in JSON.
+        return statuses(pickle.loads(_dump(backend, False, False, False)))
+    except (AttributeError, KeyError, TypeError, ValueError):  # This torch has no recorder for that backend.
         return {}
 
 
@@ -45,12 +40,12 @@ def read_entries(backend: str, with_sites: bool) -> list[Entry]:
 
 def _entries(backend: str, with_sites: bool, only_active: bool) -> list[Entry]:
     with _no_lazy_imports():
-        return list(pickle.loads(_dump(backend, "", True, with_sites, only_active)).get("entries", ()))
+        return list(pickle.loads(_dump(backend, True, with_sites, only_active)).get("entries", ()))
 
 
-def _dump(backend: str, suffix: str, *arguments: bool) -> bytes:
+def _dump(backend: str, *arguments: bool) -> bytes:
     native = sys.modules["torch"]._C._distributed_c10d
-    function = getattr(native, ("_dump_nccl_trace" if backend == LEGACY_NCCL else "_dump_fr_trace") + suffix)
+    function = getattr(native, "_dump_nccl_trace" if backend == LEGACY_NCCL else "_dump_fr_trace")
     dump: bytes = function(*arguments) if backend in (GLOO, LEGACY_NCCL) else function(*arguments, backend=backend)
     return dump
 

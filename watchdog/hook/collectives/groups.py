@@ -86,7 +86,7 @@ def describe(name: str, ranks: list[int], description: str | None) -> dict[str, 
 
 def is_initialising(frame: frames.Frame | None) -> bool:
     """Return whether a thread is inside `init_process_group`."""
-    return any(outer.function == "init_process_group" for outer in frames.outwards(frame))
+    return bool(frames.calls_of(frame, ("init_process_group",)))
 
 
 def being_created(ident: int, frame: frames.Frame | None) -> dict[str, Any] | None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from watchdog.common.stderr import print_notice_once
 from watchdog.hook.collectives import flight_recorder, groups
@@ -14,12 +14,17 @@ from watchdog.hook.introspection.stacks import Location
 from watchdog.hook.introspection.training_thread import TrainingThread
 from watchdog.hook.isolation.unpatched import time
 
-_REST_PER_POLL = 200  # Wait 200 times a poll's CPU time, because a large job's status takes milliseconds to dump.
-_LONGEST_REST_S = 1.0  # The longest wait between polls, so that the counters are never much older than this.
 _REREAD_S = 2.0  # How often to reread the groups' timeouts, which seldom change.
 _STILL_BEFORE_A_DUMP_S = 0.25  # About two ticks, so that a thread that is running does not look blocked.
 _ISSUED_BEFORE_A_NOTICE = 3  # Unrecorded collectives per group, before we conclude that the recorder is off.
 _DEFAULT_TIMEOUT_S = 600.0  # torch's default for NCCL, used until a group's own timeout has been read.
+
+
+class Rest(NamedTuple):
+    """The least time between two polls: `factor` times the CPU time of the last, but no more than `longest_s`."""
+
+    factor: float
+    longest_s: float
 
 
 class CollectiveTracker:
@@ -35,7 +40,8 @@ class CollectiveTracker:
         self._backends: dict[str, bool] = {}  # For each backend's name, whether its recorder can be read.
         self._status: dict[str, dict[int, GroupStatus]] = {}
         self._issued_unrecorded = 0
-        self._poll_at = self._found_at = -math.inf
+        self._polled_at = self._found_at = -math.inf
+        self._poll_s = 0.0  # The CPU time of the last poll.
         # A dump is slow, so each is kept until the status changes or the training thread runs.
         self._dumps: dict[str, tuple[float, list[Entry]]] = {}
 
@@ -43,9 +49,9 @@ class CollectiveTracker:
     def pending(self) -> bool:
         return self.pending_on_cpu or self.pending_gpu_groups > 0
 
-    def poll(self, at_once: bool = False) -> bool:
+    def poll(self, rest: Rest) -> bool:
         """Return whether a collective was issued or has completed since the last poll. This makes no CUDA call."""
-        if not at_once and time.monotonic() < self._poll_at:
+        if time.monotonic() < self._polled_at + min(self._poll_s * rest.factor, rest.longest_s):
             return False
         try:
             self._find_backends()
@@ -56,7 +62,7 @@ class CollectiveTracker:
         except Exception:
             self.pending_on_cpu, self.pending_gpu_groups = False, 0
             return False
-        self._poll_at = time.monotonic() + min((time.thread_time() - began_s) * _REST_PER_POLL, _LONGEST_REST_S)
+        self._polled_at, self._poll_s = time.monotonic(), time.thread_time() - began_s
         if (status, unrecorded) == (self._status, self._issued_unrecorded):
             return False
         self._status, self._issued_unrecorded, self._dumps = status, unrecorded, {}

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from types import CodeType
 
 from watchdog.common import shm_layout
-from watchdog.hook.introspection.frames import Frame, outwards
+from watchdog.hook.introspection.frames import Frame, calls_of, outwards
 
 # The name of each pool's worker loop, with the path suffixes of the files that define it.
 _PROCESS_POOLS = {
@@ -53,7 +53,7 @@ class TaskTracker:
 
 def is_pool_worker(main: Frame | None) -> bool:
     """Return whether this main thread's stack is a process pool worker's. Killing one breaks the whole pool."""
-    return any(_is_in(frame, _PROCESS_POOLS) for frame in outwards(main))
+    return any(_is_in(frame, _PROCESS_POOLS) for frame in calls_of(main, _PROCESS_POOLS))
 
 
 def is_idle_pool_thread(frame: Frame | None) -> bool:
@@ -64,7 +64,7 @@ def is_idle_pool_thread(frame: Frame | None) -> bool:
 def _task_of(innermost: Frame | None) -> CodeType | None:
     """Return the outermost function that a process pool has called and that is not the pool's own."""
     task = None
-    for frame in outwards(innermost):
+    for frame in outwards(innermost) if is_pool_worker(innermost) else ():
         if _is_in(frame, _PROCESS_POOLS):
             return task
         if not any(package in frame.file for package in _POOL_PACKAGES):

@@ -21,13 +21,14 @@ _ON_A_STREAM = {
     "run_multiline_interactive_console": ("/_pyrepl/",),
     "embed": ("/ptpython/",),
 }
+_WAITING_FOR_A_USER = {*_WITH_A_CLIENT, *_ON_A_STREAM}
 _ASKING = {"unix_getpass": ("getpass.py",), "_raw_input": ("getpass.py",), "prompt_func": ("/click/",)}
 
 
 def prompt_of(ident: int, frame: Frame | None) -> int:
     """Return the value of the DEBUGGER cell for a thread, given its innermost frame."""
     found = shm_layout.NO_DEBUGGER
-    for outer in outwards(frame):
+    for outer in frames.calls_of(frame, _WAITING_FOR_A_USER):
         if _is_in(outer, _WITH_A_CLIENT):
             return shm_layout.ATTENDED
         if _is_in(outer, _ON_A_STREAM) and not found:
