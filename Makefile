@@ -87,8 +87,8 @@ bench-slowdowns: setup $(CUDA_ENV)/stand-in/libcuda.so.1
 	$(BIN)/python benchmarks/slowdowns.py --cuda $(CUDA_ENV) $(ARGS)
 	$(BIN)/python benchmarks/step_timing.py
 
-bench-recorder: $(CUDA_ENV)/stand-in/libcuda.so.1
-	LD_PRELOAD=$(abspath $<) PYTHONPATH=. $(CUDA_ENV)/bin/python benchmarks/recorder.py
+bench-recorder: setup $(CUDA_ENV)/stand-in/libcuda.so.1
+	TEST_CUDA_ENV=$(CUDA_ENV) $(BIN)/python benchmarks/recorder.py $(ARGS)
 
 bench-latency: setup
 	$(BIN)/python benchmarks/latency.py $(ARGS)

@@ -257,3 +257,20 @@ def test_reading_the_collectives_of_a_paused_rank_imports_no_more_of_torch(plain
     job.wait(lambda: nodes[0].json("stacks", job.name)["jobs"][0]["evidence"]["collectives"], "a full dump")
     job.touch("looked")
     job.assert_left_alone()
+
+
+def test_the_hook_ticks_slowly_only_while_its_rank_trains_with_long_timeouts(plain, nodes):
+    body = """
+        from watchdog.hook import calls
+        def train_until(is_slow):
+            for _ in steps(together=None):
+                if calls.current_client()._ticks_slowly == is_slow:
+                    return
+        watchdog.init()
+        assert not calls.current_client()._ticks_slowly
+        train_until(is_slow=True)
+        with watchdog.phase("load", timeout=30):
+            train_until(is_slow=False)
+        train_until(is_slow=True)
+    """
+    plain(body, nodes=nodes[:1], size=1, timeouts={}).assert_left_alone()

@@ -1,5 +1,7 @@
 """What the hook and NVML add on NCCL, and what the hook must not do there."""
 
+import re
+
 import pytest
 from harness.hardware import take_gpus
 
@@ -29,6 +31,27 @@ def test_the_hook_calls_cuda_only_once_a_rank_has_stood_still(stand_in):
     job.assert_left_alone()
     assert "calls 0 False" in job.log()
     assert "calls 1 True" in job.log()
+
+
+def test_a_large_recorder_is_dumped_for_a_mismatch_but_not_while_ranks_wait_for_an_evaluation(stand_in):
+    body = f"""
+        for _ in range(400):
+            sync()
+        warm_up()
+        if RANK == 0:
+            mark("evaluating")
+            wait_for("seen")
+        sync()
+        print("calls", RANK, {HOOKS_CALLS}, flush=True)
+        dist.broadcast(vector(), 0) if RANK == 2 else dist.all_reduce(vector())
+        torch.cuda.synchronize()
+    """
+    job = stand_in(body, size=3, env={"TORCH_DIST_USE_NCCL2": 0}, timeouts={"deadlock": 2, "grace": 1})
+    job.read("evaluating")
+    job.wait(lambda: re.search(r"for [4-9].*waiting for rank 0", job.nodes[1].status(job)["summary"]), "the wait")
+    job.touch("seen")
+    assert "all_reduce against broadcast" in job.assert_ended("desync", [2])
+    assert all(f"calls {rank} 0\n" in job.log() for rank in range(3)), job.log()
 
 
 @pytest.mark.parametrize("pause", ["compute(2)", "time.sleep(2)"])

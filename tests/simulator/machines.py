@@ -127,7 +127,10 @@ class Rank:
             from_earlier_attempt=self.assignment.origin is not None,
         )
 
-    def request_snapshot(self, collectives, threads=False):
+    def complete_usage(self, now):
+        pass
+
+    def request_snapshot(self, collectives, threads=False, is_quick=False):
         self._answered_at = self.daemon.loop.time() + _HOOK_ANSWERS_S
         if self._sender is not None:
             self._sender.send()

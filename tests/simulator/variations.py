@@ -51,7 +51,7 @@ def choose(story, rng):
     """Yield the patches for one seed."""
     # A daemon ticks slowly only with longer timeouts than most stories have.
     if rng.random() < _SLOW_TICKS_SHARE:
-        yield mock.patch.object(tick_interval, "_SHORT_TIMEOUT_S", 0)
+        yield mock.patch.object(tick_interval, "SHORT_TIMEOUT_S", 0)
     if rng.random() >= _ENCODED_SHARE:
         yield _unencoded_datagrams()
     if rng.random() < _TREE_SHARE:

@@ -124,6 +124,22 @@ def test_a_gap_is_usual_only_while_the_hook_ticks_and_no_timeout_is_near(step_s,
     assert timers.is_in_usual_gap(limits, quiet_s) == is_usual
 
 
+@pytest.mark.parametrize(
+    ("limits", "heartbeat", "is_allowed"),
+    [
+        (Limits(), {}, True),
+        (Limits(), {"phase": Phase("save")}, True),
+        (Limits(), {"phase": Phase("load", 30)}, False),
+        (Limits(), {"done": True}, False),
+        (Limits(stall=30), {}, False),
+        (Limits(deadlock=2), {}, False),
+    ],
+)
+def test_a_hook_may_tick_slowly_only_with_long_timeouts(limits, heartbeat, is_allowed):
+    assert stepping_timers(1, **heartbeat).allows_slow_ticks(limits) == is_allowed
+    assert not RankTimers(0).allows_slow_ticks(limits)
+
+
 WORKER = """
 import socket, sys, time
 listener = socket.create_server(("127.0.0.1", 0))
@@ -173,14 +189,14 @@ def test_quick_samples_and_the_full_one_after_them_miss_no_work_in_the_gap(befor
             run(before)
             sampler.measure_quickly(limits, 0.6)
             began_at = time.monotonic()
-            assert not sampler.is_incomplete(limits, 0.6)
+            assert not sampler.is_incomplete(0.6)
             run(during)
             sampler.measure_quickly(limits, 1.2)
             assert (timers.activity.worked_at > 0) == seen_at_once
             now = 1.3 + time.monotonic() - began_at
-            assert sampler.is_incomplete(limits, now)
+            assert sampler.is_incomplete(now)
             sampler.measure(limits, None, now)
-            assert (timers.activity.worked_at > 0, sampler.is_incomplete(limits, now)) == (is_work, False)
+            assert (timers.activity.worked_at > 0, sampler.is_incomplete(now)) == (is_work, False)
         finally:
             head.kill()
             worker.kill()

@@ -281,6 +281,7 @@ class Snapshot(Sample, frozen=True):
     groups_created: Int64 = 0  # Includes the groups that this rank is not a member of.
     threads: tuple[Thread, ...] | None = None  # Only from a hook: the daemon moves them to `RankReport.threads`.
     in_jax: bool = False  # The rank is one of several JAX processes, and may be in a call of JAX.
+    lacks_entries: bool = False  # A quick snapshot was asked for, and the Flight Recorder was too large to dump.
 
 
 class Abort(Sample, frozen=True):
@@ -376,6 +377,7 @@ class RankReport(Sample, frozen=True):
     thread_errors: tuple[ThreadError, ...] = ()  # The latest first.
     threads: tuple[Thread, ...] = ()  # Its other threads. Sent only for evidence.
     command_line: str = ""  # With secrets masked.
+    is_partial: bool = False  # Slow readings may be left out. See `partial_reports.py`.
 
     @property
     def step_is_counted(self) -> bool:

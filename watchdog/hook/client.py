@@ -313,7 +313,8 @@ class HookClient:
     def _handle_message(self, message: dict[str, Any]) -> None:
         if message["type"] == "snapshot":
             self.cells[shm_layout.HOOK_BUSY] = 1
-            snapshot = self.sampler.snapshot(message["collectives"], threads=message.get("threads", False))
+            threads, is_quick = message.get("threads", False), message.get("quick", False)
+            snapshot = self.sampler.snapshot(message["collectives"], threads=threads, is_quick=is_quick)
             self._send({"type": "snapshot", "snapshot": snapshot, "readings": self._take_readings()})
         elif message["type"] == "notice":
             print_notice_once(message["text"])

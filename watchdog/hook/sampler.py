@@ -127,10 +127,13 @@ class TrainerSampler:
             if self._ticks_without_error >= 2:
                 cells[shm_layout.GROUPS_DESTROYED_AT] = self._beats_at_destruction + 1
 
-    def snapshot(self, collectives: bool, newest_failed: bool = False, threads: bool = False) -> dict[str, Any]:
+    def snapshot(
+        self, collectives: bool, newest_failed: bool = False, threads: bool = False, is_quick: bool = False
+    ) -> dict[str, Any]:
         """Return the training thread's stack and state, and with `collectives` each group's progress.
 
         `newest_failed` says that the newest collective has raised an exception. `threads` adds the other threads.
+        `is_quick` leaves out the entries of a large Flight Recorder.
         """
         frame = self.thread.frame()
         kind = call_kinds.kind_of(frame)
@@ -150,21 +153,26 @@ class TrainerSampler:
                     del error
                     with contextlib.suppress(Exception):
                         snapshot |= {"threads": other_threads.describe(self.thread.ident)} if threads else {}
-                    snapshot |= self._describe_groups(frame, stack, newest_failed) if collectives else {}
+                    snapshot |= self._describe_groups(frame, stack, newest_failed, is_quick) if collectives else {}
             finally:
                 self.lock.release()
         return snapshot
 
-    def _describe_groups(self, frame: Frame | None, stack: list[Location], newest_failed: bool) -> dict[str, Any]:
+    def _describe_groups(
+        self, frame: Frame | None, stack: list[Location], newest_failed: bool, is_quick: bool
+    ) -> dict[str, Any]:
         self._poll_collectives(_AT_ONCE)
         may_capture = call_kinds.may_capture_a_graph(self.thread.sample(closely=distributed() is not None))
         if self._cells[shm_layout.STILL_MS]:  # The daemon takes it to be as new as the snapshot.
             self._cells[shm_layout.STILL_MS] = int(self.thread.still_s * 1000) + 1
-        described, created = self._collectives.describe(stack, newest_failed, may_capture), 0
+        skipped = self._collectives.slow_to_dump(may_capture) if is_quick else set()
+        if not all(map(groups.is_on_gpu, skipped)):  # gloo's counts include sends and receives, and so show nothing.
+            return {"lacks_entries": True}
+        described, created = self._collectives.describe(stack, newest_failed, may_capture, skipped), 0
         with contextlib.suppress(Exception):
             created = groups.created()
             described += filter(None, [groups.being_created(self.thread.ident, frame)])
-        return {"groups": described, "groups_created": created}
+        return {"groups": described, "groups_created": created, "lacks_entries": bool(skipped)}
 
     def _poll_collectives(self, rest: Rest) -> None:
         cells, collectives = self._cells, self._collectives

@@ -181,6 +181,7 @@ class RollCall(Request, frozen=True, tag="RollCall"):
     with_readings: bool = False  # The caller wants the last few readings too.
     # If set, the answer is `NodeTimes`. It is a field because an earlier release would refuse a new kind of request.
     timing: TimingOrder | None = None
+    is_preliminary: bool = False  # Slow readings may be left out, since the caller asks again before any verdict.
 
 
 class FetchEvidence(Request, frozen=True, tag="FetchEvidence"):

@@ -11,6 +11,7 @@ from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.mesh.roll_call_plan import RollCallSchedule, Situation
 from watchdog.core.mesh.survey_plan import is_surveyed
 from watchdog.core.mesh.wire import Purpose, RollCall, Survey
+from watchdog.core.partial_reports import needs_full_reports
 from watchdog.core.rules.absences import SILENT_S
 from watchdog.core.rules.deaths import is_victim
 from watchdog.core.verdicts import Decision, Finding, Kind
@@ -146,11 +147,17 @@ class JudgeLoop:
         job = self._job
         attempt, freezes = job.current, self.own_freezes
         with_readings = not urgent and self._checks().wants_sample(clock())
-        result = await roll_call.call_roll(job, Purpose.JUDGE, urgent, self._sample, with_readings=with_readings)
+        result = await roll_call.call_roll(
+            job, Purpose.JUDGE, urgent, self._sample, with_readings=with_readings, is_preliminary=not urgent
+        )
         if result.newly_silent and any(is_victim(rank) for rank in result.view.ranks.values()):
             await asyncio.sleep(SILENT_S + 0.1)  # The broken connection may be to a node that has gone.
             result = await roll_call.call_roll(job, Purpose.JUDGE, True, self._sample)
-        if (judged := await self._judge(result, attempt, freezes)) is None:
+        judged = await self._judge(result, attempt, freezes)
+        if judged is not None and await self._needs_full_reports(*judged):
+            result = await roll_call.call_roll(job, Purpose.JUDGE, urgent, self._sample, result, with_readings)
+            judged = await self._judge(result, attempt, freezes)
+        if judged is None:
             return
         finding, diagnosis = judged[1].verdict, _NO_DIAGNOSIS
         if finding is not None and finding.kind is Kind.STARTUP:
@@ -166,6 +173,12 @@ class JudgeLoop:
             checks = self._checks()
             await self._act(*judged, result.warning_ids, diagnosis)
             await checks.record_roll_call(result.answers)
+
+    @staticmethod
+    async def _needs_full_reports(view: View, decision: Decision) -> bool:
+        """Return whether to ask again in full. If a verdict is due, this does not wait, as a beat could come then."""
+        ranks = 0 if decision.verdict else len(view.ranks)
+        return await compute_for(ranks, partial(needs_full_reports, view, decision))
 
     def _still_holds(self, attempt: LocalAttempt, freezes: int) -> bool:
         """Return whether a roll call's attempt is still to be judged, and the daemon has not been frozen since."""

@@ -61,7 +61,7 @@ async def _answer_roll_call(job: JobController, attempt: LocalAttempt, call: wir
         await until(lambda: ending.before_kill, 1)
         if call.purpose is not Purpose.STACKS_BY_SIGNAL:
             return ending.before_kill  # A later report would show our own kills as crashes.
-    report = await roll_call.local_report(job, attempt, call.purpose, call.urgent)
+    report = await roll_call.local_report(job, attempt, call.purpose, call.urgent, call.is_preliminary)
     if call.with_readings and attempt is job.current:
         report = job.checks.add_to(report)
     return replace(

@@ -44,19 +44,29 @@ class RollCallResult:
     failed_here: bool = False  # Ranks are unwatched, perhaps only because this daemon ran out of descriptors or memory.
 
 
-async def local_report(job: Job, attempt: LocalAttempt, purpose: Purpose, urgent: bool = False) -> NodeReport:
+async def local_report(
+    job: Job, attempt: LocalAttempt, purpose: Purpose, urgent: bool = False, is_preliminary: bool = False
+) -> NodeReport:
     """Return this node's report for a roll call, with as much detail as the purpose needs."""
     ranks = job.ranks_of(attempt)
     now = clock()
     # A full dump of collectives holds the GIL, so request one only from a rank that has stalled.
     stalled_s = min(job.shortest_s() / 2, _STALLED_S)
+    is_quick = is_preliminary or purpose is Purpose.STATUS
+
+    def is_moving(rank: Rank, now: float) -> bool:
+        is_in_a_step = is_preliminary and rank.timers.is_in_usual_gap(rank.limits, now)
+        return is_in_a_step or now - rank.timers.progress_at < stalled_s
+
     if purpose in _SNAPSHOT_S:
         for rank in ranks:
-            in_full = urgent or now - rank.timers.progress_at >= stalled_s
+            if not is_quick:
+                rank.complete_usage(now)
+            in_full = urgent or not is_moving(rank, now)
             wants_threads = purpose is Purpose.STACKS or (in_full and purpose is Purpose.JUDGE)
-            rank.hook.request_snapshot(collectives=in_full, threads=wants_threads)
+            rank.hook.request_snapshot(collectives=in_full, threads=wants_threads, is_quick=is_quick)
         await until(lambda: not any(rank.alive and rank.hook.has_open_request for rank in ranks), _SNAPSHOT_S[purpose])
-    moving = all(rank.alive and clock() - rank.timers.progress_at < stalled_s for rank in ranks)
+    moving = all(rank.alive and is_moving(rank, clock()) for rank in ranks)
     is_routine = purpose is Purpose.JUDGE and moving and not urgent
     report = _report(job, attempt, purpose, brief=is_routine)
     if is_routine:
@@ -112,6 +122,7 @@ async def call_others(
     urgent: bool = False,
     only: Container[str] | None = None,
     with_readings: bool = False,
+    is_preliminary: bool = False,
 ) -> dict[str, NodeReport]:
     """Return the other nodes' reports on an attempt, by member id."""
     members = job.state.members
@@ -122,7 +133,9 @@ async def call_others(
     missing = tuple(dict.fromkeys(not_alive[: _MAX_MISSING // 2] + only_missed + not_alive))[:_MAX_MISSING]
 
     def request(peer: Member) -> RollCall:
-        return RollCall(*job.request_header(peer, attempt), purpose, urgent, missing, with_readings)
+        return RollCall(
+            *job.request_header(peer, attempt), purpose, urgent, missing, with_readings, is_preliminary=is_preliminary
+        )
 
     retry_for_s = _RETRY_FOR_S if purpose is Purpose.JUDGE and only is None else 0
     share = roll_call_plan.SharedParts().share
@@ -136,6 +149,7 @@ async def call_roll(
     sample: Callable[[], object] = lambda: None,
     earlier: RollCallResult | None = None,
     with_readings: bool = False,
+    is_preliminary: bool = False,
 ) -> RollCallResult:
     """Ask every node about its ranks. `sample` is called to read this node's ranks after the peers have answered.
 
@@ -143,11 +157,13 @@ async def call_roll(
     """
     attempt, gossip, began = job.current, job.gossip, clock()
     here, others, _ = await asyncio.gather(
-        local_report(job, attempt, purpose, urgent),
-        call_others(job, attempt, purpose, urgent, earlier.answers if earlier else None, with_readings),
+        local_report(job, attempt, purpose, urgent, is_preliminary),
+        call_others(job, attempt, purpose, urgent, earlier.answers if earlier else None, with_readings, is_preliminary),
         silent_nodes.probe_kernels(job) if purpose is Purpose.JUDGE and earlier is None else asyncio.sleep(0),
     )
-    others = freed_gradually(earlier.answers | others) if earlier else others
+    if earlier is not None:  # No verdict may rest on a partial answer, so a node that gave one must answer again.
+        whole = {key: old for key, old in earlier.answers.items() if not any(rank.is_partial for rank in old.ranks)}
+        others = freed_gradually(whole | others)
     if purpose in (Purpose.STATUS, Purpose.JUDGE):
         sample()
         here = _report(job, attempt, purpose)  # Again: a rank here may have made progress while a slow node answered.

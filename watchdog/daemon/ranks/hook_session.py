@@ -129,11 +129,14 @@ class HookSession:
             self._notices.add(text)
             self.send(type="notice", text=text)
 
-    def request_snapshot(self, collectives: bool, threads: bool = False) -> None:
-        """Ask for the training thread's stack, and optionally for Flight Recorder's entries and the other threads."""
+    def request_snapshot(self, collectives: bool, threads: bool = False, is_quick: bool = False) -> None:
+        """Ask for the training thread's stack, and optionally for the collectives and the other threads.
+
+        For a quick snapshot, the hook leaves out the entries of a large Flight Recorder.
+        """
         if self._open_requests < _MAX_OPEN_REQUESTS:
             self._open_requests += 1
-            self.send(type="snapshot", collectives=collectives, threads=threads)
+            self.send(type="snapshot", collectives=collectives, threads=threads, quick=is_quick)
 
     def _receive(self, message: AnyMessage) -> None:
         now = time.monotonic()

@@ -21,9 +21,9 @@ from watchdog.core.mesh.attempts import Assignment, LocalAttempt
 from watchdog.core.processes.exit_status import exit_of, imminent_exit
 from watchdog.core.processes.oom import ExplainedKills, OomKills
 from watchdog.core.processes.shown_commands import command_line
-from watchdog.core.progress.rank_timers import RankTimers
+from watchdog.core.progress.rank_timers import SHORT_TIMEOUT_S, RankTimers
 from watchdog.core.retries.history import RestartHistory
-from watchdog.core.samples import Exit, Heartbeat, Memory, ProcessState, RankReport, Thread
+from watchdog.core.samples import Exit, Heartbeat, Memory, ProcessState, RankReport, Snapshot, Thread
 from watchdog.daemon.hardware.monitor import HardwareMonitor
 from watchdog.daemon.net.unix_messages import Hello
 from watchdog.daemon.ranks.events import RankEvents
@@ -202,6 +202,22 @@ class Rank:
             else:
                 self._measure(now)
 
+    def complete_usage(self, now: float) -> None:
+        """Read what the quick samples of a usual gap leave out, for a report on which a verdict may rest."""
+        if not (self.alive and self._usage.is_incomplete(now)):
+            return
+        with contextlib.suppress(OSError):
+            self.hook.update_timers(now)
+            self._measure(now)
+        if self._usage.is_incomplete(now):  # The read failed, or the hook was busy.
+            self.timers.record_unknown_usage(now)
+
+    def _is_partial(self, snapshot: Snapshot | None, now: float) -> bool:
+        """Return whether a report may lack readings that a rule could ask for."""
+        timers = self.timers
+        is_in_a_step = now - timers.progress_at >= SHORT_TIMEOUT_S / 4 and timers.is_in_usual_gap(self.limits, now)
+        return is_in_a_step or self._usage.is_incomplete(now) or (snapshot is not None and snapshot.lacks_entries)
+
     def _measure(self, now: float) -> None:
         port = self.hook.identity.port
         with self._host.hardware.collectors.timed("processes"):
@@ -231,13 +247,10 @@ class Rank:
         return None
 
     def report(self, now: float) -> RankReport:
-        """Return all that is known of the rank. For a quiet rank this reads /proc, for all that ticks leave out."""
+        """Return all that is known of the rank. For a quiet rank this reads its state from /proc."""
         if self.alive and now - self.timers.progress_at >= _QUIET_S:
             try:
-                if self._usage.is_incomplete(self.limits, now):
-                    self._measure(now)
-                else:
-                    self._usage.read_state(now)
+                self._usage.read_state(now)
             except OSError:
                 self.timers.record_unknown_usage(now)
         hook, heartbeat = self.hook, self.timers.heartbeat
@@ -266,6 +279,7 @@ class Rank:
             gpu=self.gpus.report(now - self.timers.beat_at, now),
             gpu_spins=self.gpus.spins(now),
             variables=tuple(hook.identity.variables.items()) if failing else (),
+            is_partial=self.alive and self._is_partial(snapshot, now),
         )
 
     def mark_condemned(self) -> None:

@@ -11,7 +11,7 @@ from collectors.traffic import Traffic
 from collectors.usage_cache import UsageCache
 from watchdog.core.limits import Limits
 from watchdog.core.progress.meters import RunnableMeter, SpinMeter
-from watchdog.core.progress.rank_timers import RankTimers
+from watchdog.core.progress.rank_timers import SHORT_TIMEOUT_S, RankTimers
 from watchdog.core.progress.service_waits import awaits_a_reply
 from watchdog.core.samples import ProcessState, Usage
 from watchdog.daemon.ranks.rank_gpus import RankGpus
@@ -39,12 +39,12 @@ class UsageSampler:
         because a rate needs two. That leaves one tick to spare, which in a usual gap is a slow one.
         """
         interval_s, tick_s = _interval_s(limits), 0.3 if self._timers.is_in_usual_gap(limits, now) else 0.1
-        usual_s = min(1.5 * self._timers.usual_gap_s, min(limits.shortest_s, 5) / 4 - interval_s - tick_s)
+        usual_s = min(1.5 * self._timers.usual_gap_s, min(limits.shortest_s, SHORT_TIMEOUT_S) / 4 - interval_s - tick_s)
         return now - self._timers.progress_at >= usual_s and now - self._tried_at >= interval_s
 
-    def is_incomplete(self, limits: Limits, now: float) -> bool:
+    def is_incomplete(self, now: float) -> bool:
         """Return whether the latest samples are quick ones, and a rule could ask for what they leave out."""
-        is_old_enough = now - self._timers.progress_at >= min(limits.shortest_s, 5) / 4
+        is_old_enough = now - self._timers.progress_at >= SHORT_TIMEOUT_S / 4
         is_quick = self._quick_since is not None and self._quick_since > self._timers.progress_at
         return is_quick and is_old_enough
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Set
 from typing import Any, NamedTuple
 
 from watchdog.common.stderr import print_notice_once
@@ -16,6 +17,7 @@ from watchdog.hook.isolation.unpatched import time
 
 _REREAD_S = 2.0  # How often to reread the groups' timeouts, which seldom change.
 _STILL_BEFORE_A_DUMP_S = 0.25  # About two ticks, so that a thread that is running does not look blocked.
+_QUICK_ENTRIES = 300  # A dump holds the GIL for 20 microseconds an entry, and with stacks for longer.
 _ISSUED_BEFORE_A_NOTICE = 3  # Unrecorded collectives per group, before we conclude that the recorder is off.
 _DEFAULT_TIMEOUT_S = 600.0  # torch's default for NCCL, used until a group's own timeout has been read.
 
@@ -107,22 +109,39 @@ class CollectiveTracker:
     def counts_only_collectives(self, issued: int) -> bool:
         """Return whether the default group's count is free of sends and receives, which gloo counts and NCCL does not.
 
-        Call this once and early, because it dumps gloo's ring, which is slow once the ring is long.
+        Call this once and early: it dumps gloo's ring, and gives up if that is long already.
         """
         try:
             world, backends = next(groups.backends())
             if any(map(is_on_gpu, backends)):
                 return True
+            if self._is_large(GLOO):
+                return False
             ring = flight_recorder.read_entries(GLOO, with_sites=False)
             own = [entry for entry in ring if entry["process_group"][0] == world.group_name]
             return bool(own) and issued <= own[-1]["collective_seq_id"]
         except Exception:
             return False
 
-    def describe(self, stack: list[Location], newest_failed: bool, may_capture: bool) -> list[dict[str, Any]]:
-        """Return each of this rank's groups, with its pending and latest collectives and its transfers."""
+    def _is_large(self, name: str) -> bool:
+        return sum(group.enqueued for group in self._status.get(name, {}).values()) > _QUICK_ENTRIES
+
+    def slow_to_dump(self, may_capture: bool) -> set[str]:
+        """Return the backends whose entries `describe` would have to dump anew, and that have many."""
+        wanted = (name for name in self._status if self._may_dump(name, may_capture) and not self._has_dump(name))
+        return set(filter(self._is_large, wanted))
+
+    def describe(
+        self, stack: list[Location], newest_failed: bool, may_capture: bool, skipped: Set[str]
+    ) -> list[dict[str, Any]]:
+        """Return each of this rank's groups, with its pending and latest collectives and its transfers.
+
+        A group on a `skipped` backend has only its counts.
+        """
         try:
-            dumps = {name: self._entries(name, newest_failed, may_capture) for name in self._status}
+            dumps = {
+                name: self._entries(name, newest_failed, may_capture) for name in self._status if name not in skipped
+            }
             newest = [dump[-1] for dump in dumps.values() if dump and newest_failed]
             failed = max(newest, key=lambda entry: entry["time_created_ns"], default=None)
             rings = {
@@ -144,19 +163,23 @@ class CollectiveTracker:
 
     def _entries(self, name: str, has_failed: bool, may_capture: bool) -> list[Entry]:
         """Return a recorder's entries, or an empty list if reading them might disturb the trainer."""
-        thread, status = self._thread, self._status[name].values()
-        pending = any(group.is_pending for group in status)
-        if is_on_gpu(name) and not has_failed:
-            if thread.still_s < _STILL_BEFORE_A_DUMP_S:
-                return []  # The rank is running, not waiting, so its groups' counts are enough.
-            # The legacy dump calls CUDA, which breaks a graph capture. A thread that synchronises is not capturing.
-            is_awaited = thread.kind == call_kinds.SYNCHRONIZE or (pending and not may_capture)
-            is_safe = is_awaited and any(group.enqueued >= 0 for group in status)
-            if name == LEGACY_NCCL and not is_safe:
-                return []
-        if has_failed or name not in self._dumps or (is_on_gpu(name) and self._dumps[name][0] < thread.ran_at):
-            self._dumps[name] = time.monotonic(), flight_recorder.read_entries(name, with_sites=pending or has_failed)
+        if not (has_failed or self._may_dump(name, may_capture)):
+            return []
+        if has_failed or not self._has_dump(name):
+            with_sites = has_failed or any(group.is_pending for group in self._status[name].values())
+            self._dumps[name] = time.monotonic(), flight_recorder.read_entries(name, with_sites)
         return self._dumps[name][1]
+
+    def _may_dump(self, name: str, may_capture: bool) -> bool:
+        thread, status = self._thread, self._status[name].values()
+        if is_on_gpu(name) and thread.still_s < _STILL_BEFORE_A_DUMP_S:
+            return False  # The rank is running, not waiting, so its groups' counts are enough.
+        # The legacy dump calls CUDA, which breaks a graph capture. A thread that synchronises is not capturing.
+        is_awaited = thread.kind == call_kinds.SYNCHRONIZE or (any(g.is_pending for g in status) and not may_capture)
+        return name != LEGACY_NCCL or (is_awaited and any(group.enqueued >= 0 for group in status))
+
+    def _has_dump(self, name: str) -> bool:
+        return name in self._dumps and not (is_on_gpu(name) and self._dumps[name][0] < self._thread.ran_at)
 
 
 def _warn_unreadable(reason: str) -> None:
