@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from watchdog.common import shm_layout, sockets
-from watchdog.hook import calls
+from watchdog.hook import calls, check_calls
 from watchdog.hook.collectives import recorder_settings
 from watchdog.hook.saves import signals
 
@@ -80,12 +80,10 @@ class Automatic:
 
     def _watch_all_models(self) -> None:
         """Watch every DDP and FSDP2 model from now on. None can have been made before the first process group."""
-        if (client := calls.current_client()) is not None and (checks := client.checks()) is not None:
-            from watchdog.hook import check_calls
+        if calls.current_client() is not None and (checks := check_calls.start_checks()) is not None:
             from watchdog.hook.checks import torch_hooks
 
             checks.models.watch_all()
-            calls.after_beat = check_calls.after_beat
             torch_hooks.install(self._torch)
 
     def _join(self, rank_and_size: tuple[int, int] | None, forked_too: bool = True, init_method: str = "") -> None:

@@ -22,20 +22,32 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, Literal, NoReturn, TypeVar, overload
 
+    from watchdog.hook.checks.checks import Checks
     from watchdog.hook.client import HookClient
     from watchdog.hook.saves.requests import SaveRequest
 
     F = TypeVar("F", bound=Callable[..., Any])
 
+
+class _Count:
+    """A number in a slot, which is quicker to change than a global variable."""
+
+    __slots__ = ("value",)
+
+    def __init__(self) -> None:
+        self.value = 0
+
+
+_beats = _Count()  # A copy of the BEATS cell, because reading a cell is slow.
 _SLOW_BEATS = 100  # This many first beats take the slow path. After them, only one beat in each tick does.
 _cells: Any = None  # The shared memory. None before the first call, and a private buffer if the hook is not running.
 # The same as `_cells`, or None to send the next beat down the slow path, which also records which thread beats.
 _fast_cells: Any = None
-_beats = 0  # A copy of the BEATS cell, because reading a cell is slow.
 _save_cells: Any = None  # The same as `_cells`, or None before the first call of `should_save`.
 _save_calls = 0  # A copy of the SAVE_CALLS cell.
 _every: object = None  # The latest `every` that was given to `should_save`.
 after_beat: Callable[[], None] | None = None  # Set by `check_calls`. It never raises.
+checks: Checks | None = None  # The client's, once `check_calls` has set this. Steps reach them without a call.
 _client: HookClient | None = None
 _starting = _thread.allocate_lock()
 _is_inert = False  # True in a forked child of a job with several ranks. Its calls have no effect.
@@ -51,13 +63,12 @@ def beat(step: object = None) -> None:
         step: The step number to show in reports. It is only a label, so it may repeat or go back. Python numbers,
             NumPy scalars and one-element CPU tensors are used. Anything else, such as a GPU tensor, gives no label.
     """
-    global _beats
     try:
         if type(step) is int:
             _fast_cells[STEP] = step
         elif step is not None:
             _fast_cells[STEP] = label_of(step)
-        _fast_cells[BEATS] = _beats = _beats + 1
+        _fast_cells[BEATS] = _beats.value = _beats.value + 1
     except (TypeError, ValueError):  # `_fast_cells` is None to ask for the slow path, or the step exceeds 64 bits.
         pass
     else:
@@ -75,13 +86,13 @@ def beat(step: object = None) -> None:
 
 def count_beat(step: object) -> None:
     """Count a beat without making the caller the training thread. This is also the slow path of `beat`."""
-    global _beats, _fast_cells
+    global _fast_cells
     if (cells := _cells) is not None:
         if step is not None:
             label = label_of(step)
             cells[STEP] = label if abs(label) < 2**63 else shm_layout.NO_STEP
-        cells[BEATS] = _beats = _beats + 1
-        if _beats >= _SLOW_BEATS:
+        cells[BEATS] = _beats.value = _beats.value + 1
+        if _beats.value >= _SLOW_BEATS:
             _fast_cells = cells
 
 
@@ -177,7 +188,7 @@ def init(job: str | None = None, rank: int | None = None, world_size: int | None
 
         _client.called_init = True
         recorder_settings.turn_on_here()
-        if not _beats:
+        if not _beats.value:
             _record_calling_thread()
 
 
@@ -193,7 +204,7 @@ def join(
     if forked_too:
         _reactivate()
     _start({"hint": rank_and_size, "is_worker": is_worker, "init_method": init_method})
-    if not _beats:
+    if not _beats.value:
         _record_calling_thread()
     return _client
 
@@ -211,9 +222,9 @@ def started_client() -> HookClient | None:
 
 def _reactivate() -> None:
     """Let the forked child of a rank start its own hook. Until then, its calls have no effect."""
-    global _cells, _fast_cells, _beats, _is_inert
+    global _cells, _fast_cells, _is_inert
     if _is_inert:
-        _cells, _fast_cells, _beats, _is_inert = None, None, 0, False
+        _cells, _fast_cells, _beats.value, _is_inert = None, None, 0, False
         _forget_save_calls()
 
 
@@ -362,9 +373,10 @@ def _after_fork_in_child() -> None:
     If the parent is its job's only rank, the child may be a sweep's trial or a rank itself, so its first call starts
     a new hook. The child of any other rank is inert.
     """
-    global _cells, _fast_cells, _beats, _client, _is_inert
+    global _cells, _fast_cells, _client, _is_inert, checks
     if _client is not None:
         _client.abandon()
+        checks = None
         _is_inert = not _client.identity.is_alone
-        _cells, _fast_cells, _beats, _client = _private_cells() if _is_inert else None, None, 0, None
+        _cells, _fast_cells, _beats.value, _client = _private_cells() if _is_inert else None, None, 0, None
         _forget_save_calls()

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import sys
 
-from watchdog.common.shm_layout import NO_STEP
 from watchdog.hook import calls
 
 TYPE_CHECKING = False
@@ -28,7 +27,7 @@ def watch(model: object, group: object = None) -> None:
         group: A process group whose ranks hold copies of the parameters that neither DDP nor DTensor describes.
     """
     try:
-        if not _is_compiling() and (checks := _checks()) is not None:
+        if not _is_compiling() and (checks := start_checks()) is not None:
             if (torch := sys.modules.get("torch")) is not None:
                 from watchdog.hook.checks import torch_hooks
 
@@ -51,11 +50,14 @@ def log_loss(loss: object, step: object = None) -> None:
     if loss is None or _is_compiling():
         return
     try:
-        if (checks := _checks()) is not None:
-            label = NO_STEP if step is None else calls.label_of(step)
-            _call_uncompiled(checks.log_loss, loss, label if abs(label) < 2**63 else None)
+        if (checks := calls.checks or start_checks()) is not None:
+            _call_uncompiled(checks.log_loss, loss, None if step is None else _label_of(step))
     except Exception:
         pass
+
+
+def _label_of(step: object) -> int | None:
+    return label if abs(label := calls.label_of(step)) < 2**63 else None
 
 
 def _is_compiling() -> bool:
@@ -77,11 +79,12 @@ def _call_plainly(call: Callable[..., None], *arguments: object) -> None:
 _call_uncompiled: Callable[..., None] = _call_plainly
 
 
-def _checks() -> Checks | None:
+def start_checks() -> Checks | None:
+    """Connect the rank's checks to its beats and steps, and return them, unless the hook or the checks are off."""
     client = calls.started_client()
-    checks = None if client is None else client.existing_checks or client.checks()
+    checks = None if client is None else client.checks()
     if checks is not None:
-        calls.after_beat = after_beat
+        calls.checks, calls.after_beat = checks, after_beat
     return checks
 
 
@@ -90,7 +93,7 @@ def after_beat() -> None:
     if _is_compiling():
         return
     try:
-        if (client := calls.current_client()) is not None and client.existing_checks is not None:
-            _call_uncompiled(client.existing_checks.after_beat)
+        if (checks := calls.checks) is not None:
+            _call_uncompiled(checks.after_beat)
     except Exception:
         pass

@@ -86,19 +86,21 @@ class Checks:
         while self._awaiting_step:
             logged = self._awaiting_step.pop()
             logged.step, logged.awaits_step = self._step() if is_scripts else None, False
-        if is_scripts and (models := self.models.all()) and self._is_training(sys.modules["torch"], models):
+        if not (is_scripts and (models := self.models.all())):
+            return
+        # While a script loads weights or evaluates, copies may differ.
+        self._has_trained = self._has_trained or self._shows_training(sys.modules["torch"], models)
+        if self._has_trained and sys.modules["torch"].is_grad_enabled():
             for model in models:
                 if model.count_beat(time.monotonic()):
                     self._send(self._start(model, WatchedModel.at_beat))
 
-    def _is_training(self, torch: Any, models: list[WatchedModel]) -> bool:
-        """Return whether a beat is part of training. While a script loads weights or evaluates, copies may differ."""
-        if not self._has_trained:
-            # Loading an FSDP2 model adds to autograd's graph too.
-            is_sharded = any(copies.is_fsdp(model.module()) for model in models)
-            has_run_forward = not is_sharded and _graph_nodes(torch) != self._graph_nodes
-            self._has_trained = has_run_forward or any(model.has_a_gradient() for model in models)
-        return self._has_trained and bool(torch.is_grad_enabled())
+    def _shows_training(self, torch: Any, models: list[WatchedModel]) -> bool:
+        """Return whether a forward or backward pass has been run since the last call of `watch`."""
+        # Loading an FSDP2 model adds to autograd's graph too.
+        is_sharded = any(copies.is_fsdp(model.module()) for model in models)
+        has_run_forward = not is_sharded and _graph_nodes(torch) != self._graph_nodes
+        return has_run_forward or any(model.has_a_gradient() for model in models)
 
     @staticmethod
     def _start(model: WatchedModel, start: Callable[[WatchedModel, Any], list[Fingerprint]]) -> list[Fingerprint]:

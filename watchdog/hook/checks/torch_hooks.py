@@ -26,7 +26,7 @@ class TorchHooks:
     def _on_submodule(self, parent: Any, name: str, child: Any) -> None:
         if name == "module" and isinstance(parent, self._torch.nn.parallel.DistributedDataParallel):
             with contextlib.suppress(Exception):
-                if (checks := _checks()) is not None:
+                if (checks := calls.checks) is not None:
                     checks.models.add_ddp(parent, child)
 
     def _before_step(self, optimizer: Any, *arguments: object) -> None:
@@ -37,7 +37,7 @@ class TorchHooks:
         try:
             # In a backward pass, some parameters have been updated and others have not.
             is_countable = not self._has_compiled_steps and self._backward_pass_id() < 0
-            if is_countable and (checks := _checks()) is not None:
+            if is_countable and (checks := calls.checks) is not None:
                 self._compiler.call_uncompiled(checks.before_step, optimizer)
                 self._has_started_fingerprints = bool(checks.in_step)
         except Exception:
@@ -48,16 +48,10 @@ class TorchHooks:
             return
         self._has_started_fingerprints = False
         try:
-            if (checks := _checks()) is not None:
+            if (checks := calls.checks) is not None:
                 self._compiler.call_uncompiled(checks.after_step)
         except Exception:
             pass
-
-
-def _checks() -> Any:
-    """Return the rank's checks, or None, as in a forked child, which inherits the hooks."""
-    client = calls.current_client()
-    return None if client is None else client.existing_checks
 
 
 _installed: list[TorchHooks] = []
