@@ -53,7 +53,9 @@ class Sidecar(Daemon):
     async def _serve(self):
         supervisor = self._supervisor
         settings = Settings(limits=self.limits)
-        runs = CommandRuns(self, settings, supervisor.launch, supervisor, self.reader, supervisor.receive)
+        runs = CommandRuns(
+            self, settings, supervisor.launch, supervisor, self.reader, supervisor.receive, preloads=False
+        )
         await runs.run()
         self.loop.call_soon(self.shut_down)
         self.loop.call_soon(supervisor.lose_sidecar)
