@@ -169,7 +169,8 @@ async def call_roll(
         here = _report(job, attempt, purpose)  # Again: a rank here may have made progress while a slow node answered.
     now, members = clock(), job.state.members
     here = replace(here, ranks=(*handoff.received_reports(job, attempt), *here.ranks))
-    view = view_of(job, [here, *others.values()])
+    reports = [here, *others.values()]  # For the judge, nothing is awaited once this node's ranks have been read.
+    view = view_of(job, reports) if purpose is Purpose.JUDGE else await assemble(job, reports)
     missed_ids = [member.id for member in members.by_id.values() if member.ranks and member.id not in others]
     # A node that has missed only this call is not yet silent, because the peers were not asked for its last status.
     silent = [missed for missed in missed_ids if missed in job.missed_last_call or missed in members.not_alive_since]
