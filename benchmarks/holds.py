@@ -30,6 +30,7 @@ from watchdog.common import sockets
 HERE = Path(__file__).parent
 STALL_S = 3
 ASKS = 3
+CACHED_S = 0.55  # The daemon reuses some answers for half a second.
 CLIENTS_PER_VIEW = 2
 # Forks jobs of two ranks, six at a time. Every other job crashes, and half of the jobs have one name.
 SHORT_JOBS = """
@@ -144,6 +145,7 @@ def median_s(ask):
         began = time.monotonic()
         ask()
         times.append(time.monotonic() - began)
+        time.sleep(CACHED_S)
     return statistics.median(times)
 
 

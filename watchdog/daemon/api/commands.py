@@ -167,8 +167,7 @@ class Commands:
 
     async def overview(self, uid: int) -> dict[str, Any]:
         """Return everything that a live view shows. It is small enough to be polled."""
-        await give_way()
-        jobs = shown_jobs(self._registry.jobs.values())
+        jobs = await shown_jobs(self._registry.jobs.values())
         entries = await self._as_seen_by(uid, await _read_jobs(jobs, lambda job: self._overview(job).read(job)))
         latest = await self.incident_list.page(uid)
         return {

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from watchdog.core.grouping import group_by
+from watchdog.daemon.base.low_priority import give_way
 from watchdog.daemon.control.job_controller import JobController
 
 MAX_ENDED_PER_USER = 32
@@ -14,11 +15,15 @@ def has_ended(job: JobController) -> bool:
     return not current.living() and (current in job.endings or not job.state.others_alive)
 
 
-def shown_jobs(jobs: Iterable[JobController]) -> list[JobController]:
+async def shown_jobs(jobs: Iterable[JobController]) -> list[JobController]:
     """Return, in their order, all running jobs and each user's MAX_ENDED_PER_USER most recently ended ones."""
-    jobs = list(jobs)
-    ended = group_by(filter(has_ended, jobs), lambda job: job.key.uid)
-    left_out = {job for own in ended.values() for job in sorted(own, key=_ended_at)[:-MAX_ENDED_PER_USER]}
+    jobs, ended_at = list(jobs), {}
+    for job in jobs:
+        await give_way()
+        if has_ended(job):
+            ended_at[job] = _ended_at(job)
+    ended = group_by(sorted(ended_at, key=ended_at.__getitem__), lambda job: job.key.uid)
+    left_out = {job for own in ended.values() for job in own[:-MAX_ENDED_PER_USER]}
     return [job for job in jobs if job not in left_out]
 
 

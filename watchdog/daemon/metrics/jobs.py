@@ -87,8 +87,7 @@ class JobMetrics:
         """Read the jobs. The result builds their metrics as it is iterated, which another thread may do."""
         # Keyed by labels to drop duplicates: local ranks that spell the rendezvous differently give two jobs one key.
         values: _Values = {name: {} for name in _FAMILIES}
-        await give_way()
-        jobs = shown_jobs(self._registry.jobs.values())
+        jobs = await shown_jobs(self._registry.jobs.values())
         reports = await self._reports.recent(jobs)
         for job in jobs:
             await give_way()

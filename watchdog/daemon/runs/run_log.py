@@ -66,7 +66,7 @@ class RunLog:
             for job in self._jobs.keys() - set(jobs):
                 with may_fail("record a job's run"):
                     self._close_job(job, now)
-            if not self._origin.launcher:  # A sidecar needs them for its summary.
+            if self._earlier and not self._origin.launcher:  # A sidecar needs them for its summary.
                 wanted = {(job.key.uid, job.name) for job in jobs}
                 self._earlier = {named: task for named, task in self._earlier.items() if named in wanted}
 
