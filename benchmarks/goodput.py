@@ -73,7 +73,9 @@ def tables(runs: dict[str, Account], fault_free: Account, backend: str) -> str:
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument(
+        "--contenders", nargs="+", choices=CONTENDERS, help="default: all, but on nccl only one of meshdog's"
+    )
     parser.add_argument("--backend", choices=("gloo", "nccl"), default="gloo", help="nccl runs on the stand-in GPU")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--env", type=Path, default=Path(".platforms/peers"), help="has torch and the other tools")
@@ -83,6 +85,8 @@ def parse() -> argparse.Namespace:
         parser.error(f"--env: {options.env} is not set up; `make bench-goodput` does that")
     if options.logs and options.logs.exists():
         parser.error(f"--logs: {options.logs} exists already")
+    if options.contenders is None:
+        options.contenders = [name for name in CONTENDERS if options.backend == "gloo" or "meshdog-" not in name]
     return options
 
 
