@@ -72,7 +72,7 @@ TRAINING = """
         runs_s.clear()
         began, seconds, name = time.monotonic(), {seconds}, f"result-{{index}}-{{RANK}}"
         if code.startswith("mismatch"):
-            threading.Timer(seconds, report, [name, began]).start()
+            threading.Thread(target=lambda: (wait_for("judged"), report(name, began))).start()
         eval(code)
         report(name, began)
 """
@@ -125,6 +125,8 @@ def main() -> None:
                 flush=True,
             )
         assert not nodes[0].verdicts(job), job.log()
+        job.wait(lambda: nodes[0].verdicts(job), "the verdict", timeout=120, interval=1)
+        job.touch("judged")
         print(f"| Broken: the ranks wait in different collectives | | | {measure(len(cases) - 1)[1] * 1000:.0f} ms |")
         assert [verdict["kind"] for verdict in nodes[0].verdicts(job)] == ["desync"], job.log()
 

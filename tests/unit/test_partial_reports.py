@@ -29,6 +29,7 @@ CASES = {
     "all wait in a usual step": (view(12, nccl_waiter(step_s=10), nccl_waiter(step_s=10)), False),
     "all wait, and the host runs ahead": (view(12, *[nccl_waiter(recurring_gap_s=10)] * 2), False),
     "all wait for longer than usual": (view(16, nccl_waiter(step_s=10), nccl_waiter(step_s=10)), True),
+    "all wait for half of the timeout": (view(61, *[nccl_waiter(recurring_gap_s=600)] * 2), True),
     "all wait, each for the other": (view(3, nccl_waiter(), nccl_waiter(9)), True),
     "all wait inside a phase": (view(3, nccl_waiter(**SAVING), nccl_waiter(**SAVING)), True),
     "a rank that is behind evaluates": (view(600, nccl_waiter(), on_nccl(9, **WORKS)), False),

@@ -17,7 +17,7 @@ def needs_full_reports(view: View, decision: Decision) -> bool:
         return False
     if decision.left_s < _NEAR_S:
         return True
-    overdue = [rank for rank in partial if rank.quiet_s >= 1.5 * max(rank.step_s, rank.recurring_gap_s)]
+    overdue = [rank for rank in partial if rank.quiet_s >= min(_usual_s(rank), view.limits.stall / 2)]
     if not any(rank.waiting for rank in overdue):
         return False
     awaited = frozenset().union(*(wait.awaited for wait in build_graph(view).waits))
@@ -27,6 +27,11 @@ def needs_full_reports(view: View, decision: Decision) -> bool:
         for rank in view.live
         if not rank.waiting and (rank.responsive or not (rank.counters and rank.counters.pending))
     )
+
+
+def _usual_s(rank: RankReport) -> float:
+    """Return the longest wait in a usual step. If the host runs ahead of the GPU, only its recurring gaps show that."""
+    return 1.5 * max(rank.step_s, rank.recurring_gap_s)
 
 
 def _works_alone(rank: RankReport, waited_s: float) -> bool:
