@@ -19,7 +19,7 @@ from harness.jobs import Job
 from harness.processes import clean_env, cpu_s, ending_what_is_started
 
 HOST_PROCESSES = 2000
-_TIMED_S = 8  # Within a job's first measurement of its steps.
+_TIMED_S = 5  # Within a job's first measurement of its steps.
 _LOADS = "[[8,0.01],[8,0.1],[8,1],[8,3],[8,10],[80,0.1]]"
 CALL = """
 import timeit, watchdog

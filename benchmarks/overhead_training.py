@@ -73,7 +73,7 @@ ADDING_UP = """
 """
 _STEP_S, _TURNS, _TURN_S = 0.01, 24, 0.25  # Short steps show overhead best, and many short turns cancel drift.
 _START_STEPS = 500  # In these, readings are taken more often than in the rest of a run, and imports take time.
-_FIRST_MEASUREMENT_S = 32
+_FIRST_MEASUREMENT_S = 14
 _TIMED_SHARE = 11 / 611  # Steps are timed for 10 s, and until the next order, after each rest of 10 minutes.
 
 

@@ -1,5 +1,7 @@
 """When steps are timed, and how the measurements add up."""
 
+import random
+
 import pytest
 
 from watchdog.core.slowdowns import texts
@@ -27,6 +29,20 @@ def measurements(step_s_at, seconds, nodes=1):
 
 def test_a_steady_job_is_timed_at_its_start_and_then_rarely():
     assert measurements(lambda now: 0.25, 1300) == [(1, 31), (631, 641), (1241, 1251)]
+
+
+def test_quick_steps_are_first_timed_only_until_there_are_plenty():
+    assert measurements(lambda now: 0.015, 60) == [(1, 16)]
+
+
+@pytest.mark.parametrize("step_s", [0.21, 0.35, 0.51])
+def test_beats_that_are_seen_up_to_a_tick_late_are_no_change_of_pace(step_s):
+    schedule, lateness = Schedule(2, 0), random.Random(0)
+    for beats in range(1, round(500 / step_s)):
+        schedule.record_beats(beats, now := beats * step_s + lateness.uniform(0, min(step_s, 0.3)))
+        if beats == 100:
+            schedule.end(now)
+        assert beats <= 100 or not schedule.is_due(now, has_straggler=False)
 
 
 def test_a_change_of_pace_is_timed_at_once_and_a_pause_is_not():

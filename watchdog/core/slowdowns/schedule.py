@@ -2,13 +2,14 @@
 
 import math
 from collections import deque
-from statistics import median_low
+from statistics import fmean, median_low
 
 from watchdog.core.slowdowns.step_times import MAX_STEPS
 
 _WARM_UP_BEATS, _WARM_UP_S = 3, 1.0
 _FIRST_S, _LATER_S = 30, 10  # How long a measurement lasts, if that gives it the fewest steps.
 _FEWEST_STEPS = 24
+_PLENTY_OF_STEPS = 1000  # With these, the first measurement lasts no longer than others. More would only cost memory.
 _SPARE_STEPS = 8  # Ranks start and answer at different moments, so not every step is timed on all of them.
 _MAX_STEP_TIMES = 32_000  # Of all ranks together, unless the fewest steps need more.
 _LONGEST_S = 1800  # A measurement that has too few steps by then is given up.
@@ -40,7 +41,8 @@ class Schedule:
         self._trains_since: float | None = None
         self._window = (0, now)
         self._step_times: deque[float] = deque(maxlen=3)  # The means of the last windows. Their median ignores a pause.
-        self._started_at = now
+        self._started_at, self._first_beat = now, (0, now)  # Of the latest measurement, with the time of that beat.
+        self._measured_mean_s = 0.0
         self._ended_at: float | None = None
         self._measured_step_s, self._rest_s, self._bytes = 0.0, _REST_AFTER_A_CHANGE_S[0], 0.0
         self._suspect_rest_s: float = _REST_FOR_SUSPECT_S[0]
@@ -79,7 +81,9 @@ class Schedule:
         if self._ended_at is None:
             return True
         rest_s = _REST_WITH_STRAGGLER_S if has_straggler else _ROUTINE_REST_S
-        if abs(math.log(max(self.step_s, 1e-9) / max(self._measured_step_s, 1e-9))) >= _CHANGE:
+        # A beat may be seen a tick late, which spoils a single window. In a mean over several, those errors cancel.
+        mean_s = fmean(self._step_times or [self.step_s])
+        if _differs(self.step_s, self._measured_step_s) and _differs(mean_s, self._measured_mean_s):
             rest_s = min(rest_s, self._rest_s)
         return now - self._ended_at >= rest_s
 
@@ -95,7 +99,7 @@ class Schedule:
         if self._ended_at is not None:
             shortest_s, longest_s = _REST_AFTER_A_CHANGE_S
             self._rest_s = shortest_s if now - self._ended_at > 2 * longest_s else min(2 * self._rest_s, longest_s)
-        self._started_at = now
+        self._started_at, self._first_beat = now, (self._beats, self._beat_at)
 
     def interval_s(self, nodes: int) -> float:
         """Return the time between two requests for the ranks' steps. A large job is asked about once."""
@@ -108,8 +112,14 @@ class Schedule:
     def is_complete(self, steps: int, now: float) -> bool:
         """Return whether the measurement, which has so many steps, has lasted long enough."""
         age_s = now - self._started_at
-        is_long_enough = age_s >= (_FIRST_S if self._ended_at is None else _LATER_S) and steps >= _FEWEST_STEPS
+        wants_more = self._ended_at is None and steps < _PLENTY_OF_STEPS
+        is_long_enough = age_s >= (_FIRST_S if wants_more else _LATER_S) and steps >= _FEWEST_STEPS
         return is_long_enough or steps >= most_steps(self._world_size) - _SPARE_STEPS or age_s >= _LONGEST_S
 
     def end(self, now: float) -> None:
         self._ended_at, self._measured_step_s = now, self.step_s
+        self._measured_mean_s = (self._beat_at - self._first_beat[1]) / max(self._beats - self._first_beat[0], 1)
+
+
+def _differs(step_s: float, earlier_s: float) -> bool:
+    return abs(math.log(max(step_s, 1e-9) / max(earlier_s, 1e-9))) >= _CHANGE
