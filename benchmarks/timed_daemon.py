@@ -67,7 +67,8 @@ def keep_ended_jobs():
     job_controller._LINGER_S = job_controller._CONDEMNED_LINGER_S = math.inf
 
     def forget(*_):
-        job_controller._LINGER_S = job_controller._CONDEMNED_LINGER_S = garbage.EMPTY_AFTER_S = 2
+        job_controller._LINGER_S = job_controller._CONDEMNED_LINGER_S = 2
+        garbage.EMPTY_AFTER_TICKS = 20
 
     signal.signal(signal.SIGUSR1, forget)
 

@@ -108,7 +108,7 @@ async def test_a_scrape_needs_no_thread(tmp_path):
 async def test_ended_jobs_take_turns_wake_for_a_new_rank_and_are_freed_without_a_collection(tmp_path, monkeypatch):
     for module, values in {
         dormant_jobs: {"TURNS_PER_TICK": 1},
-        garbage: {"MANY_JOBS": -1, "EMPTY_AFTER_S": 0.5, "_OTHER_BLOCKS": math.inf},
+        garbage: {"MANY_JOBS": -1, "EMPTY_AFTER_TICKS": 5, "_OTHER_BLOCKS": math.inf},
         job_controller: {"SETTLE_S": 0.1, "_LINGER_S": math.inf},
     }.items():
         for name, value in values.items():
@@ -153,9 +153,9 @@ async def test_ended_jobs_take_turns_wake_for_a_new_rank_and_are_freed_without_a
 def test_full_collections_are_put_off_while_there_are_many_jobs_and_memory_has_not_grown(jobs, blocks, collects):
     usual, policy = gc.get_threshold(), garbage.Garbage()
     with mock.patch.object(sys, "getallocatedblocks", return_value=blocks):
-        policy.tick(jobs, 0)
+        policy.tick(jobs)
     chosen = gc.get_threshold()
-    policy.tick(0, 0)
+    policy.tick(0)
     assert (chosen == usual, gc.get_threshold()) == (collects, usual)
 
 

@@ -28,3 +28,6 @@ class DormantJobs:
         for job in self._waiting:
             if job.is_dormant:
                 job.skip_tick(now)
+
+    def remove(self, job: JobController) -> None:
+        self._waiting.pop(job, None)

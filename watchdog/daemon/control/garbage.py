@@ -11,7 +11,8 @@ from collections import deque
 from watchdog.daemon.control.job_controller import JobController
 
 MANY_JOBS = 48  # A collection of more would take over 20 ms.
-EMPTY_AFTER_S = 60  # A request or a task that was under way may still use a forgotten job, but not for this long.
+# At least a minute, even if the daemon is frozen meanwhile. A request that was under way may use a forgotten job.
+EMPTY_AFTER_TICKS = 600
 _EMPTIED_PER_TICK = 24  # Freeing these takes a few milliseconds.
 # Collections begin again if Python has more memory blocks than this: twice what each job needs, and 60 MB to spare.
 _BLOCKS_PER_JOB, _OTHER_BLOCKS = 2000, 1_250_000
@@ -23,17 +24,19 @@ class Garbage:
 
     def __init__(self) -> None:
         self.empties_jobs = False  # A sidecar must not: it keeps the job of its latest verdict.
-        self._forgotten: deque[tuple[float, JobController]] = deque()  # Each with the time at which to empty it.
+        self._forgotten: deque[tuple[int, JobController]] = deque()  # Each with the tick at which to empty it.
+        self._ticks = 0
         self._usual_thresholds, self._is_putting_off = gc.get_threshold(), False
 
-    def add(self, job: JobController, now: float) -> None:
+    def add(self, job: JobController) -> None:
         """Take a job that has been forgotten."""
         if self.empties_jobs and self._is_putting_off:
-            self._forgotten.append((now + EMPTY_AFTER_S, job))
+            self._forgotten.append((self._ticks + EMPTY_AFTER_TICKS, job))
 
-    def tick(self, known_jobs: int, now: float) -> None:
+    def tick(self, known_jobs: int) -> None:
+        self._ticks += 1
         for _ in range(_EMPTIED_PER_TICK):
-            if not self._forgotten or now < self._forgotten[0][0]:
+            if not self._forgotten or self._ticks < self._forgotten[0][0]:
                 break
             self._forgotten.popleft()[1].empty()
         jobs = known_jobs + len(self._forgotten)

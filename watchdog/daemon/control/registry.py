@@ -189,7 +189,7 @@ class Registry:
                 log.exception("internal error; pid %d is no longer watched", entry.rank.process.pid)
                 self._forget(entry)
         self._find_parents([entry for entry in entries if entry.rank.process in self._entries], now)
-        self.garbage.tick(len(self.jobs), now)
+        self.garbage.tick(len(self.jobs))
         self._pools.tick(self.jobs.values(), now)
         for key, job in [(key, job) for key, job in self.jobs.items() if not job.is_dormant]:
             job.gossip.set_cancelled(now < self._cancelled_until, now)
@@ -198,8 +198,9 @@ class Registry:
                 del self.jobs[key]
                 self.failing_since.pop(job, None)
                 self._discovery.stop(job)
+                self._dormant.remove(job)
                 job.leave()
-                self.garbage.add(job, now)
+                self.garbage.add(job)
             for rank in list(job.ranks.values()) if over else job.drop_exited():
                 if (released := self._entries.get(rank.process)) is not None and released.rank is rank:
                     self._forget(released)

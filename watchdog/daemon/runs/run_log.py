@@ -1,6 +1,7 @@
 """Keeps a record of every attempt of every job on this node."""
 
 import asyncio
+import copy
 import math
 import secrets
 import time
@@ -137,7 +138,7 @@ class RunLog:
             self._sums_up = recorder.describe().first_rank < _FIRST_NODES * max(1, len(recorder.ranks))
             if recorder.is_running:
                 recorder.record.outcome = Outcome.UNKNOWN
-            self._keep(recorder.record, recorder.file_name)
+            self._keep(copy.copy(recorder.record), recorder.file_name)  # A view may still be describing the original.
         runs.states.pop(recorder, None)
 
     def _keep(self, record: RunRecord, old_name: str = "") -> None:
