@@ -18,6 +18,7 @@ from harness.processes import clean_env, is_running, wait_for
 from harness.users import as_user, library_in, needs_other_users
 
 from watchdog.common import sockets
+from watchdog.daemon.base.tasks import _SPARE_THREADS
 
 OWNER, STRANGER = 61001, 61002
 
@@ -134,7 +135,7 @@ def test_finished_jobs_leave_no_descriptor_thread_or_series_behind(folder):
     def held():
         return (
             process.num_fds(),
-            process.num_threads(),
+            max(process.num_threads(), 1 + _SPARE_THREADS),  # The daemon keeps that many idle ones for later calls.
             node.metric("meshdog_jobs"),
             node.get("/metrics").count("job_key"),
         )
