@@ -56,6 +56,7 @@ TRAINING = """
     watch_ns = clock() - began
     add_timing_hooks()
 
+    after_beat, calls.after_beat = calls.after_beat, None  # The part of a beat that is for the checks.
     rows, stop, started_at = [], torch.zeros(1, device=DEVICE), time.monotonic()
     while not stop:
         optimizer.zero_grad()
@@ -69,7 +70,6 @@ TRAINING = """
         mark()
         loss.backward()
         optimizer.step()
-        after_beat, calls.after_beat = calls.after_beat, None  # The part of a beat that is for the checks.
         watchdog.beat(len(rows))
         mark()
         after_beat()
