@@ -1,7 +1,7 @@
 """Stands in for all but the first node of a large job, for holds.py. Usage: made_up_nodes.py PORT KEY RANKS FAULT
 
-It answers one real daemon's gossip and roll calls on loopback, with made-up reports. Its ranks train until the file
-FAULT exists, and from then on wait for the first node's.
+It answers one real daemon's gossip, surveys and roll calls on loopback, with made-up reports. Its ranks train until
+the file FAULT exists, and from then on wait for the first node's.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from harness.live_views import large_view, node_of
 from msgspec import Raw, msgpack
 
 from watchdog.core.limits import Limits
-from watchdog.core.mesh import packets, wire
+from watchdog.core.mesh import packets, summaries, wire
 from watchdog.core.view import NodeReport
 from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.config.keys import load_keys
@@ -35,6 +35,7 @@ class Nodes:
         self._mesh, self._fault, self._seq = mesh, fault, itertools.count(1)
         self._views = {False: large_view(size, hung=None), True: large_view(size, hung=0)}  # By whether it is stalled.
         self._reports = functools.cache(self._pack_reports)  # One process could not pack for every relay in time.
+        self._summary = functools.cache(self._summarise)
         members = (
             wire.Member(
                 f"ffffffffff{first:06x}",
@@ -61,6 +62,8 @@ class Nodes:
         if isinstance(request, wire.FetchMembers):
             self._has_sent_members = True
             return tuple(self._members.values())
+        if isinstance(request, wire.Survey):
+            return self._summary(request.first or request.to, request.last or request.to, self._fault.exists())
         if isinstance(request, wire.Relay):
             ids = request.members
             groups = (ids[start : start + NODES_PER_PACK] for start in range(0, len(ids), NODES_PER_PACK))
@@ -78,6 +81,10 @@ class Nodes:
         """Return the members' reports, packed: while the job trains, and once it is stalled."""
         reports = ([Raw(msgpack.encode(self._report(key, stalled))) for key in member_ids] for stalled in (False, True))
         return [wire.PackedAnswers(member_ids, packets.pack(each)) for each in reports]
+
+    def _summarise(self, first, last, is_stalled):
+        reports = (self._report(key, is_stalled) for key in self._members if first <= key <= last)
+        return summaries.merge([summaries.summarise(report) for report in reports])
 
     def _report(self, member_id, is_stalled):
         member, view = self._members[member_id], self._views[is_stalled]
