@@ -37,10 +37,10 @@ HEADINGS = {
     "interval_s": "Between surveys or routine roll calls, s",
     "verdict_s": "Verdict, s",
     "lossy_verdict_s": "Verdict at 30 % loss, s",
-    "roll_s": "Roll call, with its CPU time, s",
-    "caller_s": "Of that, the caller's CPU time",
+    "seconds": "Roll call, simulated s",
+    "roll_s": "The same with its CPU time, s",
     "judging_s": "Judging, s of CPU time",
-    "lossy_roll_s": "Roll call at 30 % loss, s",
+    "lossy_seconds": "Roll call at 30 % loss, simulated s",
     "lossy_reached": "Ranks that it reaches, %",
     "lossy_suspected": "Suspected at 30 % loss",
     "lossy_lost": "Lost at 30 % loss",
@@ -60,7 +60,7 @@ CHECK_HEADINGS = (
 PANELS = (
     ("Traffic of the busiest node, kB/s", "kb_per_s", (5,)),
     ("Verdict on every node, s", "verdict_s", (1, 5)),
-    ("Roll call, s", "roll_s", (5,)),
+    ("Roll call, simulated s", "seconds", (5,)),
 )
 
 
@@ -118,7 +118,7 @@ def plot(rows: list[dict[str, float]], path: str) -> None:
     sizes = [row["nodes"] for row in rows]
     *panels, last = figure.subplots(1, len(PANELS) + 1)
     for axes, (title, key, targets) in zip(panels, PANELS, strict=True):
-        axes.plot(sizes, [row[key] for row in rows], "o-", label="no loss")
+        axes.plot(sizes, [row.get(key, math.nan) for row in rows], "o-", label="no loss")
         axes.plot(sizes, [row.get(f"lossy_{key}", math.nan) for row in rows], "s-", label="30 % loss")
         for target in targets:
             axes.axhline(target, linestyle=":", color="grey")
