@@ -28,7 +28,7 @@ def start(folder, failures=1, command=PYTHON, library=LIBRARY, restarts=3):
     (site / "library.py").write_text(library)
     job.env["PYTHONPATH"] = ":".join([str(site), *filter(None, sys.path)])
     for rank in range(2):
-        job.rank(rank, 2, (*run_with(restarts, "--preload=library"), *command))
+        job.rank(rank, 2, (*run_with(restarts, "--preload=math,library"), *command))
     return job
 
 
@@ -105,7 +105,15 @@ def test_a_command_that_could_not_be_held_back_gets_no_standby(folder, command):
     assert {path.read_text() for path in job.folder.glob("shell-*")} <= {"\n"}
 
 
-@pytest.mark.parametrize("flags", [["--restarts=1", "--preload=a,b"], ["--preload=a"]])
-def test_a_preload_that_cannot_work_is_refused(flags):
-    done = meshdog("run", *flags, "--", "true")
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--restarts=1 --preload=a/b -- true",
+        "--preload=a -- true",
+        "--restarts=1 --preload=train.py -- true src/train.py",
+        "--restarts=1 --preload=a,src.train -- true -m src.train",
+    ],
+)
+def test_a_preload_that_cannot_work_is_refused(words):
+    done = meshdog("run", *words.split())
     assert (done.returncode, done.stderr.startswith("meshdog: --preload")) == (1, True)

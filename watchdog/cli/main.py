@@ -15,6 +15,7 @@ from watchdog.cli.install import install
 from watchdog.cli.job_commands import drain, kill, pause, resume, save, stacks
 from watchdog.cli.nodes import nodes
 from watchdog.cli.options import LONGEST_PAUSE_S, host_option, json_option, print_result, socket_option
+from watchdog.cli.preload import modules_to_preload
 from watchdog.cli.report import report
 from watchdog.cli.requeue import requeue
 from watchdog.common.stderr import TIME_FORMAT
@@ -121,7 +122,7 @@ def daemon(check: bool, **flags: Any) -> None:
 @click.option("--auto/--no-auto", default=True, help="Also watch torch scripts that never call beat(). Default: yes.")
 @click.option("--time-limit", metavar="TIME", help="Save and stop before this much time has passed. Default: Slurm's.")
 @click.option("--restarts", metavar="N", type=_RESTARTS, default=0, help="Restart after a verdict up to N times.")
-@click.option("--preload", metavar="MODULE", multiple=True, help="Import this ahead of each restart. Repeatable.")
+@click.option("--preload", metavar="MODULE,...", multiple=True, help="Import these ahead of each restart.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(command: tuple[str, ...], auto: bool, time_limit: str | None, **flags: Any) -> None:
     """Run a training command, and watch it with its own daemon.
@@ -140,11 +141,11 @@ def run(command: tuple[str, ...], auto: bool, time_limit: str | None, **flags: A
         flags["time_limit_s"] = parse_seconds("--time-limit", time_limit)
         if not flags["time_limit_s"]:
             raise Failure("--time-limit: 0 leaves no time to train; give a longer time, such as 4h, or off")
-    for module in flags["preload"]:
-        if not all(part.isidentifier() for part in module.split(".")):
-            raise Failure(f"--preload: {module!r} is not a module's name; give one such as torch, and repeat the flag")
-        if not (flags["restarts"] and auto):
-            raise Failure("--preload needs --restarts, and does not work with --no-auto")
+    flags["preload"] = modules_to_preload(flags["preload"], command)
+    if flags["preload"] and not flags["restarts"]:
+        raise Failure("--preload only makes restarts quicker; add --restarts N, or leave it out")
+    if flags["preload"] and not auto:
+        raise Failure("--preload does not work with --no-auto; leave one of them out")
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # click would turn an early Ctrl-C into status 1.
     from watchdog.sidecar.supervisor import Supervisor

@@ -100,7 +100,7 @@ class Supervisor:
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {*FORWARDED_SIGNALS, signal.SIGCHLD})
         with contextlib.closing(SignalProbe(self._command)) as probe:
             self._env, self._blocked, self._ignored = self._start_sidecar(), blocked, ignored
-            self._standby = Standby(self._command, self._flags.get("preload", ()) if self._sidecar else ())
+            self._standby = Standby(self._command, self._flags.get("preload", ()) if self._sidecar else (), _BOOT)
             while self._run_command(probe):
                 self._count += 1
             self._standby.end()
@@ -117,7 +117,7 @@ class Supervisor:
         has_restarts = self._count < self._restarts
         self._status, self._hold, self._missed = None, SignalHold(), set(signal.sigpending())
         try:
-            self._process = self._standby.release() or self._spawn(self._count, self._standby.variables)
+            self._process = self._standby.release() or self._spawn(self._count, self._standby.ask_for_report())
             self._pid = self._process.pid
         except OSError as error:
             self._status = inheritance.report_failed_start(self._command[0], error)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import importlib.machinery
 import os
 import sys
 
@@ -31,20 +32,40 @@ def stand_by(orders: str) -> None:
     """Import the modules, and return when the supervisor releases this process. `orders` is DESCRIPTOR,MODULE,..."""
     channel, *modules = orders.split(",")
     os.set_inheritable(int(channel), False)
-    env, has_imported = dict(os.environ), all(map(_try_import, modules))
+    env, arguments, before = dict(os.environ), _command_line().split(b"\0")[:-1], set(sys.modules)
+    problem = _try_imports(modules) or _find_hidden(sys.modules.keys() - before)
+    if problem:
+        print(f"meshdog: --preload {problem}", file=sys.stderr)
     if not os.read(int(channel), 1):
         os._exit(0)
     os.close(int(channel))
-    if has_imported:
-        importlib.invalidate_caches()  # Files may have appeared during the wait.
-    else:  # A failed import may leave modules half made, so start afresh.
-        os.execve(sys.executable, _command_line().split(b"\0")[:-1], env)
+    if problem:  # What has been imported cannot be undone, so start afresh.
+        os.execve(sys.executable, arguments, env)
+    importlib.invalidate_caches()  # Files may have appeared during the wait.
 
 
-def _try_import(name: str) -> bool:
-    try:
-        importlib.import_module(name)
-    except Exception as error:
-        print(f"meshdog: --preload cannot import {name}, so a restart is no quicker: {error!r}", file=sys.stderr)
-        return False
-    return True
+def _try_imports(names: list[str]) -> str:
+    """Import these modules. Return what went wrong, if anything."""
+    for name in names:
+        try:
+            importlib.import_module(name)
+        except Exception as error:
+            return f"cannot import {name}, so a restart is no quicker: {error!r}"
+    return ""
+
+
+def _find_hidden(names: set[str]) -> str:
+    """Return the problem if the script would import a file of its own folder in place of one of these modules.
+
+    Python puts that folder first on the path only after `sitecustomize` has run.
+    """
+    if getattr(sys.flags, "safe_path", False):
+        return ""
+    script = os.path.realpath("." if sys.argv[0] in ("", "-", "-c", "-m") else sys.argv[0])
+    folder = script if os.path.isdir(script) else os.path.dirname(script)
+    for name in sorted(name for name in names if "." not in name):
+        spec = importlib.machinery.PathFinder.find_spec(name, [folder])
+        own, loaded = spec and spec.origin, getattr(sys.modules.get(name), "__file__", None)
+        if own and loaded and os.path.realpath(own) != os.path.realpath(loaded):
+            return f"is ignored, because {own} hides a module that it imports"
+    return ""

@@ -15,7 +15,11 @@ if sys.hexversion >= 0x03080000:
     # Load it by path, because the path may hold several copies of this folder, and each must record that it has run.
     _spec = importlib.util.spec_from_file_location(_BOOT, os.path.join(os.path.dirname(__file__), _BOOT + ".py"))
     assert _spec is not None and _spec.loader is not None
-    _spec.loader.exec_module(importlib.util.module_from_spec(_spec))
+    try:
+        _spec.loader.exec_module(importlib.util.module_from_spec(_spec))
+    finally:
+        if "_MESHDOG_STANDBY" in os.environ:  # Nothing has held this standby, so it would run beside the job.
+            os._exit(1)
 else:
     import pkgutil
 
