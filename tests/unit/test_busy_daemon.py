@@ -21,6 +21,7 @@ from simulator.training import JobSpec, Launch
 from simulator.world import simulation
 
 from watchdog.core.limits import Limits
+from watchdog.daemon.api.incident_list import IncidentList
 from watchdog.daemon.base import tasks
 from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.control import dormant_jobs, garbage, job_controller
@@ -56,7 +57,9 @@ async def running(folder):
         serving = asyncio.ensure_future(daemon.run(stop))
         await wait(lambda: daemon.is_ready)
         try:
-            yield SimpleNamespace(daemon=daemon, jobs=daemon.registry.jobs.values(), start=start, scrape=scrape)
+            yield SimpleNamespace(
+                daemon=daemon, jobs=daemon.registry.jobs.values(), start=start, scrape=scrape, http=http
+            )
         finally:
             for rank in ranks:
                 rank.kill()
@@ -89,6 +92,23 @@ async def test_a_hang_is_ended_while_a_scrape_is_blocked_and_the_scrape_shows_th
             )
             may_go_on.set()
             assert 'state="paused"} 1.0' in await scrape
+
+
+@on_a_loop
+async def test_a_search_stops_taking_turns_once_its_client_has_gone(tmp_path):
+    searches = []
+
+    async def search(*arguments):
+        searches.append(asyncio.current_task())
+        await asyncio.Event().wait()
+
+    async with running(tmp_path) as node:
+        with mock.patch.object(IncidentList, "page", search):
+            _, client = await asyncio.open_connection(*node.http)
+            client.write(b"GET /api/v1/history?find=a HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            await wait(lambda: searches)
+            client.close()
+            await wait(searches[0].done)
 
 
 @on_a_loop
@@ -148,7 +168,8 @@ async def test_ended_jobs_take_turns_wake_for_a_new_rank_and_are_freed_without_a
 
 
 @pytest.mark.parametrize(
-    ("jobs", "blocks", "collects"), [(1, 300_000, True), (2000, 2_500_000, False), (2000, 9_000_000, True)]
+    ("jobs", "blocks", "collects"),
+    [(1, 300_000, True), (2000, 2_500_000, False), (2000, 9_000_000, True), (2000, 0, True)],
 )
 def test_full_collections_are_put_off_while_there_are_many_jobs_and_memory_has_not_grown(jobs, blocks, collects):
     usual, policy = gc.get_threshold(), garbage.Garbage()

@@ -78,6 +78,7 @@ async def test_all_who_ask_during_a_call_share_the_next_even_if_it_fails_or_one_
 NODE = msgspec.Raw(msgspec.json.encode({"node": "é" * 1000}))
 VALUES = {
     "empty": {"a": [], "b": {}, 'c"': None},
+    "numbers as keys": {1: {2: 3}},
     "deep": [[[[[[[1, {"a": (2, float("inf"))}]]]]]], Phase("save")],
     "large": {"result": {"jobs": [{"job": "a", "node_details": [NODE] * 500}]}},
 }

@@ -38,7 +38,8 @@ class HttpServer:
 
     def __init__(self, app: web.Application) -> None:
         app.middlewares.append(self._handle_request)
-        self._runner = web.AppRunner(app, access_log=None, logger=log, shutdown_timeout=0.5)
+        # Handlers wait for their turns. If those of clients that have gone went on, nothing would limit their number.
+        self._runner = web.AppRunner(app, access_log=None, logger=log, shutdown_timeout=0.5, handler_cancellation=True)
         self._listeners: list[socket.socket] = []
         self._accepting: list[asyncio.Task[None]] = []
         # Each connection's closing timer, the longest idle first. It is None while a request is being handled.

@@ -36,7 +36,7 @@ class ShownViews:
         self._calling: WeakKeyDictionary[JobController, asyncio.Lock] = WeakKeyDictionary()
 
     async def call_roll(self, job: JobController, purpose: Purpose) -> roll_call.RollCallResult:
-        """Make a roll call. A large job's wait for the judge's and for each other, which they would slow down."""
+        """Make a roll call. For a large job, first wait for any other to finish, so as not to slow the judge's."""
         if job.key.world_size <= FEW_RANKS:
             return await roll_call.call_roll(job, purpose)
         async with self._calling.setdefault(job, asyncio.Lock()):

@@ -31,7 +31,7 @@ def _pieces(value: object, depth: int) -> Iterator[bytes]:
         yield b"]"
     elif depth and value and isinstance(value, dict):
         for index, (key, item) in enumerate(value.items()):
-            yield (b"," if index else b"{") + encode(key) + b":"
+            yield (b"," if index else b"{") + encode({key: 0})[1:-2]  # A key that is a number needs quotes too.
             yield from _pieces(item, depth - 1)
         yield b"}"
     else:

@@ -40,7 +40,8 @@ class Garbage:
                 break
             self._forgotten.popleft()[1].empty()
         jobs = known_jobs + len(self._forgotten)
-        puts_off = jobs > MANY_JOBS and sys.getallocatedblocks() < _OTHER_BLOCKS + jobs * _BLOCKS_PER_JOB
+        # Python counts no blocks under PYTHONMALLOC=malloc, so growth would go unseen.
+        puts_off = jobs > MANY_JOBS and 0 < sys.getallocatedblocks() < _OTHER_BLOCKS + jobs * _BLOCKS_PER_JOB
         if puts_off != self._is_putting_off:
             young, middle, full = self._usual_thresholds
             gc.set_threshold(young, middle, _NEVER if puts_off else full)
