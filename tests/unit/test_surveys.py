@@ -78,7 +78,7 @@ def node(number, warning_ids=(), **fields):
         ({"snapshot": Snapshot(marks=((100, 100, 980),))}, 0, {"collectives apart"}),
         ({"warning_ids": ("a",)}, 0, {"warnings"}),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_what_one_rank_shows_survives_merging(fields, took_s, signs):
     branches = [summaries.merge([node(0), node(1)]), summaries.merge([node(2), node(3, **fields)])]
