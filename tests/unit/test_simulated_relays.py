@@ -208,6 +208,21 @@ def test_max_step_skew_ends_a_surveyed_job_on_time():
         assert [culprit.rank for culprit in cluster.job_on(0).current.verdict.finding.culprits] == [29]
 
 
+def test_the_time_between_brief_skews_does_not_count_towards_ending_a_surveyed_job():
+    ahead, limits = {}, replace(SHORT, max_step_skew=20)
+    with simulation(0, 5) as world, heartbeats(lambda rank, beat: {"step": beat.step + ahead.get(rank, 0)}):
+        (cluster := Cluster(world, limits)).form()
+        with mock.patch.object(roll_call, "call_roll", side_effect=roll_call.call_roll) as calls:
+            for _ in range(3):
+                cluster.wait(2 * limits.uneven)
+                calls.reset_mock()
+                ahead[29] = 50
+                cluster.seconds_until(lambda: calls.call_count, 10)
+                cluster.wait(0.5)
+                ahead.clear()
+        assert not cluster.wait(1, lambda: cluster.job_on(0).current.verdict)
+
+
 def waiting_unless(slow):
     """Make every rank wait for half of its ticks, except those in `slow` from the time that they were put there."""
 

@@ -17,7 +17,7 @@ def test_a_calm_job_gets_slow_ticks_until_something_goes_wrong(fault):
         cluster = Cluster(world)
         cluster.form(step_s=0.1)
         assert slack_s(world, cluster) > 0
-        assert world.machines[0].daemon.jobs[cluster.spec].judge_loop.own_freezes == 0
+        assert world.machines[0].daemon.jobs[cluster.spec].judge_loop.own_freezes.longest_s == 0
         if fault == "a hang":
             cluster.launch.processes[-1].hung = True
         else:

@@ -33,11 +33,18 @@ class WarningRules:
         self._has_progressed = True  # Between the last two roll calls.
         self._skewed_s = 0.0
         self._spreads: list[int] = []  # The highest step minus the lowest, in the last few roll calls.
+        self._has_missed_some = False
         self._straggler = StragglerRule()
         self._advanced_at: float | None = None  # When a roll call first showed a beat.
 
+    def record_missed_roll_call(self) -> None:
+        """Record that a survey or another node has taken a roll call's place, so that a skew may have ended unseen."""
+        self._has_missed_some = True
+
     def record_roll_call(self, view: View, now: float) -> float:
         """Record a roll call. Return how long steps have stayed further apart than `max_step_skew`."""
+        if self._has_missed_some:
+            self._has_missed_some, self._skewed_s, self._spreads = False, 0, []
         beats = [r.beats - self._previous[r.rank].beats for r in view.live if r.rank in self._previous]
         ends = laggards.step_extremes(view)
         spread = laggards.steps_apart(*ends) if ends else 0

@@ -52,7 +52,8 @@ class RollCallSchedule:
     def __init__(self, member_id: str, now: float) -> None:
         self.is_routine = True  # At the last `is_due`, every rank here was making progress.
         self._member_id = member_id
-        self._is_caller = self._has_seen_a_call = self._has_only_surveyed = False
+        self.is_caller = False
+        self._has_seen_a_call = self._has_only_surveyed = False
         self._called_at = now
         self._deadline_at = math.inf
         self._turn_s = 0.0  # How long each node in the order waits for the one before it.
@@ -77,18 +78,18 @@ class RollCallSchedule:
                 interval_s = min(interval_s, slowest_s)
             due_at = self._called_at + interval_s
         self._turn_s = max(min(interval_s, _SLOWEST_S) / 2, min(here.nodes * _TURN_S_PER_NODE, _LONGEST_TURN_S))
-        if self._is_caller:
+        if self.is_caller:
             return now >= min(due_at, self._deadline_at)
         # Each turn is shared by twice as many nodes as the last, so few turns pass even if many nodes are lost.
         return now >= due_at + self._turn_s * (1 + math.log2(1 + here.position))
 
     def until_deadline_s(self, now: float) -> float:
         """Return the time until the roll call that this node must make because a timeout expires, if there is one."""
-        return max(0, self._deadline_at - now) if self._is_caller else math.inf
+        return max(0, self._deadline_at - now) if self.is_caller else math.inf
 
     def record_own_call(self, now: float) -> None:
         """Record that this node has begun a roll call, which makes it the caller."""
-        self._is_caller, self._called_at, self._deadline_at = True, now, math.inf
+        self.is_caller, self._called_at, self._deadline_at = True, now, math.inf
         self._record_call()
 
     def record_survey(self) -> None:
@@ -101,13 +102,13 @@ class RollCallSchedule:
 
     def record_peer_call(self, caller_id: str, now: float) -> None:
         """Record a peer's roll call. If two nodes are calling, the one with the lower id carries on."""
-        if not self._is_caller or caller_id < self._member_id:
-            self._is_caller, self._called_at = False, now
+        if not self.is_caller or caller_id < self._member_id:
+            self.is_caller, self._called_at = False, now
             self._record_call()
 
     def stand_down(self, now: float) -> None:
         """Make no roll call for several turns, because another node has to issue the verdict."""
-        self._is_caller, self._called_at = False, now + _STAND_DOWN_TURNS * self._turn_s
+        self.is_caller, self._called_at = False, now + _STAND_DOWN_TURNS * self._turn_s
 
     def _record_call(self) -> None:
         self._has_seen_a_call, self._has_only_surveyed = True, False

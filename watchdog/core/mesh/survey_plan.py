@@ -68,6 +68,10 @@ class FollowUps:
         self._misses = self._roll_calls = 0
         self._called_at, self._deadline_at = -math.inf, math.inf
 
+    @property
+    def has_signs(self) -> bool:
+        return bool(self._signs)
+
     def record_survey(self, signs: Mapping[str, Hashable], has_every_rank: bool) -> None:
         self._misses = 0 if has_every_rank else self._misses + 1
         if self._misses >= _MISSES_TO_COUNT:

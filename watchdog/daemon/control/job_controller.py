@@ -194,7 +194,7 @@ class JobController(Job):
         """Record that the daemon did not run for the last `lost_s`, and check for crashes and exits in that time."""
         self.state.attempts.record_freeze(now - lost_s, now)
         if lost_s > _FROZEN_S + self.slack_s:
-            self.judge_loop.own_freezes += 1
+            self.judge_loop.own_freezes.record(lost_s)
             for rank in ranks:
                 rank.timers.skip_freeze(lost_s, now)
         self.catch_up()

@@ -1,37 +1,30 @@
-"""Runs a roll call when it is this node's turn, passes the answers to the judge, and acts on its decision."""
+"""Decides when this node makes a roll call or a survey, and acts on the judge's decision."""
 
 import asyncio
-import dataclasses
 import math
 from collections.abc import Callable
 from functools import partial
 
-from watchdog.core.judge import final_ruling, is_outdated, judge
+from watchdog.core.judge import final_ruling
 from watchdog.core.mesh.attempts import LocalAttempt
+from watchdog.core.mesh.own_freezes import OwnFreezes
 from watchdog.core.mesh.roll_call_plan import RollCallSchedule, Situation
 from watchdog.core.mesh.survey_plan import is_surveyed
-from watchdog.core.mesh.wire import Purpose, RollCall, Survey
-from watchdog.core.partial_reports import needs_full_reports
-from watchdog.core.rules.absences import SILENT_S
-from watchdog.core.rules.deaths import is_victim
-from watchdog.core.verdicts import Decision, Finding, Kind
+from watchdog.core.mesh.wire import RollCall, Survey
+from watchdog.core.verdicts import Finding
 from watchdog.core.view import View
 from watchdog.core.warning_rules import WarningRules
 from watchdog.daemon.actions.job_warnings import JobWarnings
-from watchdog.daemon.base.tasks import FEW_RANKS, REST_PER_WORK, clock, compute_for, may_fail, spawn, until
+from watchdog.daemon.base.tasks import REST_PER_WORK, clock, compute_for, may_fail, spawn, until
 from watchdog.daemon.checks.job_checks import JobChecks
+from watchdog.daemon.control.judging import Discarded, Judged, Judging
 from watchdog.daemon.control.surveys import Surveys
-from watchdog.daemon.job import roll_call, startup_checks
 from watchdog.daemon.job.job import Job
-from watchdog.daemon.job.roll_call import RollCallResult
 
 _URGENT_TURN_S_PER_NODE = 0.001  # Staggers urgent roll calls: a broken network fails ranks on every node at once.
 _LONGEST_URGENT_TURN_S = 0.25  # Through relays, a roll call reaches every node of any job in less.
-_SHORTAGE_S = 1.0  # Between roll calls while the daemon lacks descriptors or memory, so that it does not spin.
-_USUAL_CALL_S = (
-    0.1  # A roll call that began this shortly before a timeout expires could delay the one that ends the job.
-)
-_NO_DIAGNOSIS = Finding(Kind.STARTUP, "")
+_USUAL_CALL_S = 0.1  # No roll call begins this shortly before a timeout expires, as it could delay the verdict.
+_LONGEST_REST_S = 10.0  # After judging. If the daemon was suspended meanwhile, that seems to have taken any time.
 Condemn = Callable[[Finding, LocalAttempt, View | None], None]
 
 
@@ -46,9 +39,9 @@ class JudgeLoop:
         condemn: Condemn,
         checks: Callable[[], JobChecks],
     ) -> None:
-        self._checks = checks  # Returns those of the current attempt.
-        self.own_freezes = 0  # How many times this daemon has been frozen.
+        self.own_freezes = OwnFreezes()
         self._job, self._warnings, self._sample, self._condemn = job, warnings, sample, condemn
+        self._checks = checks  # Returns those of the current attempt.
         self._schedule = RollCallSchedule(job.state.member_id, clock())
         self._task: asyncio.Task[None] | None = None
         self._rest_until = -math.inf
@@ -77,6 +70,8 @@ class JudgeLoop:
         # If new processes elsewhere have replaced this node's ranks, the peer judges only those, so go on calling.
         if not self._job.gossip.is_replaced:
             self._schedule.record_peer_call(call.sender, now)
+        if not self._schedule.is_caller:
+            self._warning_rules.record_missed_roll_call()
         if isinstance(call, RollCall) and call.urgent:
             self._urgent_at = math.inf
 
@@ -87,12 +82,23 @@ class JudgeLoop:
 
     def start_if_due(self, now: float, next_tick_s: float) -> None:
         """Start a roll call if one is due. If a timeout expires before the next tick, plan one for that moment."""
-        job = self._job
-        ranks = job.ranks_of(job.current)
-        if not ranks or self.is_calling:
+        if self.is_calling or (here := self._situation(now)) is None:
             return
+        is_due, wait_s = self._schedule.is_due(here, now), self._schedule.until_deadline_s(now)
+        urgent = now >= self._urgent_at
+        if not urgent and 0 < wait_s < next_tick_s + _USUAL_CALL_S:
+            self._task = spawn(self._run_at_deadline(wait_s))
+        elif urgent or ((is_due or self.surveys.wants_roll_call) and now >= self._rest_until):
+            self._record_call(now)
+            self._task = spawn(self._run(urgent))
+
+    def _situation(self, now: float) -> Situation | None:
+        """Return what this node's own ranks show, or None if it has none."""
+        job = self._job
+        if not (ranks := job.ranks_of(job.current)):
+            return None
         quiet = [(now - rank.timers.progress_at, rank.alive) for rank in ranks]
-        here = Situation(
+        return Situation(
             job.limits,
             quiet_s=max((age_s for age_s, alive in quiet if alive or age_s < 2 * job.limits.deadlock), default=0),
             shortest_s=job.shortest_s(),
@@ -101,13 +107,6 @@ class JudgeLoop:
             position=job.state.members.position,
             incomplete=job.state.incomplete,
         )
-        is_due, wait_s = self._schedule.is_due(here, now), self._schedule.until_deadline_s(now)
-        urgent = now >= self._urgent_at
-        if not urgent and 0 < wait_s < next_tick_s + _USUAL_CALL_S:
-            self._task = spawn(self._run_at_deadline(wait_s))
-        elif urgent or ((is_due or self.surveys.wants_roll_call) and now >= self._rest_until):
-            self._record_call(now)
-            self._task = spawn(self._run(urgent))
 
     def _record_call(self, now: float) -> None:
         self._urgent_at = math.inf
@@ -120,126 +119,66 @@ class JudgeLoop:
         if not job.ranks_of(attempt):
             return
         now = self._sample()
-        is_caller = self._schedule.until_deadline_s(now) < math.inf
-        if attempt is job.current and attempt.verdict is None and (urgent or is_caller):
+        if attempt is job.current and attempt.verdict is None and (urgent or self._schedule.is_caller):
             self._record_call(now)
             await self._run(urgent)
 
     async def _run(self, urgent: bool) -> None:
-        """Make a roll call. While a large job makes progress, a survey comes first and shows whether one is needed."""
-        surveys, now = self.surveys, clock()
-        is_wanted, surveys.wants_roll_call = surveys.wants_roll_call, False
+        """Make a roll call, a survey, or both. A survey replaces a large job's routine roll call."""
+        is_wanted, self.surveys.wants_roll_call = self.surveys.wants_roll_call, False
         is_routine = self._schedule.is_routine and not (urgent or is_wanted)
         if is_routine and is_surveyed(self._job.state.members.nodes_with_ranks):
-            surveys.start()
-            if (left_s := surveys.follow_ups.until_deadline_s(now)) > _USUAL_CALL_S:
-                self._schedule.record_survey()
-                self._schedule.call_again_within(left_s, now)
+            self.surveys.start()
+            if (left_s := self.surveys.follow_ups.until_deadline_s(clock())) > _USUAL_CALL_S:
+                self._skip_roll_call(left_s)
                 return
         with may_fail("run a roll call"):
-            await self._call_and_judge(urgent)
+            await self._call_and_act(urgent)
 
-    async def _call_and_judge(self, urgent: bool) -> None:
-        """Run a roll call, repeat it if its answers are in doubt, and act on the decision.
+    def _skip_roll_call(self, left_s: float) -> None:
+        """Record that a survey has replaced this roll call, and that a timeout has `left_s` to run."""
+        self._schedule.record_survey()
+        self._schedule.call_again_within(left_s, clock())
+        if not self.surveys.follow_ups.has_signs:
+            self._warning_rules.record_missed_roll_call()
 
-        Nothing is awaited between the last `_judge` and the verdict, so no beat or pause can come between them.
+    async def _call_and_act(self, urgent: bool) -> None:
+        """Make a roll call, plan the next, and issue the verdict that is due or else update the warnings.
+
+        Nothing is awaited between the decision and its verdict, so no beat or pause can come between them.
         """
-        job = self._job
-        attempt, freezes = job.current, self.own_freezes
-        with_readings = not urgent and self._checks().wants_sample(clock())
-        result = await roll_call.call_roll(
-            job, Purpose.JUDGE, urgent, self._sample, with_readings=with_readings, is_preliminary=not urgent
-        )
-        if result.newly_silent and any(is_victim(rank) for rank in result.view.ranks.values()):
-            await asyncio.sleep(SILENT_S + 0.1)  # The broken connection may be to a node that has gone.
-            result = await roll_call.call_roll(job, Purpose.JUDGE, True, self._sample)
-        judged = await self._judge(result, attempt, freezes)
-        if judged is not None and await self._needs_full_reports(*judged):
-            result = await roll_call.call_roll(job, Purpose.JUDGE, urgent, self._sample, result, with_readings)
-            judged = await self._judge(result, attempt, freezes)
-        if judged is None:
+        job, checks = self._job, self._checks()
+        judging = Judging(job, self._sample, self.own_freezes, self._warning_rules)
+        try:
+            judged = await judging.run(urgent, with_readings=not urgent and checks.wants_sample(clock()))
+        except Discarded as discarded:
+            if discarded.again_in_s is not None:
+                self._schedule.call_again_within(discarded.again_in_s, clock())
             return
-        finding, diagnosis = judged[1].verdict, _NO_DIAGNOSIS
-        if finding is not None and finding.kind is Kind.STARTUP:
-            with may_fail("look for why a job does not start"):
-                diagnosis = await startup_checks.explained(job, _NO_DIAGNOSIS)
-            freezes = self.own_freezes
-            result = await roll_call.call_roll(job, Purpose.JUDGE, urgent, self._sample)
-            judged = await self._judge(result, attempt, freezes)
-        if judged is not None and judged[1].verdict and judged[1].budget and result.is_stale:
-            result = await roll_call.call_roll(job, Purpose.JUDGE, urgent, self._sample, earlier=result)
-            judged = await self._judge(result, attempt, freezes)
-        if judged is not None:
-            checks = self._checks()
-            await self._act(*judged, result.warning_ids, diagnosis)
-            await checks.record_roll_call(result.answers)
-
-    @staticmethod
-    async def _needs_full_reports(view: View, decision: Decision) -> bool:
-        """Return whether to ask again in full. If a verdict is due, this does not wait, as a beat could come then."""
-        ranks = 0 if decision.verdict else len(view.ranks)
-        return await compute_for(ranks, partial(needs_full_reports, view, decision))
-
-    def _still_holds(self, attempt: LocalAttempt, freezes: int) -> bool:
-        """Return whether a roll call's attempt is still to be judged, and the daemon has not been frozen since."""
-        if attempt is not self._job.current or attempt.verdict is not None:
-            return False
-        if freezes != self.own_freezes:
-            self._schedule.call_again_within(0, clock())
-        return freezes == self.own_freezes
-
-    async def _judge(self, result: RollCallResult, attempt: LocalAttempt, freezes: int) -> tuple[View, Decision] | None:
-        """Return the view and the judge's decision, or None if the roll call can no longer be trusted.
-
-        That is so if the attempt has changed or has a verdict, the daemon froze, or it lacked the resources to ask
-        every node. A large job is judged in a thread, and a beat or a pause in that time outdates the decision too.
-        `freezes` is `own_freezes` from before the roll call.
-        """
-        now, state, rules = clock(), self._job.state, self._warning_rules
-        if not self._still_holds(attempt, freezes):
-            return None
-
-        def judge_view() -> tuple[View, Decision]:
-            view = dataclasses.replace(result.view, skewed_s=rules.record_roll_call(result.view, now))
-            return view, judge(view)
-
-        beats, paused_until = state.beats, state.paused_until
-        view, decision = await compute_for(len(result.view.ranks), judge_view)
-        if len(view.ranks) > FEW_RANKS and decision.verdict:
-            self._sample()
-        if not self._still_holds(attempt, freezes):
-            return None
-        if is_outdated(view, decision, state.beats != beats, state.paused_until != paused_until):
-            self._schedule.call_again_within(0, clock())
-            return None
-        if result.failed_here and not (decision.verdict and decision.budget is None):
-            self._schedule.call_again_within(_SHORTAGE_S, now)  # Time out no rank that this node failed to ask.
-            return None
-        self._schedule.call_again_within(decision.left_s, now)
-        self.surveys.follow_ups.record_roll_call(decision.left_s, now)
-        self._rest_until = clock() + (clock() - now) * REST_PER_WORK
-        return view, decision
-
-    async def _act(
-        self, view: View, decision: Decision, peer_warning_ids: set[tuple[str, ...]], diagnosis: Finding
-    ) -> None:
-        """Issue the verdict that is due, or else bring the job's warnings up to date."""
-        job, attempt = self._job, self._job.current
-        ruling = final_ruling(view, decision, job.report(job.current).ranks, diagnosis)
+        self._plan_next_call(judged)
+        ruling = final_ruling(judged.view, judged.decision, job.report(job.current).ranks, judged.diagnosis)
         if ruling is None:
-            longest_gap_s = max((rank.timers.longest_gap_s for rank in job.ranks_of(job.current)), default=0)
-            already_open = [warning.finding for warning in self._warnings.active]
-            stragglers = job.stragglers.get(job.current)
-            find = partial(
-                self._warning_rules.warnings, view, decision, longest_gap_s, clock(), already_open, stragglers
-            )
-            findings = await compute_for(len(view.ranks), find)
-            if attempt is job.current and attempt.verdict is None:
-                self._warnings.update(findings, peer_warning_ids)
+            await self._update_warnings(judged)
         elif ruling.only_leftovers:
-            self._end_leftovers(ruling.finding, view)
+            self._end_leftovers(ruling.finding, judged.view)
         else:
-            self._condemn(ruling.finding, job.current, None if ruling.needs_new_evidence else view)
+            self._condemn(ruling.finding, job.current, None if ruling.needs_new_evidence else judged.view)
+        await checks.record_roll_call(judged.result.answers)
+
+    def _plan_next_call(self, judged: Judged) -> None:
+        judged_at = clock() - judged.took_s
+        self._schedule.call_again_within(judged.decision.left_s, judged_at)
+        self.surveys.follow_ups.record_roll_call(judged.decision.left_s, judged_at)
+        self._rest_until = clock() + min(judged.took_s * REST_PER_WORK, _LONGEST_REST_S)
+
+    async def _update_warnings(self, judged: Judged) -> None:
+        job, attempt = self._job, self._job.current
+        longest_gap_s = max((rank.timers.longest_gap_s for rank in job.ranks_of(attempt)), default=0)
+        already_open = [warning.finding for warning in self._warnings.active]
+        facts = (judged.view, judged.decision, longest_gap_s, clock(), already_open, job.stragglers.get(attempt))
+        findings = await compute_for(len(judged.view.ranks), partial(self._warning_rules.warnings, *facts))
+        if attempt is job.current and attempt.verdict is None:
+            self._warnings.update(findings, judged.result.warning_ids)
 
     def _end_leftovers(self, finding: Finding, view: View) -> None:
         """Issue the verdict against the earlier attempt whose ranks still run here, or leave that to their node."""

@@ -42,6 +42,9 @@ class RollCallResult:
     answers: dict[str, NodeReport] = dataclasses.field(default_factory=dict)  # By member id.
     is_stale: bool = False  # The answers are old, because the call waited for a node or a relay.
     failed_here: bool = False  # Ranks are unwatched, perhaps only because this daemon ran out of descriptors or memory.
+    # The job's count of beats and the end of its pause, when this node's ranks were read.
+    beats: int = 0
+    paused_until: float = 0
 
 
 async def local_report(
@@ -123,6 +126,7 @@ async def call_others(
     only: Container[str] | None = None,
     with_readings: bool = False,
     is_preliminary: bool = False,
+    retry_for_s: float = 0,
 ) -> dict[str, NodeReport]:
     """Return the other nodes' reports on an attempt, by member id."""
     members = job.state.members
@@ -137,7 +141,6 @@ async def call_others(
             *job.request_header(peer, attempt), purpose, urgent, missing, with_readings, is_preliminary=is_preliminary
         )
 
-    retry_for_s = _RETRY_FOR_S if purpose is Purpose.JUDGE and only is None else 0
     share = roll_call_plan.SharedParts().share
     return freed_gradually(await fan_out.ask_all(job, request, NodeReport, timeout_s, retry_for_s, only, share))
 
@@ -156,26 +159,30 @@ async def call_roll(
     With `earlier`, ask only the nodes that answered that roll call, to bring its answers up to date.
     """
     attempt, gossip, began = job.current, job.gossip, clock()
+    only = earlier.answers if earlier else None
+    # An earlier answer stands if its node does not answer again. But no verdict may rest on a partial one.
+    whole = {key: old for key, old in (only or {}).items() if not any(rank.is_partial for rank in old.ranks)}
+    retry_for_s = _RETRY_FOR_S if purpose is Purpose.JUDGE and (only is None or len(whole) < len(only)) else 0
     here, others, _ = await asyncio.gather(
         local_report(job, attempt, purpose, urgent, is_preliminary),
-        call_others(job, attempt, purpose, urgent, earlier.answers if earlier else None, with_readings, is_preliminary),
+        call_others(job, attempt, purpose, urgent, only, with_readings, is_preliminary, retry_for_s),
         silent_nodes.probe_kernels(job) if purpose is Purpose.JUDGE and earlier is None else asyncio.sleep(0),
     )
-    if earlier is not None:  # No verdict may rest on a partial answer, so a node that gave one must answer again.
-        whole = {key: old for key, old in earlier.answers.items() if not any(rank.is_partial for rank in old.ranks)}
+    if whole:
         others = freed_gradually(whole | others)
     if purpose in (Purpose.STATUS, Purpose.JUDGE):
         sample()
         here = _report(job, attempt, purpose)  # Again: a rank here may have made progress while a slow node answered.
-    now, members = clock(), job.state.members
+    beats, paused_until = job.state.beats, job.state.paused_until
     here = replace(here, ranks=(*handoff.received_reports(job, attempt), *here.ranks))
-    reports = [here, *others.values()]  # For the judge, nothing is awaited once this node's ranks have been read.
-    view = view_of(job, reports) if purpose is Purpose.JUDGE else await assemble(job, reports)
+    view = await assemble(job, [here, *others.values()])
+    now, members = clock(), job.state.members
     missed_ids = [member.id for member in members.by_id.values() if member.ranks and member.id not in others]
     # A node that has missed only this call is not yet silent, because the peers were not asked for its last status.
     silent = [missed for missed in missed_ids if missed in job.missed_last_call or missed in members.not_alive_since]
-    if purpose is Purpose.JUDGE and earlier is None:
+    if purpose is Purpose.JUDGE:
         job.missed_last_call = dict.fromkeys(missed_ids)
+    if purpose is Purpose.JUDGE and earlier is None:
         for member_id in missed_ids:
             gossip.detector.probe(member_id, now)
     statuses, checks = [*gossip.peers.last_statuses(tuple(silent), now)], [*silent_nodes.check(job, silent)]
@@ -190,7 +197,7 @@ async def call_roll(
     open_ids = {report.warning_ids for report in others.values() if report.ranks}
     stale_s = _STALE_S if view.unwatched else _RETRIED_S + len(others) * _DECODE_S_PER_NODE
     is_stale = bool(others) and now - began > stale_s
-    return RollCallResult(view, newly_silent, open_ids, others, is_stale, failed_here)
+    return RollCallResult(view, newly_silent, open_ids, others, is_stale, failed_here, beats, paused_until)
 
 
 def view_of(job: Job, reports: list[NodeReport]) -> View:
