@@ -193,3 +193,13 @@ def test_a_short_freeze_of_the_daemon_does_not_count_against_progress_that_came_
     timers.skip_freeze(1.5, 101.5)
     timers.read_heartbeat(Heartbeat(beats=2, progress_seen_at=100.1), 101.5)
     assert timers.progress_at == 101.5
+
+
+def test_a_wait_on_a_socket_before_the_last_progress_is_not_taken_for_one_after_it():
+    timers = RankTimers(0)
+    timers.read_heartbeat(Heartbeat(beats=1), 100)
+    timers.read_heartbeat(Heartbeat(beats=2, socket_ticks=1, progress_seen_at=100.2), 100.3)
+    assert not timers.report(0, 110).has_waited_outside
+    assert summarise_ranks([timers], Limits(), 120).activity is Activity.IDLE
+    timers.read_heartbeat(Heartbeat(beats=2, socket_ticks=2, progress_seen_at=100.2), 100.6)
+    assert timers.report(0, 110).has_waited_outside

@@ -3,6 +3,8 @@
 Those are the entries of a large Flight Recorder, and a rank's sockets and collectives in the usual gap of a step.
 """
 
+from watchdog.core.rules import deaths
+from watchdog.core.rules.suspects import phase_budget
 from watchdog.core.samples import RankReport
 from watchdog.core.verdicts import Decision
 from watchdog.core.view import View
@@ -12,10 +14,12 @@ _NEAR_S = 10  # Two roll calls before a verdict, so that even a slow dump is rea
 
 
 def needs_full_reports(view: View, decision: Decision) -> bool:
-    """Return whether to repeat the roll call in full: a verdict is near, or nothing explains why ranks wait."""
+    """Return whether to repeat the roll call in full: a verdict may be near, or nothing explains why ranks wait."""
     if not (partial := [rank for rank in view.live if rank.is_partial]):
         return False
-    if decision.left_s < _NEAR_S:
+    # In a partial report, a rank that spins in a wait may seem to work. So `decision` may allow far too much time.
+    has_failed = deaths.bad_exits(view) or any(map(deaths.is_victim, view.ranks.values()))
+    if has_failed or min(decision.left_s, _least_left_s(view)) < _NEAR_S:
         return True
     overdue = [rank for rank in partial if rank.quiet_s >= min(_usual_s(rank), view.limits.stall / 2)]
     if not any(rank.waiting for rank in overdue):
@@ -29,9 +33,17 @@ def needs_full_reports(view: View, decision: Decision) -> bool:
     )
 
 
+def _least_left_s(view: View) -> float:
+    """Return the time until a hang would be due, if the job waited only for its ranks in phases, or its idlest rank."""
+    if phases := [budget for rank in view.live if (budget := phase_budget(rank, view.limits.busy, view.gap_s))]:
+        return max(budget.left_s for budget in phases)
+    idle_s = max((rank.idle_s for rank in view.live if not rank.waiting), default=0)
+    return view.limits.stall - min(idle_s, view.gap_s)
+
+
 def _usual_s(rank: RankReport) -> float:
     """Return the longest wait in a usual step. If the host runs ahead of the GPU, only its recurring gaps show that."""
-    return 1.5 * max(rank.step_s, rank.recurring_gap_s)
+    return 1.5 * max(rank.usual_gap_s, rank.recurring_gap_s)
 
 
 def _works_alone(rank: RankReport, waited_s: float) -> bool:

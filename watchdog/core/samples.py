@@ -337,7 +337,7 @@ class RankReport(Sample, frozen=True):
     # The rank has never beaten, and its collectives are not visible.
     no_progress_signal: bool = field(name="mute", default=False)
     step_s: float = 0  # The median time of its recent steps, or 0 if that is not known yet.
-    recurring_gap_s: float = 0  # The length of the gaps in which it spends most of its time. Only for the views.
+    recurring_gap_s: float = 0  # The length of the gaps in which it spends most of its time. No rule uses it.
     work_age_s: float = math.inf  # Since it last did sustained work.
     activity_age_s: float = math.inf  # Since it last did even a short burst of work, or waited for kernel I/O.
     traffic_age_s: float = math.inf  # Since its sockets last carried more than a trickle, or its GPU accessed memory.
@@ -378,6 +378,7 @@ class RankReport(Sample, frozen=True):
     threads: tuple[Thread, ...] = ()  # Its other threads. Sent only for evidence.
     command_line: str = ""  # With secrets masked.
     is_partial: bool = False  # Slow readings may be left out. See `partial_reports.py`.
+    usual_gap_s: float = 0  # The longest gap in a typical step. Only a partial report has it.
 
     @property
     def step_is_counted(self) -> bool:

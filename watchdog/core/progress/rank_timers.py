@@ -126,11 +126,12 @@ class RankTimers:
         moved_at, self._read_at = self._time_of_progress(before, heartbeat, now), now
         if heartbeat.ticks != before.ticks:
             self.ticked_at = now
+        has_moved = _progress(heartbeat) != _progress(before)
         if heartbeat.socket_ticks != before.socket_ticks:
-            self.outside_at = now
+            self.outside_at = moved_at if has_moved else now  # The wait may have come before the progress.
         if heartbeat.collective_changes != before.collective_changes:
             self._counted_at = now
-        if _progress(heartbeat) != _progress(before):
+        if has_moved:
             if before.beats:
                 self.longest_gap_s = max(self.longest_gap_s, moved_at - self.progress_at)
                 self._step_gap_s = max(self._step_gap_s, moved_at - self.progress_at)

@@ -33,13 +33,13 @@ from watchdog.daemon.ranks import stderr_writer
 from watchdog.daemon.ranks.rank import Rank
 
 log = logging.getLogger(__name__)
-_SNAPSHOT_S = 0.1  # One tick of the hook. Every moment spent on evidence delays the kill.
+_SNAPSHOT_S = 0.1  # A hook that runs answers at once. Every moment spent on evidence delays the kill.
 _FETCH_TRIES = 3
 _FETCH_S_PER_NODE = 0.003  # Spreads out the nodes' requests for evidence that go to one node.
 _LONGEST_STACKS_S = 10.0  # What `_STACKS_S` grows to in a large job. The kill does not wait longer for evidence anyway.
 _SPREAD_S = 0.2  # For the verdict to reach every node, before they are asked for their evidence.
 _FLUSH_S = 1.0  # For the incident to reach the disk. A slow disk delays the kill no longer than this.
-_REASON_S = 0.2  # Two ticks of the hook, in which it writes the reason to its launcher's error file.
+_REASON_S = 0.2  # For the hook to write the reason to its launcher's error file.
 _MAX_POLL_S = 15.0  # The longest wait for a launcher that polls for the reason, as Ray Train does.
 _STACKS_S = 2.0  # The reason on stderr waits this long for stacks, which may name a better culprit.
 _RETRY_S = 0.5  # After a kill that failed, so that a shortage has time to pass.

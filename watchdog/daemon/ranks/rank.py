@@ -258,6 +258,7 @@ class Rank:
         responsive = self.alive and self.timers.hook_is_ticking()
         snapshot = hook.snapshot if responsive or hook.error is not None else None
         failing = hook.error is not None or (snapshot is not None and snapshot.in_flight is not None)
+        is_partial = self.alive and self._is_partial(snapshot, now)
         return replace(
             self.timers.report(self.assignment.rank, now),
             node=self._host.node,
@@ -279,7 +280,8 @@ class Rank:
             gpu=self.gpus.report(now - self.timers.beat_at, now),
             gpu_spins=self.gpus.spins(now),
             variables=tuple(hook.identity.variables.items()) if failing else (),
-            is_partial=self.alive and self._is_partial(snapshot, now),
+            is_partial=is_partial,
+            usual_gap_s=self.timers.usual_gap_s if is_partial else 0,
         )
 
     def mark_condemned(self) -> None:

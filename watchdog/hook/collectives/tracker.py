@@ -16,7 +16,7 @@ from watchdog.hook.introspection.training_thread import TrainingThread
 from watchdog.hook.isolation.unpatched import time
 
 _REREAD_S = 2.0  # How often to reread the groups' timeouts, which seldom change.
-_STILL_BEFORE_A_DUMP_S = 0.25  # About two ticks, so that a thread that is running does not look blocked.
+_STILL_BEFORE_A_DUMP_S = 0.25  # Long enough that a thread that is running does not look blocked.
 _QUICK_ENTRIES = 300  # A dump holds the GIL for 20 microseconds an entry, and with stacks for longer.
 _ISSUED_BEFORE_A_NOTICE = 3  # Unrecorded collectives per group, before we conclude that the recorder is off.
 _DEFAULT_TIMEOUT_S = 600.0  # torch's default for NCCL, used until a group's own timeout has been read.
