@@ -26,6 +26,7 @@ def test_the_demo_shows_progress_the_verdict_and_each_nodes_end(folder, flags, k
     for node in ("node-0", "node-1"):
         assert f"{node}: verdict {kind}, blaming rank 3 " in done.stdout
         assert re.search(rf"{node}: ranks \d-\d ended \d+\.\d\d s after the fault", done.stdout)
+    assert "The demo keeps no incidents" in done.stdout
     assert "--restarts 1" in done.stdout.splitlines()[-1]
     assert (descendants(), list(folder.iterdir())) == (before, [])
 

@@ -132,3 +132,23 @@ def test_with_no_id_it_is_the_latest_and_a_stall_that_ended_in_a_kill_is_not_res
 def test_with_no_daemon_status_points_to_the_incidents(tmp_path, run):
     status, text = run("status", "--socket", tmp_path / "none")
     assert (status, "no daemon at" in text, "run `meshdog incidents`" in text) == (1, True, True)
+
+
+@pytest.mark.parametrize("command", ["explain", "incidents"])
+def test_with_nothing_stored_and_no_daemon_it_says_where_it_looked(tmp_path, monkeypatch, run, command):
+    monkeypatch.setenv("MESHDOG_SOCKET", str(tmp_path / "none"))
+    monkeypatch.setenv("MESHDOG_STATE_DIR", str(tmp_path))
+    monkeypatch.setattr("watchdog.common.sockets.user_folder", lambda: str(tmp_path))
+    status, text = run(command)
+    assert status == 1
+    assert f"no incident is stored in {tmp_path}, and no daemon" in text
+    assert "--state-dir" in text
+
+
+@pytest.mark.parametrize("command", ["status", "save", "pause"])
+def test_a_command_for_a_running_job_points_to_the_jobs_nodes(tmp_path, monkeypatch, run, command):
+    monkeypatch.delenv("MESHDOG_SOCKET", raising=False)
+    monkeypatch.setattr("watchdog.common.sockets.user_folder", lambda: str(tmp_path))
+    monkeypatch.setattr("watchdog.common.sockets.find_daemon", lambda timeout_s: None)
+    status, text = run(command)
+    assert (status, "run this on one of the job's nodes" in text) == (1, True)

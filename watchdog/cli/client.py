@@ -63,9 +63,14 @@ def ask_daemons(socket_path: str | None, name: str, **arguments: object) -> Iter
             answer = Failure(f"the daemon gave no answer ({error}); check that it is not frozen, and read its log")
         found = True
         yield answer
-    if not found:
-        where = named or f"{sockets.user_socket()} or {sockets.SYSTEM_SOCKET}"
-        raise NoDaemon(f"no daemon at {where}; start `meshdog daemon`, or name its socket with --socket")
+    if found:
+        return
+    if named:
+        raise NoDaemon(f"no daemon at {named}; start `meshdog daemon`, or name its socket with --socket")
+    raise NoDaemon(
+        f"you have no `meshdog run` on this node, and there is no daemon at {sockets.user_socket()} or "
+        f"{sockets.SYSTEM_SOCKET}; run this on one of the job's nodes, or name a daemon's socket with --socket"
+    )
 
 
 def _ask(connection: socket.socket, name: str, arguments: dict[str, object]) -> Any:

@@ -212,6 +212,8 @@ class Demo:
         line(f"The job's stderr on {self._nodes[0]}:")
         for text in notice.splitlines():
             line((f"  {text}", "yellow"))
+        if attempt == 0:
+            line(("The demo keeps no incidents, so `meshdog explain` will not find this one.", "dim"))
 
     def _show_verdicts(self) -> None:
         for node in self._nodes:

@@ -56,7 +56,10 @@ def _gather(state_dir: str | None, command: str, target: str | None) -> tuple[St
         replies = list(ask_daemons(None, command, target=target))
     except NoDaemon:  # There is no daemon, as is usual once a job has ended.
         if not state_dirs:
-            raise
+            raise Failure(
+                f"no incident is stored in {usual_state_dirs()[0]}, and no daemon answers; "
+                "run this on one of the job's nodes, or give the job's --state-dir"
+            ) from None
         replies = []
     answers = [reply for reply in replies if not isinstance(reply, Failure)]
     failures = [reply for reply in replies if isinstance(reply, Failure)]
