@@ -177,7 +177,8 @@ class Process(NamedTuple):
     def state(self) -> ProcessState | None:
         if (stat := self.stat()) is None:
             return None
-        channel = read_text(f"/proc/{self.pid}/wchan").strip("0\n")
+        # It is "0" if the process runs, and the compiler may have added a suffix such as ".constprop.0".
+        channel = read_text(f"/proc/{self.pid}/wchan").strip().removeprefix("0").partition(".")[0]
         state = "frozen" if channel in _FREEZER_CHANNELS else _STATES.get(stat.state, "sleeping")
         return ProcessState(self.pid, state, channel, stat.command)
 
