@@ -188,6 +188,7 @@ CASES = {
     "another place and size": (three(pending(site=ELSEWHERE, elements=1)), "desync", [2], "same order"),
     "gradients left out": (three(pending(elements=1), IN_BACKWARD), "desync", [2], "find_unused_parameters"),
     "a rank out of batches": (three(pending(operation="barrier"), IN_BACKWARD), "desync", [2], "join()"),
+    "a stray barrier": (three(pending(operation="barrier"), IN_BACKWARD), "desync", [2], "calls a barrier that"),
     "generation": (three(pending(operation="barrier"), pending(site=GENERATING)), "desync", [2], "synced_gpus"),
     "a group with other members": (
         view(

@@ -95,7 +95,7 @@ def advice(issued: Mapping[int, Collective], members: Collection[RankReport]) ->
         return "A rank that handles an exception must still issue the same collectives as its peers."
     in_ddp = [call for call in calls if is_in_ddp(call)]
     if in_ddp and any("barrier" in call.operation for call in calls):
-        return f"A rank has left the training loop before the others. {_JOIN}"
+        return f"A rank has left the training loop before the others, or calls a barrier that they do not. {_JOIN}"
     if any(map(_reduces_gradients, in_ddp)):
         return f"Ranks disagree on which gradients to exchange. {_UNUSED} {_JOIN}"
     if len({operation(call) for call in calls}) > 1:
