@@ -5,6 +5,7 @@
 
 Stop it with `meshdog save --stop`, a SIGTERM or a time limit, and start it again. With the same number of ranks, it
 ends with the weights of an unbroken run, bit for bit. It uses NCCL if there are GPUs, and otherwise gloo.
+It needs numpy, without which torch cannot save a distributed checkpoint.
 """
 
 import argparse
