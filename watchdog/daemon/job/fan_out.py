@@ -20,6 +20,7 @@ T = TypeVar("T")
 HOLD_S = 0.4  # The longest that a relay holds a request while it has nothing new to reply.
 _MAX_ASKED_DIRECTLY = 192  # At once. Each has up to `_MAX_OPEN_TRIES` connections open.
 _MAX_OPEN_TRIES = 3
+_STARTED_PER_PASS = 8  # Of the event loop. Calls that begin together take each later step together, which holds it.
 _OVERLAP = 0.42  # Tries begin this share of a timeout apart: just longer than a roll call waits for a frozen rank.
 _MAX_LOST_CALLED = 64
 _EXTRA_S_PER_NODE = 0.0018  # Added to the deadline for each node, in case the caller has to ask them all itself.
@@ -68,6 +69,7 @@ class FanOut(ABC, Generic[T]):
         self._failed_relays: set[str] = set()
         self._queue: deque[Member] = deque()  # Those that wait to be asked directly.
         self._workers = 0
+        self._starting = asyncio.Semaphore(_STARTED_PER_PASS)
         self._tasks: list[asyncio.Task[None]] = []
         self._deadline = clock()
         self._settled = asyncio.Event()
@@ -96,6 +98,10 @@ class FanOut(ABC, Generic[T]):
         self._tasks.append(task := spawn(work))
         return task
 
+    async def _wait_for_turn(self) -> None:
+        async with self._starting:
+            await asyncio.sleep(0)
+
     def _check_settled(self) -> None:
         if not self._open:
             self._settled.set()
@@ -117,6 +123,7 @@ class FanOut(ABC, Generic[T]):
         every_s = timeout_s * _OVERLAP if self._retry_for_s else timeout_s
         while self._queue:
             if (peer := self._queue.popleft()).id in self._open:
+                await self._wait_for_turn()
                 deadline = min(self._deadline, clock() + max(timeout_s, self._retry_for_s))
                 asking = keep_asking(self._job, peer, self._request(peer), self._kind, timeout_s, every_s, deadline)
                 answer, is_refused = await asking
@@ -140,6 +147,7 @@ class FanOut(ABC, Generic[T]):
 
     async def _follow(self, branch: tree.Branch) -> None:
         """Send a relay its part of the work, and fetch its answers as they come."""
+        await self._wait_for_turn()
         job, relay, member_ids = self._job, branch.relay, tuple(member.id for member in branch.members)
         header, inner = (relay.id, job.state.member_id, ""), cast(Relayable, self._request(relay))
         times = (self._timeout_s, self._retry_for_s, max(self._deadline - clock(), 0))
@@ -161,7 +169,7 @@ class _Caller(FanOut[T]):
     """The node that wants the answers. It alone decodes them, a few at a time."""
 
     async def gather(self, members: Sequence[Member], limit_s: float, shrink: Callable[[T], T]) -> dict[str, T]:
-        self._shrink = shrink
+        self._shrink = shrink if len(members) > tree.FANOUT else lambda answer: answer
         self._answers: dict[str, T] = {}
         self._packed: deque[tuple[PackedAnswers, list[Member]]] = deque()
         await self._run(members, limit_s)
@@ -174,7 +182,7 @@ class _Caller(FanOut[T]):
 
     def _keep_answer(self, peer: Member, answer: T | None) -> None:
         if answer is not None:
-            self._answers[peer.id] = answer
+            self._answers[peer.id] = self._shrink(answer)
 
     def _keep_packed(self, packed: PackedAnswers, new: list[Member]) -> None:
         self._packed.append((packed, new))
@@ -209,8 +217,8 @@ async def ask_all(
     """Send a request to every member, or to those in `only`, and return the answers by member id.
 
     The requests must differ only in their header. A member that is asked directly gets `timeout_s`, or is asked again
-    for `retry_for_s` while gossip shows it alive. A member may get the request more than once. `shrink` is applied
-    to each answer that comes through a relay, as soon as it is decoded.
+    for `retry_for_s` while gossip shows it alive. A member may get the request more than once. If there are many
+    members, `shrink` is applied to each answer as soon as it is decoded.
     """
     table = job.state.members
     absent = (table.by_id[member_id] for member_id in table.absent_ids())
