@@ -242,9 +242,9 @@ class SaveRestartStory(RestartStory):
             self.count("saves by every rank, after a restart", whole if number else 0)
             self.count("saves that a fault cut short", len(saves) - whole)
             self.count("stops", sum(any(save.stops.values()) for save in saves))
-            for save in saves:
+            for round_id, save in attempt.saves.items():
                 for rule in [SPLIT] * attempt.is_split(save) + [SPLIT_STOP] * save.is_split_stop:
-                    if not attempt.store.refused_calls:
+                    if round_id not in attempt.store.missed_rounds:
                         self.violated(rule, save)
                     else:
                         self.count("saves or stops that split after the store had died")

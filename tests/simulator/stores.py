@@ -17,7 +17,7 @@ class Store:
         self.delay_s = delay_s
         self.is_gone = False  # Calls fail at once, as in a job with no store, or after the store's process has exited.
         self.cut_off = set()  # The machines whose calls get no answer.
-        self.refused_calls = 0  # Those that came, or arrived, after it had gone.
+        self.missed_rounds = set()  # Those with a call that came, or arrived, after it had gone.
         self._values = {}
 
     def vote(self, question, choice):
@@ -29,8 +29,9 @@ class Store:
 
     def call(self, machine, operation, arguments, timeout_s):
         """Yield the seconds that a call takes, and return its result, or None. A call that timed out still counts."""
+        round_id = int(arguments[0].partition("/")[0])
         if self.is_gone:
-            self.refused_calls += 1
+            self.missed_rounds.add(round_id)
             return None
         there_s, back_s = (self._rng.uniform(*self.delay_s) for _ in range(2))
         while machine in self.cut_off:  # TCP resends the call until the network is back.
@@ -42,7 +43,7 @@ class Store:
 
         def arrive():
             if self.is_gone:
-                self.refused_calls += 1
+                self.missed_rounds.add(round_id)
             else:
                 results.append(operation(self, *arguments))
 

@@ -208,6 +208,24 @@ def test_max_step_skew_ends_a_surveyed_job_on_time():
         assert [culprit.rank for culprit in cluster.job_on(0).current.verdict.finding.culprits] == [29]
 
 
+def test_one_rank_that_stalls_while_the_rest_of_a_surveyed_job_trains_ends_it_on_time():
+    stalled = {}
+
+    def stop_beating(rank, beat):
+        if rank not in stalled:
+            return {}
+        stalled[rank] = stalled[rank] or {"beats": beat.beats, "step": beat.step}
+        return stalled[rank]
+
+    with simulation(0, 6) as world, heartbeats(stop_beating), mock.patch.object(world, "signalled"):
+        (cluster := Cluster(world, SHORT)).form(step_s=0.3)
+        cluster.wait(10)
+        rank = cluster.launch.on(in_order(cluster)[-1])[0].slot  # Its node would be the last to call the roll itself.
+        stalled[rank] = None
+        assert cluster.seconds_until(lambda: cluster.job_on(0).current.verdict, 2 * SHORT.uneven) > SHORT.uneven
+        assert [culprit.rank for culprit in cluster.job_on(0).current.verdict.finding.culprits] == [rank]
+
+
 def test_the_time_between_brief_skews_does_not_count_towards_ending_a_surveyed_job():
     ahead, limits = {}, replace(SHORT, max_step_skew=20)
     with simulation(0, 5) as world, heartbeats(lambda rank, beat: {"step": beat.step + ahead.get(rank, 0)}):
