@@ -87,7 +87,7 @@ def with_a_bystander(is_partial):
 
 @pytest.mark.parametrize("ranks", [pipeline, partial(pipeline, **LOADING), with_a_bystander])
 def test_work_that_only_partial_reports_count_does_not_put_off_a_hang(ranks):
-    early, late = view(100, *ranks(is_partial=True)), view(121, *ranks(is_partial=True))
+    early, late = view(8, *ranks(is_partial=True)), view(121, *ranks(is_partial=True))
     assert [culprit.rank for culprit in judge(view(121, *ranks(is_partial=False))).verdict.culprits] == [0]
     assert judge(late).left_s > 100
     assert needs_full_reports(late, judge(late))
@@ -101,3 +101,9 @@ def test_a_waiter_that_only_partial_reports_take_for_a_saver_does_not_put_off_a_
     assert judge(after_a_failure(is_partial=False)).verdict
     assert (decision := judge(seen := after_a_failure(is_partial=True))).left_s > 100
     assert needs_full_reports(seen, decision)
+
+
+@pytest.mark.parametrize(("awaited", "is_needed"), [({}, True), (WORKS, False), (LOADING, False)])
+def test_a_warning_about_an_idle_rank_does_not_rest_on_a_wait_that_counts_miss(awaited, is_needed):
+    seen = view(11, *pipeline(is_partial=True, **awaited))
+    assert needs_full_reports(seen, judge(seen)) == is_needed

@@ -9,6 +9,7 @@ from watchdog.core.samples import RankReport
 from watchdog.core.verdicts import Decision
 from watchdog.core.view import View
 from watchdog.core.wait_graph import build_graph, uses_nccl
+from watchdog.core.warning_rules import STALL_FLOOR_S
 
 _NEAR_S = 10  # Two roll calls before a verdict, so that even a slow dump is ready by then.
 
@@ -24,7 +25,11 @@ def needs_full_reports(view: View, decision: Decision) -> bool:
     overdue = [rank for rank in partial if rank.quiet_s >= min(_usual_s(rank), view.limits.stall / 2)]
     if not any(rank.waiting for rank in overdue):
         return False
-    awaited = frozenset().union(*(wait.awaited for wait in build_graph(view).waits))
+    graph = build_graph(view)
+    awaited = frozenset().union(*(wait.awaited for wait in graph.waits))
+    if any(rank.waiting and rank.rank not in graph.waiting for rank in overdue):
+        # Counts miss that wait, as in a receive. Its spinning would make a warning about an idle rank name `busy`.
+        awaited -= {rank.rank for rank in view.live if rank.idle_s >= STALL_FLOOR_S}
     has_counts, waited_s = any(map(uses_nccl, overdue)), min(rank.quiet_s for rank in overdue)
     return not any(
         rank.phase or (rank.rank in awaited if has_counts else _works_alone(rank, waited_s))

@@ -15,7 +15,7 @@ from watchdog.core.verdicts import Decision, Finding, Kind, blame
 from watchdog.core.view import View
 
 _BROKEN = (JobStatus.DEADLOCKED, JobStatus.SILENT, JobStatus.FAILING, JobStatus.FAILED)
-_STALL_FLOOR_S = 10  # Shorter gaps are common in healthy jobs, so they get no early `stall` warning.
+STALL_FLOOR_S = 10  # Shorter gaps are common in healthy jobs, so they get no early `stall` warning.
 _DEBUGGER_FLOOR_S = 1  # A debugger that nobody can reach is probably a forgotten breakpoint, so warn almost at once.
 _UNWATCHED_AFTER_S = 10  # After the first beat, the other nodes' daemons get this long to join.
 _SKEW_FLOOR = 10  # Steps must be further apart than this for a `step_skew` warning.
@@ -129,7 +129,7 @@ def _stall_warning(view: View, decision: Decision, longest_gap_s: float) -> Find
     if decision.state is JobStatus.HELD:  # A held job has a budget only if nobody can reach its debugger.
         threshold_s = min(threshold_s, _DEBUGGER_FLOOR_S)
     elif budget.name in ("stall", "external", "busy", "uneven"):
-        threshold_s = min(threshold_s, max(_STALL_FLOOR_S, 5 * longest_gap_s))
+        threshold_s = min(threshold_s, max(STALL_FLOOR_S, 5 * longest_gap_s))
     if budget.used_s < threshold_s or budget.name == "deadlock":
         return None
     return Finding(
