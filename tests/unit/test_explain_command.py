@@ -152,3 +152,8 @@ def test_a_command_for_a_running_job_points_to_the_jobs_nodes(tmp_path, monkeypa
     monkeypatch.setattr("watchdog.common.sockets.find_daemon", lambda timeout_s: None)
     status, text = run(command)
     assert (status, "run this on one of the job's nodes" in text) == (1, True)
+
+
+def test_a_list_on_stdin_is_called_stdin(monkeypatch, run):
+    monkeypatch.setattr(incident_file, "_read_text", lambda path, name: WITHOUT_STACKS["a list"].decode())
+    assert "the latest of 2 incidents in stdin;" in run("explain", "-")[1]

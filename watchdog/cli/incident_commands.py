@@ -82,13 +82,14 @@ def _explain_file(path: str, wanted: str | None, as_json: bool) -> None:
     if isinstance(in_file := incident_file.read(path), incident_file.Stacks):
         print_result(msgspec.to_builtins(in_file), as_json, "show_stacks")
         return
+    name = incident_file.name_of(path)
     try:
         found = find(in_file, wanted)
     except RequestError:
         ids = ", ".join(incident.id for incident in in_file[-10:])
-        raise Failure(f"{wanted!r} names no one incident in {path}; its latest are {ids}") from None
+        raise Failure(f"{wanted!r} names no one incident in {name}; its latest are {ids}") from None
     if wanted is None and len(in_file) > 1:
-        print_line(f"this is the latest of {len(in_file)} incidents in {path}; for another, add --id ID")
+        print_line(f"this is the latest of {len(in_file)} incidents in {name}; for another, add --id ID")
     if found.evidence is None and not found.is_warning:
         print_line(f"this copy has no stacks; `meshdog explain {found.id} --json` on {found.node} saves them too")
     print_result(found.to_dict(evidence=True), as_json, "show_explanation")

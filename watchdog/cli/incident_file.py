@@ -45,9 +45,13 @@ def is_file_name(argument: str) -> bool:
     return argument == "-" or "/" in argument or "." in argument or os.path.exists(argument)
 
 
+def name_of(path: str) -> str:
+    return "stdin" if path == "-" else path
+
+
 def read(path: str) -> list[Incident] | Stacks:
     """Return the file's incidents, oldest first, or else its stacks. `-` is stdin. Raises Failure if it has neither."""
-    name = "stdin" if path == "-" else path
+    name = name_of(path)
     try:
         documents = list(_documents(_read_text(path, name)))
         found = {incident.id: incident for incident in map(_incident, _records(documents))}
