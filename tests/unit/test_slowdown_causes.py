@@ -131,6 +131,12 @@ def test_one_slow_copy_of_a_stage_is_a_slow_rank():
     assert [cause[:2] for cause in causes(times)] == [("slow_rank", (3,))]
 
 
+def test_a_straggler_is_not_charged_with_the_input_that_every_rank_waits_for():
+    result, slow = analyse(rank_times(inputs=lambda rank, step: 0.15 if rank == 1 else 0.05))
+    assert [one.share for one in result.found] == [pytest.approx(0.6, abs=0.025)]
+    assert [(one.ranks, one.share) for one in slow.found] == [((1,), pytest.approx(0.4, abs=0.025))]
+
+
 def test_a_rank_that_has_recovered_is_no_straggler():
     times = rank_times(steps=300, work=lambda rank, step: 0.05 * (rank == 1 and step < 150))
     assert causes(times)[0][:2] == ("slow_rank", (1,))

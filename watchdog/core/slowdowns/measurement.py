@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from statistics import median_low
 
+from msgspec import structs
+
 from watchdog.core.slowdowns import texts
 from watchdog.core.slowdowns.causes import Result, find_causes
 from watchdog.core.slowdowns.slowdown import Cause, Slowdown, Stragglers
@@ -46,13 +48,23 @@ class Measurement:
         latest = _latest(table)
         of_latest = result if latest is table else find_causes(latest)
         found = of_latest.found if of_latest is not None and result.has_waits else ()
-        stragglers = tuple(slowdown for slowdown in found if _is_straggler(slowdown, latest))
+        stragglers = tuple(_own_part(slowdown, latest) for slowdown in found if _is_straggler(slowdown, latest))
         return result, Stragglers(stragglers, is_partial=bool(untimed) or not result.has_waits)
 
 
 def _latest(table: Table) -> Table:
     count = max(_LATEST_ROWS, round(_LATEST_S / table.seconds * len(table.rows)))
     return table if count >= len(table.rows) else Table(table.ranks, table.rows[-count:])
+
+
+def _own_part(slowdown: Slowdown, table: Table) -> Slowdown:
+    """Return a straggler's slowdown, without the share of input that the other ranks wait for as well."""
+    if slowdown.cause != Cause.INPUT:
+        return slowdown
+    named = set(slowdown.ranks)
+    inputs = zip(table.ranks, zip(*(row.inputs for row in table.rows), strict=True), strict=True)
+    usual_s = median_low(sum(own) for rank, own in inputs if rank.rank not in named)
+    return structs.replace(slowdown, share=round(max(slowdown.share - usual_s / table.seconds, 0), 3))
 
 
 def _stays_on(slow: list[int], delays: list[list[float]], least_s: float) -> bool:
