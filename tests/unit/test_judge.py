@@ -69,6 +69,8 @@ CASES = {
     "a rank's own broken download": (view(0, runs(), rank(error=Error("E", origin="connection"))), "crash", [1]),
     "a peer that left before the error": (view(0, rank(error=LOST_PEER), dead(0)), "left_early", [1]),
     "a waiter's timeout": (view(9, waits(error=LOST_PEER), waits(), absent(**WORKS)), "hang", [2]),
+    "a peer that is still exiting": (view(1, waits(error=LOST_PEER), absent(shutting_down=True)), ALIVE, []),
+    "a peer that never finishes exiting": (view(6, waits(error=LOST_PEER), absent(shutting_down=True)), "hang", [1]),
     "a waiter that torch aborts": (view(9, dead(-6, waited_s=600), waits(), absent()), "hang", [2]),
     "a rank's own SIGABRT": (view(0, dead(-6), waits(), absent()), "crash", [0]),
     # Soft exits.

@@ -218,7 +218,7 @@ def judge_victims(view: View, graph: Graph) -> Decision | None:
     """Detect a rank that failed on a broken connection or a collective's timeout, and blame whatever caused that.
 
     The job is ended at once, unless a rank has exited and others may be saving. In that case the timed rules apply. If
-    it is too soon to tell whether any rank is saving, the `deadlock` timeout applies.
+    it is too soon to tell whether any rank is saving, or the awaited rank is exiting, the `deadlock` timeout applies.
     """
     victims = [rank for rank in view.ranks.values() if is_victim(rank)]
     if not victims or (exited(view) and savers.after_a_failure(view, graph)):
@@ -227,6 +227,10 @@ def judge_victims(view: View, graph: Graph) -> Decision | None:
     running = (rank for rank in view.live if rank.rank not in graph.waiting)
     if exited(view) and any(savers.is_too_soon_to_tell(view, rank) for rank in running):
         budget = savers.budget(view, [], _since_the_latest_exit_s(view))
+        return _decision_after(view, budget, JobStatus.FAILING, finding)
+    # A rank closes its connections before it has exited. Its status will explain more than a `hang` would.
+    if finding.kind is Kind.HANG and (awaited := view.ranks[finding.culprits[0].rank]).shutting_down:
+        budget = Budget("deadlock", view.limits.deadlock, awaited.quiet_s)
         return _decision_after(view, budget, JobStatus.FAILING, finding)
     return Decision(JobStatus.FAILED, finding.headline, finding)
 
