@@ -5,7 +5,8 @@ export MESHDOG_JOB=plain WORLD_SIZE=3 MESHDOG_TIMEOUT_STALL=3s
 folder=$(mktemp -d)
 for rank in 0 1 2; do RANK=$rank python examples/plain.py --folder "$folder" --hang 2 & done
 
-Rank 2 hangs at step 20. Three seconds later all three are ended, and `meshdog explain` says why.
+Rank 2 hangs after step 19. Three seconds later all three are ended, and `meshdog explain` says why.
+The daemon runs on until you stop it, with `kill %1`.
 """
 
 import argparse
@@ -25,7 +26,7 @@ def wait_for_the_others(folder: Path, step: int, rank: int, world_size: int) -> 
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--folder", type=Path, required=True, help="an empty folder that the ranks use to synchronise")
-    parser.add_argument("--hang", type=int, metavar="RANK", help="make this rank hang at step 20")
+    parser.add_argument("--hang", type=int, metavar="RANK", help="make this rank hang after step 19")
     options = parser.parse_args()
     rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
