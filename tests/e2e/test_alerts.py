@@ -214,6 +214,16 @@ def test_a_launcher_that_dies_before_any_rank_is_one_alert(folder, receiver):
     assert [alert["culprit_nodes"] for alert in receiver.alerts()] == [["node2"]]
 
 
+def test_a_launcher_that_starts_after_the_alert_does_not_send_it_again(folder, receiver):
+    config = configured(folder, receiver.hook("json"))[1]
+    launch = Launch(folder, timeouts=SHORT | {"deadlock": 27}, MESHDOG_CONFIG=config, PET_NNODES=2)
+    launch.rank(0, command=[*RUN, "sh", "-c", "exit 3"], PET_NODE_RANK=0)
+    launch.wait(receiver.alerts, "the alert")
+    launch.rank(1, command=[*RUN, "sh", "-c", "sleep 999"], PET_NODE_RANK=1)
+    launch.assert_ended("crash", [0])
+    assert [alert["culprit_nodes"] for alert in receiver.alerts()] == [["node0"]]
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "scancel"])
 def test_a_job_that_is_cancelled_is_sent_only_to_a_webhook_that_takes_silent_alerts(folder, receiver, number):
     silent = receiver.hook("silent", format="json", severities=["silent"])

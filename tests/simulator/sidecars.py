@@ -44,7 +44,8 @@ class Sidecar(Daemon):
         super().__init__(supervisor.machine, world)
         self.name, self.registry, self.limits = self.machine.name, self, supervisor.limits
         self.host = Host(self.name, NO_GPUS, None, SimpleNamespace(expire=lambda: None), restarts=history)
-        self.handlers, self.command_handlers, self.alerts = {}, {}, SimpleNamespace()
+        self.handlers, self.command_handlers = {}, {}
+        self.alerts = SimpleNamespace(election=SimpleNamespace(add_late_peer=lambda address: asyncio.sleep(0)))
         self.runs = SimpleNamespace(begin_command=lambda: None, record_launch_failure=lambda incident: None)
         self.reader = asyncio.StreamReader(loop=self.loop)
         self._supervisor, self._is_cancelled = supervisor, False

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from watchdog.common import launcher_env, stderr
 from watchdog.core import fmt
 from watchdog.core.incident import Incident
-from watchdog.core.mesh.wire import Address, CheckIn
+from watchdog.core.mesh.wire import Address, CheckIn, Request
 from watchdog.core.processes import launcher_policy
 from watchdog.core.processes.launcher_policy import LauncherState, Outcome
 from watchdog.core.startup.launch import Launch
@@ -21,6 +21,7 @@ from watchdog.daemon.base.tasks import clock, until
 from watchdog.daemon.config.settings import Settings
 from watchdog.daemon.incidents.incident_files import incident_of
 from watchdog.daemon.main import Daemon
+from watchdog.daemon.net.mesh_transport import caller_host
 from watchdog.daemon.ranks import stderr_writer
 from watchdog.daemon.restarts.voting import Leader
 from watchdog.sidecar import shutdown
@@ -50,7 +51,13 @@ class StartupMonitor:
         self._checkin = CheckInClient(launch, peers, node.mesh, self._describe)
         self._all_checked_in = self._has_own_verdict = self._is_leaving = False
         self._other_failure = ""  # Another launcher's failure. Kept, as replies lose it if the coordinator exits.
-        node.handlers[CheckIn] = self._checkin.serve
+        node.handlers[CheckIn] = self._serve
+
+    async def _serve(self, request: Request) -> CheckInReply | None:
+        """Answer a check-in. One that comes after a failure must learn of its alert before this sidecar exits."""
+        if isinstance(request, CheckIn) and request.launch == self._launch.label and self._has_own_verdict:
+            await self._node.alerts.election.add_late_peer((caller_host.get(), request.launcher.port))
+        return await self._checkin.serve(request)
 
     @property
     def state(self) -> LauncherState:

@@ -13,6 +13,7 @@ from watchdog.daemon.net.mesh_transport import MeshTransport, caller_host
 
 _ANSWER_S = 2.0  # Shorter than a lease, because a request waits this long if any peer is lost.
 _ASKED_FIRST, _MAX_OPEN_CALLS = 8, 256
+_MAX_KEYS = 64  # In one request.
 
 
 class SenderElection:
@@ -22,6 +23,7 @@ class SenderElection:
         self.leases = LeaseTable(secrets.token_hex(8))
         self._mesh, self._is_still_open = mesh, is_still_open
         self._wakeups: WeakKeyDictionary[Lease, asyncio.Event] = WeakKeyDictionary()
+        self._late_peers: dict[Address, None] = {}
 
     async def serve(self, request: Request) -> str:
         """Answer a peer's `LeaseRequest`."""
@@ -67,9 +69,18 @@ class SenderElection:
     async def announce_done(self, lease: Lease) -> None:
         """Report to the peers that no other node should send this alert."""
         request = LeaseRequest("", self.leases.id, "", lease.keys, done=True)
-        answers = await self._ask(list(dict.fromkeys((*lease.order.others, *lease.refused))), request)
+        answers = await self._ask(
+            list(dict.fromkeys((*lease.order.others, *lease.refused, *self._late_peers))), request
+        )
         # Try twice: if this node is a sidecar, it may have exited by the time that a peer asks.
         await self._ask([address for address, answer in answers.items() if answer is None], request)
+
+    async def add_late_peer(self, address: Address) -> None:
+        """Tell a peer which alerts are done, now and from now on. It came after their sender orders were made."""
+        if address not in self._late_peers:
+            self._late_peers[address] = None
+            if keys := tuple(self.leases.done)[-_MAX_KEYS:]:
+                await self._ask([address], LeaseRequest("", self.leases.id, "", keys, done=True))
 
     async def _ask(self, addresses: Sequence[Address], request: LeaseRequest) -> dict[Address, str | None]:
         async def ask(address: Address) -> tuple[Address, str | None]:
