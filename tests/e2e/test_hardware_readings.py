@@ -11,6 +11,8 @@ from harness.hardware import GIB, HEALTHY, details, write
 from harness.jobs import SHORT, UNTIL_TOLD, Job
 from harness.processes import is_running, wait_for
 
+from watchdog.daemon.base.tasks import _SPARE_THREADS
+
 needs_root = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("unshare"), reason="needs root and unshare")
 
 
@@ -146,7 +148,7 @@ def test_nvml_that_hangs_as_it_starts_and_a_link_that_blocks_leave_the_rest_on_t
     os.mkfifo(machine.folder / "infiniband/mlx5_0/ports/1/counters/port_rcv_errors")
     machine.start().daemon.ready()
     wait_for(lambda: machine.collector("infiniband").get("state") == "hung", machine.status)
-    threads = psutil.Process(machine.daemon.process.pid).num_threads()
+    threads = psutil.Process(machine.daemon.process.pid).num_threads() + _SPARE_THREADS  # Idle ones are kept for reuse.
     machine.xid(0, 79)
     machine.warning("the GPU at PCI 0000:1a:00 reported Xid 79")
     plain("train(sleep_for_ever)", nodes=[machine.daemon]).assert_ended("hang", [3])
