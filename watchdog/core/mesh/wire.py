@@ -24,6 +24,7 @@ from watchdog.core.verdicts import AttemptId, Finding, Verdict
 
 MAX_SPANS = 32
 MAX_PIDS = 16
+MAX_LEASE_KEYS = 64
 MAX_JOB_NAME = 256
 MAX_DIRECTIVES = 4  # Besides the pause.
 BUCKETS = 64  # A member table has this many checksums, so that a sync fetches only the parts that differ.
@@ -254,7 +255,7 @@ class LeaseRequest(Request, frozen=True, tag="AlertClaim"):
     The answer is "go", "wait", "done" or "open": see `sender_lease`.
     """
 
-    keys: Annotated[tuple[Annotated[str, Meta(max_length=128)], ...], Meta(min_length=1, max_length=64)]
+    keys: Annotated[tuple[Annotated[str, Meta(max_length=128)], ...], Meta(min_length=1, max_length=MAX_LEASE_KEYS)]
     position: int = 0  # The sender's position in the `SenderOrder`. If two nodes ask at once, the lower wins.
     port: Annotated[int, Meta(ge=0, lt=2**16)] = 0  # The sender's mesh port, to which a later `done` request goes.
     done: bool = False  # The alert has been sent.

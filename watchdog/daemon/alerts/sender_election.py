@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 from weakref import WeakKeyDictionary
 
 from watchdog.core.mesh.sender_lease import DONE, STILL_OPEN, Lease, LeaseTable
-from watchdog.core.mesh.wire import Address, LeaseRequest, Request
+from watchdog.core.mesh.wire import MAX_LEASE_KEYS, Address, LeaseRequest, Request
 from watchdog.daemon.base.tasks import clock, map_concurrently
 from watchdog.daemon.net.mesh_transport import MeshTransport, caller_host
 
 _ANSWER_S = 2.0  # Shorter than a lease, because a request waits this long if any peer is lost.
 _ASKED_FIRST, _MAX_OPEN_CALLS = 8, 256
-_MAX_KEYS = 64  # In one request.
 
 
 class SenderElection:
@@ -79,7 +78,7 @@ class SenderElection:
         """Tell a peer which alerts are done, now and from now on. It came after their sender orders were made."""
         if address not in self._late_peers:
             self._late_peers[address] = None
-            if keys := tuple(self.leases.done)[-_MAX_KEYS:]:
+            if keys := tuple(self.leases.done)[-MAX_LEASE_KEYS:]:
                 await self._ask([address], LeaseRequest("", self.leases.id, "", keys, done=True))
 
     async def _ask(self, addresses: Sequence[Address], request: LeaseRequest) -> dict[Address, str | None]:

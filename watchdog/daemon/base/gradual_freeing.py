@@ -5,6 +5,8 @@ import contextlib
 from collections.abc import Collection
 from typing import Any, TypeVar
 
+from watchdog.daemon.base.tasks import is_simulated
+
 K = TypeVar("K")
 V = TypeVar("V")
 _PER_PASS = 64  # Values freed in one pass of the event loop. As many nodes' reports take a few milliseconds.
@@ -35,7 +37,7 @@ class _Dict(dict[Any, Any]):
 
 def _is_worthwhile(values: Collection[object]) -> bool:
     """Return whether there are many values. A simulated loop is never held up."""
-    return len(values) > _PER_PASS and isinstance(asyncio.get_running_loop(), asyncio.BaseEventLoop)
+    return len(values) > _PER_PASS and not is_simulated()
 
 
 def _free_some(values: list[object]) -> None:

@@ -38,6 +38,11 @@ def clock() -> float:
     return asyncio.get_running_loop().time()
 
 
+def is_simulated() -> bool:
+    """Return whether the event loop is the simulator's, whose clock stands still during any work."""
+    return not isinstance(asyncio.get_running_loop(), asyncio.BaseEventLoop)
+
+
 def spawn(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     """Start a background task, keep it from being garbage collected, and log its exception if it fails."""
     task = asyncio.ensure_future(coroutine)
@@ -143,7 +148,7 @@ async def compute(call: Callable[[], T]) -> T:
     The call must read nothing that the loop changes. It holds the GIL throughout each C function, so it must not
     encode or sort megabytes at once. It runs on the loop if no thread can be started, and on a simulated loop.
     """
-    if isinstance(asyncio.get_running_loop(), asyncio.BaseEventLoop):
+    if not is_simulated():
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
         with contextlib.suppress(NoThread):
             return await in_thread(call)
