@@ -13,7 +13,7 @@ from harness.processes import clean_env
 
 from watchdog.daemon.base.tasks import until
 from watchdog.daemon.config.settings import Settings
-from watchdog.daemon.control import registry
+from watchdog.daemon.control import claims
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.main import Daemon
 from watchdog.daemon.net.unix_server import UnixServer
@@ -92,7 +92,7 @@ def test_a_crash_after_a_move_counts_for_the_new_job(folder, meanwhile):
 def test_a_crash_after_a_move_counts_for_the_new_job_although_a_read_fails(folder, monkeypatch):
     def fail_once(job):
         outcomes = itertools.chain([OSError(errno.ENOMEM, "no memory")], itertools.repeat(mock.DEFAULT))
-        monkeypatch.setattr(registry, "job_key", mock.Mock(wraps=registry.job_key, side_effect=outcomes))
+        monkeypatch.setattr(claims, "job_key", mock.Mock(wraps=claims.job_key, side_effect=outcomes))
 
     assert verdicts(folder, [MOVES_THEN_RAISES], fail_once) == [None, "crash"]
 

@@ -1,4 +1,4 @@
-"""Every process whose hook has registered on this node, and which rank of which job each one is."""
+"""Registers the processes whose hooks connect to this node's daemon, and ticks them and their jobs."""
 
 import errno
 import logging
@@ -6,20 +6,17 @@ import math
 import os
 import random
 import time
-from dataclasses import dataclass
 
 from collectors import heartbeats, processes
 from collectors.processes import Process
 from watchdog.common.shm_layout import PROTOCOL
 from watchdog.core.fmt import printable
-from watchdog.core.limits import MAX_WORLD_SIZE
 from watchdog.core.mesh.attempts import Assignment
 from watchdog.core.mesh.gossip import JobGossip
 from watchdog.core.mesh.job_state import JobState
-from watchdog.core.processes import rank_assignment
-from watchdog.core.processes.rank_assignment import Candidate
 from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.config.settings import Settings, end_on, job_settings, wants_ras
+from watchdog.daemon.control.claims import Claims, Registration
 from watchdog.daemon.control.discovery import Discovery
 from watchdog.daemon.control.dormant_jobs import DormantJobs
 from watchdog.daemon.control.garbage import Garbage
@@ -27,9 +24,9 @@ from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.control.pools import Pools
 from watchdog.daemon.hardware.monitor import HardwareMonitor
 from watchdog.daemon.incidents.recorder import Recorder
-from watchdog.daemon.job.job_key import JobKey, job_address, job_key, job_name
+from watchdog.daemon.job.job_key import JobKey, job_address, job_name
 from watchdog.daemon.net.mesh_transport import MeshTransport
-from watchdog.daemon.net.unix_messages import Hello, RankIdentity
+from watchdog.daemon.net.unix_messages import Hello
 from watchdog.daemon.net.unix_server import Connection
 from watchdog.daemon.ranks.events import RankEvents
 from watchdog.daemon.ranks.own_cgroup import OwnCgroup
@@ -38,27 +35,12 @@ from watchdog.daemon.ranks.rank import Host, Rank
 log = logging.getLogger(__name__)
 MAX_RANKS_PER_USER = 4096  # Exited ranks count too, until their job is forgotten.
 _NO_MEMORY = "this rank is not watched yet: its shared memory did not arrive; raise the daemon's limit on open files"
-_TOO_LARGE = f"this rank is not watched: its world size is over {MAX_WORLD_SIZE}; correct WORLD_SIZE"
 _FAILED_READ = "no job is ended for that, and a new rank waits to be watched. Check the daemon's limits and /proc"
 CANCELLED_FOR_S = 600  # If a job still runs this long after its sidecar was signalled, it was not cancelled.
-Claim = tuple[JobKey, int]  # A job, and a rank number in it.
-
-
-@dataclass
-class Registration:
-    """One registered process, and the rank that it claims or has been assigned."""
-
-    rank: Rank
-    identity: RankIdentity | None = None  # The hook's identity when `claim` was last worked out.
-    claim: Claim | None = None
-    job: JobController | None = None  # Set while the process is assigned the rank that it claims.
-    had_beaten: bool = False  # The process had sent a beat when `claim` was last worked out.
-    was_launcher: bool = False  # The process stopped being a rank because it started one.
-    was_worker: bool = False  # The process was once refused its rank because an ancestor claimed that rank.
 
 
 class Registry:
-    """The node's registered processes and their jobs. A child inherits RANK, so several may claim one rank."""
+    """The node's registered processes and their jobs."""
 
     def __init__(
         self,
@@ -77,7 +59,7 @@ class Registry:
         self.failing_since: dict[JobController, float] = {}  # When each job's ticks began to raise errors.
         self._cancelled_until = -math.inf
         self._entries: dict[Process, Registration] = {}
-        self._claimants: dict[Claim | None, dict[Process, Registration]] = {}
+        self._claims = Claims(self._entries, host)
         self._pools, self._dormant, self.garbage = Pools(host), DormantJobs(), Garbage()
         # If a rank adopts orphans, a sidecar becomes its child, and must not be killed as one of its workers.
         host.rank_processes.update(filter(None, [processes.find(os.getpid())]))
@@ -188,7 +170,7 @@ class Registry:
                 self.internal_errors += 1
                 log.exception("internal error; pid %d is no longer watched", entry.rank.process.pid)
                 self._forget(entry)
-        self._find_parents([entry for entry in entries if entry.rank.process in self._entries], now)
+        self._claims.find_parents([entry for entry in entries if entry.rank.process in self._entries], now)
         self.garbage.tick(len(self.jobs))
         self._pools.tick(self.jobs.values(), now)
         for key, job in [(key, job) for key, job in self.jobs.items() if not job.is_dormant]:
@@ -218,16 +200,6 @@ class Registry:
             if self.failing_since.pop(job, None) is not None:
                 self._problems.clear(job)
 
-    def _find_parents(self, entries: list[Registration], now: float) -> None:
-        """Mark the ranks that have started another job's ranks, since they may idle while those run."""
-        live = [entry for entry in entries if entry.rank.alive]
-        jobs = {entry.rank.process: entry.job for entry in live if entry.job is not None}
-        children = [entry for entry in live if not jobs.keys().isdisjoint(entry.rank.ancestors)]
-        awaited = ((child.rank.ancestors, child.job) for child in children if _is_awaited(child, now))
-        found = rank_assignment.parents(jobs, awaited)
-        for process in jobs:
-            self._entries[process].rank.timers.set_parent(process in found, now)
-
     def _tick_entry(self, entry: Registration, now: float) -> None:
         if entry.job is None:
             entry.rank.sample(now)
@@ -237,28 +209,9 @@ class Registry:
             self._forget(entry)
 
     def _forget(self, entry: Registration) -> None:
-        self._unassign(entry)
-        self._set_claim(entry, None)
+        self._claims.drop(entry)
         self._entries.pop(entry.rank.process, None)
         entry.rank.close()
-
-    def _set_claim(self, entry: Registration, claim: Claim | None) -> None:
-        if entry.claim is not None:
-            del self._claimants[entry.claim][entry.rank.process]
-            if not self._claimants[entry.claim]:
-                del self._claimants[entry.claim]
-        entry.claim = claim
-        if claim is not None:
-            self._claimants.setdefault(claim, {})[entry.rank.process] = entry
-
-    def _unassign(self, entry: Registration) -> None:
-        if entry.job is not None:
-            entry.job.withdraw(entry.rank)
-            self.host.rank_processes.discard(entry.rank.process)
-            entry.job = None
-
-    def _registered_ancestors(self, rank: Rank) -> list[Registration]:
-        return [self._entries[process] for process in rank.ancestors if process in self._entries]
 
     def _assign(self, entry: Registration) -> None:
         """Assign a process the rank that it claims, unless a relative or another run has that rank."""
@@ -267,12 +220,13 @@ class Registry:
         is_condemned = entry.job is not None and rank.assignment.condemned
         if (entry.identity != rank.hook.identity or has_begun_to_beat) and not is_condemned:
             try:
-                self._update_claim(entry)
+                self._apply_settings(rank)
+                self._claims.update(entry)
             except OSError:
                 if rank.has_failed or not rank.alive:  # Its failure must not end a job that it may have left.
-                    self._unassign(entry)
+                    self._claims.unassign(entry)
                 raise
-        if entry.job is None and entry.claim is not None and self._wins_claim(entry):
+        if entry.job is None and entry.claim is not None and self._claims.wins(entry):
             key, number = entry.claim
             job = self.jobs.get(key) or self._new_job(key, rank)
             rank.assignment = Assignment(number, rank.assignment.started_at)
@@ -281,10 +235,7 @@ class Registry:
                 entry.job = job
                 self._discovery.resume(job)
                 self.host.rank_processes.add(rank.process)
-                for ancestor in self._registered_ancestors(rank):
-                    if rank_assignment.is_only_a_launcher(_candidate(ancestor)):
-                        self._unassign(ancestor)
-                        ancestor.was_launcher = True
+                self._claims.unassign_launchers(rank)
             else:
                 problem = f"not watched while another process is rank {number} of job {job.name}"
                 rank.hook.warn_once(f"{problem}; give each run its own MESHDOG_JOB")
@@ -304,43 +255,6 @@ class Registry:
         for warning in warnings:
             rank.hook.warn_once(warning)
 
-    def _update_claim(self, entry: Registration) -> None:
-        """Work out which rank of which job a process claims, from its identity and its ancestors."""
-        rank, identity = entry.rank, entry.rank.hook.identity
-        self._apply_settings(rank)
-        ancestors = [ancestor for ancestor in self._registered_ancestors(rank) if ancestor.rank.uid == rank.uid]
-        if identity.world_size > MAX_WORLD_SIZE:
-            rank.hook.warn_once(_TOO_LARGE)
-            claim = None
-        elif ancestors and rank_assignment.works_for(_candidate(entry), _candidate(ancestors[0])):
-            claim = ancestors[0].claim
-        else:
-            claim = (job_key(identity, rank.process, rank.uid), (identity.rank or 0) % identity.world_size)
-        is_alone = claim is not None and claim[0].world_size == 1
-        other_ranks = (ancestor.rank for ancestor in ancestors if ancestor.claim != claim)
-        trainers = (other.process for other in other_ranks if other.timers.heartbeat.beats)
-        rank.parent = next(trainers, None) if is_alone else None
-        entry.identity, entry.had_beaten = identity, bool(rank.timers.heartbeat.beats)
-        if claim != entry.claim:
-            self._unassign(entry)
-            self._set_claim(entry, claim)
-            entry.was_worker &= bool(ancestors) and claim == ancestors[0].claim
-        elif entry.job is not None:
-            entry.job.update_settings()
-
-    def _wins_claim(self, entry: Registration) -> bool:
-        """Return whether this process gets its rank, which its ancestors and descendants may claim too.
-
-        Unassign any of those that it displaces.
-        """
-        rivals = [other for other in self._claimants[entry.claim].values() if other is not entry]
-        has_live_ancestor = any(ancestor.rank.alive for ancestor in self._registered_ancestors(entry.rank))
-        choice = rank_assignment.choose(_candidate(entry), map(_candidate, rivals), has_live_ancestor)
-        entry.was_worker |= choice.is_worker
-        for other in [rival for rival in rivals if rival.rank.process in choice.displaces]:
-            self._unassign(other)
-        return choice.is_rank
-
     def _new_job(self, key: JobKey, rank: Rank) -> JobController:
         restarts = self.host.restarts
         state = JobState(key.world_size, self.host.node, random.SystemRandom(), restarts.allowed, restarts.used + 1)
@@ -355,29 +269,6 @@ class Registry:
         self.jobs[key] = job
         log.info("watching job %s of uid %d, with world size %d", name, key.uid, key.world_size)
         return job
-
-
-def _is_awaited(child: Registration, now: float) -> bool:
-    """Return whether this child gives the ranks that started it a reason to be idle."""
-    rank = child.rank
-    is_alone = child.claim is not None and child.claim[0].world_size == 1
-    may_be_a_trial = is_alone and not rank.timers.heartbeat.phase_changes
-    report = rank.timers.report(0, now)
-    return rank_assignment.keeps_its_parent_waiting(report, child.job is not None, may_be_a_trial, rank.limits)
-
-
-def _candidate(entry: Registration) -> Candidate:
-    rank = entry.rank
-    return Candidate(
-        rank.process,
-        tuple(rank.ancestors),
-        rank.hook.identity.world_size,
-        has_beaten=bool(rank.timers.heartbeat.beats),
-        alive=rank.alive,
-        is_rank=entry.job is not None,
-        was_launcher=entry.was_launcher,
-        was_worker=entry.was_worker,
-    )
 
 
 def _refusal(connection: Connection, hello: Hello) -> str | None:
