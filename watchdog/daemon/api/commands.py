@@ -25,7 +25,7 @@ from watchdog.daemon.api.shown_view import ShownViews
 from watchdog.daemon.api.status import id_of, read_status, with_private_text
 from watchdog.daemon.api.user_names import UserNames
 from watchdog.daemon.base.errors import RequestError
-from watchdog.daemon.base.low_priority import SharedCall, compute_for_ranks, give_way
+from watchdog.daemon.base.low_priority import SharedCall, compute_in_order_for, give_way
 from watchdog.daemon.base.setup_problems import SetupProblems
 from watchdog.daemon.base.tasks import REST_PER_WORK
 from watchdog.daemon.control.job_controller import JobController
@@ -227,7 +227,7 @@ async def _read_jobs(
 
 async def _stacks(views: ShownViews, job: JobController) -> dict[str, Any]:
     view = (await views.call_roll(job, Purpose.STACKS)).view
-    found = await compute_for_ranks(lambda: evidence.gather(with_real_progress(view)), view.world_size)
+    found = await compute_in_order_for(view.world_size, lambda: evidence.gather(with_real_progress(view)))
     return {"job": job.name, "id": id_of(job), "evidence": msgspec.to_builtins(found)}
 
 

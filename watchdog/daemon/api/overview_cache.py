@@ -19,7 +19,7 @@ from watchdog.core.view import View
 from watchdog.daemon.api.shown_view import ShownViews
 from watchdog.daemon.api.status import facts_of, id_of
 from watchdog.daemon.base.errors import RequestError
-from watchdog.daemon.base.low_priority import compute_for_ranks
+from watchdog.daemon.base.low_priority import compute_in_order_for
 from watchdog.daemon.base.tasks import spawn
 from watchdog.daemon.control.job_controller import JobController
 
@@ -104,4 +104,4 @@ class OverviewCache:
 
 
 async def summarise(job: JobController, view: View, late: Sequence[LateNode] = ()) -> JobOverview:
-    return await compute_for_ranks(partial(job_overview, facts_of(job), view, late), view.world_size)
+    return await compute_in_order_for(view.world_size, partial(job_overview, facts_of(job), view, late))

@@ -12,7 +12,7 @@ from watchdog.core.report.late_answers import USABLE_S, LastAnswers, LateNode, w
 from watchdog.core.report.shown_state import with_real_progress
 from watchdog.core.view import NodeReport, View
 from watchdog.daemon.base.gradual_freeing import free_gradually
-from watchdog.daemon.base.low_priority import compute_for_ranks
+from watchdog.daemon.base.low_priority import compute_in_order_for
 from watchdog.daemon.base.tasks import FEW_RANKS, clock, until
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.job import roll_call
@@ -59,7 +59,9 @@ class ShownViews:
         late = [replace(n, answer=answers[n.member_id], age_s=0) if n.member_id in answers else n for n in late]
         view = result.view
         if late or view.paused_s:
-            view = await compute_for_ranks(lambda: with_real_progress(with_last_answers(view, late)), view.world_size)
+            view = await compute_in_order_for(
+                view.world_size, lambda: with_real_progress(with_last_answers(view, late))
+            )
             view = roll_call.with_gradual_freeing(view)
         return ShownView(view, [node for node in late if node.member_id not in answers])
 

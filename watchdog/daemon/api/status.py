@@ -11,7 +11,7 @@ from watchdog.core.checks.activity import activities
 from watchdog.core.report.job_entries import JobFacts, node_details, status_parts
 from watchdog.core.verdicts import Kind
 from watchdog.daemon.api.shown_view import ShownViews
-from watchdog.daemon.base.low_priority import compute_for_ranks, give_way
+from watchdog.daemon.base.low_priority import compute_in_order_for, give_way
 from watchdog.daemon.checks import local_readings
 from watchdog.daemon.control.job_controller import JobController
 from watchdog.daemon.control.shown_save import last_save
@@ -24,7 +24,7 @@ async def read_status(views: ShownViews, job: JobController) -> dict[str, Any] |
     try:
         view, late = await views.read(job)
         checks = msgspec.to_builtins(activities(local_readings.current(job, last=1).series))
-        parts = await compute_for_ranks(partial(status_parts, facts_of(job), view, late), view.world_size)
+        parts = await compute_in_order_for(view.world_size, partial(status_parts, facts_of(job), view, late))
         details = []
         for node in parts.entry["nodes"]:  # Encoded at once, since a large job's would be a million objects.
             await give_way()

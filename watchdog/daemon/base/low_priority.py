@@ -51,7 +51,7 @@ async def compute_in_order(call: Callable[[], T]) -> T:
         return await compute(call)
 
 
-async def compute_for_ranks(call: Callable[[], T], ranks: int) -> T:
+async def compute_in_order_for(ranks: int, call: Callable[[], T]) -> T:
     """Like `compute_in_order`, but make the call on the event loop if it reads the reports of only a few ranks."""
     if ranks > FEW_RANKS:
         return await compute_in_order(call)
