@@ -11,11 +11,13 @@ from simulator.scale import Cluster
 from simulator.stores import Store
 from simulator.world import simulation
 
-from watchdog.common.save_protocol import Stage
+from watchdog.common.save_protocol import Stage, unpack
+from watchdog.common.shm_layout import SAVE_ORDER
 from watchdog.core.limits import Limits
 from watchdog.core.saves import agreement
 from watchdog.core.saves.orders import SaveOrder
 from watchdog.daemon.saves import local_ranks
+from watchdog.daemon.saves.leader import Round
 
 pytestmark = pytest.mark.slow
 
@@ -96,6 +98,32 @@ def test_a_request_outlasts_a_restart_of_the_leader(cluster, stage):
 def test_a_request_follows_its_processes_into_a_new_attempt(cluster, node):
     at_order(cluster, Stage.SAVE, cluster.job_on(node).state.attempts.rearm)
     assert result_of(cluster, cluster.ask_to_save(node)).problem == ""
+
+
+@pytest.mark.parametrize("is_asked_again", [False, True])
+def test_a_round_that_outlasts_its_attempt_gives_no_order_to_the_next(cluster, is_asked_again):
+    send, is_delayed, old_rounds, given = Round._send, [True], set(), []
+
+    async def send_late(round_):
+        while round_.order.stage is Stage.HOLD and is_delayed:
+            old_rounds.add(round_.order.round)
+            await asyncio.sleep(0.01)
+        await send(round_)
+
+    with mock.patch.object(Round, "_send", send_late):
+        first = cluster.ask_to_save(0)
+        assert cluster.wait(5, lambda: old_rounds)
+        cluster.crash()
+        assert cluster.wait(60, lambda: not cluster.launch.living())
+        cluster.form(0.5, partial(SavingLaunch, save_s=0.01))
+        cluster.launch.on_order = lambda trainer, stage: given.append(unpack(trainer.cells[SAVE_ORDER])[0])
+        second = cluster.ask_to_save(0) if is_asked_again else None
+        cluster.wait(0.1)
+        is_delayed.clear()
+        cluster.wait(10)
+    assert first.result.problem == "the job ended first"
+    assert old_rounds.isdisjoint(given)
+    assert second is None or second.result.problem == ""
 
 
 def test_an_order_that_arrives_after_its_round_has_ended_holds_no_rank(cluster):

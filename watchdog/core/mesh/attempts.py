@@ -74,6 +74,10 @@ class LocalAttempt:
     def living(self) -> list[Assignment]:
         return [assignment for assignment in self.assignments.values() if assignment.alive]
 
+    def goes_on_in(self, other: "LocalAttempt") -> bool:
+        """Return whether its processes are in `other`, as after a restart of this daemon, or an observed verdict."""
+        return other is self or (bool(self.assignments) and self.assignments.items() <= other.assignments.items())
+
     def began_before(self, moment: float | None) -> bool:
         """Return whether a process here started before `moment`. Exited ones count only if there is a verdict."""
         assignments = self.assignments.values() if self.verdict else self.living()

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from watchdog.common.save_protocol import Stage
 from watchdog.core import fmt
+from watchdog.core.mesh.attempts import LocalAttempt
 from watchdog.core.mesh.wire import Echo, Member, OrderSave
 from watchdog.core.saves import agreement
 from watchdog.core.saves.orders import RankSave, SaveOrder, SaveResult
@@ -27,11 +28,18 @@ class Round:
     """Sends orders, and keeps the answers to the latest."""
 
     def __init__(self, job: Job) -> None:
-        self._job = job
+        self._job, self._attempt = job, job.current
         wait_s = agreement.longest_wait_s(job.limits, job.state.members.nodes_with_ranks)
         self.order = SaveOrder(1 + job.state.rng.getrandbits(55), wait_s=wait_s, timeout_s=job.limits.save)
         self._answers: dict[str, tuple[tuple[RankSave, ...], float]] = {}  # By member id, with when they were asked.
         self._stage_began = -math.inf
+
+    @property
+    def attempt(self) -> LocalAttempt:
+        """The attempt that gets the orders. It never changes to one with new processes, even if this one is over."""
+        if self._attempt.goes_on_in(self._job.current):
+            self._attempt = self._job.current
+        return self._attempt
 
     def begin(self, order: SaveOrder) -> None:
         """Move on to a new stage."""
@@ -67,10 +75,10 @@ class Round:
         peers = {member.id for member in known if member.ranks and not self._has_done(member)}
 
         def request(peer: Member) -> OrderSave:
-            return OrderSave(*job.request_header(peer, job.current), order)
+            return OrderSave(*job.request_header(peer, self.attempt), order)
 
         async def obey_here() -> None:
-            if not self._has_done(members.me):
+            if self.attempt is job.current and not self._has_done(members.me):
                 self._answers[job.state.member_id] = (await local_ranks.obey(job, order), clock())
 
         others, _ = await asyncio.gather(

@@ -94,9 +94,7 @@ class SaveRequests:
         """Finish the requests of an attempt that is over. `stop` is the save by which the current one has stopped."""
         current = self._job.current
         for request in self.open:
-            # The same processes go on in a new attempt after a restart of this daemon, or an observed verdict.
-            assignments = request.attempt.assignments
-            if assignments and assignments.items() <= current.assignments.items():
+            if request.attempt.goes_on_in(current):
                 request.attempt = current
             if request.attempt is not current or (current.verdict is not None and not current.observed):
                 self.finish(request, (stop if request.attempt is current else None) or _ENDED)
@@ -116,23 +114,27 @@ class SaveRequests:
         """Run a round, and return its result with the requests that it applies to."""
         round_.begin(round_.order)
         outcome = await self._agree(round_)
-        served = self.open
+        served = self._open_for(round_)
         if isinstance(outcome, SaveOrder):
             outcome = await self._save(round_, outcome, served)
             # A later request may be meant for a later step. A stop leaves none, and an interval starts again.
-            is_confirmed = not outcome.problem
-            served += [r for r in self.open if is_confirmed and (outcome.stopped or r.reason == "interval")]
+            later = self._open_for(round_) if not outcome.problem else []
+            served += [request for request in later if outcome.stopped or request.reason == "interval"]
         elif outcome.may_pass:
             outcome = await round_.older_daemons() or outcome
         await round_.end(outcome)
         return list(dict.fromkeys(served)), outcome
 
+    def _open_for(self, round_: Round) -> list[SaveRequest]:
+        """Return the open requests that a round may serve. Those of a later attempt wait for their own."""
+        return self.open if round_.attempt is self._job.current else []
+
     async def _agree(self, round_: Round) -> SaveOrder | SaveResult:
         """Return the order to save, which is yet to be sent, or the result if the ranks cannot agree."""
         while True:
             outcome = await round_.exchange()
-            self._finish_overdue(round_, self.open)
-            if not self.open:
+            self._finish_overdue(round_, self._open_for(round_))
+            if not self._open_for(round_):
                 return _ENDED
             if isinstance(outcome, SaveResult) or outcome.stage is Stage.SAVE:
                 return outcome
