@@ -22,6 +22,8 @@ OVERLAP = "safety: a rank started while one of an earlier attempt lived"
 STRANDED, TIMED_OUT = "restarts that some node missed", "of those, ended only by the startup timeout"
 # `meshdog run` cannot exit while its command outlives SIGKILL, so it takes another node to end such a job.
 LEFT_TO_THE_SCHEDULER = "jobs whose only remaining sidecar had a rank that outlived SIGKILL"
+# To the others, such a node is one that is missing at a launch.
+STOPPED_AT_START = "nodes left out after SIGTERM had ended them before the first step"
 _SAVE_S = 25  # The longest protected save. It outlasts the time for which a silent node is waited for.
 _LONGEST_S = LIMITS.startup + SILENT_S + 30  # From the start of an attempt, or the end of a disturbance, to its end.
 _VERDICT_UNDER_WAY_S = 1.5  # The answers of a roll call may be this old before it is repeated.
@@ -69,6 +71,7 @@ class RestartStory(Story):
         self._held_up_timeout_s = math.inf  # The timeout that runs while a disturbance reaches the ranks themselves.
         self._timed_out = None  # The attempt for which it ran out.
         self._disturbed, self._calm_at, self._decisions = [], 0, defaultdict(set)
+        self._stopped_at_start = set()  # The names of the nodes that SIGTERM kept out of an attempt's start.
         world.signalled = world.signalled_for_stacks = self._check_signal
         world.log(f"{self.fault} at step {self.fails_at}; {self.episode}; --restarts {self.restarts}; {self.shape}")
 
@@ -317,6 +320,8 @@ class RestartStory(Story):
             self.violated("safety: a job without a bug was stopped for one")
         self.count("restarts", len(allocation.attempts) - 1)
         last = allocation.attempts[-1]
+        if not last.steps:
+            self._stopped_at_start |= {one.machine.name for one in allocation.supervisors if one.was_terminated}
         if len(last.started_at) < self.nodes:
             self.count(STRANDED)
             held_s = max((one.exited_at or 0) - began for one, began in last.started_at.items())
@@ -327,6 +332,8 @@ class RestartStory(Story):
         self.count(f"jobs with the fault: {self.fault}")
         self.count({(0,): "finished", (76,): "stopped as a bug"}.get(outcome[-1][:-1], "ended otherwise"))
         wrongly = excluded - {machine.name for machine in (self.bad, *self._disturbed) if machine}
+        self.count(STOPPED_AT_START, len(wrongly & self._stopped_at_start))
+        wrongly -= self._stopped_at_start
         self.count("undisturbed nodes left out", len(wrongly))
         if self.episode != CALM:
             return
