@@ -60,6 +60,29 @@ def test_a_frozen_node_cannot_end_the_attempt_that_replaced_it(
     assert new[0].condemned
 
 
+@pytest.mark.parametrize("number", [1, 3])
+def test_an_old_verdict_that_reaches_a_replaced_node_late_does_not_end_the_new_launch(number):
+    network = Network(2)
+    new = network.start_all()
+    network.run(2)
+    train(network, dict(enumerate(new)), seconds=20)
+    old = network.start(9, 1, age=60)
+    attempts = network.nodes[9].state.attempts
+    ended = attempts.open(number)
+    attempts.isolate([old])
+    for node in network.nodes.values():
+        node.state.status = NodeStatus(Activity.MOVING if node is not network.nodes[9] else Activity.IDLE)
+    network.cut = {9}
+    fail(network, 9, old)
+    attempts.condemn(network.nodes[9].state.verdict_for(crash(1), ended, False), network.now)
+    network.cut = set()
+    network.run(10)
+    assert network.nodes[9].state.member_id in network.nodes[0].state.members.by_id
+    assert [assignment.condemned for assignment in new] == [False, False]
+    fail(network, 1, new[1])
+    assert new[0].condemned
+
+
 def test_a_node_that_has_just_woken_does_not_displace_its_replacement():
     network = Network(2)
     train(network, dict(enumerate(network.start_all())))
