@@ -1,5 +1,6 @@
 """The checks for wrong training in the simulator: seeded stories, the traffic budget, and what reviews cost."""
 
+import asyncio
 from functools import partial
 from unittest import mock
 
@@ -12,7 +13,7 @@ from simulator.world import simulation
 from watchdog.core.checks import review_plan
 from watchdog.core.checks.review import Review
 from watchdog.core.checks.review_plan import Reason
-from watchdog.core.mesh import packets, wire
+from watchdog.core.mesh import packets, tree, wire
 from watchdog.core.verdicts import DIVERGED, NONFINITE, SAME_DATA
 from watchdog.daemon.checks import gathering, job_checks, local_readings
 
@@ -105,6 +106,38 @@ def test_a_restarted_daemon_learns_of_a_warning_without_a_review():
             world.machines[2].start_daemon()
             assert cluster.wait(5, lambda: have(cluster, DIVERGED))
         assert (len({incident for daemon in world.daemons for incident in daemon.incidents}), reviews) == (1, [])
+
+
+def test_a_nan_that_begins_during_a_review_is_blamed_on_its_rank_although_that_had_answered():
+    report = gathering.report
+
+    async def answer_late_on_one_node(job, *arguments):
+        if job is cluster.job_on(2) and cluster.launch.nan_rank is None:
+            await asyncio.sleep(0.1)
+            cluster.launch.nan_rank = 9
+            await asyncio.sleep(0.5)
+        return await report(job, *arguments)
+
+    with simulation(0, 3) as world, mock.patch.object(gathering, "report", answer_late_on_one_node):
+        cluster = cluster_of(world, 0.1)
+        with mock.patch.object(job_checks.JobChecks, "_compare_with_neighbours", lambda *_: None):
+            world.machines[0].daemon.loop.call_soon(cluster.job_on(0).checks.suspect_same_data)
+            assert cluster.wait(10, lambda: have(cluster, NONFINITE))
+        assert [culprit.rank for culprit in cluster.job_on(0).checks.warnings.incidents[NONFINITE].culprits] == [9]
+
+
+def test_a_divergence_in_a_surveyed_job_is_resolved_although_no_daemon_that_saw_it_is_left():
+    with simulation(0, 6) as world, mock.patch.object(tree, "FANOUT", 3):
+        cluster = cluster_of(world)
+        cluster.diverge([19])
+        cluster.launch.drifting = ()
+        for machine in world.machines[1:4]:
+            machine.kill_daemon()
+        cluster.wait(30)
+        for machine in world.machines[1:4]:
+            machine.start_daemon()
+        assert cluster.wait(10, lambda: have(cluster, DIVERGED))
+        assert cluster.wait(120, lambda: not any(job.checks.warnings.incidents for job in cluster.jobs))
 
 
 def test_a_warning_is_corrected_once_a_slow_hook_has_answered():

@@ -13,7 +13,7 @@ from watchdog.core.checks.warnings import CheckWarning
 from watchdog.core.fmt import spans
 from watchdog.core.mesh import wire
 from watchdog.core.mesh.members import ranks_in
-from watchdog.core.verdicts import DIVERGED, SAME_DATA
+from watchdog.core.verdicts import DIVERGED, NONFINITE, SAME_DATA
 from watchdog.daemon.base.tasks import clock, compute_for, map_concurrently
 from watchdog.daemon.checks import local_readings, peers
 from watchdog.daemon.job import fan_out
@@ -64,6 +64,10 @@ class Gathering:
         await self._ask(None)
         while True:
             review, behind = await compute_for(self._job.key.world_size, partial(self._review, open_kinds))
+            if review.first_nonfinite and NONFINITE not in open_kinds and not self._is_about(NONFINITE):
+                # It began during this review, perhaps on a rank that had already answered.
+                self._reasons, self._answers = (*self._reasons, Reason(NONFINITE, False)), {}
+                return await self.run(open_kinds)
             has_every_rank = self.has_every_rank
             if (has_every_rank and not behind) or clock() >= deadline:
                 return review
@@ -74,6 +78,9 @@ class Gathering:
             silent = [peer for peer in members.present() if peer.ranks and peer.id not in self._answers]
             silent = [peer for peer in silent if peer.id not in self._refusers and not has_every_rank]
             await asyncio.gather(self._ask(behind), self._ask_again(silent))
+
+    def _is_about(self, kind: str) -> bool:
+        return any(reason.kind == kind for reason in self._reasons)
 
     def _review(self, open_kinds: Container[str]) -> tuple[Review, set[str]]:
         """Return what the answers so far show, and the ids of the nodes that could add to that."""

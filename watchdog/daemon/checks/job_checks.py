@@ -100,8 +100,8 @@ class JobChecks:
 
     @property
     def needs_samples(self) -> bool:
-        """Whether surveys are not enough. They can show that distant ranks have the same data, but not its end."""
-        return SAME_DATA in self.warnings.state.open
+        """Whether surveys are not enough. They cannot show that a divergence, or the same data, has ended."""
+        return any(kind in self.warnings.state.open for kind in (DIVERGED, SAME_DATA))
 
     def suspect_same_data(self) -> None:
         """Plan a review, because a survey has found equal readings that should differ."""
