@@ -3,6 +3,7 @@
 What goes wrong is counted and not raised, so that one run of many seeds shows how often each thing happens.
 """
 
+import asyncio
 import math
 from collections import defaultdict
 from unittest import mock
@@ -71,6 +72,7 @@ class RestartStory(Story):
         self._held_up_timeout_s = math.inf  # The timeout that runs while a disturbance reaches the ranks themselves.
         self._timed_out = None  # The attempt for which it ran out.
         self._disturbed, self._calm_at, self._decisions = [], 0, defaultdict(set)
+        self._allocation_of = {}  # By a sidecar's loop. A frozen node may vote when the next allocation runs.
         self._stopped_at_start = set()  # The names of the nodes that SIGTERM kept out of an attempt's start.
         world.signalled = world.signalled_for_stacks = self._check_signal
         world.log(f"{self.fault} at step {self.fails_at}; {self.episode}; --restarts {self.restarts}; {self.shape}")
@@ -83,9 +85,9 @@ class RestartStory(Story):
             self.on_vote(count, vote)
 
         async def agree_and_tell(voting, voter):
-            allocation, step = self.allocation, await agree(voting, voter)
+            step = await agree(voting, voter)
             if voter.agreed_with is not None and "was frozen" not in step.text:  # That one is the leader's own.
-                self.on_decision(allocation, voter, step)
+                self.on_decision(self._allocation_of[asyncio.get_running_loop()], voter, step)
             return step
 
         return [
@@ -240,6 +242,7 @@ class RestartStory(Story):
             self.world.log(f"allocation on {[machine.name for machine in machines]}")
             job = (f"job-{number}", machines, self.shape, self.limits, self.restarts, verdicts)
             allocation = self.allocation = Allocation(self.world, *job, hooks=self)
+            self._allocation_of |= {one.sidecar.loop: allocation for one in allocation.supervisors}
             statuses = self._wait_for_exits(allocation)
             outcome.append((*sorted(statuses), len(allocation.attempts)))
             self._check_allocation(allocation, stored := allocation.verdicts())
