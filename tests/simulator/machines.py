@@ -33,6 +33,7 @@ from watchdog.daemon.ranks.rank import Host
 _STACK = tuple((f"/env/lib/site-packages/library/module_{n * 7919 % 101}.py", n * 37, f"call_{n}") for n in range(24))
 _HUNG_STACK = (("data.py", 88, "__getitem__"), *_STACK[:8])
 _HOOK_ANSWERS_S = 0.02
+_ROUNDING_S = 1e-9  # Of a daemon's clock. A rank's start must never seem earlier than it was.
 NO_GPUS = HardwareMonitor(Settings())
 
 
@@ -62,7 +63,7 @@ class Rank:
         now = daemon.loop.time()
         self.hook, self.alive = self, True
         self.process, self.daemon, self.limits = process, daemon, process.launch.spec.limits
-        self.assignment = Assignment(process.slot, now - (daemon.timeline.now - process.started_at))
+        self.assignment = Assignment(process.slot, now - (daemon.timeline.now - process.started_at) + _ROUNDING_S)
         self.timers, self.readings = RankTimers(now), RankReadings()
         self.exit = self.error = self.abort = None
         self.has_beaten = self.was_signalled = self.is_assigned = self.was_worker = False
