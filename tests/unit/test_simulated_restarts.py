@@ -1,5 +1,6 @@
 """`--restarts` in the seeded simulator, with the production sidecar around a simulated supervisor and command."""
 
+import asyncio
 from unittest import mock
 
 import pytest
@@ -9,9 +10,11 @@ from simulator.restart_stories import LIMITS, OVERLAP
 from simulator.sidecars import simulated_commands
 from simulator.world import simulation
 
-from watchdog.core.failures import NextStep
+from watchdog.core.failures import Next, NextStep
+from watchdog.core.mesh.wire import RestartVote
 from watchdog.core.retries import decision, votes
 from watchdog.core.retries.votes import VoteCount
+from watchdog.daemon.restarts.voting import Leader, Voter, Voting
 from watchdog.sidecar.restarter import Restarter
 
 pytestmark = pytest.mark.slow
@@ -145,3 +148,23 @@ def test_a_job_too_large_for_held_answers_restarts():
         meter, _, attempts = restart_scale.restart_once(8)
     assert not attempts[0].living()
     assert max(meter.ready_at.values()) <= min(attempts[1].started_at.values())
+
+
+@pytest.mark.parametrize("step", [NextStep(Next.RESTART, "again"), NextStep(Next.BUG, "a bug")])
+def test_a_node_that_leads_two_counts_gives_the_same_decision_in_both(step):
+    ready = votes.Vote(votes.VoteState.READY, step)
+    as_coordinator = Leader("launch", "a", ("", 0), "launch", 2)  # It does not know all of the launchers.
+    as_rank_0 = Leader("job", "a", ("", 0), "job", 1, {"job": "a"})
+    voting = Voting(mesh=None)
+
+    def other_vote(leader_id, restart=1):
+        return voting.serve(RestartVote(leader_id, "b", "", restart, 0, ready))
+
+    async def vote():
+        assert await other_vote("launch", restart=2) is await other_vote("earlier launch") is None
+        leaders = [as_coordinator, as_rank_0] if step.action == Next.RESTART else [as_rank_0, as_coordinator]
+        assert await voting.agree(Voter(1, lambda: ready, lambda: leaders, 10)) == step
+        assert (await other_vote("launch")).decision == step
+        assert await other_vote("launch", restart=2) is await other_vote("earlier launch") is None
+
+    asyncio.run(vote())

@@ -68,6 +68,11 @@ class _Count:
     votes: VoteCount = field(default_factory=VoteCount)
     changed: asyncio.Event = field(default_factory=asyncio.Event)  # Set, and replaced, at each new stage.
 
+    def wake(self) -> None:
+        """Send the answers that are being held back."""
+        self.changed.set()
+        self.changed = asyncio.Event()
+
 
 class Voting:
     """One node's part in the votes on its job's restarts."""
@@ -83,8 +88,7 @@ class Voting:
         stage, is_news = count.votes.stage, False
         count.votes.record(request.sender, request.vote, request.seq, clock())
         if count.votes.stage != stage:
-            count.changed.set()
-            count.changed = asyncio.Event()
+            count.wake()
         is_waiting = request.vote.state in (VoteState.ENDING, VoteState.READY) and count.votes.decision is None
         if request.hold_s and is_waiting and not count.votes.must_confirm(request.sender):
             with contextlib.suppress(asyncio.TimeoutError):
@@ -117,6 +121,7 @@ class Voting:
             for leader, reply in replies:
                 if reply.decision is not None and (leader is leaders[0] or reply.decision.action == Next.RESTART):
                     voter.agreed_with = leader
+                    self._end_other_counts(voter.restart, reply.decision)
                     return reply.decision
                 voter.is_awaited |= reply.is_awaited
                 all_ready |= reply.all_ready
@@ -130,6 +135,13 @@ class Voting:
             if not any(reply.again for _, reply in replies):
                 left_s = began + _pause_s(timing, leaders, bool(replies), began) - clock()
                 await until(lambda vote=vote: voter.vote() != vote, left_s, _poll_s(vote, timing))  # type: ignore[misc]
+
+    def _end_other_counts(self, restart: int, decision: NextStep) -> None:
+        """Give the decision that this node follows to those who vote with it. It may lead under two ids."""
+        for (_, number), count in self._counts.items():
+            if number == restart and count.votes.timing is not None and count.votes.decision is None:
+                count.votes.decision = decision
+                count.wake()
 
     async def _send(
         self, voter: Voter, vote: Vote, leaders: Sequence[Leader], timing: Timing
