@@ -227,3 +227,23 @@ def test_a_replaced_node_that_has_counted_more_attempts_keeps_no_verdict_from_a_
     found.found_training = True
     network.run(2)
     assert found.condemned
+
+
+def test_a_restarted_daemon_that_meets_a_replaced_node_first_still_takes_its_verdict():
+    network, old, new = replaced_run()
+    fail(network, "old", old)
+    network.nodes[0].state.attempts.open(2)
+    network.run(2)
+    train(network, dict(enumerate(new)))
+    del network.nodes[1]
+    fail(network, 0, new[0])
+    followed = network.nodes["old"].state.attempts.current
+    assert followed.verdict and not followed.assignments
+    network.cut = {0}
+    found = network.start(1, 1, age=20)
+    found.found_training = True
+    network.nodes[1].seeds = [("host", "old")]
+    network.run(1)
+    network.cut = set()
+    network.run(3)
+    assert found.condemned

@@ -148,12 +148,13 @@ class Agreement:
         return any(other.node != sender.node for other in sharing)
 
     def closed_s(self, request: Gossip, now: float) -> float | None:
-        """Return how old the sender's processes must be to belong to our closed attempt, or None if it is open."""
+        """Return how old the sender's processes must be to belong to our closed attempt, if that is known."""
         if (closed_at := self._attempts.current.closed_at) is None or not self._is_foreign(request):
             return None if closed_at is None else now - closed_at
         # A node that has been replaced may learn of its attempt's end long after the relaunch, and cannot date it.
+        # The sender then waits for another node's answer.
         if all(process.origin for process in self._attempts.current.assignments.values()):
-            return math.inf
+            return None
         # If its ranks ran on another node, it is a replacement however early it started. If they ran on the same node,
         # its daemon has restarted, and they are the same processes only if the earlier daemon can have seen them.
         cutoffs = [alive_at if same_node else -math.inf for alive_at, same_node in self._predecessors(request)]
