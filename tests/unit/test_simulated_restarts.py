@@ -150,11 +150,11 @@ def test_a_job_too_large_for_held_answers_restarts():
     assert max(meter.ready_at.values()) <= min(attempts[1].started_at.values())
 
 
-@pytest.mark.parametrize("step", [NextStep(Next.RESTART, "again"), NextStep(Next.BUG, "a bug")])
-def test_a_node_that_leads_two_counts_gives_the_same_decision_in_both(step):
+def vote_in_the_other_count(step):
+    """Let a node lead two counts and decide in one. Return its answer to a vote in the other."""
     ready = votes.Vote(votes.VoteState.READY, step)
-    as_coordinator = Leader("launch", "a", ("", 0), "launch", 2)  # It does not know all of the launchers.
     as_rank_0 = Leader("job", "a", ("", 0), "job", 1, {"job": "a"})
+    as_coordinator = Leader("launch", "a", ("", 0), "launch", 2)  # It does not know all of the launchers.
     voting = Voting(mesh=None)
 
     def other_vote(leader_id, restart=1):
@@ -162,9 +162,42 @@ def test_a_node_that_leads_two_counts_gives_the_same_decision_in_both(step):
 
     async def vote():
         assert await other_vote("launch", restart=2) is await other_vote("earlier launch") is None
-        leaders = [as_coordinator, as_rank_0] if step.action == Next.RESTART else [as_rank_0, as_coordinator]
-        assert await voting.agree(Voter(1, lambda: ready, lambda: leaders, 10)) == step
-        assert (await other_vote("launch")).decision == step
+        assert await voting.agree(Voter(1, lambda: ready, lambda: [as_rank_0, as_coordinator], 10)) == step
         assert await other_vote("launch", restart=2) is await other_vote("earlier launch") is None
+        return await other_vote("launch")
 
-    asyncio.run(vote())
+    return asyncio.run(vote())
+
+
+def test_a_node_that_has_restarted_answers_no_vote_in_its_other_count():
+    assert vote_in_the_other_count(NextStep(Next.RESTART, "again")) is None
+
+
+def test_a_node_that_exits_gives_the_same_decision_in_its_other_count():
+    assert vote_in_the_other_count(step := NextStep(Next.BUG, "a bug")).decision == step
+
+
+def test_nodes_that_took_a_restart_from_different_leaders_agree_on_the_next():
+    """Before the first step, both the launchers' coordinator and the node of rank 0 count the votes."""
+    with simulation(0, 3) as world, simulated_commands(world):
+        for machine in world.machines:
+            machine.kill_daemon()
+        job = Allocation(world, "job", world.machines, Shape(steps=40, import_s=0.5), LIMITS, [2] * 3)
+        agree, asked = Voting.agree, []
+
+        async def agree_with_any(voting, voter):
+            decision = await agree(voting, voter)
+            asked.append(len(voter.asked))
+            if voter.restart == 1:
+                voter.agreed_with = voter.asked[len(asked) % 2]
+            return decision
+
+        with mock.patch.object(Voting, "agree", agree_with_any):
+            first = job.attempts[0]
+            first.broken = True
+            world.timeline.run(1)
+            first.processes[2].end(-9)
+            assert world.timeline.run(20, lambda: all(one.runs == 2 for one in job.supervisors))
+            assert asked == [2] * 3
+            job.attempts[1].processes[2].end(-9)  # It has not registered, so there is no verdict on the ranks.
+            assert statuses(job) == [0] * 3

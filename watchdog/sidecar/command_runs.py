@@ -6,7 +6,7 @@ import json
 import math
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from msgspec.structs import replace
@@ -60,7 +60,7 @@ class CommandRuns:
         self._standby: Process | None = None  # It is excluded until it becomes the command.
         self._voting = Voting(node.mesh)
         self._tasks: list[asyncio.Task[None]] = []
-        self._leader: Leader | None = None  # It decided on the latest restart.
+        self._leaders: Sequence[Leader] = ()  # Those of the latest restart. The first allowed it.
         self._place = 0  # This node's number among the job's nodes, in the order of their ranks.
         node.handlers[RestartVote] = self._voting.serve
 
@@ -89,15 +89,16 @@ class CommandRuns:
         verdicts = CommandVerdicts(node.registry.host, node.registry.jobs, settings.limits)
         if self._preloads and history.used < history.allowed:
             self._tasks.append(spawn(self._ask_for_standby(verdicts)))
-        launch, peers, leader = self._launch, settings.peers, self._leader
-        if leader is not None:
+        launch, peers, leaders = self._launch, settings.peers, self._leaders
+        if leaders:
+            leader = leaders[0]
             launch = launch.restarted(history.used, leader.id, leader.size, self._place)
             verdicts.had_peers = leader.size > 1
             if launch.max_launchers != self._launch.max_launchers:
                 peers = (leader.address if leader.id != leader.my_id else _own_address(node.mesh),)
         startup = StartupMonitor(node, settings, launch, peers, command, verdicts)
         monitor = LauncherMonitor(node, command, verdicts, startup, settings.limits.grace)
-        restarter = Restarter(self._voting, verdicts, command, launch, startup.leader, leader, startup.latest_reply)
+        restarter = Restarter(self._voting, verdicts, command, launch, startup.leader, leaders, startup.latest_reply)
         step = await restarter.run(monitor.run())
         incident, outcome = verdicts.incident, verdicts.outcome
         if incident is not None and verdicts.ending is None:
@@ -116,7 +117,7 @@ class CommandRuns:
             return None
         history.add(incident)
         history.used += 1
-        self._leader = restarter.leader
+        self._leaders = restarter.leaders
         if verdicts.ending is not None and verdicts.ending.facts.has_all_ranks:
             me, *others = verdicts.ending.facts.members
             self._place = sum((other.ranks, other.id) < (me.ranks, me.id) for other in others)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
 from watchdog.core.failures import NextStep
@@ -47,14 +47,17 @@ class Restarter:
         command: Command,
         launch: Launch,
         launch_leader: Callable[[], Leader | None],
-        last_leader: Leader | None,
+        last_leaders: Sequence[Leader],
         check_in_reply: Callable[[], CheckInReply],
     ) -> None:
-        """`last_leader` decided on the restart that began this run. The two functions ask the launchers' check-in."""
+        """`last_leaders` were asked about the restart that began this run, and the first of them allowed it.
+
+        The two functions ask the launchers' check-in.
+        """
         self._voting, self._verdicts, self._command, self._launch = voting, verdicts, command, launch
         self._launch_leader, self._check_in_reply = launch_leader, check_in_reply
         self._host = verdicts.host
-        self.leader = last_leader
+        self.leaders = last_leaders
         self._needs_fallback = False  # The job's own mesh did not show all of its nodes at once.
         self._gone_on_after: Ending | None = None  # The latest verdict after which the job has trained again.
         self._is_clear = False
@@ -129,19 +132,7 @@ class Restarter:
             host.awaits_restart = verdicts.ending.attempt if verdicts.ending else None
             return node_state.vote(self._state(has_gone_on))
 
-        def leaders() -> list[Leader]:
-            ending = verdicts.latest_ending
-            of_job = leader_of(ending.facts) if ending is not None else None
-            self._needs_fallback |= of_job is None
-            fallback = self._fallback_leader() if self._needs_fallback or not verdicts.has_trained else None
-            if of_job is None or fallback is None or fallback == of_job:
-                return list(filter(None, [of_job or fallback]))
-            # Before training, some nodes may know only of a launcher's failure, and so only of the fallback.
-            if not verdicts.has_trained and fallback.size == of_job.size:
-                return [fallback, of_job]
-            return [of_job, fallback] if self._needs_fallback else [of_job]
-
-        voter = Voter(host.restarts.used + 1, vote, leaders, verdicts.limits.node_lost)
+        voter = Voter(host.restarts.used + 1, vote, self._leaders_to_ask, verdicts.limits.node_lost)
         self._is_clear, self._obstacle, host.keeps_ended_jobs = False, None, True
         clearing = spawn(self._clear())
         try:
@@ -149,14 +140,29 @@ class Restarter:
         finally:
             host.keeps_ended_jobs, host.awaits_restart = False, None
             clearing.cancel()
-        self.leader = voter.agreed_with or self.leader
+        if (agreed := voter.agreed_with) is not None:
+            self.leaders = [agreed, *(one for one in voter.asked if one is not agreed and one.size == agreed.size)]
         if decision is not None and decision.silent_nodes:
             give_up_launcher_restart()
         return decision
 
-    def _fallback_leader(self) -> Leader | None:
-        """Return the leader for a failure that came before every rank had registered."""
-        return self.leader if self.leader is not None and self.leader.size > 1 else self._launch_leader()
+    def _leaders_to_ask(self) -> list[Leader]:
+        ending, has_trained = self._verdicts.latest_ending, self._verdicts.has_trained
+        of_job = leader_of(ending.facts) if ending is not None else None
+        self._needs_fallback |= of_job is None
+        fallbacks = self._fallback_leaders() if self._needs_fallback or not has_trained else []
+        if of_job is None:
+            return fallbacks
+        # Before training, some nodes may know only of a launcher's failure, and so only of the fallbacks.
+        if not has_trained and fallbacks and fallbacks[0].size == of_job.size:
+            return fallbacks if of_job in fallbacks else [*fallbacks, of_job]
+        return [of_job, *(one for one in fallbacks if self._needs_fallback and one != of_job)]
+
+    def _fallback_leaders(self) -> list[Leader]:
+        """Return the leaders for a failure that came before every rank had registered."""
+        if self.leaders and self.leaders[0].size > 1:
+            return list(self.leaders)
+        return list(filter(None, [self._launch_leader()]))
 
     async def _clear(self) -> None:
         """Wait until nothing of the attempt is left, and then for any delay."""

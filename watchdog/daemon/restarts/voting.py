@@ -59,6 +59,7 @@ class Voter:
     node_lost_s: float
     is_awaited: bool = False  # Set by `agree` once some node is ready.
     agreed_with: Leader | None = None  # Set by `agree` to the leader that decided.
+    asked: Sequence[Leader] = ()  # Set with it. Other nodes may have had the same decision from any of these.
 
 
 @dataclass
@@ -67,6 +68,7 @@ class _Count:
 
     votes: VoteCount = field(default_factory=VoteCount)
     changed: asyncio.Event = field(default_factory=asyncio.Event)  # Set, and replaced, at each new stage.
+    is_closed: bool = False  # Another count has allowed the restart.
 
     def wake(self) -> None:
         """Send the answers that are being held back."""
@@ -93,7 +95,7 @@ class Voting:
         if request.hold_s and is_waiting and not count.votes.must_confirm(request.sender):
             with contextlib.suppress(asyncio.TimeoutError):
                 is_news = await asyncio.wait_for(count.changed.wait(), min(request.hold_s, votes.HOLD_S))
-        if count.votes.timing is None and count.votes.decision is None:
+        if count.is_closed or (count.votes.timing is None and count.votes.decision is None):
             return None
         reply = count.votes.reply_to(request.sender)
         return replace(reply, again=True) if is_news else reply
@@ -120,7 +122,7 @@ class Voting:
                 replies, answered_at = [], clock()
             for leader, reply in replies:
                 if reply.decision is not None and (leader is leaders[0] or reply.decision.action == Next.RESTART):
-                    voter.agreed_with = leader
+                    voter.agreed_with, voter.asked = leader, leaders
                     self._end_other_counts(voter.restart, reply.decision)
                     return reply.decision
                 voter.is_awaited |= reply.is_awaited
@@ -137,10 +139,13 @@ class Voting:
                 await until(lambda vote=vote: voter.vote() != vote, left_s, _poll_s(vote, timing))  # type: ignore[misc]
 
     def _end_other_counts(self, restart: int, decision: NextStep) -> None:
-        """Give the decision that this node follows to those who vote with it. It may lead under two ids."""
+        """Let no count that this node leads give another decision than the one that it follows.
+
+        A restart is not passed on. Its voters all ask the leader that allowed it, and need that one for the next vote.
+        """
         for (_, number), count in self._counts.items():
             if number == restart and count.votes.timing is not None and count.votes.decision is None:
-                count.votes.decision = decision
+                count.votes.decision, count.is_closed = decision, decision.action == Next.RESTART
                 count.wake()
 
     async def _send(
