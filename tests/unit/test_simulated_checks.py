@@ -140,6 +140,18 @@ def test_a_divergence_in_a_surveyed_job_is_resolved_although_no_daemon_that_saw_
         assert cluster.wait(120, lambda: not any(job.checks.warnings.incidents for job in cluster.jobs))
 
 
+@pytest.mark.parametrize("registers_late", [False, True])
+def test_an_answer_to_a_review_is_late_if_a_rank_registered_after_the_hooks_were_asked(registers_late):
+    with simulation(0, 2) as world:
+        cluster = cluster_of(world)
+        job, loop = cluster.job_on(1), world.machines[1].daemon.loop
+        if registers_late:
+            loop.call_later(0.001, job.current.assignments.update, [job.current.assignments.popitem()])
+        answering = loop.create_task(gathering.report(job, ()))
+        assert cluster.wait(2, answering.done)
+        assert (answering.result().ranks, answering.result().is_late) == (((8, 15),), registers_late)
+
+
 def test_a_warning_is_corrected_once_a_slow_hook_has_answered():
     def blamed():
         return [culprit.rank for culprit in cluster.job_on(1).checks.warnings.incidents[NONFINITE].culprits]

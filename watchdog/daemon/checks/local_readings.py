@@ -35,7 +35,9 @@ async def refresh(job: Job) -> bool:
     asked = job.live_ranks
     for rank in asked:
         rank.hook.request_snapshot(collectives=False)  # A hook adds its unsent readings to each snapshot.
-    return await until(lambda: not any(rank.alive and rank.hook.has_open_request for rank in asked), _HOOKS_ANSWER_S)
+    await until(lambda: not any(rank.alive and rank.hook.has_open_request for rank in asked), _HOOKS_ANSWER_S)
+    # A rank that has registered meanwhile, as after a restart of this daemon, was not asked.
+    return all(rank in asked and not rank.hook.has_open_request for rank in job.live_ranks)
 
 
 def hashes(job: Job, rank_number: int, check: str, index: int) -> Hashes | None:
