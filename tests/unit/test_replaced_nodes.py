@@ -247,3 +247,49 @@ def test_a_restarted_daemon_that_meets_a_replaced_node_first_still_takes_its_ver
     network.cut = set()
     network.run(3)
     assert found.condemned
+
+
+def test_a_relaunch_does_not_join_the_attempt_that_a_rank_has_left_before_its_first_step():
+    network = Network(2)
+    first, old = network.start(0, 0), network.start("frozen", 1)
+    network.run(2)
+    attempts = network.nodes[0].state.attempts
+    origin = attempts.current
+    attempts.open(2)
+    first.origin = origin  # As if the other node's rank had been taken for a relaunch.
+    network.run(2)
+    frozen = network.nodes.pop("frozen")
+    network.run(10)
+    attempts.remove_from_current(first)
+    network.end(0, first)
+    new = network.start_all()
+    network.run(2)
+    train(network, dict(enumerate(new)))
+    network.nodes["frozen"] = frozen
+    frozen.tick(network.now)
+    fail(network, "frozen", old)
+    assert [assignment.condemned for assignment in new] == [False, False]
+
+
+@pytest.mark.parametrize("packet_is_of", ["the old launch", "the new launch"])
+def test_a_packet_that_reaches_a_replaced_node_does_not_tie_a_restarted_daemon_to_its_verdict(packet_is_of):
+    network = Network(2)
+    first, old = network.start(0, 0), network.start("old", 1)
+    network.run(2)
+    train(network, {0: first, "old": old})
+    network.cut = {"old"}
+    earlier = network.nodes.pop(0)
+    network.run(10)
+    network.start(0, 0, age=0)
+    network.run(5)
+    fail(network, "old", old)
+    woken, restarted = network.nodes["old"], network.nodes.pop(0)
+    sender = earlier if packet_is_of == "the old launch" else restarted
+    woken.receive(sender._message(woken.state.member_id, network.now), ("host", 0), network.now)
+    network.cut = set()
+    found = network.start(0, 0, age=10)
+    found.found_training = True
+    network.nodes[0].seeds = [("host", "old")]
+    network.run(3)
+    assert woken.state.member_id in network.nodes[0].state.members.by_id
+    assert not found.condemned

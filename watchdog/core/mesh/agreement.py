@@ -157,11 +157,15 @@ class Agreement:
             return None
         # If its ranks ran on another node, it is a replacement however early it started. If they ran on the same node,
         # its daemon has restarted, and they are the same processes only if the earlier daemon can have seen them.
-        cutoffs = [alive_at if same_node else -math.inf for alive_at, same_node in self._predecessors(request)]
+        predecessors = self._predecessors(request, only_proven=True)
+        cutoffs = [alive_at if same_node else -math.inf for alive_at, same_node in predecessors]
         return now - min(closed_at, max(cutoffs, default=math.inf))
 
-    def _predecessors(self, message: Gossip) -> list[tuple[float, bool]]:
-        """Return, for each predecessor, when it last counts as having run and whether it was on the sender's node."""
+    def _predecessors(self, message: Gossip, only_proven: bool = False) -> list[tuple[float, bool]]:
+        """Return, for each predecessor, when it last counts as having run and whether it was on the sender's node.
+
+        `only_proven` leaves out packets that may be old, and foreign predecessors, which may be of a later launch.
+        """
         ours = self._attempts.current.assignments.values()
         # A predecessor counts as having run at least until our ranks first stepped, or else registered. A process that
         # existed by then is a duplicate in our own launch, and not a replacement.
@@ -173,7 +177,10 @@ class Agreement:
         for member in self._members.sharing_ranks_with(message.sender):
             if member is not self._members.me:
                 peer = self._peers.get(member.id)
-                alive_at = max(peer.ran_at, floor) if peer and peer.ran_at else floor
+                ran_at = peer.ran_at if peer else None
+                if peer and only_proven:
+                    ran_at = peer.ran_after if self._attempts.find(peer.attempt_random_id) else None
+                alive_at = max(ran_at, floor) if ran_at else floor
                 found.append((alive_at, member.node == message.sender.node))
         return found
 

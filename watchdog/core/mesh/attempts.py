@@ -66,6 +66,7 @@ class LocalAttempt:
     id: AttemptId
     random_ids: set[str]  # Every random id that a node is known to have used for this attempt.
     assignments: dict[int, Assignment] = field(default_factory=dict)  # By rank.
+    left_before_a_step: set[int] = field(default_factory=set)  # Ranks whose carried process was removed that early.
     verdict: Verdict | None = None
     closed_at: float | None = None  # When it got a verdict or its last process here exited, whichever came first.
     advanced: bool = False  # A rank on some node has been seen to step twice in this attempt.
@@ -129,7 +130,9 @@ class Attempts:
         started_after_close = current.closed_at is not None and assignment.started_at >= current.closed_at
         # A spare node knows the attempt only from gossip. If it gets a rank that trained elsewhere, that is a relaunch.
         is_on_spare_node = held_elsewhere and current.advanced and not current.assignments
-        if previous is not None or started_after_close or is_on_spare_node:
+        # A process that never stepped may have been of this attempt after all, like others that are still in it.
+        is_second = previous is not None or assignment.rank in current.left_before_a_step
+        if is_second or started_after_close or is_on_spare_node:
             current = self.open(current.id.number + 1)
         current.assignments[assignment.rank] = assignment
         assignment.registered_at = assignment.started_at if assignment.found_training else self._earliest(now)
@@ -178,6 +181,8 @@ class Attempts:
         """Take a carried process out of the current attempt, because it has failed or ended in an earlier one."""
         if self.current.assignments.get(assignment.rank) is assignment:
             del self.current.assignments[assignment.rank]
+            if assignment.stepped_at is None:
+                self.current.left_before_a_step.add(assignment.rank)
 
     def withdraw(self, assignment: Assignment) -> None:
         """Take a process out of every attempt, because it turned out not to be this job's rank."""

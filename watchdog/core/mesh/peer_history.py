@@ -21,6 +21,7 @@ class PeerRecord:
     seen: int = 0  # Bit n is set once the message `seq - n` has arrived.
     received_at: float = -math.inf  # When its latest message arrived.
     ran_at: float | None = None  # When it last reported live ranks.
+    ran_after: float | None = None  # When we sent the last request that it answered with live ranks.
     status: NodeStatus | None = None
     attempt_random_id: str = ""  # The random id that the peer uses for its current attempt.
     pids: Pids | None = None
@@ -53,7 +54,7 @@ class PeerHistory:
         peer.seq, peer.received_at, peer.status = message.seq, now, message.status
         peer.attempt_random_id, peer.pids = message.attempt.random_id, message.pids or peer.pids
         if message.sender.running:
-            peer.ran_at = now
+            peer.ran_at, peer.ran_after = now, message.echo or peer.ran_after
         return True
 
     def record_join(self, message: Gossip) -> None:
