@@ -190,3 +190,32 @@ def test_the_leader_stays_until_those_that_still_vote_have_the_decision():
 def test_timing(nodes, node_lost_s, interval_s, is_held, silence_s):
     timing = votes.timing(nodes, node_lost_s)
     assert (timing.interval_s, bool(timing.hold_s), timing.silence_s) == (pytest.approx(interval_s), is_held, silence_s)
+
+
+def led_by_one_node(first_voters):
+    """Return two counts of one restart, as a node has them that is both the coordinator and the node of rank 0."""
+    first, second = VoteCount(), VoteCount()
+    first.lead(first_voters, SMALL)
+    second.lead(NODES, SMALL)
+    first.others, second.others = [second], [first]
+    return first, second
+
+
+@pytest.mark.parametrize(
+    ("first_voters", "in_first", "in_second", "silent"),
+    [
+        (None, "a", "abc", None),
+        (NODES, "a", "abc", None),
+        (NODES, "abc", "a", None),
+        (None, "a", "ab", ("gpu-c",)),
+        (NODES, "a", "ab", ("gpu-c",)),
+        (NODES, "ab", "a", ("gpu-c",)),
+    ],
+)
+def test_a_node_with_two_counts_gives_up_only_on_nodes_that_both_miss(first_voters, in_first, in_second, silent):
+    counts = led_by_one_node(first_voters)
+    for now in range(30):
+        for count, ids in zip(counts, (in_first, in_second), strict=True):
+            for voter in ids:
+                count.record(voter, ENDING if voter == "c" else READY, now, now)
+    assert {count.decision and count.decision.silent_nodes for count in counts} == {silent}

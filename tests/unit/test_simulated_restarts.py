@@ -1,6 +1,7 @@
 """`--restarts` in the seeded simulator, with the production sidecar around a simulated supervisor and command."""
 
 import asyncio
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -201,3 +202,16 @@ def test_nodes_that_took_a_restart_from_different_leaders_agree_on_the_next():
             assert asked == [2] * 3
             job.attempts[1].processes[2].end(-9)  # It has not registered, so there is no verdict on the ranks.
             assert statuses(job) == [0] * 3
+
+
+def test_a_voter_waits_for_its_first_leader_although_another_has_decided_sooner():
+    step = NextStep(Next.BUG, "a bug")
+    leaders = [Leader(name, name, (name, 0), "me", 2) for name in ("slow", "quick")]
+
+    async def call(address, *_):
+        await asyncio.sleep(0.05 * (address[0] == "slow"))
+        return votes.VoteReply(step)
+
+    voter = Voter(1, lambda: votes.Vote(votes.VoteState.READY, step), lambda: leaders, 10)
+    assert asyncio.run(Voting(SimpleNamespace(call=call)).agree(voter)) == step
+    assert voter.agreed_with is leaders[0]

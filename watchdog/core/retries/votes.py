@@ -8,7 +8,7 @@ leader of a small job asks every node to vote once more when the last one is rea
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Final, NamedTuple
 
 from msgspec import Meta, Struct
@@ -81,6 +81,8 @@ class VoteCount:
         self.voters: Mapping[str, str] | None = None  # Each node's name by its id, once the leader knows them all.
         self.timing: Timing | None = None  # None until the leader has voted itself.
         self.decision: NextStep | None = None
+        self.others: Sequence[VoteCount] = ()  # The counts on the same restart that this node leads in other roles.
+        self._giving_up: NextStep | None = None  # The decision that the latest search for silent nodes called for.
         self._votes: dict[str, _Received] = {}
         self._told: set[str] = set()
         self._ready: set[str] = set()
@@ -147,9 +149,18 @@ class VoteCount:
         return combine(self._steps())
 
     def _for_silent_nodes(self, timing: Timing, now: float) -> NextStep | None:
-        if now - self._waits_since < timing.silence_s or now - self._scanned_at < _SCAN_S:
+        """Give up only if all counts would: a node that is silent in one may vote in another."""
+        if now - self._scanned_at < _SCAN_S:
             return None
-        self._scanned_at = now
+        self._giving_up = None
+        if now - self._waits_since >= timing.silence_s:
+            self._scanned_at, self._giving_up = now, self._find_silent_nodes(timing, now)
+        steps = [count._giving_up for count in (self, *self.others)]
+        if not all(steps):
+            return None
+        return min(filter(None, steps), key=lambda step: len(step.silent_nodes) or math.inf)
+
+    def _find_silent_nodes(self, timing: Timing, now: float) -> NextStep | None:
         if not self.voters:
             return combine([*self._steps(), exit_because("not all of its nodes were found")])
         age_s = {voter: now - self._votes[voter].at if voter in self._votes else math.inf for voter in self.voters}

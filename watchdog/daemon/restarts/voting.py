@@ -88,9 +88,12 @@ class Voting:
         assert isinstance(request, RestartVote)
         count = self._count(request.to, request.restart)
         stage, is_news = count.votes.stage, False
+        count.votes.others = [other.votes for other in self._open_counts(request.restart) if other is not count]
         count.votes.record(request.sender, request.vote, request.seq, clock())
         if count.votes.stage != stage:
             count.wake()
+            if count.votes.timing is not None and count.votes.decision is not None:
+                self._end_other_counts(request.restart, count.votes.decision)
         is_waiting = request.vote.state in (VoteState.ENDING, VoteState.READY) and count.votes.decision is None
         if request.hold_s and is_waiting and not count.votes.must_confirm(request.sender):
             with contextlib.suppress(asyncio.TimeoutError):
@@ -121,7 +124,7 @@ class Voting:
                 # This node was frozen, and the job may have been started elsewhere since that answer. So ask again.
                 replies, answered_at = [], clock()
             for leader, reply in replies:
-                if reply.decision is not None and (leader is leaders[0] or reply.decision.action == Next.RESTART):
+                if reply.decision is not None and _may_follow(reply.decision, leader is leaders[0]):
                     voter.agreed_with, voter.asked = leader, leaders
                     self._end_other_counts(voter.restart, reply.decision)
                     return reply.decision
@@ -139,14 +142,18 @@ class Voting:
                 await until(lambda vote=vote: voter.vote() != vote, left_s, _poll_s(vote, timing))  # type: ignore[misc]
 
     def _end_other_counts(self, restart: int, decision: NextStep) -> None:
-        """Let no count that this node leads give another decision than the one that it follows.
+        """Let no count that this node leads give another decision than one that it has taken or follows.
 
         A restart is not passed on. Its voters all ask the leader that allowed it, and need that one for the next vote.
         """
-        for (_, number), count in self._counts.items():
-            if number == restart and count.votes.timing is not None and count.votes.decision is None:
-                count.votes.decision, count.is_closed = decision, decision.action == Next.RESTART
-                count.wake()
+        for count in self._open_counts(restart):
+            count.votes.decision, count.is_closed = decision, decision.action == Next.RESTART
+            count.wake()
+
+    def _open_counts(self, restart: int) -> list[_Count]:
+        """Return the counts on a restart that this node leads, and that have no decision."""
+        counts = (count for (_, number), count in self._counts.items() if number == restart)
+        return [count for count in counts if count.votes.timing is not None and count.votes.decision is None]
 
     async def _send(
         self, voter: Voter, vote: Vote, leaders: Sequence[Leader], timing: Timing
@@ -162,7 +169,8 @@ class Voting:
                 replies = [
                     (leader, reply) for call, leader in calls.items() if call.done() and (reply := call.result())
                 ]
-                if any(reply.decision or reply.again for _, reply in replies) or voter.vote() != vote:
+                is_decided = any(_may_follow(reply.decision, leader is leaders[0]) for leader, reply in replies)
+                if is_decided or any(reply.again for _, reply in replies) or voter.vote() != vote:
                     break
         finally:
             for call in pending:
@@ -182,6 +190,10 @@ class Voting:
     async def tell_the_rest(self) -> None:
         """Wait until the nodes that still vote here have the decision. Call this before the node exits."""
         await until(lambda: all(count.votes.has_told_all(clock()) for count in self._counts.values()), 60)
+
+
+def _may_follow(decision: NextStep | None, is_of_first_leader: bool) -> bool:
+    return decision is not None and (is_of_first_leader or decision.action == Next.RESTART)
 
 
 def _with_earlier(leaders: Sequence[Leader], earlier: Sequence[Leader]) -> list[Leader]:
