@@ -219,3 +219,11 @@ def test_a_node_with_two_counts_gives_up_only_on_nodes_that_both_miss(first_vote
             for voter in ids:
                 count.record(voter, ENDING if voter == "c" else READY, now, now)
     assert {count.decision and count.decision.silent_nodes for count in counts} == {silent}
+
+
+def test_a_count_that_no_node_votes_in_any_more_does_not_keep_the_other_waiting():
+    earlier, count = led_by_one_node(NODES)
+    earlier.record("a", TRAINING, 0, 0)
+    for now in range(100, 115):
+        count.record("a", READY, now, now)
+    assert count.decision.silent_nodes == ("gpu-b", "gpu-c")

@@ -151,27 +151,30 @@ def test_a_job_too_large_for_held_answers_restarts():
     assert max(meter.ready_at.values()) <= min(attempts[1].started_at.values())
 
 
-def vote_in_the_other_count(step):
+def vote_in_the_other_count(step, state=votes.VoteState.READY, leads_it=True):
     """Let a node lead two counts and decide in one. Return its answer to a vote in the other."""
     ready = votes.Vote(votes.VoteState.READY, step)
     as_rank_0 = Leader("job", "a", ("", 0), "job", 1, {"job": "a"})
     as_coordinator = Leader("launch", "a", ("", 0), "launch", 2)  # It does not know all of the launchers.
     voting = Voting(mesh=None)
+    leaders = [as_rank_0, as_coordinator][: 1 + leads_it]
 
-    def other_vote(leader_id, restart=1):
-        return voting.serve(RestartVote(leader_id, "b", "", restart, 0, ready))
+    def other_vote(leader_id, restart=1, vote=ready):
+        return voting.serve(RestartVote(leader_id, "b", "", restart, 0, vote))
 
     async def vote():
         assert await other_vote("launch", restart=2) is await other_vote("earlier launch") is None
-        assert await voting.agree(Voter(1, lambda: ready, lambda: [as_rank_0, as_coordinator], 10)) == step
+        assert await voting.agree(Voter(1, lambda: ready, lambda: leaders, 10)) == step
         assert await other_vote("launch", restart=2) is await other_vote("earlier launch") is None
-        return await other_vote("launch")
+        return await other_vote("launch", vote=votes.Vote(state, step))
 
     return asyncio.run(vote())
 
 
-def test_a_node_that_has_restarted_answers_no_vote_in_its_other_count():
-    assert vote_in_the_other_count(NextStep(Next.RESTART, "again")) is None
+@pytest.mark.parametrize("leads_it", [True, False])
+@pytest.mark.parametrize("state", [votes.VoteState.READY, votes.VoteState.LEAVING])
+def test_a_node_that_has_restarted_answers_no_vote_in_its_other_count(state, leads_it):
+    assert vote_in_the_other_count(NextStep(Next.RESTART, "again"), state, leads_it) is None
 
 
 def test_a_node_that_exits_gives_the_same_decision_in_its_other_count():

@@ -149,13 +149,13 @@ class VoteCount:
         return combine(self._steps())
 
     def _for_silent_nodes(self, timing: Timing, now: float) -> NextStep | None:
-        """Give up only if all counts would: a node that is silent in one may vote in another."""
+        """Give up only if all counts in use would: a node that is silent in one may vote in another."""
         if now - self._scanned_at < _SCAN_S:
             return None
         self._giving_up = None
         if now - self._waits_since >= timing.silence_s:
             self._scanned_at, self._giving_up = now, self._find_silent_nodes(timing, now)
-        steps = [count._giving_up for count in (self, *self.others)]
+        steps = [count._giving_up for count in (self, *self.others) if now - count._counted_at <= timing.recent_s]
         if not all(steps):
             return None
         return min(filter(None, steps), key=lambda step: len(step.silent_nodes) or math.inf)

@@ -68,7 +68,6 @@ class _Count:
 
     votes: VoteCount = field(default_factory=VoteCount)
     changed: asyncio.Event = field(default_factory=asyncio.Event)  # Set, and replaced, at each new stage.
-    is_closed: bool = False  # Another count has allowed the restart.
 
     def wake(self) -> None:
         """Send the answers that are being held back."""
@@ -82,6 +81,7 @@ class Voting:
     def __init__(self, mesh: MeshTransport) -> None:
         self._mesh, self._seq = mesh, itertools.count()
         self._counts: dict[tuple[str, int], _Count] = {}
+        self._allowed = 0  # The number of the latest restart that this node knows to be allowed.
 
     async def serve(self, request: Request) -> VoteReply | None:
         """Count a vote, and answer it. There is no answer until this node has voted too."""
@@ -98,7 +98,9 @@ class Voting:
         if request.hold_s and is_waiting and not count.votes.must_confirm(request.sender):
             with contextlib.suppress(asyncio.TimeoutError):
                 is_news = await asyncio.wait_for(count.changed.wait(), min(request.hold_s, votes.HOLD_S))
-        if count.is_closed or (count.votes.timing is None and count.votes.decision is None):
+        if count.votes.timing is None and count.votes.decision is None:
+            return None
+        if request.restart <= self._allowed and not _allows_restart(count.votes.decision):
             return None
         reply = count.votes.reply_to(request.sender)
         return replace(reply, again=True) if is_news else reply
@@ -146,8 +148,11 @@ class Voting:
 
         A restart is not passed on. Its voters all ask the leader that allowed it, and need that one for the next vote.
         """
+        if _allows_restart(decision):
+            self._allowed = max(self._allowed, restart)
+            return
         for count in self._open_counts(restart):
-            count.votes.decision, count.is_closed = decision, decision.action == Next.RESTART
+            count.votes.decision = decision
             count.wake()
 
     def _open_counts(self, restart: int) -> list[_Count]:
@@ -193,7 +198,11 @@ class Voting:
 
 
 def _may_follow(decision: NextStep | None, is_of_first_leader: bool) -> bool:
-    return decision is not None and (is_of_first_leader or decision.action == Next.RESTART)
+    return decision is not None and (is_of_first_leader or _allows_restart(decision))
+
+
+def _allows_restart(decision: NextStep | None) -> bool:
+    return decision is not None and decision.action == Next.RESTART
 
 
 def _with_earlier(leaders: Sequence[Leader], earlier: Sequence[Leader]) -> list[Leader]:
