@@ -293,3 +293,25 @@ def test_a_packet_that_reaches_a_replaced_node_does_not_tie_a_restarted_daemon_t
     network.run(3)
     assert woken.state.member_id in network.nodes[0].state.members.by_id
     assert not found.condemned
+
+
+def test_a_relaunch_does_not_join_an_attempt_that_only_a_node_with_no_ranks_takes_for_open():
+    network = Network(2)
+    first, second = network.start_all()
+    network.end("spare", network.start("spare", 1))
+    network.run(2)
+    for node in network.nodes.values():
+        node.state.attempts.open(2, "0123456789")
+    train(network, {0: first, 1: second})
+    del network.nodes[1]
+    network.cut = {"spare"}
+    fail(network, 0, first)
+    network.cut = {0}
+    new = network.start(1, 1, age=0)
+    network.nodes[1].state.attempts.open(2)
+    network.nodes[1].seeds = [("host", "spare")]
+    network.run(1)
+    assert network.nodes["spare"].state.member_id in network.nodes[1].state.members.by_id
+    network.cut = set()
+    network.run(5)
+    assert not new.condemned

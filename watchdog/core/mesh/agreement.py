@@ -204,19 +204,20 @@ class Agreement:
                 attempts.add_random_id(attempt, message.attempt.random_id)  # The issuer may have used another one.
         # Invariant 3. A woken node's new attempt could otherwise reach only part of a job that is training.
         may_follow = not moving or attempts.current.verdict or (message.sender.running and not message.origin)
-        if may_follow and not self._is_ahead_with_no_ranks(message):
+        if may_follow and not self._is_open_with_no_ranks(message):
             attempts.merge(message.attempt, message.closed, closed_after)
         attempts.current.advanced |= message.advanced and message.attempt.random_id in attempts.current.random_ids
         return condemned
 
-    def _is_ahead_with_no_ranks(self, message: Gossip) -> bool:
-        """Return whether the sender counts a later attempt than ours, in which it has had no process.
+    def _is_open_with_no_ranks(self, message: Gossip) -> bool:
+        """Return whether the sender has had no process in its attempt, which this node must then not adopt.
 
-        A replaced node does so if the others have had new daemons since. To follow it would leave our attempt behind,
-        with any verdict that has yet to reach some node. A real later attempt comes from the nodes that run it.
+        A replaced node counts more attempts than the others if they have had new daemons since. To follow it would
+        leave our attempt behind, with any verdict that has yet to reach some node. And with no process, it cannot tell
+        that its attempt has ended. A real attempt comes from the nodes that run it.
         """
-        is_empty = not (message.sender.running or message.closed)
-        return is_empty and message.attempt.number > self._attempts.current.id.number and bool(self._members.me.ranks)
+        we_have_ranks = bool(self._members.me.ranks or self._attempts.current.assignments)
+        return we_have_ranks and not (message.sender.running or message.closed)
 
     def must_ask(self, message: Gossip, now: float) -> bool:
         """Return whether to send a request, because only a prompt answer can show if the sender's attempt is ours."""
