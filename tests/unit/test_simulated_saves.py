@@ -18,6 +18,7 @@ from watchdog.core.saves import agreement
 from watchdog.core.saves.orders import SaveOrder
 from watchdog.daemon.saves import local_ranks
 from watchdog.daemon.saves.leader import Round
+from watchdog.daemon.saves.requests import SaveRequest
 
 pytestmark = pytest.mark.slow
 
@@ -124,6 +125,19 @@ def test_a_round_that_outlasts_its_attempt_gives_no_order_to_the_next(cluster, i
     assert first.result.problem == "the job ended first"
     assert old_rounds.isdisjoint(given)
     assert second is None or second.result.problem == ""
+
+
+def test_a_request_begins_no_round_in_the_next_attempt_before_a_tick_has_finished_it(cluster):
+    job, rounds = cluster.job_on(0), []
+    request = SaveRequest("requested", False, job.state.attempts.current, deadline=0)
+    cluster.crash()
+    assert cluster.wait(60, lambda: not cluster.launch.living())
+    cluster.form(0.5, partial(SavingLaunch, save_s=0.01))
+    job.saves.requests._by_id["earlier"] = request
+    with mock.patch.object(Round, "begin", rounds.append):
+        leading = cluster.world.machines[0].daemon.loop.create_task(job.saves.requests._lead())
+        assert cluster.wait(5, leading.done)
+    assert (request.result.problem, rounds) == ("the job ended first", [])
 
 
 def test_an_order_that_arrives_after_its_round_has_ended_holds_no_rank(cluster):

@@ -93,14 +93,21 @@ class SaveRequests:
     def finish_if_ended(self, stop: SaveResult | None) -> None:
         """Finish the requests of an attempt that is over. `stop` is the save by which the current one has stopped."""
         current = self._job.current
+        for request in self._of_current_attempt():
+            if current.verdict is not None and not current.observed:
+                self.finish(request, stop or _ENDED)
+
+    def _of_current_attempt(self) -> list[SaveRequest]:
+        """Finish the requests of earlier attempts, and return the rest."""
         for request in self.open:
-            if request.attempt.goes_on_in(current):
-                request.attempt = current
-            if request.attempt is not current or (current.verdict is not None and not current.observed):
-                self.finish(request, (stop if request.attempt is current else None) or _ENDED)
+            if request.attempt.goes_on_in(self._job.current):
+                request.attempt = self._job.current
+            else:
+                self.finish(request, _ENDED)
+        return self.open
 
     async def _lead(self) -> None:
-        while self.open:
+        while self._of_current_attempt():
             served, result = self.open, _INTERNAL_ERROR
             with may_fail("lead a save"):
                 served, result = await self._run_round(Round(self._job))
