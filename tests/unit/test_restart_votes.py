@@ -207,7 +207,9 @@ def led_by_one_node(first_voters):
         (None, "a", "abc", None),
         (NODES, "a", "abc", None),
         (NODES, "abc", "a", None),
-        (None, "a", "ab", ("gpu-c",)),
+        (None, "a", "ab", ()),
+        (None, "abc", "ab", ()),
+        (NODES, "ab", "ac", ()),
         (NODES, "a", "ab", ("gpu-c",)),
         (NODES, "ab", "a", ("gpu-c",)),
     ],
@@ -227,3 +229,12 @@ def test_a_count_that_no_node_votes_in_any_more_does_not_keep_the_other_waiting(
     for now in range(100, 115):
         count.record("a", READY, now, now)
     assert count.decision.silent_nodes == ("gpu-b", "gpu-c")
+
+
+def test_a_count_in_which_no_node_is_ready_does_not_keep_the_other_waiting():
+    other, count = led_by_one_node(NODES)
+    for now in range(15):
+        other.record("b", ENDING, now, now)
+        count.record("b", ENDING, now, now)
+        count.record("a", READY, now, now)
+    assert count.decision.silent_nodes == ("gpu-c",)

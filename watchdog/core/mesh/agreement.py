@@ -19,8 +19,8 @@ Invariants:
 2. The time at which a peer's attempt closed is measured back from when we sent our request. Delay can only make it
    seem earlier, so that fewer processes count as part of that attempt.
 3. While the ranks here make progress and have no verdict, this node does not adopt the attempt of a sender whose
-   processes are gone or have an origin, except through a verdict that applies here. A node with ranks never follows
-   a sender into a later attempt in which that sender has had no process.
+   processes are gone or have an origin, except through a verdict that applies here. A node with ranks never adopts
+   an open attempt from a sender that has had no process in it.
 4. The `detect_` methods condemn nothing. They only open an attempt, or give processes an origin.
 5. Replies do not go on for ever: an answer never triggers a request, nor the verdict that its sender was last sent.
 
@@ -151,8 +151,8 @@ class Agreement:
         """Return how old the sender's processes must be to belong to our closed attempt, if that is known."""
         if (closed_at := self._attempts.current.closed_at) is None or not self._is_foreign(request):
             return None if closed_at is None else now - closed_at
-        # A node that has been replaced may learn of its attempt's end long after the relaunch, and cannot date it.
-        # The sender then waits for another node's answer.
+        # A node that was replaced, or has no ranks, may learn of its attempt's end long after the relaunch. It cannot
+        # date that, so the sender waits for another node's answer.
         if all(process.origin for process in self._attempts.current.assignments.values()):
             return None
         # If its ranks ran on another node, it is a replacement however early it started. If they ran on the same node,
@@ -210,7 +210,7 @@ class Agreement:
         return condemned
 
     def _is_open_with_no_ranks(self, message: Gossip) -> bool:
-        """Return whether the sender has had no process in its attempt, which this node must then not adopt.
+        """Return whether the sender's attempt is open and has had no process there, while this node has ranks.
 
         A replaced node counts more attempts than the others if they have had new daemons since. To follow it would
         leave our attempt behind, with any verdict that has yet to reach some node. And with no process, it cannot tell

@@ -66,7 +66,7 @@ class LocalAttempt:
     id: AttemptId
     random_ids: set[str]  # Every random id that a node is known to have used for this attempt.
     assignments: dict[int, Assignment] = field(default_factory=dict)  # By rank.
-    left_before_a_step: set[int] = field(default_factory=set)  # Ranks whose carried process was removed that early.
+    left_before_a_step: set[int] = field(default_factory=set)  # Ranks whose process was removed before it stepped.
     verdict: Verdict | None = None
     closed_at: float | None = None  # When it got a verdict or its last process here exited, whichever came first.
     advanced: bool = False  # A rank on some node has been seen to step twice in this attempt.
@@ -130,7 +130,7 @@ class Attempts:
         started_after_close = current.closed_at is not None and assignment.started_at >= current.closed_at
         # A spare node knows the attempt only from gossip. If it gets a rank that trained elsewhere, that is a relaunch.
         is_on_spare_node = held_elsewhere and current.advanced and not current.assignments
-        # A process that never stepped may have been of this attempt after all, like others that are still in it.
+        # If this rank's earlier process never stepped, it may have belonged to this attempt. The new one cannot.
         is_second = previous is not None or assignment.rank in current.left_before_a_step
         if is_second or started_after_close or is_on_spare_node:
             current = self.open(current.id.number + 1)

@@ -149,16 +149,20 @@ class VoteCount:
         return combine(self._steps())
 
     def _for_silent_nodes(self, timing: Timing, now: float) -> NextStep | None:
-        """Give up only if all counts in use would: a node that is silent in one may vote in another."""
+        """Give up only on nodes that every count with a ready node misses: one may vote in just some of them."""
         if now - self._scanned_at < _SCAN_S:
             return None
         self._giving_up = None
         if now - self._waits_since >= timing.silence_s:
             self._scanned_at, self._giving_up = now, self._find_silent_nodes(timing, now)
-        steps = [count._giving_up for count in (self, *self.others) if now - count._counted_at <= timing.recent_s]
-        if not all(steps):
+        others = [count for count in self.others if count.is_awaited and now - count._counted_at <= timing.recent_s]
+        steps = [count._giving_up for count in (self, *others) if count._giving_up is not None]
+        if len(steps) <= len(others):
             return None
-        return min(filter(None, steps), key=lambda step: len(step.silent_nodes) or math.inf)
+        mildest = min(steps, key=lambda step: len(step.silent_nodes))
+        if all(set(mildest.silent_nodes) <= set(step.silent_nodes) for step in steps):
+            return mildest
+        return combine([*self._steps(), exit_because("its nodes did not all vote with the same leader")])
 
     def _find_silent_nodes(self, timing: Timing, now: float) -> NextStep | None:
         if not self.voters:

@@ -55,7 +55,7 @@ class Voter:
 
     restart: int  # The number of the restart that is voted on.
     vote: Callable[[], Vote]
-    leaders: Callable[[], Sequence[Leader]]  # The first decides. Any other can only allow the restart.
+    leaders: Callable[[], Sequence[Leader]]  # It follows the first, and takes only a restart from any other.
     node_lost_s: float
     is_awaited: bool = False  # Set by `agree` once some node is ready.
     agreed_with: Leader | None = None  # Set by `agree` to the leader that decided.
@@ -101,7 +101,7 @@ class Voting:
         if count.votes.timing is None and count.votes.decision is None:
             return None
         if request.restart <= self._allowed and not _allows_restart(count.votes.decision):
-            return None
+            return None  # Another count has allowed the restart, and the voter must get it from there.
         reply = count.votes.reply_to(request.sender)
         return replace(reply, again=True) if is_news else reply
 
@@ -144,9 +144,9 @@ class Voting:
                 await until(lambda vote=vote: voter.vote() != vote, left_s, _poll_s(vote, timing))  # type: ignore[misc]
 
     def _end_other_counts(self, restart: int, decision: NextStep) -> None:
-        """Let no count that this node leads give another decision than one that it has taken or follows.
+        """Give a decision to exit to the other counts that this node leads. A restart is only noted.
 
-        A restart is not passed on. Its voters all ask the leader that allowed it, and need that one for the next vote.
+        Each voter must get a restart from the leader that allowed it, because it asks that one in the next vote.
         """
         if _allows_restart(decision):
             self._allowed = max(self._allowed, restart)
