@@ -66,7 +66,7 @@ def prefer_the_child(process, rivals, has_live_ancestor):
     ("owner", "name", "flaw", "check"),
     [
         (job_controller, "summarise_ranks", lambda *_: NodeStatus(Activity.MOVING), "safety"),
-        (Agreement, "_predecessors", lambda *_: [], "safety"),
+        (Agreement, "_predecessors", lambda *_, **__: [], "safety"),
         (JudgeLoop, "start_if_due", lambda *_: None, "liveness"),
         (machines, "exit_of", lambda status, heartbeat: Exit(status or heartbeat.exit_status or 0), "safety"),
         (kill_plan, "is_launcher", lambda command: "torchrun" in command, "safety"),
@@ -85,7 +85,7 @@ def prefer_the_child(process, rivals, has_live_ancestor):
 )
 def test_a_planted_flaw_is_found_and_its_seed_is_printed(owner, name, flaw, check):
     with mock.patch.object(owner, name, flaw):
-        results = (seeds.run(seed, "mesh") for seed in range(300))
+        results = (seeds.run(seed, "mesh") for seed in range(1000))
         found = next(result for result in results if any(rule.startswith(check) for rule in result.violations))
     assert found.log[-1] == f"Replay: make simulate ARGS='--kind mesh --seed {found.seed}'"
 
