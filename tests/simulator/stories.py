@@ -28,12 +28,13 @@ class MeshStory(Story):
             self.neighbour = None
         self.launch_anew()
 
-    def launch_anew(self):
+    def launch_anew(self, late_s=None):
         self.world.log(f"launch on {[machine.name for machine in self.machines]}")
         stagger_s, import_s = self.rng.choice([0, 0.05, 1]), self.rng.choice([0, 0.05, 1.5])
         step_s = self.rng.uniform(0.05, 0.3)
         workers, helpers = self.rng.choice([0, 2]), self.rng.random() < 0.3
-        self.launch = Launch(self.world, self.spec, list(self.machines), step_s, stagger_s, import_s, workers, helpers)
+        options = (step_s, stagger_s, import_s, workers, helpers, late_s)
+        self.launch = Launch(self.world, self.spec, list(self.machines), *options)
 
     def train(self, seconds=_APART_S):
         launch, before = self.launch, self.launch.steps
@@ -265,10 +266,13 @@ class MeshStory(Story):
             self.rng.shuffle(self.machines)
         if self.rng.random() < 0.2:
             self.world.log("fresh daemons, as sidecars are")
-            for machine in self.machines:
-                machine.kill_daemon()
-                machine.start_daemon()
+            self.restart_daemons(self.machines)
         self.launch_anew()
+
+    def restart_daemons(self, machines):
+        for machine in machines:
+            machine.kill_daemon()
+            machine.start_daemon()
 
     def return_from_the_dead(self, old):
         self.wait(self.rng.uniform(0, 4))
@@ -316,6 +320,22 @@ class MeshStory(Story):
             self.wait(self.rng.uniform(0, 4))
             undo()
 
+    def relaunched_before_one_node_has_ended(self):
+        """The other nodes start again with new daemons, while one node's old ranks have yet to be killed."""
+        old, slow = self.launch, self.rng.choice(self.machines)
+        others = [machine for machine in self.machines if machine is not slow]
+        old.broken = True
+        for process in old.processes:
+            if process.machine is not slow:
+                process.end(-15)
+        self.wait(self.rng.uniform(0.1, 0.5))
+        self.restart_daemons(others)
+        killed_s = self.rng.uniform(0, 2)
+        self.world.log(f"{slow.name} has its ranks killed in {killed_s:.2f} s, and starts again after that")
+        for process in old.on(slow):
+            self.world.timeline.after(killed_s, process.end, -9)
+        self.launch_anew(late_s={slow: killed_s})
+
     def play(self):
         self.begin()
         self.recording = []
@@ -326,5 +346,8 @@ class MeshStory(Story):
             self.do([*healthy, self.restarted_by_the_launcher, self.lost_before_the_first_step, *[self.broken] * 5])
             if self.recording and self.rng.random() < 0.3:
                 self.do([self.replayed])
+            self.settle()
+        if self.rng.random() < 0.2:
+            self.do([self.relaunched_before_one_node_has_ended])
             self.settle()
         self.train()

@@ -108,18 +108,22 @@ class Launch:
 
     sync_every = 1  # Steps from one collective to the next.
 
-    def __init__(self, world, spec, machines, step_s, stagger_s=0.0, import_s=0.0, workers=0, helpers=False):
+    def __init__(
+        self, world, spec, machines, step_s, stagger_s=0.0, import_s=0.0, workers=0, helpers=False, late_s=None
+    ):
+        """`late_s` gives, by machine, how much later than the others its ranks start."""
         self.spec, self.machines, self.step_s = spec, machines, step_s
         self.world, self.broken, self.workers, self.helpers = world, False, workers, helpers
         self.uses_tcp = True  # The ranks have TCP connections, between the addresses that the daemons use.
         self.steps, self.stepped_at = 0, 0.0
         self.processes, self.launchers = [], []
         self.timeline, rng = world.timeline, world.rng
-        per_node = spec.world_size // len(machines)
+        per_node, late_s = spec.world_size // len(machines), late_s or {}
         for index, machine in enumerate(machines):
             slots = range(index * per_node, (index + 1) * per_node)
-            self.timeline.after(rng.uniform(0, stagger_s), self._start, machine, slots, rng.uniform(0, import_s))
-        self.timeline.after(stagger_s + import_s + step_s, self._step)
+            starts_s = late_s.get(machine, 0) + rng.uniform(0, stagger_s)
+            self.timeline.after(starts_s, self._start, machine, slots, rng.uniform(0, import_s))
+        self.timeline.after(max(late_s.values(), default=0) + stagger_s + import_s + step_s, self._step)
 
     def _start(self, machine, slots, import_s):
         def start(slot, parent, **fields):

@@ -85,8 +85,9 @@ def prefer_the_child(process, rivals, has_live_ancestor):
 )
 def test_a_planted_flaw_is_found_and_its_seed_is_printed(owner, name, flaw, check):
     with mock.patch.object(owner, name, flaw):
-        results = (seeds.run(seed, "mesh") for seed in range(1000))
-        found = next(result for result in results if any(rule.startswith(check) for rule in result.violations))
+        results = (seeds.run(seed, "mesh") for seed in range(100))
+        found = next((result for result in results if any(rule.startswith(check) for rule in result.violations)), None)
+    assert found, "The stories rarely reach this rule. Add an episode that needs it."
     assert found.log[-1] == f"Replay: make simulate ARGS='--kind mesh --seed {found.seed}'"
 
 
