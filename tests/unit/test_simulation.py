@@ -165,3 +165,34 @@ def test_a_node_that_vanishes_during_a_roll_call_is_still_named_when_connections
         current = caller.daemon.jobs[cluster.spec].current
         cluster.seconds_until(lambda: current.verdict, 10)
         assert current.verdict.finding.kind == "node_lost"
+
+
+def test_a_caller_whose_gossip_missed_a_verdict_takes_it_from_the_roll_call_and_issues_no_other():
+    with simulation(0, 3) as world:
+        cluster = Cluster(world)
+        cluster.form()
+        cluster.launch.broken = True
+        issuer, caller = cluster.job_on(0), cluster.job_on(2)
+        with mock.patch.object(world.machines[2].daemon, "receive", lambda *_: None):
+            world.machines[0].processes[0].end(-9)
+            cluster.wait(0.5)
+            verdict = issuer.current.verdict
+            assert (verdict.finding.kind, caller.current.verdict) == ("crash", None)
+            victim = world.machines[2].processes[0]
+            victim.error = Error("RuntimeError", "Connection reset by peer", origin="collective")
+            victim.machine.notice(victim)
+            cluster.seconds_until(lambda: caller.current.verdict, 3)
+            assert caller.current.verdict == verdict
+            cluster.seconds_until(lambda: not cluster.launch.living(), 3)
+
+
+def test_an_attempt_keeps_its_id_when_one_daemon_after_another_restarts():
+    with simulation(0, 2) as world:
+        cluster = Cluster(world)
+        cluster.form(0.2)
+        first_id = cluster.job_on(0).current.id
+        for machine in world.machines * 8:
+            machine.kill_daemon()
+            machine.start_daemon()
+            cluster.wait(5)
+            assert [job.current.id for job in cluster.jobs] == [first_id] * 2

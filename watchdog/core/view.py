@@ -11,6 +11,7 @@ from watchdog.core.checks.readings import NodeReadings
 from watchdog.core.hardware import Hardware
 from watchdog.core.limits import Limits
 from watchdog.core.samples import LastStatus, RankReport, Sample
+from watchdog.core.verdicts import Verdict
 
 
 class NodeCheck(Sample, frozen=True):
@@ -42,6 +43,7 @@ class NodeReport(Sample, frozen=True):
     has_more_stacks: bool = msgspec.field(name="has_workers", default=False)
     checks: tuple[NodeCheck, ...] = ()  # One for each member that does not answer the caller.
     readings: NodeReadings | None = None  # The last few, if the caller asked for them.
+    verdict: Verdict | None = None  # The attempt's verdict, which may not have reached the judge by gossip yet.
 
 
 @dataclass(frozen=True)

@@ -122,6 +122,11 @@ class JobGossip:
             most = _FIRST_FANOUT if finding.cause < Cause.INFERRED else _MOST_AT_ONCE
             self._spread(attempt, self._up_to(most), now)
 
+    def adopt(self, verdict: Verdict, now: float) -> None:
+        """Apply a verdict from a peer's answer to a roll call, if its attempt is known here."""
+        if attempt := self._attempts.condemn(verdict, now):
+            self._spread(attempt, (), now)
+
     def _up_to(self, count: int) -> Iterable[str]:
         """Return the ids of all members, or in a larger job of `count` random ones that are alive."""
         return self.detector.sample(count) if len(self._members.by_id) > count else self._members.by_id

@@ -15,6 +15,8 @@ from watchdog.core.samples import LastSave, NodeStatus
 from watchdog.core.saves import preemption
 from watchdog.core.verdicts import Finding, Verdict
 
+_ID_BITS = 39  # Of 40, in ten hex digits. Only a restarted daemon sets the top bit.
+
 
 class JobState:
     """A job's attempts and their verdicts, its member nodes, its directives and its mode."""
@@ -60,7 +62,11 @@ class JobState:
 
     def assign(self, assignment: Assignment, now: float) -> LocalAttempt | None:
         """Add a process to its attempt and return that attempt, or None if a live process here has its rank."""
-        me = self.members.me
+        me, current = self.members.me, self.attempts.current
+        # Nodes keep the lowest id, so a restarted daemon takes a high one. Its peers' incidents then keep their ids.
+        if assignment.found_training and not current.assignments and not self.members.by_id:
+            current.id = replace(current.id, random_id=f"{int(current.id.random_id, 16) | 1 << _ID_BITS:x}")
+            current.random_ids.add(current.id.random_id)
         sharing = self.members.sharing_ranks_with(replace(me, ranks=spans([assignment.rank])))
         return self.attempts.assign(assignment, now, any(member.node != me.node for member in sharing))
 
@@ -76,4 +82,4 @@ class JobState:
 
 def _random_id(rng: random.Random) -> str:
     """Return an id for an attempt or a warning."""
-    return f"{rng.getrandbits(40):010x}"
+    return f"{rng.getrandbits(_ID_BITS):010x}"

@@ -43,7 +43,7 @@ class Judged(NamedTuple):
 
 
 class Judging:
-    """One roll call on the job's current attempt. `sample` reads this node's ranks."""
+    """One roll call on the job's current attempt. `sample` reads this node's ranks, and acts on any verdict."""
 
     def __init__(self, job: Job, sample: Callable[[], float], freezes: OwnFreezes, rules: WarningRules) -> None:
         self._job, self._attempt, self._sample, self._freezes, self._rules = job, job.current, sample, freezes, rules
@@ -73,6 +73,10 @@ class Judging:
     async def _judge(self, result: RollCallResult) -> Judged:
         """Judge the answers. For a large job that happens in a thread, so check afterwards what has changed."""
         began, state = clock(), self._job.state
+        # A node that has a verdict reports ranks that are ending because of it, which must not lead to another.
+        if verdict := next((answer.verdict for answer in result.answers.values() if answer.verdict), None):
+            self._job.gossip.adopt(verdict, began)
+            self._sample()
         self._check()
         decide = partial(self._decide, result.view, began)
         view, decision, needs_more = await compute_for(len(result.view.ranks), decide)

@@ -59,6 +59,8 @@ async def _answer_roll_call(job: JobController, attempt: LocalAttempt, call: wir
     ending = job.endings.get(attempt)
     if ending is not None and call.purpose not in (Purpose.STATUS, Purpose.STACKS):
         await until(lambda: ending.before_kill, 1)
+        if call.purpose is Purpose.JUDGE and ending.before_kill is not None:
+            return replace(ending.before_kill, verdict=attempt.verdict)
         if call.purpose is not Purpose.STACKS_BY_SIGNAL:
             return ending.before_kill  # A later report would show our own kills as crashes.
     report = await roll_call.local_report(job, attempt, call.purpose, call.urgent, call.is_preliminary)
