@@ -3,6 +3,7 @@
 import pytest
 from harness.gossip_network import Network, crash
 
+from watchdog.core.mesh.directives import PAUSE
 from watchdog.core.samples import Activity, NodeStatus
 
 
@@ -315,3 +316,19 @@ def test_a_relaunch_does_not_join_an_attempt_that_only_a_node_with_no_ranks_take
     network.cut = set()
     network.run(5)
     assert not new.condemned
+
+
+def test_a_packet_sent_just_after_a_nodes_last_rank_exited_does_not_hide_the_relaunch():
+    network = Network(2)
+    old = network.start_all()
+    network.run(2)
+    train(network, dict(enumerate(old)))
+    network.end(1, old[1])
+    ended = network.nodes.pop(1)
+    ended.start_directive(PAUSE, 0, network.now)  # It sends before its next tick has cleared `running`.
+    new = network.start(1, 1, age=0.001)
+    for _, message in ended.outbox:
+        network.nodes[0].receive(message, ("host", 1), network.now)
+    network.run(2)
+    fail(network, 0, old[0])
+    assert (old[0].condemned, new.condemned) == (True, False)

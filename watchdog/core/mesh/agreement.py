@@ -70,7 +70,7 @@ class Agreement:
             return  # We know its attempt, or it has counted the relaunch itself and `merge` will follow it.
         # Processes that began under an earlier daemon are left to `detect_leftovers`.
         ours = [assignment for assignment in current.living() if not assignment.found_training]
-        may_be_new_launch = message.sender.running and not message.closed and not message.origin
+        may_be_new_launch = message.has_live_ranks and not message.closed and not message.origin
         # The other nodes of the same relaunch join the attempt that was opened for the first.
         if ours and may_be_new_launch and current is not self._opened_for_relaunch and current.closed_at is None:
             last_alive_at = max((alive_at for alive_at, _ in self._predecessors(message)), default=math.inf)
@@ -85,7 +85,7 @@ class Agreement:
         """Isolate the processes that a restarted daemon found, if they seem to be left over from an earlier launch."""
         current = self._attempts.current
         found = [assignment for assignment in current.living() if assignment.found_training]
-        if not found or current.verdict or not message.sender.running:
+        if not found or current.verdict or not message.has_live_ranks:
             return
         sender_is_younger = now - message.age_s > max(assignment.started_at for assignment in found)
         # Ours have trained, so younger ranks that have not are a later launch. Or another node runs our ranks by now.
@@ -100,7 +100,7 @@ class Agreement:
         current, launched_at = self._attempts.current, now - message.age_s
         ours = [assignment for assignment in current.living() if assignment.origin is None]
         # The sender's `age_s` gives its launch time only while its ranks run, and only in a packet that is fresh.
-        sender_trains = message.advanced and message.sender.running and not message.closed and not message.origin
+        sender_trains = message.advanced and message.has_live_ranks and not message.closed and not message.origin
         if not ours or current.verdict or not sender_trains or not _is_prompt_answer(message, now):
             return
         missed_launch = self._is_foreign(message)
@@ -130,9 +130,8 @@ class Agreement:
 
     def _is_older(self, message: Gossip, now: float) -> bool:
         """Return whether the sender's oldest process started before all of ours, or it has none left."""
-        # Just after its last process exits, `age_s` is 0 but `running` stays set until its next tick.
-        has_none = not message.sender.running or not message.age_s
-        return has_none or all(now - message.age_s < ours.started_at for ours in self._attempts.current.living())
+        living = self._attempts.current.living()
+        return not message.has_live_ranks or all(now - message.age_s < ours.started_at for ours in living)
 
     def _is_replaced(self, message: Gossip, now: float) -> bool:
         """Return whether the sender is a replaced node, whose attempt cannot be ours under another random id."""
@@ -203,7 +202,7 @@ class Agreement:
             if is_senders_attempt and (attempt := attempts.find(verdict.attempt.random_id)):
                 attempts.add_random_id(attempt, message.attempt.random_id)  # The issuer may have used another one.
         # Invariant 3. A woken node's new attempt could otherwise reach only part of a job that is training.
-        may_follow = not moving or attempts.current.verdict or (message.sender.running and not message.origin)
+        may_follow = not moving or attempts.current.verdict or (message.has_live_ranks and not message.origin)
         if may_follow and not self._is_open_with_no_ranks(message):
             attempts.merge(message.attempt, message.closed, closed_after)
         attempts.current.advanced |= message.advanced and message.attempt.random_id in attempts.current.random_ids
@@ -217,7 +216,7 @@ class Agreement:
         that its attempt has ended. A real attempt comes from the nodes that run it.
         """
         we_have_ranks = bool(self._members.me.ranks or self._attempts.current.assignments)
-        return we_have_ranks and not (message.sender.running or message.closed)
+        return we_have_ranks and not (message.has_live_ranks or message.closed)
 
     def must_ask(self, message: Gossip, now: float) -> bool:
         """Return whether to send a request, because only a prompt answer can show if the sender's attempt is ours."""

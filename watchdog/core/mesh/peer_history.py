@@ -53,7 +53,7 @@ class PeerHistory:
         peer.seen = (peer.seen << -behind | 1) & ((1 << _WINDOW) - 1) if -behind < _WINDOW else 1
         peer.seq, peer.received_at, peer.status = message.seq, now, message.status
         peer.attempt_random_id, peer.pids = message.attempt.random_id, message.pids or peer.pids
-        if message.sender.running:
+        if message.has_live_ranks:
             peer.ran_at, peer.ran_after = now, message.echo or peer.ran_after
         return True
 

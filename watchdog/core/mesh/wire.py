@@ -142,6 +142,11 @@ class Gossip(Message, frozen=True, array_like=True):
     warnings_digest: Count = 0  # The checksum of the attempt's warnings about readings, or 0 if it has had none.
     name: JobName | None = None  # Only for a short while after the sender has learnt of another name.
 
+    @property
+    def has_live_ranks(self) -> bool:
+        """Whether the sender had any. Its `running` alone is out of date from its last rank's exit to its next tick."""
+        return self.sender.running and self.age_s != 0
+
 
 class OpenWarning(Message, frozen=True):
     """A warning that has not been resolved, with its incident's id. Part of `AnnounceWarnings`."""
