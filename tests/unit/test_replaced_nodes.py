@@ -21,7 +21,7 @@ def fail(network, name, assignment):
     node = network.nodes[name]
     about = assignment.origin or node.state.attempts.current
     if assignment.origin:
-        node.state.attempts.remove_from_current(assignment)
+        node.state.attempts.remove_after(assignment.origin, assignment)
     network.end(name, assignment)
     node.issue(crash(assignment.rank), about, network.now)
     before = len(network.sent)
@@ -261,7 +261,7 @@ def test_a_relaunch_does_not_join_the_attempt_that_a_rank_has_left_before_its_fi
     network.run(2)
     frozen = network.nodes.pop("frozen")
     network.run(10)
-    attempts.remove_from_current(first)
+    attempts.remove_after(origin, first)
     network.end(0, first)
     new = network.start_all()
     network.run(2)

@@ -17,6 +17,7 @@ from watchdog.core.mesh.agreement import Agreement
 from watchdog.core.mesh.directives import PAUSE
 from watchdog.core.processes import kill_plan, rank_assignment
 from watchdog.core.samples import Activity, Error, Exit, NodeStatus
+from watchdog.core.verdicts import Finding, Kind
 from watchdog.daemon.control import job_controller
 from watchdog.daemon.control.judge_loop import JudgeLoop
 from watchdog.daemon.job import roll_call
@@ -196,3 +197,21 @@ def test_an_attempt_keeps_its_id_when_one_daemon_after_another_restarts():
             machine.start_daemon()
             cluster.wait(5)
             assert [job.current.id for job in cluster.jobs] == [first_id] * 2
+
+
+@pytest.mark.parametrize("ends_by", ["its exit", "a verdict"])
+def test_a_leftover_rank_that_has_ended_is_in_none_of_the_attempts_that_it_was_carried_through(ends_by):
+    with simulation(0, 2) as world:
+        cluster = Cluster(world)
+        cluster.form()
+        cluster.launch.broken = True
+        cluster.wait(1)
+        job, loop = cluster.job_on(0), world.machines[0].daemon.loop
+        first, later = job.current, [job.state.attempts.open(number) for number in (2, 3)]
+        assert all(0 in attempt.assignments for attempt in later)
+        if ends_by == "its exit":
+            next(process for process in cluster.launch.processes if process.slot == 0).end(-9)
+        else:
+            loop.call_soon(job.condemn, Finding(Kind.CRASH, "it crashed"), first)
+        cluster.seconds_until(lambda: first.verdict, 1)
+        assert (0 in first.assignments, [attempt.assignments for attempt in later]) == (True, [{}, {}])

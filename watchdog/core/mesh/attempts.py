@@ -32,6 +32,7 @@ Limits:
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -177,12 +178,16 @@ class Attempts:
         for assignment in assignments:
             assignment.origin, assignment.found_training, assignment.steps = origin, False, 0
 
-    def remove_from_current(self, assignment: Assignment) -> None:
-        """Take a carried process out of the current attempt, because it has failed or ended in an earlier one."""
-        if self.current.assignments.get(assignment.rank) is assignment:
-            del self.current.assignments[assignment.rank]
-            if assignment.stepped_at is None:
-                self.current.left_before_a_step.add(assignment.rank)
+    def remove_after(self, ended_in: LocalAttempt, assignment: Assignment) -> None:
+        """Take a carried process out of every attempt after the one in which it has failed or been condemned.
+
+        Peers may still be in any of them. An earlier attempt that has a verdict keeps it, as its ending needs it.
+        """
+        for later in takewhile(lambda attempt: attempt is not ended_in, reversed(self.history)):
+            if later.assignments.get(assignment.rank) is assignment and (later is self.current or not later.verdict):
+                del later.assignments[assignment.rank]
+                if assignment.stepped_at is None:
+                    later.left_before_a_step.add(assignment.rank)
 
     def withdraw(self, assignment: Assignment) -> None:
         """Take a process out of every attempt, because it turned out not to be this job's rank."""
@@ -257,9 +262,9 @@ class Attempts:
                 # A late verdict in observe mode kills nothing, so a carried process stays in the current attempt.
                 if attempt is self.current or not verdict.observe:
                     assignment.condemned = True
-                # A carried process that is condemned is about to be killed, which must not end the current attempt.
-                if attempt is not self.current and assignment.condemned:
-                    self.remove_from_current(assignment)
+                # A carried process that is condemned is about to be killed, which must not end a later attempt.
+                if assignment.condemned:
+                    self.remove_after(attempt, assignment)
         attempt.verdict = verdict
         return attempt
 

@@ -264,7 +264,7 @@ class JobController(Job):
         for rank in failed:
             if (origin := rank.assignment.origin) is not None:
                 rank.assignment.origin = None
-                attempts.remove_from_current(rank.assignment)
+                attempts.remove_after(origin, rank.assignment)
                 if not rank.was_signalled and not paused and (finding := failure_without_roll_call(rank.report(now))):
                     self.gossip.issue(finding, origin, now)
             if rank.assignment.alive and not rank.alive:
