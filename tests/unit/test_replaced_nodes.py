@@ -332,3 +332,18 @@ def test_a_packet_sent_just_after_a_nodes_last_rank_exited_does_not_hide_the_rel
     network.run(2)
     fail(network, 0, old[0])
     assert (old[0].condemned, new.condemned) == (True, False)
+
+
+def test_a_node_notices_one_relaunch_after_another_while_its_old_rank_still_runs():
+    network = Network(2)
+    ours, theirs = network.start_all()
+    for _ in range(3):
+        network.run(2)
+        train(network, {0: ours, 1: theirs})
+        del network.nodes[1]
+        network.run(1)
+        theirs = network.start(1, 1, age=0.1)
+        network.run(2)
+        fail(network, 0, ours)
+        assert not theirs.condemned
+        ours = network.start(0, 0, age=0)
