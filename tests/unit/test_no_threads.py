@@ -39,7 +39,7 @@ def no_threads():
     """Make every start of a thread fail. Yields the mock of `Thread.start`."""
     refusal = RuntimeError("can't start new thread")
     with (
-        mock.patch.object(tasks, "_spare", mock.Mock(**{"pop.side_effect": IndexError})),
+        mock.patch.object(tasks, "_spare", mock.MagicMock(**{"pop.side_effect": IndexError})),
         mock.patch.object(threading.Thread, "start", side_effect=refusal) as start,
     ):
         yield start

@@ -347,3 +347,18 @@ def test_a_node_notices_one_relaunch_after_another_while_its_old_rank_still_runs
         fail(network, 0, ours)
         assert not theirs.condemned
         ours = network.start(0, 0, age=0)
+
+
+def test_a_node_that_has_trained_notices_a_relaunch_whose_ranks_are_taken_for_leftovers_on_their_own_node():
+    network = Network(2)
+    old = network.start_all()
+    network.nodes[0].state.attempts.open(2)
+    network.run(2)
+    train(network, dict(enumerate(old)))
+    del network.nodes[1]
+    network.run(1)
+    new = network.start(1, 1, age=0.1)
+    network.nodes[1].state.attempts.isolate([new])  # As if a later starter of its own launch had seemed a relaunch.
+    network.run(2)
+    fail(network, 0, old[0])
+    assert (old[0].condemned, new.condemned) == (True, False)

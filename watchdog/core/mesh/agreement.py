@@ -70,9 +70,11 @@ class Agreement:
             return  # We know its attempt, or it has counted the relaunch itself and `merge` will follow it.
         # Processes that began under an earlier daemon are left to `detect_leftovers`.
         ours = [assignment for assignment in current.living() if not assignment.found_training]
-        may_be_new_launch = message.has_live_ranks and not message.closed and not message.origin
-        # The other nodes of the same relaunch join the attempt that was opened for the first, until ours train in it.
-        is_forming = current is self._opened_for_relaunch and all(each.origin or not each.steps for each in ours)
+        have_stepped = any(process.steps and not process.origin for process in ours)
+        # An origin is only a guess. Processes that started after ours had stepped are a later launch in any case.
+        may_be_new_launch = message.has_live_ranks and not message.closed and (have_stepped or not message.origin)
+        # The other nodes of the same relaunch join the attempt that was opened for the first, until ours step in it.
+        is_forming = current is self._opened_for_relaunch and not have_stepped
         if ours and may_be_new_launch and not is_forming and current.closed_at is None:
             last_alive_at = max((alive_at for alive_at, _ in self._predecessors(message)), default=math.inf)
             # One of ours started while a predecessor still ran, and all of the sender's started after that.
