@@ -362,3 +362,21 @@ def test_a_node_that_has_trained_notices_a_relaunch_whose_ranks_are_taken_for_le
     network.run(2)
     fail(network, 0, old[0])
     assert (old[0].condemned, new.condemned) == (True, False)
+
+
+@pytest.mark.parametrize(("is_isolated", "attempts"), [(False, 2), (True, 1)])
+def test_a_stray_rank_that_keeps_sending_opens_at_most_one_attempt_in_a_job_that_trains(is_isolated, attempts):
+    network = Network(2)
+    ranks = dict(enumerate(network.start_all()))
+    network.run(2)
+    train(network, ranks)
+    stray = network.start("stray", 0, age=0)
+    node, sender = network.nodes[0], network.nodes.pop("stray")
+    if is_isolated:
+        sender.state.attempts.isolate([stray])
+    sender.tick(network.now)
+    for _ in range(5):
+        network.run(0.1)
+        train(network, ranks, seconds=1)
+        node._agreement.detect_relaunch(sender._message(node.state.member_id, network.now), network.now)
+    assert node.state.attempts.current.id.number == attempts

@@ -70,11 +70,13 @@ class Agreement:
             return  # We know its attempt, or it has counted the relaunch itself and `merge` will follow it.
         # Processes that began under an earlier daemon are left to `detect_leftovers`.
         ours = [assignment for assignment in current.living() if not assignment.found_training]
-        have_stepped = any(process.steps and not process.origin for process in ours)
-        # An origin is only a guess. Processes that started after ours had stepped are a later launch in any case.
-        may_be_new_launch = message.has_live_ranks and not message.closed and (have_stepped or not message.origin)
-        # The other nodes of the same relaunch join the attempt that was opened for the first, until ours step in it.
-        is_forming = current is self._opened_for_relaunch and not have_stepped
+        # Ours trained in this attempt, and stopped when the sender's started. Beside a stray duplicate, they go on.
+        stepped_at = [process.last_two_steps_at[0] for process in ours if process.steps and not process.origin]
+        have_stopped = bool(stepped_at) and max(stepped_at) < now - message.age_s
+        # The sender's origin may be a mistake: nodes of one launch that start far apart can seem to be two launches.
+        may_be_new_launch = message.has_live_ranks and not message.closed and (have_stopped or not message.origin)
+        # The other nodes of the same relaunch join the attempt that was opened for the first.
+        is_forming = current is self._opened_for_relaunch and not have_stopped
         if ours and may_be_new_launch and not is_forming and current.closed_at is None:
             last_alive_at = max((alive_at for alive_at, _ in self._predecessors(message)), default=math.inf)
             # One of ours started while a predecessor still ran, and all of the sender's started after that.

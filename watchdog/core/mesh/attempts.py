@@ -56,6 +56,7 @@ class Assignment:
     steps: int = 0  # How often this daemon has seen it step since it entered the current attempt or was isolated.
     registered_at: float = -math.inf  # When it was assigned, or its start if it registered with an earlier daemon.
     stepped_at: float | None = None  # When this daemon first saw it step.
+    last_two_steps_at: tuple[float, float] = (-math.inf, -math.inf)  # The latest may have been seen a tick late.
     found_training: bool = False  # It had beaten before this daemon found it, and has not stepped since.
     origin: "LocalAttempt | None" = None  # The earlier attempt that its failure ends, if it is probably left over.
 
@@ -155,6 +156,7 @@ class Attempts:
         """Record a step. The second in the current attempt takes the process out of all earlier attempts."""
         assignment.steps, assignment.found_training = assignment.steps + 1, False
         assignment.stepped_at = assignment.stepped_at or self._earliest(now)
+        assignment.last_two_steps_at = assignment.last_two_steps_at[1], now
         if assignment.steps == _STEPS_TO_JOIN and self.current.assignments.get(assignment.rank) is assignment:
             assignment.origin, self.current.advanced = None, True
             for earlier in self.history[:-1]:
@@ -181,7 +183,7 @@ class Attempts:
     def remove_after(self, ended_in: LocalAttempt, assignment: Assignment) -> None:
         """Take a carried process out of every attempt after the one in which it has failed or been condemned.
 
-        Peers may still be in any of them. An earlier attempt that has a verdict keeps it, as its ending needs it.
+        Peers may still be in any of them. One that has a verdict and is no longer current keeps it, for its ending.
         """
         for later in takewhile(lambda attempt: attempt is not ended_in, reversed(self.history)):
             if later.assignments.get(assignment.rank) is assignment and (later is self.current or not later.verdict):
