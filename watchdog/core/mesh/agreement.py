@@ -70,9 +70,10 @@ class Agreement:
             return  # We know its attempt, or it has counted the relaunch itself and `merge` will follow it.
         # Processes that began under an earlier daemon are left to `detect_leftovers`.
         ours = [assignment for assignment in current.living() if not assignment.found_training]
-        # Ours trained in this attempt, and stopped when the sender's started. Beside a stray duplicate, they go on.
-        stepped_at = [process.last_two_steps_at[0] for process in ours if process.steps and not process.origin]
-        have_stopped = bool(stepped_at) and max(stepped_at) < now - message.age_s
+        # A relaunch stops ranks that were training, and a stray duplicate does not. One step since the sender's start
+        # does not count as going on, because it may have been seen a tick late.
+        second_last_steps = [process.last_two_steps_at[0] for process in ours if process.steps and not process.origin]
+        have_stopped = bool(second_last_steps) and max(second_last_steps) < now - message.age_s
         # The sender's origin may be a mistake: nodes of one launch that start far apart can seem to be two launches.
         may_be_new_launch = message.has_live_ranks and not message.closed and (have_stopped or not message.origin)
         # The other nodes of the same relaunch join the attempt that was opened for the first.

@@ -56,7 +56,7 @@ class Assignment:
     steps: int = 0  # How often this daemon has seen it step since it entered the current attempt or was isolated.
     registered_at: float = -math.inf  # When it was assigned, or its start if it registered with an earlier daemon.
     stepped_at: float | None = None  # When this daemon first saw it step.
-    last_two_steps_at: tuple[float, float] = (-math.inf, -math.inf)  # The latest may have been seen a tick late.
+    last_two_steps_at: tuple[float, float] = (-math.inf, -math.inf)  # When this daemon saw them, oldest first.
     found_training: bool = False  # It had beaten before this daemon found it, and has not stepped since.
     origin: "LocalAttempt | None" = None  # The earlier attempt that its failure ends, if it is probably left over.
 

@@ -15,7 +15,7 @@ from watchdog.core.samples import LastSave, NodeStatus
 from watchdog.core.saves import preemption
 from watchdog.core.verdicts import Finding, Verdict
 
-_ID_BITS = 39  # Of 40, in ten hex digits. The top bit is set only by a restarted daemon, or an earlier release.
+_ID_BITS = 39  # An id has ten hex digits, and `assign` uses the top bit. Earlier releases draw all 40 bits at random.
 
 
 class JobState:
